@@ -1,0 +1,3 @@
+name: llamacpp
+# f32, or f16, which is llama.cpp's own default and is judged more loosely.
+cache_type: f32

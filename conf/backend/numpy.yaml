@@ -1,0 +1,3 @@
+name: numpy
+# float32 or float64.
+dtype: float32

@@ -1,0 +1,2 @@
+name: parity
+prompts: null

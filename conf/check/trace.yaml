@@ -1,0 +1,6 @@
+name: trace
+out: ???
+prompts: null
+index: 0
+taps: ["*"]
+max_tokens: 2048

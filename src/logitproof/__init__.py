@@ -1,0 +1,1 @@
+"""Tells whether a GGUF file and its engine compute the model they claim to. See `logitproof.api`."""

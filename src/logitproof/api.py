@@ -1,0 +1,75 @@
+"""The public Python functions. They need neither MLflow, Hydra nor DVC, and log nothing.
+
+Each takes `folder`, a new or empty folder to fill with the result, its comparisons and its manifest.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from logitproof.checks.result import Result
+from logitproof.checks.settings import Settings
+from logitproof.compare.findings import Finding
+from logitproof.errors import InputError, LogitproofError
+from logitproof.evidence.runs import perform
+from logitproof.formats.validation import validated
+from logitproof.locations import read_conf
+
+__all__ = ["Finding", "LogitproofError", "Result", "convert", "trace", "verify"]
+
+_Name = str | PathLike[str]
+
+
+def verify(
+    model: _Name,
+    *,
+    source: _Name | None = None,
+    engine: str = "llamacpp",
+    prompts: _Name | None = None,
+    folder: _Name | None = None,
+) -> Result:
+    """Checks the file against `source`, and `engine` against the reference."""
+    return _run("verify", engine, {"path": model, "source": source}, {"prompts": prompts}, folder)
+
+
+def convert(source: _Name, out: _Name, *, type: str = "f32", folder: _Name | None = None) -> Result:
+    """Writes a checkpoint as a GGUF file."""
+    return _run("convert", "none", {"path": source, "type": type}, {"out": out}, folder)
+
+
+def trace(
+    model: _Name,
+    out: _Name,
+    *,
+    backend: str = "numpy",
+    prompts: _Name | None = None,
+    index: int = 0,
+    taps: Sequence[str] = ("*",),
+    folder: _Name | None = None,
+) -> Result:
+    """Writes the taps of one prompt to a `.safetensors` or `.npz` file."""
+    return _run(
+        "trace",
+        backend,
+        {"path": model},
+        {"out": out, "prompts": prompts, "index": index, "taps": taps},
+        folder,
+    )
+
+
+def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], folder: _Name | None) -> Result:
+    def given(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: fspath(value) if isinstance(value, PathLike) else value for key, value in values.items()}
+
+    config = {
+        "model": read_conf("model", "local") | given(model),
+        "backend": read_conf("backend", backend),
+        "check": read_conf("check", check) | given(options),
+    }
+    settings = validated(Settings, config, "arguments")
+    if folder is not None and Path(folder).exists() and any(Path(folder).iterdir()):
+        raise InputError(f"{fspath(folder)} is not empty")
+    with tempfile.TemporaryDirectory() as scratch:
+        return perform(settings, Path(folder or scratch))

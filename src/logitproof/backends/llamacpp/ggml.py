@@ -1,0 +1,59 @@
+"""Reads a node of ggml's graph. Only the worker process imports this."""
+
+import ctypes
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from llama_cpp._ctypes_extensions import load_shared_library
+
+from logitproof.formats.stored import Array
+
+library = load_shared_library("ggml-base", Path(llama_cpp.__file__).parent / "lib")
+library.ggml_op_desc.restype = library.ggml_get_name.restype = ctypes.c_char_p
+library.ggml_is_contiguous.restype = ctypes.c_bool
+library.ggml_backend_tensor_get.argtypes = [
+    ctypes.c_void_p,
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_size_t,
+]
+
+_FLOAT_TYPES = {0: np.float32, 1: np.float16}
+
+
+class Node(ctypes.Structure):
+    """The leading fields of `struct ggml_tensor`."""
+
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("buffer", ctypes.c_void_p),
+        ("extents", ctypes.c_int64 * 4),
+        ("strides", ctypes.c_size_t * 4),
+        ("operation_id", ctypes.c_int),
+        ("parameters", ctypes.c_float * 16),
+        ("flags", ctypes.c_int32),
+        ("sources", ctypes.c_void_p * 10),
+    )
+
+    @property
+    def label(self) -> str:
+        return str(library.ggml_get_name(ctypes.byref(self)).decode())
+
+    @property
+    def operation(self) -> str:
+        return str(library.ggml_op_desc(ctypes.byref(self)).decode())
+
+    def values(self) -> Array:
+        """Outermost axis first, without ggml's fourth, which counts sequences."""
+        if not library.ggml_is_contiguous(ctypes.byref(self)):
+            raise ValueError(f"node {self.label} is not contiguous")
+        values = np.empty(self.extents[2::-1], _FLOAT_TYPES[self.type])
+        library.ggml_backend_tensor_get(ctypes.byref(self), values.ctypes.data, 0, values.nbytes)
+        return values
+
+    def scale_and_mask(self) -> tuple[float, Array] | None:
+        """What a softmax node applies to its input first. The scaled, masked scores are never stored."""
+        if self.operation != "SOFT_MAX":
+            return None
+        return self.parameters[0], Node.from_address(self.sources[1]).values()

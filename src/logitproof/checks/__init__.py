@@ -1,0 +1,1 @@
+"""One job each, returning a Result."""

@@ -1,0 +1,115 @@
+"""Converts a checkpoint to GGUF. The bytes depend only on the checkpoint's contents and the type."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, LlamaFileType
+
+from logitproof.backends.llamacpp.process import Worker, require_llamacpp
+from logitproof.checks.result import Result
+from logitproof.errors import InputError
+from logitproof.formats.files import replacing, sha256_file
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
+from logitproof.formats.stored import Array, block_size
+from logitproof.model.model import Model
+from logitproof.model.taps import role_of
+from logitproof.model.tokenizer import source_tokenizer
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, Vocabulary
+from logitproof.model.weights import Weight
+from logitproof.progress import progress_bar
+
+_OWN_TYPES = ("F32", "F16", "BF16", "Q8_0")
+_FILE_TYPES = {kind.name.split("_", 1)[1]: kind for kind in LlamaFileType if "_" in kind.name}
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+def file_type(type_name: str) -> LlamaFileType:
+    if type_name.upper() not in _FILE_TYPES:
+        raise InputError(f"unknown type {type_name!r}; choose one of {', '.join(_FILE_TYPES).lower()}")
+    return _FILE_TYPES[type_name.upper()]
+
+
+def convert(source: Model, out: Path, type_name: str) -> Result:
+    if source.gguf:
+        raise InputError(f"{source.path} is already a GGUF file; convert takes a checkpoint")
+    kind = file_type(type_name)
+    type_name = type_name.upper()
+    vocabulary = _vocabulary(source)
+    with replacing(out, source.files) as scratch:
+        if type_name in _OWN_TYPES:
+            _write(source, vocabulary, scratch, type_name)
+        else:
+            require_llamacpp(f"converting to {type_name}")
+            exact = scratch.with_name(scratch.name + ".exact")
+            _write(source, vocabulary, exact, _exact_type(source))
+            with progress_bar("Quantizing", None), Worker() as worker:
+                worker.call("quantize", os.fsencode(exact), os.fsencode(scratch), int(kind))
+    sha256, size = sha256_file(out), out.stat().st_size
+    return Result(
+        headline=f"wrote {out.name}: {type_name}, {size / 1e6:,.1f} MB",
+        summary=[f"SHA-256 {sha256}", *(f"config.json: {key!r} was not read." for key in source.unread_keys)],
+        metrics={"bytes": size},
+        details={"sha256": sha256},
+        outputs=[out],
+    )
+
+
+def _vocabulary(source: Model) -> Vocabulary:
+    tokenizer = source_tokenizer(source)
+    if tokenizer is None:
+        return Vocabulary.model_construct()
+    if tokenizer.vocabulary.kind != BYTE_LEVEL_BPE:
+        raise InputError(f"{tokenizer.path}: only byte-level BPE vocabularies are converted")
+    if tokenizer.vocabulary.pretokenizer is None:
+        raise InputError(f"{tokenizer.path}: its pre-tokenizer is none that we know llama.cpp's name for")
+    return tokenizer.vocabulary
+
+
+def _exact_type(source: Model) -> str:
+    """The smallest type that loses nothing on the way to llama.cpp's quantizer."""
+    types = {weight.stored.type for weight in source.weights.lazy.values()}
+    return types.pop() if types in ({"BF16"}, {"F16"}) else "F32"
+
+
+def _write(source: Model, vocabulary: Vocabulary, path: Path, type_name: str) -> None:
+    family = source.family
+    keys, tables = family.to_gguf(source.spec)
+    metadata: dict[str, Plain] = {
+        ARCHITECTURE: family.architecture,
+        "general.type": "model",
+        "general.file_type": int(file_type(type_name)),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **{f"{family.architecture}.{key}": value for key, value in keys.items()},
+        **vocabulary.metadata(),
+    }
+    tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
+    for name, weight in source.stored_weights().items():
+        order = family.gguf_order(source.spec, role_of(name))
+        reordered = Weight(weight.stored, None if order is None else np.argsort(order))
+        stored_type = _tensor_type(weight.shape, type_name)
+        encoded = partial(_encode, reordered, stored_type)
+        tensors.append(PendingTensor(family.gguf_name(name), stored_type, weight.shape, encoded))
+    write_gguf(path, {key: typed(value) for key, value in metadata.items()}, tensors)
+
+
+def _tensor_type(shape: tuple[int, ...], type_name: str) -> str:
+    """llama.cpp needs vectors in float32, and falls back to float16 for rows that are not whole blocks."""
+    if len(shape) == 1:
+        return "F32"
+    return "F16" if shape[-1] % block_size(type_name) else type_name
+
+
+def _encode(weight: Weight, type_name: str) -> Array:
+    largest = {"F16": _FLOAT16_MAX, "Q8_0": 127 * _FLOAT16_MAX}.get(type_name, np.inf)
+    encoded = []
+    for chunk in weight.chunks():
+        peak = np.abs(chunk).max()
+        if not np.isfinite(peak) or peak > largest:
+            stored = weight.stored
+            raise InputError(f"{stored.path}: tensor {stored.name!r} holds {peak}, which {type_name} must not store")
+        encoded.append(gguf.quantize(chunk, GGMLQuantizationType[type_name]))
+    return np.concatenate(encoded)

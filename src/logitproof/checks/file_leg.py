@@ -1,0 +1,133 @@
+"""The file leg of `verify`: a GGUF against its source checkpoint."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+
+from logitproof.backends.llamacpp.process import llamacpp_installed
+from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
+from logitproof.backends.numpy_backend import NumpyBackend
+from logitproof.checks.probes import TOKENIZER_PROBES, Probes
+from logitproof.checks.result import Result, Verdict, verdict_of, worst_by_layer
+from logitproof.compare.comparison import Comparison
+from logitproof.compare.findings import Finding, finding
+from logitproof.compare.forward import compare_forward
+from logitproof.compare.logits import LogitDistance, logit_distance, logit_metrics
+from logitproof.compare.specs import compare_specs
+from logitproof.compare.tokens import compare_tokenization, compare_vocabularies
+from logitproof.compare.tolerance import weight_profiles
+from logitproof.compare.weight_causes import compare_weights
+from logitproof.errors import EngineError
+from logitproof.formats.prompts import Prompt, read_prompts
+from logitproof.formats.stored import Array
+from logitproof.model.model import Model
+from logitproof.model.taps import role_of
+from logitproof.model.tokenizer import SourceTokenizer, source_tokenizer
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE
+from logitproof.progress import Advance
+
+
+class FileLeg:
+    def __init__(self, source: Model, file: Model, result: Result) -> None:
+        self._source, self._file, self._result = source, file, result
+        self._findings: list[Finding] = []
+        self._complete = True
+        self._forward: list[Comparison] = []
+        self._distances: list[LogitDistance] = []
+
+    def compare_stored(self, probes: Probes) -> None:
+        """Everything that decides the verdict. The forward passes only place and price a difference."""
+        self._compare_specs()
+        self._compare_weights()
+        self._compare_tokenizers([*read_prompts(TOKENIZER_PROBES), *probes.prompts])
+
+    def run(self, prompt: str, token_ids: list[int], advance: Advance) -> Array:
+        """Runs both through the reference, and returns the file's logits."""
+        backends = NumpyBackend(self._source), NumpyBackend(self._file)
+        comparisons, expected, actual = compare_forward(*backends, prompt, token_ids, advance, every_tap=False)
+        self._forward += comparisons
+        self._distances.append(logit_distance(expected, actual))
+        return actual
+
+    def finish(self) -> Verdict:
+        result = self._result
+        first = next((comparison for comparison in self._forward if not comparison.within_limit), None)
+        result.findings += [
+            replace(found, position=first.position) if first and found.tap == first.tap else found
+            for found in self._findings
+        ]
+        result.comparisons += self._forward
+        result.metrics |= logit_metrics("file", self._distances)
+        result.layer_metrics["file.output_error"] = worst_by_layer(
+            (each.tap, each.relative_error) for each in self._forward if role_of(each.tap) == "resid_post"
+        )
+        place = f"first differ at {first.tap}" if first else "agree at every tap"
+        result.summary.append(f"Source and file {place}: {result.describe_logits('file')}.")
+        return verdict_of(self._findings, self._complete)
+
+    def _skip(self, what: str, needed: bool = False) -> None:
+        self._result.not_checked.append(what)
+        self._complete &= not needed
+
+    def _compare_specs(self) -> None:
+        self._findings += compare_specs(self._source, self._file)
+        for key in self._source.unread_keys:
+            self._skip(f"The key {key!r} of config.json, which transformers does not compute with.")
+        wanted, found = self._source.spec.context_length, self._file.spec.context_length
+        if wanted != found:
+            self._result.summary.append(f"The context length is {found} in the file and {wanted} in the source.")
+
+    def _compare_weights(self) -> None:
+        comparisons, findings = compare_weights(self._source, self._file)
+        self._findings += findings
+        result = self._result
+        result.comparisons += comparisons
+        result.metrics |= {
+            "file.tensors": len(comparisons),
+            "file.tensors_differing": sum(not each.within_limit for each in comparisons),
+            "file.max_weight_error": max(each.relative_error for each in comparisons),
+        }
+        result.layer_metrics["file.weight_error"] = worst_by_layer(
+            (each.tap, each.relative_error) for each in comparisons
+        )
+        types = Counter(each.difference.actual.type for each in comparisons)
+        listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
+        matching = sum(each.within_limit for each in comparisons)
+        result.summary.append(f"{matching} of {len(comparisons)} tensors ({listed}) match the source within rounding.")
+        for name in types:
+            if weight_profiles()[name].smallest_fault is None:
+                self._skip(f"Damage to a few {name} rows: that type's honest error is as large.", needed=True)
+
+    def _compare_tokenizers(self, prompts: list[Prompt]) -> None:
+        assert self._file.gguf
+        source = source_tokenizer(self._source)
+        if source is None:
+            return self._skip("The tokenizer: the source has none.")
+        if source.vocabulary.kind != BYTE_LEVEL_BPE:
+            return self._skip("The tokenizer: only byte-level BPE is compared.", needed=True)
+        with closing(LlamaCppTokenizer(self._file.gguf)) as file:
+            if file.vocabulary.chat_template and not source.vocabulary.chat_template:
+                self._skip("The file's chat template: the source has none.")
+            findings = compare_vocabularies(source, file.vocabulary, prompts)
+            # A wrong vocabulary would only show a second time in the ids.
+            if any(found.cause != "chat_template" for found in findings):
+                self._skip("Tokenization, because the vocabularies already differ.")
+            else:
+                findings += self._tokenize(source, file, prompts)
+        self._findings += findings
+        return None
+
+    def _tokenize(self, source: SourceTokenizer, file: LlamaCppTokenizer, prompts: list[Prompt]) -> list[Finding]:
+        if not llamacpp_installed():
+            name = source.vocabulary.pretokenizer
+            vouched = name is not None and name == file.vocabulary.pretokenizer and not source.library.normalizer
+            self._skip("Tokenization by llama.cpp, which is not installed.", needed=not vouched)
+            return []
+        try:
+            findings = compare_tokenization(source, file, prompts)
+        except EngineError as error:
+            return [finding("file", "unknown", f"The file's tokenizer does not run: {error}")]
+        if not findings:
+            texts = sum(prompt.text is not None for prompt in prompts)
+            self._result.summary.append(f"The vocabularies match, and {texts} texts give the same token ids.")
+        return findings

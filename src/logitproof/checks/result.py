@@ -1,0 +1,63 @@
+"""What a check hands back."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from logitproof.compare.comparison import Comparison
+from logitproof.compare.findings import Finding
+from logitproof.model.taps import layer_of
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+
+@dataclass
+class Result:
+    headline: str = ""
+    verdict: Verdict | None = None
+    """None for a check that makes something instead of judging it."""
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    summary: list[str] = field(default_factory=list)
+    """What was done and measured, in words."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    layer_metrics: dict[str, list[float]] = field(default_factory=dict)
+    """One value for each block."""
+    comparisons: list[Comparison] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    """The check's own JSON keys."""
+    outputs: list[Path] = field(default_factory=list)
+
+    def describe_logits(self, prefix: str) -> str:
+        kl, error, same = (self.metrics[f"{prefix}.{key}"] for key in ("mean_kl", "max_logprob_error", "same_top_rate"))
+        return f"mean KL {kl:.2g}, largest log-probability error {error:.2g}, same top token {same:.1%}"
+
+    def as_dict(self) -> dict[str, Any]:
+        """All but the comparisons, which number thousands."""
+        judged = {
+            "verdict": self.verdict,
+            "findings": [asdict(found) for found in self.findings],
+            "not_checked": self.not_checked,
+        }
+        return {
+            "headline": self.headline,
+            **(judged if self.verdict else {}),
+            "summary": self.summary,
+            "metrics": self.metrics,
+            "layer_metrics": self.layer_metrics,
+            **self.details,
+        }
+
+
+def verdict_of(findings: Iterable[Finding], complete: bool) -> Verdict:
+    return "fail" if any(findings) else "pass" if complete else "inconclusive"
+
+
+def worst_by_layer(values: Iterable[tuple[str, float]]) -> list[float]:
+    """The largest value among each block's taps, up to the last block that was reached."""
+    worst: dict[int, float] = {}
+    for tap, value in values:
+        if (layer := layer_of(tap)) is not None:
+            worst[layer] = max(value, worst.get(layer, 0.0))
+    return [worst[layer] for layer in sorted(worst)]

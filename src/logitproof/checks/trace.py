@@ -1,0 +1,59 @@
+"""Writes one prompt's taps to a trace file."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from logitproof.backends.registry import BackendSettings, open_backend
+from logitproof.checks.probes import load_probes, prompt_file
+from logitproof.checks.resolve import Subject
+from logitproof.checks.result import Result
+from logitproof.checks.settings import TraceSettings
+from logitproof.errors import InputError
+from logitproof.formats.files import replacing
+from logitproof.formats.stored import Array
+from logitproof.formats.traces import require_trace_suffix, write_trace
+from logitproof.model.taps import role_of, tap_names
+from logitproof.progress import progress_bar
+
+
+def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -> Result:
+    out, model = Path(settings.out).expanduser(), subject.model
+    require_trace_suffix(out)
+    probes = load_probes(settings.prompts, model, subject.source, settings.max_tokens)
+    if settings.index >= len(probes.token_ids):
+        raise InputError(f"there is no prompt {settings.index} among {probes.described}; they count from 0")
+    name, token_ids = list(probes.token_ids.items())[settings.index]
+    wanted = _select(tap_names(model.spec.layers), settings.taps)
+    taps: dict[str, Array] = {}
+    with (
+        replacing(out, (*model.files, prompt_file(settings.prompts))) as scratch,
+        open_backend(backend, model) as runner,
+        progress_bar("Tracing", len(wanted)) as advance,
+    ):
+
+        def keep(tap: str, value: Array) -> Array:
+            advance(1)
+            return taps.setdefault(tap, value)
+
+        runner.forward(token_ids, keep, wanted)
+        write_trace(scratch, token_ids, taps)
+    return Result(
+        headline=f"wrote {out.name}: {len(taps)} taps of {len(token_ids)} tokens, by {backend.name}",
+        summary=[
+            f"Traced {name!r}, of {probes.described}.",
+            *(note for note in probes.left_out if repr(name) in note),
+        ],
+        metrics={"taps": len(taps), "tokens": len(token_ids)},
+        details={"taps": wanted, "token_ids": token_ids},
+        outputs=[out],
+    )
+
+
+def _select(taps: tuple[str, ...], patterns: list[str]) -> list[str]:
+    selected = set()
+    for pattern in patterns:
+        matching = {tap for tap in taps if fnmatchcase(tap, pattern) or role_of(tap) == pattern}
+        if not matching:
+            raise InputError(f"no tap matches {pattern!r}; try a name such as blk.0.q, resid_post or 'blk.3.*'")
+        selected |= matching
+    return [tap for tap in taps if tap in selected]

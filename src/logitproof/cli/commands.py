@@ -1,0 +1,90 @@
+"""The commands. Only typer is imported here, so that `--help` is quick."""
+
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Tells whether a GGUF file and the engine that runs it compute the model they claim to.",
+    epilog="Exit codes: 0 done or pass, 1 fail, 2 bad input or usage, 3 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+_NAMES = "checkpoint folder, Hugging Face id[@revision], or name in conf/model/"
+Model = Annotated[str, Argument(metavar="MODEL", help=f"A GGUF file, {_NAMES}.")]
+Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt or .jsonl file instead of the built-in probes.")]
+MaxTokens = Annotated[int | None, Option(min=1, help="The longest prompt accepted. Memory grows with its square.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+
+
+@app.command()
+def verify(
+    model: Model,
+    source: Annotated[str | None, Option(metavar="SRC", help=f"What the GGUF was made from: a {_NAMES}.")] = None,
+    engine: Annotated[str, Option(help="llamacpp, numpy, torch, transformers, or none.")] = "llamacpp",
+    prompts: Prompts = None,
+    max_tokens: MaxTokens = None,
+    json: Json = False,
+) -> None:
+    """Check a GGUF against its source, and an engine against the reference."""
+    options = {"prompts": prompts, "max_tokens": max_tokens}
+    _run("verify", engine, {"path": model, "source": source}, options, json)
+
+
+@app.command()
+def convert(
+    source: Annotated[str, Argument(metavar="SRC", help=f"A {_NAMES}.")],
+    out: Annotated[str, Option(metavar="FILE", help="The GGUF to write.")],
+    type: Annotated[str, Option(help="f32, f16, bf16, q8_0, or another of llama.cpp's, such as q4_k_m.")] = "f32",
+    json: Json = False,
+) -> None:
+    """Convert a checkpoint to GGUF."""
+    _run("convert", "none", {"path": source, "type": type}, {"out": out}, json)
+
+
+@app.command()
+def trace(
+    model: Model,
+    out: Annotated[str, Option(metavar="FILE", help="The .safetensors or .npz file to write.")],
+    backend: Annotated[str, Option(help="numpy, torch, transformers or llamacpp.")] = "numpy",
+    prompts: Prompts = None,
+    index: Annotated[int, Option(min=0, help="Which prompt to trace, counting from 0.")] = 0,
+    tap: Annotated[list[str] | None, Option(help="Keep only this tap, role or pattern. May be repeated.")] = None,
+    max_tokens: MaxTokens = None,
+    json: Json = False,
+) -> None:
+    """Write the intermediate tensors of one prompt."""
+    options = {"out": out, "prompts": prompts, "index": index, "taps": tap, "max_tokens": max_tokens}
+    _run("trace", backend, {"path": model}, options, json)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
+def run(context: typer.Context) -> None:
+    """Hydra's command line: [-m] model=... backend=... check=..."""
+    from logitproof.cli.composition import run_hydra
+
+    raise typer.Exit(run_hydra(context.args))
+
+
+@app.command()
+def ui(port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
+    """Show the logged runs in MLflow's UI."""
+    from logitproof.cli.outcome import exit_code_of
+    from logitproof.evidence.store import serve_ui
+    from logitproof.locations import workspace
+
+    raise typer.Exit(exit_code_of(lambda: serve_ui(workspace(), port)))
+
+
+def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], as_json: bool) -> NoReturn:
+    from logitproof.cli.composition import compose_command
+    from logitproof.cli.outcome import exit_code_of, run_and_report
+
+    def job() -> int:
+        return run_and_report(compose_command(check, backend, model, options), as_json)
+
+    raise typer.Exit(exit_code_of(job, as_json))

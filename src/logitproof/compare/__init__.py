@@ -1,0 +1,1 @@
+"""Differences, the limits they are held to, and what they show."""

@@ -1,0 +1,69 @@
+"""The record of one tensor held against another."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from logitproof.compare.difference import Difference, measure, ratio
+from logitproof.formats.stored import Array
+from logitproof.model.taps import HEAD_ROLES, role_of
+
+Kind = Literal["weight", "step", "forward"]
+"""A weight against its source, one step on shared inputs, or two forward passes that each went their own way."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    kind: Kind
+    tap: str
+    prompt: str | None
+    profile: str
+    error: float
+    limit: float
+    within_limit: bool
+    position: int | None
+    """The first token, or a weight's first row, that is over the limit."""
+    relative_error: float
+    """The length of the whole error over that of the expected tensor."""
+    difference: Difference
+
+    @property
+    def share_of_limit(self) -> float:
+        return share(self.error, self.limit)
+
+
+def share(error: float, limit: float) -> float:
+    return float(ratio(np.float64(error), np.float64(limit)))
+
+
+def compare_tap(
+    kind: Kind,
+    tap: str,
+    prompt: str,
+    expected: Array,
+    actual: Array,
+    *,
+    profile: str,
+    limit: float,
+    least_scale: Array | float = 0.0,
+    growth: Array | float = 1.0,
+) -> Comparison:
+    """Judges each row by its error over its length, or over `least_scale` where that is larger."""
+    meter = measure(expected, actual, masks=role_of(tap) == "scores")
+    rows = expected.shape[:-1]
+    errors = ratio(meter.row_errors.reshape(rows), np.maximum(meter.row_norms.reshape(rows), least_scale) * growth)
+    by_token = errors.max(axis=0) if role_of(tap) in HEAD_ROLES else errors
+    over = np.flatnonzero(by_token > limit)
+    return Comparison(
+        kind=kind,
+        tap=tap,
+        prompt=prompt,
+        profile=profile,
+        error=float(by_token.max()),
+        limit=limit,
+        within_limit=over.size == 0,
+        position=int(over[0]) if over.size else None,
+        relative_error=meter.relative_error,
+        difference=meter.difference(expected.dtype.name, actual.dtype.name),
+    )

@@ -1,0 +1,51 @@
+"""Compares two forward passes that each go their own way, so that error builds up as it does in use."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from logitproof.backends.base import Backend
+from logitproof.backends.lockstep import lockstep
+from logitproof.compare.comparison import Comparison, compare_tap
+from logitproof.compare.tolerance import forward_profile
+from logitproof.formats.stored import Array
+from logitproof.model.taps import role_of
+from logitproof.progress import Advance
+
+
+def compare_forward(
+    reference: Backend,
+    other: Backend,
+    prompt: str,
+    token_ids: Sequence[int],
+    advance: Advance,
+    every_tap: bool,
+) -> tuple[list[Comparison], Array, Array]:
+    """The comparisons, and the logits of each side.
+
+    Unless `every_tap`, only the blocks' outputs, the logits and the first difference are recorded.
+    """
+    limit = forward_profile().tap_limit
+    comparisons: list[Comparison] = []
+    logits: list[Array] = []
+    diverged = False
+
+    def meet(tap: str, expected: Array, actual: Array) -> Array:
+        nonlocal diverged
+        always = every_tap or role_of(tap) in ("resid_post", "logits")
+        if always or not (diverged or np.array_equal(expected, actual)):
+            # A first row of scores is one number, which may be near zero; softmax sees only absolute changes.
+            least = 1.0 if role_of(tap) == "scores" else 0.0
+            comparison = compare_tap(
+                "forward", tap, prompt, expected, actual, profile="forward", limit=limit, least_scale=least
+            )
+            diverged |= not comparison.within_limit
+            if always or diverged:
+                comparisons.append(comparison)
+        if tap == "logits":
+            logits.extend((expected, actual))
+        advance(len(token_ids))
+        return expected
+
+    lockstep(reference, other, token_ids, reference.taps(), meet)
+    return comparisons, logits[0], logits[1]

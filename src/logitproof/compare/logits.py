@@ -1,0 +1,46 @@
+"""What a difference in logits costs, at every position and over the whole vocabulary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitproof.formats.stored import Array
+
+
+@dataclass(frozen=True)
+class LogitDistance:
+    """One value for each position."""
+
+    logprob_error: Array
+    kl: Array
+    """KL(expected ‖ actual), in nats."""
+    same_top: Array
+
+
+def log_probabilities(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return result
+
+
+def logit_distance(expected: Array, actual: Array) -> LogitDistance:
+    errors, kls = np.empty(len(expected)), np.empty(len(expected))
+    with np.errstate(all="ignore"):
+        for position, (expected_row, actual_row) in enumerate(zip(expected, actual, strict=True)):
+            reference = log_probabilities(expected_row)
+            gap = reference - log_probabilities(actual_row)
+            errors[position], kls[position] = np.abs(gap).max(), (np.exp(reference) * gap).sum()
+    errors[np.isnan(errors)] = kls[np.isnan(kls)] = np.inf
+    return LogitDistance(errors, np.maximum(kls, 0), expected.argmax(axis=-1) == actual.argmax(axis=-1))
+
+
+def logit_metrics(prefix: str, distances: Sequence[LogitDistance]) -> dict[str, float]:
+    """Over all positions of all prompts."""
+    if not distances:
+        return {}
+    return {
+        f"{prefix}.max_logprob_error": float(max(distance.logprob_error.max() for distance in distances)),
+        f"{prefix}.mean_kl": float(np.concatenate([distance.kl for distance in distances]).mean()),
+        f"{prefix}.same_top_rate": float(np.concatenate([distance.same_top for distance in distances]).mean()),
+    }

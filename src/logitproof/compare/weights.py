@@ -1,0 +1,90 @@
+"""Holds a stored weight to the rounding that its type can honestly cause."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitproof.compare.comparison import Comparison, share
+from logitproof.compare.difference import Meter, ratio
+from logitproof.compare.tolerance import weight_profiles
+from logitproof.formats.stored import Array, block_size
+from logitproof.model.weights import Weight
+
+# How many standard errors a fitted gain may stray by chance.
+_GAIN_SIGMAS = 6
+
+
+@dataclass(frozen=True)
+class WeightMatch:
+    comparison: Comparison
+    rows_over: int
+    gain: float
+
+
+def compare_weight(name: str, source: Weight, stored: Weight, expected: Iterable[Array] | None = None) -> WeightMatch:
+    """`expected` stands in for the source's chunks, to try out an explanation."""
+    type_name = stored.stored.type
+    profile = weight_profiles()[type_name]
+    meter = Meter(stored.shape)
+    block_errors, variances = [], []
+    for wanted, found in zip(source.chunks() if expected is None else expected, stored.chunks(), strict=True):
+        meter.add(wanted, found)
+        same = np.array_equal(wanted, found)
+        block_errors.append(np.zeros(len(found)) if same else worst_blocks(wanted, found, type_name, profile.underflow))
+        variances.append(0.0 if same else gain_variance(wanted, found, meter.gain))
+    slack = profile.underflow * math.sqrt(stored.shape[-1])
+    row_errors = ratio(np.maximum(meter.row_errors - slack, 0), meter.row_norms)
+    worst = np.concatenate(block_errors)
+    over = np.flatnonzero((worst > profile.block_limit) | (row_errors > profile.row_limit))
+    measures = {
+        "block": (float(worst.max()), profile.block_limit),
+        "row": (float(row_errors.max()), profile.row_limit),
+        "gain": (gain_error(meter, sum(variances), slack), profile.gain_limit),
+    }
+    nearest = max(measures, key=lambda key: share(*measures[key]))
+    error, limit = measures[nearest]
+    comparison = Comparison(
+        kind="weight",
+        tap=name,
+        prompt=None,
+        profile=f"weights.{type_name}.{nearest}",
+        error=error,
+        limit=limit,
+        within_limit=error <= limit,
+        position=int(over[0]) if over.size else None,
+        relative_error=meter.relative_error,
+        difference=meter.difference(source.stored.type, type_name),
+    )
+    return WeightMatch(comparison, over.size, meter.gain)
+
+
+def worst_blocks(expected: Array, actual: Array, type_name: str, underflow: float) -> Array:
+    """For each row, the largest of its blocks' RMS errors, each over that block's largest weight.
+
+    One damaged block would drown in the honest error of a long row, and a block's step follows its largest weight.
+    """
+    shape = (len(expected), -1, block_size(type_name))
+    with np.errstate(all="ignore"):
+        error = np.subtract(actual, expected, dtype=np.float64).reshape(shape)
+        rms = np.sqrt(np.einsum("rbi,rbi->rb", error, error) / shape[2])
+    worst: Array = ratio(np.maximum(rms - underflow, 0), np.abs(expected).reshape(shape).max(axis=2)).max(axis=1)
+    return worst
+
+
+def gain_variance(expected: Array, actual: Array, gain: float) -> float:
+    """This chunk's part of the variance of the sum behind a fitted gain."""
+    with np.errstate(all="ignore"):
+        terms = np.multiply(actual - np.float32(gain) * expected, expected, dtype=np.float64)
+        return float(np.einsum("ij,ij->", terms, terms))
+
+
+def gain_error(meter: Meter, variance: float, slack: float) -> float:
+    """How far the whole tensor is scaled beyond chance. Rounding averages out of this, so it sees a small factor."""
+    norms = meter.row_norms
+    energy = float(np.sum(norms**2))
+    if not energy or not math.isfinite(variance):
+        return 0.0
+    chance = (_GAIN_SIGMAS * math.sqrt(variance) + slack * float(norms.sum())) / energy
+    return max(abs(meter.gain - 1) - chance, 0.0)

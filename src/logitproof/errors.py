@@ -1,0 +1,13 @@
+"""The errors that end a run with one line instead of a traceback."""
+
+
+class LogitproofError(Exception):
+    """The run cannot go on, and the message says why."""
+
+
+class InputError(LogitproofError):
+    """A file, name or setting is missing, malformed or unsupported."""
+
+
+class EngineError(LogitproofError):
+    """The engine refused the model or crashed on it."""

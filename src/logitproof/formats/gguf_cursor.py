@@ -1,0 +1,106 @@
+"""Reads GGUF's primitive values, holding every count to a limit and to the bytes that remain."""
+
+import os
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from gguf import GGUFValue, GGUFValueType
+
+from logitproof.errors import InputError
+
+MAX_STRING_BYTES = 2**26
+MAX_ARRAY_LENGTH = 2**22
+MAX_ARRAY_DEPTH = 8
+
+_SCALAR_CODES = {
+    GGUFValueType.UINT8: "<B",
+    GGUFValueType.INT8: "<b",
+    GGUFValueType.UINT16: "<H",
+    GGUFValueType.INT16: "<h",
+    GGUFValueType.UINT32: "<I",
+    GGUFValueType.INT32: "<i",
+    GGUFValueType.UINT64: "<Q",
+    GGUFValueType.INT64: "<q",
+    GGUFValueType.FLOAT32: "<f",
+    GGUFValueType.FLOAT64: "<d",
+    GGUFValueType.BOOL: "<B",
+}
+
+
+class MalformedGGUF(InputError):
+    def __init__(self, path: Path, field: str, offset: int, problem: str) -> None:
+        super().__init__(f"{path}: {field} at byte {offset}: {problem}")
+        self.field = field
+        self.offset = offset
+
+
+class Cursor:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path = path
+        self.size = os.fstat(file.fileno()).st_size
+        self._file = file
+
+    @property
+    def offset(self) -> int:
+        return self._file.tell()
+
+    def error(self, field: str, offset: int, problem: str) -> MalformedGGUF:
+        return MalformedGGUF(self.path, field, offset, problem)
+
+    def read(self, field: str, length: int) -> bytes:
+        data = self._file.read(length)
+        if len(data) < length:
+            problem = f"the file ends {length - len(data)} bytes short of it; is this a cut download?"
+            raise self.error(field, self.size - len(data), problem)
+        return data
+
+    def unsigned(self, field: str, width: int) -> int:
+        return int.from_bytes(self.read(field, width), "little")
+
+    def count(self, field: str, limit: int, width: int = 8) -> int:
+        count = self.unsigned(field, width)
+        if count > limit:
+            raise self.error(field, self.offset - width, f"{count} is over the limit of {limit}")
+        return count
+
+    def string(self, field: str, limit: int = MAX_STRING_BYTES) -> str:
+        data = self.read(field, self.count(field, limit))
+        try:
+            return data.decode()
+        except UnicodeDecodeError as error:
+            raise self.error(field, self.offset - len(data) + error.start, "not valid UTF-8") from None
+
+    def value(self, field: str) -> GGUFValue:
+        kind = self._value_type(field)
+        if kind == GGUFValueType.ARRAY:
+            return self._array(field, depth=1)
+        return GGUFValue(self._items(field, kind, 1, depth=0)[0], kind)
+
+    def _value_type(self, field: str) -> GGUFValueType:
+        number = self.unsigned(field, 4)
+        try:
+            return GGUFValueType(number)
+        except ValueError:
+            raise self.error(field, self.offset - 4, f"{number} is not a value type") from None
+
+    def _array(self, field: str, depth: int) -> GGUFValue:
+        if depth > MAX_ARRAY_DEPTH:
+            raise self.error(field, self.offset, f"arrays nest deeper than the limit of {MAX_ARRAY_DEPTH}")
+        kind = self._value_type(field)
+        items = self._items(field, kind, self.count(field, MAX_ARRAY_LENGTH), depth)
+        return GGUFValue(items, GGUFValueType.ARRAY, kind)
+
+    def _items(self, field: str, kind: GGUFValueType, length: int, depth: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return [self.string(field) for _ in range(length)]
+        if kind == GGUFValueType.ARRAY:
+            return [self._array(field, depth + 1).value for _ in range(length)]
+        code = _SCALAR_CODES[kind]
+        values = np.frombuffer(self.read(field, length * struct.calcsize(code)), code)
+        if kind != GGUFValueType.BOOL:
+            return list(values.tolist())
+        if (values > 1).any():
+            raise self.error(field, self.offset - length + int(np.argmax(values > 1)), "a bool must be 0 or 1")
+        return list(values.astype(bool).tolist())

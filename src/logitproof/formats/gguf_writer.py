@@ -1,0 +1,51 @@
+"""Writes a GGUF file one tensor at a time."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter
+
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.stored import Array
+from logitproof.progress import progress_bar
+
+Plain = bool | int | float | str | list[int] | list[str]
+
+
+@dataclass(frozen=True)
+class PendingTensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    encoded: Callable[[], Array]
+    """Makes the bytes when their turn comes."""
+
+
+def typed(value: Plain) -> GGUFValue:
+    """A value in the type that llama.cpp expects for its kind."""
+    if isinstance(value, list):
+        return GGUFValue(value, GGUFValueType.ARRAY, GGUFValueType.get_type(value[0]))
+    return GGUFValue(value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value))
+
+
+def write_gguf(path: Path, fields: Mapping[str, GGUFValue], tensors: Sequence[PendingTensor]) -> None:
+    with closing(GGUFWriter(path, fields[ARCHITECTURE].value)) as writer:
+        for key, field in fields.items():
+            if key != ARCHITECTURE:
+                writer.add_key_value(key, field.value, field.type, field.sub_type)
+        for tensor in tensors:
+            kind = GGMLQuantizationType[tensor.type]
+            block, block_bytes = GGML_QUANT_SIZES[kind]
+            nbytes = math.prod(tensor.shape) // block * block_bytes
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), nbytes, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with progress_bar("Writing tensors", len(tensors)) as advance:
+            for tensor in tensors:
+                writer.write_tensor_data(tensor.encoded())
+                advance(1)

@@ -1,0 +1,58 @@
+"""Finds the tensors of a checkpoint folder without reading them."""
+
+import json
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from logitproof.errors import InputError
+from logitproof.formats.files import read_json_object
+from logitproof.formats.stored import StoredTensor
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def read_checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for shard in _shards(folder):
+        for tensor in _read_shard(shard):
+            if tensor.name in tensors:
+                raise InputError(f"{shard}: tensor {tensor.name!r} is also in {tensors[tensor.name].path.name}")
+            tensors[tensor.name] = tensor
+    return tensors
+
+
+def _shards(folder: Path) -> list[Path]:
+    # The single file wins over an index, as in transformers.
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    index = folder / INDEX_FILE
+    if not index.is_file():
+        raise InputError(f"{folder}: no {SINGLE_FILE} or {INDEX_FILE}; pickled weights are never loaded")
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise InputError(f"{index}: no weight_map")
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise InputError(f"{index}: shard {name!r} is not in the folder")
+    return [folder / name for name in names]
+
+
+def _read_shard(path: Path) -> list[StoredTensor]:
+    # The library validates the layout, but gives no offsets and no bfloat16 to NumPy.
+    try:
+        with safe_open(path, framework="numpy"):
+            pass
+    except SafetensorError as error:
+        raise InputError(f"{path}: not a whole safetensors file: {error}") from error
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        tensors.append(StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, data_start + begin, end - begin))
+    return tensors

@@ -1,0 +1,59 @@
+"""Renders a chat template, in Jinja's sandbox because it comes from a model file."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from logitproof.errors import InputError
+from logitproof.formats.prompts import Message
+from logitproof.model.vocabulary import Vocabulary
+
+# Some templates print today's date, which would make a run depend on its day.
+_TODAY = datetime(2025, 1, 1)
+
+
+class _GenerationTag(Extension):
+    """transformers' marker around the assistant's words; it changes no text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def render_chat(vocabulary: Vocabulary, messages: Sequence[Message]) -> str:
+    """A chat that does not end with the assistant gets the opening of its reply."""
+    if vocabulary.chat_template is None:
+        raise InputError("the model has no chat template")
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    try:
+        return environment.from_string(vocabulary.chat_template).render(
+            messages=[message.model_dump() for message in messages],
+            add_generation_prompt=messages[-1].role != "assistant",
+            bos_token=vocabulary.text_of(vocabulary.bos),
+            eos_token=vocabulary.text_of(vocabulary.eos),
+            tools=None,
+            documents=None,
+            raise_exception=_raise,
+            strftime_now=_TODAY.strftime,
+        )
+    except Exception as error:  # A template is a program and can raise anything.
+        raise InputError(f"the chat template failed: {error}") from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)

@@ -1,0 +1,31 @@
+"""Decides what to do with the keys of `config.json` that a family does not read."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from logitproof.errors import InputError
+
+_NO_EFFECT_ON_LOGITS = re.compile(
+    r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|output_.*|architectures|model_type|use_cache"
+    r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|attn_implementation"
+    r"|return_dict|id2label|label2id|chunk_size_feed_forward|no_repeat_ngram_size"
+)
+_SOUNDS_MATHEMATICAL = re.compile(
+    r"rope|rotary|att(n|ention)|norm|scal|window|cap|clip|clamp|bias|expert|head|layer|_act|mult|quant|logit"
+    r"|causal|auto_map"
+)
+
+
+def unread_keys(extra: Mapping[str, Any], path: Path) -> tuple[str, ...]:
+    """The keys to report as not checked. One that is set and may change the mathematics is refused."""
+    unread = [
+        key
+        for key, value in extra.items()
+        if value is not None and value is not False and not _NO_EFFECT_ON_LOGITS.fullmatch(key)
+    ]
+    for key in unread:
+        if _SOUNDS_MATHEMATICAL.search(key):
+            raise InputError(f"{path}: {key!r} may change what the model computes, and is not supported")
+    return tuple(sorted(unread))

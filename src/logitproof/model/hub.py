@@ -1,0 +1,64 @@
+"""Checkpoints from the Hugging Face Hub."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from logitproof.errors import InputError
+from logitproof.formats.files import replacing, sha256_file
+from logitproof.model.model import CHECKPOINT_TEXT_FILES
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Origin(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    repository: str
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
+    licence: str | None
+
+
+class Pin(Origin):
+    files: dict[FileName, Sha256]
+
+
+def fetch_pinned(pin: Pin, folder: Path) -> None:
+    """Makes `folder` hold the pinned files. One that is there with the right hash needs no network."""
+    from huggingface_hub import hf_hub_download
+
+    for name, expected in pin.files.items():
+        target = folder / name
+        if target.is_file() and sha256_file(target) == expected:
+            continue
+        with _hub_errors(f"could not fetch {name} of {pin.repository}"):
+            cached = hf_hub_download(pin.repository, name, revision=pin.revision)
+        with replacing(target) as scratch:
+            shutil.copyfile(cached, scratch)
+            if (found := sha256_file(scratch)) != expected:
+                raise InputError(f"{name} of {pin.repository} has SHA-256 {found}, but {expected} is pinned")
+
+
+def download_checkpoint(name: str) -> tuple[Path, Origin]:
+    """`name` is `owner/model`, with an optional `@revision`. Code and pickles are not downloaded."""
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = name.partition("@")
+    patterns = [*CHECKPOINT_TEXT_FILES, "model*.safetensors", "tokenizer.model"]
+    with _hub_errors(f"{name}: no such file or folder, and the Hugging Face Hub did not supply it"):
+        folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+    return folder, Origin(repository=repository, revision=folder.name, licence=None)
+
+
+@contextmanager
+def _hub_errors(context: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{context}: {reason}") from error

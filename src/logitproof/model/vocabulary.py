@@ -1,0 +1,39 @@
+"""A vocabulary as GGUF describes one."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from logitproof.formats.gguf_reader import GGUFFile
+from logitproof.formats.gguf_writer import Plain
+from logitproof.formats.validation import validated
+
+BYTE_LEVEL_BPE = "gpt2"
+NO_VOCABULARY = "none"
+
+
+class Vocabulary(BaseModel):
+    model_config = ConfigDict(strict=True, validate_by_name=True)
+
+    kind: str = Field(NO_VOCABULARY, alias="tokenizer.ggml.model")
+    pretokenizer: str | None = Field(None, alias="tokenizer.ggml.pre")
+    tokens: list[str] = Field([], alias="tokenizer.ggml.tokens")
+    token_types: list[int] = Field([], alias="tokenizer.ggml.token_type")
+    merges: list[str] = Field([], alias="tokenizer.ggml.merges")
+    bos: int | None = Field(None, alias="tokenizer.ggml.bos_token_id")
+    eos: int | None = Field(None, alias="tokenizer.ggml.eos_token_id")
+    end_of_turn: int | None = Field(None, alias="tokenizer.ggml.eot_token_id")
+    unknown: int | None = Field(None, alias="tokenizer.ggml.unknown_token_id")
+    padding: int | None = Field(None, alias="tokenizer.ggml.padding_token_id")
+    add_bos: bool | None = Field(None, alias="tokenizer.ggml.add_bos_token")
+    add_eos: bool | None = Field(None, alias="tokenizer.ggml.add_eos_token")
+    chat_template: str | None = Field(None, alias="tokenizer.chat_template")
+
+    def text_of(self, token: int | None) -> str:
+        return self.tokens[token] if token is not None and 0 <= token < len(self.tokens) else ""
+
+    def metadata(self) -> dict[str, Plain]:
+        return {key: value for key, value in self.model_dump(by_alias=True).items() if value not in (None, [])}
+
+
+def read_vocabulary(file: GGUFFile) -> Vocabulary:
+    keys = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
+    return validated(Vocabulary, keys, file.paths[0])

@@ -1,0 +1,37 @@
+"""A Result as plain text."""
+
+import textwrap
+
+from logitproof.checks.result import Result
+from logitproof.compare.findings import Finding
+
+
+def printable(text: str) -> str:
+    """One line, in which nothing from a model file can move the cursor or forge a line of ours."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def render(result: Result, width: int = 100) -> str:
+    def wrapped(text: str, first: str = "", rest: str = "  ") -> str:
+        return textwrap.fill(
+            printable(text),
+            width,
+            initial_indent=first,
+            subsequent_indent=rest,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+
+    paragraphs = [printable(result.headline)]
+    paragraphs += [f"{_title(found)}\n{wrapped(found.detail, '  ')}" for found in result.findings]
+    if result.summary:
+        paragraphs.append("\n".join(wrapped(line) for line in result.summary))
+    if result.not_checked:
+        paragraphs.append("\n".join(["Not checked:", *(wrapped(line, "- ") for line in result.not_checked)]))
+    return "\n\n".join(paragraphs)
+
+
+def _title(found: Finding) -> str:
+    place = f", first at {found.tap}" if found.tap else ""
+    position = "" if found.position is None else f", position {found.position}"
+    return f"blame: {found.blame}. Cause: {found.cause}{place}{position}."
