@@ -1,6 +1,13 @@
+# One step in float32 or better. docs/tolerances.md explains each field.
+# Summing n terms in vector lanes errs by about 6e-8 * sqrt(n / 16), which is 3e-6 at n = 32,768.
 limit: 1.0e-5
 block: 1
 smallest_normal: 1.2e-38
-noise_floor: {}
-smallest_fault: 0
+# An angle computed in float32 errs in proportion to the position, so RoPE's limit grows with it.
 rope_doubles_at: 32
+noise_floor:
+  numpy_against_float64: 1.1e-6
+  torch: 8.9e-7
+  transformers: 1.1e-6
+  llamacpp: 1.1e-6
+smallest_fault: 2.0e-5

@@ -5,7 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import Queue
 from threading import Event
 
+from threadpoolctl import threadpool_limits
+
 from logitproof.backends.base import Backend
+from logitproof.backends.cores import usable_cores
 from logitproof.formats.stored import Array
 
 Meet = Callable[[str, Array, Array], Array]
@@ -18,7 +21,7 @@ class _Abandoned(Exception):
 
 def lockstep(reference: Backend, other: Backend, token_ids: Sequence[int], taps: Collection[str], meet: Meet) -> None:
     """An exception on either side stops both, and is raised here."""
-    handed: Queue[tuple[str, Array] | None] = Queue(maxsize=1)
+    handed: Queue[tuple[str, Array] | None] = Queue(maxsize=4)
     abandoned = Event()
     early: dict[str, Array] = {}
     finished = False
@@ -51,7 +54,8 @@ def lockstep(reference: Backend, other: Backend, token_ids: Sequence[int], taps:
             running.result()
         return meet(tap, value, early.pop(tap))
 
-    with ThreadPoolExecutor(max_workers=1) as pool:
+    # Both sides compute at once, and BLAS threads without a core of their own only get in the way.
+    with threadpool_limits(max(1, usable_cores() // 2), "blas"), ThreadPoolExecutor(max_workers=1) as pool:
         running = pool.submit(run_other)
         try:
             reference.forward(token_ids, visit, taps)

@@ -53,6 +53,11 @@ class EngineLeg:
     def finish(self) -> Verdict:
         result, comparisons = self._result, self._judge.comparisons
         findings = _step_findings(comparisons) + ([self._crash] if self._crash else [])
+        if doubtful := [each for each in comparisons if each.doubtful]:
+            self._skip(
+                f"Why {len(doubtful)} steps, from {doubtful[0].tap} on, stray from the engine's known rounding. "
+                "Other 8-bit kernels could do that, and so could a small fault."
+            )
         result.findings += findings
         result.comparisons += comparisons
         result.metrics |= {"engine.steps": len(comparisons)} | logit_metrics("engine", self._distances)

@@ -9,14 +9,13 @@ from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.checks.probes import TOKENIZER_PROBES, Probes
 from logitproof.checks.result import Result, Verdict, verdict_of, worst_by_layer
+from logitproof.compare.all_weights import compare_weights
 from logitproof.compare.comparison import Comparison
 from logitproof.compare.findings import Finding, finding
 from logitproof.compare.forward import compare_forward
 from logitproof.compare.logits import LogitDistance, logit_distance, logit_metrics
 from logitproof.compare.specs import compare_specs
 from logitproof.compare.tokens import compare_tokenization, compare_vocabularies
-from logitproof.compare.tolerance import weight_profiles
-from logitproof.compare.weight_causes import compare_weights
 from logitproof.errors import EngineError
 from logitproof.formats.prompts import Prompt, read_prompts
 from logitproof.formats.stored import Array
@@ -78,9 +77,9 @@ class FileLeg:
             self._result.summary.append(f"The context length is {found} in the file and {wanted} in the source.")
 
     def _compare_weights(self) -> None:
-        comparisons, findings = compare_weights(self._source, self._file)
-        self._findings += findings
-        result = self._result
+        report = compare_weights(self._source, self._file)
+        self._findings += report.findings
+        result, comparisons = self._result, report.comparisons
         result.comparisons += comparisons
         result.metrics |= {
             "file.tensors": len(comparisons),
@@ -94,9 +93,8 @@ class FileLeg:
         listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
         matching = sum(each.within_limit for each in comparisons)
         result.summary.append(f"{matching} of {len(comparisons)} tensors ({listed}) match the source within rounding.")
-        for name in types:
-            if weight_profiles()[name].smallest_fault is None:
-                self._skip(f"Damage to a few {name} rows: that type's honest error is as large.", needed=True)
+        for doubt in report.doubts:
+            self._skip(doubt, needed=True)
 
     def _compare_tokenizers(self, prompts: list[Prompt]) -> None:
         assert self._file.gguf
@@ -108,6 +106,8 @@ class FileLeg:
         with closing(LlamaCppTokenizer(self._file.gguf)) as file:
             if file.vocabulary.chat_template and not source.vocabulary.chat_template:
                 self._skip("The file's chat template: the source has none.")
+            elif file.vocabulary.chat_template not in (None, source.vocabulary.chat_template):
+                self._skip("The chat template beyond the probe chats: its text is not the source's.")
             findings = compare_vocabularies(source, file.vocabulary, prompts)
             # A wrong vocabulary would only show a second time in the ids.
             if any(found.cause != "chat_template" for found in findings):

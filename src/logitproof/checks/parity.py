@@ -8,12 +8,12 @@ from logitproof.checks.probes import Probes, load_probes
 from logitproof.checks.resolve import Subject
 from logitproof.checks.result import Result, verdict_of, worst_by_layer
 from logitproof.checks.settings import ParitySettings
+from logitproof.compare.all_weights import compare_weights
 from logitproof.compare.findings import finding, root_cause_first
 from logitproof.compare.forward import compare_forward
 from logitproof.compare.logits import logit_distance, logit_metrics
 from logitproof.compare.specs import compare_specs, require_same_shape
 from logitproof.compare.tolerance import forward_profile
-from logitproof.compare.weight_causes import compare_weights
 from logitproof.errors import InputError
 from logitproof.progress import progress_bar
 
@@ -25,7 +25,7 @@ def parity(subject: Subject, backend: BackendSettings, settings: ParitySettings)
     require_same_shape(source, model)
     probes = load_probes(settings.prompts, model, source, forward_profile().max_tokens)
     # Otherwise a fault of the file would be held against the backend.
-    if faults := compare_specs(source, model) + compare_weights(source, model)[1]:
+    if faults := compare_specs(source, model) + compare_weights(source, model).findings:
         ordered = root_cause_first(faults, model.spec.layers)
         return Result("parity: fail", "fail", ordered, not_checked=["The backend, because the file is wrong."])
     with (

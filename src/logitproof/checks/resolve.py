@@ -30,7 +30,7 @@ def resolve(settings: Settings) -> Subject:
     given = settings.model
     if (given.path is None) == (given.hub is None):
         raise InputError("a model needs either model.path or model.hub")
-    subject = _from_profile(given) if given.path is None else _from_name(given.path)
+    subject = _from_profile(given) if given.path is None else resolve_name(given.path)
     check = settings.check.name
     if subject.profile and (check in ("verify", "parity") or (check, settings.backend.name) == ("trace", "llamacpp")):
         path = gguf_path(subject.name, given.type)
@@ -39,7 +39,7 @@ def resolve(settings: Settings) -> Subject:
         subject = Subject(subject.name, open_model(path), subject.model, subject.origin, subject.profile)
     if given.source is None:
         return subject
-    source = _from_name(given.source)
+    source = resolve_name(given.source)
     if source.model.gguf or not subject.model.gguf:
         raise InputError("with a source, the model must be a GGUF file and the source a checkpoint")
     return Subject(subject.name, subject.model, source.model, source.origin, subject.profile)
@@ -54,7 +54,7 @@ def _home(profile_name: str) -> Path:
     return workspace() / "data" / "models" / profile_name
 
 
-def _from_name(name: str) -> Subject:
+def resolve_name(name: str) -> Subject:
     path = Path(name).expanduser()
     if not path.exists():
         if name in conf_names("model") and (values := read_conf("model", name)).get("hub"):

@@ -10,9 +10,9 @@ from logitproof.checks.probes import Probes, load_probes
 from logitproof.checks.resolve import Subject
 from logitproof.checks.result import Result, verdict_of
 from logitproof.checks.settings import VerifySettings
+from logitproof.compare.all_weights import nonfinite_weights
 from logitproof.compare.findings import root_cause_first
 from logitproof.compare.specs import require_same_shape
-from logitproof.compare.weight_causes import nonfinite_weights
 from logitproof.errors import InputError
 from logitproof.model.model import Model
 from logitproof.model.taps import tap_names

@@ -27,6 +27,13 @@ class Comparison:
     relative_error: float
     """The length of the whole error over that of the expected tensor."""
     difference: Difference
+    emulated_error: float | None = None
+    emulated_limit: float | None = None
+
+    @property
+    def doubtful(self) -> bool:
+        """Within what rounding could do, but not what this engine's rounding does."""
+        return self.within_limit and (self.emulated_error or 0) > (self.emulated_limit or 0)
 
     @property
     def share_of_limit(self) -> float:

@@ -5,12 +5,14 @@ So a row's error is measured against the length that the row would have if no te
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from logitproof.backends.base import Backend
 from logitproof.backends.lockstep import lockstep
 from logitproof.compare.comparison import Comparison, compare_tap
+from logitproof.compare.int8_rounding import unexplained_error
 from logitproof.compare.tolerance import StepProfile, step_profile
 from logitproof.formats.stored import Array
 from logitproof.model.taps import PRODUCT_INPUTS, role_of
@@ -33,7 +35,7 @@ class StepJudge:
         latest: dict[str, Array] = {}
 
         def meet(tap: str, expected: Array, actual: Array) -> Array:
-            comparison = self._compare(tap, prompt, expected, actual, latest)
+            comparison = self.compare(tap, prompt, expected, actual, latest)
             self.comparisons.append(comparison)
             seen = comparison.difference.actual
             if seen.nan_count or (seen.inf_count and role_of(tap) != "scores"):
@@ -48,14 +50,14 @@ class StepJudge:
             return None
         return latest["logits"]
 
-    def _compare(self, tap: str, prompt: str, expected: Array, actual: Array, inputs: dict[str, Array]) -> Comparison:
+    def compare(self, tap: str, prompt: str, expected: Array, actual: Array, inputs: dict[str, Array]) -> Comparison:
         name = self._engine.precision(tap)
         profile = step_profile(name)
         growth: Array | float = 1.0
         if role_of(tap) in ("q_rope", "k_rope") and profile.rope_doubles_at:
             growth = 1 + np.arange(len(actual)) / profile.rope_doubles_at
         scale = np.sqrt(self._uncancelled_energy(tap, expected, inputs, profile))
-        return compare_tap(
+        comparison = compare_tap(
             "step",
             tap,
             prompt,
@@ -66,6 +68,13 @@ class StepJudge:
             least_scale=scale,
             growth=growth,
         )
+        if profile.emulation is None or not comparison.within_limit:
+            return comparison
+        x, weight = inputs[PRODUCT_INPUTS[role_of(tap)]], self._model.weights[tap]
+        error = unexplained_error(
+            x, weight, self._column_energy(tap), expected, actual, profile.block, profile.emulation
+        )
+        return replace(comparison, emulated_error=error, emulated_limit=profile.emulation.limit)
 
     def _uncancelled_energy(
         self, tap: str, expected: Array, inputs: dict[str, Array], profile: StepProfile

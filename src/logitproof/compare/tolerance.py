@@ -1,9 +1,11 @@
 """The tolerance profiles of `conf/tolerance/`. No flag or override changes one."""
 
 from functools import cache
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from logitproof.errors import InputError
 from logitproof.formats.validation import validated
 from logitproof.locations import read_conf
 
@@ -12,11 +14,21 @@ class _Profile(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+class Emulation(_Profile):
+    """A tighter limit, for the error that remains once the engine's rounding is repeated."""
+
+    scale_type: Literal["float16", "float32"]
+    limit: float
+    noise_floor: float
+    smallest_fault: float
+
+
 class StepProfile(_Profile):
     limit: float
     block: int
     smallest_normal: float
     rope_doubles_at: int | None = None
+    emulation: Emulation | None = None
     noise_floor: dict[str, float]
     smallest_fault: float
 
@@ -48,7 +60,16 @@ def forward_profile() -> ForwardProfile:
     return validated(ForwardProfile, read_conf("tolerance", "forward"), "tolerance forward")
 
 
+def weight_profile(type_name: str, importance: bool) -> tuple[str, WeightProfile]:
+    """A profile and its name. An importance matrix lets a quantizer sacrifice some weights, so it has wider ones."""
+    names = [type_name, f"{type_name}+importance"]
+    for name in reversed(names) if importance else names:
+        if name in _weight_profiles():
+            return name, _weight_profiles()[name]
+    raise InputError(f"the rounding of type {type_name} has not been measured, so it cannot be judged")
+
+
 @cache
-def weight_profiles() -> dict[str, WeightProfile]:
+def _weight_profiles() -> dict[str, WeightProfile]:
     types = read_conf("tolerance", "weights")
     return {name: validated(WeightProfile, values, f"tolerance weights.{name}") for name, values in types.items()}

@@ -1,19 +1,20 @@
 """Holds a stored weight to the rounding that its type can honestly cause."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from logitproof.compare.comparison import Comparison, share
 from logitproof.compare.difference import Meter, ratio
-from logitproof.compare.tolerance import weight_profiles
+from logitproof.compare.tolerance import weight_profile
 from logitproof.formats.stored import Array, block_size
 from logitproof.model.weights import Weight
 
 # How many standard errors a fitted gain may stray by chance.
 _GAIN_SIGMAS = 6
+# A ternary model in a ternary type keeps all but the rounding of its scales.
+_NEARLY_EXACT = 0.01
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,29 @@ class WeightMatch:
     comparison: Comparison
     rows_over: int
     gain: float
+    conclusive: bool
+    """False where the type's honest error is so large that a damaged row could hide in it."""
 
 
-def compare_weight(name: str, source: Weight, stored: Weight, expected: Iterable[Array] | None = None) -> WeightMatch:
-    """`expected` stands in for the source's chunks, to try out an explanation."""
+@dataclass(frozen=True)
+class WeightPair:
+    name: str
+    source: Weight
+    stored: Weight
+    importance: bool = False
+    """Whether the quantizer had an importance matrix."""
+
+
+def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> WeightMatch:
+    """`gain` and `offset` change the source first, to try out an explanation."""
+    source, stored = pair.source, pair.stored
     type_name = stored.stored.type
-    profile = weight_profiles()[type_name]
+    profile_name, profile = weight_profile(type_name, pair.importance)
     meter = Meter(stored.shape)
     block_errors, variances = [], []
-    for wanted, found in zip(source.chunks() if expected is None else expected, stored.chunks(), strict=True):
+    for wanted, found in zip(source.chunks(), stored.chunks(), strict=True):
+        if (gain, offset) != (1, 0):
+            wanted = wanted * np.float32(gain) + np.float32(offset)
         meter.add(wanted, found)
         same = np.array_equal(wanted, found)
         block_errors.append(np.zeros(len(found)) if same else worst_blocks(wanted, found, type_name, profile.underflow))
@@ -47,9 +62,9 @@ def compare_weight(name: str, source: Weight, stored: Weight, expected: Iterable
     error, limit = measures[nearest]
     comparison = Comparison(
         kind="weight",
-        tap=name,
+        tap=pair.name,
         prompt=None,
-        profile=f"weights.{type_name}.{nearest}",
+        profile=f"weights.{profile_name}.{nearest}",
         error=error,
         limit=limit,
         within_limit=error <= limit,
@@ -57,7 +72,8 @@ def compare_weight(name: str, source: Weight, stored: Weight, expected: Iterable
         relative_error=meter.relative_error,
         difference=meter.difference(source.stored.type, type_name),
     )
-    return WeightMatch(comparison, over.size, meter.gain)
+    conclusive = profile.smallest_fault is not None or float(row_errors.max()) < _NEARLY_EXACT
+    return WeightMatch(comparison, over.size, meter.gain, conclusive)
 
 
 def worst_blocks(expected: Array, actual: Array, type_name: str, underflow: float) -> Array:

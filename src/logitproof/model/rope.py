@@ -43,7 +43,9 @@ class Llama3(BaseModel):
     def factors(self, head_size: int) -> tuple[float, ...]:
         """Fast pairs keep their frequency, slow ones are divided by `factor`, and those between blend."""
         frequencies = 1 / self.rope_theta ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
-        turns = self.original_max_position_embeddings / (2 * math.pi / frequencies)
+        # Reciprocals first, which rounds as llama.cpp's converter does.
+        wavelengths = 1 / frequencies * (2 * math.pi)
+        turns = 1 / wavelengths * self.original_max_position_embeddings
         with np.errstate(divide="ignore"):
             kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
         return tuple((1 / ((1 - kept) / self.factor + kept)).tolist())

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 from gguf import GGMLQuantizationType
 
 from logitproof.backends.base import Backend, Precision, Visit
+from logitproof.backends.cores import usable_cores
 from logitproof.backends.llamacpp.process import Worker, require_llamacpp
 from logitproof.errors import InputError, LogitproofError
 from logitproof.formats.stored import Array, block_size
@@ -62,6 +62,8 @@ class LlamaCppBackend(Backend):
         if role_of(tap) not in PRODUCT_INPUTS:
             return "float32"
         stored = self.model.weights.lazy[tap].stored.type
+        if stored in ("Q4_1", "Q5_1"):
+            return "int8_block32_sums"
         return _FLOAT_PRECISION.get(stored) or ("int8_block256" if block_size(stored) == 256 else "int8_block32")
 
     def close(self) -> None:
@@ -77,7 +79,7 @@ class LlamaCppBackend(Backend):
         if not start:
             self.reset()
             capacity = keys if start is None else min(CACHE_CAPACITY, self.model.spec.context_length)
-            worker.call("new_context", capacity, int(self._cache_type), _thread_count())
+            worker.call("new_context", capacity, int(self._cache_type), usable_cores())
         # The softmax node holds the scale and the mask that complete the scores.
         needed = wanted | {tap.replace("scores", "probs") for tap in wanted}
         taps = {self._node(tap): tap for tap in needed - {"logits"}}
@@ -122,9 +124,3 @@ class LlamaCppBackend(Backend):
             self.worker = Worker()
             self.worker.call("load", os.fsencode(self.model.path), False)
         return self.worker
-
-
-def _thread_count() -> int:
-    """ggml's threads wait for one another at every node, so more than the usable cores is very slow."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(usable, max(psutil.cpu_count(logical=False) or usable, 2))

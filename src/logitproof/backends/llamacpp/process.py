@@ -34,6 +34,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            pipesize=2**20,
             # Threads that spin between nodes would starve the reference, and a backtrace would start a debugger.
             env=os.environ | {"OMP_WAIT_POLICY": "PASSIVE", "GGML_NO_BACKTRACE": "1"},
         )
@@ -57,7 +58,9 @@ class Worker:
 
     def close(self) -> None:
         self.process.kill()
-        with suppress(BrokenPipeError), self.process, self._log:
+        self._log.close()
+        # Leaving the block closes the pipes and reaps the process.
+        with suppress(BrokenPipeError), self.process:
             pass
 
     def __enter__(self) -> Self:

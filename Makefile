@@ -1,0 +1,35 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: evidence test lint setup lock
+
+evidence: setup
+	dvc repro
+
+test: setup
+	pytest
+
+lint: setup
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))' 2>/dev/null || \
+		{ echo "Python 3.11, 3.12 or 3.13 is needed, and '$(PYTHON)' is none of them. Name one: make PYTHON=python3.11" >&2; exit 2; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || \
+		{ echo "Python's venv module is needed (Debian: python3-venv)." >&2; exit 2; }
+	@$(CXX) --version >/dev/null 2>&1 || \
+		{ echo "A C++ compiler is needed to build llama.cpp, and '$(CXX)' does not run (Debian: build-essential)." >&2; exit 2; }
+	@git --version >/dev/null 2>&1 || { echo "git is needed by DVC." >&2; exit 2; }
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	@echo "Installing. The first build of llama.cpp takes some minutes."
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" .venv/bin/pip install --quiet -c constraints.txt -e '.[llamacpp,dev]'
+	touch $@
+
+# Needs uv. Keeps the pinned versions that still fit.
+lock:
+	uv pip compile pyproject.toml --universal --all-extras --python-version 3.11 --no-annotate --quiet -o constraints.txt

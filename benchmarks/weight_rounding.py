@@ -1,0 +1,143 @@
+"""Measures the honest rounding error of every quantized type, and prints its profile for conf/tolerance/weights.yaml.
+
+The quantizer is ggml's own, with and without an importance matrix. The samples are rows of two SmolLM2 models
+with their real activations, and seeded matrices with lighter and heavier tails than those.
+"""
+
+import ctypes
+from collections.abc import Iterator
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from logitproof.backends.llamacpp.ggml import library
+from logitproof.backends.numpy_backend import NumpyBackend
+from logitproof.checks.probes import load_probes
+from logitproof.checks.resolve import resolve_name
+from logitproof.compare.difference import measure
+from logitproof.compare.weights import gain_error, gain_variance, worst_blocks
+from logitproof.formats.stored import Array, block_size, decode
+from logitproof.model.taps import PRODUCT_INPUTS, role_of
+
+TYPES = (
+    "Q8_0 Q5_1 Q5_0 Q4_1 Q4_0 IQ4_NL MXFP4 NVFP4 Q6_K Q5_K Q4_K Q3_K Q2_K "
+    "IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0"
+)
+MARGIN = 1.5
+SCALE_ROUNDING = 2**-10
+ROWS = 48
+FAULT_LADDER = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.4)
+
+Sample = tuple[Array, Array | None]
+"""Rows, and the importance of each column."""
+
+library.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
+library.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+
+
+def rounded(rows: Array, importance: Array | None, type_name: str) -> Array:
+    kind = GGMLQuantizationType[type_name]
+    block, block_bytes = GGML_QUANT_SIZES[kind]
+    raw = np.empty((len(rows), rows.shape[1] // block * block_bytes), np.uint8)
+    weights = None if importance is None else importance.ctypes.data
+    library.ggml_quantize_chunk(kind, rows.ctypes.data, raw.ctypes.data, 0, *rows.shape, weights)
+    return decode(raw, type_name)
+
+
+def real_samples(name: str, random: np.random.Generator) -> Iterator[Sample]:
+    model = resolve_name(name).model
+    token_ids = list(load_probes(None, model, None, 256).token_ids.values())[-1]
+    products = [tap for tap in model.spec.weight_shapes() if role_of(tap) in PRODUCT_INPUTS]
+    inputs = {tap: tap.removesuffix(role_of(tap)) + PRODUCT_INPUTS[role_of(tap)] for tap in products}
+    trace = NumpyBackend(model).trace(token_ids, set(inputs.values()))
+    for tap in products:
+        weight = model.weights.lazy[tap]
+        columns = weight.shape[1] // 256 * 256
+        rows = weight.rows(random.choice(weight.shape[0], ROWS, replace=False))[:, :columns]
+        yield np.ascontiguousarray(rows), np.square(trace[inputs[tap]]).mean(axis=0)[:columns].copy()
+
+
+def generated_samples(width: int, random: np.random.Generator) -> Iterator[Sample]:
+    """Short rows, whose error varies most."""
+    shape = (2**18 // width, width)
+    spikes = np.where(random.random(shape) < 0.02, 20, 1)
+    for rows in (
+        random.standard_normal(shape),
+        random.uniform(-1, 1, shape),
+        random.standard_t(3, shape),
+        random.standard_normal(shape) * spikes,
+    ):
+        yield (0.02 * rows).astype(np.float32), random.lognormal(0, 1.5, shape[1]).astype(np.float32)
+
+
+def errors(rows: Array, found: Array, type_name: str, underflow: float) -> tuple[Array, Array, float]:
+    meter, slack = measure(rows, found), underflow * np.sqrt(rows.shape[1])
+    by_row = np.maximum(meter.row_errors - slack, 0) / meter.row_norms
+    gain = gain_error(meter, gain_variance(rows, found, meter.gain), slack)
+    return worst_blocks(rows, found, type_name, underflow), by_row, gain
+
+
+def underflow_of(type_name: str, gaussian: Sample) -> float:
+    """The RMS error of blocks so small that their scale, a narrow float, has lost its precision."""
+    worst = 0.0
+    usual = None
+    for scale in 2.0 ** -np.arange(-4, 24):
+        rows = gaussian[0][:64] * np.float32(scale)
+        found = rounded(rows, gaussian[1], type_name)
+        error = np.sqrt(np.square(found - rows, dtype=np.float64).reshape(-1, block_size(type_name)).mean(axis=1))
+        usual = usual or error.max() / scale
+        worst = max(worst, error.max() - 1.25 * usual * scale)
+    return worst
+
+
+def noise_floor(type_name: str, samples: list[Sample], underflow: float) -> Array:
+    """The worst block, row and gain."""
+    measured = [errors(sample[0], rounded(*sample, type_name), type_name, underflow) for sample in samples]
+    return np.array([max(np.max(each[index]) for each in measured) for index in range(3)])
+
+
+def profile(type_name: str, floor: Array, underflow: float, gaussian: Sample) -> str:
+    block, row, gain = floor
+    rows, importance = gaussian
+    noise = np.random.default_rng(1).normal(0, rows.std(), rows.shape)
+
+    def caught_in_every_row(damaged: Array) -> bool:
+        found = rounded(damaged.astype(np.float32), importance, type_name)
+        blocks, by_row, _ = errors(rows, found, type_name, underflow)
+        return bool(((blocks > MARGIN * block) | (by_row > MARGIN * row)).all())
+
+    def turned(size: float) -> Array:
+        """Moved by `size` of their length and no longer than before; 1.4 makes them unrelated."""
+        kept = 1 - size**2 / 2
+        return kept * rows + np.sqrt(1 - kept**2) * noise
+
+    caught = (size for size in FAULT_LADDER if caught_in_every_row(turned(size)))
+    smallest = next(caught, "null") if caught_in_every_row(0 * rows) else "null"
+    return (
+        f"  {{block_limit: {MARGIN * block:.2g}, row_limit: {MARGIN * row:.2g}, "
+        f"gain_limit: {MARGIN * gain + SCALE_ROUNDING:.2g}, underflow: {underflow:.1e},\n"
+        f"   noise_floor: {{block: {block:.2g}, row: {row:.2g}, gain: {gain:.1e}}}, smallest_fault: {smallest}}}"
+    )
+
+
+def main() -> None:
+    random = np.random.default_rng(0)
+    real = [sample for name in ("smollm2-135m", "smollm2-360m-instruct") for sample in real_samples(name, random)]
+    for type_name in TYPES.split():
+        # The lattice types quantize a hundred times more slowly.
+        share = real[::9] if type_name.startswith(("IQ1", "IQ2", "IQ3")) else real
+        weighted = [*generated_samples(max(64, block_size(type_name)), random), *share]
+        underflow = 2 * underflow_of(type_name, weighted[0])
+        plain_floor = np.zeros(3)
+        if not library.ggml_quantize_requires_imatrix(int(GGMLQuantizationType[type_name])):
+            plain = [(rows, None) for rows, _ in weighted]
+            plain_floor = noise_floor(type_name, plain, underflow)
+            print(f"{type_name}:\n{profile(type_name, plain_floor, underflow, plain[0])}")
+        # An importance matrix need not cover every tensor of a file.
+        floor = np.maximum(plain_floor, noise_floor(type_name, weighted, underflow))
+        if (floor > plain_floor).any():
+            print(f"{type_name}+importance:\n{profile(type_name, floor, underflow, weighted[0])}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

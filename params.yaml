@@ -1,0 +1,6 @@
+# What `dvc repro` runs. The values behind these names are in conf/.
+models: [smollm2-135m]
+# Keep f32 among them: parity runs on it.
+types: [f32, q8_0]
+engine: llamacpp
+parity_backends: [numpy, torch, llamacpp]

@@ -1,0 +1,206 @@
+import json
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, normalizers, processors
+
+from logitproof import api
+from logitproof.checks import file_leg
+from logitproof.errors import InputError
+from logitproof.formats.gguf_reader import read_gguf
+from tests.tiny import VARIANTS, assigned, edit_json, places, rewrite_gguf, write_checkpoint
+
+
+@pytest.fixture
+def verify_changed(tmp_path, checkpoint, converted, ids_file):
+    def verify(keys=None, tensors=None, type_name="f32"):
+        path = rewrite_gguf(converted(type_name), tmp_path / "changed.gguf", keys, tensors)
+        return api.verify(path, source=checkpoint, engine="none", prompts=ids_file)
+
+    return verify
+
+
+@pytest.fixture
+def verify_own(tmp_path, ids_file):
+    """Converts a checkpoint of the test's own, and verifies a changed copy of the file."""
+
+    def verify(source, keys=None, tensors=None):
+        api.convert(source, tmp_path / "own.gguf")
+        path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "changed.gguf", keys, tensors)
+        return api.verify(path, source=source, engine="none", prompts=ids_file)
+
+    return verify
+
+
+def change_tokenizer(folder, **parts):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for name, part in parts.items():
+        setattr(tokenizer, name, part)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_an_untouched_file_passes_and_the_engine_is_not_claimed(verify_changed):
+    result = verify_changed()
+    assert (result.verdict, result.headline) == ("pass", "engine: not checked; file: pass")
+    assert result.metrics["file.mean_kl"] == 0
+
+
+@pytest.mark.parametrize("type_name", ["f32", "q8_0", "q4_0"])
+@pytest.mark.parametrize(
+    ("tensor", "change", "cause", "tap"),
+    [
+        ("blk.1.attn_k.weight", lambda rows: rows[::-1], "rope_pairing", "blk.1.k"),
+        ("blk.1.ffn_up.weight", lambda rows: rows * 1.05, "tensor_scaled", "blk.1.up"),
+        ("blk.1.ffn_down.weight", assigned(np.s_[5, 32:64], 0), "tensor_corrupt", "blk.1.ffn_out"),
+        ("token_embd.weight", assigned(319, 0.25), "tensor_corrupt", "embed"),
+        ("blk.0.attn_output.weight", np.transpose, "unknown", "blk.0.attn_out"),
+        ("blk.1.ffn_norm.weight", lambda gains: gains + 1, "norm_offset", "blk.1.ffn_norm"),
+        ("output_norm.weight", assigned(3, np.inf), "nonfinite", "final_norm"),
+        ("output.weight", None, "output_head", "logits"),
+    ],
+)
+def test_a_wrong_tensor_is_found_in_any_type(
+    tmp_path, converted, verify_changed, type_name, tensor, change, cause, tap
+):
+    # Changed before it is rounded, as a faulty converter would.
+    exact = read_gguf(converted()).tensors[tensor]
+    values = change and change(exact.rows().reshape(exact.shape))
+    result = verify_changed(tensors={tensor: values}, type_name=type_name)
+    assert (result.verdict, places(result)) == ("fail", [("file", cause, tap)])
+
+
+@pytest.mark.parametrize(("type_name", "steps"), [("f32", 2**-23), ("f16", 2**-9), ("bf16", 2**-6)])
+def test_one_weight_a_few_steps_off_is_found_in_a_float_type(verify_changed, type_name, steps):
+    def nudge(rows):
+        rows[7, 7] *= 1 + steps
+        return rows
+
+    result = verify_changed(tensors={"blk.0.attn_v.weight": nudge}, type_name=type_name)
+    assert places(result) == [("file", "tensor_corrupt", "blk.0.v")]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause", "tap"),
+    [
+        ({"llama.attention.layer_norm_rms_epsilon": 1e-6}, "norm_epsilon", "blk.0.attn_norm"),
+        ({"llama.rope.freq_base": None}, "rope_base", "blk.0.q_rope"),
+        ({"llama.rope.scaling.factor": 2.0}, "rope_scaling", "blk.0.q_rope"),
+        ({"llama.attention.causal": False}, "causal_mask", "blk.0.scores"),
+        ({"tokenizer.ggml.pre": "gpt-2"}, "pretokenizer", None),
+        ({"tokenizer.ggml.pre": None}, "pretokenizer", None),
+        ({"tokenizer.ggml.pre": "nonesuch"}, "unknown", None),
+        ({"tokenizer.ggml.model": "none"}, "vocabulary", None),
+        ({"tokenizer.ggml.tokens": assigned(3, "[PAD3]")}, "vocabulary", None),
+        ({"tokenizer.ggml.merges": lambda merges: merges[:-1]}, "vocabulary", None),
+        ({"tokenizer.ggml.token_type": assigned(3, 1)}, "special_token", None),
+        ({"tokenizer.ggml.add_bos_token": True}, "bos", None),
+        ({"tokenizer.ggml.eos_token_id": 0}, "eos", None),
+        ({"tokenizer.chat_template": lambda text: text.replace("<|im_end|>\n", "<|im_end|>")}, "chat_template", None),
+        ({"tokenizer.chat_template": "{% broken"}, "chat_template", None),
+        ({"tokenizer.chat_template": None}, "chat_template", None),
+    ],
+)
+def test_wrong_metadata_is_found(verify_changed, keys, cause, tap):
+    result = verify_changed(keys)
+    assert (result.verdict, places(result)) == ("fail", [("file", cause, tap)])
+
+
+def test_harmless_differences_pass(verify_changed):
+    keys = {
+        "tokenizer.ggml.pre": "starcoder",
+        "tokenizer.chat_template": lambda text: "{# tidied #}" + text,
+        "tokenizer.ggml.add_bos_token": None,
+        "llama.context_length": 48,
+        "general.name": "renamed",
+    }
+    assert verify_changed(keys, {"blk.0.attn_v.bias": np.zeros(32)}).verdict == "pass"
+
+
+def test_findings_come_in_the_order_of_computation_with_position_and_cost(verify_changed):
+    result = verify_changed({"llama.rope.freq_base": 1e4}, {"blk.1.attn_v.weight": lambda rows: 2 * rows})
+    assert [(found.cause, found.layer, found.position) for found in result.findings] == [
+        ("rope_base", 0, 1),
+        ("tensor_scaled", 1, None),
+    ]
+    assert result.metrics["file.mean_kl"] > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("variant", "dropped", "place"),
+    [
+        ("biases", "blk.1.attn_q.bias", ("file", "tensor_missing", "blk.1.q")),
+        ("llama3 rope", "rope_freqs.weight", ("file", "rope_scaling", "blk.0.q_rope")),
+    ],
+)
+def test_a_dropped_tensor_is_found(tmp_path, verify_own, variant, dropped, place):
+    source = write_checkpoint(tmp_path / "m", **VARIANTS[variant])
+    assert verify_own(source).verdict == "pass"
+    assert places(verify_own(source, tensors={dropped: None})) == [place]
+
+
+def test_a_tied_source_allows_a_copy_of_the_embedding_as_head_and_nothing_else(tmp_path, verify_own):
+    source = write_checkpoint(tmp_path / "m", tie_word_embeddings=True)
+    verify_own(source)
+    embedding = read_gguf(tmp_path / "own.gguf").tensors["token_embd.weight"].rows()
+    assert verify_own(source, tensors={"output.weight": embedding}).verdict == "pass"
+    assert places(verify_own(source, tensors={"output.weight": embedding[::-1]})) == [("file", "output_head", "logits")]
+
+
+def test_a_source_that_adds_bos_needs_a_file_that_does(tmp_path, verify_own):
+    adds_bos = processors.TemplateProcessing(single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
+    source = change_tokenizer(write_checkpoint(tmp_path / "m"), post_processor=adds_bos)
+    assert verify_own(source).verdict == "pass"
+    for value in (False, None):
+        assert places(verify_own(source, {"tokenizer.ggml.add_bos_token": value})) == [("file", "bos", None)]
+
+
+def test_a_normalizer_that_llama_cpp_lacks_is_named(tmp_path, verify_own):
+    source = change_tokenizer(write_checkpoint(tmp_path / "m"), normalizer=normalizers.NFC())
+    assert places(verify_own(source)) == [("file", "normalization", None)]
+
+
+def test_a_tokenizer_that_cannot_be_compared_is_inconclusive(tmp_path, converted, ids_file):
+    source = write_checkpoint(tmp_path / "m")
+    edit_json(source / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
+    assert api.verify(converted(), source=source, engine="none", prompts=ids_file).verdict == "inconclusive"
+
+
+def test_a_template_that_differs_where_no_probe_reaches_is_listed(verify_changed):
+    result = verify_changed({"tokenizer.chat_template": lambda text: "{% if tools %}x{% endif %}" + text})
+    assert any("chat template" in line for line in result.not_checked)
+
+
+def test_without_llama_cpp_only_the_expected_pretokenizer_passes(verify_changed, monkeypatch):
+    monkeypatch.setattr(file_leg, "llamacpp_installed", lambda: False)
+    result = verify_changed()
+    assert result.verdict == "pass"
+    assert "not installed" in json.dumps(result.not_checked)
+    assert verify_changed({"tokenizer.ggml.pre": "gpt-2"}).verdict == "inconclusive"
+
+
+def test_rounding_that_only_an_importance_matrix_excuses_needs_one_declared(converted, verify_changed):
+    random = np.random.default_rng(0)
+    coarse = {
+        name: tensor.rows() + random.uniform(-0.025, 0.025, tensor.shape)
+        for name, tensor in read_gguf(converted()).tensors.items()
+        if len(tensor.shape) == 2 and name.startswith("blk")
+    }
+    assert verify_changed({}, coarse, "q4_0").verdict == "inconclusive"
+    assert verify_changed({"quantize.imatrix.entries_count": 14}, coarse, "q4_0").verdict == "pass"
+
+
+def test_another_model_is_refused(tmp_path, converted, ids_file):
+    def fine_tune(weights):
+        random = np.random.default_rng(1)
+        for values in weights.values():
+            values.numpy()[...] *= random.normal(1, 0.01, values.shape)
+
+    for name, options, message in (
+        ("deeper", {"num_hidden_layers": 3}, "layers 3 against 2"),
+        ("unrelated", {"seed": 1}, "21 of 21 tensors differ"),
+        ("tuned", {"change": fine_tune}, "5 of 5 unquantized tensors differ"),
+    ):
+        source = write_checkpoint(tmp_path / name, **options)
+        with pytest.raises(InputError, match=f"is another model than .*{message}"):
+            api.verify(converted("q4_0"), source=source, prompts=ids_file)

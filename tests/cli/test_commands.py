@@ -1,0 +1,93 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from examples.leave_qk_in_source_order import leave_qk_in_source_order
+from logitproof.cli import outcome
+from logitproof.evidence.store import open_store
+from tests.tiny import edit_json, rewrite_gguf, write_checkpoint
+
+
+def test_verify_prints_one_object_and_logs_the_run(home, checkpoint, converted, ids_file):
+    command = [Path(sys.executable).with_name("logitproof"), "verify", converted(), "--source", checkpoint]
+    done = subprocess.run([*command, "--prompts", ids_file, "--json"], capture_output=True, text=True)
+    report = json.loads(done.stdout)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (report["verdict"], report["findings"], report["replayed"]) == ("pass", [], False)
+
+    client = open_store(home)
+    run = client.get_run(report["run_id"])
+    assert (run.info.status, run.data.tags["verdict"]) == ("FINISHED", "pass")
+    assert run.data.params.items() >= {"backend.cache_type": "f32", "check.prompts": "ids.jsonl"}.items()
+    assert run.data.metrics.items() >= report["metrics"].items()
+    history = client.get_metric_history(report["run_id"], "engine.step_error")
+    assert sorted((each.step, each.value) for each in history) == list(
+        enumerate(report["layer_metrics"]["engine.step_error"])
+    )
+    assert len(history) == 2
+    assert "manifest.json" in [each.path for each in client.list_artifacts(report["run_id"])]
+    assert (home / "mlflow.db").samefile(home / "mlruns" / "mlflow.db")
+
+
+def test_a_fault_exits_1_and_an_open_question_3(cli, tmp_path, checkpoint, converted, ids_file):
+    leave_qk_in_source_order(converted("q8_0"), tmp_path / "m.gguf")
+    done = cli("verify", tmp_path / "m.gguf", "--source", checkpoint, "--prompts", ids_file, "--json")
+    (found,) = json.loads(done.stdout)["findings"]
+    assert done.exit_code == 1
+    assert list(found) == ["blame", "cause", "layer", "tap", "position", "detail"]
+    assert (found["blame"], found["cause"], found["layer"]) == ("file", "rope_pairing", 0)
+
+    other = write_checkpoint(tmp_path / "m")
+    edit_json(other / "tokenizer.json", pre_tokenizer=None)
+    done = cli("verify", converted(), "--source", other, "--prompts", ids_file)
+    assert (done.exit_code, done.stdout.splitlines()[0]) == (3, "engine: pass; file: inconclusive")
+
+
+def test_bad_input_gives_one_line_and_exit_2(cli, tmp_path, converted):
+    (tmp_path / "empty.txt").touch()
+    mamba = rewrite_gguf(converted(), tmp_path / "m.gguf", {"general.architecture": "mamba\n\x1b[2J"})
+    for arguments, message in (
+        ([tmp_path / "absent.gguf"], "no such file"),
+        ([mamba], "unsupported architecture 'mamba"),
+        ([converted(), "--source", write_checkpoint(tmp_path / "other", seed=1)], "is another model than"),
+        ([converted(), "--prompts", tmp_path / "empty.txt"], "the prompt file is empty"),
+        ([converted(), "--prompts", tmp_path / "absent.txt"], "no such file"),
+        ([converted(), "--engine", "vllm"], "unknown backend 'vllm'"),
+        ([converted(), "--engine", "none"], "nothing to verify"),
+        ([tmp_path / "other"], "logitproof convert"),
+    ):
+        done = cli("verify", *arguments)
+        (line,) = done.stderr.splitlines()
+        assert (done.exit_code, done.stdout) == (2, "")
+        assert message in line
+    assert "no such file" in json.loads(cli("verify", tmp_path / "absent.gguf", "--json").stdout)["error"]
+
+
+def test_a_bug_of_ours_does_not_read_as_a_verdict(cli, converted, monkeypatch):
+    monkeypatch.setattr(outcome, "perform", lambda *_: 1 / 0)
+    assert cli("verify", converted()).exit_code == 70
+
+
+def test_paths_are_never_parsed_as_overrides(cli, tmp_path, checkpoint):
+    folder = tmp_path / "a b,c=${d} [é]"
+    shutil.copytree(checkpoint, folder)
+    made = cli("convert", folder, "--out", folder / "x=1,${y}", "--type", "q4_0", "--json")
+    assert len(json.loads(made.stdout)["sha256"]) == 64
+    traced = cli("trace", folder / "x=1,${y}", "--out", folder / "${t}.npz", "--tap", "logits", "--json")
+    assert json.loads(traced.stdout)["taps"] == ["logits"]
+
+
+@pytest.mark.parametrize("arguments", [[], ["verify"]])
+def test_help_loads_nothing_heavy(arguments):
+    script = "from logitproof.cli.commands import app; app()"
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", script, *arguments, "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "Usage:" in done.stdout
+    assert "typer" in imported
+    assert not imported & {"numpy", "torch", "mlflow", "hydra"}

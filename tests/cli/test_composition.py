@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from logitproof.evidence.store import open_store
+from tests.tiny import rewrite_gguf
+
+
+@pytest.fixture
+def local(checkpoint, ids_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return ["model=local", f"model.source='{checkpoint}'", f"check.prompts='{ids_file}'"]
+
+
+def test_a_multirun_runs_every_job_and_exits_with_the_gravest_code(cli, local, converted, tmp_path):
+    done = cli("run", "-m", *local, f"model.path=absent.gguf,'{converted()}'", "backend=numpy,torch", "check=parity")
+    assert (done.exit_code, done.stdout.count("parity: pass"), done.stderr.count("no such file")) == (2, 2, 2)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("check", ["verify", "parity"])
+def test_with_a_receipt_a_failure_is_recorded_and_the_exit_code_is_0(cli, local, home, converted, tmp_path, check):
+    rewrite_gguf(converted(), tmp_path / "m.gguf", {"llama.rope.freq_base": 1e4})
+    arguments = ["run", *local, "model.path=m.gguf", f"check={check}"]
+    assert cli(*arguments).exit_code == 1
+    assert cli(*arguments, "receipt=out/r.json").exit_code == 0
+    receipt = json.loads((tmp_path / "out" / "r.json").read_text())
+    assert receipt["verdict"] == "fail"
+    assert open_store(home).get_run(receipt["run_id"]).data.tags["causes"] == "file: rope_base"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["backend=vllm"], "backend/vllm"),
+        (["backend.cach_type=f16"], "cach_type"),
+        (["+backend.colour=red"], "colour"),
+        (["backend.cache_type=q4_0"], "cache_type"),
+        (["+tolerance=float16"], "tolerance"),
+        (["model=local"], "model.path"),
+    ],
+)
+def test_a_bad_config_exits_2(cli, arguments, message):
+    done = cli("run", *arguments)
+    assert done.exit_code == 2
+    assert message in done.stderr

@@ -1,0 +1,107 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from logitproof import api
+from logitproof.errors import InputError
+from logitproof.model import weights as weights_module
+from logitproof.model.model import open_model
+from tests.tiny import VARIANTS, rewrite_gguf, write_checkpoint
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_checkpoint_and_its_gguf_open_as_the_same_model(tmp_path, variant):
+    source = open_model(write_checkpoint(tmp_path / "m", **VARIANTS[variant]))
+    api.convert(source.path, tmp_path / "m.gguf")
+    file = open_model(tmp_path / "m.gguf")
+    assert file.spec == source.spec
+    assert file.weights.lazy.keys() == source.weights.lazy.keys()
+    for name in source.weights.lazy:
+        np.testing.assert_array_equal(file.weights[name], source.weights[name])
+
+
+def test_weights_are_read_only_and_kept_within_a_budget(checkpoint, monkeypatch):
+    monkeypatch.setattr(weights_module, "KEPT_BYTES", 64 * 64 * 4)
+    weights = open_model(checkpoint).weights
+    assert weights["blk.0.q"] is weights["blk.0.q"]
+    assert weights["blk.1.q"] is not weights["blk.1.q"]
+    with pytest.raises(ValueError, match="read-only"):
+        weights["blk.0.q"][0] = 0
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"sliding_window": 16}, "'sliding_window' may change"),
+        ({"rope_interleaved": True}, "'rope_interleaved' may change"),
+        ({"quantization_config": {"bits": 4}}, "'quantization_config' may change"),
+        ({"auto_map": {"AutoModel": "code.Model"}}, "'auto_map' may change"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 3}}, "mscale"),
+        ({"num_key_value_heads": 3}, "do not divide"),
+        ({"head_dim": 15}, "rotated in pairs"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, config, message):
+    with pytest.raises(InputError, match=message):
+        open_model(write_checkpoint(tmp_path / "m", tokenizer=False, **config))
+
+
+def test_an_unknown_harmless_key_is_reported(tmp_path, checkpoint):
+    model = open_model(write_checkpoint(tmp_path / "m", trained_by="us", sliding_window=None, use_cache=True))
+    assert (model.unread_keys, model.spec) == (("trained_by",), open_model(checkpoint).spec)
+
+
+def test_a_stored_head_is_used_although_the_config_ties_it(tmp_path):
+    def add_head(weights):
+        weights["lm_head.weight"] = torch.ones(320, 64)
+
+    model = open_model(write_checkpoint(tmp_path / "m", change=add_head, tie_word_embeddings=True))
+    assert not model.spec.tied_head
+    assert (model.weights["logits"] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weights: weights.pop("lm_head.weight"), "'lm_head.weight': missing"),
+        (lambda weights: weights.update({"model.layers.0.mlp.up_proj.bias": torch.ones(96)}), "no use for it"),
+        (lambda weights: weights.update({"model.norm.weight": torch.ones(65)}), r"shape is \(65,\)"),
+    ],
+)
+def test_a_checkpoint_has_exactly_its_tensors(tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        open_model(write_checkpoint(tmp_path / "m", change=change))
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "message"),
+    [
+        ({"general.architecture": "mamba"}, {}, "unsupported architecture 'mamba'"),
+        ({"general.type": "adapter"}, {}, "an adapter"),
+        ({"llama.attention.sliding_window": 8}, {}, "sliding_window' at byte .* may change"),
+        ({"llama.expert_count": 8}, {}, "expert_count"),
+        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn' is not supported"),
+        ({"llama.rope.dimension_count": 8}, {}, "dimension_count"),
+        ({"llama.block_count": None}, {}, "block_count.*missing"),
+        ({"llama.block_count": "2"}, {}, "expected one int"),
+        ({"llama.block_count": 1}, {}, "no use for it"),
+        ({"llama.feed_forward_length": 128}, {}, "its shape is"),
+        ({"llama.vocab_size": 321}, {}, "contradicts"),
+        ({}, {"blk.1.attn_v.weight": None}, "'blk.1.attn_v.weight' is missing"),
+        ({}, {"rope_freqs.weight": np.zeros(8)}, "positive F32"),
+    ],
+)
+def test_a_gguf_that_cannot_be_honoured_is_refused(tmp_path, converted, keys, tensors, message):
+    with pytest.raises(InputError, match=message):
+        open_model(rewrite_gguf(converted(), tmp_path / "m.gguf", keys, tensors))
+
+
+def test_absent_keys_take_llama_cpps_defaults(tmp_path, converted):
+    absent = ["rope.freq_base", "rope.dimension_count", "vocab_size", "attention.key_length", "attention.value_length"]
+    path = rewrite_gguf(converted(), tmp_path / "m.gguf", {f"llama.{key}": None for key in absent})
+    assert open_model(path).spec == replace(open_model(converted()).spec, rope_base=10000.0)
