@@ -23,9 +23,11 @@ TYPES = (
     "Q8_0 Q5_1 Q5_0 Q4_1 Q4_0 IQ4_NL MXFP4 NVFP4 Q6_K Q5_K Q4_K Q3_K Q2_K "
     "IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0"
 )
-MARGIN = 1.5
+MARGIN, LEAST_MARGIN = 1.5, 1.2
 SCALE_ROUNDING = 2**-10
 ROWS = 48
+# Matrices that meet massive activations are rounded worst, so that many are taken whole.
+SKEWED = 3
 FAULT_LADDER = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.4)
 
 Sample = tuple[Array, Array | None]
@@ -50,11 +52,13 @@ def real_samples(name: str, random: np.random.Generator) -> Iterator[Sample]:
     products = [tap for tap in model.spec.weight_shapes() if role_of(tap) in PRODUCT_INPUTS]
     inputs = {tap: tap.removesuffix(role_of(tap)) + PRODUCT_INPUTS[role_of(tap)] for tap in products}
     trace = NumpyBackend(model).trace(token_ids, set(inputs.values()))
-    for tap in products:
+    importance = {tap: np.square(trace[inputs[tap]]).mean(axis=0) for tap in products}
+    by_skew = sorted(products, key=lambda tap: np.median(importance[tap]) / importance[tap].max())
+    for rank, tap in enumerate(by_skew):
         weight = model.weights.lazy[tap]
         columns = weight.shape[1] // 256 * 256
-        rows = weight.rows(random.choice(weight.shape[0], ROWS, replace=False))[:, :columns]
-        yield np.ascontiguousarray(rows), np.square(trace[inputs[tap]]).mean(axis=0)[:columns].copy()
+        rows = weight.rows() if rank < SKEWED else weight.rows(random.choice(weight.shape[0], ROWS, replace=False))
+        yield np.ascontiguousarray(rows[:, :columns]), importance[tap][:columns].copy()
 
 
 def generated_samples(width: int, random: np.random.Generator) -> Iterator[Sample]:
@@ -68,6 +72,8 @@ def generated_samples(width: int, random: np.random.Generator) -> Iterator[Sampl
         random.standard_normal(shape) * spikes,
     ):
         yield (0.02 * rows).astype(np.float32), random.lognormal(0, 1.5, shape[1]).astype(np.float32)
+    massive = np.where(np.arange(width) % 64 == 5, 1e6, 1).astype(np.float32)
+    yield (0.02 * random.standard_t(3, shape)).astype(np.float32), massive
 
 
 def errors(rows: Array, found: Array, type_name: str, underflow: float) -> tuple[Array, Array, float]:
@@ -98,13 +104,15 @@ def noise_floor(type_name: str, samples: list[Sample], underflow: float) -> Arra
 
 def profile(type_name: str, floor: Array, underflow: float, gaussian: Sample) -> str:
     block, row, gain = floor
+    # A zeroed row errs by 1, so the limit stays below that wherever a fair margin remains.
+    row_limit = min(MARGIN * row, 0.95) if LEAST_MARGIN * row < 0.95 else MARGIN * row
     rows, importance = gaussian
     noise = np.random.default_rng(1).normal(0, rows.std(), rows.shape)
 
     def caught_in_every_row(damaged: Array) -> bool:
         found = rounded(damaged.astype(np.float32), importance, type_name)
         blocks, by_row, _ = errors(rows, found, type_name, underflow)
-        return bool(((blocks > MARGIN * block) | (by_row > MARGIN * row)).all())
+        return bool(((blocks > MARGIN * block) | (by_row > row_limit)).all())
 
     def turned(size: float) -> Array:
         """Moved by `size` of their length and no longer than before; 1.4 makes them unrelated."""
@@ -114,7 +122,7 @@ def profile(type_name: str, floor: Array, underflow: float, gaussian: Sample) ->
     caught = (size for size in FAULT_LADDER if caught_in_every_row(turned(size)))
     smallest = next(caught, "null") if caught_in_every_row(0 * rows) else "null"
     return (
-        f"  {{block_limit: {MARGIN * block:.2g}, row_limit: {MARGIN * row:.2g}, "
+        f"  {{block_limit: {MARGIN * block:.2g}, row_limit: {row_limit:.2g}, "
         f"gain_limit: {MARGIN * gain + SCALE_ROUNDING:.2g}, underflow: {underflow:.1e},\n"
         f"   noise_floor: {{block: {block:.2g}, row: {row:.2g}, gain: {gain:.1e}}}, smallest_fault: {smallest}}}"
     )
@@ -122,10 +130,11 @@ def profile(type_name: str, floor: Array, underflow: float, gaussian: Sample) ->
 
 def main() -> None:
     random = np.random.default_rng(0)
-    real = [sample for name in ("smollm2-135m", "smollm2-360m-instruct") for sample in real_samples(name, random)]
+    real = [list(real_samples(name, random)) for name in ("smollm2-135m", "smollm2-360m-instruct")]
     for type_name in TYPES.split():
         # The lattice types quantize a hundred times more slowly.
-        share = real[::9] if type_name.startswith(("IQ1", "IQ2", "IQ3")) else real
+        stride = 20 if type_name.startswith(("IQ1", "IQ2", "IQ3")) else 1
+        share = [sample for samples in real for sample in samples[:SKEWED] + samples[SKEWED::stride]]
         weighted = [*generated_samples(max(64, block_size(type_name)), random), *share]
         underflow = 2 * underflow_of(type_name, weighted[0])
         plain_floor = np.zeros(3)

@@ -1,4 +1,4 @@
-# A product whose activations are rounded to 8 bits in blocks of 32, as for Q8_0, Q4_0, Q5_0 and IQ4_NL.
+# A product whose activations are rounded to 8 bits in blocks of 32, as for Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL.
 # That errs by 1 / (127 * sqrt(12)) of a block's largest value (one standard deviation); the limit is seven times that.
 limit: 1.6e-2
 block: 32

@@ -36,7 +36,7 @@ def wrong_taps(engine):
         ("f16", "f16", "float16"),
         ("bf16", "f32", "bfloat16"),
         ("q8_0", "f32", "int8_block32"),
-        ("q4_1", "f32", "int8_block32_sums"),
+        ("q4_1", "f32", "int8_block32"),
         ("q4_k_m", "f16", "int8_block256"),
     ],
 )

@@ -12,7 +12,7 @@ from logitproof.model.taps import tap_names
 Visit = Callable[[str, Array], Array]
 """Sees a tap, and returns it or what replaces it. It never changes the array in place."""
 Edit = Callable[[Array], Array]
-Precision = Literal["float32", "float16", "bfloat16", "int8_block32", "int8_block32_sums", "int8_block256"]
+Precision = Literal["float32", "float16", "bfloat16", "int8_block32", "int8_block256"]
 """How a step rounds its inputs. Each has a profile in `conf/tolerance/`."""
 
 

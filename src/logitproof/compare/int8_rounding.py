@@ -3,29 +3,42 @@
 import numpy as np
 
 from logitproof.compare.difference import ratio
-from logitproof.compare.tolerance import Emulation
 from logitproof.formats.stored import Array
+from logitproof.model.weights import Weight
 
 # Kernels divide in different orders, so one may round the other way this close to a tie.
 _NEAR_TIE = 1e-4
 
 
-def unexplained_error(
-    x: Array, weight: Array, column_energy: Array, expected: Array, actual: Array, block: int, emulation: Emulation
-) -> float:
-    """The worst row's distance from the product of the rounded `x`, or of `x` itself if that is nearer."""
+def rounding_shift(x: Array, weight: Weight, values: Array, block: int, scale_type: str) -> tuple[Array, Array]:
+    """What the rounding adds to `x @ values.T`, and how far each element of `x` moves if its tie goes the other way."""
     blocks = x.astype(np.float32, copy=False).reshape(len(x), -1, block)
     step = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
     with np.errstate(all="ignore"):
         steps = np.where(step > 0, blocks / step, 0)
-        rounded = np.rint(steps) * step.astype(emulation.scale_type)
-        either_way = np.where(np.abs(np.abs(steps) % 1 - 0.5) < _NEAR_TIE, step, 0).reshape(x.shape)
-        gap = actual - expected
-        from_rounded = _lengths(gap - (rounded - blocks).reshape(x.shape) @ weight.T)
-        error = np.minimum(_lengths(gap), np.maximum(from_rounded - either_way @ np.sqrt(column_energy), 0))
-        scale = np.maximum(_lengths(expected), np.sqrt(np.square(x, dtype=np.float64) @ column_energy))
+        whole, kept_step = np.rint(steps), step.astype(scale_type)
+        shift = (whole * kept_step - blocks).reshape(x.shape) @ values.T
+        if weight.stored.type in ("Q4_1", "Q5_1"):
+            # These kernels multiply a weight block's minimum by the activations' sum, which is kept in float16.
+            sums = whole.sum(axis=2, keepdims=True)
+            shift += ((sums * step).astype(np.float16) - sums * kept_step)[..., 0] @ _block_minima(weight, block).T
+        either_way = np.where(np.abs(np.abs(steps) % 1 - 0.5) < _NEAR_TIE, step, 0)
+    return shift, either_way.reshape(x.shape)
+
+
+def unexplained_error(gap: Array, shift: Array, slack: Array, scale: Array) -> float:
+    """The worst row's distance from the rounded product, or from the exact one, which a BLAS kernel would give."""
+    with np.errstate(all="ignore"):
+        error = np.minimum(row_lengths(gap), np.maximum(row_lengths(gap - shift) - slack, 0))
     return float(ratio(error, scale).max())
 
 
-def _lengths(rows: Array) -> Array:
+def row_lengths(rows: Array) -> Array:
     return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)))
+
+
+def _block_minima(weight: Weight, block: int) -> Array:
+    """A block starts with two float16 numbers: its step and its minimum."""
+    rows, columns = weight.shape
+    minima = weight.stored.raw().view("<f2").reshape(rows, columns // block, -1)[:, :, 1].astype(np.float32)
+    return minima if weight.order is None else minima[weight.order]

@@ -12,7 +12,7 @@ import numpy as np
 from logitproof.backends.base import Backend
 from logitproof.backends.lockstep import lockstep
 from logitproof.compare.comparison import Comparison, compare_tap
-from logitproof.compare.int8_rounding import unexplained_error
+from logitproof.compare.int8_rounding import rounding_shift, row_lengths, unexplained_error
 from logitproof.compare.tolerance import StepProfile, step_profile
 from logitproof.formats.stored import Array
 from logitproof.model.taps import PRODUCT_INPUTS, role_of
@@ -68,13 +68,19 @@ class StepJudge:
             least_scale=scale,
             growth=growth,
         )
-        if profile.emulation is None or not comparison.within_limit:
+        if profile.emulation is None:
             return comparison
-        x, weight = inputs[PRODUCT_INPUTS[role_of(tap)]], self._model.weights[tap]
-        error = unexplained_error(
-            x, weight, self._column_energy(tap), expected, actual, profile.block, profile.emulation
+        x, columns = inputs[PRODUCT_INPUTS[role_of(tap)]], self._column_energy(tap)
+        weights, limit = self._model.weights, profile.emulation.limit
+        shift, either_way = rounding_shift(
+            x, weights.lazy[tap], weights[tap], profile.block, profile.emulation.scale_type
         )
-        return replace(comparison, emulated_error=error, emulated_limit=profile.emulation.limit)
+        scale = np.maximum(row_lengths(expected), np.sqrt(np.square(x, dtype=np.float64) @ columns))
+        error = unexplained_error(actual - expected, shift, either_way @ np.sqrt(columns), scale)
+        if error <= limit:
+            # Known rounding accounts for all of it, however unlikely its size.
+            comparison = replace(comparison, within_limit=True, position=None)
+        return replace(comparison, emulated_error=error, emulated_limit=limit)
 
     def _uncancelled_energy(
         self, tap: str, expected: Array, inputs: dict[str, Array], profile: StepProfile

@@ -62,8 +62,6 @@ class LlamaCppBackend(Backend):
         if role_of(tap) not in PRODUCT_INPUTS:
             return "float32"
         stored = self.model.weights.lazy[tap].stored.type
-        if stored in ("Q4_1", "Q5_1"):
-            return "int8_block32_sums"
         return _FLOAT_PRECISION.get(stored) or ("int8_block256" if block_size(stored) == 256 else "int8_block32")
 
     def close(self) -> None:
