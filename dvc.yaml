@@ -65,13 +65,59 @@ stages:
       - results/checks/parity-${item.model}-${item.backend}.json:
           cache: false
 
+  corrupt:
+    cmd: logitproof run check=malformed_corpus receipt=results/checks/malformed_corpus.json
+    params:
+      - conf/model/synthetic.yaml:
+      - conf/check/malformed_corpus.yaml:
+    deps: &code
+      - data/prompts
+      - conf/tolerance
+      - src/logitproof
+      - constraints.txt
+    outs:
+      - data/fixtures/malformed
+    metrics:
+      - results/checks/malformed_corpus.json:
+          cache: false
+
+  # Each check fetches its pinned model and converts it afresh, so the pins are its only inputs besides the code.
+  prove:
+    foreach:
+      - synthetic_operator_microcases
+      - synthetic_layer_taps
+      - three_way_oracle_independence
+      - cache_equivalence
+      - near_tie_logits
+      - fault_injection
+      - deterministic_regeneration
+      - artifact_schema_complete
+      - provenance_complete
+      - tokenizer_dual_source_agreement
+      - raw_prompt_identity
+      - real_candidate_conversion
+      - real_candidate_logits
+      - independent_reproduction
+    do:
+      cmd: logitproof run check=${item} receipt=results/checks/${item}.json
+      params:
+        - conf/check/${item}.yaml:
+        - conf/config.yaml: [defaults]
+        - conf/model/synthetic.yaml:
+        - conf/model/smollm2-135m.yaml:
+        - conf/model/smollm2-135m-instruct.yaml:
+      deps: *code
+      metrics:
+        - results/checks/${item}.json:
+            cache: false
+
   gate:
-    cmd: python -m logitproof.cli.gate results/checks results/gate.json
+    cmd: python -m logitproof.cli.gate results/checks results/report.txt
     params:
       - params.yaml:
     deps:
       - results/checks
-      - src/logitproof/cli/gate.py
+      - src/logitproof
     outs:
-      - results/gate.json:
+      - results/report.txt:
           cache: false

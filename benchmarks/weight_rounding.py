@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from benchmarks.record import Benchmark, run
 from logitproof.backends.llamacpp.ggml import library
 from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.checks.probes import load_probes
@@ -128,7 +129,13 @@ def profile(type_name: str, floor: Array, underflow: float, gaussian: Sample) ->
     )
 
 
-def main() -> None:
+def note_floor(benchmark: Benchmark, name: str, floor: Array) -> None:
+    for measure_name, value in zip(("block", "row", "gain"), floor, strict=True):
+        benchmark.sample(f"{name}.{measure_name}", value, "relative error")
+    benchmark.gate(f"{name} decodes to finite values", np.isfinite(floor).all())
+
+
+def measure_types(benchmark: Benchmark) -> None:
     random = np.random.default_rng(0)
     real = [list(real_samples(name, random)) for name in ("smollm2-135m", "smollm2-360m-instruct")]
     for type_name in TYPES.split():
@@ -141,12 +148,14 @@ def main() -> None:
         if not library.ggml_quantize_requires_imatrix(int(GGMLQuantizationType[type_name])):
             plain = [(rows, None) for rows, _ in weighted]
             plain_floor = noise_floor(type_name, plain, underflow)
+            note_floor(benchmark, type_name, plain_floor)
             print(f"{type_name}:\n{profile(type_name, plain_floor, underflow, plain[0])}")
         # An importance matrix need not cover every tensor of a file.
         floor = np.maximum(plain_floor, noise_floor(type_name, weighted, underflow))
         if (floor > plain_floor).any():
+            note_floor(benchmark, f"{type_name}.importance", floor)
             print(f"{type_name}+importance:\n{profile(type_name, floor, underflow, weighted[0])}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    run(measure_types, model="smollm2-135m")

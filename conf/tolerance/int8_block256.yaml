@@ -9,5 +9,5 @@ smallest_fault: 0.5
 emulation:
   scale_type: float32
   limit: 1.0e-5
-  noise_floor: 0
+  noise_floor: 1.1e-6
   smallest_fault: 2.0e-5

@@ -5,10 +5,10 @@ block: 32
 # Below this, the block's float16 scale loses more than the 8 bits do.
 smallest_normal: 1.0e-3
 noise_floor:
-  llamacpp: 5.2e-3
-smallest_fault: 0.5
+  llamacpp: 5.4e-3
+smallest_fault: 0.2
 emulation:
   scale_type: float16
   limit: 1.0e-5
-  noise_floor: 0
+  noise_floor: 1.5e-6
   smallest_fault: 2.0e-5

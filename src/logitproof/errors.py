@@ -9,5 +9,9 @@ class InputError(LogitproofError):
     """A file, name or setting is missing, malformed or unsupported."""
 
 
+class UnsupportedError(InputError):
+    """The input may be sound, but it asks for something that is not implemented."""
+
+
 class EngineError(LogitproofError):
     """The engine refused the model or crashed on it."""

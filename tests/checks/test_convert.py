@@ -74,8 +74,11 @@ def test_a_model_without_a_tokenizer_runs_on_token_ids(tmp_path, ids_file):
     source = write_checkpoint(tmp_path / "m", tokenizer=False)
     api.convert(source, tmp_path / "m.gguf")
     assert api.verify(tmp_path / "m.gguf", source=source, prompts=ids_file).verdict == "pass"
+    lone = api.verify(tmp_path / "m.gguf")
+    assert (lone.verdict, lone.metrics["tokens"]) == ("pass", 64)
+    (tmp_path / "p.txt").write_text("words")
     with pytest.raises(InputError, match="has no tokenizer"):
-        api.verify(tmp_path / "m.gguf")
+        api.verify(tmp_path / "m.gguf", prompts=tmp_path / "p.txt")
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,64 @@
 import json
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
 
+from logitproof.checks.result import Result
 from logitproof.cli.gate import gate, promised_receipts
+from logitproof.cli.outcome import logged
+from logitproof.contract.report import CHECKS
+from logitproof.evidence.jobs import Job
+from logitproof.evidence.runs import record
+from logitproof.evidence.store import open_store
 from logitproof.locations import CHECKOUT
 
 
-@pytest.mark.parametrize(("second", "code"), [("pass", 0), ("fail", 1), ("inconclusive", 1), (None, 1), ("absent", 1)])
-def test_only_passes_open_the_gate(tmp_path, second, code):
-    receipts = [tmp_path / "a.json", tmp_path / "b.json"]
-    for path, verdict in zip(receipts, ("pass", second), strict=True):
-        if verdict != "absent":
-            path.write_text(json.dumps({"verdict": verdict}))
-    assert gate(receipts, tmp_path / "gate.json") == code
-    assert (tmp_path / "gate.json").exists() == (code == 0)
+def receipt(folder, check, verdict="pass"):
+    _, run_id = logged(partial(record, Job(check, "test", {"check.name": check}), lambda: Result(check, verdict)))
+    (folder / f"{check}.json").write_text(json.dumps({"run_id": run_id, "verdict": "pass"}))
+    return folder / f"{check}.json", run_id
 
 
-def test_no_checks_is_no_pass(tmp_path):
-    assert gate([], tmp_path / "gate.json") == 1
+@pytest.fixture(scope="module")
+def thirteen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("receipts")
+    return [receipt(folder, check)[0] for check in CHECKS[:-1]]
+
+
+def test_fourteen_passes_open_the_gate_unless_another_check_failed(tmp_path, thirteen, capsys):
+    receipts = [*thirteen, receipt(tmp_path, CHECKS[-1])[0]]
+    assert gate([*receipts, receipt(tmp_path, "verify", "fail")[0]], tmp_path / "report") == 1
+    assert gate([*receipts, tmp_path / "absent.json"], tmp_path / "report") == 1
+    assert not (tmp_path / "report").exists()
+    assert gate([*receipts, receipt(tmp_path, "verify")[0]], tmp_path / "report") == 0
+    assert capsys.readouterr().out.endswith("contract: 14 of 14 checks pass\n")
+    assert (tmp_path / "report").read_text().count("pass ") == 15
+
+
+@pytest.mark.parametrize(
+    ("verdict", "afterwards", "standing"),
+    [
+        ("fail", None, "fail"),
+        ("inconclusive", None, "inconclusive"),
+        ("pass", lambda client, run: client.set_tag(run, "invalidated", "wrong head"), "invalidated"),
+        ("pass", lambda client, run: client.delete_run(run), "invalidated"),
+        ("pass", lambda client, run: client.set_terminated(run, "KILLED"), "unfinished"),
+        ("pass", lambda client, run: client.set_tag(run, "code_sha256", "other code"), "outdated"),
+    ],
+)
+def test_the_store_decides_whatever_a_receipt_says(tmp_path, home, thirteen, capsys, verdict, afterwards, standing):
+    last, run_id = receipt(tmp_path, CHECKS[-1], verdict)
+    if afterwards:
+        afterwards(open_store(home), run_id)
+    assert gate([*thirteen, last], tmp_path / "report") == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert (lines[-3].split()[:2], lines[-1]) == ([standing, CHECKS[-1]], "contract: 13 of 14 checks pass")
+
+
+def test_one_check_twice_does_not_make_fourteen(tmp_path, thirteen):
+    assert gate([*thirteen, thirteen[0]], tmp_path / "report") == 1
 
 
 def test_the_gate_expects_what_the_pipeline_promises_and_not_what_lies_around(tmp_path, monkeypatch):
@@ -32,4 +71,5 @@ def test_the_gate_expects_what_the_pipeline_promises_and_not_what_lies_around(tm
     folder = tmp_path / "results" / "checks"
     folder.mkdir(parents=True)
     (folder / "stale.json").touch()
-    assert [path.stem for path in promised_receipts(folder)] == ["parity-m-torch", "verify-m-f32", "verify-m-q4_0"]
+    expected = {"parity-m-torch", "verify-m-f32", "verify-m-q4_0", "malformed_corpus", *CHECKS}
+    assert {path.stem for path in promised_receipts(folder)} == expected

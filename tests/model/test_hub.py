@@ -17,5 +17,5 @@ def test_a_changed_file_is_fetched_again(tmp_path):
 
 def test_a_file_with_another_hash_is_not_kept(tmp_path):
     with pytest.raises(InputError, match="is pinned"):
-        fetch_pinned(Pin(**PIN | {"files": {"config.json": "0" * 64}}), tmp_path)
+        fetch_pinned(Pin(**PIN | {"files": {"config.json": PIN["files"]["README.md"]}}), tmp_path)
     assert list(tmp_path.iterdir()) == []

@@ -83,7 +83,7 @@ def test_a_checkpoint_has_exactly_its_tensors(tmp_path, change, message):
     [
         ({"general.architecture": "mamba"}, {}, "unsupported architecture 'mamba'"),
         ({"general.type": "adapter"}, {}, "an adapter"),
-        ({"llama.attention.sliding_window": 8}, {}, "sliding_window' at byte .* may change"),
+        ({"llama.attention.sliding_window": 8}, {}, "sliding_window' may change"),
         ({"llama.expert_count": 8}, {}, "expert_count"),
         ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn' is not supported"),
         ({"llama.rope.dimension_count": 8}, {}, "dimension_count"),
@@ -93,6 +93,7 @@ def test_a_checkpoint_has_exactly_its_tensors(tmp_path, change, message):
         ({"llama.feed_forward_length": 128}, {}, "its shape is"),
         ({"llama.vocab_size": 321}, {}, "contradicts"),
         ({}, {"blk.1.attn_v.weight": None}, "'blk.1.attn_v.weight' is missing"),
+        ({}, {"blk.0.attn_qkv.weight": np.zeros(8)}, "attn_qkv.weight' is not supported"),
         ({}, {"rope_freqs.weight": np.zeros(8)}, "positive F32"),
     ],
 )

@@ -38,7 +38,7 @@ def convert(source: Model, out: Path, type_name: str) -> Result:
         raise InputError(f"{source.path} is already a GGUF file; convert takes a checkpoint")
     kind = file_type(type_name)
     type_name = type_name.upper()
-    vocabulary = _vocabulary(source)
+    vocabulary = convertible_vocabulary(source)
     with replacing(out, source.files) as scratch:
         if type_name in _OWN_TYPES:
             _write(source, vocabulary, scratch, type_name)
@@ -58,7 +58,7 @@ def convert(source: Model, out: Path, type_name: str) -> Result:
     )
 
 
-def _vocabulary(source: Model) -> Vocabulary:
+def convertible_vocabulary(source: Model) -> Vocabulary:
     tokenizer = source_tokenizer(source)
     if tokenizer is None:
         return Vocabulary.model_construct()

@@ -1,7 +1,6 @@
 """Runs the check that the settings name."""
 
 from pathlib import Path
-from typing import assert_never
 
 from logitproof.checks.convert import convert
 from logitproof.checks.fetch import fetch
@@ -31,4 +30,4 @@ def run_check(settings: Settings, subject: Subject) -> Result:
             return verify(subject, settings.backend, check)
         case "parity":
             return parity(subject, settings.backend, check)
-    assert_never(check)
+    raise ValueError(f"{check.name} belongs to the contract")

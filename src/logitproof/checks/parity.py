@@ -37,7 +37,7 @@ def parity(subject: Subject, backend: BackendSettings, settings: ParitySettings)
 
 def compare_backends(reference: Backend, other: Backend, probes: Probes) -> Result:
     profile = forward_profile()
-    result = Result(not_checked=list(probes.left_out), details={"token_ids": probes.token_ids})
+    result = Result(not_checked=list(probes.left_out), attachments={"prompts": probes.identities})
     distances = {}
     with progress_bar("Running prompts", probes.tokens * len(other.taps())) as advance:
         for prompt, token_ids in probes.token_ids.items():

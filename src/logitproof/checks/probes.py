@@ -1,11 +1,16 @@
 """Turns prompts into the token ids that a check runs."""
 
+import hashlib
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.errors import InputError
+from logitproof.formats.files import sha256_text
 from logitproof.formats.prompts import Prompt, read_prompts
 from logitproof.locations import PROMPTS
 from logitproof.model.chat import render_chat
@@ -15,6 +20,7 @@ from logitproof.model.vocabulary import NO_VOCABULARY
 
 DEFAULT_PROBES = PROMPTS / "probes.jsonl"
 TOKENIZER_PROBES = PROMPTS / "tokenizer.jsonl"
+_GOLDEN_RATIO = 1.618033988749895
 
 
 @dataclass
@@ -24,6 +30,7 @@ class Probes:
     """By the prompt's name."""
     left_out: list[str] = field(default_factory=list)
     """What was cut or skipped of the built-in probes."""
+    identities: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
@@ -47,9 +54,12 @@ def load_probes(setting: str | None, model: Model, source: Model | None, max_tok
     with ExitStack() as stack:
         needs_text = any(prompt.token_ids is None for prompt in probes.prompts)
         tokenizer = _tokenizer(model, source, stack) if needs_text else None
+        if built_in and tokenizer is None:
+            probes.prompts = [Prompt("spread ids", "", token_ids=spread_ids(model.spec.vocab_size, min(room, 512)))]
+            probes.left_out.append("The built-in texts: the model has no tokenizer, so it was given plain ids.")
         for prompt in probes.prompts:
             try:
-                ids = _encode(prompt, tokenizer)
+                rendered, ids = encode(prompt, tokenizer)
             except InputError as error:
                 if not (built_in and prompt.messages):
                     raise InputError(f"{path}, {prompt.name}: {error}") from error
@@ -64,10 +74,11 @@ def load_probes(setting: str | None, model: Model, source: Model | None, max_tok
             if problem:
                 raise InputError(f"{path}, {prompt.name}: the prompt {problem}")
             probes.token_ids[prompt.name] = ids
+            probes.identities.append(identity(prompt, rendered, ids))
     return probes
 
 
-def _tokenizer(model: Model, source: Model | None, stack: ExitStack) -> Tokenizer:
+def _tokenizer(model: Model, source: Model | None, stack: ExitStack) -> Tokenizer | None:
     checkpoint = source or (None if model.gguf else model)
     if checkpoint and (from_source := source_tokenizer(checkpoint)):
         return from_source
@@ -76,14 +87,32 @@ def _tokenizer(model: Model, source: Model | None, stack: ExitStack) -> Tokenize
         if from_file.vocabulary.kind not in (NO_VOCABULARY, "no_vocab"):
             from_file.start()
             return from_file
-    raise InputError(f"{model.path}: the model has no tokenizer; give a .jsonl prompt file of token_ids")
+    return None
 
 
-def _encode(prompt: Prompt, tokenizer: Tokenizer | None) -> list[int]:
+def encode(prompt: Prompt, tokenizer: Tokenizer | None) -> tuple[str | None, list[int]]:
+    """The text that the tokenizer was given, and the ids."""
     if prompt.token_ids:
-        return prompt.token_ids
-    assert tokenizer
-    if prompt.messages:
-        # A template writes its own BOS.
-        return tokenizer.encode(render_chat(tokenizer.vocabulary, prompt.messages), add_special=False)
-    return tokenizer.encode(prompt.text or "", add_special=True)
+        return None, prompt.token_ids
+    if tokenizer is None:
+        raise InputError("the model has no tokenizer; give token_ids in a .jsonl file")
+    text = render_chat(tokenizer.vocabulary, prompt.messages) if prompt.messages else prompt.text or ""
+    # A template writes its own BOS.
+    return text, tokenizer.encode(text, add_special=not prompt.messages)
+
+
+def identity(prompt: Prompt, rendered: str | None, token_ids: list[int]) -> dict[str, Any]:
+    return {
+        "name": prompt.name,
+        "raw": prompt.raw,
+        "raw_sha256": sha256_text(prompt.raw),
+        "rendered": rendered,
+        "rendered_sha256": None if rendered is None else sha256_text(rendered),
+        "token_ids": token_ids,
+        "token_ids_sha256": hashlib.sha256(np.asarray(token_ids, "<i8").data).hexdigest(),
+    }
+
+
+def spread_ids(vocab_size: int, length: int) -> list[int]:
+    """Ids that cover the vocabulary evenly, in no simple order."""
+    return [int(vocab_size * (index * _GOLDEN_RATIO % 1)) for index in range(1, length + 1)]

@@ -11,6 +11,7 @@ from logitproof.formats.validation import validated
 from logitproof.locations import conf_names, read_conf, workspace
 from logitproof.model.hub import Origin, download_checkpoint, fetch_pinned
 from logitproof.model.model import Model, open_model
+from logitproof.model.synthetic import generate
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 
@@ -28,8 +29,8 @@ class Subject:
 def resolve(settings: Settings) -> Subject:
     """A profile stands for its checkpoint, or for its GGUF and that checkpoint where the check needs a GGUF."""
     given = settings.model
-    if (given.path is None) == (given.hub is None):
-        raise InputError("a model needs either model.path or model.hub")
+    if sum(each is not None for each in (given.path, given.hub, given.generated)) != 1:
+        raise InputError("a model needs exactly one of model.path, model.hub and model.generated")
     subject = _from_profile(given) if given.path is None else resolve_name(given.path)
     check = settings.check.name
     if subject.profile and (check in ("verify", "parity") or (check, settings.backend.name) == ("trace", "llamacpp")):
@@ -57,7 +58,7 @@ def _home(profile_name: str) -> Path:
 def resolve_name(name: str) -> Subject:
     path = Path(name).expanduser()
     if not path.exists():
-        if name in conf_names("model") and (values := read_conf("model", name)).get("hub"):
+        if name in conf_names("model") and "path" not in (values := read_conf("model", name)):
             return _from_profile(validated(ModelSettings, values, f"model {name}"))
         # A mistyped path must not turn into a request to the Hub.
         if _HUB_ID.fullmatch(name) and path.suffix.lower() != ".gguf" and not Path(path.parts[0]).exists():
@@ -67,9 +68,11 @@ def resolve_name(name: str) -> Subject:
 
 
 def _from_profile(profile: ModelSettings) -> Subject:
-    if profile.name is None or profile.hub is None:
-        raise InputError("a model profile needs a name and a hub pin")
+    if profile.name is None:
+        raise InputError("a model profile needs a name")
     folder = _home(profile.name) / "source"
-    fetch_pinned(profile.hub, folder)
-    origin = Origin(**profile.hub.model_dump(exclude={"files"}))
-    return Subject(profile.name, open_model(folder), None, origin, profile)
+    if profile.hub:
+        fetch_pinned(profile.hub, folder)
+    if profile.generated:
+        generate(profile.generated, folder)
+    return Subject(profile.name, open_model(folder), None, profile.hub.origin if profile.hub else None, profile)

@@ -19,6 +19,7 @@ class Result:
     """None for a check that makes something instead of judging it."""
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    table: list[tuple[str, ...]] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
     """What was done and measured, in words."""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -27,6 +28,8 @@ class Result:
     comparisons: list[Comparison] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     """The check's own JSON keys."""
+    attachments: dict[str, Any] = field(default_factory=dict)
+    """Kept in the result's folder, each as a JSON file of that name."""
     outputs: list[Path] = field(default_factory=list)
 
     def describe_logits(self, prefix: str) -> str:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from logitproof.backends.registry import BackendSettings
 from logitproof.model.hub import Pin
+from logitproof.model.synthetic import Recipe
 
 
 class _Settings(BaseModel):
@@ -17,6 +18,7 @@ class ModelSettings(_Settings):
     source: str | None = None
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     hub: Pin | None = None
+    generated: Recipe | None = None
     type: str
 
 
@@ -49,11 +51,38 @@ class ParitySettings(_Settings):
     prompts: str | None
 
 
+ContractCheck = Literal[
+    "synthetic_operator_microcases",
+    "synthetic_layer_taps",
+    "three_way_oracle_independence",
+    "cache_equivalence",
+    "near_tie_logits",
+    "fault_injection",
+    "deterministic_regeneration",
+    "artifact_schema_complete",
+    "provenance_complete",
+    "tokenizer_dual_source_agreement",
+    "raw_prompt_identity",
+    "real_candidate_conversion",
+    "real_candidate_logits",
+    "independent_reproduction",
+]
+
+
+class ContractSettings(_Settings):
+    name: ContractCheck
+
+
+class CorpusSettings(_Settings):
+    name: Literal["malformed_corpus"]
+    out: str
+
+
+ModelCheck = FetchSettings | ConvertSettings | TraceSettings | VerifySettings | ParitySettings
+
+
 class Settings(_Settings):
     model: ModelSettings
     backend: BackendSettings
-    check: Annotated[
-        FetchSettings | ConvertSettings | TraceSettings | VerifySettings | ParitySettings,
-        Field(discriminator="name"),
-    ]
+    check: Annotated[ModelCheck | ContractSettings | CorpusSettings, Field(discriminator="name")]
     receipt: str | None = None

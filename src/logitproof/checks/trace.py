@@ -44,7 +44,8 @@ def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -
             *(note for note in probes.left_out if repr(name) in note),
         ],
         metrics={"taps": len(taps), "tokens": len(token_ids)},
-        details={"taps": wanted, "token_ids": token_ids},
+        details={"taps": wanted},
+        attachments={"prompts": [probes.identities[settings.index]]},
         outputs=[out],
     )
 

@@ -31,7 +31,7 @@ def verify(subject: Subject, backend: BackendSettings, settings: VerifySettings)
 
 
 def verify_legs(model: Model, source: Model | None, engine: Backend | None, probes: Probes) -> Result:
-    result = Result(summary=[f"Ran {probes.described}."], details={"token_ids": probes.token_ids})
+    result = Result(summary=[f"Ran {probes.described}."], attachments={"prompts": probes.identities})
     result.metrics |= {"prompts": len(probes.token_ids), "tokens": probes.tokens}
     file_leg = FileLeg(source, model, result) if source else None
     engine_leg = EngineLeg(engine, result) if engine else None

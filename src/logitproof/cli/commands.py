@@ -62,6 +62,26 @@ def trace(
     _run("trace", backend, {"path": model}, options, json)
 
 
+@app.command()
+def inspect(
+    file: Annotated[str, Argument(metavar="FILE", help="A GGUF file, or its first shard.")], json: Json = False
+) -> None:
+    """Validate and describe a GGUF, and say whether it can be run."""
+    from logitproof.cli.exit_codes import exit_code_of
+    from logitproof.cli.inspection import print_inspection
+
+    raise typer.Exit(exit_code_of(lambda: print_inspection(file, json), json))
+
+
+@app.command()
+def accept(json: Json = False) -> None:
+    """Run the acceptance contract: the 14 checks that logitproof itself is right."""
+    from logitproof.cli.acceptance import run_contract
+    from logitproof.cli.exit_codes import exit_code_of
+
+    raise typer.Exit(exit_code_of(lambda: run_contract(json), json))
+
+
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
 def run(context: typer.Context) -> None:
     """Hydra's command line: [-m] model=... backend=... check=..."""
@@ -73,7 +93,7 @@ def run(context: typer.Context) -> None:
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Show the logged runs in MLflow's UI."""
-    from logitproof.cli.outcome import exit_code_of
+    from logitproof.cli.exit_codes import exit_code_of
     from logitproof.evidence.store import serve_ui
     from logitproof.locations import workspace
 
@@ -82,7 +102,8 @@ def ui(port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1
 
 def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], as_json: bool) -> NoReturn:
     from logitproof.cli.composition import compose_command
-    from logitproof.cli.outcome import exit_code_of, run_and_report
+    from logitproof.cli.exit_codes import exit_code_of
+    from logitproof.cli.outcome import run_and_report
 
     def job() -> int:
         return run_and_report(compose_command(check, backend, model, options), as_json)

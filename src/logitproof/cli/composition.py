@@ -9,7 +9,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from logitproof.checks.settings import Settings
-from logitproof.cli.outcome import BAD_INPUT, exit_code_of, gravest, run_and_report
+from logitproof.cli.exit_codes import BAD_INPUT, exit_code_of, gravest
+from logitproof.cli.outcome import run_and_report
 from logitproof.errors import InputError
 from logitproof.formats.validation import validated
 from logitproof.locations import CONF, require_conf, workspace
@@ -23,6 +24,11 @@ def compose_command(check: str, backend: str, model: Mapping[str, Any], options:
     for group, values in (("model", model), ("check", options)):
         config[group] |= {key: value for key, value in values.items() if value is not None}
     return validated(Settings, config, "arguments")
+
+
+def compose_contract_check(check: str) -> Settings:
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return validated(Settings, _plain(hydra.compose("config", [f"check={check}"])), f"check {check}")
 
 
 def run_hydra(arguments: Sequence[str]) -> int:

@@ -1,12 +1,16 @@
-"""The pipeline's last stage: fails unless every receipt that `dvc.yaml` promises holds a pass."""
+"""The pipeline's last stage: fails unless the run behind every receipt that `dvc.yaml` promises is a pass."""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from logitproof.cli.outcome import FAILED, exit_code_of
-from logitproof.formats.files import read_json_object, replacing, to_json
-from logitproof.report.terminal import printable
+from logitproof.cli.acceptance import log_report
+from logitproof.cli.exit_codes import FAILED, exit_code_of
+from logitproof.contract.report import CHECKS
+from logitproof.evidence.store import standings
+from logitproof.formats.files import read_json_object, replacing
+from logitproof.locations import workspace
+from logitproof.report.printable import table
 
 
 def promised_receipts(folder: Path) -> list[Path]:
@@ -19,15 +23,22 @@ def promised_receipts(folder: Path) -> list[Path]:
 
 
 def gate(receipts: Sequence[Path], out: Path) -> int:
-    verdicts = {path.stem: read_json_object(path).get("verdict") if path.is_file() else "missing" for path in receipts}
-    for name, verdict in verdicts.items():
-        print(printable(f"{verdict!s:13}{name}"))
-    passed = sum(verdict == "pass" for verdict in verdicts.values())
-    print(f"gate: {passed} of {len(verdicts)} checks pass")
-    if not verdicts or passed < len(verdicts):
+    """A receipt only points at a run; the verdict is read from the store."""
+    run_ids = [read_json_object(path).get("run_id") if path.is_file() else None for path in receipts]
+    runs = standings(workspace(), run_ids)
+    others = [(path.stem, run) for path, run in zip(receipts, runs, strict=True) if run.check not in CHECKS]
+    contract, _ = log_report(runs)
+    sections = [
+        table([(run.verdict, name, run.run_id or "") for name, run in others]),
+        table(contract.table),
+        contract.headline,
+    ]
+    report = "\n\n".join(filter(None, sections))
+    print(report)
+    if contract.verdict != "pass" or any(run.verdict != "pass" for run in runs):
         return FAILED
     with replacing(out) as scratch:
-        scratch.write_text(to_json(verdicts, indent=2) + "\n", encoding="utf-8")
+        scratch.write_text(report + "\n", encoding="utf-8")
     return 0
 
 

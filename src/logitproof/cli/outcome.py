@@ -1,62 +1,58 @@
-"""Runs one job, logs and prints it, and turns whatever happens into an exit code."""
+"""Runs one job, logs it and prints it."""
 
 import shutil
 import sys
 import tempfile
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from logitproof.checks.settings import Settings
-from logitproof.errors import LogitproofError
+from logitproof.checks.result import Result
+from logitproof.checks.settings import ContractSettings, CorpusSettings, Settings
+from logitproof.cli.exit_codes import VERDICT_CODES
 from logitproof.evidence.runs import perform
 from logitproof.evidence.store import log_folder
-from logitproof.formats.files import replacing, to_json
+from logitproof.formats.files import to_json, write_json
 from logitproof.locations import workspace
-from logitproof.report.terminal import printable, render
+from logitproof.report.terminal import render
 
-FAILED, BAD_INPUT, INCONCLUSIVE = 1, 2, 3
-# Python's own code for an uncaught exception is 1, which would read as a verdict.
-OUR_BUG = 70
-_VERDICT_CODES = {None: 0, "pass": 0, "fail": FAILED, "inconclusive": INCONCLUSIVE}
+
+def logged(fill: Callable[[Path], Result]) -> tuple[Result, str]:
+    """`fill` writes a result's folder. Returns the result and its run's id."""
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        result = fill(Path(folder))
+        return result, log_folder(workspace(), Path(folder))
+
+
+def run_logged(settings: Settings) -> tuple[Result, str]:
+    if isinstance(settings.check, ContractSettings | CorpusSettings):
+        from logitproof.contract.dispatch import run_contract_check
+
+        return logged(partial(perform, settings, check=run_contract_check))
+    return logged(partial(perform, settings))
+
+
+def show(result: Result, run_id: str, as_json: bool = False) -> int:
+    """Prints the result and returns its exit code."""
+    if as_json:
+        print(to_json(_report(result, run_id)))
+    else:
+        print(f"{render(result, min(shutil.get_terminal_size((100, 24)).columns, 100))}\n\nrun {run_id}")
+    return VERDICT_CODES[result.verdict]
 
 
 def run_and_report(settings: Settings, as_json: bool = False) -> int:
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        result = perform(settings, Path(folder))
-        run_id = log_folder(workspace(), Path(folder))
-    report = result.as_dict() | {"run_id": run_id, "replayed": False}
-    if as_json:
-        print(to_json(report))
-    else:
-        print(f"{render(result, min(shutil.get_terminal_size((100, 24)).columns, 100))}\n\nrun {run_id}")
+    result, run_id = run_logged(settings)
+    code = show(result, run_id, as_json)
     if settings.receipt is None:
-        return _VERDICT_CODES[result.verdict]
+        return code
     # DVC stops at a stage that fails, so the verdict is left for the last stage to judge.
-    receipt = {key: report.get(key) for key in ("run_id", "verdict", "headline", "metrics")}
-    with replacing(Path(settings.receipt)) as scratch:
-        scratch.write_text(to_json(receipt, indent=2) + "\n", encoding="utf-8")
+    report = _report(result, run_id)
+    write_json(Path(settings.receipt), {key: report.get(key) for key in ("run_id", "verdict", "headline", "metrics")})
     return 0
 
 
-def exit_code_of(job: Callable[[], int], as_json: bool = False) -> int:
-    try:
-        return job()
-    except LogitproofError as error:
-        message, code = str(error), BAD_INPUT
-    except OSError as error:
-        message, code = f"{error.filename}: {error.strerror}" if error.filename else str(error), BAD_INPUT
-    except MemoryError:
-        message, code = "out of memory; try shorter prompts", BAD_INPUT
-    except Exception as error:
-        traceback.print_exc()
-        message, code = f"this is a bug in logitproof: {error!r}", OUR_BUG
-    print(f"error: {printable(message)}", file=sys.stderr)
-    if as_json:
-        print(to_json({"error": message}))
-    return code
-
-
-def gravest(codes: Iterable[int]) -> int:
-    return max(codes, key=[0, INCONCLUSIVE, FAILED, BAD_INPUT, OUR_BUG].index, default=0)
+def _report(result: Result, run_id: str) -> dict[str, Any]:
+    return result.as_dict() | {"run_id": run_id, "replayed": False}

@@ -13,6 +13,12 @@ from logitproof.model.taps import role_of
 from logitproof.progress import Advance
 
 
+def compare_free(tap: str, prompt: str, expected: Array, actual: Array, profile: str, limit: float) -> Comparison:
+    # A first row of scores is one number, which may be near zero; softmax sees only absolute changes.
+    least = 1.0 if role_of(tap) == "scores" else 0.0
+    return compare_tap("forward", tap, prompt, expected, actual, profile=profile, limit=limit, least_scale=least)
+
+
 def compare_forward(
     reference: Backend,
     other: Backend,
@@ -34,11 +40,7 @@ def compare_forward(
         nonlocal diverged
         always = every_tap or role_of(tap) in ("resid_post", "logits")
         if always or not (diverged or np.array_equal(expected, actual)):
-            # A first row of scores is one number, which may be near zero; softmax sees only absolute changes.
-            least = 1.0 if role_of(tap) == "scores" else 0.0
-            comparison = compare_tap(
-                "forward", tap, prompt, expected, actual, profile="forward", limit=limit, least_scale=least
-            )
+            comparison = compare_free(tap, prompt, expected, actual, "forward", limit)
             diverged |= not comparison.within_limit
             if always or diverged:
                 comparisons.append(comparison)

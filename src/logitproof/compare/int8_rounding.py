@@ -10,20 +10,25 @@ from logitproof.model.weights import Weight
 _NEAR_TIE = 1e-4
 
 
-def rounding_shift(x: Array, weight: Weight, values: Array, block: int, scale_type: str) -> tuple[Array, Array]:
-    """What the rounding adds to `x @ values.T`, and how far each element of `x` moves if its tie goes the other way."""
+def rounding_shift(
+    x: Array, weight: Weight, values: Array, column_energy: Array, block: int, scale_type: str
+) -> tuple[Array, Array]:
+    """What the rounding adds to `x @ values.T`, and how far each row can move if its ties go the other way."""
     blocks = x.astype(np.float32, copy=False).reshape(len(x), -1, block)
     step = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
     with np.errstate(all="ignore"):
         steps = np.where(step > 0, blocks / step, 0)
         whole, kept_step = np.rint(steps), step.astype(scale_type)
         shift = (whole * kept_step - blocks).reshape(x.shape) @ values.T
+        near_tie = np.abs(np.abs(steps) % 1 - 0.5) < _NEAR_TIE
+        slack = (near_tie * step).reshape(x.shape) @ np.sqrt(column_energy)
         if weight.stored.type in ("Q4_1", "Q5_1"):
             # These kernels multiply a weight block's minimum by the activations' sum, which is kept in float16.
-            sums = whole.sum(axis=2, keepdims=True)
-            shift += ((sums * step).astype(np.float16) - sums * kept_step)[..., 0] @ _block_minima(weight, block).T
-        either_way = np.where(np.abs(np.abs(steps) % 1 - 0.5) < _NEAR_TIE, step, 0)
-    return shift, either_way.reshape(x.shape)
+            minima, sums = _block_minima(weight, block), whole.sum(axis=2)
+            kept_sums = (sums * step[..., 0]).astype(np.float16)
+            shift += (kept_sums - sums * kept_step[..., 0]) @ minima.T
+            slack += (near_tie.any(axis=2) * np.abs(np.spacing(kept_sums))) @ row_lengths(minima.T)
+    return shift, slack
 
 
 def unexplained_error(gap: Array, shift: Array, slack: Array, scale: Array) -> float:

@@ -18,6 +18,20 @@ class LogitDistance:
     same_top: Array
 
 
+@dataclass(frozen=True)
+class Choice:
+    token: int
+    runner_up: int
+    margin: float
+
+
+def greedy(logits: Array) -> Choice:
+    """The top two of one position. The lowest id wins a tie."""
+    token = int(logits.argmax())
+    runner_up = int(np.where(np.arange(len(logits)) == token, -np.inf, logits).argmax())
+    return Choice(token, runner_up, float(logits[token]) - float(logits[runner_up]))
+
+
 def log_probabilities(logits: Array) -> Array:
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
@@ -25,14 +39,15 @@ def log_probabilities(logits: Array) -> Array:
 
 
 def logit_distance(expected: Array, actual: Array) -> LogitDistance:
-    errors, kls = np.empty(len(expected)), np.empty(len(expected))
+    errors, kls, same = np.empty(len(expected)), np.empty(len(expected)), np.empty(len(expected), bool)
     with np.errstate(all="ignore"):
         for position, (expected_row, actual_row) in enumerate(zip(expected, actual, strict=True)):
             reference = log_probabilities(expected_row)
             gap = reference - log_probabilities(actual_row)
             errors[position], kls[position] = np.abs(gap).max(), (np.exp(reference) * gap).sum()
+            same[position] = greedy(expected_row).token == greedy(actual_row).token
     errors[np.isnan(errors)] = kls[np.isnan(kls)] = np.inf
-    return LogitDistance(errors, np.maximum(kls, 0), expected.argmax(axis=-1) == actual.argmax(axis=-1))
+    return LogitDistance(errors, np.maximum(kls, 0), same)
 
 
 def logit_metrics(prefix: str, distances: Sequence[LogitDistance]) -> dict[str, float]:

@@ -72,11 +72,10 @@ class StepJudge:
             return comparison
         x, columns = inputs[PRODUCT_INPUTS[role_of(tap)]], self._column_energy(tap)
         weights, limit = self._model.weights, profile.emulation.limit
-        shift, either_way = rounding_shift(
-            x, weights.lazy[tap], weights[tap], profile.block, profile.emulation.scale_type
-        )
+        scale_type = profile.emulation.scale_type
+        shift, slack = rounding_shift(x, weights.lazy[tap], weights[tap], columns, profile.block, scale_type)
         scale = np.maximum(row_lengths(expected), np.sqrt(np.square(x, dtype=np.float64) @ columns))
-        error = unexplained_error(actual - expected, shift, either_way @ np.sqrt(columns), scale)
+        error = unexplained_error(actual - expected, shift, slack, scale)
         if error <= limit:
             # Known rounding accounts for all of it, however unlikely its size.
             comparison = replace(comparison, within_limit=True, position=None)

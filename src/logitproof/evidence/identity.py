@@ -1,31 +1,23 @@
 """Names the inputs, the code and the environment of a run by their content."""
 
 import hashlib
+import json
 import platform
 import subprocess
 from collections.abc import Iterable
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from shutil import which
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
-from logitproof.formats.files import sha256_file
+from logitproof.formats.files import sha256_file, sha256_text
+from logitproof.formats.tensor_records import TensorRecord, tensor_records
+from logitproof.formats.validation import Sha256, Text
 from logitproof.locations import CHECKOUT, CONF, PACKAGE, PROMPTS
-from logitproof.model.hub import Sha256
 from logitproof.progress import progress_bar
-
-# The packages whose arithmetic or parsing reaches a result.
-_PACKAGES = (
-    "gguf",
-    "jinja2",
-    "llama-cpp-python",
-    "numpy",
-    "safetensors",
-    "tokenizers",
-    "torch",
-    "transformers",
-)
 
 
 class Record(BaseModel):
@@ -34,30 +26,35 @@ class Record(BaseModel):
 
 class FileIdentity(Record):
     name: str
-    bytes: int
+    bytes: NonNegativeInt
     sha256: Sha256
+    tensors: list[TensorRecord] | None = None
+    """Listed for the files that a run makes."""
 
 
 class CodeIdentity(Record):
-    version: str
+    version: Text
     sha256: Sha256
     """Of the source, the tolerance profiles and the built-in probes, committed or not."""
     git_commit: str | None
 
 
 class Environment(Record):
-    python: str
-    system: str
-    machine: str
-    packages: dict[str, str | None]
+    python: Text
+    system: Text
+    machine: Text
+    packages: dict[str, str]
+    sha256: Sha256
+    """Of the fields above, as JSON with sorted keys."""
 
 
-def identify_files(paths: Iterable[Path]) -> list[FileIdentity]:
+def identify_files(paths: Iterable[Path], with_tensors: bool = False) -> list[FileIdentity]:
     sizes = {path: path.stat().st_size for path in paths}
     identities = []
     with progress_bar("Hashing files", sum(sizes.values())) as advance:
         for path, size in sizes.items():
-            identities.append(FileIdentity(name=path.name, bytes=size, sha256=sha256_file(path)))
+            tensors = tensor_records(path) if with_tensors else None
+            identities.append(FileIdentity(name=path.name, bytes=size, sha256=sha256_file(path), tensors=tensors))
             advance(size)
     return identities
 
@@ -70,15 +67,19 @@ def identify_code() -> CodeIdentity:
     return CodeIdentity(version=metadata.version("logitproof"), sha256=digest.hexdigest(), git_commit=_git_commit())
 
 
+@cache
 def identify_environment() -> Environment:
-    return Environment(
-        python=platform.python_version(),
-        system=platform.system(),
-        machine=platform.machine(),
-        packages={
-            name: next((found.version for found in metadata.distributions(name=name)), None) for name in _PACKAGES
-        },
-    )
+    # The first on the path is the one that is imported, so it must come last here.
+    installed = [found.metadata for found in metadata.distributions()][::-1]
+    facts: dict[str, Any] = {
+        "python": platform.python_version(),
+        "system": platform.system(),
+        "machine": platform.machine(),
+        "packages": dict(
+            sorted({each["Name"].lower(): each["Version"] for each in installed if "Name" in each}.items())
+        ),
+    }
+    return Environment(**facts, sha256=sha256_text(json.dumps(facts, sort_keys=True)))
 
 
 def _git_commit() -> str | None:

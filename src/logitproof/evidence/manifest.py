@@ -1,25 +1,32 @@
 """The manifest: what a run was made from and what it made. It names files, never their folders."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import AwareDatetime
 
-from logitproof.checks.settings import Settings
 from logitproof.evidence.identity import CodeIdentity, Environment, FileIdentity, Record
+from logitproof.formats.files import read_json_object
+from logitproof.formats.validation import Sha256, Text, validated
 from logitproof.model.hub import Origin
 
 MANIFEST_FILE = "manifest.json"
 
+Role = Literal["model", "source", "prompts"]
+Setting = str | int | float | list[str] | None
+
 
 class Manifest(Record):
     format_version: Literal[1] = 1
-    name: str
+    name: Text
     started: AwareDatetime
     finished: AwareDatetime
-    settings: dict[str, str | int | float | list[str] | None]
+    command: Text
+    """Repeats the run, in a folder that holds the files it names."""
+    command_sha256: Sha256
+    settings: dict[str, Setting]
     origin: Origin | None
-    inputs: dict[Literal["model", "source", "prompts"], list[FileIdentity]]
+    inputs: dict[Role, list[FileIdentity]]
     code: CodeIdentity
     environment: Environment
     outputs: list[FileIdentity]
@@ -27,13 +34,5 @@ class Manifest(Record):
     artifacts: list[FileIdentity]
 
 
-def effective_settings(settings: Settings, model_name: str, types: str) -> dict[str, Any]:
-    """The settings that reach the result, flat. The model's files are listed by hash instead."""
-    groups = {"model": {"name": model_name, "type": types}, "check": settings.check.model_dump()}
-    if settings.check.name not in ("fetch", "convert"):
-        groups["backend"] = settings.backend.model_dump()
-    return {
-        f"{group}.{key}": Path(value).name if key in ("out", "prompts") and value else value
-        for group, values in groups.items()
-        for key, value in values.items()
-    }
+def read_manifest(folder: Path) -> Manifest:
+    return validated(Manifest, read_json_object(folder / MANIFEST_FILE), folder / MANIFEST_FILE)

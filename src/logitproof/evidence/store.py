@@ -3,14 +3,17 @@
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import quote
 
 from filelock import FileLock
 
-from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
+from logitproof.evidence.identity import identify_code
+from logitproof.evidence.manifest import Manifest, read_manifest
 from logitproof.evidence.runs import RESULT_FILE
 from logitproof.formats.files import read_json_object, replacing
 
@@ -48,7 +51,7 @@ def log_folder(workspace: Path, folder: Path) -> str:
     """Logs a result's folder as one run, and returns its id. The run is FINISHED only when all of it is in."""
     from mlflow.entities import Metric, Param
 
-    manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
+    manifest = read_manifest(folder)
     result = read_json_object(folder / RESULT_FILE)
     client = open_store(workspace)
     started, finished = (int(moment.timestamp() * 1000) for moment in (manifest.started, manifest.finished))
@@ -64,6 +67,38 @@ def log_folder(workspace: Path, folder: Path) -> str:
     client.log_artifacts(run_id, str(folder))
     client.set_terminated(run_id, end_time=finished)
     return run_id
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a logged run counts for now."""
+
+    run_id: str | None
+    verdict: str
+    """The run's own, or why it has none: missing, unfinished, invalidated or outdated."""
+    check: str | None = None
+
+
+def standings(workspace: Path, run_ids: Sequence[str | None]) -> list[Standing]:
+    from mlflow.exceptions import MlflowException
+
+    client, code = open_store(workspace), identify_code().sha256
+
+    def standing(run_id: str | None) -> Standing:
+        try:
+            run = client.get_run(run_id or "")
+        except MlflowException:
+            return Standing(run_id, "missing")
+        tags = run.data.tags
+        if run.info.lifecycle_stage != "active" or "invalidated" in tags:
+            verdict = "invalidated"
+        elif run.info.status != "FINISHED":
+            verdict = "unfinished"
+        else:
+            verdict = tags.get("verdict", "missing") if tags.get("code_sha256") == code else "outdated"
+        return Standing(run_id, verdict, run.data.params.get("check.name"))
+
+    return [standing(run_id) for run_id in run_ids]
 
 
 def serve_ui(workspace: Path, port: int) -> NoReturn:

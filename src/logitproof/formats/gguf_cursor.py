@@ -11,7 +11,8 @@ from gguf import GGUFValue, GGUFValueType
 from logitproof.errors import InputError
 
 MAX_STRING_BYTES = 2**26
-MAX_ARRAY_LENGTH = 2**22
+MAX_ARRAY_ITEMS = 2**23
+"""In all of a file's arrays together."""
 MAX_ARRAY_DEPTH = 8
 
 _SCALAR_CODES = {
@@ -41,6 +42,7 @@ class Cursor:
         self.path = path
         self.size = os.fstat(file.fileno()).st_size
         self._file = file
+        self._items_left = MAX_ARRAY_ITEMS
 
     @property
     def offset(self) -> int:
@@ -63,10 +65,20 @@ class Cursor:
         count = self.unsigned(field, width)
         if count > limit:
             raise self.error(field, self.offset - width, f"{count} is over the limit of {limit}")
+        # Whatever is counted takes at least a byte.
+        if count > (left := self.size - self.offset):
+            problem = f"it counts {count}, but only {left} bytes follow; is this a cut download?"
+            raise self.error(field, self.offset - width, problem)
         return count
 
     def string(self, field: str, limit: int = MAX_STRING_BYTES) -> str:
-        data = self.read(field, self.count(field, limit))
+        # A vocabulary holds half a million strings, so the checks of count() run only once something is amiss.
+        prefix = self._file.read(8)
+        length = int.from_bytes(prefix, "little")
+        data = self._file.read(length) if length <= limit else b""
+        if len(prefix) < 8 or len(data) < length:
+            self._file.seek(-len(prefix) - len(data), os.SEEK_CUR)
+            data = self.read(field, self.count(field, limit))
         try:
             return data.decode()
         except UnicodeDecodeError as error:
@@ -89,7 +101,9 @@ class Cursor:
         if depth > MAX_ARRAY_DEPTH:
             raise self.error(field, self.offset, f"arrays nest deeper than the limit of {MAX_ARRAY_DEPTH}")
         kind = self._value_type(field)
-        items = self._items(field, kind, self.count(field, MAX_ARRAY_LENGTH), depth)
+        length = self.count(field, self._items_left)
+        self._items_left -= length
+        items = self._items(field, kind, length, depth)
         return GGUFValue(items, GGUFValueType.ARRAY, kind)
 
     def _items(self, field: str, kind: GGUFValueType, length: int, depth: int) -> list[Any]:

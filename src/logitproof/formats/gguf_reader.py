@@ -8,7 +8,7 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValue, GGUFValueType
 
-from logitproof.errors import InputError
+from logitproof.errors import InputError, UnsupportedError
 from logitproof.formats.gguf_cursor import Cursor, MalformedGGUF
 from logitproof.formats.stored import StoredTensor
 
@@ -40,6 +40,9 @@ class GGUFFile:
     def key_error(self, key: str, problem: str) -> MalformedGGUF:
         """A key that is absent is reported at the count of keys."""
         return MalformedGGUF(self.paths[0], f"key {key!r}", self.key_offsets.get(key, _KEY_COUNT_OFFSET), problem)
+
+    def unsupported(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.paths[0]}: {what}")
 
     def tensor_error(self, name: str, problem: str) -> MalformedGGUF:
         return MalformedGGUF(self.tensors[name].path, f"tensor {name!r}", self.tensor_offsets[name], problem)

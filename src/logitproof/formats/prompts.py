@@ -39,6 +39,8 @@ class _Record(BaseModel):
 @dataclass(frozen=True)
 class Prompt:
     name: str
+    raw: str
+    """The line of the file, without its ending."""
     text: str | None = None
     messages: list[Message] | None = None
     token_ids: list[int] | None = None
@@ -54,7 +56,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     if len(lines) > MAX_PROMPTS:
         raise InputError(f"{path}: {len(lines)} prompts is over the limit of {MAX_PROMPTS}")
     if suffix == ".txt":
-        return [Prompt(f"line {number}", text=line) for number, line in lines]
+        return [Prompt(f"line {number}", line, text=line) for number, line in lines]
     return [_parse(path, number, line) for number, line in lines]
 
 
@@ -80,4 +82,4 @@ def _parse(path: Path, number: int, line: str) -> Prompt:
         hint = "; write one JSON object a line, not an array" if line.lstrip().startswith("[") else ""
         raise InputError(f"{path}, line {number}: {first_problem(error)}{hint}") from error
     name = f"line {number}" if record.name is None else f"{record.name} (line {number})"
-    return Prompt(name, record.text, record.messages, record.token_ids)
+    return Prompt(name, line, record.text, record.messages, record.token_ids)

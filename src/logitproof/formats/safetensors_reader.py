@@ -16,7 +16,7 @@ INDEX_FILE = "model.safetensors.index.json"
 def read_checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for shard in _shards(folder):
-        for tensor in _read_shard(shard):
+        for tensor in read_safetensors(shard):
             if tensor.name in tensors:
                 raise InputError(f"{shard}: tensor {tensor.name!r} is also in {tensors[tensor.name].path.name}")
             tensors[tensor.name] = tensor
@@ -40,7 +40,7 @@ def _shards(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _read_shard(path: Path) -> list[StoredTensor]:
+def read_safetensors(path: Path) -> list[StoredTensor]:
     # The library validates the layout, but gives no offsets and no bfloat16 to NumPy.
     try:
         with safe_open(path, framework="numpy"):

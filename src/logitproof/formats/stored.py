@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import numpy.typing as npt
 
-from logitproof.errors import InputError
+from logitproof.errors import UnsupportedError
 
 Array = npt.NDArray[Any]
 Rows = slice | Array
@@ -43,7 +43,7 @@ class StoredTensor:
 
     def require_decodable(self) -> None:
         if not _decodable(self.type):
-            raise InputError(f"{self.path}: tensor {self.name!r} has type {self.type}, which cannot be decoded")
+            raise UnsupportedError(f"{self.path}: tensor {self.name!r} has type {self.type}, which cannot be decoded")
 
 
 def block_size(type_name: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from logitproof.errors import InputError
+from logitproof.errors import UnsupportedError
 
 _NO_EFFECT_ON_LOGITS = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|output_.*|architectures|model_type|use_cache"
@@ -27,5 +27,5 @@ def unread_keys(extra: Mapping[str, Any], path: Path) -> tuple[str, ...]:
     ]
     for key in unread:
         if _SOUNDS_MATHEMATICAL.search(key):
-            raise InputError(f"{path}: {key!r} may change what the model computes, and is not supported")
+            raise UnsupportedError(f"{path}: {key!r} may change what the model computes, and is not supported")
     return tuple(sorted(unread))

@@ -46,7 +46,7 @@ class ArchitectureKeys:
 
     def require(self, key: str, supported: int, default: int) -> None:
         if (value := self._get(key, int, default)) != supported:
-            raise self.error(key, f"{value} is not supported; only {supported} is")
+            raise self._file.unsupported(f"{self._prefix}{key} is {value}, and only {supported} is supported")
 
     def vocab_size(self) -> int:
         tokens = self._metadata.get("tokenizer.ggml.tokens")
@@ -59,7 +59,7 @@ class ArchitectureKeys:
     def rope_factors(self, pairs: int) -> tuple[float, ...]:
         kind = self._get("rope.scaling.type", str, "linear")
         if kind not in ("linear", "none"):
-            raise self.error("rope.scaling.type", f"{kind!r} is not supported; linear and Llama 3 scaling are")
+            raise self._file.unsupported(f"RoPE scaling {kind!r} is not supported; linear and Llama 3's are")
         older_key = self.real("rope.scale_linear", 0.0, zero_allowed=True)
         linear = self.real("rope.scaling.factor", older_key, zero_allowed=True) or 1.0
         factors = np.full(pairs, linear if kind == "linear" else 1.0)
@@ -72,13 +72,15 @@ class ArchitectureKeys:
     def refuse_unread(self) -> None:
         for key in self._metadata:
             if key.startswith(self._prefix) and key not in self._read:
-                raise self._file.key_error(key, "it may change what the model computes, and is not supported")
+                raise self._file.unsupported(f"{key!r} may change what the model computes, and is not supported")
 
     def _get(self, key: str, kind: type, default: object) -> Any:
         self._read.add(self._prefix + key)
         value = self._metadata.get(self._prefix + key, default)
         if value is None:
             raise self.error(key, "missing")
+        if isinstance(value, list):
+            raise self._file.unsupported(f"{self._prefix}{key} has a value for each block, which is not supported")
         if type(value) is not kind:
             raise self.error(key, f"expected one {kind.__name__}, found a {type(value).__name__}")
         return value

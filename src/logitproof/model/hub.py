@@ -10,22 +10,36 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from logitproof.errors import InputError
 from logitproof.formats.files import replacing, sha256_file
+from logitproof.formats.validation import Sha256, Text
 from logitproof.model.model import CHECKPOINT_TEXT_FILES
 
+MODEL_CARD = "README.md"
+
+Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Origin(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    repository: str
-    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
-    licence: str | None
+    repository: Text
+    revision: Commit
+    licence: Text | None
+    licence_sha256: Sha256 | None
+    """Of the model card, which states the licence."""
 
 
-class Pin(Origin):
+class Pin(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    repository: Text
+    revision: Commit
+    licence: Text
     files: dict[FileName, Sha256]
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(**self.model_dump(exclude={"files"}), licence_sha256=self.files.get(MODEL_CARD))
 
 
 def fetch_pinned(pin: Pin, folder: Path) -> None:
@@ -52,7 +66,7 @@ def download_checkpoint(name: str) -> tuple[Path, Origin]:
     patterns = [*CHECKPOINT_TEXT_FILES, "model*.safetensors", "tokenizer.model"]
     with _hub_errors(f"{name}: no such file or folder, and the Hugging Face Hub did not supply it"):
         folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
-    return folder, Origin(repository=repository, revision=folder.name, licence=None)
+    return folder, Origin(repository=repository, revision=folder.name, licence=None, licence_sha256=None)
 
 
 @contextmanager

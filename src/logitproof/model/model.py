@@ -1,10 +1,11 @@
 """Opens a checkpoint folder or a GGUF file as one kind of Model."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from logitproof.errors import InputError
+from logitproof.errors import InputError, UnsupportedError
 from logitproof.formats.files import read_json_object
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
@@ -14,6 +15,7 @@ from logitproof.model.family import Family
 from logitproof.model.gguf_keys import ROPE_FACTORS
 from logitproof.model.spec import Spec
 from logitproof.model.taps import PRODUCT_INPUTS, layer_of, role_of
+from logitproof.model.vocabulary import read_vocabulary
 from logitproof.model.weights import Weight, Weights
 
 CHECKPOINT_TEXT_FILES = (
@@ -59,7 +61,7 @@ def _open_checkpoint(folder: Path) -> Model:
     model_type = read_json_object(config_path).get("model_type")
     family = next((family for family in FAMILIES if model_type in family.model_types), None)
     if family is None:
-        raise InputError(f"{folder}: unsupported architecture {model_type!r}; {_SUPPORTED}")
+        raise UnsupportedError(f"{folder}: unsupported architecture {model_type!r}; {_SUPPORTED}")
     config = family.from_config(config_path)
     tensors = read_checkpoint_tensors(folder)
     # A stored head is used even where the config ties it, as in transformers and llama.cpp's converter.
@@ -83,12 +85,18 @@ def model_from_gguf(file: GGUFFile) -> Model:
     architecture = file.metadata[ARCHITECTURE]
     family = next((family for family in FAMILIES if family.architecture == architecture), None)
     if family is None:
-        raise InputError(f"{path}: unsupported architecture {architecture!r}; {_SUPPORTED}")
+        raise file.unsupported(f"unsupported architecture {architecture!r}; {_SUPPORTED}")
     if file.metadata.get("general.type") == "adapter":
-        raise InputError(f"{path}: this is an adapter, not a model; merge it into its base first")
+        raise file.unsupported("this is an adapter, not a model; merge it into its base first")
     if not file.tensors:
-        raise InputError(f"{path}: this file holds no weights")
+        raise file.unsupported("this file holds no weights")
+    # Before the shapes, which mean something else in a variant with experts or fused tensors.
+    known = {stem + suffix for _, stem in family.names.values() for suffix in (".weight", ".bias")} | {ROPE_FACTORS}
+    for name in file.tensors:
+        if re.sub(r"^blk\.\d+", "blk.{}", name) not in known:
+            raise file.unsupported(f"tensor {name!r} is not supported in the {architecture} architecture")
     spec = family.from_gguf(file)
+    read_vocabulary(file)
 
     def error(name: str, problem: str) -> InputError:
         if name in file.tensors:
@@ -128,5 +136,5 @@ def _match(
         tensors[name].require_decodable()
         found[weight] = tensors[name]
     if unused := tensors.keys() - {tensor.name for tensor in found.values()}:
-        raise error(min(unused), "the architecture has no use for it")
+        raise error(min(unused), "the model's settings leave no use for it")
     return found

@@ -1,10 +1,9 @@
 """A vocabulary as GGUF describes one."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import Plain
-from logitproof.formats.validation import validated
 
 BYTE_LEVEL_BPE = "gpt2"
 NO_VOCABULARY = "none"
@@ -36,4 +35,12 @@ class Vocabulary(BaseModel):
 
 def read_vocabulary(file: GGUFFile) -> Vocabulary:
     keys = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
-    return validated(Vocabulary, keys, file.paths[0])
+    try:
+        vocabulary = Vocabulary.model_validate(keys)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise file.key_error(str(problem["loc"][0]), problem["msg"]) from error
+    if vocabulary.token_types and len(vocabulary.token_types) != len(vocabulary.tokens):
+        problem_text = f"{len(vocabulary.token_types)} types for {len(vocabulary.tokens)} tokens"
+        raise file.key_error("tokenizer.ggml.token_type", problem_text)
+    return vocabulary

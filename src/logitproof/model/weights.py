@@ -47,6 +47,12 @@ class Weights:
         self._kept: dict[str, Array] = {}
         self._room = KEPT_BYTES
 
+    def replaced(self, name: str, values: Array) -> "Weights":
+        """A copy in which the products and norms see `values` as that weight."""
+        copy = Weights(self.lazy)
+        copy._kept, copy._room = self._kept | {name: values}, self._room
+        return copy
+
     def __contains__(self, name: str) -> bool:
         return name in self.lazy
 

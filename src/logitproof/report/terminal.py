@@ -4,11 +4,7 @@ import textwrap
 
 from logitproof.checks.result import Result
 from logitproof.compare.findings import Finding
-
-
-def printable(text: str) -> str:
-    """One line, in which nothing from a model file can move the cursor or forge a line of ours."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+from logitproof.report.printable import printable, table
 
 
 def render(result: Result, width: int = 100) -> str:
@@ -24,6 +20,8 @@ def render(result: Result, width: int = 100) -> str:
 
     paragraphs = [printable(result.headline)]
     paragraphs += [f"{_title(found)}\n{wrapped(found.detail, '  ')}" for found in result.findings]
+    if result.table:
+        paragraphs.append(table(result.table))
     if result.summary:
         paragraphs.append("\n".join(wrapped(line) for line in result.summary))
     if result.not_checked:

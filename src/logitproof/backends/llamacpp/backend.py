@@ -77,7 +77,7 @@ class LlamaCppBackend(Backend):
         if not start:
             self.reset()
             capacity = keys if start is None else min(CACHE_CAPACITY, self.model.spec.context_length)
-            worker.call("new_context", capacity, int(self._cache_type), usable_cores())
+            worker.call("empty_context", capacity, int(self._cache_type), usable_cores())
         # The softmax node holds the scale and the mask that complete the scores.
         needed = wanted | {tap.replace("scores", "probs") for tap in wanted}
         taps = {self._node(tap): tap for tap in needed - {"logits"}}

@@ -13,10 +13,15 @@ class LlamaCppTokenizer:
         self._path = os.fsencode(file.paths[0])
         self._worker: Worker | None = None
 
-    def encode(self, text: str, add_special: bool) -> list[int]:
+    def encode(self, text: str, add_special: bool, parse_special: bool = True) -> list[int]:
         ids: list[int] = []
-        self.start().call("tokenize", text.encode(), add_special, on_item=ids.extend)
+        self.start().call("tokenize", text.encode(), add_special, parse_special, on_item=ids.extend)
         return ids
+
+    def pieces(self, token_ids: list[int]) -> list[bytes]:
+        pieces: list[bytes] = []
+        self.start().call("pieces", token_ids, on_item=pieces.append)
+        return pieces
 
     def close(self) -> None:
         if self._worker:

@@ -27,6 +27,7 @@ class Session:
         self._send = send
         self._model: Any = None
         self._context: Any = None
+        self._capacity = 0
         self._watched: Watched = set()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
@@ -38,16 +39,28 @@ class Session:
         if not self._model:
             raise Refused("could not load the file")
 
-    def tokenize(self, text: bytes, add_special: bool) -> None:
+    def tokenize(self, text: bytes, add_special: bool, parse_special: bool) -> None:
         # A byte can become three where SentencePiece escapes a space.
         ids = (llama_cpp.llama_token * (3 * len(text) + 8))()
         vocabulary = llama_cpp.llama_model_get_vocab(self._model)
-        count = llama_cpp.llama_tokenize(vocabulary, text, len(text), ids, len(ids), add_special, True)
+        count = llama_cpp.llama_tokenize(vocabulary, text, len(text), ids, len(ids), add_special, parse_special)
         if count < 0:
             raise Refused("could not tokenize the text")
         self._send(ids[:count])
 
-    def new_context(self, capacity: int, cache_type: int, threads: int) -> None:
+    def pieces(self, token_ids: Sequence[int]) -> None:
+        vocabulary, buffer = llama_cpp.llama_model_get_vocab(self._model), ctypes.create_string_buffer(2**12)
+        for token in token_ids:
+            length = llama_cpp.llama_token_to_piece(vocabulary, token, buffer, len(buffer), 0, True)
+            if length < 0:
+                raise Refused(f"could not spell token {token}")
+            self._send(buffer.raw[:length])
+
+    def empty_context(self, capacity: int, cache_type: int, threads: int) -> None:
+        if self._context and capacity == self._capacity:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+            return
+        self._capacity = capacity
         if self._context:
             llama_cpp.llama_free(self._context)
         parameters = llama_cpp.llama_context_default_params()

@@ -1,0 +1,28 @@
+"""Times whole commands, three times each: `verify` of SmolLM2-135M as f32 with both legs, and `--help`.
+
+The first `verify` also creates the MLflow database. The file is in the page cache, having just been written.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks.record import Benchmark, run
+from logitproof.checks.convert import convert
+from logitproof.checks.resolve import resolve_name
+
+
+def measure(benchmark: Benchmark) -> None:
+    source = resolve_name("smollm2-135m").model
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "f32.gguf")
+        convert(source, path, "f32")
+        own_workspace = os.environ | {"LOGITPROOF_HOME": folder}
+        for _ in range(3):
+            done = benchmark.command("verify", "verify", path, "--source", source.path, env=own_workspace)
+            benchmark.gate("both legs pass", done.stdout.startswith("engine: pass; file: pass\n"))
+            benchmark.gate("the help lists verify", "verify" in benchmark.command("help", "--help").stdout)
+
+
+if __name__ == "__main__":
+    run(measure, model="smollm2-135m")

@@ -1,0 +1,1 @@
+name: real_candidate_logits

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: synthetic
+  - _self_
+check:
+  name: synthetic_operator_microcases

@@ -1,0 +1,1 @@
+name: tokenizer_dual_source_agreement

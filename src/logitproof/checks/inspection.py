@@ -1,0 +1,61 @@
+"""Validates a GGUF file and describes it. Whether it can be run is a separate question."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from logitproof.errors import InputError, UnsupportedError
+from logitproof.formats.gguf_reader import GGUFFile, read_gguf
+from logitproof.model.model import model_from_gguf
+
+
+@dataclass(frozen=True)
+class Inspection:
+    file: GGUFFile
+    obstacle: str | None
+    """Why the reference cannot run it."""
+
+    @property
+    def bytes_by_type(self) -> dict[str, int]:
+        sizes: Counter[str] = Counter()
+        for tensor in self.file.tensors.values():
+            sizes[tensor.type] += tensor.nbytes
+        return dict(sizes.most_common())
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.row_count * tensor.shape[-1] for tensor in self.file.tensors.values())
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "version": self.file.version,
+            "files": [path.name for path in self.file.paths],
+            "runnable": self.obstacle is None,
+            "reason": self.obstacle,
+            "parameters": self.parameters,
+            "bytes_by_type": self.bytes_by_type,
+            "metadata": self.file.metadata,
+            "tensors": [
+                {
+                    "name": tensor.name,
+                    "type": tensor.type,
+                    "shape": tensor.shape,
+                    "file": tensor.path.name,
+                    "offset": tensor.offset,
+                    "bytes": tensor.nbytes,
+                }
+                for tensor in self.file.tensors.values()
+            ],
+        }
+
+
+def inspect(path: Path) -> Inspection:
+    if not path.is_file():
+        raise InputError(f"{path}: {'a folder, not a GGUF file' if path.is_dir() else 'no such file'}")
+    file = read_gguf(path)
+    try:
+        model_from_gguf(file)
+    except UnsupportedError as error:
+        return Inspection(file, str(error).removeprefix(f"{path}: "))
+    return Inspection(file, None)

@@ -1,0 +1,1 @@
+"""The acceptance contract: evidence that the oracle is right, and that it can fail."""

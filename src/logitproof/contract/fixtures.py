@@ -1,0 +1,48 @@
+"""The inputs that several checks share. Each check converts afresh, so none can pass on a stale file."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from logitproof.checks.convert import convert, convertible_vocabulary
+from logitproof.checks.probes import spread_ids
+from logitproof.errors import InputError
+from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
+from logitproof.formats.gguf_writer import Plain, typed, write_gguf
+from logitproof.formats.stored import Array
+from logitproof.model.model import Model, open_model
+from logitproof.model.synthetic import write_weights
+from logitproof.model.tokenizer import SourceTokenizer, source_tokenizer
+
+SYNTHETIC = "synthetic"
+REAL = "smollm2-135m"
+
+
+def full_prompt(model: Model) -> list[int]:
+    return spread_ids(model.spec.vocab_size, model.spec.context_length)
+
+
+def converted(source: Model, path: Path, type_name: str = "f32") -> Model:
+    convert(source, path, type_name)
+    return open_model(path)
+
+
+def variant(model: Model, folder: Path, changes: Mapping[str, Array]) -> Model:
+    """A copy of a checkpoint with some weights replaced or added."""
+    write_weights({name: model.weights[name] for name in model.stored_weights()} | dict(changes), folder)
+    shutil.copy(model.path / "config.json", folder)
+    return open_model(folder)
+
+
+def tokenizer_of(source: Model) -> SourceTokenizer:
+    if tokenizer := source_tokenizer(source):
+        return tokenizer
+    raise InputError("this check needs a model with a tokenizer")
+
+
+def vocabulary_file(source: Model, path: Path, **changes: Plain) -> GGUFFile:
+    """A GGUF with the keys that `convert` would write for the tokenizer, and no weights."""
+    metadata = convertible_vocabulary(source).model_copy(update=changes).metadata()
+    metadata[ARCHITECTURE] = source.family.architecture
+    write_gguf(path, {key: typed(value) for key, value in metadata.items()}, [])
+    return read_gguf(path)

@@ -1,0 +1,40 @@
+"""An Inspection as plain text."""
+
+import reprlib
+
+import numpy as np
+from gguf import GGUFValue, GGUFValueType
+
+from logitproof.checks.inspection import Inspection
+from logitproof.report.printable import printable, table
+
+_brief = reprlib.Repr()
+_brief.maxlist, _brief.maxstring = 4, 60
+
+
+def render_inspection(inspection: Inspection) -> str:
+    file = inspection.file
+    shards = f" in {len(file.paths)} shards" if len(file.paths) > 1 else ""
+    summary = [
+        f"{file.paths[0].name}: valid GGUF, version {file.version}{shards}",
+        f"{len(file.tensors)} tensors, {inspection.parameters:,} parameters, {len(file.fields)} keys",
+        f"Cannot be run: {inspection.obstacle}" if inspection.obstacle else "Can be run.",
+    ]
+    sections: list[list[tuple[str, ...]]] = [
+        [("key", "value"), *((key, _shown(field)) for key, field in file.fields.items())],
+        [
+            ("tensor", "type", "shape", "bytes"),
+            *(
+                (tensor.name, tensor.type, " x ".join(map(str, tensor.shape)), f"{tensor.nbytes:,}")
+                for tensor in file.tensors.values()
+            ),
+        ],
+        [("type", "bytes"), *((name, f"{size:,}") for name, size in inspection.bytes_by_type.items())],
+    ]
+    return "\n\n".join(["\n".join(map(printable, summary)), *(table(rows) for rows in sections if len(rows) > 1)])
+
+
+def _shown(field: GGUFValue) -> str:
+    if field.type == GGUFValueType.FLOAT32:
+        return str(np.float32(field.value))
+    return _brief.repr(field.value) + (f" ({len(field.value):,})" if field.type == GGUFValueType.ARRAY else "")

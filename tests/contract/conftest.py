@@ -1,0 +1,34 @@
+import pytest
+
+from logitproof.checks import convert
+from logitproof.checks.resolve import resolve, resolve_name
+from logitproof.cli.composition import compose_contract_check
+from logitproof.contract.dispatch import run_contract_check
+
+
+@pytest.fixture
+def run_check():
+    """Runs a check on its own model, or on a small checkpoint that stands in for the real one."""
+
+    def run(name, checkpoint=None):
+        settings = compose_contract_check(name)
+        return run_contract_check(settings, resolve_name(str(checkpoint)) if checkpoint else resolve(settings))
+
+    return run
+
+
+@pytest.fixture
+def assert_broken(run_check):
+    def check(name, claim, checkpoint=None):
+        result = run_check(name, checkpoint)
+        assert result.verdict == "fail"
+        assert any(claim in line for line in result.summary), result.summary
+
+    return check
+
+
+@pytest.fixture
+def forget_to_permute(monkeypatch):
+    """Makes the converter leave Q and K in source order."""
+    weight = convert.Weight
+    return lambda: monkeypatch.setattr(convert, "Weight", lambda stored, order: weight(stored))

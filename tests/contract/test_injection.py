@@ -1,0 +1,24 @@
+from logitproof.backends import numpy_operators
+from logitproof.compare import tokens
+from logitproof.contract import claims
+
+
+def test_passes(run_check):
+    assert run_check("fault_injection").verdict == "pass"
+
+
+def test_fails_when_the_reference_ignores_the_spec(monkeypatch, assert_broken):
+    real = numpy_operators.rms_norm
+    monkeypatch.setattr(numpy_operators, "rms_norm", lambda x, weight, _: real(x, weight, 1e-5))
+    assert_broken("fault_injection", "norm_epsilon shows first at blk.0.attn_norm (seen: None)")
+
+
+def test_fails_when_the_tolerance_is_widened(monkeypatch, assert_broken):
+    wide = claims.step_profile("float32").model_copy(update={"limit": 0.01})
+    monkeypatch.setattr(claims, "step_profile", lambda _: wide)
+    assert_broken("fault_injection", "norm_epsilon shows first")
+
+
+def test_fails_when_token_types_are_not_compared(monkeypatch, assert_broken):
+    monkeypatch.setattr(tokens, "_ALLOWED_TYPES", {})
+    assert_broken("fault_injection", "named special_token")

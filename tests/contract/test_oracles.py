@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from logitproof.backends import numpy_operators, torch_backend
+from logitproof.backends.base import Backend
+from logitproof.backends.llamacpp.process import Worker
+from logitproof.backends.numpy_backend import NumpyBackend
+from logitproof.compare.logits import greedy
+from logitproof.contract import oracles
+
+
+@pytest.mark.parametrize(
+    "name", ["synthetic_layer_taps", "three_way_oracle_independence", "cache_equivalence", "near_tie_logits"]
+)
+def test_passes(run_check, name):
+    assert run_check(name).verdict == "pass"
+
+
+def test_layer_taps_fail_when_one_reference_forgets_rope(monkeypatch, assert_broken):
+    monkeypatch.setattr(torch_backend._Pass, "rotate", lambda self, x: x)
+    assert_broken("synthetic_layer_taps", "blk.0.q_rope")
+
+
+def test_layer_taps_fail_on_a_finite_mask(monkeypatch, assert_broken):
+    real = numpy_operators.mask_future
+    monkeypatch.setattr(numpy_operators, "mask_future", lambda scores: np.maximum(real(scores), -1e30))
+    assert_broken("synthetic_layer_taps", "numpy has -inf at exactly")
+
+
+def test_three_ways_fail_when_only_llama_cpp_dissents(assert_broken, forget_to_permute):
+    forget_to_permute()
+    assert_broken("three_way_oracle_independence", "llamacpp against scalar arithmetic: blk.0.q ")
+
+
+def test_cache_fails_when_it_forgets_old_keys(monkeypatch, assert_broken):
+    real = NumpyBackend._append
+
+    def forgetful(self, tap, name, rows):
+        if name in self._cache:
+            self._cache[name] = self._cache[name] * 0
+        return real(self, tap, name, rows)
+
+    monkeypatch.setattr(NumpyBackend, "_append", forgetful)
+    assert_broken("cache_equivalence", "numpy, prefill of 15: blk.0.scores")
+
+
+def test_cache_fails_when_llama_cpp_decodes_at_the_wrong_position(monkeypatch, assert_broken):
+    real = Worker.call
+
+    def restarting(self, method, *arguments, **options):
+        if method == "decode" and arguments[1]:
+            real(self, "empty_context", 16, 0, 1)
+            arguments = (arguments[0], 0, arguments[2])
+        real(self, method, *arguments, **options)
+
+    monkeypatch.setattr(Worker, "call", restarting)
+    assert_broken("cache_equivalence", "llamacpp, prefill of 15: blk.0.q_rope")
+
+
+def test_cache_fails_when_a_wrong_start_is_accepted(monkeypatch, assert_broken):
+    real = Backend._require_runnable
+    monkeypatch.setattr(NumpyBackend, "_require_runnable", lambda self, ids, start: real(self, ids, None))
+    assert_broken("cache_equivalence", "numpy refuses to start at 2")
+
+
+def test_ties_fail_when_the_highest_id_wins(monkeypatch, assert_broken):
+    def highest_wins(logits):
+        choice, last = greedy(logits[::-1]), len(logits) - 1
+        return replace(choice, token=last - choice.token, runner_up=last - choice.runner_up)
+
+    monkeypatch.setattr(oracles, "greedy", highest_wins)
+    assert_broken("near_tie_logits", "exact tie in llamacpp: token")
+
+
+def test_ties_fail_when_logits_are_rounded(monkeypatch, assert_broken):
+    monkeypatch.setattr(NumpyBackend, "logits", lambda *rest: Backend.logits(*rest).astype(np.float16))
+    assert_broken("near_tie_logits", "near tie, high id ahead in numpy: the margin")

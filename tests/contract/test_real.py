@@ -1,0 +1,40 @@
+"""On a small checkpoint, for speed. The pipeline runs both checks on SmolLM2-135M."""
+
+import itertools
+
+import pytest
+
+from logitproof.backends import numpy_operators
+from logitproof.checks import convert
+from logitproof.formats.gguf_writer import typed
+
+
+@pytest.mark.parametrize("name", ["real_candidate_conversion", "real_candidate_logits"])
+def test_passes(run_check, checkpoint, name):
+    assert run_check(name, checkpoint).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [("real_candidate_conversion", "0.self_attn.k_proj"), ("real_candidate_logits", "llamacpp against transformers")],
+)
+def test_both_fail_when_q_and_k_stay_in_source_order(assert_broken, checkpoint, forget_to_permute, name, claim):
+    forget_to_permute()
+    assert_broken(name, claim, checkpoint)
+
+
+def test_conversion_fails_on_metadata_that_drifts(monkeypatch, assert_broken, checkpoint):
+    real, bases = convert.write_gguf, itertools.count(1e4)
+
+    def drifting(path, fields, tensors):
+        real(path, fields | {"llama.rope.freq_base": typed(next(bases))}, tensors)
+
+    monkeypatch.setattr(convert, "write_gguf", drifting)
+    for claim in ("llama.rope.freq_base", "the same hash"):
+        assert_broken("real_candidate_conversion", claim, checkpoint)
+
+
+def test_logits_fail_when_the_reference_is_wrong(monkeypatch, assert_broken, checkpoint):
+    real = numpy_operators.silu
+    monkeypatch.setattr(numpy_operators, "silu", lambda x: real(x) * 1.01)
+    assert_broken("real_candidate_logits", "llamacpp against numpy", checkpoint)
