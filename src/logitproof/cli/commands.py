@@ -1,5 +1,6 @@
 """The commands. Only typer is imported here, so that `--help` is quick."""
 
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -101,11 +102,16 @@ def ui(port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1
 
 
 def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], as_json: bool) -> NoReturn:
-    from logitproof.cli.composition import compose_command
     from logitproof.cli.exit_codes import exit_code_of
-    from logitproof.cli.outcome import run_and_report
+    from logitproof.model.model import open_model
 
     def job() -> int:
+        # A malformed file is refused in half the time if it does not wait for Hydra to load.
+        if (path := Path(model["path"])).is_file():
+            open_model(path)
+        from logitproof.cli.composition import compose_command
+        from logitproof.cli.outcome import run_and_report
+
         return run_and_report(compose_command(check, backend, model, options), as_json)
 
     raise typer.Exit(exit_code_of(job, as_json))

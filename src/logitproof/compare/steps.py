@@ -4,7 +4,10 @@ Rounding error in a sum of products follows the size of its terms, not of its re
 So a row's error is measured against the length that the row would have if no terms cancelled.
 """
 
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -33,22 +36,28 @@ class StepJudge:
     def judge(self, prompt: str, token_ids: Sequence[int], advance: Advance = lambda _: None) -> Array | None:
         """Adds to `comparisons` and returns the engine's logits, or None if a value that is not finite came first."""
         latest: dict[str, Array] = {}
+        pending: deque[Future[Comparison]] = deque()
+
+        def collect(leaving: int) -> None:
+            while len(pending) > leaving:
+                self.comparisons.append(pending.popleft().result())
 
         def meet(tap: str, expected: Array, actual: Array) -> Array:
-            comparison = self.compare(tap, prompt, expected, actual, latest)
-            self.comparisons.append(comparison)
-            seen = comparison.difference.actual
-            if seen.nan_count or (seen.inf_count and role_of(tap) != "scores"):
+            # Comparing costs as much as computing, and the reference need not wait for it.
+            pending.append(pool.submit(self.compare, tap, prompt, expected, actual, dict(latest)))
+            collect(leaving=4)
+            if not np.isfinite(actual.max()) or (role_of(tap) != "scores" and np.isinf(actual.min())):
                 raise _Spoiled
             latest[role_of(tap)] = actual
             advance(len(token_ids))
             return actual
 
-        try:
-            lockstep(self._reference, self._engine, token_ids, self._engine.taps(), meet)
-        except _Spoiled:
-            return None
-        return latest["logits"]
+        with ThreadPoolExecutor(max_workers=1) as pool, suppress(_Spoiled):
+            try:
+                lockstep(self._reference, self._engine, token_ids, self._engine.taps(), meet)
+            finally:
+                collect(leaving=0)
+        return latest.get("logits")
 
     def compare(self, tap: str, prompt: str, expected: Array, actual: Array, inputs: dict[str, Array]) -> Comparison:
         name = self._engine.precision(tap)
