@@ -3,8 +3,10 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: evidence test lint setup lock
 
+# DVC cannot see MLflow, so the gate is asked again in case a run was withdrawn since its stage ran.
 evidence: setup
 	dvc repro
+	python -m logitproof.cli.gate results/checks results/report.txt
 
 test: setup
 	pytest

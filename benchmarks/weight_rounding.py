@@ -16,7 +16,7 @@ from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.checks.probes import load_probes
 from logitproof.checks.resolve import resolve_name
 from logitproof.compare.difference import measure
-from logitproof.compare.weights import gain_error, gain_variance, worst_blocks
+from logitproof.compare.weights import block_errors, gain_error, gain_variance
 from logitproof.formats.stored import Array, block_size, decode
 from logitproof.model.taps import PRODUCT_INPUTS, role_of
 
@@ -77,11 +77,12 @@ def generated_samples(width: int, random: np.random.Generator) -> Iterator[Sampl
     yield (0.02 * random.standard_t(3, shape)).astype(np.float32), massive
 
 
-def errors(rows: Array, found: Array, type_name: str, underflow: float) -> tuple[Array, Array, float]:
+def errors(rows: Array, found: Array, type_name: str, underflow: float) -> tuple[Array, Array, float, float]:
     meter, slack = measure(rows, found), underflow * np.sqrt(rows.shape[1])
     by_row = np.maximum(meter.row_errors - slack, 0) / meter.row_norms
     gain = gain_error(meter, gain_variance(rows, found, meter.gain), slack)
-    return worst_blocks(rows, found, type_name, underflow), by_row, gain
+    blocks = block_errors(rows, found, type_name, underflow)
+    return blocks.max(axis=1), by_row, float(np.median(blocks.mean(axis=1))), gain
 
 
 def underflow_of(type_name: str, gaussian: Sample) -> float:
@@ -98,13 +99,13 @@ def underflow_of(type_name: str, gaussian: Sample) -> float:
 
 
 def noise_floor(type_name: str, samples: list[Sample], underflow: float) -> Array:
-    """The worst block, row and gain."""
+    """The worst block, row, typical block and gain."""
     measured = [errors(sample[0], rounded(*sample, type_name), type_name, underflow) for sample in samples]
-    return np.array([max(np.max(each[index]) for each in measured) for index in range(3)])
+    return np.array([max(np.max(each[index]) for each in measured) for index in range(4)])
 
 
 def profile(type_name: str, floor: Array, underflow: float, gaussian: Sample) -> str:
-    block, row, gain = floor
+    block, row, typical, gain = floor
     # A zeroed row errs by 1, so the limit stays below that wherever a fair margin remains.
     row_limit = min(MARGIN * row, 0.95) if LEAST_MARGIN * row < 0.95 else MARGIN * row
     rows, importance = gaussian
@@ -112,7 +113,7 @@ def profile(type_name: str, floor: Array, underflow: float, gaussian: Sample) ->
 
     def caught_in_every_row(damaged: Array) -> bool:
         found = rounded(damaged.astype(np.float32), importance, type_name)
-        blocks, by_row, _ = errors(rows, found, type_name, underflow)
+        blocks, by_row, *_ = errors(rows, found, type_name, underflow)
         return bool(((blocks > MARGIN * block) | (by_row > row_limit)).all())
 
     def turned(size: float) -> Array:
@@ -124,13 +125,15 @@ def profile(type_name: str, floor: Array, underflow: float, gaussian: Sample) ->
     smallest = next(caught, "null") if caught_in_every_row(0 * rows) else "null"
     return (
         f"  {{block_limit: {MARGIN * block:.2g}, row_limit: {row_limit:.2g}, "
-        f"gain_limit: {MARGIN * gain + SCALE_ROUNDING:.2g}, underflow: {underflow:.1e},\n"
-        f"   noise_floor: {{block: {block:.2g}, row: {row:.2g}, gain: {gain:.1e}}}, smallest_fault: {smallest}}}"
+        f"typical_limit: {MARGIN * typical:.2g}, gain_limit: {MARGIN * gain + SCALE_ROUNDING:.2g}, "
+        f"underflow: {underflow:.1e},\n"
+        f"   noise_floor: {{block: {block:.2g}, row: {row:.2g}, typical: {typical:.2g}, gain: {gain:.1e}}}, "
+        f"smallest_fault: {smallest}}}"
     )
 
 
 def note_floor(benchmark: Benchmark, name: str, floor: Array) -> None:
-    for measure_name, value in zip(("block", "row", "gain"), floor, strict=True):
+    for measure_name, value in zip(("block", "row", "typical", "gain"), floor, strict=True):
         benchmark.sample(f"{name}.{measure_name}", value, "relative error")
     benchmark.gate(f"{name} decodes to finite values", np.isfinite(floor).all())
 
@@ -144,7 +147,7 @@ def measure_types(benchmark: Benchmark) -> None:
         share = [sample for samples in real for sample in samples[:SKEWED] + samples[SKEWED::stride]]
         weighted = [*generated_samples(max(64, block_size(type_name)), random), *share]
         underflow = 2 * underflow_of(type_name, weighted[0])
-        plain_floor = np.zeros(3)
+        plain_floor = np.zeros(4)
         if not library.ggml_quantize_requires_imatrix(int(GGMLQuantizationType[type_name])):
             plain = [(rows, None) for rows, _ in weighted]
             plain_floor = noise_floor(type_name, plain, underflow)

@@ -18,10 +18,15 @@ CONF = _SHIPPED / "conf"
 PROMPTS = _SHIPPED / "data" / "prompts"
 
 
+def user_path(name: str) -> Path:
+    """Path.expanduser() would raise on a name that merely starts with a tilde."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def workspace() -> Path:
     """The folder that holds `mlruns/` and fetched models."""
     if home := os.environ.get("LOGITPROOF_HOME"):
-        return Path(home).expanduser().resolve()
+        return user_path(home).resolve()
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (folder / WORKSPACE_MARKER).is_file():
             return folder

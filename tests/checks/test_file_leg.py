@@ -2,10 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, normalizers, processors
+import torch
+from tokenizers import AddedToken, Tokenizer, normalizers, processors
 
 from logitproof import api
-from logitproof.checks import file_leg
+from logitproof.checks import tokenizer_leg
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
 from tests.tiny import VARIANTS, assigned, edit_json, places, rewrite_gguf, write_checkpoint
@@ -96,6 +97,13 @@ def test_one_weight_a_few_steps_off_is_found_in_a_float_type(verify_changed, typ
         ({"tokenizer.ggml.token_type": assigned(3, 1)}, "special_token", None),
         ({"tokenizer.ggml.add_bos_token": True}, "bos", None),
         ({"tokenizer.ggml.eos_token_id": 0}, "eos", None),
+        ({"tokenizer.ggml.eot_token_id": 17}, "eos", None),
+        ({"tokenizer.ggml.eom_token_id": 17}, "eos", None),
+        (
+            {"tokenizer.ggml.tokens": assigned(319, "Paris"), "tokenizer.ggml.token_type": assigned(319, 4)},
+            "vocabulary",
+            None,
+        ),
         ({"tokenizer.chat_template": lambda text: text.replace("<|im_end|>\n", "<|im_end|>")}, "chat_template", None),
         ({"tokenizer.chat_template": "{% broken"}, "chat_template", None),
         ({"tokenizer.chat_template": None}, "chat_template", None),
@@ -172,7 +180,7 @@ def test_a_template_that_differs_where_no_probe_reaches_is_listed(verify_changed
 
 
 def test_without_llama_cpp_only_the_expected_pretokenizer_passes(verify_changed, monkeypatch):
-    monkeypatch.setattr(file_leg, "llamacpp_installed", lambda: False)
+    monkeypatch.setattr(tokenizer_leg, "llamacpp_installed", lambda: False)
     result = verify_changed()
     assert result.verdict == "pass"
     assert "not installed" in json.dumps(result.not_checked)
@@ -182,12 +190,83 @@ def test_without_llama_cpp_only_the_expected_pretokenizer_passes(verify_changed,
 def test_rounding_that_only_an_importance_matrix_excuses_needs_one_declared(converted, verify_changed):
     random = np.random.default_rng(0)
     coarse = {
-        name: tensor.rows() + random.uniform(-0.025, 0.025, tensor.shape)
+        name: tensor.rows() + random.uniform(-0.05, 0.05, tensor.shape) * (np.arange(len(tensor.rows())) < 2)[:, None]
         for name, tensor in read_gguf(converted()).tensors.items()
         if len(tensor.shape) == 2 and name.startswith("blk")
     }
     assert verify_changed({}, coarse, "q4_0").verdict == "inconclusive"
     assert verify_changed({"quantize.imatrix.entries_count": 14}, coarse, "q4_0").verdict == "pass"
+
+
+def test_an_importance_matrix_excuses_some_rows_but_not_all(converted, verify_changed):
+    exact = read_gguf(converted()).tensors["blk.0.ffn_up.weight"].rows()
+    noisy = exact + np.random.default_rng(0).normal(0, 0.03, exact.shape)
+    result = verify_changed({"quantize.imatrix.entries_count": 14}, {"blk.0.ffn_up.weight": noisy}, "q4_0")
+    assert places(result) == [("file", "unknown", "blk.0.up")]
+
+
+def with_added_token(folder, token):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([token])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_a_token_that_swallows_white_space_only_in_the_source_is_found(tmp_path, verify_own):
+    source = with_added_token(write_checkpoint(tmp_path / "m"), AddedToken("<|user|>", rstrip=True, special=True))
+    assert places(verify_own(source)) == [("file", "unknown", None)]
+
+
+@pytest.mark.parametrize(("text", "verdict"), [("<think>", "fail"), ("<|tool|>", "pass")])
+def test_only_a_token_that_looks_special_may_be_made_a_control_token(tmp_path, verify_own, text, verdict):
+    source = with_added_token(write_checkpoint(tmp_path / "m"), AddedToken(text))
+    assert verify_own(source, {"tokenizer.ggml.token_type": assigned(300, 3)}).verdict == verdict
+
+
+def test_a_token_without_an_embedding_is_no_obstacle(tmp_path, verify_own):
+    source = with_added_token(write_checkpoint(tmp_path / "m", vocab_size=300), AddedToken("<pad>", special=True))
+    assert verify_own(source).verdict == "pass"
+
+
+def test_a_token_that_only_the_tokenizers_config_adds_must_be_in_the_file(tmp_path, converted, ids_file, verify_own):
+    source = write_checkpoint(tmp_path / "m")
+    edit_json(source / "tokenizer_config.json", added_tokens_decoder={"300": {"content": "<x>", "special": True}})
+    assert verify_own(source).verdict == "pass"
+    assert places(api.verify(converted(), source=source, prompts=ids_file)) == [("file", "vocabulary", None)]
+
+
+@pytest.mark.parametrize(
+    ("config", "keys"),
+    [
+        ({"add_bos_token": True}, {"tokenizer.ggml.add_bos_token": True}),
+        ({"chat_template": "{{ raise_exception('never') }}"}, {"tokenizer.chat_template": "garbage {% if"}),
+        ({}, {"llama.context_length": 1}),
+    ],
+)
+def test_what_cannot_be_settled_is_inconclusive(tmp_path, config, keys):
+    source = write_checkpoint(tmp_path / "m")
+    edit_json(source / "tokenizer_config.json", **config)
+    api.convert(source, tmp_path / "own.gguf")
+    path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "changed.gguf", keys)
+    assert api.verify(path, source=source, engine="none").verdict == "inconclusive"
+
+
+def test_a_source_without_tokenizer_json_still_has_its_weights_compared(tmp_path, converted):
+    source = write_checkpoint(tmp_path / "m")
+    (source / "tokenizer.json").rename(source / "tokenizer.model")
+    result = api.verify(converted(), source=source)
+    assert (result.headline, result.metrics["file.tensors"]) == ("engine: pass; file: inconclusive", 21)
+
+
+def test_a_detour_through_16_bits_is_a_finding_and_not_another_model(tmp_path, converted, ids_file):
+    source = write_checkpoint(tmp_path / "m", dtype=torch.float32)
+    (found,) = api.verify(converted(), source=source, prompts=ids_file).findings
+    assert "Rounding to 16 bits" in found.detail
+
+
+def test_an_engine_is_not_blamed_for_refusing_a_wrong_file(tmp_path, checkpoint, converted, ids_file):
+    path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"tokenizer.ggml.pre": "nonesuch"})
+    assert api.verify(path, source=checkpoint, prompts=ids_file).headline == "engine: inconclusive; file: fail"
 
 
 def test_another_model_is_refused(tmp_path, converted, ids_file):

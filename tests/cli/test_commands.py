@@ -52,6 +52,7 @@ def test_bad_input_gives_one_line_and_exit_2(cli, tmp_path, converted):
     mamba = rewrite_gguf(converted(), tmp_path / "m.gguf", {"general.architecture": "mamba\n\x1b[2J"})
     for arguments, message in (
         ([tmp_path / "absent.gguf"], "no such file"),
+        (["~nobody-at-all/m.gguf"], "no such file"),
         ([mamba], "unsupported architecture 'mamba"),
         ([converted(), "--source", write_checkpoint(tmp_path / "other", seed=1)], "is another model than"),
         ([converted(), "--prompts", tmp_path / "empty.txt"], "the prompt file is empty"),
@@ -70,6 +71,21 @@ def test_bad_input_gives_one_line_and_exit_2(cli, tmp_path, converted):
 def test_a_bug_of_ours_does_not_read_as_a_verdict(cli, converted, monkeypatch):
     monkeypatch.setattr(outcome, "perform", lambda *_: 1 / 0)
     assert cli("verify", converted()).exit_code == 70
+
+
+def test_a_file_name_that_is_not_utf8_is_logged(cli, tmp_path, converted, ids_file):
+    path = shutil.copy(converted(), tmp_path / "caf\udce9.gguf")
+    assert cli("verify", path, "--prompts", ids_file).exit_code == 0
+
+
+def test_a_ruined_store_is_named_and_left_alone(cli, tmp_path, monkeypatch, converted, ids_file):
+    monkeypatch.setenv("LOGITPROOF_HOME", str(tmp_path))
+    database = tmp_path / "mlruns" / "mlflow.db"
+    database.parent.mkdir()
+    database.write_text("not a database" * 100)
+    done = cli("verify", converted(), "--prompts", ids_file)
+    assert (done.exit_code, "MLflow cannot open it" in done.stderr) == (2, True)
+    assert database.read_text() == "not a database" * 100
 
 
 def test_paths_are_never_parsed_as_overrides(cli, tmp_path, checkpoint):

@@ -57,6 +57,14 @@ def test_the_store_decides_whatever_a_receipt_says(tmp_path, home, thirteen, cap
     assert (lines[-3].split()[:2], lines[-1]) == ([standing, CHECKS[-1]], "contract: 13 of 14 checks pass")
 
 
+def test_a_run_withdrawn_after_a_pass_takes_the_report_away(tmp_path, home, thirteen):
+    last, run_id = receipt(tmp_path, CHECKS[-1])
+    assert gate([*thirteen, last], tmp_path / "report") == 0
+    open_store(home).set_tag(run_id, "invalidated", "wrong head")
+    assert gate([*thirteen, last], tmp_path / "report") == 1
+    assert not (tmp_path / "report").exists()
+
+
 def test_one_check_twice_does_not_make_fourteen(tmp_path, thirteen):
     assert gate([*thirteen, thirteen[0]], tmp_path / "report") == 1
 

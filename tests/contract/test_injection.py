@@ -1,5 +1,5 @@
 from logitproof.backends import numpy_operators
-from logitproof.compare import tokens
+from logitproof.compare import vocabularies
 from logitproof.contract import claims
 
 
@@ -20,5 +20,5 @@ def test_fails_when_the_tolerance_is_widened(monkeypatch, assert_broken):
 
 
 def test_fails_when_token_types_are_not_compared(monkeypatch, assert_broken):
-    monkeypatch.setattr(tokens, "_ALLOWED_TYPES", {})
+    monkeypatch.setattr(vocabularies, "_same_effect", lambda *_: True)
     assert_broken("fault_injection", "named special_token")

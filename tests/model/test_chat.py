@@ -22,7 +22,14 @@ def test_renders_as_transformers_does(checkpoint):
 
 @pytest.mark.parametrize(
     ("template", "message"),
-    [("{{ ''.__class__.__mro__ }}", "unsafe"), ("{{ raise_exception('no') }}", "failed: no"), ("{% if %}", "failed")],
+    [
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception('no') }}", "failed: no"),
+        ("{% if %}", "failed"),
+        ("{{ '\\ud800' }}", "surrogate"),
+        ("{# #}", "renders nothing"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "steps"),
+    ],
 )
 def test_a_template_cannot_leave_the_sandbox_or_crash_us(template, message):
     with pytest.raises(InputError, match=message):

@@ -43,6 +43,10 @@ def test_weights_are_read_only_and_kept_within_a_budget(checkpoint, monkeypatch)
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 3}}, "mscale"),
         ({"num_key_value_heads": 3}, "do not divide"),
+        ({"partial_rotary_factor": 0.5}, "may change"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "may change"),
+        ({"rope_theta": 1e39}, "rope_theta"),
+        ({"name": "\ud800"}, "not valid JSON"),
         ({"head_dim": 15}, "rotated in pairs"),
     ],
 )
@@ -52,7 +56,8 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, config, message):
 
 
 def test_an_unknown_harmless_key_is_reported(tmp_path, checkpoint):
-    model = open_model(write_checkpoint(tmp_path / "m", trained_by="us", sliding_window=None, use_cache=True))
+    neutral = {"sliding_window": None, "pruned_heads": {}, "partial_rotary_factor": 1.0, "use_flash_attention_2": True}
+    model = open_model(write_checkpoint(tmp_path / "m", trained_by="us", **neutral))
     assert (model.unread_keys, model.spec) == (("trained_by",), open_model(checkpoint).spec)
 
 

@@ -1,7 +1,5 @@
 """Runs the check that the settings name."""
 
-from pathlib import Path
-
 from logitproof.checks.convert import convert
 from logitproof.checks.fetch import fetch
 from logitproof.checks.parity import parity
@@ -11,6 +9,7 @@ from logitproof.checks.settings import Settings
 from logitproof.checks.trace import trace
 from logitproof.checks.verify import verify
 from logitproof.errors import InputError
+from logitproof.locations import user_path
 
 
 def run_check(settings: Settings, subject: Subject) -> Result:
@@ -22,7 +21,7 @@ def run_check(settings: Settings, subject: Subject) -> Result:
             if check.out is None and subject.profile is None:
                 raise InputError("check.out must name the GGUF to write")
             type_name = settings.model.type
-            out = gguf_path(subject.name, type_name) if check.out is None else Path(check.out).expanduser()
+            out = gguf_path(subject.name, type_name) if check.out is None else user_path(check.out)
             return convert(subject.model, out, type_name)
         case "trace":
             return trace(subject, settings.backend, check)

@@ -43,7 +43,7 @@ class EngineLeg:
             self._require_untapped_agreement(prompt, token_ids, logits)
         except EngineError as error:
             self._crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
-            self._skip(f"The engine's steps, from {prompt!r} on.")
+            self._skip(f"The engine's steps, from {prompt!r} on: {error}")
             return
         if reference_logits is None or self._reference.name != "numpy":
             reference_logits = self._reference.logits(token_ids)
@@ -52,7 +52,9 @@ class EngineLeg:
 
     def finish(self) -> Verdict:
         result, comparisons = self._result, self._judge.comparisons
-        findings = _step_findings(comparisons) + ([self._crash] if self._crash else [])
+        # An engine may refuse a file that is already known to be wrong.
+        excused = any(found.blame == "file" for found in result.findings) and not comparisons
+        findings = _step_findings(comparisons) + ([self._crash] if self._crash and not excused else [])
         if doubtful := [each for each in comparisons if each.doubtful]:
             self._skip(
                 f"Why {len(doubtful)} steps, from {doubtful[0].tap} on, stray from the engine's known rounding. "

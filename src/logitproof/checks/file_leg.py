@@ -1,29 +1,26 @@
 """The file leg of `verify`: a GGUF against its source checkpoint."""
 
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
 
-from logitproof.backends.llamacpp.process import llamacpp_installed
-from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.checks.probes import TOKENIZER_PROBES, Probes
 from logitproof.checks.result import Result, Verdict, verdict_of, worst_by_layer
+from logitproof.checks.tokenizer_leg import compare_tokenizers
 from logitproof.compare.all_weights import compare_weights
 from logitproof.compare.comparison import Comparison
-from logitproof.compare.findings import Finding, finding
+from logitproof.compare.findings import Finding
 from logitproof.compare.forward import compare_forward
 from logitproof.compare.logits import LogitDistance, logit_distance, logit_metrics
 from logitproof.compare.specs import compare_specs
-from logitproof.compare.tokens import compare_tokenization, compare_vocabularies
-from logitproof.errors import EngineError
-from logitproof.formats.prompts import Prompt, read_prompts
+from logitproof.formats.prompts import read_prompts
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
 from logitproof.model.taps import role_of
-from logitproof.model.tokenizer import SourceTokenizer, source_tokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE
 from logitproof.progress import Advance
+
+# With fewer positions, the probes would hardly reach RoPE and the mask.
+_LEAST_CONTEXT = 16
 
 
 class FileLeg:
@@ -38,7 +35,8 @@ class FileLeg:
         """Everything that decides the verdict. The forward passes only place and price a difference."""
         self._compare_specs()
         self._compare_weights()
-        self._compare_tokenizers([*read_prompts(TOKENIZER_PROBES), *probes.prompts])
+        prompts = [*read_prompts(TOKENIZER_PROBES), *probes.prompts]
+        self._findings += compare_tokenizers(self._source, self._file, prompts, self._result, self._skip)
 
     def run(self, prompt: str, token_ids: list[int], advance: Advance) -> Array:
         """Runs both through the reference, and returns the file's logits."""
@@ -73,7 +71,9 @@ class FileLeg:
         for key in self._source.unread_keys:
             self._skip(f"The key {key!r} of config.json, which transformers does not compute with.")
         wanted, found = self._source.spec.context_length, self._file.spec.context_length
-        if wanted != found:
+        if found < wanted:
+            self._skip(f"Positions from {found} on: the source's context is {wanted}.", needed=found < _LEAST_CONTEXT)
+        elif found > wanted:
             self._result.summary.append(f"The context length is {found} in the file and {wanted} in the source.")
 
     def _compare_weights(self) -> None:
@@ -95,39 +95,3 @@ class FileLeg:
         result.summary.append(f"{matching} of {len(comparisons)} tensors ({listed}) match the source within rounding.")
         for doubt in report.doubts:
             self._skip(doubt, needed=True)
-
-    def _compare_tokenizers(self, prompts: list[Prompt]) -> None:
-        assert self._file.gguf
-        source = source_tokenizer(self._source)
-        if source is None:
-            return self._skip("The tokenizer: the source has none.")
-        if source.vocabulary.kind != BYTE_LEVEL_BPE:
-            return self._skip("The tokenizer: only byte-level BPE is compared.", needed=True)
-        with closing(LlamaCppTokenizer(self._file.gguf)) as file:
-            if file.vocabulary.chat_template and not source.vocabulary.chat_template:
-                self._skip("The file's chat template: the source has none.")
-            elif file.vocabulary.chat_template not in (None, source.vocabulary.chat_template):
-                self._skip("The chat template beyond the probe chats: its text is not the source's.")
-            findings = compare_vocabularies(source, file.vocabulary, prompts)
-            # A wrong vocabulary would only show a second time in the ids.
-            if any(found.cause != "chat_template" for found in findings):
-                self._skip("Tokenization, because the vocabularies already differ.")
-            else:
-                findings += self._tokenize(source, file, prompts)
-        self._findings += findings
-        return None
-
-    def _tokenize(self, source: SourceTokenizer, file: LlamaCppTokenizer, prompts: list[Prompt]) -> list[Finding]:
-        if not llamacpp_installed():
-            name = source.vocabulary.pretokenizer
-            vouched = name is not None and name == file.vocabulary.pretokenizer and not source.library.normalizer
-            self._skip("Tokenization by llama.cpp, which is not installed.", needed=not vouched)
-            return []
-        try:
-            findings = compare_tokenization(source, file, prompts)
-        except EngineError as error:
-            return [finding("file", "unknown", f"The file's tokenizer does not run: {error}")]
-        if not findings:
-            texts = sum(prompt.text is not None for prompt in prompts)
-            self._result.summary.append(f"The vocabularies match, and {texts} texts give the same token ids.")
-        return findings

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
-from logitproof.errors import InputError
+from logitproof.errors import InputError, UnsupportedError
 from logitproof.formats.files import sha256_text
 from logitproof.formats.prompts import Prompt, read_prompts
-from logitproof.locations import PROMPTS
+from logitproof.locations import PROMPTS, user_path
 from logitproof.model.chat import render_chat
 from logitproof.model.model import Model
 from logitproof.model.tokenizer import Tokenizer, source_tokenizer
@@ -43,7 +43,7 @@ class Probes:
 
 
 def prompt_file(setting: str | None) -> Path:
-    return DEFAULT_PROBES if setting is None else Path(setting).expanduser()
+    return DEFAULT_PROBES if setting is None else user_path(setting)
 
 
 def load_probes(setting: str | None, model: Model, source: Model | None, max_tokens: int) -> Probes:
@@ -80,8 +80,12 @@ def load_probes(setting: str | None, model: Model, source: Model | None, max_tok
 
 def _tokenizer(model: Model, source: Model | None, stack: ExitStack) -> Tokenizer | None:
     checkpoint = source or (None if model.gguf else model)
-    if checkpoint and (from_source := source_tokenizer(checkpoint)):
-        return from_source
+    try:
+        if checkpoint and (from_source := source_tokenizer(checkpoint)):
+            return from_source
+    except UnsupportedError:
+        if not model.gguf:
+            raise
     if model.gguf:
         from_file = stack.enter_context(closing(LlamaCppTokenizer(model.gguf)))
         if from_file.vocabulary.kind not in (NO_VOCABULARY, "no_vocab"):

@@ -8,7 +8,7 @@ from logitproof.checks.convert import convert, file_type
 from logitproof.checks.settings import ModelSettings, Settings
 from logitproof.errors import InputError
 from logitproof.formats.validation import validated
-from logitproof.locations import conf_names, read_conf, workspace
+from logitproof.locations import conf_names, read_conf, user_path, workspace
 from logitproof.model.hub import Origin, download_checkpoint, fetch_pinned
 from logitproof.model.model import Model, open_model
 from logitproof.model.synthetic import generate
@@ -56,7 +56,7 @@ def _home(profile_name: str) -> Path:
 
 
 def resolve_name(name: str) -> Subject:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.exists():
         if name in conf_names("model") and "path" not in (values := read_conf("model", name)):
             return _from_profile(validated(ModelSettings, values, f"model {name}"))

@@ -1,7 +1,6 @@
 """Writes one prompt's taps to a trace file."""
 
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from logitproof.backends.registry import BackendSettings, open_backend
 from logitproof.checks.probes import load_probes, prompt_file
@@ -12,12 +11,13 @@ from logitproof.errors import InputError
 from logitproof.formats.files import replacing
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import require_trace_suffix, write_trace
+from logitproof.locations import user_path
 from logitproof.model.taps import role_of, tap_names
 from logitproof.progress import progress_bar
 
 
 def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -> Result:
-    out, model = Path(settings.out).expanduser(), subject.model
+    out, model = user_path(settings.out), subject.model
     require_trace_suffix(out)
     probes = load_probes(settings.prompts, model, subject.source, settings.max_tokens)
     if settings.index >= len(probes.token_ids):

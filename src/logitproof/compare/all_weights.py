@@ -7,7 +7,7 @@ import numpy as np
 
 from logitproof.compare.comparison import Comparison
 from logitproof.compare.findings import Finding, finding
-from logitproof.compare.relations import explain, nonfinite
+from logitproof.compare.relations import SIXTEEN_BIT_ERROR, explain, nonfinite
 from logitproof.compare.weights import WeightMatch, WeightPair, compare_weight
 from logitproof.errors import InputError
 from logitproof.formats.stored import block_size
@@ -41,7 +41,8 @@ def compare_weights(source: Model, file: Model) -> WeightsReport:
         if len(_unexplained(lenient[1]) & quantized) <= len(quantized) / 4:
             matches, suspects = lenient
             doubts.append("Why the weights are rounded as if with an importance matrix, when the file declares none.")
-    _refuse_another_model(source, file, _unexplained(suspects))
+    far = {match.comparison.tap for match in matches if match.comparison.relative_error > SIXTEEN_BIT_ERROR}
+    _refuse_another_model(source, file, _unexplained(suspects) & far)
     coarse = {match.comparison.difference.actual.type for match in matches if not match.conclusive}
     doubts += [f"Damage to single {name} rows: that type's honest error is as large." for name in sorted(coarse)]
     return WeightsReport([match.comparison for match in matches], _findings(file, suspects), doubts)

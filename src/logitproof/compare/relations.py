@@ -9,6 +9,9 @@ from logitproof.formats.stored import Array
 from logitproof.model.taps import role_of
 from logitproof.model.weights import Weight
 
+SIXTEEN_BIT_ERROR = 2.5e-3
+"""The relative error of a tensor that went through bfloat16 is about 1.7e-3, and at worst near this."""
+
 Explanation = tuple[str, str]
 """A cause and its evidence."""
 
@@ -29,7 +32,9 @@ def explain(pair: WeightPair, match: WeightMatch) -> Explanation:
     if 0 < match.rows_over < rows / 2:
         place = f"{match.rows_over} of {rows} rows, first row {match.comparison.position}"
         return "tensor_corrupt", f"It differs {beyond} in {place}."
-    return "unknown", f"It differs by {match.comparison.relative_error:.3g} of its length, {beyond}."
+    error = match.comparison.relative_error
+    hint = " Rounding to 16 bits on the way would do that." if error <= SIXTEEN_BIT_ERROR else ""
+    return "unknown", f"It differs by {error:.3g} of its length, {beyond}.{hint}"
 
 
 def nonfinite(count: int) -> Explanation:

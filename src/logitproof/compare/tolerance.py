@@ -44,6 +44,7 @@ class ForwardProfile(_Profile):
 class WeightProfile(_Profile):
     block_limit: float
     row_limit: float
+    typical_limit: float
     gain_limit: float
     underflow: float
     noise_floor: dict[str, float]

@@ -41,21 +41,24 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     type_name = stored.stored.type
     profile_name, profile = weight_profile(type_name, pair.importance)
     meter = Meter(stored.shape)
-    block_errors, variances = [], []
+    worst_by_row, mean_by_row, variances = [], [], []
     for wanted, found in zip(source.chunks(), stored.chunks(), strict=True):
         if (gain, offset) != (1, 0):
             wanted = wanted * np.float32(gain) + np.float32(offset)
         meter.add(wanted, found)
         same = np.array_equal(wanted, found)
-        block_errors.append(np.zeros(len(found)) if same else worst_blocks(wanted, found, type_name, profile.underflow))
+        blocks = np.zeros((len(found), 1)) if same else block_errors(wanted, found, type_name, profile.underflow)
+        worst_by_row.append(blocks.max(axis=1))
+        mean_by_row.append(blocks.mean(axis=1))
         variances.append(0.0 if same else gain_variance(wanted, found, meter.gain))
     slack = profile.underflow * math.sqrt(stored.shape[-1])
     row_errors = ratio(np.maximum(meter.row_errors - slack, 0), meter.row_norms)
-    worst = np.concatenate(block_errors)
+    worst = np.concatenate(worst_by_row)
     over = np.flatnonzero((worst > profile.block_limit) | (row_errors > profile.row_limit))
     measures = {
         "block": (float(worst.max()), profile.block_limit),
         "row": (float(row_errors.max()), profile.row_limit),
+        "typical": (float(np.median(np.concatenate(mean_by_row))), profile.typical_limit),
         "gain": (gain_error(meter, sum(variances), slack), profile.gain_limit),
     }
     nearest = max(measures, key=lambda key: share(*measures[key]))
@@ -76,8 +79,8 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     return WeightMatch(comparison, over.size, meter.gain, conclusive)
 
 
-def worst_blocks(expected: Array, actual: Array, type_name: str, underflow: float) -> Array:
-    """For each row, the largest of its blocks' RMS errors, each over that block's largest weight.
+def block_errors(expected: Array, actual: Array, type_name: str, underflow: float) -> Array:
+    """`[rows, blocks]`: each block's RMS error over its largest weight.
 
     One damaged block would drown in the honest error of a long row, and a block's step follows its largest weight.
     """
@@ -85,8 +88,7 @@ def worst_blocks(expected: Array, actual: Array, type_name: str, underflow: floa
     with np.errstate(all="ignore"):
         error = np.subtract(actual, expected, dtype=np.float64).reshape(shape)
         rms = np.sqrt(np.einsum("rbi,rbi->rb", error, error) / shape[2])
-    worst: Array = ratio(np.maximum(rms - underflow, 0), np.abs(expected).reshape(shape).max(axis=2)).max(axis=1)
-    return worst
+    return ratio(np.maximum(rms - underflow, 0), np.abs(expected).reshape(shape).max(axis=2))
 
 
 def gain_variance(expected: Array, actual: Array, gain: float) -> float:

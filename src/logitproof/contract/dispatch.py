@@ -11,7 +11,7 @@ from logitproof.contract import injection, malformed, microcases, oracles, real,
 from logitproof.contract.claims import Claims
 from logitproof.contract.fixtures import SYNTHETIC
 from logitproof.errors import InputError
-from logitproof.locations import read_conf
+from logitproof.locations import read_conf, user_path
 
 Check = Callable[[Claims, Subject, Path], None]
 
@@ -44,7 +44,7 @@ def run_contract_check(settings: Settings, subject: Subject) -> Result:
     elif not subject.profile or subject.profile.model_dump(exclude_none=True) != read_conf("model", SYNTHETIC):
         raise InputError(f"{name} runs on model={SYNTHETIC} as it is pinned")
     if isinstance(settings.check, CorpusSettings):
-        malformed.malformed_corpus(claims, subject.model, Path(settings.check.out).expanduser())
+        malformed.malformed_corpus(claims, subject.model, user_path(settings.check.out))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             _CHECKS[name](claims, subject, Path(scratch))

@@ -9,7 +9,7 @@ from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.checks.resolve import Subject, resolve_name
 from logitproof.compare import faults
-from logitproof.compare.tokens import compare_vocabularies
+from logitproof.compare.vocabularies import compare_vocabularies
 from logitproof.contract.claims import Claims, compare_traces, first_difference
 from logitproof.contract.fixtures import REAL, full_prompt, tokenizer_of, variant, vocabulary_file
 from logitproof.model.model import Model

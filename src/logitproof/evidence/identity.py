@@ -18,6 +18,7 @@ from logitproof.formats.tensor_records import TensorRecord, tensor_records
 from logitproof.formats.validation import Sha256, Text
 from logitproof.locations import CHECKOUT, CONF, PACKAGE, PROMPTS
 from logitproof.progress import progress_bar
+from logitproof.report.printable import printable
 
 
 class Record(BaseModel):
@@ -54,7 +55,9 @@ def identify_files(paths: Iterable[Path], with_tensors: bool = False) -> list[Fi
     with progress_bar("Hashing files", sum(sizes.values())) as advance:
         for path, size in sizes.items():
             tensors = tensor_records(path) if with_tensors else None
-            identities.append(FileIdentity(name=path.name, bytes=size, sha256=sha256_file(path), tensors=tensors))
+            identities.append(
+                FileIdentity(name=printable(path.name), bytes=size, sha256=sha256_file(path), tensors=tensors)
+            )
             advance(size)
     return identities
 

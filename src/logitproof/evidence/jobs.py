@@ -11,7 +11,9 @@ from logitproof.checks.probes import prompt_file
 from logitproof.checks.resolve import Subject
 from logitproof.checks.settings import Settings
 from logitproof.evidence.manifest import Role, Setting
+from logitproof.locations import user_path
 from logitproof.model.hub import Origin
+from logitproof.report.printable import printable
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,14 @@ class Job:
 
 def describe(settings: Settings, subject: Subject) -> Job:
     check = settings.check
-    groups = {"check": check.model_dump(), "model": {"name": subject.name, "type": _type_name(settings, subject)}}
+    groups = {
+        "check": check.model_dump(),
+        "model": {"name": printable(subject.name), "type": _type_name(settings, subject)},
+    }
     if check.name in ("trace", "verify", "parity"):
         groups["backend"] = settings.backend.model_dump()
     flat = {
-        f"{group}.{key}": Path(value).name if key in ("out", "prompts") and value else value
+        f"{group}.{key}": printable(Path(value).name) if key in ("out", "prompts") and value else value
         for group, values in groups.items()
         for key, value in values.items()
     }
@@ -54,8 +59,8 @@ def _type_name(settings: Settings, subject: Subject) -> str:
 
 def _command(settings: Settings, subject: Subject, flat: dict[str, Setting]) -> str:
     def portable(name: str) -> str:
-        path = Path(name).expanduser()
-        return path.absolute().name if path.exists() else name
+        path = user_path(name)
+        return printable(path.absolute().name if path.exists() else name)
 
     overrides = {key.removesuffix(".name"): value for key, value in flat.items() if value is not None}
     if not subject.profile:

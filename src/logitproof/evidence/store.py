@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
+from logitproof.errors import InputError
 from logitproof.evidence.identity import identify_code
 from logitproof.evidence.manifest import Manifest, read_manifest
 from logitproof.evidence.runs import RESULT_FILE
@@ -44,7 +45,10 @@ def open_store(workspace: Path) -> Any:
             # Where plain `mlflow ui` looks.
             with suppress(FileExistsError):
                 (workspace / DATABASE.name).symlink_to(DATABASE)
-    return MlflowClient(database_uri(database))
+    try:
+        return MlflowClient(database_uri(database))
+    except Exception as error:  # MLflow's own, SQLAlchemy's or Alembic's.
+        raise InputError(f"{database}: MLflow cannot open it: {str(error).splitlines()[0]}") from error
 
 
 def log_folder(workspace: Path, folder: Path) -> str:

@@ -1,5 +1,6 @@
 """Hashing files, reading JSON objects, and writing files whole or not at all."""
 
+import codecs
 import hashlib
 import json
 import math
@@ -8,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import pydantic_core
 
 from logitproof.errors import InputError
 
@@ -23,8 +26,9 @@ def sha256_text(text: str) -> str:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        # Unlike the standard parser, this one refuses half a surrogate pair, which no library could take.
+        value = pydantic_core.from_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise InputError(f"{path}: expected a JSON object")

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+# Within float32's range, which is what GGUF stores.
+Positive = Annotated[float, Field(gt=1e-37, lt=1e38)]
 
 
 class Unscaled(BaseModel):

@@ -1,5 +1,6 @@
 """A vocabulary as GGUF describes one."""
 
+from gguf import TokenType
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from logitproof.formats.gguf_reader import GGUFFile
@@ -20,11 +21,19 @@ class Vocabulary(BaseModel):
     bos: int | None = Field(None, alias="tokenizer.ggml.bos_token_id")
     eos: int | None = Field(None, alias="tokenizer.ggml.eos_token_id")
     end_of_turn: int | None = Field(None, alias="tokenizer.ggml.eot_token_id")
+    end_of_message: int | None = Field(None, alias="tokenizer.ggml.eom_token_id")
     unknown: int | None = Field(None, alias="tokenizer.ggml.unknown_token_id")
     padding: int | None = Field(None, alias="tokenizer.ggml.padding_token_id")
     add_bos: bool | None = Field(None, alias="tokenizer.ggml.add_bos_token")
     add_eos: bool | None = Field(None, alias="tokenizer.ggml.add_eos_token")
     chat_template: str | None = Field(None, alias="tokenizer.chat_template")
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return [token for token in (self.eos, self.end_of_turn, self.end_of_message) if token is not None]
+
+    def type_of(self, token: int) -> int:
+        return self.token_types[token] if 0 <= token < len(self.token_types) else TokenType.NORMAL
 
     def text_of(self, token: int | None) -> str:
         return self.tokens[token] if token is not None and 0 <= token < len(self.tokens) else ""

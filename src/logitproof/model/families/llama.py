@@ -38,7 +38,7 @@ class _Checkpoint(BaseModel):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Size = 2048
-    rms_norm_eps: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-6
+    rms_norm_eps: Annotated[float, Field(ge=0, lt=1e38)] = 1e-6
     hidden_act: Literal["silu", "swish"] = "silu"
     tie_word_embeddings: bool = False
     attention_bias: bool = False
