@@ -81,6 +81,15 @@ stages:
       - results/checks/malformed_corpus.json:
           cache: false
 
+  plant:
+    cmd: logitproof run check=planted_faults receipt=results/checks/planted_faults.json
+    params:
+      - conf/check/planted_faults.yaml:
+    deps: *code
+    metrics:
+      - results/checks/planted_faults.json:
+          cache: false
+
   # Each check fetches its pinned model and converts it afresh, so the pins are its only inputs besides the code.
   prove:
     foreach:

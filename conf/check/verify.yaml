@@ -3,3 +3,5 @@ name: verify
 prompts: null
 # Attention taps take memory in the square of this.
 max_tokens: 2048
+# A file to write the HTML report to, besides logging it.
+html: null

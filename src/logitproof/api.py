@@ -9,6 +9,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from logitproof.backends.registry import engine_choice
 from logitproof.checks.result import Result
 from logitproof.checks.settings import Settings
 from logitproof.compare.findings import Finding
@@ -26,12 +27,15 @@ def verify(
     model: _Name,
     *,
     source: _Name | None = None,
-    engine: str = "llamacpp",
+    engine: _Name = "llamacpp",
     prompts: _Name | None = None,
     folder: _Name | None = None,
 ) -> Result:
-    """Checks the file against `source`, and `engine` against the reference."""
-    return _run("verify", engine, {"path": model, "source": source}, {"prompts": prompts}, folder)
+    """Checks the file against `source`, and `engine` against the reference.
+
+    `engine` is a backend's name, a trace file, a llama-server's address, or "none".
+    """
+    return _run("verify", fspath(engine), {"path": model, "source": source}, {"prompts": prompts}, folder)
 
 
 def convert(source: _Name, out: _Name, *, type: str = "f32", folder: _Name | None = None) -> Result:
@@ -63,9 +67,10 @@ def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any
     def given(values: dict[str, Any]) -> dict[str, Any]:
         return {key: fspath(value) if isinstance(value, PathLike) else value for key, value in values.items()}
 
+    backend, located = engine_choice(backend)
     config = {
         "model": read_conf("model", "local") | given(model),
-        "backend": read_conf("backend", backend),
+        "backend": read_conf("backend", backend) | located,
         "check": read_conf("check", check) | given(options),
     }
     settings = validated(Settings, config, "arguments")

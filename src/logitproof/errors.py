@@ -13,5 +13,9 @@ class UnsupportedError(InputError):
     """The input may be sound, but it asks for something that is not implemented."""
 
 
+class NoReferenceError(UnsupportedError):
+    """The model has no native reference, though transformers and llama.cpp may both run it."""
+
+
 class EngineError(LogitproofError):
     """The engine refused the model or crashed on it."""

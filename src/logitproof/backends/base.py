@@ -2,18 +2,29 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
+
+import numpy as np
 
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
-from logitproof.model.taps import tap_names
 
 Visit = Callable[[str, Array], Array]
 """Sees a tap, and returns it or what replaces it. It never changes the array in place."""
 Edit = Callable[[Array], Array]
 Precision = Literal["float32", "float16", "bfloat16", "int8_block32", "int8_block256"]
 """How a step rounds its inputs. Each has a profile in `conf/tolerance/`."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The part of the logits that an engine shows, where it does not show all."""
+
+    positions: Array
+    token_ids: Array | None = None
+    """For each position, the tokens whose log-probabilities are shown instead of all logits."""
 
 
 class Backend(ABC):
@@ -23,16 +34,26 @@ class Backend(ABC):
     has_cache_taps: ClassVar[bool] = False
     taps_change_graph: ClassVar[bool] = False
     """Whether reading taps makes it run other kernels than it would for a user."""
+    shows_each_step: ClassVar[bool] = True
+    """Whether its taps are exactly what it computed with, and close enough together to be judged step by step."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self._cached_tokens = 0
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
-        return tap_names(self.model.spec.layers, cached and self.has_cache_taps)
+        return self.model.spec.taps(cached and self.has_cache_taps)
 
     def precision(self, tap: str) -> Precision:
         return "float32"
+
+    def logits_sample(self) -> Sample | None:
+        """Of the latest pass."""
+        return None
+
+    def limits(self) -> list[str]:
+        """What a pass of this engine does not cover, besides longer prompts."""
+        return ["The engine's cached decoding and its other kernels."]
 
     def forward(
         self,
@@ -116,3 +137,18 @@ class Backend(ABC):
             raise InputError(f"start position {start} disagrees with the {self._cached_tokens} tokens in the cache")
         if problem := self.model.spec.token_problem(token_ids, start or 0):
             raise InputError(f"the prompt {problem}")
+
+
+class Reference(Backend):
+    """A backend of our own, which takes edits and can run one stage alone."""
+
+    editable = True
+
+    @abstractmethod
+    def run_stage(self, stage: int, entering: Array, visit: Visit, start: int | None = None) -> Array:
+        """Takes token ids or the residual stream, shows `visit` every tap, and returns the last."""
+
+    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
+        values = np.asarray(token_ids)
+        for stage in self.model.spec.stages:
+            values = self.run_stage(stage, values, visit, start)

@@ -1,7 +1,8 @@
-"""Runs two backends side by side, so that neither's trace is ever held whole."""
+"""Runs a backend beside whoever reads its taps, so that its trace is never held whole."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from queue import Queue
 from threading import Event
 
@@ -19,12 +20,12 @@ class _Abandoned(Exception):
     pass
 
 
-def lockstep(reference: Backend, other: Backend, token_ids: Sequence[int], taps: Collection[str], meet: Meet) -> None:
-    """An exception on either side stops both, and is raised here."""
-    handed: Queue[tuple[str, Array] | None] = Queue(maxsize=4)
+def streamed(
+    backend: Backend, token_ids: Sequence[int], taps: Collection[str], ahead: int
+) -> Generator[tuple[str, Array]]:
+    """The backend's taps, computed up to `ahead` in advance. Closing this stops the backend."""
+    handed: Queue[tuple[str, Array] | None] = Queue(maxsize=ahead)
     abandoned = Event()
-    early: dict[str, Array] = {}
-    finished = False
 
     def hand_over(tap: str, value: Array) -> Array:
         if abandoned.is_set():
@@ -32,35 +33,36 @@ def lockstep(reference: Backend, other: Backend, token_ids: Sequence[int], taps:
         handed.put((tap, value))
         return value
 
-    def run_other() -> None:
+    def run() -> None:
         try:
-            other.forward(token_ids, hand_over, taps)
+            backend.forward(token_ids, hand_over, taps)
         finally:
             handed.put(None)
 
-    def receive() -> None:
-        nonlocal finished
-        item = handed.get()
-        if item is None:
-            finished = True
-        else:
-            early[item[0]] = item[1]
+    items = iter(handed.get, None)
+    # Both sides compute at once, and BLAS threads without a core of their own only get in the way.
+    threads = max(1, usable_cores() // 2) if backend.shows_each_step else None
+    with threadpool_limits(threads, "blas"), ThreadPoolExecutor(max_workers=1) as pool:
+        running = pool.submit(run)
+        try:
+            yield from items
+        finally:
+            abandoned.set()
+            for _ in items:
+                pass
+    running.result()
+
+
+def lockstep(reference: Backend, other: Backend, token_ids: Sequence[int], taps: Collection[str], meet: Meet) -> None:
+    """An exception on either side stops both, and is raised here."""
+    early: dict[str, Array] = {}
 
     def visit(tap: str, value: Array) -> Array:
         # Engines order a block's steps in their own way.
-        while tap not in early and not finished:
-            receive()
-        if tap not in early:
-            running.result()
+        while tap not in early:
+            early.update([next(theirs)])
         return meet(tap, value, early.pop(tap))
 
-    # Both sides compute at once, and BLAS threads without a core of their own only get in the way.
-    with threadpool_limits(max(1, usable_cores() // 2), "blas"), ThreadPoolExecutor(max_workers=1) as pool:
-        running = pool.submit(run_other)
-        try:
-            reference.forward(token_ids, visit, taps)
-        finally:
-            abandoned.set()
-            while not finished:
-                receive()
-    running.result()
+    with closing(streamed(other, token_ids, taps, ahead=4)) as theirs:
+        reference.forward(token_ids, visit, taps)
+        early.update(theirs)

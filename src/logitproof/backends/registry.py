@@ -2,10 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from logitproof.backends.base import Backend
 from logitproof.errors import InputError
+from logitproof.formats.traces import SUFFIXES
+from logitproof.locations import conf_names, user_path
 from logitproof.model.model import Model
 
 
@@ -23,11 +25,35 @@ class LlamaCppSettings(_Settings):
     cache_type: Literal["f32", "f16"]
 
 
+class RecordedSettings(_Settings):
+    name: Literal["recorded"]
+    path: str
+
+
+class ServerSettings(_Settings):
+    name: Literal["server"]
+    url: str
+    top: PositiveInt
+    positions: PositiveInt
+    timeout: PositiveFloat
+
+
 class PlainSettings(_Settings):
     name: Literal["torch", "transformers", "none"]
 
 
-BackendSettings = Annotated[NumpySettings | LlamaCppSettings | PlainSettings, Field(discriminator="name")]
+BackendSettings = Annotated[
+    NumpySettings | LlamaCppSettings | RecordedSettings | ServerSettings | PlainSettings, Field(discriminator="name")
+]
+
+
+def engine_choice(engine: str) -> tuple[str, dict[str, str]]:
+    """The backend that `--engine` means, and the settings that it gives."""
+    if engine.lower().startswith(("http://", "https://")):
+        return "server", {"url": engine}
+    if engine.lower().endswith(SUFFIXES) or (engine not in conf_names("backend") and user_path(engine).is_file()):
+        return "recorded", {"path": engine}
+    return engine, {}
 
 
 def open_backend(settings: BackendSettings, model: Model) -> Backend:
@@ -47,4 +73,12 @@ def open_backend(settings: BackendSettings, model: Model) -> Backend:
         from logitproof.backends.transformers_backend import TransformersBackend
 
         return TransformersBackend(model)
+    if settings.name == "recorded":
+        from logitproof.backends.recorded import RecordedBackend
+
+        return RecordedBackend(model, user_path(settings.path))
+    if settings.name == "server":
+        from logitproof.backends.server import ServerBackend
+
+        return ServerBackend(model, settings.url, settings.top, settings.positions, settings.timeout)
     raise InputError("this check runs the model, so its backend cannot be none")

@@ -1,86 +1,142 @@
 """The second reference. It shares no arithmetic with the NumPy one, so a slip in either shows."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from logitproof.backends.base import Backend, Visit
+from logitproof.backends.base import Reference, Visit
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
-from logitproof.model.taps import tap_name
+from logitproof.model.taps import EMBED_STAGE
 
 # Weights are read-only maps of the file, and nothing here writes to them.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
+}
 
-class TorchBackend(Backend):
+
+class TorchBackend(Reference):
     name = "torch"
-    editable = True
 
-    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
-        def show(tap: str, value: Tensor) -> Tensor:
-            return _tensor(visit(tap, value.numpy())) if tap in wanted else value
-
+    def run_stage(self, stage: int, entering: Array, visit: Visit, start: int | None = None) -> Array:
+        step = _Stage(self.model, stage, visit)
         with torch.inference_mode():
-            _Pass(self.model, show, len(token_ids)).run(torch.tensor(token_ids))
+            if stage == EMBED_STAGE:
+                leaving = step.embed(entering)
+            else:
+                leaving = (step.head if stage == self.model.spec.layers else step.block)(_tensor(entering))
+        result: Array = leaving.numpy()
+        return result
 
 
 def _tensor(values: Array) -> Tensor:
     return torch.from_numpy(values if min(values.strides) >= 0 else values.copy()).float()
 
 
-class _Pass:
-    def __init__(self, model: Model, show: Callable[[str, Tensor], Tensor], length: int) -> None:
-        self.spec, self.weights, self.show = model.spec, model.weights, show
-        position = torch.arange(length, dtype=torch.float64)
-        exponent = torch.arange(0, self.spec.head_size, 2, dtype=torch.float64) / self.spec.head_size
-        period = self.spec.rope_base**exponent * torch.tensor(self.spec.rope_factors, dtype=torch.float64)
-        self.phase = torch.exp(1j * position[:, None, None] / period).to(torch.complex64)
-        self.hidden = torch.full((length, length), self.spec.causal).triu(diagonal=1)
+def _capped(x: Tensor, cap: float | None) -> Tensor:
+    return x.div(cap).tanh().mul(cap) if cap else x
 
-    def run(self, token_ids: Tensor) -> None:
-        stream = self.show("embed", _tensor(self.weights.lazy["embed"].rows(token_ids.numpy())))
-        for layer in range(self.spec.layers):
-            stream = self.block(layer, stream)
-        self.project("logits", self.normalize("final_norm", stream))
 
-    def block(self, layer: int, stream: Tensor) -> Tensor:
-        def at(role: str) -> str:
-            return tap_name(layer, role)
+class _Stage:
+    def __init__(self, model: Model, stage: int, visit: Visit) -> None:
+        self.spec, self.weights, self.stage, self.visit = model.spec, model.weights, stage, visit
 
-        normed = self.normalize(at("attn_norm"), stream)
-        query, key, value = (self.project(at(role), normed) for role in ("q", "k", "v"))
-        query = self.show(at("q_rope"), self.rotate(query))
-        key = self.show(at("k_rope"), self.rotate(key))
-        affinity = torch.einsum("thd,shd->hts", self.heads(query), self.shared_heads(key))
-        scores = self.show(at("scores"), (affinity * self.spec.head_size**-0.5).masked_fill(self.hidden, -torch.inf))
-        probs = self.show(at("probs"), scores.softmax(dim=-1))
-        context = self.show(at("context"), torch.einsum("hts,shd->thd", probs, self.shared_heads(value)).flatten(1))
-        stream = self.show(at("resid_mid"), stream + self.project(at("attn_out"), context))
+    def embed(self, token_ids: Array) -> Tensor:
+        return self.show("embed", self.spec.embed_scale * _tensor(self.weights.lazy["embed"].rows(token_ids)))
 
-        normed = self.normalize(at("ffn_norm"), stream)
-        gate, up = (self.project(at(role), normed) for role in ("gate", "up"))
-        act = self.show(at("act"), functional.silu(gate) * up)
-        return self.show(at("resid_post"), stream + self.project(at("ffn_out"), act))
+    def head(self, stream: Tensor) -> Tensor:
+        logits = self.multiply("logits", self.normalize("final_norm", stream))
+        return self.show("logits", _capped(logits, self.spec.logit_cap))
 
-    def normalize(self, tap: str, x: Tensor) -> Tensor:
-        gain = _tensor(self.weights[tap])
-        return self.show(tap, functional.rms_norm(x, gain.shape, gain, self.spec.norm_epsilon))
+    def block(self, stream: Tensor) -> Tensor:
+        stream = self.show("resid_mid", stream + self.attend(self.normalize("attn_norm", stream)))
+        normed = self.normalize("ffn_norm", stream)
+        if self.spec.experts:
+            written = self.mix_experts(normed)
+        else:
+            written = self.write("ffn", self.activate(self.project("gate", normed), self.project("up", normed)))
+        return self.show("resid_post", stream + written)
 
-    def project(self, tap: str, x: Tensor) -> Tensor:
-        bias = _tensor(self.weights[f"{tap}.bias"]) if f"{tap}.bias" in self.weights else None
-        return self.show(tap, functional.linear(x, _tensor(self.weights[tap]), bias))
+    def attend(self, normed: Tensor) -> Tensor:
+        spec = self.spec
+        query, key, value = (self.project(role, normed) for role in ("q", "k", "v"))
+        if spec.qk_norm:
+            query, key = self.normalize("q_norm", query), self.normalize("k_norm", key)
+        query, key = self.show("q_rope", self.rotate(query)), self.show("k_rope", self.rotate(key))
+        affinity = torch.einsum("thd,shd->hts", self.heads(query), self.shared_heads(key)) * spec.attention_scale
+        position = torch.arange(len(normed))
+        age = position[:, None] - position
+        hidden = (age < 0) & spec.causal | (age >= (spec.window_at(self.stage) or len(normed)))
+        scores = self.show("scores", _capped(affinity, spec.score_cap).masked_fill(hidden, -torch.inf))
+        probs = self.show("probs", scores.softmax(dim=-1))
+        context = torch.einsum("hts,shd->thd", probs, self.shared_heads(value)).flatten(1)
+        return self.write("attn", self.show("context", context))
+
+    def mix_experts(self, normed: Tensor) -> Tensor:
+        spec = self.spec
+        router = self.project("router", normed)
+        shares = (router.softmax(dim=1) if spec.gating == "softmax" else router.sigmoid()) * self.top(router)
+        routing = self.show("routing", functional.normalize(shares, p=1, eps=0) if spec.routing_normalized else shares)
+        # One row for each use of an expert, by token and then by expert.
+        token, expert = self.top(routing).nonzero(as_tuple=True)
+        uses = {int(each): (expert == each).nonzero().flatten() for each in expert.unique()}
+        back = torch.cat(list(uses.values())).argsort()
+
+        def by_expert(role: str, rows: Tensor) -> Tensor:
+            return torch.cat([self.multiply(f"{role}.{each}", rows[use]) for each, use in uses.items()])[back]
+
+        gate, up = (self.show(role, by_expert(role, normed[token]).view(len(normed), -1)) for role in ("gate", "up"))
+        weighted = by_expert("ffn_out", self.activate(gate, up).reshape(len(token), -1)) * routing[token, expert, None]
+        return self.show("ffn_out", torch.zeros_like(normed).index_add(0, token, weighted))
+
+    def top(self, values: Tensor) -> Tensor:
+        rank = values.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        return rank < self.spec.experts_used
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.show("act", _ACTIVATIONS[self.spec.activation](gate) * up)
+
+    def write(self, sublayer: str, x: Tensor) -> Tensor:
+        if self.spec.post_norms:
+            return self.normalize(f"{sublayer}_out", self.project(f"{sublayer}_proj", x))
+        return self.project(f"{sublayer}_out", x)
+
+    def normalize(self, role: str, x: Tensor) -> Tensor:
+        gain = _tensor(self.weights[self.spec.tap_in(self.stage, role)])
+        normed = functional.rms_norm(x.unflatten(1, (-1, len(gain))), gain.shape, gain, self.spec.norm_epsilon)
+        return self.show(role, normed.flatten(1))
+
+    def project(self, role: str, x: Tensor) -> Tensor:
+        return self.show(role, self.multiply(role, x))
+
+    def multiply(self, weight: str, x: Tensor) -> Tensor:
+        name = self.spec.tap_in(self.stage, weight)
+        product = torch.cat([functional.linear(x, _tensor(slab)) for slab in self.weights.slabs(name)], dim=1)
+        return product + _tensor(self.weights[f"{name}.bias"]) if f"{name}.bias" in self.weights else product
 
     def rotate(self, x: Tensor) -> Tensor:
-        """A head's two halves are the real and imaginary parts of numbers that RoPE multiplies by a phase."""
-        turned = torch.complex(*self.heads(x).chunk(2, dim=-1)) * self.phase
-        return torch.cat([turned.real, turned.imag], dim=-1).flatten(1)
+        """The two halves of a head's rotated part are real and imaginary parts, which RoPE multiplies by a phase."""
+        rotary = self.spec.rotary_at(self.stage)
+        exponent = torch.arange(0, rotary.size, 2, dtype=torch.float64) / rotary.size
+        period = rotary.base**exponent * torch.tensor(rotary.factors_for(len(x)), dtype=torch.float64)
+        phase = rotary.magnitude * torch.exp(1j * torch.arange(len(x), dtype=torch.float64)[:, None, None] / period)
+        moving, still = self.heads(x).tensor_split([rotary.size], dim=-1)
+        turned = torch.complex(*moving.chunk(2, dim=-1)) * phase.to(torch.complex64)
+        return torch.cat([turned.real, turned.imag, still], dim=-1).flatten(1)
 
     def heads(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (-1, self.spec.head_size))
 
     def shared_heads(self, x: Tensor) -> Tensor:
         return self.heads(x).index_select(1, torch.tensor(self.spec.head_map))
+
+    def show(self, role: str, value: Tensor) -> Tensor:
+        return _tensor(self.visit(self.spec.tap_in(self.stage, role), value.numpy()))

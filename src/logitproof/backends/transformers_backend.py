@@ -1,5 +1,6 @@
 """transformers' own forward pass in float32, watched through hooks."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,97 +10,110 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.masking_utils import eager_mask
-from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from logitproof.backends.base import Backend, Visit
-from logitproof.errors import EngineError, InputError
+from logitproof.backends.transformers_loading import load_checkpoint, load_gguf
 from logitproof.model.model import Model
-from logitproof.model.spec import grouped_heads
+from logitproof.model.stacking import stacks
 from logitproof.model.taps import role_of, tap_name
 
 Show = Callable[[str, Tensor], None]
 
 _WATCHED = "logitproof_watched_eager"
-# Taps that are no module's output, but the input of the module that makes another.
-_INPUT_OF = {"context": "attn_out", "resid_mid": "ffn_norm", "act": "ffn_out"}
 
 
 class TransformersBackend(Backend):
     name = "transformers"
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, config: Any = None) -> None:
+        """`config` stands in for a checkpoint's own."""
         super().__init__(model)
-        transformers.logging.disable_progress_bar()
         transformers.AttentionInterface.register(_WATCHED, _watched_attention)
         transformers.AttentionMaskInterface.register(_WATCHED, eager_mask)
-        if not model.spec.causal or model.spec.head_map != grouped_heads(model.spec.heads, model.spec.kv_heads):
-            raise InputError("the transformers backend runs only a causal mask and grouped heads")
-        try:
-            self.network = (_from_gguf(model) if model.gguf else _from_checkpoint(model)).eval()
-        except Exception as error:  # Its validators raise several unrelated types.
-            raise EngineError(f"transformers could not load {model.path}: {error}") from error
+        self.network = load_gguf(model, _WATCHED) if model.gguf else load_checkpoint(model.path, _WATCHED, config)
+        self.decoder = self.network.get_decoder()
+
+    def taps(self, cached: bool = False) -> tuple[str, ...]:
+        """What happens inside an expert is a local variable there."""
+        hidden = ("gate", "up", "act") if self.model.spec.experts else ()
+        return tuple(tap for tap in super().taps() if role_of(tap) not in hidden)
+
+    def module(self, tap: str) -> Any:
+        return self.decoder.get_submodule(self.model.family.module(tap).removeprefix("model."))
 
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
         def show(tap: str, value: Tensor) -> None:
             if tap in wanted:
-                visit(tap, value[0].numpy())
+                visit(tap, value.float().numpy())
 
-        def module(weight: str) -> Any:
-            return self.network.get_submodule(self.model.family.module(weight))
-
+        spec = self.model.spec
+        shapes = {
+            weight: shape
+            for weight, shape in spec.weight_shapes().items()
+            if role_of(weight) not in ("logits", "router") and not spec.is_expert_role(role_of(weight))
+        }
+        # Taps that are no module's output, but the input of the module that makes another.
+        inputs = {"resid_mid": "ffn_norm"} | {
+            source: role
+            for role, source in spec.products.items()
+            if source == "context" or (source == "act" and not spec.experts)
+        }
         with ExitStack() as hooks, torch.inference_mode():
-            for weight in self.model.spec.weight_shapes().keys() - {"logits"}:
-                hooks.enter_context(module(weight).register_forward_hook(partial(_after, show, weight)))
-            for layer, block in enumerate(self.network.model.layers):
-                hooks.enter_context(block.register_forward_hook(partial(_after, show, tap_name(layer, "resid_post"))))
-                for role, consumer in _INPUT_OF.items():
-                    hook = partial(_before, show, tap_name(layer, role))
-                    hooks.enter_context(module(tap_name(layer, consumer)).register_forward_pre_hook(hook))
-            show("logits", self.network(torch.tensor([token_ids]), use_cache=False, show_tap=show).logits)
+
+            def after(module: Any, hook: Callable[..., None], *bound: Any) -> None:
+                hooks.enter_context(module.register_forward_hook(partial(hook, show, *bound)))
+
+            for stack in stacks(shapes, self.model.family.module).values():
+                taps = list(stack.members)
+                if role_of(taps[0]) in ("q_norm", "k_norm"):
+                    after(self.module(taps[0]), _show_heads, taps[0])
+                else:
+                    widths = {tap: spec.tap_shape(role_of(tap), 1)[1] for tap in taps}
+                    after(self.module(taps[0]), _show_output, widths)
+            for layer, block in enumerate(self.decoder.layers):
+                block.self_attn.show_tap = show
+                after(block, _show_output, {tap_name(layer, "resid_post"): spec.width})
+                if spec.experts:
+                    after(block.mlp.gate, _show_routing, layer)
+                    after(block.mlp, _show_output, {tap_name(layer, "ffn_out"): spec.width})
+                for role, consumer in inputs.items():
+                    hook = partial(_show_input, show, tap_name(layer, role))
+                    hooks.enter_context(self.module(tap_name(layer, consumer)).register_forward_pre_hook(hook))
+            show("logits", self.network(torch.tensor([token_ids]), use_cache=False).logits[0])
 
 
-def _from_checkpoint(model: Model) -> Any:
-    """Loaded by transformers itself, so that nothing of our reading of the files is involved."""
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        model.path,
-        dtype=torch.float32,
-        attn_implementation=_WATCHED,
-        use_safetensors=True,
-        trust_remote_code=False,
-    )
+def _show_output(show: Show, widths: dict[str, int], module: Any, inputs: Any, output: Tensor) -> None:
+    for tap, part in zip(widths, output[0].split(list(widths.values()), dim=-1), strict=True):
+        show(tap, part)
 
 
-def _from_gguf(model: Model) -> Any:
-    """Filled from our reader, because transformers' GGUF loader misreads some models."""
-    biased = frozenset(role_of(name) for name in model.weights.lazy if name.endswith(".bias"))
-    config = transformers.AutoConfig.for_model(**model.family.to_config(model.spec, biased))
-    network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=_WATCHED)
-    for name, weight in model.stored_weights().items():
-        network.get_parameter(model.family.checkpoint_name(name)).data = torch.tensor(weight.values())
-    network.model.rotary_emb.inv_freq /= torch.tensor(model.spec.rope_factors)
-    return network
+def _show_input(show: Show, tap: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
+    show(tap, inputs[0][0])
 
 
-def _after(show: Show, tap: str, module: Any, inputs: Any, output: Tensor) -> None:
-    show(tap, output)
+def _show_heads(show: Show, tap: str, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    # Gemma has by now turned the view to put heads first, and Qwen has not.
+    turned = inputs[0].stride(1) < inputs[0].stride(2)
+    show(tap, (output.transpose(1, 2) if turned else output)[0].flatten(1))
 
 
-def _before(show: Show, tap: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
-    show(tap, inputs[0])
+def _show_routing(show: Show, layer: int, module: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
+    logits, shares, chosen = output
+    show(tap_name(layer, "router"), logits)
+    show(tap_name(layer, "routing"), torch.zeros_like(logits).scatter(1, chosen, shares.to(logits.dtype)))
 
 
-def _watched_attention(
-    module: Any, query: Tensor, key: Tensor, *arguments: Any, show_tap: Show, **options: Any
-) -> tuple[Tensor, Tensor]:
-    layer = module.layer_idx
-    show_tap(tap_name(layer, "q_rope"), query.transpose(1, 2).flatten(2))
-    show_tap(tap_name(layer, "k_rope"), key.transpose(1, 2).flatten(2))
+def _watched_attention(module: Any, query: Tensor, key: Tensor, *arguments: Any, **options: Any) -> Any:
+    attend = sys.modules[type(module).__module__].eager_attention_forward
+    layer, show = module.layer_idx, module.show_tap
+    show(tap_name(layer, "q_rope"), query[0].transpose(0, 1).flatten(1))
+    show(tap_name(layer, "k_rope"), key[0].transpose(0, 1).flatten(1))
     with _SoftmaxInput() as watcher:
-        context, probs = eager_attention_forward(module, query, key, *arguments, **options)
+        context, probs = attend(module, query, key, *arguments, **options)
     # transformers masks by adding the lowest float.
-    masked = watcher.scores <= torch.finfo(torch.float32).min / 2
-    show_tap(tap_name(layer, "scores"), watcher.scores.masked_fill(masked, -torch.inf))
-    show_tap(tap_name(layer, "probs"), probs)
+    scores = watcher.scores[0]
+    show(tap_name(layer, "scores"), scores.masked_fill(scores <= torch.finfo(scores.dtype).min / 2, -torch.inf))
+    show(tap_name(layer, "probs"), probs[0])
     return context, probs
 
 

@@ -1,6 +1,7 @@
 """Converts a checkpoint to GGUF. The bytes depend only on the checkpoint's contents and the type."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,15 +11,18 @@ from gguf import GGMLQuantizationType, LlamaFileType
 
 from logitproof.backends.llamacpp.process import Worker, require_llamacpp
 from logitproof.checks.result import Result
+from logitproof.compare.specs import compare_specs
 from logitproof.errors import InputError
 from logitproof.formats.files import replacing, sha256_file
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
 from logitproof.formats.stored import Array, block_size
-from logitproof.model.model import Model
+from logitproof.model.gguf_spec import gguf_values
+from logitproof.model.model import Model, open_model
+from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.stacking import stacks
 from logitproof.model.taps import role_of
-from logitproof.model.tokenizer import source_tokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE, Vocabulary
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE, Vocabulary
 from logitproof.model.weights import Weight
 from logitproof.progress import progress_bar
 
@@ -62,11 +66,21 @@ def convertible_vocabulary(source: Model) -> Vocabulary:
     tokenizer = source_tokenizer(source)
     if tokenizer is None:
         return Vocabulary.model_construct()
-    if tokenizer.vocabulary.kind != BYTE_LEVEL_BPE:
-        raise InputError(f"{tokenizer.path}: only byte-level BPE vocabularies are converted")
+    if tokenizer.vocabulary.kind not in (BYTE_LEVEL_BPE, SENTENCEPIECE):
+        raise InputError(f"{tokenizer.path}: only byte-level BPE and SentencePiece vocabularies are converted")
     if tokenizer.vocabulary.pretokenizer is None:
         raise InputError(f"{tokenizer.path}: its pre-tokenizer is none that we know llama.cpp's name for")
     return tokenizer.vocabulary
+
+
+def _name(source: Model, vocabulary: Vocabulary) -> dict[str, Plain]:
+    """llama.cpp lets special tokens swallow the white space after them only in a file of this name."""
+    if source.family.architecture != "phi3" or not {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(vocabulary.tokens):
+        return {}
+    tokenizer = source_tokenizer(source)
+    return (
+        {"general.name": "phi3"} if tokenizer and any(each.rstrip for each in tokenizer.added_tokens.values()) else {}
+    )
 
 
 def _exact_type(source: Model) -> str:
@@ -76,40 +90,45 @@ def _exact_type(source: Model) -> str:
 
 
 def _write(source: Model, vocabulary: Vocabulary, path: Path, type_name: str) -> None:
-    family = source.family
-    keys, tables = family.to_gguf(source.spec)
+    family, weights = source.family, source.stored_weights()
+    keys, tables = gguf_values(family, source.spec)
     metadata: dict[str, Plain] = {
         ARCHITECTURE: family.architecture,
         "general.type": "model",
+        **_name(source, vocabulary),
         "general.file_type": int(file_type(type_name)),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **{f"{family.architecture}.{key}": value for key, value in keys.items()},
         **vocabulary.metadata(),
     }
     tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
-    for name, weight in source.stored_weights().items():
-        order = family.gguf_order(source.spec, role_of(name))
-        reordered = Weight(weight.stored, None if order is None else np.argsort(order))
-        stored_type = _tensor_type(weight.shape, type_name)
-        encoded = partial(_encode, reordered, stored_type)
-        tensors.append(PendingTensor(family.gguf_name(name), stored_type, weight.shape, encoded))
+    for name, stack in stacks({name: weight.shape for name, weight in weights.items()}, family.gguf_name).items():
+        role = role_of(next(iter(stack.members)))
+        order = family.gguf_order(source.spec, role)
+        parts = [replace(weights[each], order=None if order is None else np.argsort(order)) for each in stack.members]
+        stored_type = _tensor_type(role, stack.shape, type_name)
+        tensors.append(PendingTensor(name, stored_type, stack.shape, partial(_encode, parts, stored_type)))
     write_gguf(path, {key: typed(value) for key, value in metadata.items()}, tensors)
+    if lost := compare_specs(source, open_model(path)):
+        raise InputError(f"{source.path}: GGUF cannot describe this model. {lost[0].finding.detail}")
 
 
-def _tensor_type(shape: tuple[int, ...], type_name: str) -> str:
-    """llama.cpp needs vectors in float32, and falls back to float16 for rows that are not whole blocks."""
-    if len(shape) == 1:
+def _tensor_type(role: str, shape: tuple[int, ...], type_name: str) -> str:
+    """llama.cpp keeps vectors and routers in float32, and falls back to float16 for rows that are not whole blocks."""
+    if len(shape) == 1 or role == "router":
         return "F32"
     return "F16" if shape[-1] % block_size(type_name) else type_name
 
 
-def _encode(weight: Weight, type_name: str) -> Array:
+def _encode(parts: list[Weight], type_name: str) -> Array:
     largest = {"F16": _FLOAT16_MAX, "Q8_0": 127 * _FLOAT16_MAX}.get(type_name, np.inf)
     encoded = []
-    for chunk in weight.chunks():
-        peak = np.abs(chunk).max()
-        if not np.isfinite(peak) or peak > largest:
-            stored = weight.stored
-            raise InputError(f"{stored.path}: tensor {stored.name!r} holds {peak}, which {type_name} must not store")
-        encoded.append(gguf.quantize(chunk, GGMLQuantizationType[type_name]))
+    for weight in parts:
+        for chunk in weight.chunks():
+            peak, stored = np.abs(chunk).max(), weight.stored
+            if not np.isfinite(peak) or peak > largest:
+                raise InputError(
+                    f"{stored.path}: tensor {stored.name!r} holds {peak}, which {type_name} must not store"
+                )
+            encoded.append(gguf.quantize(chunk, GGMLQuantizationType[type_name]))
     return np.concatenate(encoded)

@@ -2,8 +2,9 @@
 
 from logitproof.checks.convert import convert
 from logitproof.checks.fetch import fetch
+from logitproof.checks.foreign import verify_foreign
 from logitproof.checks.parity import parity
-from logitproof.checks.resolve import Subject, gguf_path
+from logitproof.checks.resolve import ForeignSubject, Subject, gguf_path
 from logitproof.checks.result import Result
 from logitproof.checks.settings import Settings
 from logitproof.checks.trace import trace
@@ -12,8 +13,11 @@ from logitproof.errors import InputError
 from logitproof.locations import user_path
 
 
-def run_check(settings: Settings, subject: Subject) -> Result:
+def run_check(settings: Settings, subject: Subject | ForeignSubject) -> Result:
     check = settings.check
+    if isinstance(subject, ForeignSubject):
+        assert check.name == "verify"
+        return verify_foreign(subject, settings.backend, check)
     match check.name:
         case "fetch":
             return fetch(subject)

@@ -1,94 +1,166 @@
 """The engine leg of `verify`: an engine against the reference, on the same file."""
 
-from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 
-from logitproof.backends.base import Backend
+import numpy as np
+
+from logitproof.backends.base import Backend, Reference
 from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.backends.registry import PlainSettings, open_backend
 from logitproof.checks.result import Result, Verdict, verdict_of, worst_by_layer
 from logitproof.compare.comparison import Comparison
+from logitproof.compare.costs import mean_kls
+from logitproof.compare.diagnosis import Diagnosis, Explanation
+from logitproof.compare.engine_findings import engine_findings, harmful
 from logitproof.compare.findings import Finding, finding
-from logitproof.compare.logits import LogitDistance, logit_distance, logit_metrics
+from logitproof.compare.gaps import GapJudge
+from logitproof.compare.logits import LogitDistance, logit_distance, logit_metrics, top_distance
+from logitproof.compare.spans import Judge, Span, free_logits, is_spoiled, replay, spans_of
 from logitproof.compare.steps import StepJudge
-from logitproof.compare.tolerance import forward_profile
+from logitproof.compare.tolerance import forward_profile, span_profile
 from logitproof.errors import EngineError
 from logitproof.formats.stored import Array
-from logitproof.model.taps import layer_of, role_of
+from logitproof.model.taps import role_of
 from logitproof.progress import Advance
+
+# Where rounding alone moves a tap by this share of its length, a real fault would be within the limit too.
+_TOO_NOISY = 0.1
 
 
 class EngineLeg:
     def __init__(self, engine: Backend, result: Result) -> None:
         self._engine, self._result = engine, result
-        # A backend compared with itself would pass whatever it computed.
-        is_numpy = isinstance(engine, NumpyBackend)
-        self._reference = (
-            open_backend(PlainSettings(name="torch"), engine.model) if is_numpy else NumpyBackend(engine.model)
-        )
-        self._judge = StepJudge(self._reference, engine)
+        self._reference = _reference_for(engine)
+        self._judge: Judge = StepJudge(engine) if engine.shows_each_step else GapJudge(engine)
+        self._diagnosis = Diagnosis(self._reference, self._judge)
+        self._comparisons: list[Comparison] = []
+        self._explanations: list[Explanation] = []
         self._distances: list[LogitDistance] = []
+        self._prompts: list[Sequence[int]] = []
         self._crash: Finding | None = None
         self._complete = True
-        self._longest = 0
 
-    def run(self, prompt: str, token_ids: list[int], advance: Advance, reference_logits: Array | None) -> None:
+    def run(self, prompt: str, token_ids: list[int], advance: Advance, reference_logits: Array | None = None) -> None:
         """`reference_logits` spares a pass where the file leg has already made them."""
         if self._crash:
             return
+        self._prompts.append(token_ids)
         try:
-            logits = self._judge.judge(prompt, token_ids, advance)
-            if logits is None:
+            last = self._judge_spans(prompt, token_ids, advance)
+            if last is None:
                 self._skip(f"The steps of {prompt!r} after its first value that is not finite.")
                 return
-            self._require_untapped_agreement(prompt, token_ids, logits)
+            if self._engine.taps_change_graph:
+                self._require_untapped_agreement(prompt, token_ids, last.taps["logits"])
         except EngineError as error:
             self._crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
             self._skip(f"The engine's steps, from {prompt!r} on: {error}")
             return
         if reference_logits is None or self._reference.name != "numpy":
             reference_logits = self._reference.logits(token_ids)
-        self._distances.append(logit_distance(reference_logits, logits))
-        self._longest = max(self._longest, len(token_ids))
+        self._distances.append(distance := self._distance(last, reference_logits))
+        self._result.add_curve("engine.kl", prompt, last.positions("logits"), distance.kl)
 
     def finish(self) -> Verdict:
-        result, comparisons = self._result, self._judge.comparisons
+        result, comparisons = self._result, self._comparisons
+        result.comparisons += comparisons
+        result.metrics |= {"engine.steps": len(comparisons)} | logit_metrics("engine", self._distances)
         # An engine may refuse a file that is already known to be wrong.
         excused = any(found.blame == "file" for found in result.findings) and not comparisons
-        findings = _step_findings(comparisons) + ([self._crash] if self._crash and not excused else [])
+        findings = self._priced_findings() + ([self._crash] if self._crash and not excused else [])
+        result.findings += findings
+        if comparisons:
+            self._summarize()
+            self._list_doubts()
+        result.not_checked += self._engine.limits()
+        result.not_checked.append(f"The engine at positions from {max(map(len, self._prompts))} on.")
+        return verdict_of(findings, self._complete)
+
+    def _judge_spans(self, prompt: str, token_ids: list[int], advance: Advance) -> Span | None:
+        """The last span, or None if a value that is not finite came first."""
+        with closing(spans_of(self._engine, prompt, token_ids)) as spans:
+            for span in spans:
+                comparisons = self._judge.judge(self._reference, span)
+                self._comparisons += comparisons
+                if wrong := [each for each in comparisons if not each.within_limit and _judgeable(each)]:
+                    self._explanations += self._diagnosis.explain(span, wrong)
+                for each in comparisons:
+                    assert each.by_position is not None
+                    shares = each.by_position / each.limit
+                    self._result.add_curve("engine.share_of_limit", prompt, span.positions(each.tap), shares)
+                advance(len(token_ids) * len(span.stages))
+                if any(is_spoiled(*item) for item in span.taps.items()) or not all(map(_judgeable, comparisons)):
+                    return None
+        return span
+
+    def _distance(self, last: Span, reference_logits: Array) -> LogitDistance:
+        if "logits" not in last.taps:
+            # The logits that the engine's taps lead to, if its later steps are right.
+            rest = replace(last, stages=range(last.stages.start, self._engine.model.spec.stages.stop))
+            return logit_distance(
+                reference_logits, replay(self._reference, rest, lambda tap, x, _: last.carried(tap, x))
+            )
+        if last.sample and last.sample.token_ids is not None:
+            return top_distance(reference_logits[last.sample.positions], last.sample.token_ids, last.taps["logits"])
+        return logit_distance(last.as_shown("logits", reference_logits), last.taps["logits"])
+
+    def _priced_findings(self) -> list[Finding]:
+        explanations = harmful(self._explanations)
+        if len(explanations) < len(self._explanations):
+            self._result.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
+        found = engine_findings(explanations, self._engine.model.spec.layers)
+        runs = [partial(free_logits, self._reference, faults=faults) for _, faults in found if faults]
+        costs = iter(mean_kls(self._reference.logits, runs, self._prompts))
+        # What cannot be planted cannot be priced apart from the engine's other differences.
+        together = self._result.metrics.get("engine.mean_kl", np.inf)
+        return [replace(each, kl=next(costs) if faults else together) for each, faults in found]
+
+    def _summarize(self) -> None:
+        result, comparisons, name = self._result, self._comparisons, self._engine.name
+        worst = max(comparisons, key=lambda each: each.share_of_limit)
+        result.metrics["engine.worst_share_of_limit"] = worst.share_of_limit
+        result.layer_metrics["engine.step_error"] = worst_by_layer(
+            (each.tap, each.relative_error) for each in comparisons
+        )
+        result.summary.append(
+            f"{sum(each.within_limit for each in comparisons):,} of {len(comparisons):,} {name} taps "
+            f"are within tolerance; the worst, {worst.tap}, is at {worst.share_of_limit:.2g} of its limit."
+        )
+        if self._distances:
+            result.summary.append(
+                f"{name} against the {self._reference.name} reference: {result.describe_logits('engine')}."
+            )
+
+    def _list_doubts(self) -> None:
+        comparisons = self._comparisons
         if doubtful := [each for each in comparisons if each.doubtful]:
             self._skip(
                 f"Why {len(doubtful)} steps, from {doubtful[0].tap} on, stray from the engine's known rounding. "
                 "Other 8-bit kernels could do that, and so could a small fault."
             )
-        result.findings += findings
-        result.comparisons += comparisons
-        result.metrics |= {"engine.steps": len(comparisons)} | logit_metrics("engine", self._distances)
-        if comparisons:
-            worst = max(comparisons, key=lambda each: each.share_of_limit)
-            result.metrics["engine.worst_share_of_limit"] = worst.share_of_limit
-            result.layer_metrics["engine.step_error"] = worst_by_layer(
-                (each.tap, each.relative_error) for each in comparisons
+        if left_out := sum(each.left_out for each in comparisons if each.within_limit):
+            self._result.metrics["engine.tokens_left_out"] = left_out
+            self._skip(
+                f"{left_out} tokens, counted at each tap, for which rounding may have changed a router's choice. "
+                "A `routing` tap would settle them.",
+                needed=any(each.unsure for each in comparisons),
             )
-            result.summary.append(
-                f"{sum(each.within_limit for each in comparisons):,} of {len(comparisons):,} {self._engine.name} steps "
-                f"are within tolerance; the worst, {worst.tap}, is at {worst.share_of_limit:.2g} of its limit."
+        if spans := [each for each in comparisons if each.noise is not None and each.within_limit]:
+            noisiest = max(spans, key=lambda each: each.noise or 0)
+            hidden = (noisiest.noise or 0) * span_profile().typical_limit
+            self._skip(
+                f"Faults within the rounding noise, which at {noisiest.tap} could hide a change of {hidden:.1g} "
+                "of its length.",
+                needed=hidden > _TOO_NOISY * span_profile().typical_limit,
             )
-        if self._distances:
-            result.summary.append(
-                f"{self._engine.name} against the {self._reference.name} reference: {result.describe_logits('engine')}."
-            )
-        result.not_checked.append(
-            f"The engine's cached decoding, its other kernels, and positions from {self._longest} on."
-        )
-        return verdict_of(findings, self._complete)
 
-    def _skip(self, what: str) -> None:
+    def _skip(self, what: str, needed: bool = True) -> None:
         self._result.not_checked.append(what)
-        self._complete = False
+        self._complete &= not needed
 
     def _require_untapped_agreement(self, prompt: str, token_ids: list[int], tapped: Array) -> None:
-        if not self._engine.taps_change_graph:
-            return
         untapped = self._engine.logits(token_ids)
         gap = 0.0 if (untapped == tapped).all() else float(logit_distance(tapped, untapped).logprob_error.max())
         metrics = self._result.metrics
@@ -97,29 +169,16 @@ class EngineLeg:
             self._skip(f"The engine without taps: on {prompt!r} its log-probabilities then move by {gap:.2g}.")
 
 
-def _step_findings(comparisons: list[Comparison]) -> list[Finding]:
-    """One for each kind of step that is wrong, at its earliest block."""
-    by_role = defaultdict(list)
-    for comparison in comparisons:
-        expected = comparison.difference.expected
-        # Where the reference itself is not finite, the engine cannot be blamed for the same.
-        judgeable = not expected.nan_count and not (expected.inf_count and role_of(comparison.tap) != "scores")
-        if judgeable and not comparison.within_limit:
-            by_role[role_of(comparison.tap)].append(comparison)
-    return [_step_finding(wrong) for wrong in by_role.values()]
+def _reference_for(engine: Backend) -> Reference:
+    """A backend compared with itself would pass whatever it computed."""
+    if not isinstance(engine, NumpyBackend):
+        return NumpyBackend(engine.model)
+    from logitproof.backends.torch_backend import TorchBackend
+
+    return TorchBackend(engine.model)
 
 
-def _step_finding(wrong: list[Comparison]) -> Finding:
-    first = min(wrong, key=lambda each: (layer_of(each.tap) or 0, each.position))
-    expected, actual = first.difference.expected, first.difference.actual
-    if actual.nan_count or actual.inf_count != expected.inf_count:
-        evidence = (
-            f"holds {actual.nan_count} NaN and {actual.inf_count} infinite values "
-            f"where the reference holds {expected.inf_count} infinite ones"
-        )
-    else:
-        evidence = f"is off by {first.error:.2g}, and the {first.profile} profile allows {first.limit:.2g}"
-    detail = f"On {first.prompt!r}, given the engine's own inputs, this step {evidence}."
-    if (blocks := len({each.tap for each in wrong})) > 1:
-        detail += f" It is wrong in {blocks} blocks."
-    return finding("engine", "unknown", detail, first.tap, first.position)
+def _judgeable(comparison: Comparison) -> bool:
+    """Where the reference itself is not finite, the engine cannot be blamed for the same."""
+    expected = comparison.difference.expected
+    return not expected.nan_count and not (expected.inf_count and role_of(comparison.tap) != "scores")

@@ -25,8 +25,8 @@ def parity(subject: Subject, backend: BackendSettings, settings: ParitySettings)
     require_same_shape(source, model)
     probes = load_probes(settings.prompts, model, source, forward_profile().max_tokens)
     # Otherwise a fault of the file would be held against the backend.
-    if faults := compare_specs(source, model) + compare_weights(source, model).findings:
-        ordered = root_cause_first(faults, model.spec.layers)
+    if faults := compare_specs(source, model) + compare_weights(source, model).faults:
+        ordered = root_cause_first(fault.finding for fault in faults)
         return Result("parity: fail", "fail", ordered, not_checked=["The backend, because the file is wrong."])
     with (
         open_backend(backend, model) as other,
@@ -39,7 +39,7 @@ def compare_backends(reference: Backend, other: Backend, probes: Probes) -> Resu
     profile = forward_profile()
     result = Result(not_checked=list(probes.left_out), attachments={"prompts": probes.identities})
     distances = {}
-    with progress_bar("Running prompts", probes.tokens * len(other.taps())) as advance:
+    with progress_bar("Running prompts", probes.tokens * len(other.model.spec.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
             comparisons, *logits = compare_forward(reference, other, prompt, token_ids, advance, every_tap=True)
             result.comparisons += comparisons

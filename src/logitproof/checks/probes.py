@@ -14,8 +14,9 @@ from logitproof.formats.files import sha256_text
 from logitproof.formats.prompts import Prompt, read_prompts
 from logitproof.locations import PROMPTS, user_path
 from logitproof.model.chat import render_chat
-from logitproof.model.model import Model
-from logitproof.model.tokenizer import Tokenizer, source_tokenizer
+from logitproof.model.model import ModelFiles
+from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.tokenizer import Tokenizer
 from logitproof.model.vocabulary import NO_VOCABULARY
 
 DEFAULT_PROBES = PROMPTS / "probes.jsonl"
@@ -46,7 +47,7 @@ def prompt_file(setting: str | None) -> Path:
     return DEFAULT_PROBES if setting is None else user_path(setting)
 
 
-def load_probes(setting: str | None, model: Model, source: Model | None, max_tokens: int) -> Probes:
+def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | None, max_tokens: int) -> Probes:
     """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
     path, built_in = prompt_file(setting), setting is None
     probes = Probes(read_prompts(path))
@@ -78,7 +79,7 @@ def load_probes(setting: str | None, model: Model, source: Model | None, max_tok
     return probes
 
 
-def _tokenizer(model: Model, source: Model | None, stack: ExitStack) -> Tokenizer | None:
+def _tokenizer(model: ModelFiles, source: ModelFiles | None, stack: ExitStack) -> Tokenizer | None:
     checkpoint = source or (None if model.gguf else model)
     try:
         if checkpoint and (from_source := source_tokenizer(checkpoint)):

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from logitproof.compare.comparison import Comparison
-from logitproof.compare.findings import Finding
+from logitproof.compare.findings import Finding, root_cause_first
+from logitproof.formats.stored import Array
 from logitproof.model.taps import layer_of
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -25,12 +26,20 @@ class Result:
     metrics: dict[str, float] = field(default_factory=dict)
     layer_metrics: dict[str, list[float]] = field(default_factory=dict)
     """One value for each block."""
+    curves: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
+    """By measure, prompt and position."""
     comparisons: list[Comparison] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     """The check's own JSON keys."""
     attachments: dict[str, Any] = field(default_factory=dict)
     """Kept in the result's folder, each as a JSON file of that name."""
     outputs: list[Path] = field(default_factory=list)
+
+    def add_curve(self, measure: str, prompt: str, positions: Array, values: Array) -> None:
+        """Keeps the largest value at each position."""
+        curve = self.curves.setdefault(measure, {}).setdefault(prompt, {})
+        for position, value in zip(positions.tolist(), values.tolist(), strict=True):
+            curve[position] = max(value, curve.get(position, 0.0))
 
     def describe_logits(self, prefix: str) -> str:
         kl, error, same = (self.metrics[f"{prefix}.{key}"] for key in ("mean_kl", "max_logprob_error", "same_top_rate"))
@@ -57,10 +66,19 @@ def verdict_of(findings: Iterable[Finding], complete: bool) -> Verdict:
     return "fail" if any(findings) else "pass" if complete else "inconclusive"
 
 
+def conclude(result: Result, legs: dict[str, str]) -> Result:
+    """Gives a result of `verify` its verdict."""
+    result.findings = root_cause_first(result.findings)
+    result.verdict = verdict_of(result.findings, complete="inconclusive" not in legs.values())
+    result.headline = "; ".join(f"{leg}: {verdict}" for leg, verdict in legs.items())
+    result.details["legs"] = legs
+    return result
+
+
 def worst_by_layer(values: Iterable[tuple[str, float]]) -> list[float]:
-    """The largest value among each block's taps, up to the last block that was reached."""
+    """The largest value among each block's taps, up to the last block that was reached. NaN where there is none."""
     worst: dict[int, float] = {}
     for tap, value in values:
         if (layer := layer_of(tap)) is not None:
             worst[layer] = max(value, worst.get(layer, 0.0))
-    return [worst[layer] for layer in sorted(worst)]
+    return [worst.get(layer, float("nan")) for layer in range(max(worst, default=-1) + 1)]

@@ -42,6 +42,7 @@ class TraceSettings(_Settings):
 
 class VerifySettings(_Settings):
     name: Literal["verify"]
+    html: str | None
     prompts: str | None
     max_tokens: PositiveInt
 
@@ -78,11 +79,19 @@ class CorpusSettings(_Settings):
     out: str
 
 
+class PlantingSettings(_Settings):
+    name: Literal["planted_faults"]
+    seed: NonNegativeInt
+    families: list[str] | None
+
+
+OwnCheck = ContractSettings | CorpusSettings | PlantingSettings
+"""Those that test logitproof itself."""
 ModelCheck = FetchSettings | ConvertSettings | TraceSettings | VerifySettings | ParitySettings
 
 
 class Settings(_Settings):
     model: ModelSettings
     backend: BackendSettings
-    check: Annotated[ModelCheck | ContractSettings | CorpusSettings, Field(discriminator="name")]
+    check: Annotated[ModelCheck | OwnCheck, Field(discriminator="name")]
     receipt: str | None = None

@@ -12,7 +12,7 @@ from logitproof.formats.files import replacing
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import require_trace_suffix, write_trace
 from logitproof.locations import user_path
-from logitproof.model.taps import role_of, tap_names
+from logitproof.model.taps import role_of
 from logitproof.progress import progress_bar
 
 
@@ -23,12 +23,11 @@ def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -
     if settings.index >= len(probes.token_ids):
         raise InputError(f"there is no prompt {settings.index} among {probes.described}; they count from 0")
     name, token_ids = list(probes.token_ids.items())[settings.index]
-    wanted = _select(tap_names(model.spec.layers), settings.taps)
     taps: dict[str, Array] = {}
     with (
         replacing(out, (*model.files, prompt_file(settings.prompts))) as scratch,
         open_backend(backend, model) as runner,
-        progress_bar("Tracing", len(wanted)) as advance,
+        progress_bar("Tracing", len(wanted := _select(runner.taps(), settings.taps))) as advance,
     ):
 
         def keep(tap: str, value: Array) -> Array:
@@ -36,7 +35,9 @@ def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -
             return taps.setdefault(tap, value)
 
         runner.forward(token_ids, keep, wanted)
-        write_trace(scratch, token_ids, taps)
+        # llama.cpp's own rounding is all within what this declaration allows for.
+        exact = all(runner.precision(tap) == "float32" for tap in runner.taps())
+        write_trace(scratch, token_ids, taps, "float32" if exact else "ggml")
     return Result(
         headline=f"wrote {out.name}: {len(taps)} taps of {len(token_ids)} tokens, by {backend.name}",
         summary=[

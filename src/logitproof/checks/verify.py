@@ -1,53 +1,80 @@
 """Both legs of verification, over the same prompts."""
 
 from contextlib import nullcontext
+from dataclasses import replace
+
+from gguf import TokenType
 
 from logitproof.backends.base import Backend
+from logitproof.backends.recorded import RecordedBackend
 from logitproof.backends.registry import BackendSettings, open_backend
+from logitproof.backends.server import ServerBackend
 from logitproof.checks.engine_leg import EngineLeg
 from logitproof.checks.file_leg import FileLeg
-from logitproof.checks.probes import Probes, load_probes
+from logitproof.checks.probes import Probes, identity, load_probes
 from logitproof.checks.resolve import Subject
-from logitproof.checks.result import Result, verdict_of
+from logitproof.checks.result import Result, conclude
 from logitproof.checks.settings import VerifySettings
 from logitproof.compare.all_weights import nonfinite_weights
-from logitproof.compare.findings import root_cause_first
 from logitproof.compare.specs import require_same_shape
 from logitproof.errors import InputError
+from logitproof.formats.prompts import Prompt
 from logitproof.model.model import Model
-from logitproof.model.taps import tap_names
+from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.progress import progress_bar
+
+NO_SOURCE = "The file: without a source, a wrong conversion looks the same to both sides."
 
 
 def verify(subject: Subject, backend: BackendSettings, settings: VerifySettings) -> Result:
     model, source = subject.model, subject.source
+    notes: list[str] = []
     if source:
+        source, notes = _without_padding(source, model)
         require_same_shape(source, model)
     elif backend.name == "none":
         raise InputError("nothing to verify: give a source, an engine, or both")
-    probes = load_probes(settings.prompts, model, source, settings.max_tokens)
+    elif backend.name == "recorded" and settings.prompts:
+        raise InputError("a trace has its own token ids, so prompts are of use only with a source")
     with nullcontext() if backend.name == "none" else open_backend(backend, model) as engine:
+        probes = Probes([])
+        if source or backend.name != "recorded":
+            room = engine.max_tokens if isinstance(engine, ServerBackend) else settings.max_tokens
+            probes = load_probes(settings.prompts, model, source, min(room, settings.max_tokens))
+        if isinstance(engine, RecordedBackend) and len(engine.token_ids) > settings.max_tokens:
+            raise InputError(f"{engine.path} has {len(engine.token_ids)} tokens; raise --max-tokens to judge it")
+        probes.left_out += notes
         return verify_legs(model, source, engine, probes)
 
 
 def verify_legs(model: Model, source: Model | None, engine: Backend | None, probes: Probes) -> Result:
-    result = Result(summary=[f"Ran {probes.described}."], attachments={"prompts": probes.identities})
-    result.metrics |= {"prompts": len(probes.token_ids), "tokens": probes.tokens}
+    traced = Probes([])
+    if isinstance(engine, RecordedBackend):
+        name, ids = engine.path.name, engine.token_ids
+        traced = Probes([], {name: ids}, identities=[identity(Prompt(name, "", token_ids=ids), None, ids)])
+    both = Probes(
+        [], {f"{index}": ids for index, ids in enumerate([*probes.token_ids.values(), *traced.token_ids.values()])}
+    )
+    result = Result(summary=[f"Ran {both.described}."], attachments={"prompts": probes.identities + traced.identities})
+    result.metrics |= {"prompts": len(both.token_ids), "tokens": both.tokens}
     file_leg = FileLeg(source, model, result) if source else None
     engine_leg = EngineLeg(engine, result) if engine else None
     if file_leg:
         file_leg.compare_stored(probes)
     else:
-        result.findings += nonfinite_weights(model)
-        result.not_checked.append("The file: without a source, a wrong conversion looks the same to both sides.")
+        result.findings += [fault.finding for fault in nonfinite_weights(model.stored_weights())]
+        result.not_checked.append(NO_SOURCE)
     legs = {"engine": "not checked", "file": "fail" if result.findings else "not checked"}
 
-    work = probes.tokens * len(tap_names(model.spec.layers)) * (bool(file_leg) + bool(engine_leg))
-    with progress_bar("Running prompts", work) as advance:
+    work = probes.tokens * bool(file_leg) + (traced.tokens or probes.tokens) * bool(engine_leg)
+    with progress_bar("Running prompts", work * len(model.spec.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
             logits = file_leg.run(prompt, token_ids, advance) if file_leg else None
-            if engine_leg:
+            if engine_leg and not traced.tokens:
                 engine_leg.run(prompt, token_ids, advance, logits)
+        for prompt, token_ids in traced.token_ids.items() if engine_leg else ():
+            assert engine_leg
+            engine_leg.run(prompt, token_ids, advance)
 
     if file_leg:
         legs["file"] = file_leg.finish()
@@ -56,8 +83,20 @@ def verify_legs(model: Model, source: Model | None, engine: Backend | None, prob
     else:
         result.not_checked.append("The engine: none was given.")
     result.not_checked += probes.left_out
-    result.findings = root_cause_first(result.findings, model.spec.layers)
-    result.verdict = verdict_of(result.findings, complete="inconclusive" not in legs.values())
-    result.headline = "; ".join(f"{leg}: {verdict}" for leg, verdict in legs.items())
-    result.details["legs"] = legs
-    return result
+    return conclude(result, legs)
+
+
+def _without_padding(source: Model, file: Model) -> tuple[Model, list[str]]:
+    """Converters may leave out embedding rows that no text reaches, as llama.cpp's does for Gemma 3."""
+    size = file.spec.vocab_size
+    tokenizer = source_tokenizer(source) if size < source.spec.vocab_size else None
+    if tokenizer is None:
+        return source, []
+    # The token that stands for an image is no text either.
+    unreached = {TokenType.UNUSED, TokenType.CONTROL} if source.multimodal else {TokenType.UNUSED}
+    if not unreached.issuperset(tokenizer.vocabulary.token_types[size:]):
+        return source, []
+    lazy = source.weights.lazy
+    cut = {name: replace(lazy[name], stored=lazy[name].stored.part(0, size)) for name in ("embed", "logits")}
+    note = f"The source's embedding rows from {size} on, which no text reaches and the file leaves out."
+    return replace(source.respecified(vocab_size=size), weights=source.weights.changed(cut)), [note]

@@ -1,5 +1,6 @@
 """The commands. Only typer is imported here, so that `--help` is quick."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 
 _NAMES = "checkpoint folder, Hugging Face id[@revision], or name in conf/model/"
+_ENGINES = "llamacpp, numpy, torch, transformers, a trace file, a llama-server's address, or none."
 Model = Annotated[str, Argument(metavar="MODEL", help=f"A GGUF file, {_NAMES}.")]
 Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt or .jsonl file instead of the built-in probes.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="The longest prompt accepted. Memory grows with its square.")]
@@ -26,13 +28,14 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 def verify(
     model: Model,
     source: Annotated[str | None, Option(metavar="SRC", help=f"What the GGUF was made from: a {_NAMES}.")] = None,
-    engine: Annotated[str, Option(help="llamacpp, numpy, torch, transformers, or none.")] = "llamacpp",
+    engine: Annotated[str, Option(metavar="E", help=_ENGINES)] = "llamacpp",
     prompts: Prompts = None,
     max_tokens: MaxTokens = None,
+    html: Annotated[str | None, Option(metavar="FILE", help="Also write the HTML report here.")] = None,
     json: Json = False,
 ) -> None:
     """Check a GGUF against its source, and an engine against the reference."""
-    options = {"prompts": prompts, "max_tokens": max_tokens}
+    options = {"prompts": prompts, "max_tokens": max_tokens, "html": html}
     _run("verify", engine, {"path": model, "source": source}, options, json)
 
 
@@ -103,12 +106,14 @@ def ui(port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1
 
 def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], as_json: bool) -> NoReturn:
     from logitproof.cli.exit_codes import exit_code_of
-    from logitproof.model.model import open_model
+    from logitproof.errors import NoReferenceError
+    from logitproof.model.model import MissingWeight, open_model
 
     def job() -> int:
         # A malformed file is refused in half the time if it does not wait for Hydra to load.
         if (path := Path(model["path"])).is_file():
-            open_model(path)
+            with suppress(NoReferenceError, *(MissingWeight,) * bool(model.get("source"))):
+                open_model(path)
         from logitproof.cli.composition import compose_command
         from logitproof.cli.outcome import run_and_report
 

@@ -8,6 +8,7 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from logitproof.backends.registry import engine_choice
 from logitproof.checks.settings import Settings
 from logitproof.cli.exit_codes import BAD_INPUT, exit_code_of, gravest
 from logitproof.cli.outcome import run_and_report
@@ -18,10 +19,11 @@ from logitproof.locations import CONF, require_conf, workspace
 
 def compose_command(check: str, backend: str, model: Mapping[str, Any], options: Mapping[str, Any]) -> Settings:
     """Users' values are set afterwards: as override text, a path with `=`, `,` or `${` would be parsed."""
+    backend, located = engine_choice(backend)
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         groups = ["model=local", f"backend={require_conf('backend', backend)}", f"check={check}"]
         config = _plain(hydra.compose("config", groups), allow_missing=True)
-    for group, values in (("model", model), ("check", options)):
+    for group, values in (("model", model), ("backend", located), ("check", options)):
         config[group] |= {key: value for key, value in values.items() if value is not None}
     return validated(Settings, config, "arguments")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.checks.result import Result
-from logitproof.checks.settings import ContractSettings, CorpusSettings, Settings
+from logitproof.checks.settings import OwnCheck, Settings
 from logitproof.cli.exit_codes import VERDICT_CODES
 from logitproof.evidence.runs import perform
 from logitproof.evidence.store import log_folder
@@ -27,7 +27,7 @@ def logged(fill: Callable[[Path], Result]) -> tuple[Result, str]:
 
 
 def run_logged(settings: Settings) -> tuple[Result, str]:
-    if isinstance(settings.check, ContractSettings | CorpusSettings):
+    if isinstance(settings.check, OwnCheck):
         from logitproof.contract.dispatch import run_contract_check
 
         return logged(partial(perform, settings, check=run_contract_check))

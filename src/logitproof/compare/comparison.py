@@ -1,16 +1,16 @@
 """The record of one tensor held against another."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
-from logitproof.compare.difference import Difference, measure, ratio
+from logitproof.compare.difference import Difference, Meter, measure, ratio
 from logitproof.formats.stored import Array
 from logitproof.model.taps import HEAD_ROLES, role_of
 
-Kind = Literal["weight", "step", "forward"]
-"""A weight against its source, one step on shared inputs, or two forward passes that each went their own way."""
+Kind = Literal["weight", "step", "span", "forward"]
+"""A weight against its source, one step or several on shared inputs, or two passes that each went their own way."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,19 @@ class Comparison:
     difference: Difference
     emulated_error: float | None = None
     emulated_limit: float | None = None
+    noise: float | None = None
+    """In a span: the relative error that rounding alone causes a usual token, which is the unit of `error`."""
+    left_out: int = 0
+    """Tokens that were not judged, because rounding could have changed their experts."""
+    unsure: bool = False
+    """Whether so much was left out that a fault could be among it."""
+    by_position: Array | None = field(default=None, compare=False, repr=False)
+    """`error` for each token."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "by_position"} | {
+            "difference": asdict(self.difference)
+        }
 
     @property
     def doubtful(self) -> bool:
@@ -61,6 +74,12 @@ def compare_tap(
     rows = expected.shape[:-1]
     errors = ratio(meter.row_errors.reshape(rows), np.maximum(meter.row_norms.reshape(rows), least_scale) * growth)
     by_token = errors.max(axis=0) if role_of(tap) in HEAD_ROLES else errors
+    return compare_rows(kind, tap, prompt, meter, (expected.dtype.name, actual.dtype.name), by_token, profile, limit)
+
+
+def compare_rows(
+    kind: Kind, tap: str, prompt: str, meter: Meter, types: tuple[str, str], by_token: Array, profile: str, limit: float
+) -> Comparison:
     over = np.flatnonzero(by_token > limit)
     return Comparison(
         kind=kind,
@@ -72,5 +91,6 @@ def compare_tap(
         within_limit=over.size == 0,
         position=int(over[0]) if over.size else None,
         relative_error=meter.relative_error,
-        difference=meter.difference(expected.dtype.name, actual.dtype.name),
+        difference=meter.difference(*types),
+        by_position=by_token.astype(np.float32),
     )

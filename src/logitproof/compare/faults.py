@@ -1,76 +1,71 @@
-"""The catalogue of faults. Each is a changed spec, weight or edit, so the reference has no branch for any."""
+"""A fault is a changed spec, weight or edit, so the reference has no branch for any."""
 
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
-
-from logitproof.backends import numpy_operators as op
-from logitproof.backends.base import Edit
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
-from logitproof.model.taps import tap_name
+from logitproof.model.weights import Weight
+
+Edit = Callable[[Array, Mapping[str, Array]], Array]
+"""Takes a tap, and the stage's earlier taps by role. It assumes a pass that starts at position 0."""
+
+
+@dataclass(frozen=True)
+class Change:
+    spec: Mapping[str, Any] = field(default_factory=dict)
+    weights: Mapping[str, Weight | Array | None] = field(default_factory=dict)
+    edits: Mapping[str, Edit] = field(default_factory=dict)
+    """By role."""
 
 
 @dataclass(frozen=True)
 class Fault:
     cause: str
-    model: Model
-    edits: dict[str, Edit] = field(default_factory=dict)
-    """They assume a pass that starts at position 0."""
+    claim: str
+    """What the engine does, as a sentence in which `{}` is the value."""
+    change: Callable[[Model, int, float], Change | None]
+    """What it does to one stage of a model, given its value. None where it does nothing."""
+    value: float = 0.0
+    guesses: tuple[float, ...] = ()
+    """Where to start fitting the value. A fault without any has nothing to fit."""
+    stages: frozenset[int] | None = None
+    """None for all."""
+    part: str = ""
+    """Tells it from a fault with the same claim at other steps of a block."""
+    reads_ahead: bool = False
+    """Whether a token's result then depends on later ones."""
+
+    @property
+    def statement(self) -> str:
+        return self.claim.format(f"{self.value:.7g}")
+
+    def within(self, *stages: int) -> "Fault":
+        return replace(self, stages=frozenset(stages))
+
+    def at(self, model: Model, stage: int) -> Change | None:
+        return self.change(model, stage, self.value) if self.stages is None or stage in self.stages else None
 
 
-def transposed(model: Model, weight: str) -> Fault:
-    return Fault("transposed", replace(model, weights=model.weights.replaced(weight, model.weights[weight].T)))
+def planted(model: Model, faults: Sequence[Fault], stage: int) -> tuple[Model, dict[str, list[Edit]]]:
+    edits = defaultdict(list)
+    for fault in faults:
+        if change := fault.at(model, stage):
+            if change.spec:
+                model = model.respecified(**change.spec)
+            if change.weights:
+                model = replace(model, weights=model.weights.changed(change.weights))
+            for role, edit in change.edits.items():
+                edits[role].append(edit)
+    return model, edits
 
 
-def ignored_head(model: Model) -> Fault:
-    return Fault("output_head", replace(model, weights=model.weights.replaced("logits", model.weights["embed"])))
+def respecifying(cause: str, claim: str, **fields: Any) -> Fault:
+    return Fault(cause, claim, lambda *_: Change(fields))
 
 
-def no_mask(model: Model) -> Fault:
-    return Fault("causal_mask", replace(model, spec=replace(model.spec, causal=False)))
-
-
-def changed_epsilon(model: Model, epsilon: float) -> Fault:
-    return Fault("norm_epsilon", replace(model, spec=replace(model.spec, norm_epsilon=epsilon)))
-
-
-def late_queries(model: Model, layer: int) -> Fault:
-    """Q's positions are one too high. Moving K's alike would be harmless."""
-
-    def turn_further(q: Array) -> Array:
-        return op.rope(q, _angles(model, np.ones(len(q))))
-
-    return Fault("position_offset", model, {tap_name(layer, "q_rope"): turn_further})
-
-
-def adjacent_pairing(model: Model, layer: int) -> Fault:
-    """RoPE turns neighbours together, where the source turns the two halves."""
-
-    def pair_anew(rotated: Array) -> Array:
-        angles = _angles(model, np.arange(len(rotated)))
-        order = np.arange(rotated.shape[1]).reshape(-1, model.spec.head_size // 2, 2).swapaxes(1, 2).ravel()
-        return op.rope(op.rope(rotated, -angles)[:, order], angles)[:, np.argsort(order)]
-
-    return Fault("rope_pairing", model, {tap_name(layer, role): pair_anew for role in ("q_rope", "k_rope")})
-
-
-def swapped_cache_write(model: Model, layer: int) -> Fault:
-    fresh: dict[str, Array] = {}
-
-    def remember(role: str) -> Edit:
-        def edit(values: Array) -> Array:
-            fresh[role] = values
-            return values
-
-        return edit
-
-    def write(role: str) -> Edit:
-        return lambda cache: np.concatenate([cache[: -len(fresh[role])], fresh[role]])
-
-    edits = {"v": remember("v"), "k_rope": remember("k_rope"), "cache_k": write("v"), "cache_v": write("k_rope")}
-    return Fault("kv_swap", model, {tap_name(layer, role): edit for role, edit in edits.items()})
-
-
-def _angles(model: Model, positions: Array) -> Array:
-    return op.rope_angles(positions, model.spec.rope_base, model.spec.rope_factors)
+def setting(cause: str, claim: str, name: str, guesses: tuple[float, ...]) -> Fault:
+    """A field of the Spec, with a value to be fitted."""
+    return Fault(cause, claim, lambda _, __, value: Change({name: value}), guesses=guesses)

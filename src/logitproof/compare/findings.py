@@ -1,10 +1,11 @@
-"""What was found wrong, where, and whose it is."""
+"""What was found wrong, where, whose it is, and what to do."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from logitproof.model.taps import layer_of, tap_names
+from logitproof.compare.causes import remedy
+from logitproof.model.taps import EMBED_STAGE, layer_of, order_of, tap_of
 
 Blame = Literal["file", "engine"]
 
@@ -17,14 +18,31 @@ class Finding:
     tap: str | None
     position: int | None
     detail: str
+    remedy: str
+    kl: float | None = None
+    """What it costs on the prompts, in nats."""
 
 
-def finding(blame: Blame, cause: str, detail: str, tap: str | None = None, position: int | None = None) -> Finding:
-    tap = tap and tap.removesuffix(".bias")
-    return Finding(blame, cause, layer_of(tap) if tap else None, tap, position, detail)
+def finding(blame: Blame, cause: str, detail: str, place: str | None = None, position: int | None = None) -> Finding:
+    """`place` is a tap or a weight."""
+    tap = place and tap_of(place)
+    return Finding(blame, cause, layer_of(tap) if tap else None, tap, position, detail, remedy(blame, cause))
 
 
-def root_cause_first(findings: Iterable[Finding], layers: int) -> list[Finding]:
+def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:
     """The file's before the engine's, each in the order of computation, which starts with the tokenizer."""
-    order = {tap: index for index, tap in enumerate((None, *tap_names(layers)))}
-    return sorted(findings, key=lambda found: (found.blame != "file", order[found.tap]))
+    return sorted(
+        findings, key=lambda each: (each.blame != "file", order_of(each.tap) if each.tap else (EMBED_STAGE, -1))
+    )
+
+
+@dataclass(frozen=True)
+class FileFault:
+    """A finding, with what it takes to give the source this fault alone."""
+
+    finding: Finding
+    spec: Mapping[str, Any] = field(default_factory=dict)
+    weights: tuple[str, ...] = ()
+    """To be taken from the file."""
+    token_ids: tuple[list[int], list[int]] | None = None
+    """One text, as the source and the file tokenize it."""

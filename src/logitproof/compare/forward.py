@@ -39,15 +39,16 @@ def compare_forward(
     def meet(tap: str, expected: Array, actual: Array) -> Array:
         nonlocal diverged
         always = every_tap or role_of(tap) in ("resid_post", "logits")
-        if always or not (diverged or np.array_equal(expected, actual)):
+        # Other heads or experts give some taps another shape.
+        if expected.shape == actual.shape and (always or not (diverged or np.array_equal(expected, actual))):
             comparison = compare_free(tap, prompt, expected, actual, "forward", limit)
             diverged |= not comparison.within_limit
             if always or diverged:
                 comparisons.append(comparison)
         if tap == "logits":
             logits.extend((expected, actual))
-        advance(len(token_ids))
+        advance(len(token_ids) * (role_of(tap) in ("embed", "resid_post", "logits")))
         return expected
 
-    lockstep(reference, other, token_ids, reference.taps(), meet)
+    lockstep(reference, other, token_ids, set(reference.taps()) & set(other.taps()), meet)
     return comparisons, logits[0], logits[1]

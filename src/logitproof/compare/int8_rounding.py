@@ -4,25 +4,26 @@ import numpy as np
 
 from logitproof.compare.difference import ratio
 from logitproof.formats.stored import Array
-from logitproof.model.weights import Weight
+from logitproof.model.weights import Weight, Weights
 
 # Kernels divide in different orders, so one may round the other way this close to a tie.
 _NEAR_TIE = 1e-4
 
 
 def rounding_shift(
-    x: Array, weight: Weight, values: Array, column_energy: Array, block: int, scale_type: str
+    x: Array, weights: Weights, name: str, column_energy: Array, block: int, scale_type: str
 ) -> tuple[Array, Array]:
-    """What the rounding adds to `x @ values.T`, and how far each row can move if its ties go the other way."""
+    """What the rounding adds to the product, and how far each row can move if its ties go the other way."""
     blocks = x.astype(np.float32, copy=False).reshape(len(x), -1, block)
     step = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
     with np.errstate(all="ignore"):
         steps = np.where(step > 0, blocks / step, 0)
         whole, kept_step = np.rint(steps), step.astype(scale_type)
-        shift = (whole * kept_step - blocks).reshape(x.shape) @ values.T
+        rounding = (whole * kept_step - blocks).reshape(x.shape)
+        shift = np.hstack([rounding @ slab.T for slab in weights.slabs(name)])
         near_tie = np.abs(np.abs(steps) % 1 - 0.5) < _NEAR_TIE
         slack = (near_tie * step).reshape(x.shape) @ np.sqrt(column_energy)
-        if weight.stored.type in ("Q4_1", "Q5_1"):
+        if (weight := weights.lazy[name]).stored.type in ("Q4_1", "Q5_1"):
             # These kernels multiply a weight block's minimum by the activations' sum, which is kept in float16.
             minima, sums = _block_minima(weight, block), whole.sum(axis=2)
             kept_sums = (sums * step[..., 0]).astype(np.float16)

@@ -50,6 +50,15 @@ def logit_distance(expected: Array, actual: Array) -> LogitDistance:
     return LogitDistance(errors, np.maximum(kls, 0), same)
 
 
+def top_distance(expected: Array, token_ids: Array, shown: Array) -> LogitDistance:
+    """Against the log-probabilities of the likeliest tokens. The others count as one, so the KL is a lower bound."""
+    sides = np.take_along_axis(log_probabilities(expected), token_ids, axis=1), shown.astype(np.float64)
+    floor = np.finfo(np.float32).eps
+    lumped = [np.column_stack([each, np.log(np.maximum(1 - np.exp(each).sum(axis=1), floor))]) for each in sides]
+    errors = np.abs(np.maximum(sides[0], -80) - np.maximum(sides[1], -80)).max(axis=1)
+    return LogitDistance(errors, logit_distance(*lumped).kl, expected.argmax(axis=1) == token_ids[:, 0])
+
+
 def logit_metrics(prefix: str, distances: Sequence[LogitDistance]) -> dict[str, float]:
     """Over all positions of all prompts."""
     if not distances:

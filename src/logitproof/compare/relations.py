@@ -1,12 +1,14 @@
 """Names the cause of a wrong weight, where undoing one relation to its source makes it match."""
 
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from logitproof.compare.weights import WeightMatch, WeightPair, compare_weight
-from logitproof.formats.stored import Array
-from logitproof.model.taps import role_of
+from logitproof.formats.stored import ALL_ROWS, Array, Rows
+from logitproof.model.taps import expert_of, role_of, tap_of
 from logitproof.model.weights import Weight
 
 SIXTEEN_BIT_ERROR = 2.5e-3
@@ -16,20 +18,61 @@ Explanation = tuple[str, str]
 """A cause and its evidence."""
 
 
-def explain(pair: WeightPair, match: WeightMatch) -> Explanation:
-    seen = match.comparison.difference.actual
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Rearranged(Weight):
+    """Stands in for a source weight after a change that is not row by row."""
+
+    held: Array
+
+    def rows(self, rows: Rows = ALL_ROWS) -> Array:
+        return self.held[rows]
+
+
+class Partners:
+    """Finds the source weight that a stored one holds instead of its own."""
+
+    def __init__(self, source: Mapping[str, Weight]) -> None:
+        self._source = source
+        self._by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for name, weight in source.items():
+            self._by_shape[weight.shape].append(name)
+        self._first_rows: dict[tuple[int, ...], Array] = {}
+
+    def nearest(self, pair: WeightPair) -> Iterator[tuple[str, Weight]]:
+        """By the first row, which GGUF's permutation leaves in place."""
+        shape, first = pair.stored.shape, slice(0, 1)
+        names = self._by_shape[shape]
+        if shape not in self._first_rows:
+            self._first_rows[shape] = np.concatenate([self._source[name].rows(first) for name in names])
+        distances = np.linalg.norm(self._first_rows[shape] - pair.stored.rows(first), axis=1)
+        for index in np.argsort(distances, kind="stable")[:2]:
+            if names[index] != pair.name:
+                yield names[index], self._source[names[index]]
+
+
+def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: list[Array]) -> Explanation:
+    """`orders` are the permutations that a converter applies to some weights of this file."""
+    seen, role = match.comparison.difference.actual, role_of(pair.name)
     if count := seen.nan_count + seen.inf_count:
         return nonfinite(count)
-    if role_of(pair.name) in ("q", "k") and (evidence := _reordering(pair)):
+    if role in ("q", "k", "q_norm", "k_norm") and (evidence := _reordering(pair)):
         return "rope_pairing", evidence
-    if role_of(pair.name).endswith("norm"):
+    if role == "router" and _reordering(pair):
+        return "expert_order", "It holds the source's rows in another order of the experts."
+    if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias"):
         for offset in (1, -1):
             if _fits(pair, offset=offset):
-                return "norm_offset", f"It is the source's weight {offset:+d}."
-    if match.gain and _fits(pair, gain=match.gain):
+                return "norm_offset", f"It is the gain that the source computes with, {offset:+d}."
+    if abs(match.gain) > 1e-9 and _fits(pair, gain=match.gain):
         return "tensor_scaled", f"It is the source's weight times {match.gain:.7g}."
+    if match.comparison.difference.cosine is None and pair.name.endswith(".bias") and match.gain != 1:
+        return "tensor_missing", "It is all zeros, and the source's is not."
+    if found := _exchange(pair, partners, orders):
+        return found
+    if _is_transposed(pair):
+        return "transposed", "It is the source's matrix transposed."
     rows, beyond = pair.stored.stored.row_count, f"beyond {pair.stored.stored.type}'s rounding"
-    if 0 < match.rows_over < rows / 2:
+    if match.rows_over and (match.rows_over < rows / 2 or 0 < match.share_of_blocks_over < 1 / 2):
         place = f"{match.rows_over} of {rows} rows, first row {match.comparison.position}"
         return "tensor_corrupt", f"It differs {beyond} in {place}."
     error = match.comparison.relative_error
@@ -46,19 +89,46 @@ def _fits(pair: WeightPair, gain: float = 1, offset: float = 0) -> bool:
     # The change itself rounds in float32, which an exact type's limits leave no room for.
     rounding = 4 * float(np.finfo(np.float32).eps)
     changed = abs(gain - 1) > rounding or offset != 0
-    return comparison.within_limit or (changed and comparison.relative_error < rounding)
+    near = comparison.relative_error < rounding or (offset != 0 and comparison.difference.max_abs_error < rounding)
+    return comparison.within_limit or (changed and near)
+
+
+def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> Explanation | None:
+    usable = [order for order in orders if len(order) == pair.stored.shape[0]]
+    for name, other in partners.nearest(pair):
+        if any(_fits(replace(pair, source=other, stored=replace(pair.stored, order=each))) for each in (None, *usable)):
+            if expert_of(name) is not None and tap_of(name) == tap_of(pair.name):
+                return "expert_order", f"Its expert {expert_of(pair.name)} is the source's expert {expert_of(name)}."
+            if (pair.name, name) == ("logits", "embed"):
+                return "output_head", "It is a copy of the embedding, but the source has an output head of its own."
+            return "tensor_swapped", f"It holds the source's {name} instead of its {pair.name}."
+    return None
+
+
+def _is_transposed(pair: WeightPair) -> bool:
+    """Before or after GGUF's permutation. A matrix that is not square may have kept its shape."""
+    if len(pair.source.shape) != 2 or pair.source.shape[0] * pair.source.shape[1] > 2**28:
+        return False
+    values, order = pair.source.values(), pair.stored.order
+    tried = [(values, pair.stored)]
+    if order is not None:
+        tried += [(each, replace(pair.stored, order=None)) for each in (values, values[np.argsort(order)])]
+    return any(
+        _fits(replace(pair, source=_Rearranged(pair.source.stored, held=each.T.reshape(each.shape)), stored=stored))
+        for each, stored in tried
+    )
 
 
 def _reordering(pair: WeightPair) -> str | None:
-    as_stored = Weight(pair.stored.stored)
-    if _fits(replace(pair, stored=as_stored)):
+    as_stored = replace(pair.stored, order=None)
+    if pair.stored.order is not None and _fits(replace(pair, stored=as_stored)):
         return (
             "Its rows are in the source's order, but GGUF's llama architecture rotates neighbouring rows, "
-            "so Q and K must be permuted. Convert again, for example with `logitproof convert`."
+            "so Q and K must be permuted."
         )
     order = _nearest_rows(pair.source.values(), as_stored.values())
     if len(set(order.tolist())) == len(order) and _fits(replace(pair, stored=replace(as_stored, order=order))):
-        return "It holds the source's rows in an order that pairs the wrong ones for RoPE. Convert again."
+        return "It holds the source's rows in an order that pairs the wrong ones for RoPE."
     return None
 
 

@@ -41,6 +41,15 @@ class ForwardProfile(_Profile):
     smallest_fault: float
 
 
+class SpanProfile(_Profile):
+    row_limit: float
+    typical_limit: float
+    draws: int
+    draws_before_failing: int
+    noise_floor: dict[str, float]
+    smallest_fault: dict[str, float]
+
+
 class WeightProfile(_Profile):
     block_limit: float
     row_limit: float
@@ -59,6 +68,20 @@ def step_profile(name: str) -> StepProfile:
 @cache
 def forward_profile() -> ForwardProfile:
     return validated(ForwardProfile, read_conf("tolerance", "forward"), "tolerance forward")
+
+
+@cache
+def span_profile() -> SpanProfile:
+    return validated(SpanProfile, read_conf("tolerance", "span"), "tolerance span")
+
+
+def noise_floor(profile: str) -> float:
+    """The worst honest error that was measured, for a comparison's `profile`."""
+    kind, *rest = profile.split(".")
+    if kind == "weights":
+        weights = _weight_profiles()[rest[0]]
+        return weights.noise_floor.get(rest[1]) or float(getattr(weights, f"{rest[1]}_limit"))
+    return span_profile().noise_floor[rest[0]] if kind == "span" else max(step_profile(kind).noise_floor.values())
 
 
 def weight_profile(type_name: str, importance: bool) -> tuple[str, WeightProfile]:

@@ -21,6 +21,7 @@ _NEARLY_EXACT = 0.01
 class WeightMatch:
     comparison: Comparison
     rows_over: int
+    share_of_blocks_over: float
     gain: float
     conclusive: bool
     """False where the type's honest error is so large that a damaged row could hide in it."""
@@ -41,7 +42,7 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     type_name = stored.stored.type
     profile_name, profile = weight_profile(type_name, pair.importance)
     meter = Meter(stored.shape)
-    worst_by_row, mean_by_row, variances = [], [], []
+    worst_by_row, mean_by_row, variances, blocks_over = [], [], [], []
     for wanted, found in zip(source.chunks(), stored.chunks(), strict=True):
         if (gain, offset) != (1, 0):
             wanted = wanted * np.float32(gain) + np.float32(offset)
@@ -49,6 +50,7 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
         same = np.array_equal(wanted, found)
         blocks = np.zeros((len(found), 1)) if same else block_errors(wanted, found, type_name, profile.underflow)
         worst_by_row.append(blocks.max(axis=1))
+        blocks_over.append((blocks > profile.block_limit).mean(axis=1))
         mean_by_row.append(blocks.mean(axis=1))
         variances.append(0.0 if same else gain_variance(wanted, found, meter.gain))
     slack = profile.underflow * math.sqrt(stored.shape[-1])
@@ -76,7 +78,7 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
         difference=meter.difference(source.stored.type, type_name),
     )
     conclusive = profile.smallest_fault is not None or float(row_errors.max()) < _NEARLY_EXACT
-    return WeightMatch(comparison, over.size, meter.gain, conclusive)
+    return WeightMatch(comparison, over.size, float(np.concatenate(blocks_over).mean()), meter.gain, conclusive)
 
 
 def block_errors(expected: Array, actual: Array, type_name: str, underflow: float) -> Array:

@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from logitproof.checks.resolve import Subject
+from logitproof.checks.resolve import ForeignSubject, Subject
 from logitproof.checks.result import Result
-from logitproof.checks.settings import CorpusSettings, Settings
+from logitproof.checks.settings import CorpusSettings, PlantingSettings, Settings
 from logitproof.contract import injection, malformed, microcases, oracles, real, records, regeneration, tokenization
 from logitproof.contract.claims import Claims
 from logitproof.contract.fixtures import SYNTHETIC
@@ -36,7 +36,12 @@ _ON_REAL: tuple[Check, ...] = (
 _CHECKS = {check.__name__: check for check in (*_ON_SYNTHETIC, *_ON_REAL)}
 
 
-def run_contract_check(settings: Settings, subject: Subject) -> Result:
+def run_contract_check(settings: Settings, subject: Subject | ForeignSubject) -> Result:
+    assert isinstance(subject, Subject)
+    if isinstance(settings.check, PlantingSettings):
+        from logitproof.contract.planting.trials import planted_faults
+
+        return planted_faults(settings.check)
     name, claims = settings.check.name, Claims()
     if _CHECKS.get(name) in _ON_REAL:
         if subject.model.gguf:

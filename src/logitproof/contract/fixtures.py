@@ -10,9 +10,10 @@ from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.gguf_writer import Plain, typed, write_gguf
 from logitproof.formats.stored import Array
+from logitproof.model.json_tokenizer import JsonTokenizer
 from logitproof.model.model import Model, open_model
+from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.synthetic import write_weights
-from logitproof.model.tokenizer import SourceTokenizer, source_tokenizer
 
 SYNTHETIC = "synthetic"
 REAL = "smollm2-135m"
@@ -34,10 +35,10 @@ def variant(model: Model, folder: Path, changes: Mapping[str, Array]) -> Model:
     return open_model(folder)
 
 
-def tokenizer_of(source: Model) -> SourceTokenizer:
-    if tokenizer := source_tokenizer(source):
+def tokenizer_of(source: Model) -> JsonTokenizer:
+    if isinstance(tokenizer := source_tokenizer(source), JsonTokenizer):
         return tokenizer
-    raise InputError("this check needs a model with a tokenizer")
+    raise InputError("this check needs a model with a tokenizer.json")
 
 
 def vocabulary_file(source: Model, path: Path, **changes: Plain) -> GGUFFile:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from logitproof.model.gguf_spec import gguf_values
 from logitproof.model.model import Model
 
 _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 5, 6, 7, 8, 9
@@ -90,7 +91,9 @@ def _array(kind: int, length: int, payload: bytes = b"") -> bytes:
 def control(model: Model) -> Layout:
     size = model.spec.vocab_size
     keys = [(b"general.architecture", _typed(_STRING, _string(b"llama")))]
-    keys += [(f"llama.{key}".encode(), _number(value)) for key, value in model.family.to_gguf(model.spec)[0].items()]
+    keys += [
+        (f"llama.{key}".encode(), _number(value)) for key, value in gguf_values(model.family, model.spec)[0].items()
+    ]
     keys.append((b"tokenizer.ggml.tokens", _array(_STRING, size, b"".join(_string(b"t%d" % n) for n in range(size)))))
     tensors, data = [], b""
     for name, weight in model.stored_weights().items():

@@ -79,7 +79,7 @@ def _cases(model: Model) -> Iterator[_Case]:
     normed = scalar.rms_norm(sized, weights["blk.0.attn_norm"], spec.norm_epsilon)
     yield _Case("RMSNorm", {"embed": sized}, "blk.0.attn_norm", normed)
     for start in (0, spec.context_length - len(queries)):
-        turned = scalar.rope(queries, size, spec.rope_base, start)
+        turned = scalar.rope(queries, size, spec.rotary.base, start)
         yield _Case(f"RoPE from position {start}", {"blk.0.q": queries}, "blk.0.q_rope", turned, start)
 
     square = {"blk.0.q_rope": queries, "blk.0.k_rope": keys}

@@ -38,7 +38,7 @@ def three_way_oracle_independence(claims: Claims, subject: Subject, scratch: Pat
     synthetic_operator_microcases(claims, subject, scratch)
     model, spec, token_ids = subject.model, subject.model.spec, full_prompt(subject.model)
     weights = {name: model.weights[name].tolist() for name in model.weights.lazy}
-    by_hand = scalar.forward(weights, token_ids, spec.layers, spec.head_size, spec.norm_epsilon, spec.rope_base)
+    by_hand = scalar.forward(weights, token_ids, spec.layers, spec.head_size, spec.norm_epsilon, spec.rotary.base)
     traces = {"scalar arithmetic": {tap: np.array(rows) for tap, rows in by_hand.items()}}
     with LlamaCppBackend(converted(model, scratch / "model.gguf")) as engine:
         traces |= {each.name: each.trace(token_ids) for each in (NumpyBackend(model), TorchBackend(model), engine)}

@@ -15,7 +15,7 @@ from logitproof.checks.resolve import Subject
 from logitproof.contract.claims import Claims
 from logitproof.contract.fixtures import tokenizer_of, vocabulary_file
 from logitproof.formats.prompts import read_prompts
-from logitproof.model.tokenizer import SourceTokenizer
+from logitproof.model.json_tokenizer import JsonTokenizer
 
 POLICIES = {
     "parsed": "Text that spells a control token becomes that token. This is how prompts are read.",
@@ -30,7 +30,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def golden_texts(source: SourceTokenizer) -> dict[str, str]:
+def golden_texts(source: JsonTokenizer) -> dict[str, str]:
     vocabulary = source.vocabulary
     return {
         "empty": "",
@@ -62,7 +62,7 @@ def tokenizer_dual_source_agreement(claims: Claims, subject: Subject, scratch: P
     claims.result.attachments["golden"] = {"policies": POLICIES, "texts": records}
 
 
-def _by_source(source: SourceTokenizer, text: str, policy: str) -> dict[str, Any]:
+def _by_source(source: JsonTokenizer, text: str, policy: str) -> dict[str, Any]:
     library = source.library
     library.encode_special_tokens = policy == "literal"
     encoding = library.encode(text, add_special_tokens=False)

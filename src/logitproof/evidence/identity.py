@@ -64,7 +64,12 @@ def identify_files(paths: Iterable[Path], with_tensors: bool = False) -> list[Fi
 
 def identify_code() -> CodeIdentity:
     digest = hashlib.sha256()
-    for root, pattern in ((PACKAGE, "**/*.py"), (CONF, "tolerance/*.yaml"), (PROMPTS, "*.jsonl")):
+    for root, pattern in (
+        (PACKAGE, "**/*.py"),
+        (PACKAGE, "**/*.jinja"),
+        (CONF, "tolerance/*.yaml"),
+        (PROMPTS, "*.jsonl"),
+    ):
         for path in sorted(root.glob(pattern)):
             digest.update(f"{path.relative_to(root).as_posix()} {sha256_file(path)}\n".encode())
     return CodeIdentity(version=metadata.version("logitproof"), sha256=digest.hexdigest(), git_commit=_git_commit())

@@ -7,10 +7,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from logitproof.backends.server import server_address
 from logitproof.checks.probes import prompt_file
-from logitproof.checks.resolve import Subject
+from logitproof.checks.resolve import ForeignSubject, Subject
 from logitproof.checks.settings import Settings
 from logitproof.evidence.manifest import Role, Setting
+from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.locations import user_path
 from logitproof.model.hub import Origin
 from logitproof.report.printable import printable
@@ -25,7 +27,7 @@ class Job:
     inputs: dict[Role, tuple[Path, ...]] = field(default_factory=dict)
 
 
-def describe(settings: Settings, subject: Subject) -> Job:
+def describe(settings: Settings, subject: Subject | ForeignSubject) -> Job:
     check = settings.check
     groups = {
         "check": check.model_dump(),
@@ -33,8 +35,10 @@ def describe(settings: Settings, subject: Subject) -> Job:
     }
     if check.name in ("trace", "verify", "parity"):
         groups["backend"] = settings.backend.model_dump()
+    if settings.backend.name == "server" and "backend" in groups:
+        groups["backend"]["url"] = server_address(settings.backend.url)
     flat = {
-        f"{group}.{key}": printable(Path(value).name) if key in ("out", "prompts") and value else value
+        f"{group}.{key}": printable(Path(value).name) if key in ("out", "prompts", "path", "html") and value else value
         for group, values in groups.items()
         for key, value in values.items()
     }
@@ -43,21 +47,24 @@ def describe(settings: Settings, subject: Subject) -> Job:
         inputs["source"] = subject.source.files
     if hasattr(check, "prompts"):
         inputs["prompts"] = (prompt_file(check.prompts),)
+    if settings.backend.name == "recorded" and "backend" in groups:
+        inputs["trace"] = (user_path(settings.backend.path),)
     name = " ".join(str(flat[key]) for key in ("check.name", "model.name", "model.type", "backend.name") if key in flat)
     return Job(name, _command(settings, subject, flat), flat, subject.origin, inputs)
 
 
-def _type_name(settings: Settings, subject: Subject) -> str:
+def _type_name(settings: Settings, subject: Subject | ForeignSubject) -> str:
     """The type that was asked for, or else the one that holds most of the model's bytes."""
     if subject.profile or settings.check.name == "convert":
         return settings.model.type.lower()
     sizes: Counter[str] = Counter()
-    for weight in subject.model.stored_weights().values():
-        sizes[weight.stored.type] += weight.stored.nbytes
+    model = subject.model
+    for tensor in (model.gguf.tensors if model.gguf else read_checkpoint_tensors(model.path)).values():
+        sizes[tensor.type] += tensor.nbytes
     return sizes.most_common(1)[0][0].lower()
 
 
-def _command(settings: Settings, subject: Subject, flat: dict[str, Setting]) -> str:
+def _command(settings: Settings, subject: Subject | ForeignSubject, flat: dict[str, Setting]) -> str:
     def portable(name: str) -> str:
         path = user_path(name)
         return printable(path.absolute().name if path.exists() else name)

@@ -12,7 +12,7 @@ from logitproof.model.hub import Origin
 
 MANIFEST_FILE = "manifest.json"
 
-Role = Literal["model", "source", "prompts"]
+Role = Literal["model", "source", "prompts", "trace"]
 Setting = str | int | float | list[str] | None
 
 

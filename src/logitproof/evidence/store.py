@@ -121,10 +121,12 @@ def serve_ui(workspace: Path, port: int) -> NoReturn:
 
 
 def _create(database: Path, artifacts: Path) -> None:
+    from mlflow.entities import ExperimentTag
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     store = SqlAlchemyStore(database_uri(database), artifacts.as_uri())
-    store.create_experiment(EXPERIMENT)
+    # Without this tag, the UI opens on its pages for language-model traces.
+    store.create_experiment(EXPERIMENT, tags=[ExperimentTag("mlflow.experimentKind", "custom_model_development")])
     store.engine.dispose()
 
 

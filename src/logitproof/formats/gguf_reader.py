@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValue, GGUFValueType
 
@@ -21,6 +21,7 @@ ARCHITECTURE = "general.architecture"
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-00001-of-(?P<count>\d{5})\.gguf")
 _KEY_COUNT_OFFSET = 16
+_Error = TypeVar("_Error", bound=MalformedGGUF)
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ class GGUFFile:
     def metadata(self) -> dict[str, Any]:
         return {key: field.value for key, field in self.fields.items()}
 
-    def key_error(self, key: str, problem: str) -> MalformedGGUF:
+    def key_error(self, key: str, problem: str, kind: type[_Error] = MalformedGGUF) -> _Error:  # type: ignore[assignment]
         """A key that is absent is reported at the count of keys."""
-        return MalformedGGUF(self.paths[0], f"key {key!r}", self.key_offsets.get(key, _KEY_COUNT_OFFSET), problem)
+        return kind(self.paths[0], f"key {key!r}", self.key_offsets.get(key, _KEY_COUNT_OFFSET), problem)
 
     def unsupported(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"{self.paths[0]}: {what}")

@@ -13,7 +13,7 @@ from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import Array
 from logitproof.progress import progress_bar
 
-Plain = bool | int | float | str | list[int] | list[str]
+Plain = bool | int | float | str | list[bool] | list[int] | list[float] | list[str]
 
 
 @dataclass(frozen=True)

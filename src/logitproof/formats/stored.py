@@ -1,7 +1,7 @@
 """A tensor that stays on disk until its rows are asked for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,12 @@ class StoredTensor:
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
         """Float32 values as `[rows, columns]`; a vector is one row."""
         return decode(self.raw()[rows], self.type)
+
+    def part(self, first: int, rows: int) -> "StoredTensor":
+        """Some consecutive rows as a matrix of their own, such as one expert of a stack."""
+        row_bytes = self.nbytes // self.row_count
+        offset = self.offset + first * row_bytes
+        return replace(self, shape=(rows, self.shape[-1]), offset=offset, nbytes=rows * row_bytes)
 
     def require_decodable(self) -> None:
         if not _decodable(self.type):

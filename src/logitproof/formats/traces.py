@@ -1,27 +1,114 @@
 """Trace files: `token_ids` and taps, as safetensors or npz."""
 
-from collections.abc import Mapping, Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
+from pydantic import BaseModel
 
 from logitproof.errors import InputError
+from logitproof.formats.safetensors_reader import read_safetensors
 from logitproof.formats.stored import Array
+from logitproof.formats.validation import validated
+
+SUFFIXES = (".safetensors", ".npz")
+FLOAT_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class Declarations(BaseModel):
+    row_order: Literal["source", "gguf"] = "source"
+    precision: Literal["float32", "float16", "bfloat16", "ggml"] = "float32"
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class Trace:
+    token_ids: list[int]
+    entries: dict[str, Entry]
+    declared: Declarations
 
 
 def require_trace_suffix(path: Path) -> None:
-    if path.suffix.lower() not in (".safetensors", ".npz"):
+    if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: a trace file ends in .safetensors or .npz")
 
 
-def write_trace(path: Path, token_ids: Sequence[int], taps: Mapping[str, Array]) -> None:
+def write_trace(path: Path, token_ids: Sequence[int], taps: Mapping[str, Array], precision: str = "float32") -> None:
     arrays: dict[str, Any] = {"token_ids": np.asarray(token_ids, np.int64)}
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays |= {name: np.ascontiguousarray(value) for name, value in taps.items()}
     if path.suffix.lower() == ".npz":
         with path.open("wb") as file:
-            np.savez(file, **arrays)
+            np.savez(file, precision=precision, **arrays)
     else:
-        safetensors.numpy.save_file(arrays, path)
+        safetensors.numpy.save_file(arrays, path, {"precision": precision})
+
+
+def read_trace(path: Path) -> Trace:
+    """Reads the token ids and the shapes. The taps stay on disk."""
+    require_trace_suffix(path)
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    entries, texts = _npz_entries(path) if path.suffix.lower() == ".npz" else _safetensors_entries(path)
+    ids = entries.pop("token_ids", None)
+    if ids is None:
+        raise InputError(f"{path}: a trace needs token_ids")
+    if not ids.dtype.lower().startswith(("i", "u")) or ids.shape[:-1] not in ((), (1,)):
+        raise InputError(f"{path}: token_ids must be one row of integers, but it is {ids.dtype} of shape {ids.shape}")
+    return Trace(ids.read().ravel().tolist(), entries, validated(Declarations, texts, path))
+
+
+def _safetensors_entries(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    tensors = read_safetensors(path)
+    file: Any = safetensors.safe_open(path, framework="numpy")
+    entries = {
+        tensor.name: Entry(
+            tensor.shape,
+            FLOAT_TYPES.get(tensor.type, tensor.type),
+            tensor.rows if tensor.type in FLOAT_TYPES else partial(file.get_tensor, tensor.name),
+        )
+        for tensor in tensors
+    }
+    return entries, file.metadata() or {}
+
+
+def _npz_entries(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    def read(member: str) -> Array:
+        with _archive(path) as archive, archive.open(member) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    entries, texts = {}, {}
+    with _archive(path) as archive:
+        for member in archive.namelist():
+            with archive.open(member) as file:
+                older = np.lib.format.read_magic(file) == (1, 0)
+                read_header = np.lib.format.read_array_header_1_0 if older else np.lib.format.read_array_header_2_0
+                shape, _, dtype = read_header(file)
+            name = member.removesuffix(".npy")
+            if name in Declarations.model_fields:
+                texts[name] = read(member).astype(str).item()
+            else:
+                entries[name] = Entry(shape, dtype.name, partial(read, member))
+    return entries, texts
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise InputError(f"{path}: not a whole npz file of plain arrays: {error}") from error

@@ -11,10 +11,11 @@ _NO_EFFECT_ON_LOGITS = re.compile(
     r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|output_.*|architectures|model_type|use_cache"
     r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|attn_implementation"
     r"|return_dict|id2label|label2id|chunk_size_feed_forward|no_repeat_ngram_size|use_flash_att.*"
+    r"|.*_pdrop|cache_implementation|router_aux_loss_coef|router_jitter_noise"
 )
 _SOUNDS_MATHEMATICAL = re.compile(
     r"rope|rotary|att(n|ention)|norm|scal|window|cap|clip|clamp|bias|expert|head|layer|_act|mult|quant|logit"
-    r"|causal|auto_map"
+    r"|causal"
 )
 
 

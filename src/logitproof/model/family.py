@@ -1,43 +1,70 @@
 """A family: how one kind of model maps to a Spec and to weight names, in both directions."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from logitproof.formats.gguf_reader import GGUFFile
-from logitproof.formats.gguf_writer import Plain
 from logitproof.formats.stored import Array
 from logitproof.model.spec import Spec
-from logitproof.model.taps import layer_of, role_of
+from logitproof.model.taps import expert_of, layer_of, role_of
 
+Names = Mapping[str, tuple[str, str]]
 
-@dataclass(frozen=True)
-class Config:
-    """What a checkpoint's `config.json` says."""
-
-    spec: Spec
-    biased_roles: frozenset[str]
-    unread_keys: tuple[str, ...]
+# How transformers holds the experts in memory, and saves them on request.
+_FUSED_EXPERTS = {
+    "router": "model.layers.{}.mlp.gate.weight",
+    "gate": "model.layers.{}.mlp.experts.gate_up_proj",
+    "up": "model.layers.{}.mlp.experts.gate_up_proj",
+    "ffn_out": "model.layers.{}.mlp.experts.down_proj",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     architecture: str
     """GGUF's `general.architecture`."""
-    model_types: tuple[str, ...]
+    model_type: str
     """transformers' `model_type`."""
-    names: Mapping[str, tuple[str, str]]
-    """For each role, its module in the checkpoint and its tensor in GGUF; `{}` is the block."""
-    adjacent_rope: bool
+    names: Names
+    """For each role, its module in the checkpoint and its tensor in GGUF. Roles that share a name are stacked.
+
+    `{}` is the block and `{expert}` the expert. The roles decide whether there are Q and K norms, norms after each
+    sublayer, and experts.
+    """
+    defaults: Mapping[str, Any]
+    """The keys of `config.json` that transformers reads for this family besides the sizes, and its defaults."""
+    inert_keys: tuple[str, ...] = ()
+    """Keys that published checkpoints carry and that transformers does not read."""
+    wrapped_by: str | None = None
+    """The `model_type` of a multimodal checkpoint that holds this family as its `text_config`."""
+    always_biased: frozenset[str] = frozenset()
+    adjacent_rope: bool = False
     """Whether GGUF stores Q and K for rotating neighbours, where the source rotates the two halves."""
-    from_config: Callable[[Path], Config]
-    from_gguf: Callable[[GGUFFile], Spec]
-    to_config: Callable[[Spec, frozenset[str]], dict[str, Any]]
-    to_gguf: Callable[[Spec], tuple[dict[str, Plain], dict[str, Array]]]
-    """The metadata, and the tensors that belong to the Spec instead of the weights."""
+    norm_offset: float = 0.0
+    """What the source adds to a stored norm weight. GGUF stores the sum."""
+    scales_embedding: bool = False
+    local_period: int = 0
+    """Each block whose number is a multiple of this, counting from 1, has no window."""
+    gguf_defaults: Mapping[str, float] = field(default_factory=dict)
+    """What llama.cpp assumes for this architecture's absent keys."""
+    scaled_by_width_at: int | None = None
+    """With this many blocks, llama.cpp takes the attention scale from width / heads."""
+    rope_tables: tuple[str, ...] = ()
+    """The tensors of RoPE factors that llama.cpp loads for this architecture."""
+
+    @property
+    def has_experts(self) -> bool:
+        return "router" in self.names
+
+    def structure(self, width: int) -> dict[str, Any]:
+        """The fields of a Spec that no file can change."""
+        return {
+            "qk_norm": "q_norm" in self.names,
+            "post_norms": "attn_proj" in self.names,
+            "embed_scale": float(np.float32(width**0.5)) if self.scales_embedding else 1.0,
+        }
 
     def module(self, weight: str) -> str:
         return self._stem(weight, 0)
@@ -45,18 +72,26 @@ class Family:
     def checkpoint_name(self, weight: str) -> str:
         return self._stem(weight, 0) + _suffix(weight)
 
+    def parameter_name(self, weight: str) -> str:
+        fused = _FUSED_EXPERTS.get(role_of(weight)) if self.has_experts else None
+        return fused.format(layer_of(weight)) if fused else self.checkpoint_name(weight)
+
     def gguf_name(self, weight: str) -> str:
         return self._stem(weight, 1) + _suffix(weight)
 
     def gguf_order(self, spec: Spec, role: str) -> Array | None:
         """Where GGUF keeps each source row of a weight, and llama.cpp each column of a tap."""
-        heads = {"q": spec.heads, "k": spec.kv_heads}.get(role.removesuffix("_rope"))
+        heads = {"q": spec.heads, "k": spec.kv_heads}.get(role.removesuffix("_rope").removeprefix("cache_"))
         if heads is None or not self.adjacent_rope:
             return None
         return np.arange(heads * spec.head_size).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
 
     def _stem(self, weight: str, side: int) -> str:
-        return self.names[role_of(weight)][side].format(layer_of(weight))
+        return self.names[role_of(weight)][side].format(layer_of(weight), expert=expert_of(weight))
+
+
+def block_names(**roles: tuple[str, str]) -> Names:
+    return {role: (f"model.layers.{{}}.{module}", f"blk.{{}}.{tensor}") for role, (module, tensor) in roles.items()}
 
 
 def _suffix(weight: str) -> str:

@@ -1,27 +1,24 @@
 """Reads the keys under a GGUF's architecture, and remembers which were read."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 
 MAX_COUNT = 4096
-"""Of blocks, of heads, and of a head's elements."""
+"""Of blocks, of heads, of experts, and of a head's elements."""
 ROPE_FACTORS = "rope_freqs.weight"
-
-# These matter only to YaRN, which is refused by its type.
-_UNUSED = ("rope.scaling.finetuned", "rope.scaling.original_context_length")
+SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 
 
 class ArchitectureKeys:
-    def __init__(self, file: GGUFFile) -> None:
-        self._file = file
+    def __init__(self, file: GGUFFile, defaults: Mapping[str, float]) -> None:
+        self._file, self._defaults = file, defaults
         self._metadata = file.metadata
         self._prefix = self._metadata[ARCHITECTURE] + "."
-        self._read = {self._prefix + key for key in _UNUSED}
+        self._read: set[str] = set()
 
     def error(self, key: str, problem: str) -> MalformedGGUF:
         return self._file.key_error(self._prefix + key, problem)
@@ -41,6 +38,16 @@ class ArchitectureKeys:
             raise self.error(key, f"{value} is not a positive, finite number")
         return value
 
+    def optional_size(self, key: str) -> int | None:
+        """Converters write 0 for none."""
+        return self.size(key) if self._get(key, int, 0) else None
+
+    def optional_real(self, key: str) -> float | None:
+        return self.real(key, 0.0, zero_allowed=True) or None
+
+    def text(self, key: str, default: str) -> str:
+        return str(self._get(key, str, default))
+
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, bool, default))
 
@@ -56,18 +63,15 @@ class ArchitectureKeys:
             raise self.error("vocab_size", f"{size} contradicts the vocabulary's {listed} tokens")
         return size
 
-    def rope_factors(self, pairs: int) -> tuple[float, ...]:
-        kind = self._get("rope.scaling.type", str, "linear")
-        if kind not in ("linear", "none"):
-            raise self._file.unsupported(f"RoPE scaling {kind!r} is not supported; linear and Llama 3's are")
-        older_key = self.real("rope.scale_linear", 0.0, zero_allowed=True)
-        linear = self.real("rope.scaling.factor", older_key, zero_allowed=True) or 1.0
-        factors = np.full(pairs, linear if kind == "linear" else 1.0)
-        if table := self._file.tensors.get(ROPE_FACTORS):
-            if table.shape != (pairs,) or table.type != "F32" or not (table.rows() > 0).all():
-                raise self._file.tensor_error(ROPE_FACTORS, f"expected {pairs} positive F32 values")
-            factors *= table.rows()[0]
-        return tuple(factors.tolist())
+    def pattern(self, key: str, layers: int, default: int) -> int | frozenset[int]:
+        """A period, or the blocks whose flag is set."""
+        flags = self._metadata.get(self._prefix + key)
+        if not isinstance(flags, list):
+            return int(self._get(key, int, default))
+        self._read.add(self._prefix + key)
+        if len(flags) != layers:
+            raise self.error(key, f"{len(flags)} values for {layers} blocks")
+        return frozenset(layer for layer, flag in enumerate(flags) if flag)
 
     def refuse_unread(self) -> None:
         for key in self._metadata:
@@ -76,7 +80,7 @@ class ArchitectureKeys:
 
     def _get(self, key: str, kind: type, default: object) -> Any:
         self._read.add(self._prefix + key)
-        value = self._metadata.get(self._prefix + key, default)
+        value = self._metadata.get(self._prefix + key, self._defaults.get(key, default))
         if value is None:
             raise self.error(key, "missing")
         if isinstance(value, list):

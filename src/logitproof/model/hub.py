@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from logitproof.errors import InputError
 from logitproof.formats.files import replacing, sha256_file
 from logitproof.formats.validation import Sha256, Text
-from logitproof.model.model import CHECKPOINT_TEXT_FILES
+from logitproof.model.model import CHECKPOINT_SIDE_FILES
 
 MODEL_CARD = "README.md"
 
@@ -63,7 +63,7 @@ def download_checkpoint(name: str) -> tuple[Path, Origin]:
     from huggingface_hub import snapshot_download
 
     repository, _, revision = name.partition("@")
-    patterns = [*CHECKPOINT_TEXT_FILES, "model*.safetensors", "tokenizer.model"]
+    patterns = [*CHECKPOINT_SIDE_FILES, "model*.safetensors"]
     with _hub_errors(f"{name}: no such file or folder, and the Hugging Face Hub did not supply it"):
         folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
     return folder, Origin(repository=repository, revision=folder.name, licence=None, licence_sha256=None)

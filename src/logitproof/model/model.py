@@ -4,48 +4,71 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from logitproof.errors import InputError, UnsupportedError
+from logitproof.errors import InputError, NoReferenceError
 from logitproof.formats.files import read_json_object
+from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.stored import StoredTensor
+from logitproof.model.config_spec import read_config
 from logitproof.model.families import FAMILIES
 from logitproof.model.family import Family
-from logitproof.model.gguf_keys import ROPE_FACTORS
-from logitproof.model.spec import Spec
-from logitproof.model.taps import PRODUCT_INPUTS, layer_of, role_of
+from logitproof.model.gguf_spec import read_gguf_spec
+from logitproof.model.spec import Extent, Spec
+from logitproof.model.stacking import stacks
+from logitproof.model.taps import layer_of, role_of
 from logitproof.model.vocabulary import read_vocabulary
 from logitproof.model.weights import Weight, Weights
 
-CHECKPOINT_TEXT_FILES = (
+CHECKPOINT_SIDE_FILES = (
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
 )
-_SUPPORTED = "supported: " + ", ".join(family.architecture for family in FAMILIES)
+_NATIVE = "native: " + ", ".join(family.model_type for family in FAMILIES)
+# Old checkpoints saved the first; transformers computes it again from the config. The others see only images.
+_NOT_OF_THE_TEXT = re.compile(r".*\.rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*")
 
 
-@dataclass(frozen=True)
-class Model:
+class MissingWeight(MalformedGGUF):
+    weight: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFiles:
+    """A model of any family, native or not."""
+
     path: Path
-    family: Family
-    spec: Spec
-    weights: Weights
+    spec: Extent
     files: tuple[Path, ...]
     """Every file that decides what the model computes."""
     gguf: GGUFFile | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(ModelFiles):
+    family: Family
+    spec: Spec
+    weights: Weights
     unread_keys: tuple[str, ...] = ()
+    multimodal: bool = False
 
     def stored_weights(self) -> dict[str, Weight]:
-        """The weights that are tensors of their own, which a tied head is not."""
+        """The weights that are stored on their own, which a tied head is not."""
         tied = "logits" if self.spec.tied_head else None
         return {name: weight for name, weight in self.weights.lazy.items() if name != tied}
+
+    def respecified(self, **changes: Any) -> "Model":
+        return replace(self, spec=replace(self.spec, **changes))
 
 
 def open_model(path: Path) -> Model:
@@ -54,63 +77,100 @@ def open_model(path: Path) -> Model:
     return _open_checkpoint(path) if path.is_dir() else model_from_gguf(read_gguf(path))
 
 
-def _open_checkpoint(folder: Path) -> Model:
-    config_path = folder / "config.json"
-    if not config_path.is_file():
+def read_checkpoint_config(folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").is_file():
         raise InputError(f"{folder}: not a checkpoint folder: it has no config.json")
-    model_type = read_json_object(config_path).get("model_type")
-    family = next((family for family in FAMILIES if model_type in family.model_types), None)
+    return read_json_object(folder / "config.json")
+
+
+def checkpoint_files(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[Path, ...]:
+    files = {tensor.path for tensor in tensors.values()} | {folder / name for name in CHECKPOINT_SIDE_FILES}
+    return tuple(sorted(path for path in files if path.is_file()))
+
+
+def require_model(file: GGUFFile) -> None:
+    if file.metadata.get("general.type") == "adapter":
+        raise file.unsupported("this is an adapter, not a model; merge it into its base first")
+    if not file.tensors:
+        raise file.unsupported("this file holds no weights")
+
+
+def _open_checkpoint(folder: Path) -> Model:
+    values = read_checkpoint_config(folder)
+    kind = values.get("model_type")
+    family = next((family for family in FAMILIES if kind and kind in (family.model_type, family.wrapped_by)), None)
     if family is None:
-        raise UnsupportedError(f"{folder}: unsupported architecture {model_type!r}; {_SUPPORTED}")
-    config = family.from_config(config_path)
-    tensors = read_checkpoint_tensors(folder)
-    # A stored head is used even where the config ties it, as in transformers and llama.cpp's converter.
+        raise NoReferenceError(f"{folder}: unsupported architecture {kind!r}; {_NATIVE}")
+    if multimodal := kind == family.wrapped_by:
+        if not isinstance(values.get("text_config"), dict):
+            raise InputError(f"{folder / 'config.json'}: text_config is missing")
+        values = values["text_config"] | {key: values[key] for key in ("quantization_config",) if key in values}
+    config = read_config(family, values, folder / "config.json")
+    stored = read_checkpoint_tensors(folder)
+    tensors = {text_model_name(name): each for name, each in stored.items() if not _NOT_OF_THE_TEXT.fullmatch(name)}
+    # A stored head is used even where the config ties it, as in transformers.
     spec = replace(config.spec, tied_head=config.spec.tied_head and family.checkpoint_name("logits") not in tensors)
     found = _match(
         spec,
-        # Old checkpoints saved this buffer; transformers computes it again from the config.
-        {name: tensor for name, tensor in tensors.items() if not name.endswith(".rotary_emb.inv_freq")},
-        family.checkpoint_name,
+        tensors,
+        family.parameter_name if family.parameter_name("blk.0.gate.0") in tensors else family.checkpoint_name,
         has_bias=lambda weight: role_of(weight) in config.biased_roles,
-        error=lambda name, problem: InputError(f"{folder}: tensor {name!r}: {problem}"),
+        error=lambda name, _, problem: InputError(f"{folder}: tensor {name!r}: {problem}"),
     )
-    files = {tensor.path for tensor in tensors.values()} | {folder / name for name in CHECKPOINT_TEXT_FILES}
-    weights = Weights({name: Weight(tensor) for name, tensor in found.items()})
-    present = tuple(sorted(path for path in files if path.is_file()))
-    return Model(folder, family, spec, weights, present, unread_keys=config.unread_keys)
+    weights = {
+        name: Weight(tensor, offset=family.norm_offset * (role_of(name) in spec.norms))
+        for name, tensor in found.items()
+    }
+    return Model(
+        path=folder,
+        family=family,
+        spec=spec,
+        weights=Weights(weights),
+        files=checkpoint_files(folder, stored),
+        unread_keys=config.unread_keys,
+        multimodal=multimodal,
+    )
+
+
+def text_model_name(name: str) -> str:
+    """A multimodal checkpoint's name for a tensor, as the text model alone has it."""
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
 
 
 def model_from_gguf(file: GGUFFile) -> Model:
     path = file.paths[0]
     architecture = file.metadata[ARCHITECTURE]
-    family = next((family for family in FAMILIES if family.architecture == architecture), None)
-    if family is None:
-        raise file.unsupported(f"unsupported architecture {architecture!r}; {_SUPPORTED}")
-    if file.metadata.get("general.type") == "adapter":
-        raise file.unsupported("this is an adapter, not a model; merge it into its base first")
-    if not file.tensors:
-        raise file.unsupported("this file holds no weights")
-    # Before the shapes, which mean something else in a variant with experts or fused tensors.
-    known = {stem + suffix for _, stem in family.names.values() for suffix in (".weight", ".bias")} | {ROPE_FACTORS}
-    for name in file.tensors:
+    require_model(file)
+    families = [family for family in FAMILIES if family.architecture == architecture]
+    if not families:
+        raise NoReferenceError(f"{path}: unsupported architecture {architecture!r}; {_NATIVE}")
+    routed = any(".ffn_gate_inp." in name for name in file.tensors)
+    family = next((family for family in families if family.has_experts == routed), families[0])
+    # Before the shapes, which mean something else in a variant with other tensors.
+    known = {stem + suffix for _, stem in family.names.values() for suffix in (".weight", ".bias")}
+    tensors = {name: tensor for name, tensor in file.tensors.items() if name not in family.rope_tables}
+    for name in tensors:
         if re.sub(r"^blk\.\d+", "blk.{}", name) not in known:
             raise file.unsupported(f"tensor {name!r} is not supported in the {architecture} architecture")
-    spec = family.from_gguf(file)
+    spec = read_gguf_spec(family, file)
     read_vocabulary(file)
 
-    def error(name: str, problem: str) -> InputError:
+    def error(name: str, weight: str, problem: str) -> InputError:
         if name in file.tensors:
             return file.tensor_error(name, problem)
-        return file.key_error(f"{architecture}.block_count", f"tensor {name!r} is {problem}")
+        missing = file.key_error(f"{architecture}.block_count", f"tensor {name!r} is {problem}", MissingWeight)
+        missing.weight = weight
+        return missing
 
     def has_bias(weight: str) -> bool:
-        is_block_product = layer_of(weight) is not None and role_of(weight) in PRODUCT_INPUTS
-        return is_block_product and family.gguf_name(weight + ".bias") in file.tensors
+        role = role_of(weight)
+        fused = sum(names == family.names[role] for names in family.names.values()) > 1
+        plain = role in spec.products and not (fused or role == "router" or spec.is_expert_role(role))
+        return plain and layer_of(weight) is not None and family.gguf_name(weight + ".bias") in file.tensors
 
-    tensors = {name: tensor for name, tensor in file.tensors.items() if name != ROPE_FACTORS}
     found = _match(spec, tensors, family.gguf_name, has_bias, error)
     weights = {name: Weight(tensor, family.gguf_order(spec, role_of(name))) for name, tensor in found.items()}
-    return Model(path, family, spec, Weights(weights), file.paths, gguf=file)
+    return Model(path=path, family=family, spec=spec, weights=Weights(weights), files=file.paths, gguf=file)
 
 
 def _match(
@@ -118,23 +178,25 @@ def _match(
     tensors: dict[str, StoredTensor],
     stored_name: Callable[[str], str],
     has_bias: Callable[[str], bool],
-    error: Callable[[str, str], InputError],
+    error: Callable[[str, str, str], InputError],
 ) -> dict[str, StoredTensor]:
     """The tensor behind each weight. None may be missing, misshapen or left over."""
     shapes = {}
     for weight, shape in spec.weight_shapes().items():
-        shapes[weight] = shape
+        if not (weight == "logits" and spec.tied_head):
+            shapes[weight] = shape
         if has_bias(weight):
             shapes[weight + ".bias"] = shape[:1]
-    found = {}
-    for weight, shape in shapes.items():
-        name = stored_name("embed" if weight == "logits" and spec.tied_head else weight)
+    found: dict[str, StoredTensor] = {}
+    expected = stacks(shapes, stored_name)
+    for name, stack in expected.items():
+        first = next(iter(stack.members))
         if name not in tensors:
-            raise error(name, "missing")
-        if tensors[name].shape != shape:
-            raise error(name, f"its shape is {tensors[name].shape}, but the model's settings give {shape}")
+            raise error(name, first, "missing")
+        if tensors[name].shape != stack.shape:
+            raise error(name, first, f"its shape is {tensors[name].shape}, but the model's settings give {stack.shape}")
         tensors[name].require_decodable()
-        found[weight] = tensors[name]
-    if unused := tensors.keys() - {tensor.name for tensor in found.values()}:
-        raise error(min(unused), "the model's settings leave no use for it")
-    return found
+        found |= stack.split(tensors[name])
+    if unused := tensors.keys() - expected.keys():
+        raise error(min(unused), "", "the model's settings leave no use for it")
+    return {weight: found[weight] for weight in shapes} | ({"logits": found["embed"]} if spec.tied_head else {})

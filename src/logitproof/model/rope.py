@@ -1,55 +1,58 @@
-"""RoPE settings of a checkpoint, as one divisor for each frequency."""
+"""RoPE of every kind, as one divisor for each frequency and one magnitude."""
 
 import math
-from typing import Annotated, Literal
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
-
-# Within float32's range, which is what GGUF stores.
-Positive = Annotated[float, Field(gt=1e-37, lt=1e38)]
 
 
-class Unscaled(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_context: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
 
-    rope_type: Literal["default"]
-    rope_theta: Positive
+    @property
+    def magnitude(self) -> float:
+        return 1 + 0.1 * math.log(max(self.factor, 1))
 
-    def factors(self, head_size: int) -> tuple[float, ...]:
-        return (1.0,) * (head_size // 2)
+    def factors(self, base: float, pairs: int) -> tuple[float, ...]:
+        """Pairs that turn often within the original context keep their frequency, slow ones are divided."""
 
+        def pair_turning(times: float) -> float:
+            return pairs * math.log(self.original_context / (2 * math.pi * times)) / (math.log(base) or 1e-9)
 
-class Linear(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    rope_type: Literal["linear"]
-    rope_theta: Positive
-    factor: Positive
-
-    def factors(self, head_size: int) -> tuple[float, ...]:
-        return (float(np.float32(self.factor)),) * (head_size // 2)
-
-
-class Llama3(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    rope_type: Literal["llama3"]
-    rope_theta: Positive
-    factor: Positive
-    low_freq_factor: Positive
-    high_freq_factor: Positive
-    original_max_position_embeddings: Positive
-
-    def factors(self, head_size: int) -> tuple[float, ...]:
-        """Fast pairs keep their frequency, slow ones are divided by `factor`, and those between blend."""
-        frequencies = 1 / self.rope_theta ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
-        # Reciprocals first, which rounds as llama.cpp's converter does.
-        wavelengths = 1 / frequencies * (2 * math.pi)
-        turns = 1 / wavelengths * self.original_max_position_embeddings
-        with np.errstate(divide="ignore"):
-            kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
-        return tuple((1 / ((1 - kept) / self.factor + kept)).tolist())
+        first = max(math.floor(pair_turning(self.beta_fast)), 0)
+        last = min(math.ceil(pair_turning(self.beta_slow)), 2 * pairs - 1)
+        divided = np.clip((np.arange(pairs) - first) / ((last - first) or 1e-3), 0, 1)
+        return tuple((1 / (divided / self.factor + 1 - divided)).tolist())
 
 
-Rope = Annotated[Unscaled | Linear | Llama3, Field(discriminator="rope_type")]
+@dataclass(frozen=True)
+class Rotary:
+    base: float
+    factors: tuple[float, ...]
+    """What each frequency is divided by. Elements beyond these pairs are not rotated."""
+    magnitude: float = 1.0
+    """Multiplies the rotated elements."""
+    long_factors: tuple[float, ...] = ()
+    long_after: int = 0
+    """LongRoPE uses `long_factors` throughout a sequence that has more tokens than this."""
+    yarn: Yarn | None = field(default=None, compare=False)
+    """What `factors` were made from, which is what GGUF stores."""
+
+    @property
+    def size(self) -> int:
+        return 2 * len(self.factors)
+
+    def factors_for(self, tokens: int) -> tuple[float, ...]:
+        return self.long_factors if self.long_factors and tokens > self.long_after else self.factors
+
+    def with_base(self, base: float) -> "Rotary":
+        return replace(self, base=base, factors=self.yarn.factors(base, self.size // 2) if self.yarn else self.factors)
+
+
+def single(value: float) -> float:
+    """As GGUF stores it."""
+    return float(np.float32(value))

@@ -13,6 +13,7 @@ from logitproof.formats.files import replacing, sha256_file, write_json
 from logitproof.formats.safetensors_reader import SINGLE_FILE
 from logitproof.formats.stored import Array
 from logitproof.formats.validation import Sha256
+from logitproof.model.config_spec import read_config
 from logitproof.model.families.llama import LLAMA
 
 
@@ -28,7 +29,7 @@ class Recipe(BaseModel):
 
 def generate(recipe: Recipe, folder: Path) -> None:
     write_json(folder / "config.json", recipe.config)
-    spec = LLAMA.from_config(folder / "config.json").spec
+    spec = read_config(LLAMA, recipe.config, folder / "config.json").spec
     # NumPy promises never to change this generator's stream, which it does not promise for default_rng.
     random = np.random.RandomState(recipe.seed)
     weights = {

@@ -7,6 +7,7 @@ from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import Plain
 
 BYTE_LEVEL_BPE = "gpt2"
+SENTENCEPIECE = "llama"
 NO_VOCABULARY = "none"
 
 
@@ -17,6 +18,7 @@ class Vocabulary(BaseModel):
     pretokenizer: str | None = Field(None, alias="tokenizer.ggml.pre")
     tokens: list[str] = Field([], alias="tokenizer.ggml.tokens")
     token_types: list[int] = Field([], alias="tokenizer.ggml.token_type")
+    scores: list[float] = Field([], alias="tokenizer.ggml.scores")
     merges: list[str] = Field([], alias="tokenizer.ggml.merges")
     bos: int | None = Field(None, alias="tokenizer.ggml.bos_token_id")
     eos: int | None = Field(None, alias="tokenizer.ggml.eos_token_id")
@@ -26,6 +28,7 @@ class Vocabulary(BaseModel):
     padding: int | None = Field(None, alias="tokenizer.ggml.padding_token_id")
     add_bos: bool | None = Field(None, alias="tokenizer.ggml.add_bos_token")
     add_eos: bool | None = Field(None, alias="tokenizer.ggml.add_eos_token")
+    add_space_prefix: bool | None = Field(None, alias="tokenizer.ggml.add_space_prefix")
     chat_template: str | None = Field(None, alias="tokenizer.chat_template")
 
     @property

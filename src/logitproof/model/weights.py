@@ -1,12 +1,15 @@
-"""A model's weights, decoded when asked for and always in the source's row order."""
+"""A model's weights, decoded when asked for and always as the source computes with them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor
 
 KEPT_BYTES = 2**30
 _CHUNK_ELEMENTS = 2**20
+_SLAB_ELEMENTS = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +17,8 @@ class Weight:
     stored: StoredTensor
     order: Array | None = None
     """Where each of the source's rows is stored; for a vector, each of its elements."""
+    offset: float = 0.0
+    """Gemma's checkpoints store a norm's gain less 1."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -21,19 +26,27 @@ class Weight:
 
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
         if self.order is None:
-            return self.stored.rows(rows)
-        if len(self.shape) == 1:
-            return self.stored.rows(rows)[:, self.order]
-        return self.stored.rows(self.order[rows])
+            values = self.stored.rows(rows)
+        elif len(self.shape) == 1:
+            values = self.stored.rows(rows)[:, self.order]
+        else:
+            values = self.stored.rows(self.order[rows])
+        return values + np.float32(self.offset) if self.offset else values
 
     def values(self) -> Array:
         return self.rows().reshape(self.shape)
 
-    def chunks(self) -> Iterator[Array]:
+    def chunks(self, elements: int = _CHUNK_ELEMENTS) -> Iterator[Array]:
         """All rows, a few megabytes at a time."""
-        step = max(1, _CHUNK_ELEMENTS // self.shape[-1])
+        step = max(1, elements // self.shape[-1])
         for first in range(0, self.stored.row_count, step):
             yield self.rows(slice(first, first + step))
+
+
+@dataclass
+class _Kept:
+    values: dict[Weight, Array] = field(default_factory=dict)
+    room: int = field(default_factory=lambda: KEPT_BYTES)
 
 
 class Weights:
@@ -44,24 +57,53 @@ class Weights:
 
     def __init__(self, lazy: Mapping[str, Weight]) -> None:
         self.lazy = dict(lazy)
-        self._kept: dict[str, Array] = {}
-        self._room = KEPT_BYTES
+        self._kept = _Kept()
+        self._given: dict[str, Array] = {}
 
-    def replaced(self, name: str, values: Array) -> "Weights":
-        """A copy in which the products and norms see `values` as that weight."""
+    def changed(self, changes: Mapping[str, Weight | Array | None]) -> "Weights":
+        """A copy with some weights exchanged, or removed by None. Embedding rows are read from a Weight only."""
         copy = Weights(self.lazy)
-        copy._kept, copy._room = self._kept | {name: values}, self._room
+        copy._kept, copy._given = self._kept, dict(self._given)
+        for name, change in changes.items():
+            copy._given.pop(name, None)
+            if change is None:
+                copy.lazy.pop(name, None)
+            elif isinstance(change, Weight):
+                copy.lazy[name] = change
+            else:
+                copy._given[name] = change
+        return copy
+
+    def with_more_room(self) -> "Weights":
+        """A copy for running one block many times. What it decodes goes when it goes."""
+        copy = self.changed({})
+        copy._kept = _Kept(dict(self._kept.values))
         return copy
 
     def __contains__(self, name: str) -> bool:
         return name in self.lazy
 
     def __getitem__(self, name: str) -> Array:
-        values = self._kept.get(name)
+        if name in self._given:
+            return self._given[name]
+        weight, kept = self.lazy[name], self._kept
+        values = kept.values.get(weight)
         if values is None:
-            values = self.lazy[name].values()
+            values = weight.values()
             values.flags.writeable = False
-            if values.nbytes <= self._room:
-                self._room -= values.nbytes
-                self._kept[name] = values
+            if values.nbytes <= kept.room:
+                kept.room -= values.nbytes
+                kept.values[weight] = values
         return values
+
+    def bias_of(self, name: str) -> Array | float:
+        return self[f"{name}.bias"] if f"{name}.bias" in self.lazy else 0.0
+
+    def slabs(self, name: str) -> Iterator[Array]:
+        """A matrix's rows: all at once if they can be kept, or else in parts, so that no size is too large."""
+        weight = self.lazy[name]
+        fits = 4 * weight.shape[0] * weight.shape[1] <= self._kept.room
+        if fits or name in self._given or weight in self._kept.values:
+            yield self[name]
+        else:
+            yield from weight.chunks(_SLAB_ELEMENTS)

@@ -19,7 +19,9 @@ def render(result: Result, width: int = 100) -> str:
         )
 
     paragraphs = [printable(result.headline)]
-    paragraphs += [f"{_title(found)}\n{wrapped(found.detail, '  ')}" for found in result.findings]
+    for found in result.findings:
+        cost = "" if found.kl is None else f"Cost: KL {found.kl:.2g}. "
+        paragraphs.append("\n".join([_title(found), wrapped(found.detail, "  "), wrapped(cost + found.remedy, "  ")]))
     if result.table:
         paragraphs.append(table(result.table))
     if result.summary:

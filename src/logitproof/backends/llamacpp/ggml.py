@@ -19,7 +19,7 @@ library.ggml_backend_tensor_get.argtypes = [
     ctypes.c_size_t,
 ]
 
-_FLOAT_TYPES = {0: np.float32, 1: np.float16}
+_TYPES = {0: np.float32, 1: np.float16, 26: np.int32}
 
 
 class Node(ctypes.Structure):
@@ -44,11 +44,28 @@ class Node(ctypes.Structure):
     def operation(self) -> str:
         return str(library.ggml_op_desc(ctypes.byref(self)).decode())
 
+    def keys(self) -> set[tuple[str, str | None]]:
+        """What the node can be asked for by. Labels differ between architectures, and weights' names do not."""
+        operation = self.operation
+        keys = {(self.label, None), (self.label, operation)}
+        if weight := self._weight():
+            return keys | {(weight, operation)}
+        if operation == "ADD":
+            addend = Node.from_address(self.sources[0])
+            # The last block first picks the rows whose logits are wanted.
+            addend = Node.from_address(addend.sources[0]) if addend.operation == "GET_ROWS" else addend
+            keys.add((addend._weight(), "ADD_TO_STREAM"))
+        return keys
+
+    def _weight(self) -> str:
+        labels = (Node.from_address(address).label for address in self.sources[:2] if address)
+        return next((label for label in labels if label.endswith((".weight", ".bias"))), "")
+
     def values(self) -> Array:
         """Outermost axis first, without ggml's fourth, which counts sequences."""
         if not library.ggml_is_contiguous(ctypes.byref(self)):
             raise ValueError(f"node {self.label} is not contiguous")
-        values = np.empty(self.extents[2::-1], _FLOAT_TYPES[self.type])
+        values = np.empty(self.extents[2::-1], _TYPES[self.type])
         library.ggml_backend_tensor_get(ctypes.byref(self), values.ctypes.data, 0, values.nbytes)
         return values
 

@@ -14,7 +14,6 @@ from logitproof.backends.llamacpp.ggml import Node
 
 Send = Callable[[Any], None]
 Watched = set[tuple[str, str | None]]
-"""Nodes by name and operation; None stands for any operation."""
 _LOG_LEVELS_SHOWN = (3, 4)  # ggml's WARN and ERROR
 
 
@@ -31,10 +30,11 @@ class Session:
         self._watched: Watched = set()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
-    def load(self, path: bytes, vocabulary_only: bool) -> None:
+    def load(self, path: bytes, vocabulary_only: bool, repack: bool = False) -> None:
         parameters = llama_cpp.llama_model_default_params()
         parameters.vocab_only = vocabulary_only
         parameters.n_gpu_layers = 0
+        parameters.use_extra_bufts = repack
         self._model = llama_cpp.llama_model_load_from_file(path, parameters)
         if not self._model:
             raise Refused("could not load the file")
@@ -91,7 +91,7 @@ class Session:
             raise Refused(f"could not decode (status {status})")
         width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(token_ids), width))
-        self._send(("logits", None, logits, None))
+        self._send((None, logits, None))
 
     def quantize(self, source: bytes, target: bytes, file_type: int) -> None:
         parameters = llama_cpp.llama_model_quantize_default_params()
@@ -101,9 +101,11 @@ class Session:
 
     def _on_node(self, address: int, asking: bool, _: Any) -> bool:
         node = Node.from_address(address)
+        keys = self._watched & node.keys() if self._watched else set()
         if asking:
-            return not self._watched.isdisjoint({(node.label, None), (node.label, node.operation)})
-        self._send((node.label, node.operation, node.values(), node.scale_and_mask()))
+            return bool(keys)
+        for key in keys:
+            self._send((key, node.values(), node.scale_and_mask()))
         return True
 
 

@@ -1,0 +1,3 @@
+# A trace file that an engine wrote.
+name: recorded
+path: ???

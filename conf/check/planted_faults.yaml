@@ -1,0 +1,10 @@
+# @package _global_
+defaults:
+  - override /model: synthetic
+
+check:
+  name: planted_faults
+  # Decides each family's sizes and weights, and each fault's block, value and weight type.
+  seed: 0
+  # transformers' model types; null is every native family.
+  families: null

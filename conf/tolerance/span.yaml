@@ -1,0 +1,9 @@
+# Several steps between two taps. Errors are counted in multiples of the rounding noise that is expected there,
+# which is found by running those steps again with random errors of the engine's precision.
+# One row's noise is estimated from few draws and can lie along one direction, so its limit is wide.
+row_limit: 10
+typical_limit: 3
+draws: 2
+draws_before_failing: 8
+noise_floor: {row: 3, typical: 1}
+smallest_fault: {}

@@ -1,0 +1,60 @@
+"""Runs a GGUF of any architecture in the worker."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import psutil
+from gguf import GGMLQuantizationType
+
+from logitproof.backends.cores import usable_cores
+from logitproof.backends.llamacpp.nodes import Key, Softmax
+from logitproof.backends.llamacpp.process import Worker, require_llamacpp
+from logitproof.errors import InputError
+from logitproof.formats.stored import Array
+from logitproof.model.model import ModelFiles
+
+
+class Runner:
+    def __init__(self, model: ModelFiles, cache_type: str) -> None:
+        require_llamacpp("the llamacpp backend")
+        if model.gguf is None:
+            raise InputError(f"{model.path}: llama.cpp runs GGUF files; make one with `logitproof convert`")
+        self._model = model
+        self.cache_type = GGMLQuantizationType[cache_type.upper()]
+        self.worker: Worker | None = None
+
+    def empty_context(self, capacity: int) -> None:
+        self._running().call("empty_context", capacity, int(self.cache_type), usable_cores())
+
+    def decode(
+        self,
+        token_ids: Sequence[int],
+        start: int,
+        watched: Collection[Key],
+        take: Callable[[Key, Array, Softmax | None], None],
+    ) -> Array:
+        """Hands each watched node to `take`, and returns the logits."""
+        logits: list[Array] = []
+
+        def on_item(item: tuple[Key | None, Array, Any]) -> None:
+            key, values, softmax = item
+            if key is None:
+                logits.append(values)
+            else:
+                take(key, values, softmax)
+
+        self._running().call("decode", [int(token) for token in token_ids], start, set(watched), on_item=on_item)
+        return logits.pop()
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
+
+    def _running(self) -> Worker:
+        if self.worker is None or self.worker.closed:
+            # Repacking gives the kernels that users run, but it copies the weights out of the mapped file.
+            repack = sum(path.stat().st_size for path in self._model.files) < psutil.virtual_memory().total / 4
+            self.worker = Worker()
+            self.worker.call("load", os.fsencode(self._model.path), False, repack)
+        return self.worker

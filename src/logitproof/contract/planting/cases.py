@@ -1,0 +1,185 @@
+"""Runs `verify` on each planted fault of one family, and on the same files and engine without any."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from logitproof.backends.llamacpp.process import Worker
+from logitproof.checks.convert import convert, file_type
+from logitproof.checks.dispatch import run_check
+from logitproof.checks.probes import spread_ids
+from logitproof.checks.resolve import resolve
+from logitproof.checks.result import Result
+from logitproof.checks.settings import Settings
+from logitproof.contract.planting import in_engines, in_files
+from logitproof.contract.planting.checkpoints import VOCABULARY, random_config, write_checkpoint
+from logitproof.contract.planting.in_engines import Bench
+from logitproof.contract.planting.in_files import NOWHERE, Draft
+from logitproof.formats.gguf_reader import read_gguf
+from logitproof.formats.stored import Array
+from logitproof.formats.traces import write_trace
+from logitproof.locations import read_conf
+from logitproof.model.model import open_model
+from logitproof.model.taps import role_of
+
+_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")
+_WIDE_TYPES = ("f32", "q4_k_m", "q6_k")
+_TOKENS = 40
+# A tap that a fault moves by less than this share of a row's length is not held to show it.
+_OBSERVABLE = 5e-5
+_TAP_SETS = {"all taps": None, "block taps": ("embed", "resid_post", "logits")}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    type: str
+    seen_by: str
+    planter: str
+    planted: dict[str, int | None]
+    """For each cause, the first block affected. Empty for a control."""
+    observable: bool
+    verdict: str | None
+    found: list[tuple[str, int | None]]
+    wrongly_blamed: bool
+
+
+def family_cases(model_type: str, seed: int) -> list[Case]:
+    with tempfile.TemporaryDirectory() as folder, Worker() as quantizer:
+        trials = _Trials(model_type, Random(f"{model_type} {seed}"), Path(folder), quantizer)
+        return [*trials.in_files(), *trials.in_engines()]
+
+
+class _Trials:
+    def __init__(self, model_type: str, random: Random, folder: Path, quantizer: Worker) -> None:
+        self._family, self._random, self._folder, self._quantizer = model_type, random, folder, quantizer
+        wide = model_type == "qwen2"
+        self._types = _WIDE_TYPES if wide else _TYPES
+        self._source = write_checkpoint(folder / "m", random_config(model_type, random, wide), random.getrandbits(32))
+        convert(open_model(self._source), folder / "exact.gguf", "f32")
+        self._exact = read_gguf(folder / "exact.gguf")
+
+    def in_files(self) -> Iterator[Case]:
+        for type_name in self._types:
+            result = _verified(self._file(self._draft(), type_name), self._source, {"name": "llamacpp"})
+            yield self._case(type_name, "both legs", [], {}, result, "file")
+        by_name = {planter.__name__: (cause, planter) for cause, planter in in_files.PLANTERS}
+        pairs = [("another_epsilon", "some_rows_damaged"), ("another_splitting", "another_end_of_turn")]
+        for names in [*([name] for name in by_name), *pairs]:
+            draft, type_name = self._draft(), self._random.choice(self._types)
+            planted = {by_name[name][0]: by_name[name][1](draft) for name in names}
+            if None not in planted.values():
+                result = _verified(self._file(draft, type_name), draft.source, {"name": "none"})
+                yield self._case(type_name, "file leg", names, planted, result, "file")
+
+    def in_engines(self) -> Iterator[Case]:
+        by_name = {planter.__name__: (cause, planter) for cause, planter in in_engines.PLANTERS}
+        pairs = [("another_base", "a_matrix_scaled"), ("another_activation", "keys_and_values_exchanged")]
+        files = {name: self._file(self._draft(), name, f"{name}.gguf") for name in self._types}
+        sound = {name: self._trace(self._bench(path)) for name, path in files.items()}
+        for type_name, path in files.items():
+            yield from self._judged(path, type_name, [], {}, sound[type_name], sound[type_name])
+        for names in [*([name] for name in by_name), *pairs]:
+            type_name = self._random.choice(self._types)
+            bench = self._bench(files[type_name])
+            with bench.patches:
+                planted = {by_name[name][0]: by_name[name][1](bench) for name in names}
+                trace = None if None in planted.values() else self._trace(bench)
+            if trace:
+                yield from self._judged(files[type_name], type_name, names, planted, trace, sound[type_name])
+        yield from self._overflow()
+
+    def _overflow(self) -> Iterator[Case]:
+        draft = self._draft()
+        name = draft.pick(r"blk\.\d+\.attn_(v|qkv)\.weight") or ""
+        draft.tensors[name][-1] *= 1e6
+        path = self._file(draft, "bf16")
+        sound, bench = self._trace(self._bench(path)), self._bench(path)
+        with bench.patches:
+            in_engines.a_float16_cache(bench)
+            trace = self._trace(bench)
+        yield from self._judged(path, "bf16", [], {}, sound, sound)
+        yield from self._judged(path, "bf16", ["a_float16_cache"], {"overflow": int(name.split(".")[1])}, trace, sound)
+
+    def _judged(
+        self,
+        path: Path,
+        type_name: str,
+        names: Sequence[str],
+        planted: dict[str, int | None],
+        trace: dict[str, Array],
+        sound: dict[str, Array],
+    ) -> Iterator[Case]:
+        for label, roles in _TAP_SETS.items():
+            taps = {tap: values for tap, values in trace.items() if roles is None or role_of(tap) in roles}
+            write_trace(written := self._folder / "trace.safetensors", spread_ids(VOCABULARY, _TOKENS), taps)
+            result = _verified(path, None, {"name": "recorded", "path": str(written)})
+            observable = any(_differs(values, sound[tap]) for tap, values in taps.items())
+            yield self._case(type_name, label, names, planted, result, "engine", observable)
+
+    def _case(
+        self,
+        type_name: str,
+        seen_by: str,
+        names: Sequence[str],
+        planted: dict[str, int | None],
+        result: Result,
+        blame: str,
+        observable: bool = True,
+    ) -> Case:
+        return Case(
+            family=self._family,
+            type=type_name,
+            seen_by=seen_by,
+            planter=" and ".join(names),
+            planted={cause: None if layer == NOWHERE else layer for cause, layer in planted.items()},
+            observable=observable,
+            verdict=result.verdict,
+            found=[(each.cause, each.layer) for each in result.findings],
+            wrongly_blamed=any(each.blame != blame for each in result.findings),
+        )
+
+    def _draft(self) -> Draft:
+        return Draft.of(self._exact, self._source, self._folder, self._random)
+
+    def _bench(self, path: Path) -> Bench:
+        return Bench(open_model(self._source), open_model(path), self._random)
+
+    def _trace(self, bench: Bench) -> dict[str, Array]:
+        return bench.engine.trace(spread_ids(VOCABULARY, _TOKENS))
+
+    def _file(self, draft: Draft, type_name: str, name: str = "planted.gguf") -> Path:
+        exact, path = self._folder / "draft.gguf", self._folder / name
+        draft.write(exact)
+        self._quantizer.call("quantize", os.fsencode(exact), os.fsencode(path), int(file_type(type_name)))
+        with path.open("r+b") as file:
+            for tensor in (read_gguf(path).tensors[each] for each in draft.spoiled):
+                # All ones is NaN in every float type, and so in whichever bytes hold the block's scale.
+                block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.type]][1]
+                file.seek(tensor.offset + tensor.nbytes - block_bytes)
+                file.write(b"\xff" * block_bytes)
+        return path
+
+
+def _verified(path: Path, source: Path | None, backend: dict[str, str]) -> Result:
+    settings = Settings.model_validate(
+        {
+            "model": read_conf("model", "local") | {"path": str(path), "source": source and str(source)},
+            "backend": read_conf("backend", backend["name"]) | backend,
+            "check": read_conf("check", "verify"),
+        }
+    )
+    return run_check(settings, resolve(settings))
+
+
+def _differs(values: Array, sound: Array) -> bool:
+    if not np.array_equal(np.isfinite(values), np.isfinite(sound)):
+        return True
+    ours, theirs = (np.nan_to_num(each, neginf=0).astype(np.float64) for each in (values, sound))
+    return bool((np.linalg.norm(ours - theirs, axis=-1) > _OBSERVABLE * np.linalg.norm(theirs, axis=-1)).any())

@@ -1,0 +1,96 @@
+"""The `planted_faults` check: its cases, their outcomes, and the confusion table."""
+
+import multiprocessing
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from functools import partial
+
+from threadpoolctl import threadpool_limits
+
+from logitproof.backends.cores import usable_cores
+from logitproof.checks.result import Result
+from logitproof.checks.settings import PlantingSettings
+from logitproof.compare.causes import CAUSES
+from logitproof.contract.planting.cases import Case, family_cases
+from logitproof.errors import InputError
+from logitproof.model.families import FAMILIES
+from logitproof.progress import progress_bar
+
+_LEAST_NAMED = 0.95
+_OUTCOMES = ("named", "unknown", "misnamed", "misplaced", "missed", "unobservable")
+_NO_FAULT = "no fault"
+
+
+def planted_faults(settings: PlantingSettings) -> Result:
+    native = [family.model_type for family in FAMILIES]
+    families = settings.families or native
+    if strangers := set(families) - set(native):
+        raise InputError(f"unknown family {min(strangers)!r}; choose among {', '.join(native)}")
+    cases: list[Case] = []
+    workers = min(usable_cores(), len(families))
+    with (
+        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _use_one_thread) as pool,
+        progress_bar("Planting faults", len(families)) as advance,
+    ):
+        for found in pool.map(partial(family_cases, seed=settings.seed), families):
+            cases += found
+            advance(1)
+    return scored(cases, every_cause=len(families) == len(native))
+
+
+def scored(cases: list[Case], every_cause: bool) -> Result:
+    outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+    confusion: dict[str, Counter[str]] = defaultdict(Counter)
+    problems, controls = [], [case for case in cases if not case.planted]
+    for case in cases:
+        for cause in case.planted or (_NO_FAULT,):
+            others = [found for found, _ in case.found if found == cause or found not in case.planted]
+            confusion[cause].update(set(others) or ["nothing"])
+            outcome = _outcome(case, cause)
+            outcomes[cause][outcome] += 1
+            if outcome in ("misnamed", "misplaced", "missed", "false alarm"):
+                problems.append(
+                    f"{outcome}: {case.planter or _NO_FAULT} on {case.family} as {case.type}, by {case.seen_by}: {case.found or case.verdict}"
+                )
+    total = sum(outcomes.values(), Counter[str]())
+    observable = sum(total[outcome] for outcome in _OUTCOMES) - total["unobservable"]
+    named_rate = total["named"] / max(observable, 1)
+    problems += [f"never named: {cause}" for cause in CAUSES if every_cause and not outcomes[cause]["named"]]
+    passed = not problems and named_rate >= _LEAST_NAMED
+    rows = [(cause, *(str(outcomes[cause][outcome]) for outcome in _OUTCOMES)) for cause in CAUSES if outcomes[cause]]
+    return Result(
+        headline=(
+            f"planted_faults: {'pass' if passed else 'fail'}; {total['named']} of {observable} observable faults "
+            f"named ({named_rate:.1%}), {total['false alarm']} false alarms in {len(controls)} controls"
+        ),
+        verdict="pass" if passed else "fail",
+        table=[("planted", *_OUTCOMES), *rows],
+        summary=problems,
+        metrics={
+            "named_rate": named_rate,
+            "controls": len(controls),
+            "false_alarms": total["false alarm"],
+            **{outcome: total[outcome] for outcome in _OUTCOMES},
+        },
+        attachments={"confusion": confusion, "cases": [asdict(case) for case in cases]},
+    )
+
+
+def _outcome(case: Case, cause: str) -> str:
+    if not case.planted:
+        return "quiet" if case.verdict == "pass" else "false alarm"
+    causes = {found for found, _ in case.found}
+    if case.wrongly_blamed or causes - {*case.planted, "unknown"}:
+        return "misnamed"
+    if cause in causes:
+        first = next(layer for found, layer in case.found if found == cause)
+        return "named" if first == case.planted[cause] else "misplaced"
+    return "unknown" if "unknown" in causes else "missed" if case.observable else "unobservable"
+
+
+def _use_one_thread() -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    threadpool_limits(1)

@@ -1,0 +1,113 @@
+"""A Result as one HTML page, with no script and nothing to fetch."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from logitproof.checks.result import Result
+from logitproof.compare.comparison import Comparison, share
+from logitproof.compare.tolerance import noise_floor
+from logitproof.model.taps import BLOCK_ROLES, layer_of, role_of
+from logitproof.report.printable import printable
+
+_MAPS = {
+    "The engine's taps": ("step", "span"),
+    "The file's weights": ("weight",),
+}
+_CURVES = {
+    "engine.share_of_limit": "The engine's worst tap, as a share of its limit",
+    "engine.kl": "KL of the engine from the reference",
+    "file.kl": "KL of the file from its source",
+}
+_PLOT_WIDTH, _PLOT_HEIGHT, _DECADES = 600, 150, 12
+_OUTSIDE = {"embed": "embedding", "final_norm": "head", "logits": "head"}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    level: str
+    text: str
+    hint: str
+
+
+def render_html(title: str, result: Result) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("logitproof.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    maps = {
+        name: _error_map(each for each in result.comparisons if each.kind in kinds) for name, kinds in _MAPS.items()
+    }
+    plots = {
+        name: _plot(result.curves[key], key.endswith("limit")) for key, name in _CURVES.items() if key in result.curves
+    }
+    page = environment.get_template("report.html.jinja")
+    return page.render(title=title, result=result, maps=maps, plots=plots, width=_PLOT_WIDTH, height=_PLOT_HEIGHT)
+
+
+def _error_map(comparisons: Iterable[Comparison]) -> dict[str, Any] | None:
+    """The worst comparison of each tap, over all prompts, experts and biases."""
+    worst: dict[tuple[str, str], Comparison] = {}
+    for each in comparisons:
+        layer, role = layer_of(each.tap), role_of(each.tap)
+        place = _OUTSIDE.get(role, "other") if layer is None else f"blk.{layer}", role
+        worst[place] = max(worst.get(place, each), each, key=lambda one: (not one.within_limit, one.share_of_limit))
+    known = ("embed", *BLOCK_ROLES, "final_norm", "logits")
+    roles = sorted(dict.fromkeys(role for _, role in worst), key=lambda role: known.index(role) if role in known else 0)
+    rows = sorted(dict.fromkeys(row for row, _ in worst), key=_row_order)
+    cells = {row: [_cell(worst[row, role]) if (row, role) in worst else None for role in roles] for row in rows}
+    return {"roles": roles, "rows": cells} if worst else None
+
+
+def _row_order(row: str) -> float:
+    return {"embedding": -1, "head": math.inf}.get(row, layer_of(row + ".") or 0)
+
+
+def _cell(comparison: Comparison) -> _Cell:
+    floor = noise_floor(comparison.profile)
+    multiple = share(comparison.error, floor)
+    if not comparison.within_limit:
+        level = "far" if comparison.share_of_limit > 100 else "over"
+    else:
+        level = "doubtful" if comparison.doubtful else "above" if multiple > 1 else "floor"
+    text = (
+        "∞" if math.isinf(multiple) else f"{multiple:.1f}" if multiple < 10 else f"{multiple:.0e}".replace("e+0", "e")
+    )
+    hint = f"{comparison.tap}: error {comparison.error:.2g}, noise floor {floor:.2g}, limit {comparison.limit:.2g}"
+    return _Cell(level, text, f"{hint} ({comparison.profile})")
+
+
+def _plot(curves: dict[str, dict[int, float]], has_limit: bool) -> dict[str, Any]:
+    """Points on a logarithmic scale. Zero lies on the lower edge, and infinity on the upper."""
+    values = [value for curve in curves.values() for value in curve.values() if 0 < value < math.inf] + [
+        1.0
+    ] * has_limit
+    top = math.floor(math.log10(max(values, default=1))) + 1
+    bottom = max(math.floor(math.log10(min(values, default=1))), top - _DECADES)
+    last = max(1, *(max(curve) for curve in curves.values()))
+
+    def height(value: float) -> float:
+        decade = min(max(math.log10(value) if value > 0 else bottom, bottom), top)
+        return round(_PLOT_HEIGHT * (top - decade) / (top - bottom), 1)
+
+    return {
+        "lines": {
+            prompt: [(round(_PLOT_WIDTH * at / last, 1), height(value)) for at, value in sorted(curve.items())]
+            for prompt, curve in list(curves.items())[:8]
+        },
+        "hidden": max(len(curves) - 8, 0),
+        "y_ticks": [
+            (f"1e{decade}", height(10.0**decade)) for decade in range(top, bottom - 1, -max(1, (top - bottom) // 4))
+        ],
+        "x_ticks": [
+            (at, round(_PLOT_WIDTH * at / last, 1)) for at in sorted({round(last * step / 5) for step in range(6)})
+        ],
+        "limit": height(1) if has_limit else None,
+    }
