@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.record import Benchmark, run
-from logitproof.backends.base import Backend
+from logitproof.backends.base import Backend, Reference
 from logitproof.backends.llamacpp.backend import LlamaCppBackend
 from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.backends.torch_backend import TorchBackend
@@ -20,9 +20,10 @@ from logitproof.checks.parity import compare_backends
 from logitproof.checks.probes import load_probes
 from logitproof.checks.resolve import resolve_name
 from logitproof.compare.comparison import Comparison
+from logitproof.compare.spans import Seen, spans_of
 from logitproof.compare.steps import StepJudge
 from logitproof.formats.stored import Array
-from logitproof.model.model import open_model
+from logitproof.model.model import Model, open_model
 
 # Weight and cache types that between them reach every profile.
 FILES = (("f32", "f32"), ("f16", "f16"), ("bf16", "f32"), ("q8_0", "f32"), ("q4_k_m", "f32"), ("q4_1", "f32"))
@@ -30,12 +31,12 @@ LADDER = [step * 10.0**power for power in range(-6, 1) for step in (1, 2, 5)]
 
 
 class Planter(StepJudge):
-    def __init__(self, reference: Backend, engine: Backend, rungs: Counter[str]) -> None:
-        super().__init__(reference, engine)
+    def __init__(self, engine: Backend, rungs: Counter[str]) -> None:
+        super().__init__(engine)
         self.rungs = rungs
 
-    def compare(self, tap: str, prompt: str, expected: Array, actual: Array, inputs: dict[str, Array]) -> Comparison:
-        compare = partial(super().compare, tap, prompt, expected, inputs=inputs)
+    def compare(self, model: Model, tap: str, prompt: str, expected: Array, actual: Array, seen: Seen) -> Comparison:
+        compare = partial(super().compare, model, tap, prompt, expected, seen=seen)
         honest = compare(actual)
         while compare(actual * (1 + LADDER[self.rungs[honest.profile]])).within_limit:
             self.rungs[honest.profile] += 1
@@ -50,17 +51,18 @@ def measure(benchmark: Benchmark) -> None:
     probes = load_probes(None, source, None, 512)
     rungs: Counter[str] = Counter()
 
-    def steps(label: str, reference: Backend, engine: Backend) -> None:
-        judge = StepJudge(reference, engine)
-        for prompt, token_ids in probes.token_ids.items():
-            judge.judge(prompt, token_ids)
-        benchmark.gate(f"{label} passes", all(each.within_limit and not each.doubtful for each in judge.comparisons))
-        for profile in sorted({each.profile for each in judge.comparisons}):
-            judged = [each for each in judge.comparisons if each.profile == profile]
+    def steps(label: str, reference: Reference, engine: Backend) -> None:
+        judge = StepJudge(engine)
+        spans = (span for prompt in probes.token_ids.items() for span in spans_of(engine, *prompt))
+        comparisons = [each for span in spans for each in judge.judge(reference, span)]
+        benchmark.gate(f"{label} passes", all(each.within_limit and not each.doubtful for each in comparisons))
+        for profile in sorted({each.profile for each in comparisons}):
+            judged = [each for each in comparisons if each.profile == profile]
             benchmark.sample(f"{profile}.{label}", max(each.error for each in judged), "relative error")
             if emulated := max(each.emulated_error or 0 for each in judged):
                 benchmark.sample(f"{profile}.emulated.{label}", emulated, "relative error")
-        Planter(reference, engine, rungs).judge(*next(iter(probes.token_ids.items())))
+        for span in spans_of(engine, *next(iter(probes.token_ids.items()))):
+            Planter(engine, rungs).judge(reference, span)
 
     reference, exact = NumpyBackend(source), NumpyBackend(source, "float64")
     whole = compare_backends(exact, reference, probes).metrics

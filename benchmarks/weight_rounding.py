@@ -18,7 +18,7 @@ from logitproof.checks.resolve import resolve_name
 from logitproof.compare.difference import measure
 from logitproof.compare.weights import block_errors, gain_error, gain_variance
 from logitproof.formats.stored import Array, block_size, decode
-from logitproof.model.taps import PRODUCT_INPUTS, role_of
+from logitproof.model.taps import role_of
 
 TYPES = (
     "Q8_0 Q5_1 Q5_0 Q4_1 Q4_0 IQ4_NL MXFP4 NVFP4 Q6_K Q5_K Q4_K Q3_K Q2_K "
@@ -50,8 +50,8 @@ def rounded(rows: Array, importance: Array | None, type_name: str) -> Array:
 def real_samples(name: str, random: np.random.Generator) -> Iterator[Sample]:
     model = resolve_name(name).model
     token_ids = list(load_probes(None, model, None, 256).token_ids.values())[-1]
-    products = [tap for tap in model.spec.weight_shapes() if role_of(tap) in PRODUCT_INPUTS]
-    inputs = {tap: tap.removesuffix(role_of(tap)) + PRODUCT_INPUTS[role_of(tap)] for tap in products}
+    products = [tap for tap in model.spec.weight_shapes() if role_of(tap) in model.spec.products]
+    inputs = {tap: tap.removesuffix(role_of(tap)) + model.spec.products[role_of(tap)] for tap in products}
     trace = NumpyBackend(model).trace(token_ids, set(inputs.values()))
     importance = {tap: np.square(trace[inputs[tap]]).mean(axis=0) for tap in products}
     by_skew = sorted(products, key=lambda tap: np.median(importance[tap]) / importance[tap].max())

@@ -1,8 +1,11 @@
+from functools import cache
 from pathlib import Path
+from random import Random
 
 import pytest
 
 from logitproof import api
+from logitproof.contract.planting import checkpoints
 from tests.tiny import TOKEN_IDS, write_checkpoint, write_jsonl
 
 PAIRS = Path(__file__).resolve().parents[2] / "shared" / "fixtures" / "pairs"
@@ -31,6 +34,18 @@ def converted(checkpoint):
         return path
 
     return convert
+
+
+@pytest.fixture(scope="session")
+def family_checkpoint(tmp_path_factory):
+    """A random model of a native family, saved by transformers."""
+
+    @cache
+    def write(model_type):
+        config = checkpoints.random_config(model_type, Random(0))
+        return checkpoints.write_checkpoint(tmp_path_factory.mktemp(model_type) / "source", config, seed=0)
+
+    return write
 
 
 @pytest.fixture(scope="session")

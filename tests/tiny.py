@@ -1,6 +1,7 @@
 """Small generated checkpoints, and ways to change a GGUF. Checkpoints are written without the code under test."""
 
 import json
+import os
 
 import gguf
 import numpy as np
@@ -8,8 +9,11 @@ import safetensors.torch
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from logitproof.backends.llamacpp.process import Worker
+from logitproof.checks.convert import file_type
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
+from logitproof.model.families import FAMILIES
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -47,6 +51,8 @@ VARIANTS = {
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "llama3 rope": {"rope_scaling": LLAMA3_ROPE},
 }
+SOUND_PAIRS = ("llama", "llama3-rope", "qwen2", "qwen3", "qwen3-yarn", "phi3", "gemma2", "gemma3", "mixtral", "qwen3moe")
+MODEL_TYPES = [family.model_type for family in FAMILIES]
 TOKEN_IDS = np.random.default_rng(1).integers(3, 300, 24).tolist()
 
 
@@ -139,6 +145,12 @@ def rewrite_gguf(path, out, keys=None, tensors=None):
         kind = gguf.GGMLQuantizationType[old.type if old else "F32"]
         pending[name] = PendingTensor(name, kind.name, values.shape, gguf.quantize(values, kind).copy)
     write_gguf(out, fields, list(pending.values()))
+    return out
+
+
+def quantized(path, out, type_name):
+    with Worker() as worker:
+        worker.call("quantize", os.fsencode(path), os.fsencode(out), int(file_type(type_name)))
     return out
 
 

@@ -1,7 +1,7 @@
 # @package _global_
 defaults:
   - override /model: synthetic
-
+  - _self_
 check:
   name: planted_faults
   # Decides each family's sizes and weights, and each fault's block, value and weight type.

@@ -9,7 +9,7 @@ from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.backends.torch_backend import TorchBackend
 from logitproof.backends.transformers_backend import TransformersBackend
 from logitproof.model.model import open_model
-from tests.tiny import TOKEN_IDS, VARIANTS, write_checkpoint
+from tests.tiny import MODEL_TYPES, TOKEN_IDS, VARIANTS, write_checkpoint
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -26,6 +26,18 @@ def test_every_backend_on_the_gguf_agrees_with_transformers_on_the_source(tmp_pa
         assert trace.keys() == expected.keys()
         for tap, values in trace.items():
             np.testing.assert_allclose(values, expected[tap], atol=2e-5, err_msg=f"{backend.name} {tap}")
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_both_references_compute_each_family_as_transformers_does(tmp_path, family_checkpoint, model_type):
+    source = open_model(family_checkpoint(model_type))
+    api.convert(source.path, tmp_path / "m.gguf")
+    file = open_model(tmp_path / "m.gguf")
+    expected = TransformersBackend(source).trace(TOKEN_IDS)
+    for backend in (NumpyBackend(source), NumpyBackend(file), TorchBackend(file), TransformersBackend(file)):
+        trace = backend.trace(TOKEN_IDS)
+        for tap, values in expected.items():
+            np.testing.assert_allclose(trace[tap], values, atol=5e-5, rtol=1e-5, err_msg=f"{backend.name} {tap}")
 
 
 @pytest.mark.parametrize("tap", ["embed", "blk.0.k", "blk.0.probs", "blk.1.context", "blk.1.resid_mid", "blk.1.act"])

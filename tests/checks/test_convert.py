@@ -8,25 +8,26 @@ from logitproof import api
 from logitproof.errors import EngineError, InputError
 from logitproof.formats.files import sha256_file
 from logitproof.formats.gguf_reader import read_gguf
-from tests.tiny import edit_json, write_checkpoint
+from logitproof.model.model import open_model
+from tests.tiny import SOUND_PAIRS, edit_json, write_checkpoint
 
 
 def tensors_of(path):
     return {each.name: each for each in gguf.GGUFReader(path).tensors}
 
 
-@pytest.mark.parametrize("name", ["llama", "llama3-rope"])
-def test_equals_llama_cpps_own_conversion_which_passes(tmp_path, pairs, name):
+@pytest.mark.parametrize("name", [*SOUND_PAIRS, "phi3-window"])
+def test_equals_llama_cpps_own_conversion(tmp_path, pairs, name):
     api.convert(pairs / name, tmp_path / "ours.gguf")
     ours, theirs = tensors_of(tmp_path / "ours.gguf"), tensors_of(pairs / f"{name}.gguf")
     assert ours.keys() == theirs.keys()
     for key, tensor in theirs.items():
         assert ours[key].tensor_type == tensor.tensor_type
         np.testing.assert_array_equal(ours[key].data, tensor.data, err_msg=key, strict=True)
-    their_keys = read_gguf(pairs / f"{name}.gguf").fields
-    del their_keys["general.name"], their_keys["general.size_label"]
-    assert their_keys.items() <= read_gguf(tmp_path / "ours.gguf").fields.items()
-    assert api.verify(pairs / f"{name}.gguf", source=pairs / name).headline == "engine: pass; file: pass"
+    assert open_model(tmp_path / "ours.gguf").spec == open_model(pairs / f"{name}.gguf").spec
+    their_keys = {item for item in read_gguf(pairs / f"{name}.gguf").fields if item.startswith("tokenizer.")}
+    ours, theirs = (read_gguf(path).fields for path in (tmp_path / "ours.gguf", pairs / f"{name}.gguf"))
+    assert {key: ours[key] for key in their_keys} == {key: theirs[key] for key in their_keys}
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,4 @@
 import signal
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from logitproof.checks.probes import Probes
 from logitproof.checks.verify import verify_legs
 from logitproof.errors import EngineError, LogitproofError
 from logitproof.model.model import open_model
+from logitproof.model.rope import Rotary
 from tests.tiny import TOKEN_IDS, assigned, places, rewrite_gguf, write_checkpoint
 
 PROBES = Probes([], {"ids": TOKEN_IDS})
@@ -38,26 +38,31 @@ def test_two_faults_planted_in_transformers_are_found_as_two_and_nothing_else(ch
     engine.network.model.layers[1].self_attn.scaling *= 1.001
     result = judged(engine)
     assert result.headline == "engine: fail; file: not checked"
-    assert places(result) == [("engine", "unknown", "blk.0.attn_norm"), ("engine", "unknown", "blk.1.scores")]
+    assert places(result) == [
+        ("engine", "norm_epsilon", "blk.0.attn_norm"),
+        ("engine", "attention_scale", "blk.1.scores"),
+    ]
+    assert "Its epsilon is 1e-06." in result.findings[0].detail
+    assert all(0 < found.kl < 1e-4 for found in result.findings)
 
 
 @pytest.mark.parametrize(
-    ("change", "tap", "position"),
+    ("change", "cause", "tap", "position"),
     [
-        ({"rope_base": 50100.0}, "blk.0.q_rope", 1),
-        ({"causal": False}, "blk.0.scores", 0),
-        ({"head_map": (0, 1, 0, 1)}, "blk.0.scores", 0),
+        ({"rotary": Rotary(50100.0, (1.0,) * 8)}, "rope_base", "blk.0.q_rope", 1),
+        ({"causal": False}, "causal_mask", "blk.0.scores", 0),
+        ({"head_map": (0, 1, 0, 1)}, "gqa_mapping", "blk.0.scores", 0),
     ],
 )
-def test_an_engine_that_computes_another_spec_is_placed_exactly(checkpoint, change, tap, position):
+def test_an_engine_that_computes_another_spec_is_named_and_placed(checkpoint, change, cause, tap, position):
     model = open_model(checkpoint)
 
     class Misreads(TorchBackend):
         def _forward(self, *arguments):
-            TorchBackend(replace(model, spec=replace(model.spec, **change)))._forward(*arguments)
+            TorchBackend(model.respecified(**change))._forward(*arguments)
 
-    first = judged(Misreads(model)).findings[0]
-    assert (first.blame, first.layer, first.tap, first.position) == ("engine", 0, tap, position)
+    (found,) = judged(Misreads(model)).findings
+    assert (found.blame, found.cause, found.layer, found.tap, found.position) == ("engine", cause, 0, tap, position)
 
 
 def test_an_overflowing_float16_cache_is_the_engines_fault(tmp_path):
@@ -67,7 +72,7 @@ def test_an_overflowing_float16_cache_is_the_engines_fault(tmp_path):
     api.convert(write_checkpoint(tmp_path / "m", change=enlarge), tmp_path / "m.gguf")
     model = open_model(tmp_path / "m.gguf")
     assert judged(LlamaCppBackend(model, "f32")).verdict == "pass"
-    assert places(judged(LlamaCppBackend(model, "f16"))) == [("engine", "unknown", "blk.1.context")]
+    assert places(judged(LlamaCppBackend(model, "f16"))) == [("engine", "overflow", "blk.1.context")]
 
 
 @pytest.mark.parametrize(("tensor", "tap"), [("token_embd.weight", "embed"), ("blk.1.ffn_up.weight", "blk.1.up")])
@@ -111,9 +116,10 @@ def test_an_abort_inside_llama_cpp_is_a_finding(tmp_path, converted, ids_file):
     assert "crashed with SIGABRT" in result.findings[0].detail
 
 
-def test_being_killed_by_the_system_is_not_held_against_the_engine(converted):
+@pytest.mark.parametrize(("kind", "message"), [("SIGKILL", "stopped by SIGKILL"), ("SIGILL", "another processor")])
+def test_the_systems_kill_or_a_wrong_build_is_not_held_against_the_engine(converted, kind, message):
     engine = LlamaCppBackend(open_model(converted()))
     engine.logits([1])
-    engine.worker.process.send_signal(signal.SIGKILL)
-    with pytest.raises(LogitproofError, match="stopped by SIGKILL"):
+    engine.runner.worker.process.send_signal(signal.Signals[kind])
+    with pytest.raises(LogitproofError, match=message):
         judged(engine)

@@ -55,7 +55,7 @@ def test_an_untouched_file_passes_and_the_engine_is_not_claimed(verify_changed):
         ("blk.1.ffn_up.weight", lambda rows: rows * 1.05, "tensor_scaled", "blk.1.up"),
         ("blk.1.ffn_down.weight", assigned(np.s_[5, 32:64], 0), "tensor_corrupt", "blk.1.ffn_out"),
         ("token_embd.weight", assigned(319, 0.25), "tensor_corrupt", "embed"),
-        ("blk.0.attn_output.weight", np.transpose, "unknown", "blk.0.attn_out"),
+        ("blk.0.attn_output.weight", np.transpose, "transposed", "blk.0.attn_out"),
         ("blk.1.ffn_norm.weight", lambda gains: gains + 1, "norm_offset", "blk.1.ffn_norm"),
         ("output_norm.weight", assigned(3, np.inf), "nonfinite", "final_norm"),
         ("output.weight", None, "output_head", "logits"),
@@ -90,7 +90,7 @@ def test_one_weight_a_few_steps_off_is_found_in_a_float_type(verify_changed, typ
         ({"llama.attention.causal": False}, "causal_mask", "blk.0.scores"),
         ({"tokenizer.ggml.pre": "gpt-2"}, "pretokenizer", None),
         ({"tokenizer.ggml.pre": None}, "pretokenizer", None),
-        ({"tokenizer.ggml.pre": "nonesuch"}, "unknown", None),
+        ({"tokenizer.ggml.pre": "nonesuch"}, "pretokenizer", None),
         ({"tokenizer.ggml.model": "none"}, "vocabulary", None),
         ({"tokenizer.ggml.tokens": assigned(3, "[PAD3]")}, "vocabulary", None),
         ({"tokenizer.ggml.merges": lambda merges: merges[:-1]}, "vocabulary", None),
@@ -168,10 +168,10 @@ def test_a_normalizer_that_llama_cpp_lacks_is_named(tmp_path, verify_own):
     assert places(verify_own(source)) == [("file", "normalization", None)]
 
 
-def test_a_tokenizer_that_cannot_be_compared_is_inconclusive(tmp_path, converted, ids_file):
+def test_a_tokenizer_of_another_kind_is_compared_by_its_ids(tmp_path, converted, ids_file):
     source = write_checkpoint(tmp_path / "m")
     edit_json(source / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
-    assert api.verify(converted(), source=source, engine="none", prompts=ids_file).verdict == "inconclusive"
+    assert api.verify(converted(), source=source, engine="none", prompts=ids_file).verdict == "fail"
 
 
 def test_a_template_that_differs_where_no_probe_reaches_is_listed(verify_changed):
@@ -214,7 +214,7 @@ def with_added_token(folder, token):
 
 def test_a_token_that_swallows_white_space_only_in_the_source_is_found(tmp_path, verify_own):
     source = with_added_token(write_checkpoint(tmp_path / "m"), AddedToken("<|user|>", rstrip=True, special=True))
-    assert places(verify_own(source)) == [("file", "unknown", None)]
+    assert places(verify_own(source)) == [("file", "special_token", None)]
 
 
 @pytest.mark.parametrize(("text", "verdict"), [("<think>", "fail"), ("<|tool|>", "pass")])
@@ -253,7 +253,7 @@ def test_what_cannot_be_settled_is_inconclusive(tmp_path, config, keys):
 
 def test_a_source_without_tokenizer_json_still_has_its_weights_compared(tmp_path, converted):
     source = write_checkpoint(tmp_path / "m")
-    (source / "tokenizer.json").rename(source / "tokenizer.model")
+    (source / "tokenizer.json").rename(source / "vocab.json")
     result = api.verify(converted(), source=source)
     assert (result.headline, result.metrics["file.tensors"]) == ("engine: pass; file: inconclusive", 21)
 

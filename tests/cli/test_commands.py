@@ -9,7 +9,7 @@ import pytest
 from examples.leave_qk_in_source_order import leave_qk_in_source_order
 from logitproof.cli import outcome
 from logitproof.evidence.store import open_store
-from tests.tiny import edit_json, rewrite_gguf, write_checkpoint
+from tests.tiny import rewrite_gguf, write_checkpoint
 
 
 def test_verify_prints_one_object_and_logs_the_run(home, checkpoint, converted, ids_file):
@@ -38,11 +38,11 @@ def test_a_fault_exits_1_and_an_open_question_3(cli, tmp_path, checkpoint, conve
     done = cli("verify", tmp_path / "m.gguf", "--source", checkpoint, "--prompts", ids_file, "--json")
     (found,) = json.loads(done.stdout)["findings"]
     assert done.exit_code == 1
-    assert list(found) == ["blame", "cause", "layer", "tap", "position", "detail"]
+    assert list(found) == ["blame", "cause", "layer", "tap", "position", "detail", "remedy", "kl"]
     assert (found["blame"], found["cause"], found["layer"]) == ("file", "rope_pairing", 0)
 
     other = write_checkpoint(tmp_path / "m")
-    edit_json(other / "tokenizer.json", pre_tokenizer=None)
+    (other / "tokenizer.json").rename(other / "vocab.json")
     done = cli("verify", converted(), "--source", other, "--prompts", ids_file)
     assert (done.exit_code, done.stdout.splitlines()[0]) == (3, "engine: pass; file: inconclusive")
 

@@ -79,5 +79,5 @@ def test_the_gate_expects_what_the_pipeline_promises_and_not_what_lies_around(tm
     folder = tmp_path / "results" / "checks"
     folder.mkdir(parents=True)
     (folder / "stale.json").touch()
-    expected = {"parity-m-torch", "verify-m-f32", "verify-m-q4_0", "malformed_corpus", *CHECKS}
+    expected = {"parity-m-torch", "verify-m-f32", "verify-m-q4_0", "malformed_corpus", "planted_faults", *CHECKS}
     assert {path.stem for path in promised_receipts(folder)} == expected

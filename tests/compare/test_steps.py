@@ -4,6 +4,7 @@ import pytest
 from logitproof import api
 from logitproof.backends.llamacpp.backend import LlamaCppBackend
 from logitproof.backends.numpy_backend import NumpyBackend
+from logitproof.compare.spans import spans_of
 from logitproof.compare.steps import StepJudge
 from logitproof.compare.tolerance import step_profile
 from logitproof.model.model import open_model
@@ -23,9 +24,9 @@ class OverstatesOneTap(LlamaCppBackend):
 
 
 def wrong_taps(engine):
-    judge = StepJudge(NumpyBackend(engine.model), engine)
-    judge.judge("ids", TOKEN_IDS)
-    suspects = [each for each in judge.comparisons if each.doubtful or not each.within_limit]
+    judge, reference = StepJudge(engine), NumpyBackend(engine.model)
+    comparisons = [each for span in spans_of(engine, "ids", TOKEN_IDS) for each in judge.judge(reference, span)]
+    suspects = [each for each in comparisons if each.doubtful or not each.within_limit]
     return [(each.tap, "doubtful" if each.doubtful else "wrong") for each in suspects]
 
 

@@ -35,12 +35,12 @@ def test_weights_are_read_only_and_kept_within_a_budget(checkpoint, monkeypatch)
     ("config", "message"),
     [
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "relu"}, "activation 'relu'"),
         ({"sliding_window": 16}, "'sliding_window' may change"),
         ({"rope_interleaved": True}, "'rope_interleaved' may change"),
         ({"quantization_config": {"bits": 4}}, "'quantization_config' may change"),
         ({"auto_map": {"AutoModel": "code.Model"}}, "'auto_map' may change"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 3}}, "mscale"),
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"partial_rotary_factor": 0.5}, "may change"),
@@ -88,10 +88,10 @@ def test_a_checkpoint_has_exactly_its_tensors(tmp_path, change, message):
     [
         ({"general.architecture": "mamba"}, {}, "unsupported architecture 'mamba'"),
         ({"general.type": "adapter"}, {}, "an adapter"),
-        ({"llama.attention.sliding_window": 8}, {}, "sliding_window' may change"),
+        ({"llama.attention.clamp_kqv": 8.0}, {}, "clamp_kqv' may change"),
         ({"llama.expert_count": 8}, {}, "expert_count"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn' is not supported"),
-        ({"llama.rope.dimension_count": 8}, {}, "dimension_count"),
+        ({"llama.rope.scaling.type": "dynamic"}, {}, "'dynamic' has no native"),
+        ({"llama.rope.dimension_count": 7}, {}, "rotated in pairs"),
         ({"llama.block_count": None}, {}, "block_count.*missing"),
         ({"llama.block_count": "2"}, {}, "expected one int"),
         ({"llama.block_count": 1}, {}, "no use for it"),
@@ -110,4 +110,5 @@ def test_a_gguf_that_cannot_be_honoured_is_refused(tmp_path, converted, keys, te
 def test_absent_keys_take_llama_cpps_defaults(tmp_path, converted):
     absent = ["rope.freq_base", "rope.dimension_count", "vocab_size", "attention.key_length", "attention.value_length"]
     path = rewrite_gguf(converted(), tmp_path / "m.gguf", {f"llama.{key}": None for key in absent})
-    assert open_model(path).spec == replace(open_model(converted()).spec, rope_base=10000.0)
+    spec = open_model(converted()).spec
+    assert open_model(path).spec == replace(spec, rotary=spec.rotary.with_base(10000.0))

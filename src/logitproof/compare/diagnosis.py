@@ -167,17 +167,20 @@ class _Search:
         if share > 1 / 2 or 30 < share * self._wrong.share_of_limit < np.inf:
             return None
         if len(faults) > 1:
-            needless = [each for each in faults if self._fits_without(faults, each)]
-            faults = tuple(each for each in faults if each not in needless[:1])
+            faults = self._without_a_needless_one(faults)
         if self._target(faults) is not self.whole and not (again := self._passes(self._opening.rounded(faults))):
             faults = self.whole.refitted(faults)[0]
         elif self._target(faults) is not self.whole:
             return again
         return self._passes(self.whole.rounded(faults))
 
-    def _fits_without(self, faults: Faults, fault: Fault) -> bool:
+    def _without_a_needless_one(self, faults: Faults) -> Faults:
         target = self._target(faults)
-        return target.misfit(tuple(each for each in faults if each is not fault)) <= 1.5 * target.misfit(faults)
+        for fault in reversed(faults):
+            others, misfit = target.refitted(tuple(each for each in faults if each is not fault))
+            if misfit <= 1.5 * target.misfit(faults):
+                return others
+        return faults
 
     def _passes(self, faults: Faults) -> Found | None:
         (again,) = self._judge.judge(self._reference, self._span, faults, self._wrong.tap)

@@ -13,7 +13,7 @@ from logitproof.formats.stored import Array
 
 Faults = tuple[Fault, ...]
 
-_STEPS = 12
+_STEPS = 16
 _NUDGE = 0.02
 """Of a value's logarithm, for its derivative. Much less would drown a weak effect in float32 rounding."""
 _LONGEST_STRIDE = 2.5
@@ -64,14 +64,18 @@ class Target:
         free = [index for index, fault in enumerate(faults) if fault.guesses]
         residual = self._residual(faults)
         for _ in range(_STEPS if free else 0):
-            slopes = [(self._residual(_moved(faults, [index], [_NUDGE])) - residual).ravel() / _NUDGE for index in free]
-            stride = np.linalg.lstsq(np.transpose(slopes), -residual.ravel())[0]
-            moved = _moved(faults, free, stride.clip(-_LONGEST_STRIDE, _LONGEST_STRIDE).tolist())
-            remaining = self._residual(moved)
-            gain = _mean_length(remaining) / (_mean_length(residual) or 1)
-            if gain < 1:
-                faults, residual = moved, remaining
-            if gain > 0.9 or not residual.any():
+            before = _mean_length(residual)
+            slopes = np.stack([self._residual(_moved(faults, [index], [_NUDGE])) - residual for index in free], axis=-1)
+            stride, promised = _best_stride(residual, slopes / _NUDGE)
+            start = faults
+            # A stride that promises much and gains little has overshot.
+            for part in (1, 1 / 2, 1 / 5) if promised < 0.9 * before else (1,):
+                moved = _moved(start, free, (part * stride).tolist())
+                if _mean_length(remaining := self._residual(moved)) < _mean_length(residual):
+                    faults, residual = moved, remaining
+                if _mean_length(residual) < 0.7 * before:
+                    break
+            if not 0 < _mean_length(residual) < 0.95 * before:
                 break
         return faults, _mean_length(residual)
 
@@ -100,6 +104,16 @@ class Target:
             gap = np.where(expected == actual, 0, (expected.astype(np.float64) - actual) / self._scale)
         # A key that is masked on one side only counts as much as a whole wrong row.
         return np.nan_to_num(gap, nan=1, posinf=1, neginf=1).clip(-1e6, 1e6)
+
+
+def _best_stride(residual: Array, slopes: Array) -> tuple[Array, float]:
+    """With the misfit that it would leave if all were linear. Rows that jump, as at a router's flip, count little."""
+    sizes = np.linalg.norm(residual, axis=-1, keepdims=True), np.linalg.norm(slopes, axis=(-1, -2))[..., None]
+    usual = [float(np.quantile(size, 0.75)) or float(size.max()) or 1.0 for size in sizes]
+    weight = np.minimum(*(limit / np.maximum(size, limit) for size, limit in zip(sizes, usual, strict=True)))
+    weighted = (slopes * weight[..., None]).reshape(-1, slopes.shape[-1])
+    stride = np.linalg.lstsq(weighted, -(residual * weight).ravel())[0]
+    return stride.clip(-_LONGEST_STRIDE, _LONGEST_STRIDE), _mean_length(residual + slopes @ stride)
 
 
 def _mean_length(residual: Array) -> float:

@@ -93,6 +93,10 @@ class Worker:
         name = signal.Signals(-status).name
         if name in ("SIGKILL", "SIGTERM", "SIGINT"):
             return LogitproofError(f"the llama.cpp process was stopped by {name}; did memory run out?")
+        if name == "SIGILL":
+            return LogitproofError(
+                "llama.cpp was built for another processor; reinstall llama-cpp-python with pip's --no-cache-dir"
+            )
         return EngineError(f"llama.cpp crashed with {name}{self._complaint()}")
 
     def _complaint(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -12,6 +13,7 @@ from logitproof.compare.faults import Change, Edit, Fault
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
 from logitproof.model.rope import Rotary
+from logitproof.model.rope_config import Llama3
 from logitproof.model.spec import Spec
 from logitproof.model.taps import role_of, tap_name
 
@@ -200,6 +202,25 @@ def _sizes(spec: Spec) -> Iterator[Fault]:
     return (resized(size) for size in dict.fromkeys(sizes) if size and size % 2 == 0 and size != spec.rotary.size)
 
 
+def _llama3_rebasings(rotary: Rotary) -> Iterator[Callable[[Rotary, float], Rotary]]:
+    """An engine that reads Llama 3's settings, not the stored factors, derives them from its own base."""
+    factors, pairs = np.array(rotary.factors), len(rotary.factors)
+    if rotary.yarn or rotary.long_factors or factors.min() == factors.max():
+        return
+
+    def rebased(original: int, _: Rotary, base: float) -> Rotary:
+        usual = {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4, "factor": float(factors.max())}
+        settings = Llama3.model_construct(**usual, rope_theta=base, original_max_position_embeddings=original)
+        return settings.rotary(pairs, original)
+
+    # A blended frequency gives away the original context.
+    kept = (1 / factors - 1 / factors.max()) / (1 - 1 / factors.max() or 1)
+    contexts = ((1 + 3 * kept) * 2 * np.pi * rotary.base ** (np.arange(pairs) / pairs))[(kept > 0) & (kept < 1)]
+    for original in [round(contexts[0])] if contexts.size else [2**power for power in range(3, 18)]:
+        if np.allclose(rebased(original, rotary, rotary.base).factors, factors, rtol=1e-4):
+            yield partial(rebased, original)
+
+
 def _frequencies(spec: Spec) -> Iterator[Fault]:
     def unscaled(rotary: Rotary, factor: float = 1) -> Rotary:
         return replace(rotary, factors=(factor,) * len(rotary.factors), long_factors=(), yarn=None)
@@ -234,6 +255,8 @@ def _frequencies(spec: Spec) -> Iterator[Fault]:
         own = (spec.local_rotary if local else None) or rotary
         yield _rotary_fault("rope_base", "Its RoPE base is {}.", Rotary.with_base, (own.base, *_BASES), local)
         yield _rotary_fault("rope_scaling", "It divides every position by {}.", unscaled, _FACTORS, local)
+    for rebased in _llama3_rebasings(rotary):
+        yield _rotary_fault("rope_base", "Its RoPE base is {}.", rebased, (rotary.base, *_BASES))
     if rotary.yarn:
         yield scaling("Its YaRN factor is {}.", other_yarn, _FACTORS)
     if len(set(rotary.factors)) > 1:

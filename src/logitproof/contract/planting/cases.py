@@ -22,6 +22,7 @@ from logitproof.contract.planting.checkpoints import VOCABULARY, random_config, 
 from logitproof.contract.planting.in_engines import Bench
 from logitproof.contract.planting.in_files import NOWHERE, Draft
 from logitproof.formats.gguf_reader import read_gguf
+from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import write_trace
 from logitproof.locations import read_conf
@@ -155,9 +156,12 @@ class _Trials:
         return bench.engine.trace(spread_ids(VOCABULARY, _TOKENS))
 
     def _file(self, draft: Draft, type_name: str, name: str = "planted.gguf") -> Path:
-        exact, path = self._folder / "draft.gguf", self._folder / name
-        draft.write(exact)
-        self._quantizer.call("quantize", os.fsencode(exact), os.fsencode(path), int(file_type(type_name)))
+        exact, rounded, path = (self._folder / each for each in ("draft.gguf", "rounded.gguf", name))
+        # The quantizer refuses some wrong settings, so it is given the right ones.
+        write_gguf(exact, self._exact.fields, draft.pending())
+        self._quantizer.call("quantize", os.fsencode(exact), os.fsencode(rounded), int(file_type(type_name)))
+        tensors = [PendingTensor(key, each.type, each.shape, each.raw) for key, each in read_gguf(rounded).tensors.items()]
+        write_gguf(path, {key: typed(value) for key, value in draft.keys.items()}, tensors)
         with path.open("r+b") as file:
             for tensor in (read_gguf(path).tensors[each] for each in draft.spoiled):
                 # All ones is NaN in every float type, and so in whichever bytes hold the block's scale.

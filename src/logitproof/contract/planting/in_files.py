@@ -14,7 +14,7 @@ from gguf import TokenType
 
 from logitproof.contract.planting.checkpoints import CONTEXT, SPARE_CONTROL, VOCABULARY
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
-from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
+from logitproof.formats.gguf_writer import PendingTensor
 from logitproof.formats.stored import Array
 
 NOWHERE = -1
@@ -38,10 +38,9 @@ class Draft:
         tensors = {name: each.rows().reshape(each.shape).copy() for name, each in file.tensors.items()}
         return cls(source, scratch, random, file.metadata, tensors)
 
-    def write(self, path: Path) -> None:
+    def pending(self) -> list[PendingTensor]:
         values = {name: np.ascontiguousarray(each, np.float32) for name, each in self.tensors.items()}
-        pending = [PendingTensor(name, "F32", each.shape, each.copy) for name, each in values.items()]
-        write_gguf(path, {key: typed(value) for key, value in self.keys.items()}, pending)
+        return [PendingTensor(name, "F32", each.shape, each.copy) for name, each in values.items()]
 
     def key(self, name: str) -> str:
         return name if name.startswith("tokenizer.") else f"{self.keys[ARCHITECTURE]}.{name}"

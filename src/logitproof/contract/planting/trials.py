@@ -50,9 +50,8 @@ def scored(cases: list[Case], every_cause: bool) -> Result:
             outcome = _outcome(case, cause)
             outcomes[cause][outcome] += 1
             if outcome in ("misnamed", "misplaced", "missed", "false alarm"):
-                problems.append(
-                    f"{outcome}: {case.planter or _NO_FAULT} on {case.family} as {case.type}, by {case.seen_by}: {case.found or case.verdict}"
-                )
+                place = f"{case.planter or _NO_FAULT} on {case.family} as {case.type}, by {case.seen_by}"
+                problems.append(f"{outcome}: {place}: {case.found or case.verdict}")
     total = sum(outcomes.values(), Counter[str]())
     observable = sum(total[outcome] for outcome in _OUTCOMES) - total["unobservable"]
     named_rate = total["named"] / max(observable, 1)

@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import pytest
+
+from logitproof.compare.causes import CAUSES
+from logitproof.contract.planting import in_engines, in_files
+from logitproof.contract.planting.cases import Case
+from logitproof.contract.planting.trials import scored
+from logitproof.locations import CHECKOUT
+
+NAMED = Case("llama", "f32", "all taps", "planter", {"softcap": 1}, True, "fail", [("softcap", 1)], False)
+CONTROL = replace(NAMED, planted={}, verdict="pass", found=[])
+
+
+def test_every_cause_is_planted_somewhere_and_documented():
+    assert {cause for cause, _ in (*in_files.PLANTERS, *in_engines.PLANTERS)} | {"overflow"} == set(CAUSES)
+    manual = (CHECKOUT / "docs" / "verifying.md").read_text()
+    assert [cause for cause in CAUSES if f"`{cause}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("case", "problem"),
+    [
+        (replace(NAMED, found=[]), "missed"),
+        (replace(NAMED, found=[("router", 1)]), "misnamed"),
+        (replace(NAMED, found=[("softcap", 1), ("router", 1)]), "misnamed"),
+        (replace(NAMED, wrongly_blamed=True), "misnamed"),
+        (replace(NAMED, found=[("softcap", 0)]), "misplaced"),
+        (replace(CONTROL, verdict="inconclusive"), "false alarm"),
+    ],
+)
+def test_one_wrong_answer_fails_the_check(case, problem):
+    result = scored([*[NAMED] * 99, CONTROL, case], every_cause=False)
+    assert (result.verdict, [line.partition(":")[0] for line in result.summary]) == ("fail", [problem])
+
+
+@pytest.mark.parametrize(("unknown", "verdict"), [(5, "pass"), (6, "fail")])
+def test_one_in_twenty_may_be_unknown(unknown, verdict):
+    cases = [NAMED] * (100 - unknown) + [replace(NAMED, found=[("unknown", 1)])] * unknown
+    result = scored([*cases, replace(NAMED, observable=False, found=[])], every_cause=False)
+    assert result.verdict == verdict
+    assert result.attachments["confusion"]["softcap"] == {"softcap": 100 - unknown, "unknown": unknown, "nothing": 1}
