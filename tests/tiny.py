@@ -51,7 +51,18 @@ VARIANTS = {
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "llama3 rope": {"rope_scaling": LLAMA3_ROPE},
 }
-SOUND_PAIRS = ("llama", "llama3-rope", "qwen2", "qwen3", "qwen3-yarn", "phi3", "gemma2", "gemma3", "mixtral", "qwen3moe")
+SOUND_PAIRS = (
+    "llama",
+    "llama3-rope",
+    "qwen2",
+    "qwen3",
+    "qwen3-yarn",
+    "phi3",
+    "gemma2",
+    "gemma3",
+    "mixtral",
+    "qwen3moe",
+)
 MODEL_TYPES = [family.model_type for family in FAMILIES]
 TOKEN_IDS = np.random.default_rng(1).integers(3, 300, 24).tolist()
 

@@ -19,4 +19,4 @@ def test_a_failure_on_either_side_stops_both(checkpoint, kinds):
     met = []
     with pytest.raises(RuntimeError, match="half way"):
         lockstep(reference, other, [1, 2], other.taps(), lambda tap, ours, _: met.append(tap) or ours)
-    assert (met[-1], threading.active_count()) == ("blk.0.resid_mid", threads)
+    assert (met[-1], threading.active_count()) == ("blk.0.ffn_norm", threads)

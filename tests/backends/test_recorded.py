@@ -68,9 +68,9 @@ def test_a_16_bit_engine_passes_once_it_says_so(checkpoint, judged, precision):
 
 
 def test_llama_cpps_trace_of_a_quantized_file_passes(tmp_path, converted, ids_file):
-    for taps in (["*"], ["resid_post", "logits"]):
-        api.trace(converted("q4_0"), tmp_path / "t.safetensors", backend="llamacpp", prompts=ids_file, taps=taps)
-        assert api.verify(converted("q4_0"), engine=tmp_path / "t.safetensors").verdict == "pass"
+    for name, taps in (("t.safetensors", ["*"]), ("t.npz", ["resid_post", "logits"])):
+        api.trace(converted("q4_0"), tmp_path / name, backend="llamacpp", prompts=ids_file, taps=taps)
+        assert api.verify(converted("q4_0"), engine=tmp_path / name).verdict == "pass"
 
 
 def test_shifting_q_and_k_alike_is_harmless(checkpoint, judged):

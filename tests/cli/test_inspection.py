@@ -24,7 +24,7 @@ def test_describes_a_file(cli, converted):
     ("keys", "tensors", "reason"),
     [
         ({"general.architecture": "x\x1b[2J", "a\x1b[2J": float("nan")}, {}, "unsupported architecture"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn' is not supported"),
+        ({"llama.rope.scaling.type": "dynamic"}, {}, "'dynamic' has no native reference"),
         ({"llama.attention.head_count": [4, 4]}, {}, "a value for each block"),
         ({}, {"blk.0.ffn_up.weight": None, "blk.0.ffn_up_exps.weight": np.ones((2, 96, 64))}, "ffn_up_exps"),
     ],

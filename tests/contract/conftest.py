@@ -30,5 +30,4 @@ def assert_broken(run_check):
 @pytest.fixture
 def forget_to_permute(monkeypatch):
     """Makes the converter leave Q and K in source order."""
-    weight = convert.Weight
-    return lambda: monkeypatch.setattr(convert, "Weight", lambda stored, order: weight(stored))
+    return lambda: monkeypatch.setattr(convert, "replace", lambda weight, order: weight)

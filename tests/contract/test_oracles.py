@@ -19,7 +19,7 @@ def test_passes(run_check, name):
 
 
 def test_layer_taps_fail_when_one_reference_forgets_rope(monkeypatch, assert_broken):
-    monkeypatch.setattr(torch_backend._Pass, "rotate", lambda self, x: x)
+    monkeypatch.setattr(torch_backend._Stage, "rotate", lambda self, x: x)
     assert_broken("synthetic_layer_taps", "blk.0.q_rope")
 
 
@@ -37,10 +37,10 @@ def test_three_ways_fail_when_only_llama_cpp_dissents(assert_broken, forget_to_p
 def test_cache_fails_when_it_forgets_old_keys(monkeypatch, assert_broken):
     real = NumpyBackend._append
 
-    def forgetful(self, tap, name, rows):
+    def forgetful(self, tap, name, *rest):
         if name in self._cache:
             self._cache[name] = self._cache[name] * 0
-        return real(self, tap, name, rows)
+        return real(self, tap, name, *rest)
 
     monkeypatch.setattr(NumpyBackend, "_append", forgetful)
     assert_broken("cache_equivalence", "numpy, prefill of 15: blk.0.scores")

@@ -24,13 +24,13 @@ def test_both_fail_when_q_and_k_stay_in_source_order(assert_broken, checkpoint, 
 
 
 def test_conversion_fails_on_metadata_that_drifts(monkeypatch, assert_broken, checkpoint):
-    real, bases = convert.write_gguf, itertools.count(1e4)
+    real, tokens = convert.write_gguf, itertools.count(5)
 
     def drifting(path, fields, tensors):
-        real(path, fields | {"llama.rope.freq_base": typed(next(bases))}, tensors)
+        real(path, fields | {"tokenizer.ggml.eos_token_id": typed(next(tokens))}, tensors)
 
     monkeypatch.setattr(convert, "write_gguf", drifting)
-    for claim in ("llama.rope.freq_base", "the same hash"):
+    for claim in ("eos_token_id", "the same hash"):
         assert_broken("real_candidate_conversion", claim, checkpoint)
 
 

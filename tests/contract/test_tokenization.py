@@ -1,7 +1,7 @@
 import pytest
 
 from logitproof.checks import probes
-from logitproof.model import tokenizer
+from logitproof.model import json_tokenizer
 
 
 @pytest.mark.parametrize("name", ["tokenizer_dual_source_agreement", "raw_prompt_identity"])
@@ -10,7 +10,7 @@ def test_passes_on_the_real_model(run_check, name):
 
 
 def test_agreement_fails_on_another_pretokenizer(monkeypatch, assert_broken):
-    monkeypatch.setattr(tokenizer, "pretokenizer_name", lambda _: "gpt-2")
+    monkeypatch.setattr(json_tokenizer, "pretokenizer_name", lambda _: "gpt-2")
     assert_broken("tokenizer_dual_source_agreement", "spaces before digits (line 1), parsed: the ids")
 
 

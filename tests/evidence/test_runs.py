@@ -15,7 +15,7 @@ def test_a_result_folder_stands_alone(tmp_path, checkpoint, converted, ids_file)
     manifest = Manifest.model_validate_json((tmp_path / "manifest.json").read_bytes())
     assert {each.name: each.sha256 for each in manifest.artifacts} == {
         name: sha256_file(tmp_path / name)
-        for name in ("result.json", "report.txt", "comparisons.jsonl", "prompts.json")
+        for name in ("result.json", "report.txt", "report.html", "comparisons.jsonl", "prompts.json")
     }
     inputs = {each.name: each.sha256 for files in manifest.inputs.values() for each in files}
     assert inputs == {path.name: sha256_file(path) for path in (converted("q8_0"), ids_file, *checkpoint.iterdir())}

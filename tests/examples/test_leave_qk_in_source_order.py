@@ -51,6 +51,6 @@ def test_verify_blames_the_file_at_block_0_and_clears_the_engine(files, tmp_path
     prompts = write_jsonl(tmp_path / "p.jsonl", {"token_ids": TOKEN_IDS})
     result = api.verify(files[1], source="smollm2-135m", prompts=prompts)
     assert (result.headline, places(result)) == ("engine: pass; file: fail", [("file", "rope_pairing", "blk.0.q")])
-    assert "\n\n".join(render(result).split("\n\n")[:2]) in (CHECKOUT / "README.md").read_text()
+    assert render(result).partition("Cost:")[0] in (CHECKOUT / "README.md").read_text()
     assert result.metrics["file.tensors_differing"] == 60
     assert result.metrics["file.max_logprob_error"] == pytest.approx(4.2, abs=0.05)

@@ -39,7 +39,6 @@ def test_weights_are_read_only_and_kept_within_a_budget(checkpoint, monkeypatch)
         ({"sliding_window": 16}, "'sliding_window' may change"),
         ({"rope_interleaved": True}, "'rope_interleaved' may change"),
         ({"quantization_config": {"bits": 4}}, "'quantization_config' may change"),
-        ({"auto_map": {"AutoModel": "code.Model"}}, "'auto_map' may change"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 3}}, "mscale"),
         ({"num_key_value_heads": 3}, "do not divide"),

@@ -6,7 +6,7 @@ from logitproof.report.terminal import render
 def test_text_from_a_model_file_can_neither_steer_the_terminal_nor_forge_a_line():
     hostile = "\x1b[2J\u202e\nengine: pass; file: pass [bold]é"
     text = render(Result("engine: fail", "fail", [finding("file", "unknown", hostile, "blk.3.q", 2)]))
-    assert text.splitlines() == [
+    assert text.splitlines()[:-1] == [
         "engine: fail",
         "",
         "blame: file. Cause: unknown, first at blk.3.q, position 2.",

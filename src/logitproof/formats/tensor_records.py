@@ -75,4 +75,5 @@ def _npz(path: Path) -> list[TensorRecord]:
                 sha256=hashlib.sha256(values.data).hexdigest(),
             )
             for name, values in arrays.items()
+            if values.dtype.kind != "U"
         ]

@@ -50,11 +50,12 @@ def write_trace(path: Path, token_ids: Sequence[int], taps: Mapping[str, Array],
     arrays: dict[str, Any] = {"token_ids": np.asarray(token_ids, np.int64)}
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays |= {name: np.ascontiguousarray(value) for name, value in taps.items()}
+    declared = Declarations.model_validate({"precision": precision}).model_dump(exclude_defaults=True)
     if path.suffix.lower() == ".npz":
         with path.open("wb") as file:
-            np.savez(file, precision=precision, **arrays)
+            np.savez(file, **arrays, **declared)
     else:
-        safetensors.numpy.save_file(arrays, path, {"precision": precision})
+        safetensors.numpy.save_file(arrays, path, declared or None)
 
 
 def read_trace(path: Path) -> Trace:

@@ -160,7 +160,9 @@ class _Trials:
         # The quantizer refuses some wrong settings, so it is given the right ones.
         write_gguf(exact, self._exact.fields, draft.pending())
         self._quantizer.call("quantize", os.fsencode(exact), os.fsencode(rounded), int(file_type(type_name)))
-        tensors = [PendingTensor(key, each.type, each.shape, each.raw) for key, each in read_gguf(rounded).tensors.items()]
+        tensors = [
+            PendingTensor(key, each.type, each.shape, each.raw) for key, each in read_gguf(rounded).tensors.items()
+        ]
         write_gguf(path, {key: typed(value) for key, value in draft.keys.items()}, tensors)
         with path.open("r+b") as file:
             for tensor in (read_gguf(path).tensors[each] for each in draft.spoiled):
