@@ -5,5 +5,5 @@ row_limit: 10
 typical_limit: 3
 draws: 2
 draws_before_failing: 8
-noise_floor: {row: 3, typical: 1}
-smallest_fault: {}
+noise_floor: {row: 3.3, typical: 1.1}
+smallest_fault: {float32: 1.0e-5, float16: 5.0e-3, bfloat16: 2.0e-2, ggml_q4_k_m: 0.1}

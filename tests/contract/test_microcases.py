@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from logitproof.backends import numpy_operators as op
-from logitproof.backends import torch_backend
+from logitproof.backends import torch_operators
 from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.model.weights import Weight
 
@@ -29,7 +29,7 @@ def test_passes(run_check):
         (op, "mask_future", lambda _: lambda x: x, "square mask"),
         (op, "mask_future", lambda _: lambda x: np.where(np.tri(*x.shape[1:]), x, -np.inf), "rectangular mask"),
         (op, "silu", lambda _: lambda x: np.maximum(x, 0), "SiLU in numpy"),
-        (torch_backend, "_ACTIVATIONS", lambda _: {"silu": torch.nn.functional.gelu}, "multiply in torch"),
+        (torch_operators, "ACTIVATIONS", lambda _: {"silu": torch.nn.functional.gelu}, "multiply in torch"),
         (NumpyBackend, "_feed_forward", lambda real: lambda *rest: real(*rest) / 2, "add after the FFN"),
         (Weight, "rows", sorted_lookup, "embedding lookup"),
     ],

@@ -1,26 +1,14 @@
 """The second reference. It shares no arithmetic with the NumPy one, so a slip in either shows."""
 
-import warnings
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from logitproof.backends import torch_operators as op
 from logitproof.backends.base import Reference, Visit
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
 from logitproof.model.taps import EMBED_STAGE
-
-# Weights are read-only maps of the file, and nothing here writes to them.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "gelu_erf": functional.gelu,
-}
 
 
 class TorchBackend(Reference):
@@ -41,10 +29,6 @@ def _tensor(values: Array) -> Tensor:
     return torch.from_numpy(values if min(values.strides) >= 0 else values.copy()).float()
 
 
-def _capped(x: Tensor, cap: float | None) -> Tensor:
-    return x.div(cap).tanh().mul(cap) if cap else x
-
-
 class _Stage:
     def __init__(self, model: Model, stage: int, visit: Visit) -> None:
         self.spec, self.weights, self.stage, self.visit = model.spec, model.weights, stage, visit
@@ -54,7 +38,7 @@ class _Stage:
 
     def head(self, stream: Tensor) -> Tensor:
         logits = self.multiply("logits", self.normalize("final_norm", stream))
-        return self.show("logits", _capped(logits, self.spec.logit_cap))
+        return self.show("logits", op.capped(logits, self.spec.logit_cap))
 
     def block(self, stream: Tensor) -> Tensor:
         stream = self.show("resid_mid", stream + self.attend(self.normalize("attn_norm", stream)))
@@ -73,20 +57,16 @@ class _Stage:
         query, key = self.show("q_rope", self.rotate(query)), self.show("k_rope", self.rotate(key))
         affinity = torch.einsum("thd,shd->hts", self.heads(query), self.shared_heads(key)) * spec.attention_scale
         position = torch.arange(len(normed))
-        age = position[:, None] - position
-        hidden = (age < 0) & spec.causal | (age >= (spec.window_at(self.stage) or len(normed)))
-        scores = self.show("scores", _capped(affinity, spec.score_cap).masked_fill(hidden, -torch.inf))
+        hidden = op.hidden_keys(spec, self.stage, position, position)
+        scores = self.show("scores", op.capped(affinity, spec.score_cap).masked_fill(hidden, -torch.inf))
         probs = self.show("probs", scores.softmax(dim=-1))
         context = torch.einsum("hts,shd->thd", probs, self.shared_heads(value)).flatten(1)
         return self.write("attn", self.show("context", context))
 
     def mix_experts(self, normed: Tensor) -> Tensor:
-        spec = self.spec
-        router = self.project("router", normed)
-        shares = (router.softmax(dim=1) if spec.gating == "softmax" else router.sigmoid()) * self.top(router)
-        routing = self.show("routing", functional.normalize(shares, p=1, eps=0) if spec.routing_normalized else shares)
+        routing = self.show("routing", op.routing_of(self.spec, self.project("router", normed)))
         # One row for each use of an expert, by token and then by expert.
-        token, expert = self.top(routing).nonzero(as_tuple=True)
+        token, expert = op.chosen_experts(self.spec, routing).nonzero(as_tuple=True)
         uses = {int(each): (expert == each).nonzero().flatten() for each in expert.unique()}
         back = torch.cat(list(uses.values())).argsort()
 
@@ -97,12 +77,8 @@ class _Stage:
         weighted = by_expert("ffn_out", self.activate(gate, up).reshape(len(token), -1)) * routing[token, expert, None]
         return self.show("ffn_out", torch.zeros_like(normed).index_add(0, token, weighted))
 
-    def top(self, values: Tensor) -> Tensor:
-        rank = values.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-        return rank < self.spec.experts_used
-
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.show("act", _ACTIVATIONS[self.spec.activation](gate) * up)
+        return self.show("act", op.ACTIVATIONS[self.spec.activation](gate) * up)
 
     def write(self, sublayer: str, x: Tensor) -> Tensor:
         if self.spec.post_norms:
@@ -125,11 +101,8 @@ class _Stage:
     def rotate(self, x: Tensor) -> Tensor:
         """The two halves of a head's rotated part are real and imaginary parts, which RoPE multiplies by a phase."""
         rotary = self.spec.rotary_at(self.stage)
-        exponent = torch.arange(0, rotary.size, 2, dtype=torch.float64) / rotary.size
-        period = rotary.base**exponent * torch.tensor(rotary.factors_for(len(x)), dtype=torch.float64)
-        phase = rotary.magnitude * torch.exp(1j * torch.arange(len(x), dtype=torch.float64)[:, None, None] / period)
         moving, still = self.heads(x).tensor_split([rotary.size], dim=-1)
-        turned = torch.complex(*moving.chunk(2, dim=-1)) * phase.to(torch.complex64)
+        turned = torch.complex(*moving.chunk(2, dim=-1)) * op.phases(rotary, len(x))
         return torch.cat([turned.real, turned.imag, still], dim=-1).flatten(1)
 
     def heads(self, x: Tensor) -> Tensor:

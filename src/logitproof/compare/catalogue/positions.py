@@ -209,8 +209,14 @@ def _llama3_rebasings(rotary: Rotary) -> Iterator[Callable[[Rotary, float], Rota
         return
 
     def rebased(original: int, _: Rotary, base: float) -> Rotary:
-        usual = {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4, "factor": float(factors.max())}
-        settings = Llama3.model_construct(**usual, rope_theta=base, original_max_position_embeddings=original)
+        settings = Llama3.model_construct(
+            rope_type="llama3",
+            rope_theta=base,
+            factor=float(factors.max()),
+            low_freq_factor=1,
+            high_freq_factor=4,
+            original_max_position_embeddings=original,
+        )
         return settings.rotary(pairs, original)
 
     # A blended frequency gives away the original context.

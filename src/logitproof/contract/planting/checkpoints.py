@@ -101,8 +101,13 @@ def write_tokenizer(folder: Path, with_sentencepiece: bool) -> None:
 def _write_bpe(folder: Path, texts: list[str], controls: list[str]) -> None:
     tokenizer, byte_level = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = byte_level, decoders.ByteLevel()
-    options = {"special_tokens": ["<s>", *controls], "initial_alphabet": byte_level.alphabet(), "show_progress": False}
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=VOCABULARY - 8, **options))
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8,
+        special_tokens=["<s>", *controls],
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), byte_level])
     tokenizer.save(str(folder / "tokenizer.json"))
 

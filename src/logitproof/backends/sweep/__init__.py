@@ -1,0 +1,1 @@
+"""The PyTorch engine for ablation. It goes through the weights once, and takes every branch along."""

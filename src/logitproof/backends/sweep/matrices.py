@@ -1,0 +1,64 @@
+"""Brings weights to the device as they are stored, and multiplies with pieces of them in float32."""
+
+import platform
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from logitproof.backends.torch_operators import ACTIVATIONS
+from logitproof.formats.blocks import unpack
+from logitproof.formats.stored import ALL_ROWS, Rows, block_size
+from logitproof.model.weights import Weights
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_FUSED = {None: ("none", ""), "silu": ("swish", ""), "gelu_tanh": ("gelu", "tanh"), "gelu_erf": ("gelu", "none")}
+# oneDNN compiles and keeps a kernel for each shape, so an expert's varying rows are padded to few shapes.
+_ROW_STEP = 16
+
+
+class Matrix:
+    """On AMD processors oneDNN is more than twice as fast as PyTorch's default product."""
+
+    def __init__(self, values: Tensor, bias: Tensor | None = None) -> None:
+        self._bias, self._packed = bias, _HAS_ONEDNN and values.is_cpu
+        self._values = torch.ops.mkldnn._reorder_linear_weight(values.contiguous(), 256) if self._packed else values
+
+    def __call__(self, x: Tensor, activation: str | None = None) -> Tensor:
+        if self._packed:
+            kind, variant = _FUSED[activation]
+            return torch.ops.mkldnn._linear_pointwise(x, self._values, self._bias, kind, [], variant)
+        product = functional.linear(x, self._values, self._bias)
+        return ACTIVATIONS[activation](product) if activation else product
+
+
+def padded(rows: Tensor) -> Tensor:
+    """The row numbers, with the last repeated up to one of a few lengths."""
+    step = max(_ROW_STEP, 2 ** (len(rows).bit_length() - 4))
+    return torch.cat([rows, rows[-1:].expand(-len(rows) % step)])
+
+
+class Resting:
+    """Some rows of a weight on the device, still in their stored type."""
+
+    def __init__(self, weights: Weights, name: str, place: torch.device, rows: Rows = ALL_ROWS) -> None:
+        weight = weights.lazy[name]
+        self._type = weight.stored.type
+        raw = weight.stored.raw()[rows if weight.order is None else weight.order[rows]]
+        # A checkpoint's tensors may start at any byte.
+        self._raw = torch.from_numpy(raw if raw.ctypes.data % 4 == 0 else raw.copy()).to(place)
+        self._block = block_size(self._type)
+        self._block_bytes = raw.shape[1] * self._block // weight.shape[1]
+
+    def values(self) -> Tensor:
+        return unpack(self._raw, self._type)
+
+    def columns(self, part: slice) -> Tensor:
+        first, last = part.start // self._block, -(-part.stop // self._block)
+        values = unpack(self._raw[:, first * self._block_bytes : last * self._block_bytes], self._type)
+        return values[:, part.start - first * self._block : part.stop - first * self._block]
+
+
+def vector(weights: Weights, name: str, place: torch.device) -> Tensor | None:
+    return torch.from_numpy(np.array(weights.lazy[name].values())).to(place) if name in weights else None

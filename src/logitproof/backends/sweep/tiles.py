@@ -1,0 +1,53 @@
+"""How the tokens of all branches lie in memory. Prompts lie end to end, so there is no padding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+
+class Pack:
+    """A few prompts, and their residual stream in each slot. Slot 0 is the intact run, and each branch has one."""
+
+    def __init__(self, lengths: Sequence[int], slots: int, width: int, place: torch.device, spare: bool) -> None:
+        self.lengths, self.tokens = lengths, sum(lengths)
+        self.stream = torch.empty((slots, self.tokens, width), dtype=torch.float32, device=place)
+        self.spare = self.stream.new_empty((2, *self.stream.shape)) if spare else None
+        """For a sublayer's input and its sum, where it is worked in parts."""
+
+    def runs(self) -> Iterator[tuple[slice, int]]:
+        """The tokens of each run of prompts that have one length, and that length."""
+        first = 0
+        for length, run in groupby(self.lengths):
+            yield slice(first, first := first + length * len(list(run))), length
+
+    def tiles(self, first: int, last: int, rows: int) -> list["Tile"]:
+        return [Tile(self, each) for each in even_slices(first, last, max(1, rows // self.tokens))]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Some slots of a pack: the rows of one product."""
+
+    pack: Pack
+    slots: slice
+
+    @property
+    def stream(self) -> Tensor:
+        return self.pack.stream[self.slots].flatten(0, 1)
+
+    def spare(self, which: int) -> Tensor:
+        assert self.pack.spare is not None
+        return self.pack.spare[which, self.slots].flatten(0, 1)
+
+
+def even_slices(first: int, last: int, most: int) -> list[slice]:
+    count = -((first - last) // most)
+    edges = [first + (last - first) * index // max(count, 1) for index in range(count + 1)]
+    return list(map(slice, edges, edges[1:]))
+
+
+def slices(size: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, size)) for first in range(0, size, step)]

@@ -1,0 +1,114 @@
+"""Unpacks quantized blocks with PyTorch, on whichever device holds them, to the same bits as the gguf package."""
+
+from collections.abc import Callable
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.quants import IQ4_NL
+from torch import Tensor
+
+from logitproof.formats.stored import decode
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+# So that the passes over a chunk stay in a processor's cache. A GPU wants few, large launches.
+_CHUNK_WEIGHTS = {"cpu": 2**20, "cuda": 2**24}
+
+
+def unpack(raw: Tensor, type_name: str) -> Tensor:
+    """Takes the bytes of each row, and returns float32 `[rows, columns]`."""
+    if type_name in _FLOATS:
+        return raw.view(_FLOATS[type_name]).float()
+    size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    blocks = raw.reshape(-1, block_bytes)
+    values = torch.empty((len(blocks), size), dtype=torch.float32, device=raw.device)
+    step = _CHUNK_WEIGHTS[raw.device.type] // size
+    for chunk, out in zip(blocks.split(step), values.split(step), strict=True):
+        if type_name in _UNPACKERS:
+            _UNPACKERS[type_name](chunk, out)
+        else:
+            out.copy_(torch.from_numpy(decode(chunk.cpu().numpy(), type_name)))
+    return values.view(len(raw), -1)
+
+
+def _half(blocks: Tensor, at: int) -> Tensor:
+    return blocks[:, at : at + 2].view(torch.float16).float()
+
+
+def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
+    """Each run of bytes gives a run of its lowest fields, then one of the next, and so on."""
+    packed = packed.contiguous()
+    planes = [(packed >> shift if shift else packed) & (2**bits - 1) for shift in range(0, 8, bits)]
+    # Moving bytes eight at a time is several times faster.
+    word = torch.int64 if run % 8 == 0 else torch.uint8
+    runs = [plane.view(-1, run).view(word) for plane in planes]
+    return torch.stack(runs, dim=1).view(torch.uint8).view(len(packed), -1)
+
+
+def _write(out: Tensor, levels: Tensor, scales: Tensor, minima: Tensor | None = None) -> None:
+    groups = out.copy_(levels).view(*scales.shape, -1).mul_(scales[..., None])
+    if minima is not None:
+        groups.sub_(minima[..., None])
+
+
+def _centred(levels: Tensor, middle: int) -> Tensor:
+    return levels.view(torch.int8) - middle
+
+
+def _five_bits(blocks: Tensor, at: int) -> Tensor:
+    return _fields(blocks[:, at + 4 :], 4, 16) | _fields(blocks[:, at : at + 4], 1, 1) << 4
+
+
+def _looked_up(levels: Tensor) -> Tensor:
+    return torch.tensor(IQ4_NL.kvalues, dtype=torch.int8, device=levels.device)[levels.int()]
+
+
+def _k_scales(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Eight scales and eight minima of six bits each, in three words."""
+    first, second, last = blocks[:, 4:16].view(torch.int32).T.contiguous()
+
+    def six_bits(low: Tensor, nibbles: Tensor) -> Tensor:
+        high = nibbles & 0x0F0F0F0F | low >> 2 & 0x30303030
+        return torch.stack([low & 0x3F3F3F3F, high], dim=1).view(torch.uint8).float()
+
+    return _half(blocks, 0) * six_bits(first, last), _half(blocks, 2) * six_bits(second, last >> 4)
+
+
+def _q2_k(blocks: Tensor, out: Tensor) -> None:
+    scales, minima = _half(blocks, 80) * (blocks[:, :16] & 15), _half(blocks, 82) * (blocks[:, :16] >> 4)
+    _write(out, _fields(blocks[:, 16:80], 2, 32), scales, minima)
+
+
+def _q3_k(blocks: Tensor, out: Tensor) -> None:
+    levels = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
+    scales = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
+    _write(out, _centred(levels, 4), _half(blocks, 108) * _centred(scales, 32))
+
+
+def _q5_k(blocks: Tensor, out: Tensor) -> None:
+    _write(out, _fields(blocks[:, 48:], 4, 32).add_(_fields(blocks[:, 16:48], 1, 32), alpha=16), *_k_scales(blocks))
+
+
+def _q6_k(blocks: Tensor, out: Tensor) -> None:
+    levels = _fields(blocks[:, :128], 4, 64).add_(_fields(blocks[:, 128:192], 2, 32), alpha=16)
+    _write(out, _centred(levels, 32), _half(blocks, 208) * blocks[:, 192:208].view(torch.int8))
+
+
+def _iq4_xs(blocks: Tensor, out: Tensor) -> None:
+    scales = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
+    _write(out, _looked_up(_fields(blocks[:, 8:], 4, 16)), _half(blocks, 0) * _centred(scales, 32))
+
+
+_UNPACKERS: dict[str, Callable[[Tensor, Tensor], None]] = {
+    "Q8_0": lambda blocks, out: _write(out, blocks[:, 2:].view(torch.int8), _half(blocks, 0)),
+    "Q4_0": lambda blocks, out: _write(out, _centred(_fields(blocks[:, 2:], 4, 16), 8), _half(blocks, 0)),
+    "Q4_1": lambda blocks, out: _write(out, _fields(blocks[:, 4:], 4, 16), _half(blocks, 0), -_half(blocks, 2)),
+    "Q5_0": lambda blocks, out: _write(out, _centred(_five_bits(blocks, 2), 16), _half(blocks, 0)),
+    "Q5_1": lambda blocks, out: _write(out, _five_bits(blocks, 4), _half(blocks, 0), -_half(blocks, 2)),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": lambda blocks, out: _write(out, _fields(blocks[:, 16:], 4, 32), *_k_scales(blocks)),
+    "Q5_K": _q5_k,
+    "Q6_K": _q6_k,
+    "IQ4_NL": lambda blocks, out: _write(out, _looked_up(_fields(blocks[:, 2:], 4, 16)), _half(blocks, 0)),
+    "IQ4_XS": _iq4_xs,
+}

@@ -1,0 +1,55 @@
+"""Ablation the slow way: one component and one prompt at a time, by edits to the NumPy reference in float64."""
+
+import numpy as np
+
+from logitproof.backends.numpy_backend import NumpyBackend
+from logitproof.compare.logits import log_probabilities
+
+
+def plain_effects(model, prompts, names, by_mean=False):
+    """For each of kl, logit_l2, flipped and top_change, an array of `[components, tokens]`."""
+    reference, spec = NumpyBackend(model, "float64"), model.spec
+    traces = [reference.trace(prompt) for prompt in prompts]
+    intact = {tap: np.concatenate([each[tap] for each in traces]) for tap in traces[0] if traces[0][tap].ndim == 2}
+
+    def usual(rows):
+        return rows.mean(axis=0) if by_mean and len(rows) else 0
+
+    def uses(routing, expert):
+        return np.nonzero(routing)[1].reshape(len(routing), -1) == expert
+
+    def ablated(name, prompt):
+        seen = {}
+
+        def visit(tap, values):
+            values = values.copy()
+            for part in filter(None, name.split("+")):
+                _, layer, kind, index = [*part.split("."), "", ""][:4]
+                block = f"blk.{layer}."
+                if not kind and tap == block + "resid_post":
+                    before = f"blk.{int(layer) - 1}.resid_post" if int(layer) else "embed"
+                    values = seen[before] + usual(intact[tap] - intact[before])
+                if tap == f"{block}{kind}_out":
+                    values[:] = usual(intact[tap])
+                if kind == "head" and tap == block + "context":
+                    columns = slice(int(index) * spec.head_size, (int(index) + 1) * spec.head_size)
+                    values[:, columns] = usual(intact[tap][:, columns])
+                if kind == "expert" and tap == block + "act":
+                    ours, all_uses = (each.reshape(len(each), -1, spec.ffn_width) for each in (values, intact[tap]))
+                    mean = usual(all_uses[uses(intact[block + "routing"], int(index))])
+                    ours[uses(seen[block + "routing"], int(index))] = mean
+            seen[tap] = values
+            return values
+
+        reference.forward(prompt, visit)
+        return seen["logits"]
+
+    logits = np.array([np.concatenate([ablated(name, prompt) for prompt in prompts]) for name in names])
+    expected, top = log_probabilities(intact["logits"]), intact["logits"].argmax(axis=1)
+    gap = expected - log_probabilities(logits)
+    return {
+        "kl": (np.exp(expected) * gap).sum(axis=2),
+        "logit_l2": np.linalg.norm(logits - intact["logits"], axis=2),
+        "flipped": logits.argmax(axis=2) != top,
+        "top_change": -gap[:, np.arange(len(top)), top],
+    }
