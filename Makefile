@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # DVC cannot see MLflow, so the gate is asked again in case a run was withdrawn since its stage ran.
 evidence: setup
 	dvc repro
-	python -m logitproof.cli.gate results/checks results/report.txt
+	logitproof gate results/checks results/report.txt
 
 test: setup
 	pytest

@@ -3,25 +3,35 @@ stages:
   fetch:
     matrix:
       model: ${models}
-    cmd: logitproof run model=${item.model} check=fetch
+    cmd: logitproof run model=${item.model} check=fetch receipt=results/checks/fetch-${item.model}.json
     params:
       - conf/model/${item.model}.yaml: [hub]
     deps:
-      - src/logitproof/model/hub.py
+      - src/logitproof
+      - conf/tolerance
+      - data/prompts
     outs:
       - data/models/${item.model}/source
+      - results/checks/fetch-${item.model}.json:
+          cache: false
 
   convert:
     matrix:
       model: ${models}
       type: ${types}
-    cmd: logitproof run model=${item.model} model.type=${item.type} check=convert
+    cmd: >-
+      logitproof run model=${item.model} model.type=${item.type} check=convert
+      receipt=results/checks/convert-${item.model}-${item.type}.json
     deps:
       - data/models/${item.model}/source
+      - data/prompts
+      - conf/tolerance
       - src/logitproof
       - constraints.txt
     outs:
       - data/models/${item.model}/${item.type}.gguf
+      - results/checks/convert-${item.model}-${item.type}.json:
+          cache: false
 
   verify:
     matrix:
@@ -63,6 +73,24 @@ stages:
       - constraints.txt
     metrics:
       - results/checks/parity-${item.model}-${item.backend}.json:
+          cache: false
+
+  ablate:
+    matrix:
+      model: ${models}
+    cmd: >-
+      logitproof run model=${item.model} check=ablate 'check.components=[${components}]'
+      receipt=results/checks/ablate-${item.model}.json
+    params:
+      - conf/check/ablate.yaml:
+    deps:
+      - data/models/${item.model}/source
+      - data/prompts
+      - conf/tolerance
+      - src/logitproof
+      - constraints.txt
+    metrics:
+      - results/checks/ablate-${item.model}.json:
           cache: false
 
   corrupt:
@@ -121,7 +149,7 @@ stages:
             cache: false
 
   gate:
-    cmd: python -m logitproof.cli.gate results/checks results/report.txt
+    cmd: logitproof gate results/checks results/report.txt
     params:
       - params.yaml:
     deps:

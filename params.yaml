@@ -4,3 +4,4 @@ models: [smollm2-135m]
 types: [f32, q8_0]
 engine: llamacpp
 parity_backends: [numpy, torch, llamacpp]
+components: layer,attn,head,ffn

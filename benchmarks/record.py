@@ -16,10 +16,9 @@ from threadpoolctl import threadpool_info
 from logitproof.backends.cores import usable_cores
 from logitproof.checks.resolve import resolve_name
 from logitproof.checks.result import Result
-from logitproof.cli.outcome import logged, show
+from logitproof.cli.outcome import log_job, show
 from logitproof.evidence.identity import identify_code, identify_environment, identify_files
 from logitproof.evidence.jobs import Job
-from logitproof.evidence.runs import record
 
 LOGITPROOF = Path(sys.executable).with_name("logitproof")
 
@@ -114,4 +113,4 @@ def run(measure: Callable[[Benchmark], None], model: str | None = None) -> None:
         return benchmark.result(name, module.__doc__)
 
     job = Job(f"benchmark {name}", f"python -m benchmarks.{name}", {"check.name": "benchmark", "benchmark": name})
-    sys.exit(show(*logged(partial(record, job, measured))))
+    sys.exit(show(log_job(job, measured)))

@@ -8,6 +8,8 @@ defaults:
 
 # A file to write the verdict and run id to. The exit code is then 0 whatever the verdict.
 receipt: null
+# Whether a finished, valid run of the same computation is returned instead of computing it.
+replay: true
 
 # Runs are kept in MLflow, so Hydra keeps no folders of its own.
 hydra:

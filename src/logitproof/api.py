@@ -18,7 +18,7 @@ from logitproof.evidence.runs import perform
 from logitproof.formats.validation import validated
 from logitproof.locations import read_conf
 
-__all__ = ["Finding", "LogitproofError", "Result", "convert", "trace", "verify"]
+__all__ = ["Finding", "LogitproofError", "Result", "ablate", "convert", "trace", "verify"]
 
 _Name = str | PathLike[str]
 
@@ -61,6 +61,23 @@ def trace(
         {"out": out, "prompts": prompts, "index": index, "taps": taps},
         folder,
     )
+
+
+def ablate(
+    model: _Name,
+    *,
+    components: str | Sequence[str] = ("layer", "attn", "ffn"),
+    prompts: _Name | None = None,
+    ablation: str = "zero",
+    device: str = "cpu",
+    tf32: bool = False,
+    memory: str | int | None = None,
+    source: _Name | None = None,
+    folder: _Name | None = None,
+) -> Result:
+    """Ablates each component alone; see `as_dict()["components"]`. `source` only lends its tokenizer."""
+    options = {"components": components, "prompts": prompts, "ablation": ablation, "device": device, "tf32": tf32}
+    return _run("ablate", "none", {"path": model, "source": source}, options | {"memory": memory}, folder)
 
 
 def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], folder: _Name | None) -> Result:

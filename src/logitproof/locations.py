@@ -16,6 +16,7 @@ CHECKOUT = PACKAGE.parents[1] if (PACKAGE.parents[1] / WORKSPACE_MARKER).is_file
 _SHIPPED = CHECKOUT or PACKAGE / "_bundled"
 CONF = _SHIPPED / "conf"
 PROMPTS = _SHIPPED / "data" / "prompts"
+PROJECT_TEMPLATE = _SHIPPED / "data" / "project"
 
 
 def user_path(name: str) -> Path:
@@ -27,14 +28,21 @@ def workspace() -> Path:
     """The folder that holds `mlruns/` and fetched models."""
     if home := os.environ.get("LOGITPROOF_HOME"):
         return user_path(home).resolve()
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        if (folder / WORKSPACE_MARKER).is_file():
-            return folder
-    return platformdirs.user_data_path("logitproof")
+    return enclosing_project() or platformdirs.user_data_path("logitproof")
+
+
+def enclosing_project() -> Path | None:
+    return next((each for each in (Path.cwd(), *Path.cwd().parents) if (each / WORKSPACE_MARKER).is_file()), None)
+
+
+def _conf_files(group: str) -> dict[str, Path]:
+    """A workspace may add model profiles, but cannot replace anything that is shipped."""
+    roots = [workspace() / "conf", CONF] if group == "model" else [CONF]
+    return {path.stem: path for root in roots for path in (root / group).glob("*.yaml")}
 
 
 def conf_names(group: str) -> list[str]:
-    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+    return sorted(_conf_files(group))
 
 
 def require_conf(group: str, name: str) -> str:
@@ -45,4 +53,8 @@ def require_conf(group: str, name: str) -> str:
 
 def read_conf(group: str, name: str) -> dict[str, Any]:
     """One file of `conf/`, read without Hydra."""
-    return dict(yaml.safe_load((CONF / group / f"{require_conf(group, name)}.yaml").read_bytes()))
+    path = _conf_files(group)[require_conf(group, name)]
+    try:
+        return dict(yaml.safe_load(path.read_bytes()))
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: not a YAML mapping: {' '.join(str(error).split())}") from error

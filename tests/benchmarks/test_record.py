@@ -3,7 +3,7 @@ import json
 import pytest
 
 from benchmarks.record import Benchmark, run
-from logitproof.evidence.store import open_store
+from logitproof.evidence.database import open_store
 
 
 def test_the_record_reaches_mlflow_with_every_sample(home, tmp_path, capsys):

@@ -1,7 +1,7 @@
 import json
 
 from logitproof.cli import acceptance
-from logitproof.evidence.store import open_store
+from logitproof.evidence.database import open_store
 
 
 def test_checks_that_did_not_run_fail_the_contract(cli, home, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from examples.leave_qk_in_source_order import leave_qk_in_source_order
 from logitproof.cli import outcome
-from logitproof.evidence.store import open_store
+from logitproof.evidence.database import open_store
 from tests.tiny import rewrite_gguf, write_checkpoint
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from logitproof.evidence.store import open_store
+from logitproof.evidence.database import open_store
 from tests.tiny import rewrite_gguf
 
 

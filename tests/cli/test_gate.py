@@ -9,9 +9,9 @@ from logitproof.checks.result import Result
 from logitproof.cli.gate import gate, promised_receipts
 from logitproof.cli.outcome import logged
 from logitproof.contract.report import CHECKS
+from logitproof.evidence.database import open_store
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.runs import record
-from logitproof.evidence.store import open_store
 from logitproof.locations import CHECKOUT
 
 

@@ -13,9 +13,10 @@ from logitproof.backends.llamacpp.process import Worker, require_llamacpp
 from logitproof.checks.result import Result
 from logitproof.compare.specs import compare_specs
 from logitproof.errors import InputError
-from logitproof.formats.files import replacing, sha256_file
+from logitproof.formats.files import replacing
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
+from logitproof.formats.hashes import content_hash
 from logitproof.formats.stored import Array, block_size
 from logitproof.model.gguf_spec import gguf_values
 from logitproof.model.model import Model, open_model
@@ -52,9 +53,9 @@ def convert(source: Model, out: Path, type_name: str) -> Result:
             _write(source, vocabulary, exact, _exact_type(source))
             with progress_bar("Quantizing", None), Worker() as worker:
                 worker.call("quantize", os.fsencode(exact), os.fsencode(scratch), int(kind))
-    sha256, size = sha256_file(out), out.stat().st_size
+    sha256, size = content_hash(out), out.stat().st_size
     return Result(
-        headline=f"wrote {out.name}: {type_name}, {size / 1e6:,.1f} MB",
+        headline=f"wrote a GGUF: {type_name}, {size / 1e6:,.1f} MB",
         summary=[f"SHA-256 {sha256}", *(f"config.json: {key!r} was not read." for key in source.unread_keys)],
         metrics={"bytes": size},
         details={"sha256": sha256},

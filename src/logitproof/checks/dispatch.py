@@ -1,5 +1,7 @@
 """Runs the check that the settings name."""
 
+from pathlib import Path
+
 from logitproof.checks.convert import convert
 from logitproof.checks.fetch import fetch
 from logitproof.checks.foreign import verify_foreign
@@ -13,7 +15,23 @@ from logitproof.errors import InputError
 from logitproof.locations import user_path
 
 
-def run_check(settings: Settings, subject: Subject | ForeignSubject) -> Result:
+def output_paths(settings: Settings, subject: Subject | ForeignSubject) -> list[Path]:
+    """The files that the check writes outside its result's folder."""
+    check = settings.check
+    if check.name == "fetch":
+        return (
+            [subject.model.path / name for name in subject.profile.hub.files]
+            if subject.profile and subject.profile.hub
+            else []
+        )
+    if check.name == "convert" and check.out is None:
+        if subject.profile is None:
+            raise InputError("check.out must name the GGUF to write")
+        return [gguf_path(subject.profile, settings.model.type)]
+    return [user_path(check.out or "")] if check.name == "convert" or check.name == "trace" else []
+
+
+def run_check(settings: Settings, subject: Subject | ForeignSubject, bookmark: Path | None = None) -> Result:
     check = settings.check
     if isinstance(subject, ForeignSubject):
         assert check.name == "verify"
@@ -22,15 +40,20 @@ def run_check(settings: Settings, subject: Subject | ForeignSubject) -> Result:
         case "fetch":
             return fetch(subject)
         case "convert":
-            if check.out is None and subject.profile is None:
-                raise InputError("check.out must name the GGUF to write")
-            type_name = settings.model.type
-            out = gguf_path(subject.name, type_name) if check.out is None else user_path(check.out)
-            return convert(subject.model, out, type_name)
+            return convert(subject.model, output_paths(settings, subject)[0], settings.model.type)
         case "trace":
             return trace(subject, settings.backend, check)
         case "verify":
             return verify(subject, settings.backend, check)
         case "parity":
             return parity(subject, settings.backend, check)
+        # These two import PyTorch, which takes seconds.
+        case "ablate":
+            from logitproof.checks.ablate import ablate
+
+            return ablate(subject, check, bookmark)
+        case "device_parity":
+            from logitproof.checks.device_parity import device_parity
+
+            return device_parity(subject.model, check.device)
     raise ValueError(f"{check.name} belongs to the contract")

@@ -1,7 +1,7 @@
 """The one place where a model's name becomes files."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from logitproof.checks.convert import convert, file_type
@@ -12,6 +12,7 @@ from logitproof.locations import conf_names, read_conf, user_path, workspace
 from logitproof.model.foreign import open_foreign
 from logitproof.model.hub import Origin, download_checkpoint, fetch_pinned
 from logitproof.model.model import MissingWeight, Model, ModelFiles, open_model
+from logitproof.model.stores import ollama_model
 from logitproof.model.synthetic import generate
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
@@ -46,39 +47,40 @@ class _Place:
     path: Path
     origin: Origin | None = None
     profile: ModelSettings | None = None
+    """Of a checkpoint that has its place in the workspace."""
+    source: str | None = None
 
 
 def resolve(settings: Settings) -> Subject | ForeignSubject:
     """A profile stands for its checkpoint, or for its GGUF and that checkpoint where the check needs a GGUF."""
     given, check = settings.model, settings.check.name
-    if sum(each is not None for each in (given.path, given.hub, given.generated)) != 1:
-        raise InputError("a model needs exactly one of model.path, model.hub and model.generated")
-    place = _from_profile(given) if given.path is None else _locate(given.path)
+    place = _from_profile(given)
+    name = given.label or place.name
     path, source = place.path, None
     if place.profile and (check in ("verify", "parity") or (check, settings.backend.name) == ("trace", "llamacpp")):
-        path, source = gguf_path(place.name, given.type), place
+        path, source = gguf_path(place.profile, given.type), place
         if not path.exists():
             convert(open_model(place.path), path, given.type)
-    if given.source is not None:
-        source = _locate(given.source)
+    if place.source is not None:
+        source = _locate(place.source)
         if not source.path.is_dir() or path.is_dir():
             raise InputError("with a source, the model must be a GGUF file and the source a checkpoint")
     origin = (source or place).origin
     try:
-        return Subject(place.name, open_model(path), open_model(source.path) if source else None, origin, place.profile)
+        return Subject(name, open_model(path), open_model(source.path) if source else None, origin, place.profile)
     except (NoReferenceError, MissingWeight) as error:
         missing = error.weight if isinstance(error, MissingWeight) else None
         # Only a source can tell a tensor that was lost from a file that miscounts its blocks.
         if check != "verify" or (missing and not source):
             raise
         return ForeignSubject(
-            place.name, open_foreign(path), open_foreign(source.path) if source else None, origin, str(error), missing
+            name, open_foreign(path), open_foreign(source.path) if source else None, origin, str(error), missing
         )
 
 
-def gguf_path(profile_name: str, type_name: str) -> Path:
+def gguf_path(profile: ModelSettings, type_name: str) -> Path:
     file_type(type_name)
-    return _home(profile_name) / f"{type_name.lower()}.gguf"
+    return _home(profile) / f"{type_name.lower()}.gguf"
 
 
 def resolve_name(name: str) -> Subject:
@@ -86,29 +88,53 @@ def resolve_name(name: str) -> Subject:
     return Subject(place.name, open_model(place.path), None, place.origin, place.profile)
 
 
-def _home(profile_name: str) -> Path:
-    return workspace() / "data" / "models" / profile_name
+def local_files(name: str) -> tuple[Path, ...]:
+    """The files behind a name, if no download is needed to learn them."""
+    path = _locate(name, download=False).path
+    try:
+        return open_model(path).files
+    except NoReferenceError:
+        return open_foreign(path).files
 
 
-def _locate(name: str) -> _Place:
-    path = user_path(name)
+def _home(profile: ModelSettings) -> Path:
+    return workspace() / "data" / "models" / str(profile.name)
+
+
+def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Place:
+    """`via` are the profiles that led here. A path in one is relative to the workspace."""
+    path = workspace() / user_path(name) if via else user_path(name)
     if path.exists():
         return _Place(path.absolute().name, path)
-    if name in conf_names("model") and "path" not in (values := read_conf("model", name)):
-        return _from_profile(validated(ModelSettings, values, f"model {name}"))
+    if name in conf_names("model") and name != "local":
+        if name in via:
+            raise InputError(f"the profiles {', '.join(via)} name each other in a circle")
+        profile = validated(ModelSettings, {"name": name} | read_conf("model", name), f"model {name}")
+        return _from_profile(profile, (*via, name), download)
+    if blob := ollama_model(name):
+        return _Place(name, blob)
     # A mistyped path must not turn into a request to the Hub.
-    if _HUB_ID.fullmatch(name) and path.suffix.lower() != ".gguf" and not Path(path.parts[0]).exists():
+    is_hub_id = _HUB_ID.fullmatch(name) and path.suffix.lower() != ".gguf" and not Path(name.partition("/")[0]).exists()
+    if download and is_hub_id:
         folder, origin = download_checkpoint(name)
         return _Place(origin.repository, folder, origin)
     raise InputError(f"{path}: no such file or folder")
 
 
-def _from_profile(profile: ModelSettings) -> _Place:
+def _from_profile(profile: ModelSettings, via: tuple[str, ...] = (), download: bool = True) -> _Place:
+    if sum(each is not None for each in (profile.path, profile.upstream_model, profile.hub, profile.generated)) > 1:
+        raise InputError("a model takes only one of path, upstream_model, hub and generated")
+    if (other := profile.upstream_model if profile.path is None else profile.path) is not None:
+        is_profile = bool(via or profile.name or profile.upstream_model)
+        place = _locate(other, via or (profile.name or "",) * is_profile, download)
+        beside = profile.source and is_profile and (workspace() / user_path(profile.source)).exists()
+        source = str(workspace() / user_path(profile.source or "")) if beside else profile.source
+        return replace(place, name=profile.name or place.name, source=source or place.source)
     if profile.name is None:
         raise InputError("a model profile needs a name")
-    folder = _home(profile.name) / "source"
-    if profile.hub:
+    folder = _home(profile) / "source"
+    if profile.hub and download:
         fetch_pinned(profile.hub, folder)
     if profile.generated:
         generate(profile.generated, folder)
-    return _Place(profile.name, folder, profile.hub.origin if profile.hub else None, profile)
+    return _Place(profile.name, folder, profile.hub.origin if profile.hub else None, profile, profile.source)

@@ -33,6 +33,8 @@ class Result:
     """The check's own JSON keys."""
     attachments: dict[str, Any] = field(default_factory=dict)
     """Kept in the result's folder, each as a JSON file of that name."""
+    arrays: dict[str, dict[str, Array]] = field(default_factory=dict)
+    """Likewise, as safetensors files."""
     outputs: list[Path] = field(default_factory=list)
 
     def add_curve(self, measure: str, prompt: str, positions: Array, values: Array) -> None:
@@ -60,6 +62,17 @@ class Result:
             "layer_metrics": self.layer_metrics,
             **self.details,
         }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Result":
+        details = dict(stored)
+        plain = ("headline", "verdict", "not_checked", "summary", "metrics", "layer_metrics")
+        return cls(
+            **{key: details.pop(key) for key in plain if key in details},
+            findings=[Finding(**found) for found in details.pop("findings", ())],
+            table=[tuple(row) for row in details.pop("table", ())],
+            details=details,
+        )
 
 
 def verdict_of(findings: Iterable[Finding], complete: bool) -> Verdict:

@@ -2,11 +2,17 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from logitproof.backends.registry import BackendSettings
+from logitproof.formats.sizes import parse_size
+from logitproof.model.components import require_known
 from logitproof.model.hub import Pin
 from logitproof.model.synthetic import Recipe
+
+
+def _listed(items: object) -> object:
+    return items.split(",") if isinstance(items, str) else items
 
 
 class _Settings(BaseModel):
@@ -19,7 +25,11 @@ class ModelSettings(_Settings):
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     hub: Pin | None = None
     generated: Recipe | None = None
-    type: str
+    upstream_model: str | None = None
+    """Another name, which this profile stands for."""
+    label: str | None = None
+    """What to call the model in a run's name."""
+    type: str = "f32"
 
 
 class FetchSettings(_Settings):
@@ -50,6 +60,23 @@ class VerifySettings(_Settings):
 class ParitySettings(_Settings):
     name: Literal["parity"]
     prompts: str | None
+
+
+class AblateSettings(_Settings):
+    name: Literal["ablate"]
+    prompts: str | None
+    max_tokens: PositiveInt
+    components: Annotated[list[str], BeforeValidator(_listed), AfterValidator(require_known)]
+    ablation: Literal["zero", "mean"]
+    device: str
+    tf32: bool
+    memory: Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))]
+    html: str | None
+
+
+class DeviceParitySettings(_Settings):
+    name: Literal["device_parity"]
+    device: str
 
 
 ContractCheck = Literal[
@@ -87,7 +114,15 @@ class PlantingSettings(_Settings):
 
 OwnCheck = ContractSettings | CorpusSettings | PlantingSettings
 """Those that test logitproof itself."""
-ModelCheck = FetchSettings | ConvertSettings | TraceSettings | VerifySettings | ParitySettings
+ModelCheck = (
+    FetchSettings
+    | ConvertSettings
+    | TraceSettings
+    | VerifySettings
+    | ParitySettings
+    | AblateSettings
+    | DeviceParitySettings
+)
 
 
 class Settings(_Settings):
@@ -95,3 +130,4 @@ class Settings(_Settings):
     backend: BackendSettings
     check: Annotated[ModelCheck | OwnCheck, Field(discriminator="name")]
     receipt: str | None = None
+    replay: bool = True

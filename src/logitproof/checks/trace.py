@@ -39,7 +39,7 @@ def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -
         exact = all(runner.precision(tap) == "float32" for tap in runner.taps())
         write_trace(scratch, token_ids, taps, "float32" if exact else "ggml")
     return Result(
-        headline=f"wrote {out.name}: {len(taps)} taps of {len(token_ids)} tokens, by {backend.name}",
+        headline=f"wrote a trace: {len(taps)} taps of {len(token_ids)} tokens, by {backend.name}",
         summary=[
             f"Traced {name!r}, of {probes.described}.",
             *(note for note in probes.left_out if repr(name) in note),

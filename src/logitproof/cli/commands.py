@@ -1,11 +1,14 @@
 """The commands. Only typer is imported here, so that `--help` is quick."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
+
+from logitproof.cli import options as o
 
 app = typer.Typer(
     help="Tells whether a GGUF file and the engine that runs it compute the model they claim to.",
@@ -16,96 +19,232 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_NAMES = "checkpoint folder, Hugging Face id[@revision], or name in conf/model/"
 _ENGINES = "llamacpp, numpy, torch, transformers, a trace file, a llama-server's address, or none."
-Model = Annotated[str, Argument(metavar="MODEL", help=f"A GGUF file, {_NAMES}.")]
-Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt or .jsonl file instead of the built-in probes.")]
-MaxTokens = Annotated[int | None, Option(min=1, help="The longest prompt accepted. Memory grows with its square.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+_SOURCE = f"What the GGUF was made from: a {o.CHECKPOINT_NAMES}."
 
 
 @app.command()
 def verify(
-    model: Model,
-    source: Annotated[str | None, Option(metavar="SRC", help=f"What the GGUF was made from: a {_NAMES}.")] = None,
+    model: o.Model,
+    source: Annotated[str | None, Option(metavar="SRC", help=_SOURCE)] = None,
     engine: Annotated[str, Option(metavar="E", help=_ENGINES)] = "llamacpp",
-    prompts: Prompts = None,
-    max_tokens: MaxTokens = None,
-    html: Annotated[str | None, Option(metavar="FILE", help="Also write the HTML report here.")] = None,
-    json: Json = False,
+    prompts: o.Prompts = None,
+    max_tokens: o.MaxTokens = None,
+    html: o.Html = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
 ) -> None:
     """Check a GGUF against its source, and an engine against the reference."""
     options = {"prompts": prompts, "max_tokens": max_tokens, "html": html}
-    _run("verify", engine, {"path": model, "source": source}, options, json)
-
-
-@app.command()
-def convert(
-    source: Annotated[str, Argument(metavar="SRC", help=f"A {_NAMES}.")],
-    out: Annotated[str, Option(metavar="FILE", help="The GGUF to write.")],
-    type: Annotated[str, Option(help="f32, f16, bf16, q8_0, or another of llama.cpp's, such as q4_k_m.")] = "f32",
-    json: Json = False,
-) -> None:
-    """Convert a checkpoint to GGUF."""
-    _run("convert", "none", {"path": source, "type": type}, {"out": out}, json)
-
-
-@app.command()
-def trace(
-    model: Model,
-    out: Annotated[str, Option(metavar="FILE", help="The .safetensors or .npz file to write.")],
-    backend: Annotated[str, Option(help="numpy, torch, transformers or llamacpp.")] = "numpy",
-    prompts: Prompts = None,
-    index: Annotated[int, Option(min=0, help="Which prompt to trace, counting from 0.")] = 0,
-    tap: Annotated[list[str] | None, Option(help="Keep only this tap, role or pattern. May be repeated.")] = None,
-    max_tokens: MaxTokens = None,
-    json: Json = False,
-) -> None:
-    """Write the intermediate tensors of one prompt."""
-    options = {"out": out, "prompts": prompts, "index": index, "taps": tap, "max_tokens": max_tokens}
-    _run("trace", backend, {"path": model}, options, json)
+    _run("verify", engine, {"path": model, "source": source}, options, no_replay, json)
 
 
 @app.command()
 def inspect(
-    file: Annotated[str, Argument(metavar="FILE", help="A GGUF file, or its first shard.")], json: Json = False
+    file: Annotated[str, Argument(metavar="FILE", help="A GGUF file, its first shard, or an Ollama name.")],
+    json: o.Json = False,
 ) -> None:
     """Validate and describe a GGUF, and say whether it can be run."""
-    from logitproof.cli.exit_codes import exit_code_of
     from logitproof.cli.inspection import print_inspection
 
-    raise typer.Exit(exit_code_of(lambda: print_inspection(file, json), json))
+    _exit(lambda: print_inspection(file, json), json)
 
 
 @app.command()
-def accept(json: Json = False) -> None:
+def convert(
+    source: Annotated[str, Argument(metavar="SRC", help=f"A {o.CHECKPOINT_NAMES}.")],
+    out: Annotated[str, Option(metavar="FILE", help="The GGUF to write.")],
+    type: Annotated[str, Option(help="f32, f16, bf16, q8_0, or another of llama.cpp's, such as q4_k_m.")] = "f32",
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Convert a checkpoint to GGUF."""
+    _run("convert", "none", {"path": source, "type": type}, {"out": out}, no_replay, json)
+
+
+@app.command()
+def trace(
+    model: o.Model,
+    out: Annotated[str, Option(metavar="FILE", help="The .safetensors or .npz file to write.")],
+    backend: Annotated[str, Option(help="numpy, torch, transformers or llamacpp.")] = "numpy",
+    prompts: o.Prompts = None,
+    index: Annotated[int, Option(min=0, help="Which prompt to trace, counting from 0.")] = 0,
+    tap: Annotated[list[str] | None, Option(help="Keep only this tap, role or pattern. May be repeated.")] = None,
+    max_tokens: o.MaxTokens = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Write the intermediate tensors of one prompt."""
+    options = {"out": out, "prompts": prompts, "index": index, "taps": tap, "max_tokens": max_tokens}
+    _run("trace", backend, {"path": model}, options, no_replay, json)
+
+
+@app.command()
+def ablate(
+    model: o.Model,
+    components: o.Components = "layer,attn,ffn",
+    prompts: o.Prompts = None,
+    ablation: o.Ablation = "zero",
+    device: o.Device = "cpu",
+    tf32: o.Tf32 = False,
+    memory: o.Memory = None,
+    source: Annotated[str | None, Option(metavar="SRC", help="A checkpoint whose tokenizer to use.")] = None,
+    max_tokens: o.MaxTokens = None,
+    html: o.Html = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Measure how much each layer, head, FFN or expert matters."""
+    options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
+    machine = {"device": device, "tf32": tf32, "memory": memory, "html": html}
+    _run("ablate", "none", {"path": model, "source": source}, options | machine, no_replay, json)
+
+
+@app.command()
+def explain(
+    run: o.Run,
+    prompt: Annotated[int, Option(min=0, help="Which prompt, counting from 0.")],
+    position: Annotated[int, Option(min=0, help="The token after which the prediction is made, counting from 0.")],
+    top: Annotated[int, Option(min=1, help="How many components to list.")] = 20,
+    json: o.Json = False,
+) -> None:
+    """List the components of a sweep that mattered most to one token."""
+    from logitproof.cli.stored_runs import explain_run
+
+    _exit(lambda: explain_run(run, prompt, position, top, json), json)
+
+
+@app.command()
+def fleet(
+    folders: Annotated[list[str] | None, Argument(metavar="[DIR]...", help="Folders to search.")] = None,
+    stores: Annotated[bool, Option(help="Also search the stores of Ollama, LM Studio and Hugging Face.")] = True,
+    components: o.Components = "layer",
+    prompts: o.Prompts = None,
+    ablation: o.Ablation = "zero",
+    device: o.Device = "cpu",
+    tf32: o.Tf32 = False,
+    memory: o.Memory = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Find the GGUF files on this machine, sweep each, and compare them."""
+    from logitproof.cli.fleet import run_fleet
+
+    options = {"components": components, "prompts": prompts, "ablation": ablation}
+    machine = {"device": device, "tf32": tf32, "memory": memory}
+    _exit(lambda: run_fleet(folders or (), stores, options | machine, not no_replay, json), json)
+
+
+@app.command()
+def accept(no_replay: o.NoReplay = False, json: o.Json = False) -> None:
     """Run the acceptance contract: the 14 checks that logitproof itself is right."""
     from logitproof.cli.acceptance import run_contract
-    from logitproof.cli.exit_codes import exit_code_of
 
-    raise typer.Exit(exit_code_of(lambda: run_contract(json), json))
+    _exit(lambda: run_contract(not no_replay, json), json)
+
+
+@app.command()
+def runs(
+    code: o.ByCode = None,
+    model: o.ByModel = None,
+    family: o.ByFamily = None,
+    check: o.ByCheck = None,
+    properties: o.ByProperty = None,
+    limit: Annotated[int, Option(min=1, help="How many to list.")] = 50,
+    json: o.Json = False,
+) -> None:
+    """List the logged runs, newest first."""
+    from logitproof.cli.stored_runs import list_runs
+    from logitproof.evidence.selection import Selection
+
+    _exit(lambda: list_runs(Selection(code, model, family, check, tuple(properties or ())), limit, json), json)
+
+
+@app.command()
+def diff(before: o.Run, after: o.Run, json: o.Json = False) -> None:
+    """Show what changed between two runs, and what held."""
+    from logitproof.cli.stored_runs import diff_runs
+
+    _exit(lambda: diff_runs(before, after, json), json)
+
+
+@app.command()
+def invalidate(
+    names: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Run ids, or their first digits.")] = None,
+    reason: Annotated[str | None, Option(metavar="TEXT", help="Why they are wrong.")] = None,
+    replacement: Annotated[str | None, Option(metavar="RUN", help="The corrected run, to link and compare.")] = None,
+    code: o.ByCode = None,
+    model: o.ByModel = None,
+    family: o.ByFamily = None,
+    check: o.ByCheck = None,
+    properties: o.ByProperty = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be withdrawn.")] = False,
+    json: o.Json = False,
+) -> None:
+    """Withdraw runs, and those derived from them, on record."""
+    from logitproof.cli.stored_runs import invalidate_runs
+    from logitproof.evidence.selection import Selection
+
+    selection = Selection(code, model, family, check, tuple(properties or ()))
+    _exit(lambda: invalidate_runs(names or (), selection, reason, replacement, dry_run, json), json)
+
+
+@app.command("import")
+def import_result(
+    folder: Annotated[str, Argument(metavar="DIR", help="A result folder that the Python API wrote.")],
+    json: o.Json = False,
+) -> None:
+    """Log a result that was made on another machine."""
+    from logitproof.cli.stored_runs import import_folder
+
+    _exit(lambda: import_folder(folder, json), json)
+
+
+@app.command()
+def init(
+    folder: Annotated[str, Argument(metavar="DIR", help="Where to make the project.")],
+    model: Annotated[list[str] | None, Option(metavar="NAME", help="A model of your own. May be repeated.")] = None,
+    source: Annotated[str | None, Option(metavar="SRC", help=_SOURCE)] = None,
+    json: o.Json = False,
+) -> None:
+    """Make a DVC project that converts, verifies and sweeps your own models."""
+    from logitproof.cli.project import init_project
+
+    _exit(lambda: init_project(folder, model or (), source, json), json)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
 def run(context: typer.Context) -> None:
     """Hydra's command line: [-m] model=... backend=... check=..."""
-    from logitproof.cli.composition import run_hydra
+    from logitproof.cli.grid import run_hydra
 
-    raise typer.Exit(run_hydra(context.args))
+    _exit(lambda: run_hydra(context.args))
 
 
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Show the logged runs in MLflow's UI."""
-    from logitproof.cli.exit_codes import exit_code_of
-    from logitproof.evidence.store import serve_ui
+    from logitproof.evidence.database import serve_ui
     from logitproof.locations import workspace
 
-    raise typer.Exit(exit_code_of(lambda: serve_ui(workspace(), port)))
+    _exit(lambda: serve_ui(workspace(), port))
 
 
-def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], as_json: bool) -> NoReturn:
+@app.command("gate", hidden=True)
+def gate_stage(receipts: Path, report: Path) -> None:
+    """A pipeline's last stage."""
+    from logitproof.cli.gate import gate, promised_receipts
+
+    _exit(lambda: gate(promised_receipts(receipts), report))
+
+
+def _exit(job: Callable[[], int], as_json: bool = False) -> NoReturn:
     from logitproof.cli.exit_codes import exit_code_of
+
+    raise typer.Exit(exit_code_of(job, as_json))
+
+
+def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], fresh: bool, as_json: bool) -> None:
     from logitproof.errors import NoReferenceError
     from logitproof.model.model import MissingWeight, open_model
 
@@ -117,6 +256,6 @@ def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any
         from logitproof.cli.composition import compose_command
         from logitproof.cli.outcome import run_and_report
 
-        return run_and_report(compose_command(check, backend, model, options), as_json)
+        return run_and_report(compose_command(check, backend, model, options, replay=not fresh), as_json)
 
-    raise typer.Exit(exit_code_of(job, as_json))
+    _exit(job, as_json)

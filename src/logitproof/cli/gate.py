@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from logitproof.cli.acceptance import log_report
-from logitproof.cli.exit_codes import FAILED, exit_code_of
-from logitproof.contract.report import CHECKS, contract_result
-from logitproof.evidence.store import standings
+from logitproof.cli.exit_codes import FAILED
+from logitproof.contract.report import CHECKS
+from logitproof.evidence.store import Store
 from logitproof.formats.files import read_json_object, replacing
 from logitproof.locations import workspace
 from logitproof.report.printable import table
@@ -25,23 +25,23 @@ def promised_receipts(folder: Path) -> list[Path]:
 def gate(receipts: Sequence[Path], out: Path) -> int:
     """A receipt only points at a run; the verdict is read from the store. `out` exists only while all pass."""
     run_ids = [read_json_object(path).get("run_id") if path.is_file() else None for path in receipts]
-    runs = standings(workspace(), run_ids)
+    runs = Store(workspace()).standings(run_ids)
     others = [(path.stem, run) for path, run in zip(receipts, runs, strict=True) if run.check not in CHECKS]
-    contract = contract_result(runs)
-    sections = [table([(run.verdict, name, run.run_id or "") for name, run in others]), table(contract.table)]
-    report = "\n\n".join(filter(None, (*sections, contract.headline))) + "\n"
+    sections = [table([(run.verdict, name, run.run_id or "") for name, run in others])]
+    passed = all(run.verdict in ("pass", "done") for run in runs)
+    # A user's project has no stage of the contract.
+    if any(path.stem in CHECKS for path in receipts):
+        contract = log_report(runs).result
+        sections += [table(contract.table), contract.headline]
+        passed &= contract.verdict == "pass"
+    report = "\n\n".join(filter(None, sections)) + "\n"
     print(report, end="")
-    passed = contract.verdict == "pass" and all(run.verdict == "pass" for run in runs)
-    if passed and out.is_file() and out.read_text(encoding="utf-8") == report:
-        return 0
-    out.unlink(missing_ok=True)
-    log_report(runs)
+    if any(run.verdict in ("outdated", "missing", "altered") for run in runs):
+        print("`dvc repro --force` makes the outdated, missing and altered runs again.", file=sys.stderr)
     if not passed:
+        out.unlink(missing_ok=True)
         return FAILED
-    with replacing(out) as scratch:
-        scratch.write_text(report, encoding="utf-8")
+    if not (out.is_file() and out.read_text(encoding="utf-8") == report):
+        with replacing(out) as scratch:
+            scratch.write_text(report, encoding="utf-8")
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(exit_code_of(lambda: gate(promised_receipts(Path(sys.argv[1])), Path(sys.argv[2]))))

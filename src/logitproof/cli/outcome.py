@@ -1,58 +1,92 @@
-"""Runs one job, logs it and prints it."""
+"""Replays or runs one job, logs it and prints it."""
 
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from logitproof.checks.result import Result
 from logitproof.checks.settings import OwnCheck, Settings
 from logitproof.cli.exit_codes import VERDICT_CODES
-from logitproof.evidence.runs import perform
-from logitproof.evidence.store import log_folder
+from logitproof.errors import InputError
+from logitproof.evidence.grids import adopt
+from logitproof.evidence.jobs import Job
+from logitproof.evidence.replay import Replayer
+from logitproof.evidence.runs import Replay, identify, perform, record
+from logitproof.evidence.store import Store
 from logitproof.formats.files import to_json, write_json
 from logitproof.locations import workspace
 from logitproof.report.terminal import render
 
 
-def logged(fill: Callable[[Path], Result]) -> tuple[Result, str]:
-    """`fill` writes a result's folder. Returns the result and its run's id."""
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        result = fill(Path(folder))
-        return result, log_folder(workspace(), Path(folder))
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    run_id: str | None = None
+    replayed: bool = False
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.result.as_dict() | ({"run_id": self.run_id, "replayed": self.replayed} if self.run_id else {})
 
 
-def run_logged(settings: Settings) -> tuple[Result, str]:
+def run_logged(settings: Settings, parent: str | None = None) -> Outcome:
+    check = None
     if isinstance(settings.check, OwnCheck):
-        from logitproof.contract.dispatch import run_contract_check
 
-        return logged(partial(perform, settings, check=run_contract_check))
-    return logged(partial(perform, settings))
+        def check(*arguments: Any) -> Result:
+            from logitproof.contract.dispatch import run_contract_check
+
+            return run_contract_check(*arguments)
+
+    return _logged(lambda folder, replay: perform(settings, folder, check, replay), settings.replay, parent)
 
 
-def show(result: Result, run_id: str, as_json: bool = False) -> int:
+def log_job(job: Job, run: Callable[[], Result], replay: bool = True) -> Outcome:
+    """For a run that has no model of its own."""
+
+    def fill(folder: Path, replayer: Replay | None) -> Result:
+        identity = identify(job)
+        return (replayer and replayer(identity, [], folder)) or record(job, run, folder, identity)
+
+    return _logged(fill, replay, None)
+
+
+def _logged(fill: Callable[[Path, Replay | None], Result], replay: bool, parent: str | None) -> Outcome:
+    replayer = Replayer(store := Store(workspace()))
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        result = fill(Path(folder), replayer if replay else None)
+        if replayer.run:
+            if parent:
+                adopt(store, replayer.run, parent)
+            return Outcome(result, replayer.run.info.run_id, replayed=True)
+        try:
+            return Outcome(result, store.log(Path(folder), result.outputs, parent))
+        except InputError as error:
+            kept = Path(folder).rename(Path(folder).with_name(f"logitproof-{Path(folder).name}"))
+            raise InputError(f"{error}. The result is kept; log it later with `logitproof import {kept}`") from error
+
+
+def show(outcome: Outcome, as_json: bool = False) -> int:
     """Prints the result and returns its exit code."""
     if as_json:
-        print(to_json(_report(result, run_id)))
+        print(to_json(outcome.as_dict()))
     else:
-        print(f"{render(result, min(shutil.get_terminal_size((100, 24)).columns, 100))}\n\nrun {run_id}")
-    return VERDICT_CODES[result.verdict]
+        print(render(outcome.result, min(shutil.get_terminal_size((100, 24)).columns, 100)))
+        if outcome.run_id:
+            print(f"\nrun {outcome.run_id}{' (replayed; --no-replay computes it again)' * outcome.replayed}")
+    return VERDICT_CODES[outcome.result.verdict]
 
 
-def run_and_report(settings: Settings, as_json: bool = False) -> int:
-    result, run_id = run_logged(settings)
-    code = show(result, run_id, as_json)
+def run_and_report(settings: Settings, as_json: bool = False, parent: str | None = None) -> int:
+    outcome = run_logged(settings, parent)
+    code = show(outcome, as_json)
     if settings.receipt is None:
         return code
     # DVC stops at a stage that fails, so the verdict is left for the last stage to judge.
-    report = _report(result, run_id)
+    report = outcome.as_dict()
     write_json(Path(settings.receipt), {key: report.get(key) for key in ("run_id", "verdict", "headline", "metrics")})
     return 0
-
-
-def _report(result: Result, run_id: str) -> dict[str, Any]:
-    return result.as_dict() | {"run_id": run_id, "replayed": False}

@@ -50,6 +50,12 @@ class SpanProfile(_Profile):
     smallest_fault: dict[str, float]
 
 
+class SweepProfile(_Profile):
+    kl_limit: float
+    logprob_limit: float
+    relative_limit: float
+
+
 class WeightProfile(_Profile):
     block_limit: float
     row_limit: float
@@ -73,6 +79,11 @@ def forward_profile() -> ForwardProfile:
 @cache
 def span_profile() -> SpanProfile:
     return validated(SpanProfile, read_conf("tolerance", "span"), "tolerance span")
+
+
+@cache
+def sweep_profile() -> SweepProfile:
+    return validated(SweepProfile, read_conf("tolerance", "sweep"), "tolerance sweep")
 
 
 def noise_floor(profile: str) -> float:

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import platform
+import re
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -14,9 +15,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from logitproof.formats.files import sha256_file, sha256_text
+from logitproof.formats.hashes import content_hash
 from logitproof.formats.tensor_records import TensorRecord, tensor_records
 from logitproof.formats.validation import Sha256, Text
 from logitproof.locations import CHECKOUT, CONF, PACKAGE, PROMPTS
+from logitproof.model.model import CHECKPOINT_SIDE_FILES
 from logitproof.progress import progress_bar
 from logitproof.report.printable import printable
 
@@ -56,10 +59,35 @@ def identify_files(paths: Iterable[Path], with_tensors: bool = False) -> list[Fi
         for path, size in sizes.items():
             tensors = tensor_records(path) if with_tensors else None
             identities.append(
-                FileIdentity(name=printable(path.name), bytes=size, sha256=sha256_file(path), tensors=tensors)
+                FileIdentity(name=printable(path.name), bytes=size, sha256=content_hash(path), tensors=tensors)
             )
             advance(size)
     return identities
+
+
+def content_of(files: Sequence[FileIdentity]) -> str:
+    """One file's hash, or one of them all. Only the files of a checkpoint that are found by name keep theirs."""
+    if len(files) == 1:
+        return files[0].sha256
+    return sha256_text("".join(f"{each.name * (each.name in CHECKPOINT_SIDE_FILES)} {each.sha256}\n" for each in files))
+
+
+def identify_shipped_settings() -> str:
+    """Of what the contract reads besides the code."""
+    packaging = [CHECKOUT / "constraints.txt", CHECKOUT / "pyproject.toml"] if CHECKOUT else []
+    return sha256_text(" ".join(map(sha256_file, [*sorted(CONF.rglob("*.yaml")), *packaging])))
+
+
+@cache
+def identify_processor() -> str:
+    """With its instruction sets, which choose the kernels and so the rounding."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = [line.partition(":") for line in cpuinfo.read_text().splitlines()] if cpuinfo.exists() else []
+    facts = {key.strip(): value.split() for key, _, value in lines}
+    vector_units = [
+        flag for flag in facts.get("flags", []) + facts.get("Features", []) if re.match(r"avx|amx|sve", flag)
+    ]
+    return " ".join([*facts.get("model name", [platform.machine()]), *vector_units])
 
 
 def identify_code() -> CodeIdentity:

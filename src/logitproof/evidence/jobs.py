@@ -6,16 +6,25 @@ import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from logitproof.backends.server import server_address
 from logitproof.checks.probes import prompt_file
 from logitproof.checks.resolve import ForeignSubject, Subject
-from logitproof.checks.settings import Settings
+from logitproof.checks.settings import OwnCheck, Settings
+from logitproof.evidence.identity import identify_environment, identify_processor, identify_shipped_settings
 from logitproof.evidence.manifest import Role, Setting
+from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.formats.stored import block_size
 from logitproof.locations import user_path
 from logitproof.model.hub import Origin
+from logitproof.model.model import Model, ModelFiles
 from logitproof.report.printable import printable
+
+PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_scaling", "biases", "quantized")
+_PATHS = ("out", "prompts", "path", "html")
+_COMPUTING_LIBRARIES = "gguf jinja2 llama_cpp_python numpy safetensors sentencepiece tokenizers torch transformers"
 
 
 @dataclass(frozen=True)
@@ -25,32 +34,90 @@ class Job:
     settings: dict[str, Setting]
     origin: Origin | None = None
     inputs: dict[Role, tuple[Path, ...]] = field(default_factory=dict)
+    decisive: dict[str, Any] | None = None
+    """What decides the result, besides the inputs and the code. Without it, a run is never replayed."""
+    family: str | None = None
+    properties: tuple[str, ...] = ()
+    derived_from: tuple[str, ...] = ()
 
 
 def describe(settings: Settings, subject: Subject | ForeignSubject) -> Job:
-    check = settings.check
+    check, model = settings.check, subject.model
     groups = {
         "check": check.model_dump(),
         "model": {"name": printable(subject.name), "type": _type_name(settings, subject)},
     }
-    if check.name in ("trace", "verify", "parity"):
-        groups["backend"] = settings.backend.model_dump()
-    if settings.backend.name == "server" and "backend" in groups:
-        groups["backend"]["url"] = server_address(settings.backend.url)
-    flat = {
-        f"{group}.{key}": printable(Path(value).name) if key in ("out", "prompts", "path", "html") and value else value
-        for group, values in groups.items()
-        for key, value in values.items()
-    }
-    inputs: dict[Role, tuple[Path, ...]] = {"model": subject.model.files}
+    inputs: dict[Role, tuple[Path, ...]] = {"model": model.files}
     if subject.source:
         inputs["source"] = subject.source.files
     if hasattr(check, "prompts"):
         inputs["prompts"] = (prompt_file(check.prompts),)
-    if settings.backend.name == "recorded" and "backend" in groups:
-        inputs["trace"] = (user_path(settings.backend.path),)
+    if check.name in ("trace", "verify", "parity"):
+        groups["backend"] = settings.backend.model_dump()
+        if settings.backend.name == "server":
+            groups["backend"]["url"] = server_address(settings.backend.url)
+        if settings.backend.name == "recorded":
+            inputs["trace"] = (user_path(settings.backend.path),)
+    flat = {
+        f"{group}.{key}": printable(Path(value).name) if key in _PATHS and value else value
+        for group, values in groups.items()
+        for key, value in values.items()
+    }
     name = " ".join(str(flat[key]) for key in ("check.name", "model.name", "model.type", "backend.name") if key in flat)
-    return Job(name, _command(settings, subject, flat), flat, subject.origin, inputs)
+    family = model.family.architecture if isinstance(model, Model) else None
+    return Job(
+        name=name,
+        command=_command(settings, subject, flat),
+        settings=flat,
+        origin=subject.origin,
+        inputs=inputs,
+        decisive=_decisive(settings, subject, flat),
+        family=printable(model.gguf.metadata[ARCHITECTURE]) if model.gguf else family,
+        properties=_properties(model),
+    )
+
+
+def _decisive(settings: Settings, subject: Subject | ForeignSubject, flat: dict[str, Setting]) -> dict[str, Any] | None:
+    """No name counts, only what it stands for."""
+    check = settings.check
+    # A server may have been restarted with other options, and the corpus is a folder that no manifest lists.
+    if flat.get("backend.name") == "server" or check.name == "malformed_corpus":
+        return None
+    idle = {"model.name", "check.html", "check.memory", "check.out", *["model.type"] * (check.name != "convert")}
+    decisive: dict[str, Any] = {key: value for key, value in flat.items() if key not in idle}
+    # Of a file's name, only the suffix says how it is read or written.
+    for key in ("check.prompts", "backend.path", *["check.out"] * (check.name == "trace")):
+        if flat.get(key):
+            decisive[key] = Path(str(flat[key])).suffix.lower()
+    environment = identify_environment()
+    versions = {name.replace("-", "_"): version for name, version in environment.packages.items()}
+    decisive["libraries"] = {name: versions.get(name) for name in _COMPUTING_LIBRARIES.split()}
+    decisive["processor"] = identify_processor()
+    if (device := getattr(check, "device", "cpu")) != "cpu":
+        from logitproof.backends.sweep.device import Device
+
+        decisive["check.device"] = Device(device).name
+    if isinstance(check, OwnCheck) or check.name == "fetch":
+        decisive["pin"] = subject.profile and subject.profile.model_dump(include={"hub", "generated"})
+    if isinstance(check, OwnCheck):
+        decisive |= {"environment": environment.sha256, "shipped": identify_shipped_settings()}
+    return decisive
+
+
+def _properties(model: ModelFiles) -> tuple[str, ...]:
+    if not isinstance(model, Model):
+        return ()
+    spec, weights = model.spec, model.weights.lazy
+    facts = (
+        spec.tied_head,
+        not spec.tied_head,
+        spec.experts,
+        spec.window,
+        set(spec.rotary.factors + spec.rotary.long_factors) != {1},
+        any(name.endswith(".bias") for name in weights),
+        any(block_size(weight.stored.type) > 1 for weight in weights.values()),
+    )
+    return tuple(name for name, holds in zip(PROPERTIES, facts, strict=True) if holds)
 
 
 def _type_name(settings: Settings, subject: Subject | ForeignSubject) -> str:
@@ -70,8 +137,8 @@ def _command(settings: Settings, subject: Subject | ForeignSubject, flat: dict[s
         return printable(path.absolute().name if path.exists() else name)
 
     overrides = {key.removesuffix(".name"): value for key, value in flat.items() if value is not None}
-    if not subject.profile:
-        overrides |= {"model": "local", "model.path": portable(settings.model.path or "")}
+    if settings.model.name is None and not subject.profile:
+        overrides |= {"model": "local", "model.path": portable(settings.model.path or subject.name)}
     if settings.model.source:
         overrides["++model.source"] = portable(settings.model.source)
     return shlex.join(["logitproof", "run", *(f"{key}={_override(value)}" for key, value in overrides.items())])

@@ -1,10 +1,11 @@
 """The manifest: what a run was made from and what it made. It names files, never their folders."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, Field
 
+from logitproof.errors import InputError
 from logitproof.evidence.identity import CodeIdentity, Environment, FileIdentity, Record
 from logitproof.formats.files import read_json_object
 from logitproof.formats.validation import Sha256, Text, validated
@@ -13,12 +14,14 @@ from logitproof.model.hub import Origin
 MANIFEST_FILE = "manifest.json"
 
 Role = Literal["model", "source", "prompts", "trace"]
-Setting = str | int | float | list[str] | None
+Setting = str | bool | int | float | list[str] | None
 
 
 class Manifest(Record):
     format_version: Literal[1] = 1
     name: Text
+    key: Sha256 | None
+    """Of all that decides the result. A run without one is never replayed."""
     started: AwareDatetime
     finished: AwareDatetime
     command: Text
@@ -26,7 +29,11 @@ class Manifest(Record):
     command_sha256: Sha256
     settings: dict[str, Setting]
     origin: Origin | None
+    family: str | None
+    properties: list[str]
     inputs: dict[Role, list[FileIdentity]]
+    derived_from: list[Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]]
+    """The runs that this one sums up."""
     code: CodeIdentity
     environment: Environment
     outputs: list[FileIdentity]
@@ -35,4 +42,7 @@ class Manifest(Record):
 
 
 def read_manifest(folder: Path) -> Manifest:
-    return validated(Manifest, read_json_object(folder / MANIFEST_FILE), folder / MANIFEST_FILE)
+    values = read_json_object(path := folder / MANIFEST_FILE)
+    if (version := values.get("format_version")) != 1:
+        raise InputError(f"{path}: it has format {version!r}, and this version of logitproof reads 1")
+    return validated(Manifest, values, path)

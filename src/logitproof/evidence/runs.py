@@ -1,79 +1,128 @@
 """The path that every run takes: resolve the model, identify the inputs, run the check, write the folder."""
 
+import json
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from logitproof.checks.dispatch import run_check
+from filelock import FileLock
+
+from logitproof.checks.dispatch import output_paths, run_check
 from logitproof.checks.probes import prompt_file
 from logitproof.checks.resolve import ForeignSubject, Subject, resolve
 from logitproof.checks.result import Result
 from logitproof.checks.settings import Settings
-from logitproof.evidence.identity import identify_code, identify_environment, identify_files
+from logitproof.errors import InputError
+from logitproof.evidence.folders import HTML_FILE, write_artifacts
+from logitproof.evidence.identity import (
+    CodeIdentity,
+    FileIdentity,
+    content_of,
+    identify_code,
+    identify_environment,
+    identify_files,
+)
 from logitproof.evidence.jobs import Job, describe
-from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
-from logitproof.formats.files import replacing, sha256_text, to_json, write_json
+from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, Role
+from logitproof.formats.files import replacing, sha256_text, write_json
 from logitproof.formats.prompts import read_prompts
-from logitproof.locations import user_path
-from logitproof.report.html import render_html
-from logitproof.report.terminal import render
-
-RESULT_FILE = "result.json"
-HTML_FILE = "report.html"
+from logitproof.locations import user_path, workspace
 
 Check = Callable[[Settings, Subject | ForeignSubject], Result]
 
 
-def perform(settings: Settings, folder: Path, check: Check = run_check) -> Result:
+@dataclass(frozen=True)
+class Identity:
+    inputs: dict[Role, list[FileIdentity]]
+    code: CodeIdentity
+    key: str | None
+    """The one name under which a run is both stored and looked up."""
+
+
+Replay = Callable[[Identity, list[Path], Path], Result | None]
+"""Given where the outputs belong, fills the folder from a stored run, if there is one."""
+
+
+def identify(job: Job) -> Identity:
+    inputs, code = {role: identify_files(paths) for role, paths in job.inputs.items()}, identify_code()
+    facts = {role: content_of(files) for role, files in inputs.items()}, job.decisive, job.derived_from, code.sha256
+    return Identity(inputs, code, None if job.decisive is None else sha256_text(json.dumps(facts, sort_keys=True)))
+
+
+def perform(settings: Settings, folder: Path, check: Check | None = None, replay: Replay | None = None) -> Result:
     if hasattr(settings.check, "prompts"):
         # A bad prompt file should not wait for a download or for gigabytes of hashing.
         read_prompts(prompt_file(settings.check.prompts))
     subject = resolve(settings)
     job = describe(settings, subject)
+    inputs, outputs = [path for paths in job.inputs.values() for path in paths], output_paths(settings, subject)
 
     with ExitStack() as stack:
-        html, inputs = getattr(settings.check, "html", None), [path for paths in job.inputs.values() for path in paths]
+        html = getattr(settings.check, "html", None)
         copy = html and stack.enter_context(replacing(user_path(html), inputs))
-        result = record(job, lambda: check(settings, subject), folder)
+        identity = identify(job)
+        overwrites = settings.check.name != "fetch" and any(
+            out.exists() and (out.is_dir() or any(map(out.samefile, inputs))) for out in outputs
+        )
+        result = replay(identity, outputs, folder) if replay and not overwrites else None
+        if result is None:
+            bookmark = stack.enter_context(_bookmark(identity.key)) if settings.check.name == "ablate" else None
+            result = record(
+                job,
+                lambda: check(settings, subject) if check else run_check(settings, subject, bookmark),
+                folder,
+                identity,
+            )
         if copy:
-            shutil.copyfile(folder / HTML_FILE, copy)
+            copy.write_bytes((folder / HTML_FILE).read_bytes())
     return result
 
 
-def record(job: Job, run: Callable[[], Result], folder: Path) -> Result:
+def record(job: Job, run: Callable[[], Result], folder: Path, identity: Identity | None = None) -> Result:
     """Fills `folder` with a self-contained result. The manifest comes last, so it marks a whole one."""
-    started = datetime.now(UTC)
-    inputs = {role: identify_files(paths) for role, paths in job.inputs.items()}
-    code = identify_code()
+    started, identity = datetime.now(UTC), identity or identify(job)
     result = run()
+    for role, paths in job.inputs.items():
+        if identify_files(paths) != identity.inputs[role]:
+            raise InputError(f"the {role} changed while the check ran, so its result was not kept")
     manifest = Manifest(
         name=job.name,
+        key=identity.key,
         started=started,
         finished=datetime.now(UTC),
         command=job.command,
         command_sha256=sha256_text(job.command),
         settings=job.settings,
         origin=job.origin,
-        inputs=inputs,
-        code=code,
+        family=job.family,
+        properties=list(job.properties),
+        inputs=identity.inputs,
+        derived_from=list(job.derived_from),
+        code=identity.code,
         environment=identify_environment(),
         outputs=identify_files(result.outputs, with_tensors=True),
-        artifacts=identify_files(_write_artifacts(job, result, folder)),
+        artifacts=identify_files(write_artifacts(job.name, result, folder)),
     )
     write_json(folder / MANIFEST_FILE, manifest.model_dump(mode="json"))
     return result
 
 
-def _write_artifacts(job: Job, result: Result, folder: Path) -> list[Path]:
-    texts = {RESULT_FILE: to_json(result.as_dict(), indent=2), "report.txt": render(result)}
-    texts |= {f"{name}.json": to_json(value, indent=2) for name, value in result.attachments.items()}
-    if "legs" in result.details:
-        texts[HTML_FILE] = render_html(job.name, result)
-    if result.comparisons:
-        texts["comparisons.jsonl"] = "\n".join(to_json(each.as_dict()) for each in result.comparisons)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        (folder / name).write_text(text + "\n", encoding="utf-8")
-    return [folder / name for name in texts]
+@contextmanager
+def _bookmark(key: str | None) -> Iterator[Path | None]:
+    """Where a sweep keeps its place until its result is written. None if the same sweep is running elsewhere."""
+    path = workspace() / "cache" / "unfinished" / str(key) / "place"
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.parent.with_suffix(".lock"), timeout=0))
+        except OSError:
+            held = False
+        else:
+            held = True
+        yield path if held else None
+        with suppress(OSError):
+            if held:
+                shutil.rmtree(path.parent)

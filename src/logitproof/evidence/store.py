@@ -1,76 +1,27 @@
-"""The MLflow store in a workspace's `mlruns/`."""
+"""Results as MLflow runs: logged whole, found by their tags, and fetched back only if unaltered."""
 
-import logging
-import os
-import sys
-from collections.abc import Sequence
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
-from urllib.parse import quote
+from typing import Any
 
-from filelock import FileLock
-
+from logitproof.checks.result import Result
 from logitproof.errors import InputError
-from logitproof.evidence.identity import identify_code
-from logitproof.evidence.manifest import Manifest, read_manifest
-from logitproof.evidence.runs import RESULT_FILE
-from logitproof.formats.files import read_json_object, replacing
+from logitproof.evidence.database import EXPERIMENT, open_store, store_errors
+from logitproof.evidence.folders import read_folder
+from logitproof.evidence.identity import content_of, identify_code
+from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
+from logitproof.formats.files import sha256_file
 
-EXPERIMENT = "logitproof"
-DATABASE = Path("mlruns") / "mlflow.db"
-
-# MLflow reads these when it is imported, and would otherwise call home.
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
-
-
-def database_uri(path: Path) -> str:
-    return f"sqlite:///{quote(str(path))}"
-
-
-def open_store(workspace: Path) -> Any:
-    """An MlflowClient, on a database that is created if need be."""
-    from mlflow import MlflowClient
-
-    logging.getLogger("mlflow").setLevel(logging.WARNING)
-    database = workspace / DATABASE
-    database.parent.mkdir(parents=True, exist_ok=True)
-    # Processes that create it at once ruin it, and so does one that is killed half way.
-    with FileLock(database.with_suffix(".lock")):
-        if not database.exists():
-            with replacing(database) as scratch:
-                _create(scratch, database.parent / "artifacts")
-            # Where plain `mlflow ui` looks.
-            with suppress(FileExistsError):
-                (workspace / DATABASE.name).symlink_to(DATABASE)
-    try:
-        return MlflowClient(database_uri(database))
-    except Exception as error:  # MLflow's own, SQLAlchemy's or Alembic's.
-        raise InputError(f"{database}: MLflow cannot open it: {str(error).splitlines()[0]}") from error
-
-
-def log_folder(workspace: Path, folder: Path) -> str:
-    """Logs a result's folder as one run, and returns its id. The run is FINISHED only when all of it is in."""
-    from mlflow.entities import Metric, Param
-
-    manifest = read_manifest(folder)
-    result = read_json_object(folder / RESULT_FILE)
-    client = open_store(workspace)
-    started, finished = (int(moment.timestamp() * 1000) for moment in (manifest.started, manifest.finished))
-    experiment = client.get_experiment_by_name(EXPERIMENT).experiment_id
-    run_id = str(client.create_run(experiment, started, _tags(manifest, result), manifest.name).info.run_id)
-    series = {key: [value] for key, value in result["metrics"].items()} | result["layer_metrics"]
-    metrics = [
-        Metric(key, float("nan") if value is None else value, finished, step)
-        for key, values in series.items()
-        for step, value in enumerate(values)
-    ]
-    client.log_batch(run_id, metrics, [Param(key, str(value)) for key, value in manifest.settings.items()])
-    client.log_artifacts(run_id, str(folder))
-    client.set_terminated(run_id, end_time=finished)
-    return run_id
+OUTPUTS = "outputs"
+LARGEST_KEPT_OUTPUT = 2**28
+"""A larger one is not copied into the store, and is made again if it is gone."""
+PARENT_TAG = "mlflow.parentRunId"
 
 
 @dataclass(frozen=True)
@@ -79,65 +30,142 @@ class Standing:
 
     run_id: str | None
     verdict: str
-    """The run's own, or why it has none: missing, unfinished, invalidated or outdated."""
+    """The run's own, `done` if it judges nothing, or else missing, unfinished, invalidated, outdated or altered."""
     check: str | None = None
 
 
-def standings(workspace: Path, run_ids: Sequence[str | None]) -> list[Standing]:
-    from mlflow.exceptions import MlflowException
+def state_of(run: Any) -> str:
+    if run.info.lifecycle_stage != "active" or "invalidated" in run.data.tags:
+        return "invalidated"
+    return "valid" if run.info.status == "FINISHED" else "unfinished"
 
-    client, code = open_store(workspace), identify_code().sha256
 
-    def standing(run_id: str | None) -> Standing:
+class Store:
+    def __init__(self, workspace: Path) -> None:
+        self.workspace = workspace
+
+    @cached_property
+    def client(self) -> Any:
+        return open_store(self.workspace)
+
+    @cached_property
+    def experiment(self) -> str:
+        return str(self.client.get_experiment_by_name(EXPERIMENT).experiment_id)
+
+    def log(self, folder: Path, outputs: Sequence[Path] = (), parent: str | None = None) -> str:
+        """Returns the run's id. It is FINISHED only when all of it is in."""
+        from mlflow.entities import Metric, Param
+
+        manifest, result = read_folder(folder)
+        tags = _tags(manifest, result) | {"manifest_sha256": sha256_file(folder / MANIFEST_FILE), PARENT_TAG: parent}
+        started, finished = (int(moment.timestamp() * 1000) for moment in (manifest.started, manifest.finished))
+        series = {key: [value] for key, value in result.metrics.items()} | result.layer_metrics
+        metrics = [
+            Metric(key, float("nan") if value is None else value, finished, step)
+            for key, values in series.items()
+            for step, value in enumerate(values)
+        ]
+        with store_errors(self.workspace, "log the run"):
+            tags = {key: value for key, value in tags.items() if value}
+            run_id = str(self.client.create_run(self.experiment, started, tags, manifest.name).info.run_id)
+            self.client.log_batch(run_id, metrics, [Param(key, str(value)) for key, value in manifest.settings.items()])
+            for name in (*(artifact.name for artifact in manifest.artifacts), MANIFEST_FILE):
+                self.client.log_artifact(run_id, str(folder / name))
+            for number, path in enumerate(outputs):
+                if path.stat().st_size <= LARGEST_KEPT_OUTPUT and manifest.settings["check.name"] != "fetch":
+                    self.client.log_artifact(run_id, str(path), f"{OUTPUTS}/{number}")
+            self.client.set_terminated(run_id, end_time=finished)
+        return run_id
+
+    def search(self, tags: Mapping[str, str] = {}, limit: int | None = None) -> Iterator[Any]:
+        """Newest first, with the runs that were deleted in the UI. Only our own hashes and words may be asked for."""
+        from mlflow.entities import ViewType
+
+        assert all(re.fullmatch(r"[\w.-]+", text) for item in tags.items() for text in item)
+        query, page = " AND ".join(f"tags.`{key}` = '{value}'" for key, value in tags.items()), None
+        while page is None or page.token:
+            with store_errors(self.workspace, "search it"):
+                page = self.client.search_runs(
+                    [self.experiment], query, ViewType.ALL, min(limit or 1000, 1000), page_token=page and page.token
+                )
+            yield from page
+
+    def run(self, name: str) -> Any:
+        """By its id, or by six or more digits that start only one."""
+        from mlflow.exceptions import MlflowException
+
+        name = name.strip().lower()
+        if re.fullmatch(r"[0-9a-f]{32}", name):
+            with suppress(MlflowException):
+                return self.client.get_run(name)
+        elif re.fullmatch(r"[0-9a-f]{6,}", name):
+            found = [run for run in self.search() if run.info.run_id.startswith(name)]
+            if len(found) > 1:
+                raise InputError(f"{len(found)} runs start with {name}; give more of the id")
+            if found:
+                return found[0]
+        raise InputError(f"there is no run {name!r}; `logitproof runs` lists them")
+
+    def fetch(self, run: Any, folder: Path) -> tuple[Manifest, Result]:
+        """Copies its folder, and holds that to the hash that the database has of its manifest."""
+        run_id = run.info.run_id
+        if run.info.status != "FINISHED" or "manifest_sha256" not in run.data.tags:
+            raise InputError(f"run {run_id} has no whole result")
+        with store_errors(self.workspace, f"read run {run_id}"):
+            for artifact in self.client.list_artifacts(run_id):
+                if not artifact.is_dir:
+                    self.client.download_artifacts(run_id, artifact.path, str(folder))
+        manifest = folder / MANIFEST_FILE
+        if not manifest.is_file() or sha256_file(manifest) != run.data.tags["manifest_sha256"]:
+            raise InputError(f"run {run_id}: its manifest is missing or was altered since the run")
+        return read_folder(folder, f"run {run_id}")
+
+    def fetch_output(self, run: Any, number: int, target: Path) -> bool:
+        """Says whether the store had kept it."""
+        with store_errors(self.workspace, f"read run {run.info.run_id}"), tempfile.TemporaryDirectory() as scratch:
+            for artifact in self.client.list_artifacts(run.info.run_id, f"{OUTPUTS}/{number}"):
+                shutil.move(self.client.download_artifacts(run.info.run_id, artifact.path, scratch), target)
+                return True
+        return False
+
+    def standings(self, run_ids: Sequence[str | None]) -> list[Standing]:
+        code = identify_code().sha256
+        return [self._standing(run_id, code) for run_id in run_ids]
+
+    def _standing(self, run_id: str | None, code: str) -> Standing:
+        assert self.client
         try:
-            run = client.get_run(run_id or "")
-        except MlflowException:
+            run = self.run(run_id or "")
+        except InputError:
             return Standing(run_id, "missing")
-        tags = run.data.tags
-        if run.info.lifecycle_stage != "active" or "invalidated" in tags:
-            verdict = "invalidated"
-        elif run.info.status != "FINISHED":
-            verdict = "unfinished"
-        else:
-            verdict = tags.get("verdict", "missing") if tags.get("code_sha256") == code else "outdated"
+        verdict, tags = state_of(run), run.data.tags
+        if verdict == "valid":
+            verdict = tags.get("verdict", "done") if tags.get("code_sha256") == code else "outdated"
+            try:
+                with tempfile.TemporaryDirectory() as folder:
+                    self.fetch(run, Path(folder))
+            except InputError:
+                verdict = "altered"
         return Standing(run_id, verdict, run.data.params.get("check.name"))
 
-    return [standing(run_id) for run_id in run_ids]
 
-
-def serve_ui(workspace: Path, port: int) -> NoReturn:
-    """Becomes MLflow's UI, on loopback."""
-    open_store(workspace)
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "ui",
-        "--backend-store-uri",
-        database_uri(workspace / DATABASE),
-    ]
-    os.chdir(workspace)
-    os.execv(sys.executable, [*command, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"])
-
-
-def _create(database: Path, artifacts: Path) -> None:
-    from mlflow.entities import ExperimentTag
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-    store = SqlAlchemyStore(database_uri(database), artifacts.as_uri())
-    # Without this tag, the UI opens on its pages for language-model traces.
-    store.create_experiment(EXPERIMENT, tags=[ExperimentTag("mlflow.experimentKind", "custom_model_development")])
-    store.engine.dispose()
-
-
-def _tags(manifest: Manifest, result: dict[str, Any]) -> dict[str, str]:
-    causes = ", ".join(f"{found['blame']}: {found['cause']}" for found in result.get("findings", []))
-    tags = {
-        "verdict": result.get("verdict"),
-        "causes": causes,
+def _tags(manifest: Manifest, result: Result) -> dict[str, str | None]:
+    return {
+        "check": str(manifest.settings.get("check.name")),
+        "verdict": result.verdict,
+        "validity": "valid",
+        "causes": ", ".join(f"{found.blame}: {found.cause}" for found in result.findings),
+        "key": manifest.key,
         "code_sha256": manifest.code.sha256,
-        "mlflow.note.content": result["headline"] if "verdict" in result else None,
+        "family": manifest.family,
+        "repository": manifest.origin.repository if manifest.origin else None,
+        **{f"has.{name}": "true" for name in manifest.properties},
+        **{f"{role}_sha256": content_of(files) for role, files in manifest.inputs.items()},
+        # Shortened, because a tag holds 8,000 characters and a checkpoint may have hundreds of shards.
+        "reads": " ".join(file.sha256[:16] for files in manifest.inputs.values() for file in files),
+        "writes": " ".join(file.sha256[:16] for file in manifest.outputs),
+        **{f"derived_from.{run_id}": "true" for run_id in manifest.derived_from},
+        "mlflow.note.content": f"`` {result.headline.replace('`', '')} ``",
         "mlflow.source.name": "logitproof",
         "mlflow.source.git.commit": manifest.code.git_commit,
     }
-    return {key: value for key, value in tags.items() if value}

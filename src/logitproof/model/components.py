@@ -37,16 +37,27 @@ class Component:
         return min((site.step for site in self.sites), default=0)
 
 
+def require_known(wanted: list[str]) -> list[str]:
+    """All that can be said without the model. The order and repeats of `wanted` mean nothing, and are dropped."""
+    items = {item.strip() for item in wanted} - {""}
+    for name in (part.strip() for item in sorted(items - set(KINDS)) for part in item.split("+")):
+        if not _NAME.fullmatch(name):
+            raise InputError(f"unknown component {name!r}; choose among {', '.join(KINDS)}, or name one: blk.3.head.2")
+    if not items:
+        raise InputError("no component was named")
+    return sorted(items)
+
+
 def select_components(spec: Spec, wanted: Sequence[str]) -> list[Component]:
     """`wanted` holds kinds and names; `+` joins names. The result is in the order of computation."""
     names = []
-    for item in (each.strip() for each in wanted):
-        names += _names_of_kind(spec, item) if item in KINDS else filter(None, [item])
+    for item in require_known(list(wanted)):
+        names += _names_of_kind(spec, item) if item in KINDS else [item]
     if not names:
-        raise InputError("nothing to ablate: the model has no experts" if any(wanted) else "no component was named")
+        raise InputError("nothing to ablate: the model has no experts")
     components = {each.name: each for each in (_component(spec, name) for name in names)}
     order = (*KINDS, "joint")
-    return sorted(components.values(), key=lambda each: (each.first_step, order.index(each.kind)))
+    return sorted(components.values(), key=lambda each: (each.first_step, order.index(each.kind), each.sites[0].index))
 
 
 def _names_of_kind(spec: Spec, kind: str) -> list[str]:
@@ -60,8 +71,8 @@ def _component(spec: Spec, name: str) -> Component:
         parts = [_component(spec, part.strip()) for part in name.split("+")]
         sites = dict.fromkeys(site for part in parts for site in part.sites)
         return Component("+".join(part.name for part in parts), "joint", tuple(sites))
-    if not (found := _NAME.fullmatch(name)):
-        raise InputError(f"unknown component {name!r}; choose among {', '.join(KINDS)}, or name one: blk.3.head.2")
+    found = _NAME.fullmatch(name)
+    assert found
     layer, kind, index = int(found[1]), found[2] or found[3] or "layer", int(found[4] or 0)
     if layer >= spec.layers or index >= {"head": spec.heads, "expert": spec.experts}.get(kind, 1):
         sizes = f"{spec.layers} blocks, {spec.heads} heads and {spec.experts} experts"

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from logitproof.errors import InputError
 from logitproof.formats.files import replacing, sha256_file
+from logitproof.formats.hashes import content_hash
 from logitproof.formats.validation import Sha256, Text
 from logitproof.model.model import CHECKPOINT_SIDE_FILES
 
@@ -44,12 +45,12 @@ class Pin(BaseModel):
 
 def fetch_pinned(pin: Pin, folder: Path) -> None:
     """Makes `folder` hold the pinned files. One that is there with the right hash needs no network."""
-    from huggingface_hub import hf_hub_download
-
     for name, expected in pin.files.items():
         target = folder / name
-        if target.is_file() and sha256_file(target) == expected:
+        if target.is_file() and content_hash(target) == expected:
             continue
+        from huggingface_hub import hf_hub_download
+
         with _hub_errors(f"could not fetch {name} of {pin.repository}"):
             cached = hf_hub_download(pin.repository, name, revision=pin.revision)
         with replacing(target) as scratch:

@@ -1,7 +1,8 @@
 """A Result as one HTML page, with no script and nothing to fetch."""
 
+import base64
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +34,7 @@ class _Cell:
     hint: str
 
 
-def render_html(title: str, result: Result) -> str:
+def render_html(title: str, result: Result, images: Mapping[str, bytes]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("logitproof.report", ""),
         autoescape=True,
@@ -49,7 +50,10 @@ def render_html(title: str, result: Result) -> str:
         name: _plot(result.curves[key], key.endswith("limit")) for key, name in _CURVES.items() if key in result.curves
     }
     page = environment.get_template("report.html.jinja")
-    return page.render(title=title, result=result, maps=maps, plots=plots, width=_PLOT_WIDTH, height=_PLOT_HEIGHT)
+    encoded = {name: base64.b64encode(png).decode() for name, png in images.items()}
+    return page.render(
+        title=title, result=result, images=encoded, maps=maps, plots=plots, width=_PLOT_WIDTH, height=_PLOT_HEIGHT
+    )
 
 
 def _error_map(comparisons: Iterable[Comparison]) -> dict[str, Any] | None:

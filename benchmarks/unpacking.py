@@ -1,0 +1,26 @@
+"""Unpacks a random 1024 × 4096 matrix of each type to float32, here and with the gguf package, seven times each."""
+
+from functools import partial
+
+import gguf
+import numpy as np
+import torch
+
+from benchmarks.large_sweep import random_blocks
+from benchmarks.record import Benchmark, run
+from logitproof.formats.blocks import unpack
+
+
+def measure(benchmark: Benchmark) -> None:
+    for name in ("Q4_K", "Q5_K", "Q6_K", "Q8_0"):
+        raw = random_blocks(name, 1024, 4096, seed=0)
+        for _ in range(7):
+            theirs = benchmark.timed(f"{name}.gguf", partial(gguf.dequantize, raw, gguf.GGMLQuantizationType[name]))
+            ours = benchmark.timed(f"{name}.ours", partial(unpack, torch.from_numpy(raw), name))
+            benchmark.gate(f"{name} has the same bits", ours.numpy().tobytes() == theirs.tobytes())
+        seconds = [np.median(benchmark.samples[f"{name}.{side}"]) for side in ("gguf", "ours")]
+        benchmark.sample(f"{name}.speedup", seconds[0] / seconds[1], "times")
+
+
+if __name__ == "__main__":
+    run(measure)

@@ -1,0 +1,14 @@
+name: ablate
+# null is the built-in probes, each cut to 64 tokens.
+prompts: null
+max_tokens: 32768
+# Kinds (layer, attn, head, ffn, expert) and names, such as blk.3.head.2 or blk.3.attn+blk.5.ffn.
+components: [layer, attn, ffn]
+# zero or mean
+ablation: zero
+device: cpu
+tf32: false
+# For the whole process on a CPU, and for the card on a GPU. null is half of the free memory, or most of the card's.
+memory: null
+# A file to write the HTML report to, besides logging it.
+html: null

@@ -1,0 +1,2 @@
+name: device_parity
+device: cuda

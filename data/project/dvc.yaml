@@ -1,0 +1,80 @@
+# params.yaml names what runs. Each stage leaves a receipt, which `logitproof invalidate` deletes to make it run again.
+# Your own model files are only ever dependencies, which DVC reads and never moves.
+stages:
+  fetch:
+    foreach: ${fetched}
+    do:
+      cmd: logitproof run model=${item} check=fetch receipt=results/checks/fetch-${item}.json
+      outs:
+        - data/models/${item}/source
+        - results/checks/fetch-${item}.json: &uncached
+            cache: false
+
+  convert:
+    matrix:
+      model: ${models}
+      type: ${types}
+    cmd: >-
+      logitproof run model=${item.model} model.type=${item.type} check=convert
+      receipt=results/checks/convert-${item.model}-${item.type}.json
+    deps:
+      - data/models/${item.model}/source
+    outs:
+      - data/models/${item.model}/${item.type}.gguf
+      - results/checks/convert-${item.model}-${item.type}.json: *uncached
+
+  verify:
+    matrix:
+      model: ${models}
+      type: ${types}
+    cmd: >-
+      logitproof run model=${item.model} model.type=${item.type} backend=${engine} check=verify
+      receipt=results/checks/verify-${item.model}-${item.type}.json
+    deps:
+      - data/models/${item.model}/source
+      - data/models/${item.model}/${item.type}.gguf
+    metrics:
+      - results/checks/verify-${item.model}-${item.type}.json: *uncached
+
+  parity:
+    matrix:
+      model: ${models}
+      backend: ${parity_backends}
+    cmd: >-
+      logitproof run model=${item.model} model.type=f32 backend=${item.backend} check=parity
+      receipt=results/checks/parity-${item.model}-${item.backend}.json
+    deps:
+      - data/models/${item.model}/source
+      - data/models/${item.model}/f32.gguf
+    metrics:
+      - results/checks/parity-${item.model}-${item.backend}.json: *uncached
+
+  verify_file:
+    foreach: ${files}
+    do:
+      cmd: logitproof run model=${item} backend=${engine} check=verify receipt=results/checks/verify-${item}.json
+      deps:
+        - conf/model/${item}.yaml
+        - data/models/${item}/source
+      metrics:
+        - results/checks/verify-${item}.json: *uncached
+
+  ablate:
+    foreach: ${swept}
+    do:
+      cmd: >-
+        logitproof run model=${item} check=ablate 'check.components=[${components}]'
+        receipt=results/checks/ablate-${item}.json
+      deps:
+        - data/models/${item}/source
+      metrics:
+        - results/checks/ablate-${item}.json: *uncached
+
+  gate:
+    cmd: logitproof gate results/checks results/report.txt
+    params:
+      - params.yaml:
+    deps:
+      - results/checks
+    outs:
+      - results/report.txt: *uncached

@@ -1,0 +1,34 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+CHECKPOINT_NAMES = "checkpoint folder, Hugging Face id[@revision], or name in conf/model/"
+_RUN = "A run's id, its first digits, or a result folder."
+
+Model = Annotated[str, Argument(metavar="MODEL", help=f"A GGUF file, Ollama name, {CHECKPOINT_NAMES}.")]
+Run = Annotated[str, Argument(metavar="RUN", help=_RUN)]
+Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt or .jsonl file instead of the built-in probes.")]
+MaxTokens = Annotated[int | None, Option(min=1, help="The longest prompt accepted.")]
+Html = Annotated[str | None, Option(metavar="FILE", help="Also write the HTML report here.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+NoReplay = Annotated[bool, Option("--no-replay", help="Compute it even if the same run is stored.")]
+
+Components = Annotated[
+    str, Option(metavar="LIST", help="Of layer, attn, head, ffn, expert, and names such as blk.3.head.2.")
+]
+Ablation = Annotated[str, Option(metavar="zero|mean", help="What takes a component's place.")]
+Device = Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")]
+Tf32 = Annotated[bool, Option("--tf32", help="Allow TF32 products on a GPU: faster, and not exact.")]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="The most that the process, or the GPU, may hold, as in 2G.")
+]
+
+ByCode = Annotated[str | None, Option(metavar="HASH", help="Runs of this code hash or git commit.")]
+ByModel = Annotated[str | None, Option(metavar="NAME", help="Runs of this model, by name, path or content hash.")]
+ByFamily = Annotated[str | None, Option(metavar="NAME", help="Runs of this family, such as qwen2.")]
+ByCheck = Annotated[str | None, Option(metavar="NAME", help="Runs of this check, such as ablate.")]
+ByProperty = Annotated[
+    list[str] | None, Option("--property", metavar="NAME", help="Runs of models with this, such as untied_head.")
+]

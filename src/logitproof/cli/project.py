@@ -1,0 +1,101 @@
+"""The `init` command: a DVC project for the user's own models, which it links to and never changes."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from string import Template
+
+import yaml
+
+from logitproof.backends.llamacpp.process import llamacpp_installed
+from logitproof.checks.resolve import Subject, resolve_name
+from logitproof.checks.result import Result
+from logitproof.cli.outcome import Outcome, show
+from logitproof.errors import InputError
+from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, read_conf, user_path
+
+_EXAMPLE = "smollm2-135m"
+_OFFLINE = {"DVC_NO_ANALYTICS": "1", "CI": "1"}
+_IGNORED = ("/cache/", "/data/models/", "/mlflow.db", "/mlruns/", "/results/")
+
+
+def init_project(name: str, models: Sequence[str], source: str | None, as_json: bool) -> int:
+    folder = user_path(name)
+    if taken := [each for each in ("dvc.yaml", "params.yaml", "conf", "data/models") if (folder / each).exists()]:
+        raise InputError(f"{folder} already has {taken[0]}; choose a new folder")
+    if not shutil.which("git"):
+        raise InputError("DVC needs git, which is not installed")
+    shipped = [path.stem for path in (CONF / "model").glob("*.yaml")]
+    pinned = [each for each in models or [_EXAMPLE] if each in shipped and "hub" in read_conf("model", each)]
+    own = [resolve_name(each) for each in models if each not in pinned]
+    original = resolve_name(source) if source else None
+    if original and (original.model.gguf or not any(subject.model.gguf for subject in own)):
+        raise InputError("--source is the checkpoint of the GGUF files given with --model")
+    for subject in (*own, *filter(None, [original])):
+        if folder.resolve().is_relative_to(subject.model.path.resolve()):
+            raise InputError(f"{folder} is inside the model {subject.model.path}; choose a folder apart from it")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    _start_dvc(folder)
+    names: dict[str, list[str]] = {"models": [*pinned], "fetched": pinned, "files": [], "swept": [*pinned]}
+    for subject in own:
+        profile = _free_name(subject.name, [*shipped, *names["swept"]])
+        _link(folder, profile, subject, original)
+        for group in ("files" if subject.model.gguf else "models", "swept"):
+            names[group].append(profile)
+    values = {key: json.dumps(value) for key, value in names.items()}
+    template = Template((PROJECT_TEMPLATE / "params.yaml").read_text(encoding="utf-8"))
+    (folder / "params.yaml").write_text(
+        template.substitute(values, engine="llamacpp" if llamacpp_installed() else "torch")
+    )
+    shutil.copyfile(PROJECT_TEMPLATE / "dvc.yaml", folder / "dvc.yaml")
+    (folder / WORKSPACE_MARKER).touch()
+    with (folder / ".gitignore").open("a") as ignored:
+        print("", *_IGNORED, sep="\n", file=ignored)
+    summary = [f"It runs {', '.join(names['swept'])}. See params.yaml, then run `dvc repro` in that folder."]
+    return show(Outcome(Result(f"made a project in {folder}", summary=summary, details=names)), as_json)
+
+
+def _start_dvc(folder: Path) -> None:
+    dvc = [sys.executable, "-m", "dvc"]
+    commands = [["git", "init", "--quiet"]] * (not (folder / ".git").exists())
+    if not (folder / ".dvc").exists():
+        settings = ([*dvc, "config", key, "false"] for key in ("core.analytics", "core.check_update"))
+        commands += [[*dvc, "init", "--quiet"], *settings]
+    for command in commands:
+        # Until the project's own config says so, DVC would report its use and look for updates.
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=os.environ | _OFFLINE)
+        if done.returncode:
+            raise InputError(f"{folder}: {command[-2]} {command[-1]} failed: {done.stderr.strip()}")
+
+
+def _free_name(name: str, taken: Sequence[str]) -> str:
+    """One that is safe in a stage's name, a shell command and a Hydra override."""
+    name = re.sub(r"[^a-z0-9_.]+", "-", name.lower().removesuffix(".gguf")).strip("-._")
+    if not re.match(r"[a-z]", name) or name in ("true", "false", "null", "inf", "nan"):
+        name = f"model-{name}".rstrip("-")
+    return next(each for each in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3))) if each not in taken)
+
+
+def _link(folder: Path, name: str, subject: Subject, original: Subject | None) -> None:
+    """One link for each file that counts, so that DVC hashes nothing else of the user's folder."""
+    home, model = Path("data", "models", name, "source"), subject.model
+    links, profile = {path.name: path for path in model.files}, {"name": name, "type": "f32"}
+    if model.gguf:
+        count = len(model.files)
+        ends = [f"-{number:05d}-of-{count:05d}" for number in range(1, count + 1)] if count > 1 else [""]
+        links = {f"{name}{end}.gguf": path for end, path in zip(ends, model.files, strict=True)}
+        profile["path"] = (home / next(iter(links))).as_posix()
+        if original:
+            links |= {path.name: path for path in original.model.files}
+            profile["source"] = home.as_posix()
+    (folder / home).mkdir(parents=True)
+    for link, path in links.items():
+        (folder / home / link).symlink_to(path.absolute())
+    (folder / "conf" / "model").mkdir(parents=True, exist_ok=True)
+    (folder / "conf" / "model" / f"{name}.yaml").write_text(yaml.safe_dump(profile))

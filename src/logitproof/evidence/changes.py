@@ -1,0 +1,91 @@
+"""What changed between two results, and what held: settings, verdicts, values and ranks."""
+
+import math
+from typing import Any
+
+from logitproof.checks.result import Result
+from logitproof.evidence.identity import content_of
+from logitproof.evidence.manifest import Manifest
+
+_RELATIVE, _ABSOLUTE = 1e-3, 1e-5
+"""A sweep is exact to this, so a smaller change is none."""
+_OF_THE_MACHINE = ("peak_memory_bytes", "waves", "resumed_share")
+_LISTED_COMPONENTS = 30
+
+Stored = tuple[Manifest, Result]
+
+
+def changes(before: Stored, after: Stored) -> Result:
+    facts = [_facts(*each) for each in (before, after)]
+    values: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "before": (old := facts[0].get(name)),
+            "after": (new := facts[1].get(name)),
+            "held": _same(old, new),
+        }
+        for name in facts[0] | facts[1]
+    ]
+    components = _components(before[1], after[1])
+    table = [("", "before", "after", "")]
+    table += [(each["name"], _shown(each["before"]), _shown(each["after"]), _word(each["held"])) for each in values]
+    summary = []
+    if components:
+        table += [("",) * 4, ("component", "KL and rank before", "after", "")]
+        for each in components[:_LISTED_COMPONENTS]:
+            sides = [f"{_shown(each[f'kl_{side}'])}  #{each[f'rank_{side}'] or '-'}" for side in ("before", "after")]
+            table.append((each["name"], *sides, f"value {_word(each['value_held'])}, rank {_word(each['rank_held'])}"))  # type: ignore[arg-type]
+        held = [sum(each[f"{what}_held"] for each in components) for what in ("value", "rank")]
+        summary.append(f"Of {len(components)} components, {held[0]} kept their KL and {held[1]} their rank.")
+    changed = sum(not each["held"] for each in values) + sum(not each["value_held"] for each in components)
+    return Result(
+        headline=f"{changed} of {len(values) + len(components)} values changed",
+        table=list(table),
+        summary=summary,
+        details={"values": values, "ranks": components},
+    )
+
+
+def _facts(manifest: Manifest, result: Result) -> dict[str, Any]:
+    found = [f"{each.blame}: {each.cause}" + f" at {each.tap}" * bool(each.tap) for each in result.findings]
+    judged = {"verdict": result.verdict, "findings": "; ".join(found) or "none"} if result.verdict else {}
+    return {
+        **judged,
+        **{f"verdict of {check['id']}": check["standing"] for check in result.details.get("checks", ())},
+        "code": manifest.code.sha256[:12],
+        "environment": manifest.environment.sha256[:12],
+        **{f"{role} content": content_of(files)[:12] for role, files in manifest.inputs.items()},
+        **({"output content": content_of(manifest.outputs)[:12]} if manifest.outputs else {}),
+        **{key: value for key, value in manifest.settings.items() if value is not None},
+        **{key: value for key, value in result.metrics.items() if key not in _OF_THE_MACHINE},
+    }
+
+
+def _components(before: Result, after: Result) -> list[dict[str, Any]]:
+    """The highest rank on either side comes first."""
+    sides = []
+    for result in (before, after):
+        ranked = sorted(result.details.get("components", ()), key=lambda row: -row["kl"])
+        sides.append({row["name"]: (row["kl"], rank) for rank, row in enumerate(ranked, 1)})
+    rows = []
+    for name in sides[0] | sides[1]:
+        (old, old_rank), (new, new_rank) = (side.get(name, (None, None)) for side in sides)
+        held = {"value_held": _same(old, new), "rank_held": old_rank == new_rank}
+        rows.append(
+            {"name": name, "kl_before": old, "kl_after": new, "rank_before": old_rank, "rank_after": new_rank} | held
+        )
+    return sorted(rows, key=lambda row: min(filter(None, (row["rank_before"], row["rank_after"]))))
+
+
+def _same(old: Any, new: Any) -> bool:
+    if isinstance(old, float) and isinstance(new, float):
+        return math.isclose(old, new, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
+    return bool(old == new)
+
+
+def _shown(value: Any) -> str:
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)[:60]
+
+
+def _word(held: bool) -> str:
+    return "held" if held else "changed"

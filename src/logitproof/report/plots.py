@@ -1,0 +1,94 @@
+"""The pictures of a sweep and of a fleet, as PNG."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from logitproof.checks.result import Result
+from logitproof.report.printable import printable
+
+Rows = Sequence[dict[str, Any]]
+
+_KL = "KL (nats)"
+_LEAST_KL = 1e-7
+"""Stands in for zero on a logarithmic axis."""
+_LABELS = {"layer": "whole block", "attn": "attention", "ffn": "FFN", "head": "top head", "expert": "top expert"}
+
+
+def pictures(result: Result) -> dict[str, bytes]:
+    """By file name."""
+    rows = [row for row in result.details.get("components", ()) if row["kind"] in _LABELS]
+    models = [each for each in result.details.get("models", ()) if each.get("by_layer")]
+    # A model's name is text, not TeX.
+    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        figures = {"layers": _by_layer(rows)} if rows else {}
+        for kind in ("head", "expert"):
+            if own := [row for row in rows if row["kind"] == kind]:
+                figures[f"{kind}s"] = _heat_map(own, kind)
+        if models:
+            figures["fleet"] = _fleet(models)
+        return {f"{name}.png": _png(figure) for name, figure in figures.items()}
+
+
+def _axes(title: str, x: str, y: str, height: float = 4) -> tuple[Figure, Any]:
+    figure = Figure((9, height), layout="constrained")
+    return figure, figure.add_subplot(title=title, xlabel=x, ylabel=y)
+
+
+def _plain_decades(axis: Any) -> None:
+    axis.set_major_formatter("{x:g}")
+    low, high = axis.get_view_interval()
+    axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+
+
+def _by_layer(rows: Rows) -> Figure:
+    figure, axes = _axes("Effect of ablation by block, with 95% intervals", "block", _KL)
+    for kind, label in _LABELS.items():
+        top = {row["layer"]: row for row in sorted(rows, key=lambda row: row["kl"]) if row["kind"] == kind}
+        if layers := sorted(top):
+            values = [[top[at]["kl"], *(top[at]["kl_interval"] or [top[at]["kl"]] * 2)] for at in layers]
+            kl, low, high = np.maximum(values, _LEAST_KL).T
+            (line,) = axes.semilogy(layers, kl, marker="o", markersize=3, label=label)
+            axes.fill_between(layers, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _plain_decades(axes.yaxis)
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+def _heat_map(rows: Rows, kind: str) -> Figure:
+    grid = np.full([1 + max(row[key] for row in rows) for key in ("index", "layer")], np.nan)
+    for row in rows:
+        grid[row["index"], row["layer"]] = max(row["kl"], _LEAST_KL)
+    figure, axes = _axes(f"Effect of ablating one {kind}", "block", kind, min(9, 2.2 + len(grid) / 7))
+    top = np.nanmax(grid)
+    image = axes.imshow(grid, aspect="auto", norm=LogNorm(np.clip(np.nanmin(grid), top / 1e5, top / 2), top))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    _plain_decades(figure.colorbar(image, label=_KL).long_axis)
+    return figure
+
+
+def _fleet(models: Rows) -> Figure:
+    title = f"{models[0]['measure']} by relative depth"
+    figure, axes = _axes(title, "first block to last", _KL, 4 + len(models) / 5)
+    lines = []
+    for number, model in enumerate(models):
+        kl = np.maximum(np.array(model["by_layer"], float), _LEAST_KL)
+        style = ("-", "--", ":")[number // 10 % 3]
+        lines += axes.semilogy(np.linspace(0, 1, len(kl)), kl, style, marker="o", markersize=3)
+    _plain_decades(axes.yaxis)
+    figure.legend(lines, [printable(model["name"])[-90:] for model in models], loc="outside lower left", frameon=False)
+    return figure
+
+
+def _png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": None})
+    return buffer.getvalue()
