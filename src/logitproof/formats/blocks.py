@@ -11,7 +11,7 @@ from logitproof.formats.stored import decode
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 # So that the passes over a chunk stay in a processor's cache. A GPU wants few, large launches.
-_CHUNK_WEIGHTS = {"cpu": 2**20, "cuda": 2**24}
+_CHUNK_WEIGHTS = {"cpu": 2**21, "cuda": 2**24}
 
 
 def unpack(raw: Tensor, type_name: str) -> Tensor:
@@ -36,12 +36,11 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """Each run of bytes gives a run of its lowest fields, then one of the next, and so on."""
-    packed = packed.contiguous()
-    planes = [(packed >> shift if shift else packed) & (2**bits - 1) for shift in range(0, 8, bits)]
-    # Moving bytes eight at a time is several times faster.
-    word = torch.int64 if run % 8 == 0 else torch.uint8
-    runs = [plane.view(-1, run).view(word) for plane in planes]
-    return torch.stack(runs, dim=1).view(torch.uint8).view(len(packed), -1)
+    # Eight bytes at a time are several times faster.
+    word, ones = (torch.int64, 0x0101010101010101) if run % 8 == 0 else (torch.uint8, 1)
+    runs = packed.clone(memory_format=torch.contiguous_format).view(-1, run).view(word)
+    fields = torch.stack([runs >> shift if shift else runs for shift in range(0, 8, bits)], dim=1)
+    return fields.bitwise_and_(ones * (2**bits - 1)).view(torch.uint8).view(len(packed), -1)
 
 
 def _write(out: Tensor, levels: Tensor, scales: Tensor, minima: Tensor | None = None) -> None:

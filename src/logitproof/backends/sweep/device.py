@@ -1,5 +1,7 @@
 """Where a sweep runs: its sizes, its precision and its memory."""
 
+import ctypes
+import platform
 import re
 import resource
 import sys
@@ -17,6 +19,23 @@ from logitproof.errors import InputError
 _CPU_RESERVE = 250_000_000
 # On a card: CUDA's context, and cuBLAS's workspace.
 _CUDA_CONTEXT, _CUDA_WORKSPACE = 700_000_000, 200_000_000
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextmanager
+def _reusing_freed_memory() -> Iterator[None]:
+    """glibc would hand each tile's tensors back to the system, and a fifth of the time would go to page faults."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    try:
+        yield
+    finally:
+        # With the other threshold, the most that glibc's own adjustment reaches.
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
 
 
 class Device:
@@ -72,6 +91,8 @@ class Device:
                 stack.callback(torch.cuda.empty_cache)
                 limit(min(1.0, (budget - _CUDA_CONTEXT) / total), self.place)
                 torch.cuda.reset_peak_memory_stats(self.place)
+            elif platform.libc_ver()[0] == "glibc":
+                stack.enter_context(_reusing_freed_memory())
             try:
                 yield
             except torch.OutOfMemoryError as error:

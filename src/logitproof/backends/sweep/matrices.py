@@ -16,17 +16,20 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x
 _FUSED = {None: ("none", ""), "silu": ("swish", ""), "gelu_tanh": ("gelu", "tanh"), "gelu_erf": ("gelu", "none")}
 # oneDNN compiles and keeps a kernel for each shape, so an expert's varying rows are padded to few shapes.
 _ROW_STEP = 16
+_USES_THAT_PAY_FOR_PACKING = 3
 
 
 class Matrix:
     """On AMD processors oneDNN is more than twice as fast as PyTorch's default product."""
 
     def __init__(self, values: Tensor, bias: Tensor | None = None) -> None:
-        self._bias, self._packed = bias, _HAS_ONEDNN and values.is_cpu
-        self._values = torch.ops.mkldnn._reorder_linear_weight(values.contiguous(), 256) if self._packed else values
+        self._values, self._bias, self._uses = values.contiguous(), bias, 0
 
     def __call__(self, x: Tensor, activation: str | None = None) -> Tensor:
-        if self._packed:
+        if _HAS_ONEDNN and x.is_cpu:
+            self._uses += 1
+            if self._uses == _USES_THAT_PAY_FOR_PACKING:
+                self._values = torch.ops.mkldnn._reorder_linear_weight(self._values, 256)
             kind, variant = _FUSED[activation]
             return torch.ops.mkldnn._linear_pointwise(x, self._values, self._bias, kind, [], variant)
         product = functional.linear(x, self._values, self._bias)
