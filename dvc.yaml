@@ -93,16 +93,30 @@ stages:
       - results/checks/ablate-${item.model}.json:
           cache: false
 
-  corrupt:
-    cmd: logitproof run check=malformed_corpus receipt=results/checks/malformed_corpus.json
+  calibrate:
+    cmd: >-
+      logitproof run model=${steering.model} check=calibrate check.positive=${steering.positive}
+      check.negative=${steering.negative} check.out=results/vector.gguf receipt=results/checks/calibrate.json
     params:
-      - conf/model/synthetic.yaml:
-      - conf/check/malformed_corpus.yaml:
+      - conf/model/${steering.model}.yaml:
+      - conf/check/calibrate.yaml:
     deps: &code
       - data/prompts
       - conf/tolerance
       - src/logitproof
       - constraints.txt
+    outs:
+      - results/vector.gguf
+    metrics:
+      - results/checks/calibrate.json:
+          cache: false
+
+  corrupt:
+    cmd: logitproof run check=malformed_corpus receipt=results/checks/malformed_corpus.json
+    params:
+      - conf/model/synthetic.yaml:
+      - conf/check/malformed_corpus.yaml:
+    deps: *code
     outs:
       - data/fixtures/malformed
     metrics:

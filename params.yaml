@@ -5,3 +5,4 @@ types: [f32, q8_0]
 engine: llamacpp
 parity_backends: [numpy, torch, llamacpp]
 components: layer,attn,head,ffn
+steering: {model: smollm2-135m-instruct, positive: french, negative: english}

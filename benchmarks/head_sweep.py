@@ -1,4 +1,4 @@
-"""Sweeps all 270 heads of SmolLM2-135M on 4 × 64 tokens in float32, here and with each peer, one after another.
+"""Sweeps all 270 heads of SmolLM2-135M on 4 by 64 tokens in float32, here and with each peer, one after another.
 
 python -m benchmarks.head_sweep PEERS_PYTHON
 

@@ -1,7 +1,7 @@
-"""Sweeps the 32 blocks of a random Q4_K file with Llama-3.1-8B's shapes, on 3 × 8 tokens, with `--memory 2G`.
+"""Sweeps the 32 blocks of a random Q4_K file with Llama-3.1-8B's shapes, on 3 by 8 tokens, with `--memory 2G`.
 
-Then sweeps the blocks, attention and FFNs of SmolLM2-135M on 4 × 64 and on 40 × 64 tokens, with `--memory 1G`.
-Each is the whole command, and memory is that process's peak resident size, by GNU time. The files are in the page cache.
+Then sweeps the blocks, attention and FFNs of SmolLM2-135M on 4 by 64 and on 40 by 64 tokens, with `--memory 1G`.
+Each is the whole command, and memory is its peak resident size, by GNU time. The files are in the page cache.
 """
 
 import json

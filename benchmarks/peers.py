@@ -41,7 +41,7 @@ def nnsight(folder: str, ids: torch.Tensor, size: int) -> Run:
             if place:
                 model.model.layers[place[0]].self_attn.o_proj.input[..., place[1] * size : (place[1] + 1) * size] = 0
             logits = model.lm_head.output.save()
-        return logits
+        return logits  # noqa: RET504
 
     return run
 

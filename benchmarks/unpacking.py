@@ -1,4 +1,4 @@
-"""Unpacks a random 1024 × 4096 matrix of each type to float32, here and with the gguf package, 21 times each.
+"""Unpacks a random 1024 by 4096 matrix of each type to float32, here and with the gguf package, 21 times each.
 
 Both run as in a sweep, where freed memory is reused. Ours uses all cores, and the gguf package one.
 """

@@ -3,6 +3,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
+import torch
 
 from logitproof import api
 from logitproof.contract.planting import checkpoints
@@ -46,6 +47,13 @@ def family_checkpoint(tmp_path_factory):
         return checkpoints.write_checkpoint(tmp_path_factory.mktemp(model_type) / "source", config, seed=0)
 
     return write
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device_name(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,9 @@
 
 import json
 import os
+import socket
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -15,6 +18,7 @@ from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.model.families import FAMILIES
 
+LOGITPROOF = Path(sys.executable).with_name("logitproof")
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -179,6 +183,11 @@ def assigned(index, value):
 def write_jsonl(path, *records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def places(result):

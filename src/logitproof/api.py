@@ -18,7 +18,7 @@ from logitproof.evidence.runs import perform
 from logitproof.formats.validation import validated
 from logitproof.locations import read_conf
 
-__all__ = ["Finding", "LogitproofError", "Result", "ablate", "convert", "trace", "verify"]
+__all__ = ["Finding", "LogitproofError", "Result", "ablate", "calibrate", "convert", "trace", "verify"]
 
 _Name = str | PathLike[str]
 
@@ -78,6 +78,30 @@ def ablate(
     """Ablates each component alone; see `as_dict()["components"]`. `source` only lends its tokenizer."""
     options = {"components": components, "prompts": prompts, "ablation": ablation, "device": device, "tf32": tf32}
     return _run("ablate", "none", {"path": model, "source": source}, options | {"memory": memory}, folder)
+
+
+def calibrate(
+    model: _Name,
+    out: _Name,
+    *,
+    positive: _Name,
+    negative: _Name,
+    layer: int | None = None,
+    strength: float | None = None,
+    site: str | None = None,
+    hook: str | None = None,
+    mode: str = "add",
+    method: str = "mean",
+    per_stream: bool = False,
+    source: _Name | None = None,
+    folder: _Name | None = None,
+) -> Result:
+    """Writes a steering vector to `out`, if the verdict is a pass. `source` only lends its tokenizer."""
+    files = {"positive": positive, "negative": negative, "out": out}
+    recipe = {"layer": layer, "strength": strength, "site": site, "hook": hook, "mode": mode, "method": method}
+    return _run(
+        "calibrate", "none", {"path": model, "source": source}, files | recipe | {"per_stream": per_stream}, folder
+    )
 
 
 def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], folder: _Name | None) -> Result:

@@ -11,12 +11,7 @@ import pytest
 
 from logitproof import api
 from logitproof.errors import InputError
-from tests.tiny import write_checkpoint
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.tiny import free_port, write_checkpoint
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from tests.tiny import rewrite_gguf, write_checkpoint
 
 def test_verify_prints_one_object_and_logs_the_run(home, checkpoint, converted, ids_file):
     command = [Path(sys.executable).with_name("logitproof"), "verify", converted(), "--source", checkpoint]
-    done = subprocess.run([*command, "--prompts", ids_file, "--json"], capture_output=True, text=True)
+    done = subprocess.run([*command, "--prompts", ids_file, "--no-replay", "--json"], capture_output=True, text=True)
     report = json.loads(done.stdout)
     assert (done.returncode, done.stderr) == (0, "")
     assert (report["verdict"], report["findings"], report["replayed"]) == ("pass", [], False)

@@ -1,22 +1,21 @@
 import json
 import shutil
 import subprocess
-from functools import partial
 
 import pytest
+import yaml
 
 from logitproof.checks.result import Result
 from logitproof.cli.gate import gate, promised_receipts
-from logitproof.cli.outcome import logged
+from logitproof.cli.outcome import log_job
 from logitproof.contract.report import CHECKS
 from logitproof.evidence.database import open_store
 from logitproof.evidence.jobs import Job
-from logitproof.evidence.runs import record
 from logitproof.locations import CHECKOUT
 
 
 def receipt(folder, check, verdict="pass"):
-    _, run_id = logged(partial(record, Job(check, "test", {"check.name": check}), lambda: Result(check, verdict)))
+    run_id = log_job(Job(check, "test", {"check.name": check}), lambda: Result(check, verdict)).run_id
     (folder / f"{check}.json").write_text(json.dumps({"run_id": run_id, "verdict": "pass"}))
     return folder / f"{check}.json", run_id
 
@@ -75,9 +74,11 @@ def test_the_gate_expects_what_the_pipeline_promises_and_not_what_lies_around(tm
     (tmp_path / ".dvc").mkdir()
     for name in ("dvc.yaml", ".dvc/config"):
         shutil.copy(CHECKOUT / name, tmp_path / name)
-    (tmp_path / "params.yaml").write_text("{models: [m], types: [f32, q4_0], engine: numpy, parity_backends: [torch]}")
+    own = {"models": ["m"], "types": ["f32", "q4_0"], "parity_backends": ["torch"]}
+    (tmp_path / "params.yaml").write_text(json.dumps(yaml.safe_load((CHECKOUT / "params.yaml").read_text()) | own))
     folder = tmp_path / "results" / "checks"
     folder.mkdir(parents=True)
     (folder / "stale.json").touch()
     expected = {"parity-m-torch", "verify-m-f32", "verify-m-q4_0", "malformed_corpus", "planted_faults", *CHECKS}
+    expected |= {"fetch-m", "convert-m-f32", "convert-m-q4_0", "ablate-m", "calibrate"}
     assert {path.stem for path in promised_receipts(folder)} == expected

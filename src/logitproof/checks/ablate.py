@@ -108,4 +108,4 @@ def _token_texts(model: Model, prompts: Sequence[Sequence[int]], effects: Effect
         return {}
     vocabulary = read_vocabulary(model.gguf) if model.gguf else tokenizer and tokenizer.vocabulary
     used = np.unique(np.concatenate([*prompts, effects.top_token])).tolist()
-    return {token: vocabulary.text_of(token) for token in used} if vocabulary else {}
+    return {token: vocabulary.spell([token]) for token in used} if vocabulary else {}

@@ -63,6 +63,11 @@ def convert(source: Model, out: Path, type_name: str) -> Result:
     )
 
 
+def write_weights_alone(source: Model, path: Path) -> None:
+    """A float32 GGUF that runs on token ids."""
+    _write(source, Vocabulary.model_construct(), path, "F32")
+
+
 def convertible_vocabulary(source: Model) -> Vocabulary:
     tokenizer = source_tokenizer(source)
     if tokenizer is None:

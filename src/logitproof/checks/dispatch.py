@@ -28,11 +28,20 @@ def output_paths(settings: Settings, subject: Subject | ForeignSubject) -> list[
         if subject.profile is None:
             raise InputError("check.out must name the GGUF to write")
         return [gguf_path(subject.profile, settings.model.type)]
-    return [user_path(check.out or "")] if check.name == "convert" or check.name == "trace" else []
+    return [user_path(check.out or "")] if hasattr(check, "out") and check.name != "malformed_corpus" else []
 
 
 def run_check(settings: Settings, subject: Subject | ForeignSubject, bookmark: Path | None = None) -> Result:
     check = settings.check
+    # These, and the last two below, import PyTorch, which takes seconds.
+    if check.name == "calibrate":
+        from logitproof.checks.steering.calibrate import calibrate
+
+        return calibrate(subject, check)
+    if check.name == "steer":
+        from logitproof.checks.steering.steer import steer
+
+        return steer(subject, check)
     if isinstance(subject, ForeignSubject):
         assert check.name == "verify"
         return verify_foreign(subject, settings.backend, check)
@@ -47,7 +56,6 @@ def run_check(settings: Settings, subject: Subject | ForeignSubject, bookmark: P
             return verify(subject, settings.backend, check)
         case "parity":
             return parity(subject, settings.backend, check)
-        # These two import PyTorch, which takes seconds.
         case "ablate":
             from logitproof.checks.ablate import ablate
 

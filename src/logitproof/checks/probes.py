@@ -47,6 +47,11 @@ def prompt_file(setting: str | None) -> Path:
     return DEFAULT_PROBES if setting is None else user_path(setting)
 
 
+def contrast_file(name: str) -> Path:
+    shipped = {path.stem: path for path in (PROMPTS / "contrasts").glob("*.txt")}
+    return shipped.get(name) or user_path(name)
+
+
 def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | None, max_tokens: int) -> Probes:
     """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
     path, built_in = prompt_file(setting), setting is None
@@ -54,7 +59,7 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
     room = min(max_tokens, model.spec.context_length, (source or model).spec.context_length)
     with ExitStack() as stack:
         needs_text = any(prompt.token_ids is None for prompt in probes.prompts)
-        tokenizer = _tokenizer(model, source, stack) if needs_text else None
+        tokenizer = open_tokenizer(model, source, stack) if needs_text else None
         if built_in and tokenizer is None:
             probes.prompts = [Prompt("spread ids", "", token_ids=spread_ids(model.spec.vocab_size, min(room, 512)))]
             probes.left_out.append("The built-in texts: the model has no tokenizer, so it was given plain ids.")
@@ -79,7 +84,7 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
     return probes
 
 
-def _tokenizer(model: ModelFiles, source: ModelFiles | None, stack: ExitStack) -> Tokenizer | None:
+def open_tokenizer(model: ModelFiles, source: ModelFiles | None, stack: ExitStack) -> Tokenizer | None:
     checkpoint = source or (None if model.gguf else model)
     try:
         if checkpoint and (from_source := source_tokenizer(checkpoint)):

@@ -30,7 +30,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class ForeignSubject:
-    """One that the native reference cannot run. Only `verify` takes it."""
+    """One that the native reference cannot run. Only `verify` and steering take it."""
 
     name: str
     model: ModelFiles
@@ -71,7 +71,7 @@ def resolve(settings: Settings) -> Subject | ForeignSubject:
     except (NoReferenceError, MissingWeight) as error:
         missing = error.weight if isinstance(error, MissingWeight) else None
         # Only a source can tell a tensor that was lost from a file that miscounts its blocks.
-        if check != "verify" or (missing and not source):
+        if check not in ("verify", "calibrate", "steer") or (missing and not (source and check == "verify")):
             raise
         return ForeignSubject(
             name, open_foreign(path), open_foreign(source.path) if source else None, origin, str(error), missing

@@ -2,7 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+)
 
 from logitproof.backends.registry import BackendSettings
 from logitproof.formats.sizes import parse_size
@@ -79,6 +88,33 @@ class DeviceParitySettings(_Settings):
     device: str
 
 
+class CalibrateSettings(_Settings):
+    name: Literal["calibrate"]
+    positive: str
+    negative: str
+    out: str
+    layer: int | None
+    strength: Annotated[float, Field(gt=0, le=1e6)] | None
+    site: str | None
+    hook: str | None
+    mode: Literal["add", "project"]
+    method: Literal["mean", "pca"]
+    per_stream: bool
+    max_tokens: PositiveInt
+    new_tokens: PositiveInt
+    html: str | None
+
+
+class SteerSettings(_Settings):
+    name: Literal["steer"]
+    vectors: Annotated[list[str], Field(min_length=1)]
+    prompt: Annotated[str, Field(max_length=2**20)]
+    alpha: FiniteFloat | None
+    raw: bool
+    any_model: bool
+    new_tokens: PositiveInt
+
+
 ContractCheck = Literal[
     "synthetic_operator_microcases",
     "synthetic_layer_taps",
@@ -122,6 +158,8 @@ ModelCheck = (
     | ParitySettings
     | AblateSettings
     | DeviceParitySettings
+    | CalibrateSettings
+    | SteerSettings
 )
 
 

@@ -88,7 +88,7 @@ def ablate(
     device: o.Device = "cpu",
     tf32: o.Tf32 = False,
     memory: o.Memory = None,
-    source: Annotated[str | None, Option(metavar="SRC", help="A checkpoint whose tokenizer to use.")] = None,
+    source: o.Tokenizer = None,
     max_tokens: o.MaxTokens = None,
     html: o.Html = None,
     no_replay: o.NoReplay = False,
@@ -133,6 +133,52 @@ def fleet(
     options = {"components": components, "prompts": prompts, "ablation": ablation}
     machine = {"device": device, "tf32": tf32, "memory": memory}
     _exit(lambda: run_fleet(folders or (), stores, options | machine, not no_replay, json), json)
+
+
+@app.command()
+def calibrate(
+    model: o.Model,
+    positive: Annotated[str, Option(metavar="FILE", help="Prompts that show the wanted trait, or: french, capitals.")],
+    negative: Annotated[str, Option(metavar="FILE", help="Their partners without it, line by line, or: english.")],
+    out: Annotated[str, Option(metavar="FILE", help="The vector to write.")],
+    layer: Annotated[int | None, Option(help="The block. Without it, block and strength are chosen.")] = None,
+    strength: Annotated[float | None, Option(help="In multiples of the mean difference.")] = None,
+    site: Annotated[str | None, Option(metavar="S", help="Where to capture; by default, at the hook.")] = None,
+    hook: Annotated[str | None, Option(metavar="H", help="Where it acts: resid_post, ffn_out or attn_out.")] = None,
+    mode: Annotated[str, Option(metavar="add|project", help="Add the direction, or project it out.")] = "add",
+    method: Annotated[str, Option(metavar="mean|pca", help="How to derive the direction.")] = "mean",
+    per_stream: Annotated[bool, Option("--per-stream", help="One direction for each residual stream.")] = False,
+    source: o.Tokenizer = None,
+    max_tokens: o.MaxTokens = None,
+    new_tokens: o.NewTokens = None,
+    html: o.Html = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Derive a steering vector from pairs of prompts, and measure what it does."""
+    files = {"positive": positive, "negative": negative, "out": out, "html": html}
+    recipe = {"layer": layer, "strength": strength, "site": site, "hook": hook, "mode": mode, "method": method}
+    rest = {"per_stream": per_stream, "max_tokens": max_tokens, "new_tokens": new_tokens}
+    _run("calibrate", "none", {"path": model, "source": source}, {**files, **recipe, **rest}, no_replay, json)
+
+
+@app.command()
+def steer(
+    model: o.Model,
+    vector: Annotated[list[str], Option(metavar="FILE", help="A GLP file or control vector. May be repeated.")],
+    prompt: Annotated[str, Option(metavar="TEXT", help="What to ask, through the chat template if there is one.")],
+    alpha: Annotated[float | None, Option(help="Replaces the vector's own.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    any_model: Annotated[bool, Option("--any-model", help="Allow a vector of another model of this shape.")] = False,
+    source: o.Tokenizer = None,
+    new_tokens: o.NewTokens = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Generate with and without a steering vector, side by side."""
+    options = {"vectors": vector, "prompt": prompt, "alpha": alpha, "new_tokens": new_tokens}
+    switches = {"raw": raw, "any_model": any_model}
+    _run("steer", "none", {"path": model, "source": source}, {**options, **switches}, no_replay, json)
 
 
 @app.command()

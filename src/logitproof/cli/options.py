@@ -10,6 +10,8 @@ _RUN = "A run's id, its first digits, or a result folder."
 Model = Annotated[str, Argument(metavar="MODEL", help=f"A GGUF file, Ollama name, {CHECKPOINT_NAMES}.")]
 Run = Annotated[str, Argument(metavar="RUN", help=_RUN)]
 Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt or .jsonl file instead of the built-in probes.")]
+Tokenizer = Annotated[str | None, Option("--source", metavar="SRC", help="A checkpoint whose tokenizer to use.")]
+NewTokens = Annotated[int | None, Option(min=1, help="The most tokens to generate.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="The longest prompt accepted.")]
 Html = Annotated[str | None, Option(metavar="FILE", help="Also write the HTML report here.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]

@@ -19,7 +19,7 @@ def write_artifacts(title: str, result: Result, folder: Path) -> list[Path]:
     texts = {RESULT_FILE: to_json(result.as_dict() | {"table": result.table}, indent=2), "report.txt": render(result)}
     texts |= {f"{name}.json": to_json(value, indent=2) for name, value in result.attachments.items()}
     images = {}
-    if drawn := result.details.keys() & {"components", "models"}:
+    if drawn := result.details.keys() & {"components", "models", "doses"}:
         from logitproof.report.plots import pictures
 
         images = pictures(result)

@@ -96,7 +96,7 @@ def identify_code() -> CodeIdentity:
         (PACKAGE, "**/*.py"),
         (PACKAGE, "**/*.jinja"),
         (CONF, "tolerance/*.yaml"),
-        (PROMPTS, "*.jsonl"),
+        (PROMPTS, "*.*"),
     ):
         for path in sorted(root.glob(pattern)):
             digest.update(f"{path.relative_to(root).as_posix()} {sha256_file(path)}\n".encode())

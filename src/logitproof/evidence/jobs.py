@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.backends.server import server_address
-from logitproof.checks.probes import prompt_file
+from logitproof.checks.probes import contrast_file, prompt_file
 from logitproof.checks.resolve import ForeignSubject, Subject
 from logitproof.checks.settings import OwnCheck, Settings
+from logitproof.errors import InputError
 from logitproof.evidence.identity import identify_environment, identify_processor, identify_shipped_settings
 from logitproof.evidence.manifest import Role, Setting
 from logitproof.formats.gguf_reader import ARCHITECTURE
@@ -23,7 +24,7 @@ from logitproof.model.model import Model, ModelFiles
 from logitproof.report.printable import printable
 
 PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_scaling", "biases", "quantized")
-_PATHS = ("out", "prompts", "path", "html")
+_PATHS = ("out", "prompts", "path", "html", "positive", "negative")
 _COMPUTING_LIBRARIES = "gguf jinja2 llama_cpp_python numpy safetensors sentencepiece tokenizers torch transformers"
 
 
@@ -52,6 +53,14 @@ def describe(settings: Settings, subject: Subject | ForeignSubject) -> Job:
         inputs["source"] = subject.source.files
     if hasattr(check, "prompts"):
         inputs["prompts"] = (prompt_file(check.prompts),)
+    if check.name == "calibrate":
+        inputs |= {"positive": (contrast_file(check.positive),), "negative": (contrast_file(check.negative),)}
+    if check.name == "steer":
+        inputs["vectors"] = tuple(map(user_path, check.vectors))
+        groups["check"]["vectors"] = [printable(path.name) for path in inputs["vectors"]]
+    for path in (path for role in ("positive", "negative", "vectors") for path in inputs.get(role, ())):
+        if not path.is_file():
+            raise InputError(f"{path}: no such file")
     if check.name in ("trace", "verify", "parity"):
         groups["backend"] = settings.backend.model_dump()
         if settings.backend.name == "server":
@@ -83,12 +92,25 @@ def _decisive(settings: Settings, subject: Subject | ForeignSubject, flat: dict[
     # A server may have been restarted with other options, and the corpus is a folder that no manifest lists.
     if flat.get("backend.name") == "server" or check.name == "malformed_corpus":
         return None
-    idle = {"model.name", "check.html", "check.memory", "check.out", *["model.type"] * (check.name != "convert")}
+    idle = {
+        "model.name",
+        "check.html",
+        "check.memory",
+        "check.out",
+        "check.vectors",
+        *["model.type"] * (check.name != "convert"),
+    }
     decisive: dict[str, Any] = {key: value for key, value in flat.items() if key not in idle}
     # Of a file's name, only the suffix says how it is read or written.
-    for key in ("check.prompts", "backend.path", *["check.out"] * (check.name == "trace")):
+    for key in (
+        "check.prompts",
+        "check.positive",
+        "check.negative",
+        "backend.path",
+        *["check.out"] * (check.name == "trace"),
+    ):
         if flat.get(key):
-            decisive[key] = Path(str(flat[key])).suffix.lower()
+            decisive[key] = Path(str(flat[key])).suffix.lower() or ".txt"
     environment = identify_environment()
     versions = {name.replace("-", "_"): version for name, version in environment.packages.items()}
     decisive["libraries"] = {name: versions.get(name) for name in _COMPUTING_LIBRARIES.split()}

@@ -13,7 +13,7 @@ from logitproof.model.hub import Origin
 
 MANIFEST_FILE = "manifest.json"
 
-Role = Literal["model", "source", "prompts", "trace"]
+Role = Literal["model", "source", "prompts", "trace", "positive", "negative", "vectors"]
 Setting = str | bool | int | float | list[str] | None
 
 

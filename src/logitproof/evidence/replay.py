@@ -23,7 +23,7 @@ class Replayer:
         for run in self._candidates(identity.key) if identity.key else ():
             try:
                 manifest, result = self._store.fetch(run, folder)
-                wanted = zip(outputs, manifest.outputs, strict=True)
+                wanted = zip(outputs, manifest.outputs, strict=False)
                 if all(self._restored(run, number, path, file.sha256) for number, (path, file) in enumerate(wanted)):
                     self.run = run
                     return result

@@ -1,20 +1,18 @@
 """Sizes in bytes, as people type and read them."""
 
 import math
+import re
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import ByteSize, TypeAdapter
 
 from logitproof.errors import InputError
 
 
 def parse_size(text: str | int) -> int:
     """G and GB are 10^9 bytes, and GiB is 2^30."""
-    try:
-        size = int(TypeAdapter(ByteSize).validate_python(text))
-    except (ValidationError, OverflowError):
-        size = 0
-    # The parser stops at what it does not know, and would read 1,5G as one byte.
-    if size <= 0 or not str(text).replace(".", "").replace(" ", "").isalnum():
+    # pydantic stops at what it does not know, and would read 1,5G as one byte.
+    plain = re.fullmatch(r"\d{1,18}(\.\d+)? ?([kmgt](i?b)?|b)?", str(text).strip(), re.IGNORECASE | re.ASCII)
+    if not (size := int(TypeAdapter(ByteSize).validate_python(text)) if plain else 0):
         raise InputError(f"{text!r} is not a size; write one like 800M, 1.5G or 2GiB")
     return size
 

@@ -32,7 +32,7 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def render_chat(vocabulary: Vocabulary, messages: Sequence[Message]) -> str:
+def render_chat(vocabulary: Vocabulary, messages: Sequence[Message], **switches: bool) -> str:
     """A chat that does not end with the assistant gets the opening of its reply."""
     if vocabulary.chat_template is None:
         raise InputError("the model has no chat template")
@@ -51,6 +51,7 @@ def render_chat(vocabulary: Vocabulary, messages: Sequence[Message]) -> str:
                 documents=None,
                 raise_exception=_raise,
                 strftime_now=_TODAY.strftime,
+                **switches,
                 **{f"{name}_token": vocabulary.text_of(token) for name, token in named.items()},
             )
         if not text.encode():

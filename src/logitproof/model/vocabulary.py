@@ -1,5 +1,8 @@
 """A vocabulary as GGUF describes one."""
 
+import re
+from collections.abc import Sequence
+
 from gguf import TokenType
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -9,6 +12,11 @@ from logitproof.formats.gguf_writer import Plain
 BYTE_LEVEL_BPE = "gpt2"
 SENTENCEPIECE = "llama"
 NO_VOCABULARY = "none"
+# Byte-level BPE spells a printable byte as itself, and each other as the next letter from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Vocabulary(BaseModel):
@@ -40,6 +48,17 @@ class Vocabulary(BaseModel):
 
     def text_of(self, token: int | None) -> str:
         return self.tokens[token] if token is not None and 0 <= token < len(self.tokens) else ""
+
+    def spell(self, token_ids: Sequence[int]) -> str:
+        def spelling(token: int) -> bytes:
+            text, kind = self.text_of(token), self.type_of(token)
+            if kind == TokenType.BYTE and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", text):
+                return bytes.fromhex(text[3:5])
+            if self.kind == BYTE_LEVEL_BPE and kind == TokenType.NORMAL and _BYTES.keys() >= set(text):
+                return bytes(map(_BYTES.__getitem__, text))
+            return text.replace("▁", " ").encode()
+
+        return b"".join(map(spelling, token_ids)).decode(errors="replace")
 
     def metadata(self) -> dict[str, Plain]:
         return {key: value for key, value in self.model_dump(by_alias=True).items() if value not in (None, [])}

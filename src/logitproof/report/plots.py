@@ -1,4 +1,4 @@
-"""The pictures of a sweep and of a fleet, as PNG."""
+"""The pictures of a sweep, a fleet and a calibration, as PNG."""
 
 import io
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ def pictures(result: Result) -> dict[str, bytes]:
                 figures[f"{kind}s"] = _heat_map(own, kind)
         if models:
             figures["fleet"] = _fleet(models)
+        if doses := result.details.get("doses"):
+            figures["dose"] = _doses(doses)
         return {f"{name}.png": _png(figure) for name, figure in figures.items()}
 
 
@@ -85,6 +87,21 @@ def _fleet(models: Rows) -> Figure:
         lines += axes.semilogy(np.linspace(0, 1, len(kl)), kl, style, marker="o", markersize=3)
     _plain_decades(axes.yaxis)
     figure.legend(lines, [printable(model["name"])[-90:] for model in models], loc="outside lower left", frameon=False)
+    return figure
+
+
+def _doses(doses: Rows) -> Figure:
+    figure, axes = _axes(
+        "Effect against cost, by strength", f"{_KL} on neutral text", "share of the held-out gap closed"
+    )
+    for prefix, label in (("", "the vector"), ("random_", "a random direction of its length")):
+        points = [(max(dose[f"{prefix}kl"], _LEAST_KL), dose[f"{prefix}effect"]) for dose in doses]
+        axes.semilogx(*zip(*points, strict=True), marker="o", markersize=4, label=label)
+        for dose, point in zip(doses, points, strict=True):
+            axes.annotate(f"{dose['strength']:g}", point, (4, 4), textcoords="offset points", fontsize=8)
+    axes.axhline(0, color="grey", linewidth=0.5)
+    _plain_decades(axes.xaxis)
+    axes.legend(frameon=False)
     return figure
 
 

@@ -22,11 +22,9 @@ JOINT = ["blk.1.head.0+blk.1.head.3", "blk.0.head.1+blk.0.ffn", "blk.1.attn+blk.
 NO_OP = Component("", "joint", ())
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA GPU")
-    return Device(request.param)
+@pytest.fixture
+def device(device_name):
+    return Device(device_name)
 
 
 @pytest.fixture

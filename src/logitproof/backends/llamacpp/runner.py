@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import psutil
 from gguf import GGMLQuantizationType
 
@@ -23,9 +24,16 @@ class Runner:
         self._model = model
         self.cache_type = GGMLQuantizationType[cache_type.upper()]
         self.worker: Worker | None = None
+        self.control: dict[int, Array] = {}
+        """A control vector, by block, for the contexts that are emptied from now on."""
 
     def empty_context(self, capacity: int) -> None:
         self._running().call("empty_context", capacity, int(self.cache_type), usable_cores())
+        # llama.cpp's buffer starts at block 1.
+        rows = np.zeros((self._model.spec.layers - 1 if self.control else 0, self._model.spec.width), np.float32)
+        for layer, direction in self.control.items():
+            rows[layer - 1] = direction
+        self._running().call("control", rows)
 
     def decode(
         self,

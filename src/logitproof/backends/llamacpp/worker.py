@@ -75,6 +75,12 @@ class Session:
         if not self._context:
             raise Refused("could not create a context")
 
+    def control(self, rows: Any) -> None:
+        """No rows clear it."""
+        data = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)) if len(rows) else None
+        if llama_cpp.llama_set_adapter_cvec(self._context, data, rows.size, rows.shape[1], 1, len(rows)):
+            raise Refused("could not apply the control vector")
+
     def decode(self, token_ids: Sequence[int], start: int, watched: Watched) -> None:
         """Sends each watched node, and then the logits."""
         self._watched = watched

@@ -15,7 +15,7 @@ from logitproof.backends.sweep.edits import Edits, Means
 from logitproof.backends.sweep.matrices import Matrix, Resting, vector
 from logitproof.backends.sweep.plan import NoRoom, Plan, Wave, make_plan
 from logitproof.backends.sweep.readout import Effects, Readout
-from logitproof.backends.sweep.sublayers import Attention, Experts, FeedForward, normalized
+from logitproof.backends.sweep.sublayers import embedded, normalized, sublayer_at
 from logitproof.backends.sweep.tiles import Pack, slices
 from logitproof.errors import InputError
 from logitproof.formats.sizes import format_size
@@ -120,17 +120,8 @@ class _Sweep:
         return means
 
     def _embedded(self, wave: Wave, branches: int) -> list[Pack]:
-        spec, packs = self._model.spec, []
-        for numbers in wave.packs:
-            prompts = [self._prompts[number] for number in numbers]
-            pack = Pack(list(map(len, prompts)), 1 + branches, spec.width, self._device, self._plan.sizes.in_parts)
-            # A few rows at a time, because the system maps far more of the file than each row.
-            token_ids = np.concatenate(prompts)
-            for rows in slices(len(token_ids), 16):
-                pack.stream[0, rows] = Resting(self._model.weights, "embed", self._device, token_ids[rows]).values()
-            pack.stream[0] *= spec.embed_scale
-            packs.append(pack)
-        return packs
+        groups = ([self._prompts[number] for number in numbers] for numbers in wave.packs)
+        return [embedded(self._model, prompts, 1 + branches, self._plan.sizes, self._device) for prompts in groups]
 
     def _step(self, step: int, packs: list[Pack], branches: Sequence[Component], edits: Edits) -> None:
         forked, running, rows = _slots(branches, step - 1), _slots(branches, step), self._plan.sizes.tile_rows
@@ -138,10 +129,10 @@ class _Sweep:
             pack.stream[forked:running] = pack.stream[0]
         stretches = ((0, 1), (1, running)) if edits.observing else ((0, running),)
         tiles = [tile for stretch in stretches for pack in packs for tile in pack.tiles(*stretch, rows)]
-        kind = (Attention, Experts if self._model.spec.experts else FeedForward)[step % 2]
-        kind(self._model, step // 2, self._plan.sizes, self._device, edits).run(tiles)
+        sublayer = sublayer_at(self._model, step, self._plan.sizes, self._device, edits)
+        sublayer.run(tiles)
         for pack in packs:
-            self._require_finite(bool(pack.stream[0].isfinite().all()), f"blk.{step // 2}.{kind.kind}")
+            self._require_finite(bool(pack.stream[0].isfinite().all()), f"blk.{step // 2}.{sublayer.kind}")
 
     def _read_out(self, wave: Wave, packs: list[Pack], advance: Advance, work: float) -> None:
         spec, weights, sizes = self._model.spec, self._model.weights, self._plan.sizes

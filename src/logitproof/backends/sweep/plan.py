@@ -52,7 +52,7 @@ def make_plan(
     results = 16 * (branches + 1) * tokens + 16 * branches * max(spec.width, spec.ffn_width * bool(spec.experts))
     options = []
     while True:
-        sizes = _sizes(model, matrix_elements, min(tile_rows, (branches + 1) * tokens))
+        sizes = sizes_for(model, matrix_elements, min(tile_rows, (branches + 1) * tokens))
         fixed = results + _weight_bytes(model, sizes) + _tile_bytes(model, sizes, lengths)
         row = 4 * spec.width * (3 if sizes.in_parts else 1) + 12 * spec.experts_used + 100
         least = fixed + 2 * longest * row
@@ -75,13 +75,13 @@ def make_plan(
 def _waves(lengths: Sequence[int], branches: int, rows: int, tile_rows: int) -> list[Wave]:
     """Splitting the prompts repeats no arithmetic. Splitting the branches repeats the intact run."""
     waves = []
-    for group in _grouped(sorted(range(len(lengths)), key=lengths.__getitem__), lengths, rows // (branches + 1)):
-        packs, slots = _grouped(group, lengths, tile_rows), rows // sum(lengths[each] for each in group)
+    for group in grouped(sorted(range(len(lengths)), key=lengths.__getitem__), lengths, rows // (branches + 1)):
+        packs, slots = grouped(group, lengths, tile_rows), rows // sum(lengths[each] for each in group)
         waves += [Wave(packs, each) for each in even_slices(0, branches, slots - 1)]
     return waves
 
 
-def _grouped(prompts: Sequence[int], lengths: Sequence[int], most: int) -> list[list[int]]:
+def grouped(prompts: Sequence[int], lengths: Sequence[int], most: int) -> list[list[int]]:
     groups: list[list[int]] = []
     room = 0
     for prompt in prompts:
@@ -93,7 +93,7 @@ def _grouped(prompts: Sequence[int], lengths: Sequence[int], most: int) -> list[
     return groups
 
 
-def _sizes(model: Model, matrix_elements: int, tile_rows: int) -> Sizes:
+def sizes_for(model: Model, matrix_elements: int, tile_rows: int) -> Sizes:
     spec = model.spec
     rows, group_rows = matrix_elements // spec.width, spec.heads // spec.kv_heads * spec.head_size
     units = max(_BLOCK, rows // _BLOCK * _BLOCK)

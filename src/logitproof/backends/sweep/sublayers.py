@@ -5,8 +5,8 @@ Only one part's weights are unpacked at a time, and every tile passes through th
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import ClassVar
+from functools import cache, partial
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -14,16 +14,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitproof.backends import torch_operators as op
-from logitproof.backends.sweep.edits import Edits
 from logitproof.backends.sweep.matrices import Matrix, Resting, padded, vector
 from logitproof.backends.sweep.plan import QUERY_ROWS, Sizes
-from logitproof.backends.sweep.tiles import Tile, slices
+from logitproof.backends.sweep.tiles import Pack, Tile, slices
 from logitproof.formats.stored import Rows
 from logitproof.model.components import Site
 from logitproof.model.model import Model
 
 Part = Callable[[Tile, Tensor, Tensor | None], Tensor]
 """Takes a tile, its normalized stream and the sum so far, if any. Returns the sum with its own share."""
+
+
+class Editor(Protocol):
+    def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None: ...
+
+
+def embedded(model: Model, prompts: Sequence[Sequence[int]], slots: int, sizes: Sizes, place: torch.device) -> Pack:
+    pack = Pack(list(map(len, prompts)), slots, model.spec.width, place, sizes.in_parts)
+    token_ids = np.concatenate(prompts)
+    # A few rows at a time, because the system maps far more of the file than each row.
+    for rows in slices(len(token_ids), 16):
+        pack.stream[0, rows] = Resting(model.weights, "embed", place, token_ids[rows]).values()
+    pack.stream[0] *= model.spec.embed_scale
+    return pack
+
+
+def sublayer_at(model: Model, step: int, sizes: Sizes, place: torch.device, edits: Editor) -> "Sublayer":
+    kind = (Attention, Experts if model.spec.experts else FeedForward)[step % 2]
+    return kind(model, step // 2, sizes, place, edits)
 
 
 def normalized(x: Tensor, gain: Tensor | None, epsilon: float, out: Tensor | None = None) -> Tensor:
@@ -36,7 +54,7 @@ def normalized(x: Tensor, gain: Tensor | None, epsilon: float, out: Tensor | Non
 class Sublayer(ABC):
     kind: ClassVar[str]
 
-    def __init__(self, model: Model, layer: int, sizes: Sizes, place: torch.device, edits: Edits) -> None:
+    def __init__(self, model: Model, layer: int, sizes: Sizes, place: torch.device, edits: Editor) -> None:
         self._spec, self._weights, self._layer = model.spec, model.weights, layer
         self._sizes, self._place, self._edits = sizes, place, edits
         self._last = f"{self.kind}_proj" if model.spec.post_norms else f"{self.kind}_out"
@@ -90,8 +108,7 @@ class Attention(Sublayer):
         # With each pair side by side, RoPE is one complex product in place. The scores do not depend on the order.
         order = np.concatenate([np.arange(rotary.size).reshape(2, -1).T.ravel(), np.arange(rotary.size, size)])
         gains = [gain if gain is None else gain[order] for gain in map(self._vector, ("q_norm", "k_norm"))]
-        lengths = {length for tile in tiles for length in tile.pack.lengths}
-        turns = {length: op.phases(rotary, length).to(self._place) for length in lengths}
+        turns = cache(lambda length: op.phases(rotary, length).to(self._place))
 
         def run(first_head: int, weights: list[Matrix], tile: Tile, x: Tensor, total: Tensor | None) -> Tensor:
             slots = len(x) // tile.pack.tokens
@@ -99,10 +116,13 @@ class Attention(Sublayer):
             for heads, gain in zip((q, k), gains, strict=True):
                 if gain is not None:
                     normalized(heads, gain, spec.norm_epsilon, out=heads)
-            for tokens, length in tile.pack.runs():
+            for number, (tokens, length) in enumerate(tile.pack.runs()):
+                start = tile.pack.cache.lengths[number] if tile.pack.cache else 0
                 prompts = [each[:, tokens].unflatten(1, (-1, length)) for each in (q, k, v)]
                 for heads in prompts[:2]:
-                    _rotate(heads[..., : rotary.size], turns[length])
+                    _rotate(heads[..., : rotary.size], turns(start + length)[start:])
+                if kept := tile.pack.cache:
+                    prompts[1:] = (kept.extended((self._layer, first_head, number, at), prompts[at]) for at in (1, 2))
                 self._attend(*prompts)
             context = q.flatten(0, 1)
             for head in range(context.shape[1]):
@@ -127,13 +147,13 @@ class Attention(Sublayer):
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> None:
         """Each is `[slots, prompts, tokens, heads, size]`. The context takes the place of the queries."""
-        spec, length = self._spec, queries.shape[2]
+        spec, length, start = self._spec, keys.shape[2], keys.shape[2] - queries.shape[2]
         q, k, v = (each.flatten(0, 1).transpose(1, 2) for each in (queries, keys, values))
         position = torch.arange(length, device=self._place)
-        for rows in slices(length, QUERY_ROWS):
-            oldest = max(0, rows.start + 1 - (spec.window_at(self._layer) or length))
-            seen = slice(oldest, rows.stop if spec.causal else length)
-            hidden = op.hidden_keys(spec, self._layer, position[rows], position[seen])
+        for rows in slices(length - start, QUERY_ROWS):
+            oldest = max(0, start + rows.start + 1 - (spec.window_at(self._layer) or length))
+            seen = slice(oldest, start + rows.stop if spec.causal else length)
+            hidden = op.hidden_keys(spec, self._layer, position[rows] + start, position[seen])
             if spec.score_cap:
                 grouped = q[:, :, rows].unflatten(1, (k.shape[1], -1))
                 scores = op.capped(grouped @ k[:, :, None, seen].mT * spec.attention_scale, spec.score_cap)

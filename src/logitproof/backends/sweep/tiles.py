@@ -1,11 +1,24 @@
 """How the tokens of all branches lie in memory. Prompts lie end to end, so there is no padding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 from torch import Tensor
+
+
+class KeyValueCache:
+    def __init__(self, prompts: int) -> None:
+        self.lengths = [0] * prompts
+        self._held: dict[Hashable, Tensor] = {}
+
+    def extended(self, key: Hashable, new: Tensor) -> Tensor:
+        self._held[key] = torch.cat([self._held[key], new], dim=2) if key in self._held else new.clone()
+        return self._held[key]
+
+    def advance(self, lengths: Sequence[int]) -> None:
+        self.lengths = [old + new for old, new in zip(self.lengths, lengths, strict=True)]
 
 
 class Pack:
@@ -16,11 +29,12 @@ class Pack:
         self.stream = torch.empty((slots, self.tokens, width), dtype=torch.float32, device=place)
         self.spare = self.stream.new_empty((2, *self.stream.shape)) if spare else None
         """For a sublayer's input and its sum, where it is worked in parts."""
+        self.cache: KeyValueCache | None = None
 
     def runs(self) -> Iterator[tuple[slice, int]]:
-        """The tokens of each run of prompts that have one length, and that length."""
+        """The tokens of each run of prompts that have one length, and that length. With a cache, each is a run."""
         first = 0
-        for length, run in groupby(self.lengths):
+        for length, run in ((each, [each]) for each in self.lengths) if self.cache else groupby(self.lengths):
             yield slice(first, first := first + length * len(list(run))), length
 
     def tiles(self, first: int, last: int, rows: int) -> list["Tile"]:

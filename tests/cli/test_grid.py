@@ -1,9 +1,12 @@
 import json
+import shutil
+import subprocess
 
 import pytest
 
 from logitproof.evidence.database import open_store
-from tests.tiny import rewrite_gguf
+from logitproof.evidence.store import Store
+from tests.tiny import LOGITPROOF, rewrite_gguf
 
 
 @pytest.fixture
@@ -44,3 +47,30 @@ def test_a_bad_config_exits_2(cli, arguments, message):
     done = cli("run", *arguments)
     assert done.exit_code == 2
     assert message in done.stderr
+
+
+def grid_runs(workspace):
+    runs = list(Store(workspace).search())
+    (parent,) = [run for run in runs if run.data.tags["check"] == "grid"]
+    return parent, [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
+
+
+def test_a_rerun_replays_what_finished_and_completes_the_same_parent(cli, local, fresh, converted):
+    shutil.copy(converted(), "a.gguf")
+    arguments = ["run", "-m", *local, "model.path=a.gguf,b.gguf", "backend=numpy"]
+    assert cli(*arguments).exit_code == 2
+    assert grid_runs(fresh)[0].info.status == "FAILED"
+    shutil.copy(converted("q8_0"), "b.gguf")
+    done = cli(*arguments)
+    parent, jobs = grid_runs(fresh)
+    assert (done.exit_code, done.stdout.count("(replayed"), parent.info.status) == (0, 1, "FINISHED")
+    assert sorted(job.info.run_name for job in jobs) == ["verify a.gguf f32 numpy", "verify b.gguf q8_0 numpy"]
+
+
+def test_submitits_jobs_log_under_one_parent_and_their_verdicts_come_back(local, fresh, converted):
+    shutil.copy(converted(), "a.gguf")
+    rewrite_gguf(converted(), fresh / "b.gguf", {"llama.rope.freq_base": 1e4})
+    arguments = ["run", "-m", *local, "model.path=a.gguf,b.gguf", "hydra/launcher=submitit_local"]
+    done = subprocess.run([LOGITPROOF, *arguments], capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    assert sorted(job.data.tags["verdict"] for job in grid_runs(fresh)[1]) == ["fail", "pass"]

@@ -1,0 +1,1 @@
+"""One small interface for steering, over the native engine and over transformers."""

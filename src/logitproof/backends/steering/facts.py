@@ -1,0 +1,79 @@
+"""What steering needs to know of a model, from its config or header alone, and whether a vector fits it."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitproof.errors import InputError
+from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.formats.vectors import ATTENTION_WRITER, FFN_WRITER, HOOKS, RESIDUAL, Vector
+from logitproof.model.model import Model, ModelFiles
+
+FINGERPRINT = "logitproof.model_fingerprint"
+_BY_TAP = {"resid_post": RESIDUAL, "residual": RESIDUAL, "ffn_out": FFN_WRITER, "attn_out": ATTENTION_WRITER}
+
+
+@dataclass(frozen=True)
+class Facts:
+    family: str
+    layers: int
+    width: int
+    streams: int = 1
+    sites: tuple[str, ...] = HOOKS
+
+    @property
+    def default_hook(self) -> str:
+        """Other readers take only the FFN's writer where there are several streams."""
+        return FFN_WRITER if self.streams > 1 else RESIDUAL
+
+    @property
+    def default_layer(self) -> int:
+        return max(1, self.layers // 2)
+
+    def streams_at(self, site: str) -> int:
+        return self.streams if site == RESIDUAL else 1
+
+    def site(self, name: str) -> str:
+        """A tap's name will do."""
+        if (site := _BY_TAP.get(name, name)) not in self.sites:
+            raise InputError(f"{self.family} has no site {name!r}; choose among {', '.join(self.sites)}")
+        return site
+
+    def require_place(self, layer: int, hook: str, mode: str) -> None:
+        if not 1 <= layer < self.layers:
+            raise InputError(f"a vector can act at blocks 1 to {self.layers - 1} of this model, not at {layer}")
+        if self.streams_at(self.site(hook)) > 1 and mode != "project":
+            raise InputError(f"the residual of {self.family} has {self.streams} streams, which allow only project")
+
+    def require_fitting(self, vectors: Sequence[Vector]) -> None:
+        if len(vectors) > 1 and any(vector.mode == "project" for vector in vectors):
+            raise InputError("a vector in project mode cannot be combined with another")
+        for vector in vectors:
+            widths = sorted({self.width, self.width * self.streams_at(vector.hook)})
+            if vector.width not in widths:
+                wanted = " or ".join(map(str, widths))
+                raise InputError(f"the vector is for another model: its width is {vector.width}, not {wanted}")
+            if not math.isfinite(vector.alpha) or abs(vector.alpha) > np.finfo(np.float32).max:
+                raise InputError("alpha must be finite")
+            for layer, direction in vector.directions.items():
+                self.require_place(layer, vector.hook, vector.mode)
+                if vector.mode == "project" and not direction.reshape(-1, self.width).any(axis=1).all():
+                    raise InputError(f"direction.{layer} is zero, so there is nothing to project out")
+
+
+def native_facts(model: Model) -> Facts:
+    return Facts(model.family.architecture, model.spec.layers, model.spec.width)
+
+
+def fingerprint(model: ModelFiles) -> str:
+    """Of the norms' gains, which no quantization changes and a full fine-tune does."""
+    if isinstance(model, Model):
+        names = ("final_norm", *(f"blk.{layer}.attn_norm" for layer in range(model.spec.layers)))
+        gains = [model.weights.lazy[name].values() for name in names]
+    else:
+        tensors = sorted(read_checkpoint_tensors(model.path).items())
+        gains = [tensor.rows() for name, tensor in tensors if "norm" in name and len(tensor.shape) == 1]
+    return hashlib.sha256(b"".join(gain.tobytes() for gain in gains)).hexdigest()

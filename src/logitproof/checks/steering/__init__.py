@@ -1,0 +1,1 @@
+"""Calibrating a steering vector, and generating with one."""

@@ -1,0 +1,59 @@
+"""Opens a subject for steering, and turns questions into tokens and replies into text."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from logitproof.backends.steering.base import Steerable
+from logitproof.backends.steering.native import NativeSteerable
+from logitproof.checks.probes import open_tokenizer
+from logitproof.checks.resolve import ForeignSubject, Subject
+from logitproof.errors import InputError
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.prompts import Message
+from logitproof.model.chat import render_chat
+from logitproof.model.model import Model
+from logitproof.model.vocabulary import Vocabulary
+
+# Templates end a turn with these, whatever a file calls EOS.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|endoftext|>")
+
+
+def open_steerable(subject: Subject | ForeignSubject) -> Steerable:
+    """Loads no weight."""
+    model = subject.model
+    if isinstance(model, Model):
+        return NativeSteerable(model)
+    if model.gguf:
+        name = model.gguf.metadata[ARCHITECTURE]
+        raise InputError(f"{model.path}: this {name!r} GGUF has no native reference; give the model's checkpoint")
+    from logitproof.backends.steering.hooked import HookedSteerable
+
+    return HookedSteerable(model)
+
+
+class Conversation:
+    def __init__(self, subject: Subject | ForeignSubject, stack: ExitStack) -> None:
+        self._extent, self.tokenizer = subject.model.spec, open_tokenizer(subject.model, subject.source, stack)
+        self._vocabulary = vocabulary = self.tokenizer.vocabulary if self.tokenizer else Vocabulary.model_construct()
+        turn_ends = [vocabulary.tokens.index(text) for text in _TURN_ENDS if text in vocabulary.tokens]
+        self.stop = {*vocabulary.stop_tokens, *getattr(self.tokenizer, "stop_tokens", ()), *turn_ends}
+
+    def ask(self, text: str, raw: bool = False) -> list[int]:
+        if self.tokenizer is None:
+            raise InputError("the model has no tokenizer, so it cannot be given text")
+        if not text.strip():
+            raise InputError("the prompt is empty")
+        if raw or self._vocabulary.chat_template is None:
+            return self.tokenizer.encode(text, add_special=True)
+        chat = [Message(role="user", content=text)]
+        return self.tokenizer.encode(render_chat(self._vocabulary, chat, enable_thinking=False, thinking=False), False)
+
+    def room_after(self, prompts: Sequence[Sequence[int]], wanted: int) -> int:
+        """How many tokens may be generated."""
+        for prompt in prompts:
+            if problem := self._extent.token_problem(prompt):
+                raise InputError(f"the prompt {problem}")
+        return min(wanted, self._extent.context_length + 1 - max(map(len, prompts)))
+
+    def spell(self, token_ids: Sequence[int]) -> str:
+        return self._vocabulary.spell(token_ids) if self.tokenizer else " ".join(map(str, token_ids))

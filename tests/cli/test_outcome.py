@@ -1,0 +1,123 @@
+"""Replay, and what must not be replayed."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from logitproof.evidence import identity, store
+from logitproof.evidence.store import Store
+from logitproof.formats.files import sha256_file
+from tests.tiny import TOKEN_IDS, edit_json, write_jsonl
+
+
+@pytest.fixture
+def verify(report, fresh, ids_file):
+    return lambda model, *more: report("verify", model, "--engine", "torch", "--prompts", ids_file, *more)
+
+
+def artifact(workspace, run_id, name):
+    return next((workspace / "mlruns" / "artifacts").glob(f"*/{run_id}/artifacts/{name}"))
+
+
+def test_a_link_a_copy_a_profile_and_an_ollama_name_all_replay(verify, fresh, converted, ollama):
+    first = verify(converted())
+    Path("link").symlink_to(converted())
+    shutil.copy(converted(), "copy.gguf")
+    (fresh / "conf" / "model").mkdir(parents=True)
+    (fresh / "conf" / "model" / "mine.yaml").write_text("path: copy.gguf")
+    (fresh / "conf" / "model" / "alias.yaml").write_text("upstream_model: mine")
+    ollama("library/tiny3.1/latest", model=converted())
+    assert not first["replayed"]
+    for name in ("link", "copy.gguf", "mine", "alias", "tiny3.1", "tiny3.1:latest"):
+        assert verify(name) == first | {"replayed": True}
+    assert not verify("alias", "--no-replay")["replayed"]
+
+
+def test_a_run_made_under_an_upstream_profile_replays_under_its_own_name_and_the_other(cli, report, fresh):
+    (fresh / "conf" / "model").mkdir(parents=True)
+    (fresh / "conf" / "model" / "alias.yaml").write_text("upstream_model: synthetic")
+    assert "replayed" not in cli("run", "model=alias", "check=ablate").stdout
+    assert report("ablate", "alias")["replayed"]
+    assert report("ablate", "synthetic", "--components", "ffn,layer,attn")["replayed"]
+    (fresh / "conf" / "model" / "alias.yaml").write_text("upstream_model: alias")
+    assert "in a circle" in cli("ablate", "alias").stderr
+
+
+def test_other_bytes_prompts_settings_and_sources_each_recompute(verify, checkpoint, converted):
+    source = shutil.copytree(checkpoint, "source")
+    shutil.copy(converted(), "m.gguf")
+    prompts = write_jsonl(Path("p.jsonl"), {"token_ids": TOKEN_IDS})
+
+    def is_new(*more):
+        return not verify("m.gguf", "--source", source, "--prompts", prompts, *more)["replayed"]
+
+    assert is_new() and not is_new()
+    shutil.copy(converted("f16"), "m.gguf")
+    assert is_new()
+    write_jsonl(prompts, {"token_ids": TOKEN_IDS[1:]})
+    assert is_new()
+    assert is_new("--max-tokens", 100) and is_new("--engine", "numpy")
+    edit_json(Path(source, "tokenizer_config.json"), model_max_length=7)
+    assert is_new() and not is_new()
+
+
+def test_an_uncommitted_change_to_the_code_recomputes(verify, converted, tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "PACKAGE", code := shutil.copytree(identity.PACKAGE, tmp_path / "code"))
+    assert [verify(converted())["replayed"] for _ in range(2)] == [False, True]
+    (code / "errors.py").write_text((code / "errors.py").read_text() + "\n")
+    assert not verify(converted())["replayed"]
+
+
+def test_a_replay_brings_back_its_output_files(report, fresh, checkpoint, converted, verify, monkeypatch):
+    made = report("convert", checkpoint, "--out", "a.gguf")
+    Path("a.gguf").write_text("overwritten")
+    for name in ("a.gguf", "elsewhere/b.gguf"):
+        assert report("convert", checkpoint, "--out", name)["replayed"]
+        assert sha256_file(Path(name)) == made["sha256"]
+    verify(converted())
+    assert verify(converted(), "--html", "r.html")["replayed"]
+    assert "engine: pass" in Path("r.html").read_text()
+
+    monkeypatch.setattr(store, "LARGEST_KEPT_OUTPUT", 0)
+    replays = [report("convert", checkpoint, "--out", name, "--type", "f16")["replayed"] for name in "ccd"]
+    assert replays == [False, True, False]
+
+
+def test_a_replay_never_overwrites_an_input(cli, report, fresh, checkpoint):
+    source = shutil.copytree(checkpoint, fresh / "source")
+    report("convert", source, "--out", "a.gguf")
+    assert cli("convert", source, "--out", source / "config.json").exit_code == 2
+    assert sha256_file(source / "config.json") == sha256_file(checkpoint / "config.json")
+
+
+@pytest.mark.parametrize("name", ["result.json", "manifest.json", "report.txt", "outputs/0/a.gguf"])
+def test_an_altered_artifact_is_noticed(cli, report, fresh, checkpoint, name):
+    first = report("convert", checkpoint, "--out", "a.gguf")
+    with artifact(fresh, first["run_id"], name).open("ab") as file:
+        file.write(b" ")
+    done = cli("convert", checkpoint, "--out", "b.gguf")
+    assert ("altered" in done.stderr, "replayed" in done.stdout) == (True, False)
+    assert sha256_file(Path("b.gguf")) == first["sha256"]
+
+
+@pytest.mark.parametrize("status", ["RUNNING", "FAILED", "KILLED"])
+def test_an_unfinished_run_is_not_replayed(verify, fresh, converted, status):
+    Store(fresh).client.update_run(verify(converted())["run_id"], status=status)
+    assert not verify(converted())["replayed"]
+
+
+def test_a_moved_workspace_keeps_its_runs(verify, fresh, converted, monkeypatch):
+    first = verify(converted())
+    os.rename(fresh, moved := fresh.with_name("50% moved é"))  # noqa: PTH104
+    monkeypatch.setenv("LOGITPROOF_HOME", str(moved))
+    assert verify(converted()) == first | {"replayed": True}
+    assert artifact(moved, verify(converted("f16"))["run_id"], "manifest.json").is_file()
+    assert not fresh.exists()
+
+
+def test_a_store_of_a_later_format_is_refused(cli, fresh):
+    later = Store(fresh)
+    later.client.set_experiment_tag(later.experiment, "logitproof.format_version", "2")
+    assert "has format '2'" in cli("runs").stderr
