@@ -1,4 +1,5 @@
-# Receipts are uncached and ignored by git. Otherwise DVC could restore one without making its MLflow run.
+# Receipts are uncached and ignored by git, and `persist` keeps their stages out of DVC's run cache.
+# Otherwise DVC could restore one without making its MLflow run, or bring back one that `invalidate` deleted.
 stages:
   fetch:
     matrix:
@@ -12,8 +13,9 @@ stages:
       - data/prompts
     outs:
       - data/models/${item.model}/source
-      - results/checks/fetch-${item.model}.json:
+      - results/checks/fetch-${item.model}.json: &uncached
           cache: false
+          persist: true
 
   convert:
     matrix:
@@ -30,8 +32,7 @@ stages:
       - constraints.txt
     outs:
       - data/models/${item.model}/${item.type}.gguf
-      - results/checks/convert-${item.model}-${item.type}.json:
-          cache: false
+      - results/checks/convert-${item.model}-${item.type}.json: *uncached
 
   verify:
     matrix:
@@ -51,8 +52,7 @@ stages:
       - src/logitproof
       - constraints.txt
     metrics:
-      - results/checks/verify-${item.model}-${item.type}.json:
-          cache: false
+      - results/checks/verify-${item.model}-${item.type}.json: *uncached
 
   parity:
     matrix:
@@ -72,8 +72,7 @@ stages:
       - src/logitproof
       - constraints.txt
     metrics:
-      - results/checks/parity-${item.model}-${item.backend}.json:
-          cache: false
+      - results/checks/parity-${item.model}-${item.backend}.json: *uncached
 
   ablate:
     matrix:
@@ -90,8 +89,7 @@ stages:
       - src/logitproof
       - constraints.txt
     metrics:
-      - results/checks/ablate-${item.model}.json:
-          cache: false
+      - results/checks/ablate-${item.model}.json: *uncached
 
   calibrate:
     cmd: >-
@@ -108,8 +106,7 @@ stages:
     outs:
       - results/vector.gguf
     metrics:
-      - results/checks/calibrate.json:
-          cache: false
+      - results/checks/calibrate.json: *uncached
 
   corrupt:
     cmd: logitproof run check=malformed_corpus receipt=results/checks/malformed_corpus.json
@@ -120,8 +117,7 @@ stages:
     outs:
       - data/fixtures/malformed
     metrics:
-      - results/checks/malformed_corpus.json:
-          cache: false
+      - results/checks/malformed_corpus.json: *uncached
 
   plant:
     cmd: logitproof run check=planted_faults receipt=results/checks/planted_faults.json
@@ -129,8 +125,7 @@ stages:
       - conf/check/planted_faults.yaml:
     deps: *code
     metrics:
-      - results/checks/planted_faults.json:
-          cache: false
+      - results/checks/planted_faults.json: *uncached
 
   # Each check fetches its pinned model and converts it afresh, so the pins are its only inputs besides the code.
   prove:
@@ -159,8 +154,7 @@ stages:
         - conf/model/smollm2-135m-instruct.yaml:
       deps: *code
       metrics:
-        - results/checks/${item}.json:
-            cache: false
+        - results/checks/${item}.json: *uncached
 
   gate:
     cmd: logitproof gate results/checks results/report.txt
@@ -170,5 +164,4 @@ stages:
       - results/checks
       - src/logitproof
     outs:
-      - results/report.txt:
-          cache: false
+      - results/report.txt: *uncached

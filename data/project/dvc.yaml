@@ -9,6 +9,8 @@ stages:
         - data/models/${item}/source
         - results/checks/fetch-${item}.json: &uncached
             cache: false
+            # Keeps the stage out of DVC's run cache, which would bring a deleted receipt back.
+            persist: true
 
   convert:
     matrix:

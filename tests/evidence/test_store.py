@@ -42,7 +42,7 @@ total = log(0)
 for moment in range(1, 21):
     store.client._tracking_client.store.engine.dispose()
     if not os.fork():
-        log(max(1, total * moment // 20))
+        log(max(1, total * moment // 21))
         os._exit(0)
     print(os.wait()[1])
 """

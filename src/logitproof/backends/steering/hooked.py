@@ -60,7 +60,7 @@ class HookedSteerable(Steerable):
         made = []
         with self._hooked():
             for prompt in prompts:
-                tokens, fed, cache = list[int](), list(prompt), {}
+                tokens, fed, cache = list[int](), list(prompt), dict[str, Any]()
                 while len(tokens) < count:
                     output = self.network(input_ids=torch.tensor([fed]), use_cache=True, **cache)
                     if (token := next_tokens(output.logits[0, -1:].numpy())[0]) in stop:
