@@ -8,8 +8,9 @@ evidence: setup
 	dvc repro
 	logitproof gate results/checks results/report.txt
 
+# One thread for each worker, so that they do not fight over the cores.
 test: setup
-	pytest
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: setup
 	ruff check .

@@ -1,5 +1,8 @@
 """The errors that end a run with one line instead of a traceback."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class LogitproofError(Exception):
     """The run cannot go on, and the message says why."""
@@ -19,3 +22,10 @@ class NoReferenceError(UnsupportedError):
 
 class EngineError(LogitproofError):
     """The engine refused the model or crashed on it."""
+
+
+def suggestion(typed: object, known: Iterable[str]) -> str:
+    """The end of a message about a name that is not known."""
+    known = sorted(known)
+    close = difflib.get_close_matches(str(typed).lower()[:100], known, 1)
+    return f"did you mean {close[0]!r}?" if close else f"choose one of {', '.join(known)}"

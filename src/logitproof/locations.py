@@ -2,12 +2,8 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import platformdirs
-import yaml
-
-from logitproof.errors import InputError
 
 WORKSPACE_MARKER = ".logitproof"
 PACKAGE = Path(__file__).resolve().parent
@@ -33,28 +29,3 @@ def workspace() -> Path:
 
 def enclosing_project() -> Path | None:
     return next((each for each in (Path.cwd(), *Path.cwd().parents) if (each / WORKSPACE_MARKER).is_file()), None)
-
-
-def _conf_files(group: str) -> dict[str, Path]:
-    """A workspace may add model profiles, but cannot replace anything that is shipped."""
-    roots = [workspace() / "conf", CONF] if group == "model" else [CONF]
-    return {path.stem: path for root in roots for path in (root / group).glob("*.yaml")}
-
-
-def conf_names(group: str) -> list[str]:
-    return sorted(_conf_files(group))
-
-
-def require_conf(group: str, name: str) -> str:
-    if name not in conf_names(group):
-        raise InputError(f"unknown {group} {name!r}; choose one of {', '.join(conf_names(group))}")
-    return name
-
-
-def read_conf(group: str, name: str) -> dict[str, Any]:
-    """One file of `conf/`, read without Hydra."""
-    path = _conf_files(group)[require_conf(group, name)]
-    try:
-        return dict(yaml.safe_load(path.read_bytes()))
-    except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise InputError(f"{path}: not a YAML mapping: {' '.join(str(error).split())}") from error

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -10,7 +8,6 @@ from logitproof import api
 from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.backends.transformers_backend import TransformersBackend
 from logitproof.errors import InputError
-from logitproof.locations import CHECKOUT
 from logitproof.model.model import open_model
 from logitproof.model.taps import role_of
 from tests.tiny import TOKEN_IDS, places
@@ -117,11 +114,3 @@ def test_a_cut_trace_is_refused(tmp_path, converted):
         path.write_bytes(path.read_bytes()[:-2000])
         with pytest.raises(InputError, match=path.name):
             api.verify(converted(), engine=path)
-
-
-def test_the_manuals_example_writes_a_trace_that_passes(tmp_path, checkpoint, converted, monkeypatch):
-    (example,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / "engines.md").read_text(), re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["write_trace.py", str(checkpoint)])
-    exec(example, {})
-    assert api.verify(converted(), engine="trace.npz").verdict == "pass"

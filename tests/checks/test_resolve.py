@@ -3,7 +3,7 @@ import pytest
 from logitproof import api
 from logitproof.checks.resolve import resolve_name
 from logitproof.errors import InputError
-from logitproof.locations import read_conf
+from logitproof.formats.conf import read_conf
 
 
 def test_a_profile_and_a_hub_id_name_the_same_checkpoint():

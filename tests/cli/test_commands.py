@@ -1,19 +1,21 @@
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
-from pathlib import Path
+import time
 
 import pytest
 
 from examples.leave_qk_in_source_order import leave_qk_in_source_order
 from logitproof.cli import outcome
 from logitproof.evidence.database import open_store
-from tests.tiny import rewrite_gguf, write_checkpoint
+from tests.tiny import LOGITPROOF, rewrite_gguf, write_checkpoint
 
 
 def test_verify_prints_one_object_and_logs_the_run(home, checkpoint, converted, ids_file):
-    command = [Path(sys.executable).with_name("logitproof"), "verify", converted(), "--source", checkpoint]
+    command = [LOGITPROOF, "verify", converted(), "--source", checkpoint]
     done = subprocess.run([*command, "--prompts", ids_file, "--no-replay", "--json"], capture_output=True, text=True)
     report = json.loads(done.stdout)
     assert (done.returncode, done.stderr) == (0, "")
@@ -50,7 +52,18 @@ def test_a_fault_exits_1_and_an_open_question_3(cli, tmp_path, checkpoint, conve
 def test_bad_input_gives_one_line_and_exit_2(cli, tmp_path, converted):
     (tmp_path / "empty.txt").touch()
     mamba = rewrite_gguf(converted(), tmp_path / "m.gguf", {"general.architecture": "mamba\n\x1b[2J"})
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora" / "adapter_config.json").write_text("{}")
+    next(write_checkpoint(tmp_path / "cut", shards=2).glob("model-00002*")).unlink()
+    (write_checkpoint(tmp_path / "huge") / "config.json").write_bytes(b" " * (2**24 + 1))
     for arguments, message in (
+        ([converted(), "--source", tmp_path / "lora"], "holds a LoRA adapter"),
+        ([converted(), "--source", tmp_path / "cut"], "'model-00002-of-00002.safetensors' is not in the folder"),
+        ([converted(), "--source", tmp_path / "huge"], "over the limit of 16 MiB"),
+        ([converted(), "--html", converted()], "will not be overwritten"),
+        ([converted(), "--engine", "lamacpp"], "did you mean 'llamacpp'?"),
+        (["smolm2-135m"], "did you mean 'smollm2-135m'?"),
+        ([tmp_path], "name one of its GGUF files"),
         ([tmp_path / "absent.gguf"], "no such file"),
         (["~nobody-at-all/m.gguf"], "no such file"),
         ([mamba], "unsupported architecture 'mamba"),
@@ -66,6 +79,46 @@ def test_bad_input_gives_one_line_and_exit_2(cli, tmp_path, converted):
         assert (done.exit_code, done.stdout) == (2, "")
         assert message in line
     assert "no such file" in json.loads(cli("verify", tmp_path / "absent.gguf", "--json").stdout)["error"]
+
+
+def test_a_misspelt_option_or_command_gets_a_suggestion(cli, converted):
+    assert "--source" in cli("verify", converted(), "--sorce", "x").stderr
+    assert "'verify'" in cli("verfy", converted()).stderr
+
+
+@pytest.fixture
+def read_only(tmp_path):
+    (folder := tmp_path / "locked").mkdir(0o555)
+    # Permissions do not stop root.
+    mounted = os.access(folder, os.W_OK)
+    if mounted and subprocess.run(["mount", "-t", "tmpfs", "-o", "ro", "tmpfs", folder]).returncode:
+        pytest.skip("a read-only folder cannot be made")
+    yield folder
+    if mounted:
+        subprocess.run(["umount", folder], check=True)
+
+
+def test_a_read_only_folder_is_named_in_one_line(cli, monkeypatch, checkpoint, read_only):
+    (line,) = cli("convert", checkpoint, "--out", read_only / "m.gguf").stderr.splitlines()
+    assert line.startswith(f"error: {read_only / 'm.gguf'}: cannot write in its folder")
+    monkeypatch.setenv("LOGITPROOF_HOME", str(read_only))
+    (line,) = cli("runs").stderr.splitlines()
+    assert line.startswith(f"error: {read_only}")
+
+
+def test_ctrl_c_gives_one_line_and_leaves_the_old_file(tmp_path, converted):
+    (out := tmp_path / "t.npz").write_text("old")
+    command = [LOGITPROOF, "trace", converted(), "--out", out, "--backend", "transformers", "--no-replay"]
+    # A shell makes its background jobs ignore the signal.
+    hear = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "start_new_session": True}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **hear) as process:
+        while process.poll() is None and len(list(tmp_path.iterdir())) == 1:
+            time.sleep(0.05)
+        time.sleep(0.2)
+        os.killpg(process.pid, signal.SIGINT)
+        (line,) = process.stderr.read().splitlines()
+    assert (process.returncode, line.split(";")[0]) == (130, "interrupted")
+    assert (list(tmp_path.iterdir()), out.read_text()) == ([out], "old")
 
 
 def test_a_bug_of_ours_does_not_read_as_a_verdict(cli, converted, monkeypatch):

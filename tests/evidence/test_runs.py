@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -39,4 +40,4 @@ def test_a_result_needs_no_mlflow_hydra_dvc_or_llama_cpp(checkpoint, converted):
     )
     done = subprocess.run([sys.executable, "-c", script, converted(), checkpoint], capture_output=True, text=True)
     assert done.stdout == "pass\n"
-    assert "install logitproof with its `llamacpp` extra" in done.stderr
+    assert f"`pip install llama-cpp-python=={metadata.version('llama-cpp-python')}`" in done.stderr

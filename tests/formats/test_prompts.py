@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from logitproof.errors import InputError
-from logitproof.formats.prompts import MAX_PROMPTS, read_prompts
+from logitproof.formats.prompts import MAX_CHARACTERS, MAX_FILE_BYTES, MAX_PROMPTS, read_prompts
 
 
 def read(tmp_path, name, content):
@@ -16,6 +18,21 @@ def test_text_is_the_same_however_it_was_saved_and_keeps_its_white_space(tmp_pat
     assert [prompt.text for prompt in read(tmp_path, "p.TXT", content.encode())] == ["  a\u2028b ", "né"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", " a\t\r\n\ufeffné 水"),
+        ("p.JSONL", '{"text": " a\\t"}\r\n\r\n{"text": "né 水"}'),
+        ("p.json", '{"text": " a\\t"}\n"né 水"\n'),
+        ("p.jsonl", '[{"text": " a\\t"}, {"text": "né 水"}]'),
+        ("p.json", json.dumps([" a\t", {"text": "né 水"}], indent=2)),
+    ],
+)
+def test_every_encoding_and_layout_gives_the_same_prompts(tmp_path, name, content, encoding):
+    assert [prompt.text for prompt in read(tmp_path, name, content.encode(encoding))] == [" a\t", "né 水"]
+
+
 def test_each_kind_of_line(tmp_path):
     content = b'{"text": "a", "label": 1}\n\n{"token_ids": [0, 5]}\n{"messages": [{"role": "user", "content": "b"}]}'
     text, ids, chat = read(tmp_path, "p.jsonl", content)
@@ -26,14 +43,19 @@ def test_each_kind_of_line(tmp_path):
     ("name", "content", "message"),
     [
         ("p.txt", b"\n \n", "is empty"),
-        ("p.csv", b"a", "ends in .txt or .jsonl"),
-        ("p.txt", "né".encode("cp1252"), "save it as UTF-8"),
-        ("p.txt", "abc".encode("utf-16"), "save it as UTF-8"),
-        ("p.txt", "abc".encode("utf-16-le"), "save it as UTF-8"),
+        ("p.csv", b"a", "ends in .txt, .jsonl or .json"),
+        ("p.json", b"[]", "is empty"),
+        ("p.txt", "a\nné\n".encode("cp1252"), "line 2: not valid UTF-8"),
+        ("p.txt", "水 a".encode("utf-16-le"), "line 1: holds a NUL"),
+        ("p.txt", b'\n{"id": 1, "text": "a"}', "line 2: a JSON record"),
+        ("p.txt", b"a" * (MAX_FILE_BYTES + 1), "over the limit of 16 MiB"),
+        ("p.txt", b"a" * (MAX_CHARACTERS + 1), "line 1: 1,048,577 characters is over the limit"),
+        ("p.json", json.dumps(["a"] * (MAX_PROMPTS + 5)).encode(), "10,005 prompts is over the limit"),
         ("p.txt", b"a\n" * (MAX_PROMPTS + 1), "over the limit"),
-        ("p.jsonl", b'{"text": "a"}\n{"text": ', "line 2: Invalid JSON"),
-        ("p.jsonl", b'[{"text": "a"}]', "not an array"),
-        ("p.jsonl", b'{"prompt": "a"}', "exactly one of"),
+        ("p.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
+        ("p.json", b'[\n"a",\n]', "trailing comma at line 3"),
+        ("p.json", b'["a", 5]', "item 2: expected keys"),
+        ("p.jsonl", b'{"prompt": "a"}', "exactly one of .* but has 'prompt'"),
         ("p.jsonl", b'{"text": "a", "token_ids": [1]}', "exactly one of"),
         ("p.jsonl", b'{"token_ids": [1, true]}', "token_ids.1"),
         ("p.jsonl", b'{"token_ids": [-1]}', "token_ids.0"),

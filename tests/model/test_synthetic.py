@@ -1,7 +1,7 @@
 import pytest
 
 from logitproof.errors import InputError
-from logitproof.locations import read_conf
+from logitproof.formats.conf import read_conf
 from logitproof.model.model import open_model
 from logitproof.model.synthetic import Recipe, generate
 

@@ -2,35 +2,33 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from logitproof.backends.base import Backend
 from logitproof.errors import InputError
+from logitproof.formats.conf import conf_files
 from logitproof.formats.traces import SUFFIXES
-from logitproof.locations import conf_names, user_path
+from logitproof.formats.validation import Closed
+from logitproof.locations import user_path
 from logitproof.model.model import Model
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class NumpySettings(_Settings):
+class NumpySettings(Closed):
     name: Literal["numpy"]
     dtype: Literal["float32", "float64"]
 
 
-class LlamaCppSettings(_Settings):
+class LlamaCppSettings(Closed):
     name: Literal["llamacpp"]
     cache_type: Literal["f32", "f16"]
 
 
-class RecordedSettings(_Settings):
+class RecordedSettings(Closed):
     name: Literal["recorded"]
     path: str
 
 
-class ServerSettings(_Settings):
+class ServerSettings(Closed):
     name: Literal["server"]
     url: str
     top: PositiveInt
@@ -38,7 +36,7 @@ class ServerSettings(_Settings):
     timeout: PositiveFloat
 
 
-class PlainSettings(_Settings):
+class PlainSettings(Closed):
     name: Literal["torch", "transformers", "none"]
 
 
@@ -51,7 +49,7 @@ def engine_choice(engine: str) -> tuple[str, dict[str, str]]:
     """The backend that `--engine` means, and the settings that it gives."""
     if engine.lower().startswith(("http://", "https://")):
         return "server", {"url": engine}
-    if engine.lower().endswith(SUFFIXES) or (engine not in conf_names("backend") and user_path(engine).is_file()):
+    if engine.lower().endswith(SUFFIXES) or (engine not in conf_files("backend") and user_path(engine).is_file()):
         return "recorded", {"path": engine}
     return engine, {}
 

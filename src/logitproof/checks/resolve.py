@@ -1,5 +1,6 @@
 """The one place where a model's name becomes files."""
 
+import difflib
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 from logitproof.checks.convert import convert, file_type
 from logitproof.checks.settings import ModelSettings, Settings
 from logitproof.errors import InputError, NoReferenceError
+from logitproof.formats.conf import conf_files, read_conf
 from logitproof.formats.validation import validated
-from logitproof.locations import conf_names, read_conf, user_path, workspace
+from logitproof.locations import user_path, workspace
 from logitproof.model.foreign import open_foreign
 from logitproof.model.hub import Origin, download_checkpoint, fetch_pinned
 from logitproof.model.model import MissingWeight, Model, ModelFiles, open_model
@@ -88,6 +90,10 @@ def resolve_name(name: str) -> Subject:
     return Subject(place.name, open_model(place.path), None, place.origin, place.profile)
 
 
+def read_profile(name: str) -> ModelSettings:
+    return validated(ModelSettings, {"name": name} | read_conf("model", name), conf_files("model")[name])
+
+
 def local_files(name: str) -> tuple[Path, ...]:
     """The files behind a name, if no download is needed to learn them."""
     path = _locate(name, download=False).path
@@ -106,11 +112,10 @@ def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Pla
     path = workspace() / user_path(name) if via else user_path(name)
     if path.exists():
         return _Place(path.absolute().name, path)
-    if name in conf_names("model") and name != "local":
+    if name in conf_files("model") and name != "local":
         if name in via:
             raise InputError(f"the profiles {', '.join(via)} name each other in a circle")
-        profile = validated(ModelSettings, {"name": name} | read_conf("model", name), f"model {name}")
-        return _from_profile(profile, (*via, name), download)
+        return _from_profile(read_profile(name), (*via, name), download)
     if blob := ollama_model(name):
         return _Place(name, blob)
     # A mistyped path must not turn into a request to the Hub.
@@ -118,7 +123,8 @@ def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Pla
     if download and is_hub_id:
         folder, origin = download_checkpoint(name)
         return _Place(origin.repository, folder, origin)
-    raise InputError(f"{path}: no such file or folder")
+    close = difflib.get_close_matches(name[:100], conf_files("model").keys() - {"local", *via}, 1, 0.8)
+    raise InputError(f"{path}: no such file or folder" + "".join(f"; did you mean {each!r}?" for each in close))
 
 
 def _from_profile(profile: ModelSettings, via: tuple[str, ...] = (), download: bool = True) -> _Place:

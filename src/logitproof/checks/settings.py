@@ -4,9 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     FiniteFloat,
     NonNegativeInt,
@@ -15,6 +13,7 @@ from pydantic import (
 
 from logitproof.backends.registry import BackendSettings
 from logitproof.formats.sizes import parse_size
+from logitproof.formats.validation import Closed
 from logitproof.model.components import require_known
 from logitproof.model.hub import Pin
 from logitproof.model.synthetic import Recipe
@@ -24,11 +23,7 @@ def _listed(items: object) -> object:
     return items.split(",") if isinstance(items, str) else items
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class ModelSettings(_Settings):
+class ModelSettings(Closed):
     path: str | None = None
     source: str | None = None
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
@@ -41,16 +36,16 @@ class ModelSettings(_Settings):
     type: str = "f32"
 
 
-class FetchSettings(_Settings):
+class FetchSettings(Closed):
     name: Literal["fetch"]
 
 
-class ConvertSettings(_Settings):
+class ConvertSettings(Closed):
     name: Literal["convert"]
     out: str | None
 
 
-class TraceSettings(_Settings):
+class TraceSettings(Closed):
     name: Literal["trace"]
     out: str
     prompts: str | None
@@ -59,19 +54,19 @@ class TraceSettings(_Settings):
     max_tokens: PositiveInt
 
 
-class VerifySettings(_Settings):
+class VerifySettings(Closed):
     name: Literal["verify"]
     html: str | None
     prompts: str | None
     max_tokens: PositiveInt
 
 
-class ParitySettings(_Settings):
+class ParitySettings(Closed):
     name: Literal["parity"]
     prompts: str | None
 
 
-class AblateSettings(_Settings):
+class AblateSettings(Closed):
     name: Literal["ablate"]
     prompts: str | None
     max_tokens: PositiveInt
@@ -83,12 +78,12 @@ class AblateSettings(_Settings):
     html: str | None
 
 
-class DeviceParitySettings(_Settings):
+class DeviceParitySettings(Closed):
     name: Literal["device_parity"]
     device: str
 
 
-class CalibrateSettings(_Settings):
+class CalibrateSettings(Closed):
     name: Literal["calibrate"]
     positive: str
     negative: str
@@ -105,7 +100,7 @@ class CalibrateSettings(_Settings):
     html: str | None
 
 
-class SteerSettings(_Settings):
+class SteerSettings(Closed):
     name: Literal["steer"]
     vectors: Annotated[list[str], Field(min_length=1)]
     prompt: Annotated[str, Field(max_length=2**20)]
@@ -133,16 +128,16 @@ ContractCheck = Literal[
 ]
 
 
-class ContractSettings(_Settings):
+class ContractSettings(Closed):
     name: ContractCheck
 
 
-class CorpusSettings(_Settings):
+class CorpusSettings(Closed):
     name: Literal["malformed_corpus"]
     out: str
 
 
-class PlantingSettings(_Settings):
+class PlantingSettings(Closed):
     name: Literal["planted_faults"]
     seed: NonNegativeInt
     families: list[str] | None
@@ -163,7 +158,7 @@ ModelCheck = (
 )
 
 
-class Settings(_Settings):
+class Settings(Closed):
     model: ModelSettings
     backend: BackendSettings
     check: Annotated[ModelCheck | OwnCheck, Field(discriminator="name")]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 
-from logitproof.backends.llamacpp.process import llamacpp_installed
+from logitproof.backends.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
 from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.checks.probes import TOKENIZER_PROBES, Probes
 from logitproof.checks.result import Result
@@ -43,7 +43,7 @@ def compare_tokenizers(
         if original.vocabulary.kind not in (stored.vocabulary.kind, OTHER_KIND):
             return unpriced
         if not llamacpp_installed():
-            skip("Tokenization by llama.cpp, which is not installed.", not _vouched_for(original, stored, prompts))
+            skip(f"Tokenization by llama.cpp; {HOW_TO_INSTALL}.", not _vouched_for(original, stored, prompts))
             return unpriced
         try:
             report = compare_tokenization(original, stored, prompts, static)

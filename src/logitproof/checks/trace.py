@@ -1,5 +1,6 @@
 """Writes one prompt's taps to a trace file."""
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from logitproof.backends.registry import BackendSettings, open_backend
@@ -27,7 +28,7 @@ def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -
     with (
         replacing(out, (*model.files, prompt_file(settings.prompts))) as scratch,
         open_backend(backend, model) as runner,
-        progress_bar("Tracing", len(wanted := _select(runner.taps(), settings.taps))) as advance,
+        progress_bar("Tracing", len(wanted := select_taps(runner.taps(), settings.taps))) as advance,
     ):
 
         def keep(tap: str, value: Array) -> Array:
@@ -51,7 +52,7 @@ def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -
     )
 
 
-def _select(taps: tuple[str, ...], patterns: list[str]) -> list[str]:
+def select_taps(taps: Sequence[str], patterns: Sequence[str]) -> list[str]:
     selected = set()
     for pattern in patterns:
         matching = {tap for tap in taps if fnmatchcase(tap, pattern) or role_of(tap) == pattern}

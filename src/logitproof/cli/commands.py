@@ -7,10 +7,22 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from logitproof.cli import options as o
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            typer.echo("interrupted; finished runs are kept, and no file is left half written", err=True)
+            raise typer.Exit(130) from None
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Tells whether a GGUF file and the engine that runs it compute the model they claim to.",
     epilog="Exit codes: 0 done or pass, 1 fail, 2 bad input or usage, 3 inconclusive.",
     no_args_is_help=True,

@@ -10,8 +10,9 @@ from omegaconf.errors import OmegaConfBaseException
 from logitproof.backends.registry import engine_choice
 from logitproof.checks.settings import Settings
 from logitproof.errors import InputError
+from logitproof.formats.conf import require_conf
 from logitproof.formats.validation import validated
-from logitproof.locations import CONF, require_conf
+from logitproof.locations import CONF
 
 
 def compose_command(

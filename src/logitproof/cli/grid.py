@@ -13,6 +13,7 @@ from logitproof.checks.settings import Settings
 from logitproof.cli.composition import plain
 from logitproof.cli.exit_codes import BAD_INPUT, VERDICT_CODES, exit_code_of, gravest
 from logitproof.cli.outcome import run_and_report
+from logitproof.cli.overrides import offer_profiles, require_known_names, with_quoted_path
 from logitproof.evidence.grids import close_grid, open_grid
 from logitproof.evidence.store import Store
 from logitproof.formats.validation import validated
@@ -23,9 +24,10 @@ def run_hydra(arguments: Sequence[str]) -> int:
     """The gravest exit code among the jobs. A job that fails stops no other."""
     home, arguments = workspace(), ["replay=false" if word == "--no-replay" else word for word in arguments]
     is_grid = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    require_known_names(arguments)
+    offer_profiles(arguments)
     parent = open_grid(Store(home), arguments) if is_grid else None
-    own = ["--config-dir", str(home / "conf")] if (home / "conf").is_dir() and home / "conf" != CONF else []
-    sys.argv = ["logitproof run", *own, *arguments]
+    sys.argv = ["logitproof run", *(with_quoted_path(word, is_grid) for word in arguments)]
     OmegaConf.register_new_resolver("workspace", lambda: str(home), replace=True)
     # A launcher may run the jobs on other machines, so their exit codes come back as files in the workspace.
     if is_grid:

@@ -9,7 +9,7 @@ _RUN = "A run's id, its first digits, or a result folder."
 
 Model = Annotated[str, Argument(metavar="MODEL", help=f"A GGUF file, Ollama name, {CHECKPOINT_NAMES}.")]
 Run = Annotated[str, Argument(metavar="RUN", help=_RUN)]
-Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt or .jsonl file instead of the built-in probes.")]
+Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt, .jsonl or .json file of your own prompts.")]
 Tokenizer = Annotated[str | None, Option("--source", metavar="SRC", help="A checkpoint whose tokenizer to use.")]
 NewTokens = Annotated[int | None, Option(min=1, help="The most tokens to generate.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="The longest prompt accepted.")]

@@ -17,7 +17,8 @@ from logitproof.checks.resolve import Subject, resolve_name
 from logitproof.checks.result import Result
 from logitproof.cli.outcome import Outcome, show
 from logitproof.errors import InputError
-from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, read_conf, user_path
+from logitproof.formats.conf import read_conf
+from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, user_path
 
 _EXAMPLE = "smollm2-135m"
 _OFFLINE = {"DVC_NO_ANALYTICS": "1", "CI": "1"}

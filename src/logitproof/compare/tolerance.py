@@ -3,18 +3,12 @@
 from functools import cache
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from logitproof.errors import InputError
-from logitproof.formats.validation import validated
-from logitproof.locations import read_conf
+from logitproof.formats.conf import read_conf
+from logitproof.formats.validation import Closed, validated
 
 
-class _Profile(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Emulation(_Profile):
+class Emulation(Closed):
     """A tighter limit, for the error that remains once the engine's rounding is repeated."""
 
     scale_type: Literal["float16", "float32"]
@@ -23,7 +17,7 @@ class Emulation(_Profile):
     smallest_fault: float
 
 
-class StepProfile(_Profile):
+class StepProfile(Closed):
     limit: float
     block: int
     smallest_normal: float
@@ -33,7 +27,7 @@ class StepProfile(_Profile):
     smallest_fault: float
 
 
-class ForwardProfile(_Profile):
+class ForwardProfile(Closed):
     tap_limit: float
     logprob_limit: float
     max_tokens: int
@@ -41,7 +35,7 @@ class ForwardProfile(_Profile):
     smallest_fault: float
 
 
-class SpanProfile(_Profile):
+class SpanProfile(Closed):
     row_limit: float
     typical_limit: float
     draws: int
@@ -50,13 +44,13 @@ class SpanProfile(_Profile):
     smallest_fault: dict[str, float]
 
 
-class SweepProfile(_Profile):
+class SweepProfile(Closed):
     kl_limit: float
     logprob_limit: float
     relative_limit: float
 
 
-class WeightProfile(_Profile):
+class WeightProfile(Closed):
     block_limit: float
     row_limit: float
     typical_limit: float

@@ -12,18 +12,18 @@ from pydantic import Field
 from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.checks.settings import ModelSettings
 from logitproof.contract.fixtures import SYNTHETIC, converted, full_prompt
-from logitproof.evidence.identity import FileIdentity, Record, identify_files
+from logitproof.evidence.identity import FileIdentity, identify_files
+from logitproof.formats.conf import read_conf
 from logitproof.formats.files import read_json_object, write_json
 from logitproof.formats.traces import write_trace
-from logitproof.formats.validation import validated
-from logitproof.locations import read_conf
+from logitproof.formats.validation import Closed, validated
 from logitproof.model.model import open_model
 from logitproof.model.synthetic import generate
 
 BUNDLE_FILE = "bundle.json"
 
 
-class Bundle(Record):
+class Bundle(Closed):
     format_version: Literal[1] = 1
     files: Annotated[list[FileIdentity], Field(min_length=1)]
 

@@ -11,7 +11,8 @@ from logitproof.contract import injection, malformed, microcases, oracles, real,
 from logitproof.contract.claims import Claims
 from logitproof.contract.fixtures import SYNTHETIC
 from logitproof.errors import InputError
-from logitproof.locations import read_conf, user_path
+from logitproof.formats.conf import read_conf
+from logitproof.locations import user_path
 
 Check = Callable[[Claims, Subject, Path], None]
 

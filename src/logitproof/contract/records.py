@@ -18,10 +18,10 @@ from logitproof.errors import InputError
 from logitproof.evidence.identity import FileIdentity, identify_code
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, read_manifest
 from logitproof.evidence.runs import perform
+from logitproof.formats.conf import read_conf
 from logitproof.formats.files import read_json_object, sha256_file, sha256_text, write_json
 from logitproof.formats.stored import Array
 from logitproof.formats.validation import validated
-from logitproof.locations import read_conf
 from logitproof.model.hub import MODEL_CARD
 
 _PLACEHOLDERS: tuple[tuple[str, Any], ...] = (

@@ -47,7 +47,10 @@ def store_errors(workspace: Path, doing: str) -> Iterator[None]:
     except Exception as error:  # MLflow's own, SQLAlchemy's, Alembic's or the system's.
         # The address is not repeated, as it may hold a password.
         place = "the store of MLFLOW_TRACKING_URI" if tracking_uri() else workspace / DATABASE
-        reason = (str(error).strip().splitlines() or [repr(error)])[0]
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, sqlite3.Error):
+            cause = cause.__cause__ or cause.__context__
+        reason = (str(cause or error).strip().splitlines() or [repr(error)])[0]
         raise InputError(f"{place}: MLflow cannot {doing}: {re.sub(r'//[^/@ ]*@', '//', reason)[:400]}") from error
 
 
@@ -56,8 +59,9 @@ def open_store(workspace: Path) -> Any:
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    logging.getLogger("urllib3").setLevel(logging.ERROR)
+    # They log what they then raise, with its traceback.
+    for name in ("mlflow", "sqlalchemy", "urllib3"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     with store_errors(workspace, "open it"):
         client = MlflowClient(tracking_uri() or database_uri(_local_database(workspace)))
         if (experiment := client.get_experiment_by_name(EXPERIMENT)) is None:

@@ -12,23 +12,20 @@ from pathlib import Path
 from shutil import which
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import NonNegativeInt
 
+from logitproof import __version__
 from logitproof.formats.files import sha256_file, sha256_text
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.tensor_records import TensorRecord, tensor_records
-from logitproof.formats.validation import Sha256, Text
+from logitproof.formats.validation import Closed, Sha256, Text
 from logitproof.locations import CHECKOUT, CONF, PACKAGE, PROMPTS
 from logitproof.model.model import CHECKPOINT_SIDE_FILES
 from logitproof.progress import progress_bar
 from logitproof.report.printable import printable
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class FileIdentity(Record):
+class FileIdentity(Closed):
     name: str
     bytes: NonNegativeInt
     sha256: Sha256
@@ -36,14 +33,14 @@ class FileIdentity(Record):
     """Listed for the files that a run makes."""
 
 
-class CodeIdentity(Record):
+class CodeIdentity(Closed):
     version: Text
     sha256: Sha256
     """Of the source, the tolerance profiles and the built-in probes, committed or not."""
     git_commit: str | None
 
 
-class Environment(Record):
+class Environment(Closed):
     python: Text
     system: Text
     machine: Text
@@ -100,7 +97,7 @@ def identify_code() -> CodeIdentity:
     ):
         for path in sorted(root.glob(pattern)):
             digest.update(f"{path.relative_to(root).as_posix()} {sha256_file(path)}\n".encode())
-    return CodeIdentity(version=metadata.version("logitproof"), sha256=digest.hexdigest(), git_commit=_git_commit())
+    return CodeIdentity(version=__version__, sha256=digest.hexdigest(), git_commit=_git_commit())
 
 
 @cache

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, Field
 
 from logitproof.errors import InputError
-from logitproof.evidence.identity import CodeIdentity, Environment, FileIdentity, Record
+from logitproof.evidence.identity import CodeIdentity, Environment, FileIdentity
 from logitproof.formats.files import read_json_object
-from logitproof.formats.validation import Sha256, Text, validated
+from logitproof.formats.validation import Closed, Sha256, Text, validated
 from logitproof.model.hub import Origin
 
 MANIFEST_FILE = "manifest.json"
@@ -17,7 +17,7 @@ Role = Literal["model", "source", "prompts", "trace", "positive", "negative", "v
 Setting = str | bool | int | float | list[str] | None
 
 
-class Manifest(Record):
+class Manifest(Closed):
     format_version: Literal[1] = 1
     name: Text
     key: Sha256 | None

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from logitproof.checks.dispatch import output_paths, run_check
-from logitproof.checks.probes import prompt_file
+from logitproof.checks.probes import contrast_file, prompt_file
 from logitproof.checks.resolve import ForeignSubject, Subject, resolve
 from logitproof.checks.result import Result
 from logitproof.checks.settings import Settings
@@ -27,8 +27,9 @@ from logitproof.evidence.identity import (
 )
 from logitproof.evidence.jobs import Job, describe
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, Role
-from logitproof.formats.files import replacing, sha256_text, write_json
+from logitproof.formats.files import replacing, require_replaceable, sha256_text, write_json
 from logitproof.formats.prompts import read_prompts
+from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path, workspace
 
 Check = Callable[[Settings, Subject | ForeignSubject], Result]
@@ -53,21 +54,24 @@ def identify(job: Job) -> Identity:
 
 
 def perform(settings: Settings, folder: Path, check: Check | None = None, replay: Replay | None = None) -> Result:
-    if hasattr(settings.check, "prompts"):
-        # A bad prompt file should not wait for a download or for gigabytes of hashing.
-        read_prompts(prompt_file(settings.check.prompts))
+    _refuse_bad_files(settings)
     subject = resolve(settings)
     job = describe(settings, subject)
     inputs, outputs = [path for paths in job.inputs.values() for path in paths], output_paths(settings, subject)
 
+    html = [user_path(name) for name in [getattr(settings.check, "html", None)] if name]
+    receipt = [Path(settings.receipt)] if settings.receipt else []
+    # A fetch's outputs are the model's own files.
+    written = [*html, *receipt, *outputs * (settings.check.name != "fetch")]
+    for path in written:
+        require_replaceable(path, inputs)
+    if len({path.resolve() for path in written}) < len(written):
+        raise InputError(f"{written[0]} is named for two outputs")
+
     with ExitStack() as stack:
-        html = getattr(settings.check, "html", None)
-        copy = html and stack.enter_context(replacing(user_path(html), inputs))
+        copy = stack.enter_context(replacing(html[0])) if html else None
         identity = identify(job)
-        overwrites = settings.check.name != "fetch" and any(
-            out.exists() and (out.is_dir() or any(map(out.samefile, inputs))) for out in outputs
-        )
-        result = replay(identity, outputs, folder) if replay and not overwrites else None
+        result = replay(identity, outputs, folder) if replay else None
         if result is None:
             bookmark = stack.enter_context(_bookmark(identity.key)) if settings.check.name == "ablate" else None
             result = record(
@@ -108,6 +112,18 @@ def record(job: Job, run: Callable[[], Result], folder: Path, identity: Identity
     )
     write_json(folder / MANIFEST_FILE, manifest.model_dump(mode="json"))
     return result
+
+
+def _refuse_bad_files(settings: Settings) -> None:
+    """They should not wait for a download, or for gigabytes of hashing."""
+    check = settings.check
+    if hasattr(check, "prompts"):
+        read_prompts(prompt_file(check.prompts))
+    if check.name == "calibrate":
+        for name in (check.positive, check.negative):
+            read_prompts(contrast_file(name))
+    if settings.backend.name == "recorded":
+        read_trace(user_path(settings.backend.path))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""Hashing files, reading JSON objects, and writing files whole or not at all."""
+"""Hashing files, reading text and JSON objects, and writing files whole or not at all."""
 
-import codecs
 import hashlib
+import io
 import json
 import math
 import tempfile
@@ -24,10 +24,29 @@ def sha256_text(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_text(path: Path, max_bytes: int) -> str:
+    """UTF-8, UTF-16 or UTF-32, with every kind of line ending as a newline."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    if path.stat().st_size > max_bytes:
+        limit = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
+        raise InputError(f"{path}: over the limit of {limit} for such a file")
+    raw = path.read_bytes()
+    try:
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not valid {error.encoding.upper()}; save it as UTF-8") from error
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}, line {line}: holds a NUL byte, so it is not text; save it as UTF-8")
+    return text
+
+
+def read_json_object(path: Path, max_bytes: int = 2**28) -> dict[str, Any]:
     try:
         # Unlike the standard parser, this one refuses half a surrogate pair, which no library could take.
-        value = pydantic_core.from_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        value = pydantic_core.from_json(read_text(path, max_bytes))
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(value, dict):
@@ -53,15 +72,26 @@ def write_json(target: Path, value: Any) -> None:
         scratch.write_text(to_json(value, indent=2) + "\n", encoding="utf-8")
 
 
+def require_replaceable(target: Path, inputs: Iterable[Path]) -> None:
+    if target.is_dir():
+        raise InputError(f"{target} is a folder; name a file to write")
+    if target.exists() and not target.is_file():
+        raise InputError(f"{target} is a device or a pipe; name a file to write")
+    if target.exists() and any(target.samefile(path) for path in inputs):
+        raise InputError(f"{target} is an input of this run and will not be overwritten")
+
+
 @contextmanager
 def replacing(target: Path, inputs: Iterable[Path] = ()) -> Iterator[Path]:
     """A scratch path that becomes `target` if the block ends well. Files made beside it are removed."""
-    if target.is_dir():
-        raise InputError(f"{target} is a folder; name a file to write")
-    if target.exists() and any(target.samefile(path) for path in inputs):
-        raise InputError(f"{target} is an input of this run and will not be overwritten")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".logitproof-") as folder:
+    require_replaceable(target, inputs)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        beside = tempfile.TemporaryDirectory(dir=target.parent, prefix=".logitproof-")
+    except OSError as error:
+        # The system would name the scratch folder, which the user never asked for.
+        raise OSError(error.errno, f"cannot write in its folder: {error.strerror}", str(target)) from error
+    with beside as folder:
         scratch = Path(folder) / target.name
         yield scratch
         scratch.replace(target)

@@ -1,16 +1,23 @@
-"""Prompt files: `.txt` with one raw prompt a line, or `.jsonl`."""
+"""Prompt files: `.txt` with one raw prompt a line, or JSON records, one a line or in an array."""
 
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from logitproof.errors import InputError
-from logitproof.formats.validation import first_problem
+from logitproof.formats.files import read_text
+from logitproof.formats.validation import validated
 
 MAX_FILE_BYTES = 2**24
 MAX_PROMPTS = 10_000
+MAX_CHARACTERS = 2**20
+"""Of one prompt, so that no time goes into tokenizing what no context could hold."""
+_KINDS = ("text", "messages", "token_ids")
 
 
 class Message(BaseModel):
@@ -22,7 +29,7 @@ class Message(BaseModel):
 
 class _Record(BaseModel):
     # Other keys, such as a data set's labels, are the user's own.
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, extra="allow")
 
     name: Any = None
     text: Annotated[str, Field(min_length=1)] | None = None
@@ -31,8 +38,9 @@ class _Record(BaseModel):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if sum(kind is not None for kind in (self.text, self.messages, self.token_ids)) != 1:
-            raise ValueError("needs exactly one of text, messages and token_ids")
+        if len(given := [kind for kind in _KINDS if getattr(self, kind) is not None]) != 1:
+            found = ", ".join(map(repr, given or list(self.model_extra or ())[:5])) or "none"
+            raise ValueError(f"needs exactly one of the keys text, messages and token_ids, but has {found}")
         return self
 
 
@@ -40,7 +48,7 @@ class _Record(BaseModel):
 class Prompt:
     name: str
     raw: str
-    """The line of the file, without its ending."""
+    """The line of the file without its ending, or an array's item as one line."""
     text: str | None = None
     messages: list[Message] | None = None
     token_ids: list[int] | None = None
@@ -48,38 +56,52 @@ class Prompt:
 
 def read_prompts(path: Path) -> list[Prompt]:
     suffix = path.suffix.lower()
-    if suffix not in (".txt", ".jsonl"):
-        raise InputError(f"{path}: a prompt file ends in .txt or .jsonl")
-    lines = _lines(path)
+    if suffix not in (".txt", ".jsonl", ".json"):
+        raise InputError(f"{path}: a prompt file ends in .txt, .jsonl or .json")
+    text = read_text(path, MAX_FILE_BYTES)
+    # Not splitlines(), which also breaks at characters that may stand inside a prompt. Joined files keep their BOMs.
+    numbered = enumerate((line.removeprefix("\ufeff") for line in text.split("\n")), 1)
+    lines = {f"line {number}": line for number, line in numbered if line.strip()}
+    first = next(iter(lines.values()), "").strip()
+    if suffix != ".txt" and (first.startswith("[") or first == "{"):
+        lines = _items(path, text)
     if not lines:
         raise InputError(f"{path}: the prompt file is empty")
     if len(lines) > MAX_PROMPTS:
-        raise InputError(f"{path}: {len(lines)} prompts is over the limit of {MAX_PROMPTS}")
-    if suffix == ".txt":
-        return [Prompt(f"line {number}", line, text=line) for number, line in lines]
-    return [_parse(path, number, line) for number, line in lines]
+        raise InputError(f"{path}: {len(lines):,} prompts is over the limit of {MAX_PROMPTS:,}")
+    for place, line in lines.items():
+        if len(line) > MAX_CHARACTERS:
+            raise InputError(f"{path}, {place}: {len(line):,} characters is over the limit of {MAX_CHARACTERS:,}")
+    if suffix != ".txt":
+        return [_parse(path, place, line) for place, line in lines.items()]
+    if re.match(rf'\[?\{{(.*, ?)?"({"|".join(_KINDS)})":', first):
+        raise InputError(f"{path}, {next(iter(lines))}: a JSON record, which .txt would run as raw text; use .jsonl")
+    return [Prompt(place, line, text=line) for place, line in lines.items()]
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path}: a prompt file holds at most {MAX_FILE_BYTES >> 20} MiB")
+def prompt_from(record: object, place: str) -> Prompt:
+    """A string stands for its `text`."""
+    fields = validated(_Record, {"text": record} if isinstance(record, str) else record, place)
+    return Prompt(place, "", fields.text, fields.messages, fields.token_ids)
+
+
+def _items(path: Path, text: str) -> dict[str, str]:
+    document = _json(text, str(path))
+    items = document[: MAX_PROMPTS + 1] if isinstance(document, list) else [document]
+    if len(items) > MAX_PROMPTS:
+        raise InputError(f"{path}: {len(document):,} prompts is over the limit of {MAX_PROMPTS:,}")
+    return {f"item {number}": json.dumps(item, ensure_ascii=False) for number, item in enumerate(items, 1)}
+
+
+def _parse(path: Path, place: str, line: str) -> Prompt:
+    record = _json(line, f"{path}, {place}")
+    prompt, name = prompt_from(record, f"{path}, {place}"), record.get("name") if isinstance(record, dict) else None
+    return Prompt(place if name is None else f"{name} ({place})", line, prompt.text, prompt.messages, prompt.token_ids)
+
+
+def _json(text: str, place: str) -> Any:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not UTF-8 at byte {error.start}; save it as UTF-8") from error
-    if "\0" in text:
-        raise InputError(f"{path}: holds NUL bytes, as UTF-16 does; save it as UTF-8")
-    # Not splitlines(), which also breaks at characters that may stand inside a prompt.
-    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-
-
-def _parse(path: Path, number: int, line: str) -> Prompt:
-    try:
-        record = _Record.model_validate_json(line)
-    except ValidationError as error:
-        hint = "; write one JSON object a line, not an array" if line.lstrip().startswith("[") else ""
-        raise InputError(f"{path}, line {number}: {first_problem(error)}{hint}") from error
-    name = f"line {number}" if record.name is None else f"{record.name} (line {number})"
-    return Prompt(name, line, record.text, record.messages, record.token_ids)
+        return pydantic_core.from_json(text)
+    except ValueError as error:
+        reason = error if "\n" in text else str(error).replace("line 1 ", "")
+        raise InputError(f"{place}: not valid JSON: {reason}") from error

@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.safetensors_reader import read_safetensors
 from logitproof.formats.stored import StoredTensor, block_size
-from logitproof.formats.validation import Sha256, Text
+from logitproof.formats.validation import Closed, Sha256, Text
 
 
-class TensorRecord(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class TensorRecord(Closed):
     name: Text
     type: Text
     shape: list[PositiveInt]

@@ -1,5 +1,7 @@
 """Trace files: `token_ids` and taps, as safetensors or npz."""
 
+import difflib
+import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +21,7 @@ from logitproof.formats.stored import Array
 from logitproof.formats.validation import validated
 
 SUFFIXES = (".safetensors", ".npz")
+MAX_TRACE_BYTES, MAX_ENTRIES, MAX_TOKENS = 2**36, 2**16, 2**20
 FLOAT_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -63,17 +66,26 @@ def read_trace(path: Path) -> Trace:
     require_trace_suffix(path)
     if not path.is_file():
         raise InputError(f"{path}: no such file")
+    if path.stat().st_size > MAX_TRACE_BYTES:
+        raise InputError(f"{path}: over the limit of {MAX_TRACE_BYTES >> 30} GiB for a trace; keep fewer taps")
     entries, texts = _npz_entries(path) if path.suffix.lower() == ".npz" else _safetensors_entries(path)
     ids = entries.pop("token_ids", None)
     if ids is None:
         raise InputError(f"{path}: a trace needs token_ids")
     if not ids.dtype.lower().startswith(("i", "u")) or ids.shape[:-1] not in ((), (1,)):
         raise InputError(f"{path}: token_ids must be one row of integers, but it is {ids.dtype} of shape {ids.shape}")
+    if math.prod(ids.shape) > MAX_TOKENS:
+        raise InputError(f"{path}: {math.prod(ids.shape):,} token ids is over the limit of {MAX_TOKENS:,}")
+    # Other keys are the engine's own, but a slip in one of ours would have the trace judged by the default.
+    for key in (texts.keys() | entries.keys()) - Declarations.model_fields.keys():
+        for close in difflib.get_close_matches(key.lower()[:100], Declarations.model_fields, 1, 0.85):
+            raise InputError(f"{path}: unknown key {key!r}; did you mean {close!r}?")
     return Trace(ids.read().ravel().tolist(), entries, validated(Declarations, texts, path))
 
 
 def _safetensors_entries(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     tensors = read_safetensors(path)
+    _require_few(path, len(tensors))
     file: Any = safetensors.safe_open(path, framework="numpy")
     entries = {
         tensor.name: Entry(
@@ -93,6 +105,7 @@ def _npz_entries(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
 
     entries, texts = {}, {}
     with _archive(path) as archive:
+        _require_few(path, len(archive.namelist()))
         for member in archive.namelist():
             with archive.open(member) as file:
                 older = np.lib.format.read_magic(file) == (1, 0)
@@ -104,6 +117,11 @@ def _npz_entries(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
             else:
                 entries[name] = Entry(shape, dtype.name, partial(read, member))
     return entries, texts
+
+
+def _require_few(path: Path, entries: int) -> None:
+    if entries > MAX_ENTRIES:
+        raise InputError(f"{path}: {entries:,} entries is over the limit of {MAX_ENTRIES:,}")
 
 
 @contextmanager

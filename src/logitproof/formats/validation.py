@@ -1,13 +1,26 @@
-"""Field types that refuse placeholders, and pydantic's report on a file as one line."""
+"""Shapes that refuse unknown keys and placeholders, and pydantic's report on a file as one line."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from logitproof.errors import InputError
+from logitproof.errors import InputError, suggestion
 
 Shape = TypeVar("Shape", bound=BaseModel)
+
+
+class Closed(BaseModel):
+    """Frozen, and with no key but its fields."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: object) -> object:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}; {suggestion(key, cls.model_fields)}")
+        return values
 
 
 def _not_a_made_up_hash(digest: str) -> str:
@@ -31,10 +44,12 @@ def first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "model_type":
+        message = "expected keys with their values"
     return f"{place}: {message}" if place else message
 
 
-def validated(shape: type[Shape], values: Mapping[str, Any], origin: object) -> Shape:
+def validated(shape: type[Shape], values: object, origin: object) -> Shape:
     try:
         return shape.model_validate(values)
     except ValidationError as error:

@@ -34,6 +34,8 @@ CHECKPOINT_SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+MAX_CONFIG_BYTES = 2**24
 _NATIVE = "native: " + ", ".join(family.model_type for family in FAMILIES)
 # Old checkpoints saved the first; transformers computes it again from the config. The others see only images.
 _NOT_OF_THE_TEXT = re.compile(r".*\.rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*")
@@ -78,9 +80,13 @@ def open_model(path: Path) -> Model:
 
 
 def read_checkpoint_config(folder: Path) -> dict[str, Any]:
+    # Beside a model's own files, transformers would apply the adapter and we would not.
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise InputError(f"{folder}: this holds a LoRA adapter ({ADAPTER_CONFIG}); merge it into its base model first")
     if not (folder / "config.json").is_file():
-        raise InputError(f"{folder}: not a checkpoint folder: it has no config.json")
-    return read_json_object(folder / "config.json")
+        hint = "; name one of its GGUF files" * any(folder.glob("*.gguf"))
+        raise InputError(f"{folder}: not a checkpoint folder: it has no config.json{hint}")
+    return read_json_object(folder / "config.json", MAX_CONFIG_BYTES)
 
 
 def checkpoint_files(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[Path, ...]:

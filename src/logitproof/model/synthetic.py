@@ -6,20 +6,17 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict
 
 from logitproof.errors import InputError
 from logitproof.formats.files import replacing, sha256_file, write_json
 from logitproof.formats.safetensors_reader import SINGLE_FILE
 from logitproof.formats.stored import Array
-from logitproof.formats.validation import Sha256
+from logitproof.formats.validation import Closed, Sha256
 from logitproof.model.config_spec import read_config
 from logitproof.model.families.llama import LLAMA
 
 
-class Recipe(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class Recipe(Closed):
     config: dict[str, Any]
     seed: int
     scale: float

@@ -138,6 +138,7 @@ class SourceTokenizer(ABC):
     def _chat_template(self) -> str | None:
         if (path := self._folder / "chat_template.jinja").is_file():
             try:
+                # A BOM stays, because transformers renders it too.
                 return path.read_text(encoding="utf-8")
             except UnicodeDecodeError as error:
                 raise InputError(f"{path}: not UTF-8 at byte {error.start}") from error

@@ -54,7 +54,8 @@ def test_the_vector_is_the_difference_of_means_of_all_pairs_times_the_strength(t
     vector = read_vector(tmp_path / "v.gguf")
     np.testing.assert_allclose(vector.directions[layer], strength * (means[0] - means[1]), atol=1e-5)
     assert (failed(result), vector.alpha, result.details["effect_shown"]) == ([], 1, True)
-    assert result.metrics["effect"] == max(dose["effect"] for dose in result.details["doses"])
+    effects = {dose["strength"]: dose["effect"] for dose in result.details["doses"]}
+    assert strength == min(each for each, effect in effects.items() if effect >= 0.9 * max(effects.values()))
     assert len(result.details["openings"]) == 8
 
 
@@ -80,7 +81,7 @@ def test_one_layer_off_in_llama_cpp_is_caught_and_leaves_no_file(tmp_path, calib
     real = Runner.empty_context
 
     def late(self, capacity):
-        self.control = {3: each for each in self.control.values()}
+        self.control = {layer + 1: each for layer, each in self.control.items()}
         real(self, capacity)
 
     monkeypatch.setattr(Runner, "empty_context", late)

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from logitproof.errors import EngineError, InputError, LogitproofError
 
+HOW_TO_INSTALL = "install the `llamacpp` extra with `pip install llama-cpp-python==0.3.36`, which needs a C++ compiler"
 _COMPLAINT = re.compile(r"error|fail|assert|what\(\)|invalid", re.IGNORECASE)
 
 
@@ -23,7 +24,7 @@ def llamacpp_installed() -> bool:
 
 def require_llamacpp(purpose: str) -> None:
     if not llamacpp_installed():
-        raise InputError(f"{purpose} needs llama.cpp; install logitproof with its `llamacpp` extra")
+        raise InputError(f"{purpose} needs llama.cpp; {HOW_TO_INSTALL}")
 
 
 class Worker:

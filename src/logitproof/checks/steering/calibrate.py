@@ -3,7 +3,6 @@
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from logitproof.checks.result import Result
 from logitproof.checks.settings import CalibrateSettings
 from logitproof.checks.steering.canaries import run_canaries
 from logitproof.checks.steering.directions import differences, direction, random_like, separation
-from logitproof.checks.steering.effect import Gauge
+from logitproof.checks.steering.effect import Gauge, first_near_best, replies
 from logitproof.checks.steering.models import Conversation, open_steerable
 from logitproof.errors import InputError
 from logitproof.formats.files import replacing
@@ -28,7 +27,9 @@ from logitproof.progress import progress_bar
 
 LEAST_PAIRS, MOST_PAIRS = 3, 2000
 _MOST_HELD_OUT, _MOST_LAYERS, _NEUTRAL_TOKENS = 32, 10, 48
-_STRENGTHS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0)
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)
+# The very best next-token effect lies late and strong, where generated text falls into loops.
+_ENOUGH_OF_A_LAYER, _ENOUGH_OF_A_STRENGTH = 0.95, 0.9
 
 
 class _Rejected(Exception):
@@ -130,7 +131,7 @@ def _fitted(
         for layer in layers:
             by_layer[layer] = gauge.effect(recipe.vector(layer, trained[layer], settings.strength or 1.0))
             advance(1)
-        layer = max(by_layer, key=by_layer.__getitem__)
+        layer = first_near_best(by_layer, _ENOUGH_OF_A_LAYER)
         for strength in strengths:
             real, control = (
                 recipe.vector(layer, each, strength) for each in (trained[layer], random_like(trained[layer]))
@@ -145,8 +146,8 @@ def _fitted(
                 }
             )
             advance(1)
-    fixed = settings.strength or (None if settings.layer is None else 1.0)
-    dose = max((each for each in doses if fixed in (None, each["strength"])), key=lambda each: each["effect"])
+    chosen = first_near_best({each["strength"]: each["effect"] for each in doses}, _ENOUGH_OF_A_STRENGTH)
+    dose = doses[strengths.index(settings.strength or (chosen if settings.layer is None else 1.0))]
 
     result.metrics |= separation(gaps[layer]) | dose | {"layer": layer, "pairs": count, "held_out_pairs": len(held)}
     result.layer_metrics["effect_by_layer"] = [by_layer.get(each, np.nan) for each in range(depth)]
@@ -173,7 +174,7 @@ def _findings(metrics: dict[str, float], shown: bool, recipe: _Recipe) -> list[s
 
 def _openings(
     subject: Subject | ForeignSubject, steerable: Steerable, vector: Vector, spare: Prompts, count: int, result: Result
-) -> list[dict[str, Any]]:
+) -> list[dict[str, str]]:
     """Greedy replies to questions that are no part of the contrast."""
     with ExitStack() as stack:
         talk = Conversation(subject, stack)
@@ -184,12 +185,7 @@ def _openings(
         except InputError as error:
             result.not_checked.append(f"Generated text: {error}.")
             return []
-    control = replace(vector, directions={layer: random_like(each) for layer, each in vector.directions.items()})
-    rows: list[dict[str, Any]] = [{"prompt": text} for text in prompts]
-    for name, vectors in (("before", ()), ("after", (vector,)), ("random", (control,))):
-        with steerable.steered(*vectors):
-            for row, reply in zip(rows, steerable.generate(list(prompts.values()), count, talk.stop), strict=True):
-                row[name] = talk.spell(reply)
+    rows = replies(steerable, talk, vector, prompts, count)
     result.summary += [f"{row['prompt']!r} Before: {row['before']!r} After: {row['after']!r}" for row in rows[:3]]
     if silent := sum(not row["after"].strip() for row in rows):
         result.summary.append(f"Warning: with the vector, {silent} of {len(rows)} replies are empty.")

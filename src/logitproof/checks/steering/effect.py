@@ -1,12 +1,20 @@
-"""Measures what a vector does to held-out pairs, and what it costs on neutral text."""
+"""Measures what a vector does to held-out pairs and to replies, and what it costs on neutral text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from logitproof.backends.steering.base import Prompts, Steerable
+from logitproof.checks.steering.directions import random_like
+from logitproof.checks.steering.models import Conversation
 from logitproof.compare.logits import logit_distance
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
 from logitproof.formats.vectors import Vector
+
+Choice = TypeVar("Choice")
 
 
 class Gauge:
@@ -26,6 +34,26 @@ class Gauge:
     def cost(self, vector: Vector) -> float:
         with self._steerable.steered(vector):
             return _mean_kl(self._calm, self._steerable.probe(self._neutral, every_position=True))
+
+
+def first_near_best(effects: Mapping[Choice, float], share: float) -> Choice:
+    """The first whose effect is at least that share of the best. One that is not finite counts as the worst."""
+    values = np.nan_to_num(list(effects.values()), nan=-np.inf)
+    enough = values.max() * share if values.max() > 0 else values.max()
+    return list(effects)[int(np.argmax(values >= enough))]
+
+
+def replies(
+    steerable: Steerable, talk: Conversation, vector: Vector, prompts: Mapping[str, Sequence[int]], count: int
+) -> list[dict[str, str]]:
+    """To each prompt: without the vector, with it, and with a random direction of its length."""
+    control = replace(vector, directions={layer: random_like(each) for layer, each in vector.directions.items()})
+    rows = [{"prompt": text} for text in prompts]
+    for name, vectors in (("before", ()), ("after", (vector,)), ("random", (control,))):
+        with steerable.steered(*vectors):
+            for row, reply in zip(rows, steerable.generate(list(prompts.values()), count, talk.stop), strict=True):
+                row[name] = talk.spell(reply)
+    return rows
 
 
 def _mean_kl(expected: Array, actual: Array) -> float:

@@ -21,11 +21,11 @@ from logitproof.contract.planting import in_engines, in_files
 from logitproof.contract.planting.checkpoints import VOCABULARY, random_config, write_checkpoint
 from logitproof.contract.planting.in_engines import Bench
 from logitproof.contract.planting.in_files import NOWHERE, Draft
+from logitproof.formats.conf import read_conf
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import write_trace
-from logitproof.locations import read_conf
 from logitproof.model.model import open_model
 from logitproof.model.taps import role_of
 

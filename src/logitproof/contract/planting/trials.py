@@ -1,6 +1,7 @@
 """The `planted_faults` check: its cases, their outcomes, and the confusion table."""
 
 import multiprocessing
+import signal
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
@@ -30,7 +31,7 @@ def planted_faults(settings: PlantingSettings) -> Result:
     cases: list[Case] = []
     workers = min(usable_cores(), len(families))
     with (
-        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _use_one_thread) as pool,
+        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool,
         progress_bar("Planting faults", len(families)) as advance,
     ):
         for found in pool.map(partial(family_cases, seed=settings.seed), families):
@@ -88,7 +89,9 @@ def _outcome(case: Case, cause: str) -> str:
     return "unknown" if "unknown" in causes else "missed" if case.observable else "unobservable"
 
 
-def _use_one_thread() -> None:
+def _start_worker() -> None:
+    # Ctrl-C is for the parent to report.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     import torch
 
     torch.set_num_threads(1)

@@ -1,26 +1,43 @@
-"""The public Python functions. They need neither MLflow, Hydra nor DVC, and log nothing.
-
-Each takes `folder`, a new or empty folder to fill with the result, its comparisons and its manifest.
-"""
+"""The checks as functions. Each takes `folder`, a new or empty one to fill with the result and its manifest."""
 
 import tempfile
 from collections.abc import Sequence
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from logitproof.backends.registry import engine_choice
-from logitproof.checks.result import Result
 from logitproof.checks.settings import Settings
 from logitproof.compare.findings import Finding
-from logitproof.errors import InputError, LogitproofError
+from logitproof.errors import InputError
 from logitproof.evidence.runs import perform
+from logitproof.formats.conf import read_conf
 from logitproof.formats.validation import validated
-from logitproof.locations import read_conf
-
-__all__ = ["Finding", "LogitproofError", "Result", "ablate", "calibrate", "convert", "trace", "verify"]
 
 _Name = str | PathLike[str]
+
+
+class Result(Protocol):
+    """What a check returns. Any other attribute of it is private."""
+
+    @property
+    def headline(self) -> str: ...
+
+    @property
+    def verdict(self) -> Literal["pass", "fail", "inconclusive"] | None:
+        """None for a check that makes something instead of judging it."""
+
+    @property
+    def findings(self) -> list[Finding]: ...
+
+    @property
+    def not_checked(self) -> list[str]: ...
+
+    @property
+    def metrics(self) -> dict[str, float]: ...
+
+    def as_dict(self) -> dict[str, Any]:
+        """The keys of the command's `--json`."""
 
 
 def verify(
@@ -29,13 +46,15 @@ def verify(
     source: _Name | None = None,
     engine: _Name = "llamacpp",
     prompts: _Name | None = None,
+    max_tokens: int | None = None,
     folder: _Name | None = None,
 ) -> Result:
     """Checks the file against `source`, and `engine` against the reference.
 
     `engine` is a backend's name, a trace file, a llama-server's address, or "none".
     """
-    return _run("verify", fspath(engine), {"path": model, "source": source}, {"prompts": prompts}, folder)
+    options = {"prompts": prompts, "max_tokens": max_tokens}
+    return _run("verify", fspath(engine), {"path": model, "source": source}, options, folder)
 
 
 def convert(source: _Name, out: _Name, *, type: str = "f32", folder: _Name | None = None) -> Result:
@@ -50,17 +69,14 @@ def trace(
     backend: str = "numpy",
     prompts: _Name | None = None,
     index: int = 0,
-    taps: Sequence[str] = ("*",),
+    taps: str | Sequence[str] = "*",
+    max_tokens: int | None = None,
     folder: _Name | None = None,
 ) -> Result:
     """Writes the taps of one prompt to a `.safetensors` or `.npz` file."""
-    return _run(
-        "trace",
-        backend,
-        {"path": model},
-        {"out": out, "prompts": prompts, "index": index, "taps": taps},
-        folder,
-    )
+    chosen = [taps] if isinstance(taps, str) else taps
+    options = {"out": out, "prompts": prompts, "index": index, "taps": chosen, "max_tokens": max_tokens}
+    return _run("trace", backend, {"path": model}, options, folder)
 
 
 def ablate(
@@ -73,11 +89,13 @@ def ablate(
     tf32: bool = False,
     memory: str | int | None = None,
     source: _Name | None = None,
+    max_tokens: int | None = None,
     folder: _Name | None = None,
 ) -> Result:
     """Ablates each component alone; see `as_dict()["components"]`. `source` only lends its tokenizer."""
-    options = {"components": components, "prompts": prompts, "ablation": ablation, "device": device, "tf32": tf32}
-    return _run("ablate", "none", {"path": model, "source": source}, options | {"memory": memory}, folder)
+    options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
+    machine = {"device": device, "tf32": tf32, "memory": memory}
+    return _run("ablate", "none", {"path": model, "source": source}, options | machine, folder)
 
 
 def calibrate(
@@ -94,19 +112,20 @@ def calibrate(
     method: str = "mean",
     per_stream: bool = False,
     source: _Name | None = None,
+    max_tokens: int | None = None,
     folder: _Name | None = None,
 ) -> Result:
     """Writes a steering vector to `out`, if the verdict is a pass. `source` only lends its tokenizer."""
     files = {"positive": positive, "negative": negative, "out": out}
     recipe = {"layer": layer, "strength": strength, "site": site, "hook": hook, "mode": mode, "method": method}
-    return _run(
-        "calibrate", "none", {"path": model, "source": source}, files | recipe | {"per_stream": per_stream}, folder
-    )
+    rest = {"per_stream": per_stream, "max_tokens": max_tokens}
+    return _run("calibrate", "none", {"path": model, "source": source}, files | recipe | rest, folder)
 
 
 def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], folder: _Name | None) -> Result:
     def given(values: dict[str, Any]) -> dict[str, Any]:
-        return {key: fspath(value) if isinstance(value, PathLike) else value for key, value in values.items()}
+        named = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in values.items()}
+        return {key: value for key, value in named.items() if value is not None}
 
     backend, located = engine_choice(backend)
     config = {

@@ -1,0 +1,19 @@
+"""The public Python API, which is exactly `__all__`. It needs neither MLflow, Hydra nor DVC, and logs nothing."""
+
+from logitproof.api.checks import Result, ablate, calibrate, convert, trace, verify
+from logitproof.api.models import Model, open_model
+from logitproof.compare.findings import Finding
+from logitproof.errors import LogitproofError
+
+__all__ = [
+    "Finding",
+    "LogitproofError",
+    "Model",
+    "Result",
+    "ablate",
+    "calibrate",
+    "convert",
+    "open_model",
+    "trace",
+    "verify",
+]
