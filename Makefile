@@ -31,6 +31,7 @@ setup: .venv/.installed
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	@echo "Installing. The first build of llama.cpp takes some minutes."
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" .venv/bin/pip install --quiet -c constraints.txt -e '.[llamacpp,dev]'
+	.venv/bin/python -m compileall -q src
 	touch $@
 
 # Needs uv. Keeps the pinned versions that still fit.

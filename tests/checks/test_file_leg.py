@@ -183,7 +183,7 @@ def test_without_llama_cpp_only_the_expected_pretokenizer_passes(verify_changed,
     monkeypatch.setattr(tokenizer_leg, "llamacpp_installed", lambda: False)
     result = verify_changed()
     assert result.verdict == "pass"
-    assert "not installed" in json.dumps(result.not_checked)
+    assert "pip install llama-cpp-python" in json.dumps(result.not_checked)
     assert verify_changed({"tokenizer.ggml.pre": "gpt-2"}).verdict == "inconclusive"
 
 

@@ -35,7 +35,7 @@ def test_with_a_receipt_a_failure_is_recorded_and_the_exit_code_is_0(cli, local,
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["backend=vllm"], "backend/vllm"),
+        (["backend=vllm"], "unknown backend 'vllm'"),
         (["backend.cach_type=f16"], "cach_type"),
         (["+backend.colour=red"], "colour"),
         (["backend.cache_type=q4_0"], "cache_type"),

@@ -56,6 +56,8 @@ def test_the_commands_and_examples_run(page, reader, cli):
             lines = {"sh": block.splitlines(), "console": re.findall(r"^\$ (.*)", block, re.MULTILINE)}.get(kind, [])
             for line in (line for line in lines if not RUN_ELSEWHERE.match(line)):
                 program, *words = (names.get(word, word) for word in shlex.split(line, comments=True))
+                if "check=parity" in words and not any(word.startswith("model=") for word in words):
+                    words += ["model=small"]
                 if program == "llama-server":
                     names["http://127.0.0.1:8080"] = stack.enter_context(serving(words[1]))
                 elif program == "python":

@@ -1,5 +1,7 @@
 """The commands. Only typer is imported here, so that `--help` is quick."""
 
+import atexit
+import gc
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +32,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+
+
+def main() -> None:
+    # Full collections of what the libraries import, and one more at exit, would take a fifth of a short command.
+    gc.set_threshold(*gc.get_threshold()[:2], 300)
+    atexit.register(gc.freeze)
+    app()
+
 
 _ENGINES = "llamacpp, numpy, torch, transformers, a trace file, a llama-server's address, or none."
 _SOURCE = f"What the GGUF was made from: a {o.CHECKPOINT_NAMES}."

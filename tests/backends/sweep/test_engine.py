@@ -65,9 +65,10 @@ def test_each_family_in_parts_by_the_mean_from_a_quantized_gguf(tmp_path, family
     assert_exact(open_model(tmp_path / "m.gguf"), device, by_mean=True)
 
 
+@pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
 @pytest.mark.parametrize("variant", ["biases", "nine to three", "one key head", "ungrouped"])
-def test_other_shapes_with_the_default_product(tmp_path, monkeypatch, device, variant):
-    monkeypatch.setattr(matrices, "_HAS_ONEDNN", False)
+def test_other_shapes_with_either_product(tmp_path, monkeypatch, device, variant, onednn):
+    monkeypatch.setattr(matrices, "USES_ONEDNN", onednn)
     assert_exact(open_model(write_checkpoint(tmp_path / "m", **VARIANTS[variant])), device)
 
 

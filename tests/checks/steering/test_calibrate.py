@@ -81,8 +81,9 @@ def test_one_layer_off_in_llama_cpp_is_caught_and_leaves_no_file(tmp_path, calib
     real = Runner.empty_context
 
     def late(self, capacity):
-        self.control = {layer + 1: each for layer, each in self.control.items()}
+        meant, self.control = self.control, {layer + 1: each for layer, each in self.control.items()}
         real(self, capacity)
+        self.control = meant
 
     monkeypatch.setattr(Runner, "empty_context", late)
     result = calibrate(model, layer=2)

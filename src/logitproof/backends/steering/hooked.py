@@ -66,7 +66,8 @@ class HookedSteerable(Steerable):
                     if (token := next_tokens(output.logits[0, -1:].numpy())[0]) in stop:
                         break
                     tokens.append(token)
-                    cache = {key: output[key] for key in ("cache", "past_key_values", "cache_params") if key in output}
+                    names = [key for key in ("cache", "past_key_values", "cache_params") if key in output]
+                    cache = {key: output[key] for key in names[:1]}
                     fed = [token] if cache else [*prompt, *tokens]
                 made.append(tokens)
         return made

@@ -1,7 +1,5 @@
 """Brings weights to the device as they are stored, and multiplies with pieces of them in float32."""
 
-import platform
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,7 +10,8 @@ from logitproof.formats.blocks import unpack
 from logitproof.formats.stored import ALL_ROWS, Rows, block_size
 from logitproof.model.weights import Weights
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+# On AMD processors PyTorch's default product leaves AVX-512 unused, and oneDNN is twice as fast. With AVX2 it is slower.
+USES_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FUSED = {None: ("none", ""), "silu": ("swish", ""), "gelu_tanh": ("gelu", "tanh"), "gelu_erf": ("gelu", "none")}
 # oneDNN compiles and keeps a kernel for each shape, so an expert's varying rows are padded to few shapes.
 _ROW_STEP = 16
@@ -20,13 +19,11 @@ _USES_THAT_PAY_FOR_PACKING = 3
 
 
 class Matrix:
-    """On AMD processors oneDNN is more than twice as fast as PyTorch's default product."""
-
     def __init__(self, values: Tensor, bias: Tensor | None = None) -> None:
         self._values, self._bias, self._uses = values.contiguous(), bias, 0
 
     def __call__(self, x: Tensor, activation: str | None = None) -> Tensor:
-        if _HAS_ONEDNN and x.is_cpu:
+        if USES_ONEDNN and x.is_cpu:
             self._uses += 1
             if self._uses == _USES_THAT_PAY_FOR_PACKING:
                 self._values = torch.ops.mkldnn._reorder_linear_weight(self._values, 256)

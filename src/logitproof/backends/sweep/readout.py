@@ -43,6 +43,11 @@ def _exp_in_place(x: Tensor) -> Tensor:
     return x.mul_(math.log2(math.e)).exp2_()
 
 
+def _weighted_sums(shift: Tensor, weights: Tensor) -> Tensor:
+    """Over the last axis of `[slots, tokens, vocabulary]`, without a second tensor of that size."""
+    return (weights[:, None] @ shift.permute(1, 2, 0))[:, 0].T
+
+
 class Readout:
     def __init__(self, pack: Pack, cap: float | None, tile_rows: int) -> None:
         """The pack holds the intact run's normalized stream, and each branch's difference from it."""
@@ -72,7 +77,7 @@ class Readout:
             if self._cap:
                 shift = capped(shift.add_(raw), self._cap).sub_(logits)
             self._energy[slots] += torch.linalg.vector_norm(shift, dim=2).double().square_()
-            self._expected_shift[slots].mul_(old).add_((shift * weights).sum(dim=2) * new)
+            self._expected_shift[slots].mul_(old).add_(_weighted_sums(shift, weights) * new)
             ablated = shift.add_(below)
             self._at_top[slots] = torch.where(leads, ablated[:, token, top] + peak, self._at_top[slots])
             best = ablated.amax(dim=2)
