@@ -31,8 +31,11 @@ def snapshot(folder):
 
 
 def test_a_users_models_run_are_pushed_and_pulled_and_stay_untouched(
-    cli, report, fresh, tmp_path, checkpoint, converted
+    cli, report, fresh, tmp_path, monkeypatch, checkpoint, converted
 ):
+    fresh = fresh.rename(tmp_path / "é, a=${b}")
+    monkeypatch.setenv("LOGITPROOF_HOME", str(fresh))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     mine = shutil.copytree(checkpoint, tmp_path / "My Model, v=${1}")
     before = snapshot(mine)
     made = report("init", fresh, "--model", mine, "--model", converted("q4_0"), "--source", mine)
@@ -46,7 +49,7 @@ def test_a_users_models_run_are_pushed_and_pulled_and_stay_untouched(
     gguf = Path("data/models/my-model-v-1/q8_0.gguf")
     digest = sha256_file(gguf)
     gguf.unlink()
-    shutil.rmtree(".dvc/cache")
+    shutil.rmtree(tmp_path / "data/logitproof/dvc")
     dvc("pull")
     assert (sha256_file(gguf), snapshot(mine)) == (digest, before)
     assert "already has dvc.yaml" in cli("init", fresh).stderr

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
+import platformdirs
 import yaml
 
 from logitproof.backends.llamacpp.process import llamacpp_installed
@@ -68,6 +69,9 @@ def _start_dvc(folder: Path) -> None:
     if not (folder / ".dvc").exists():
         settings = ([*dvc, "config", key, "false"] for key in ("core.analytics", "core.check_update"))
         commands += [[*dvc, "init", "--quiet"], *settings]
+        if re.search("[{}]", str(folder.resolve())):
+            # DVC uses its cache's path as a format string.
+            commands += [[*dvc, "cache", "dir", "--local", str(platformdirs.user_data_path("logitproof") / "dvc")]]
     for command in commands:
         # Until the project's own config says so, DVC would report its use and look for updates.
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=os.environ | _OFFLINE)
