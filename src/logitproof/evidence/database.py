@@ -81,6 +81,8 @@ def serve_ui(workspace: Path, port: int) -> NoReturn:
     command = [sys.executable, "-m", "mlflow", "ui", "--backend-store-uri", open_store(workspace).tracking_uri]
     with suppress(FileNotFoundError):
         os.chdir(workspace)
+    # Its background jobs are for other uses of MLflow, and take several processes.
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     os.execv(sys.executable, [*command, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"])
 
 

@@ -39,6 +39,10 @@ class Edits:
         """If so, the intact run must pass each site, on all prompts, before any branch does."""
         return self._means is not None and not self._means.complete
 
+    def bypasses(self, slot: int, sublayer: Site) -> bool:
+        """If so, the sublayer adds nothing to that slot, and need not be computed for it."""
+        return self._means is None and slot in self._slots.get(sublayer, ())
+
     def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None:
         """`values` are the site's from `column` on, for all of the tile's rows or for those that `rows` lists."""
         tokens, first = tile.pack.tokens, tile.slots.start

@@ -20,7 +20,7 @@ from logitproof.backends.sweep.tiles import Pack, slices
 from logitproof.errors import InputError
 from logitproof.formats.sizes import format_size
 from logitproof.formats.stored import Array
-from logitproof.model.components import Component
+from logitproof.model.components import Component, Site
 from logitproof.model.model import Model
 from logitproof.progress import Advance, progress_bar
 
@@ -127,9 +127,11 @@ class _Sweep:
         forked, running, rows = _slots(branches, step - 1), _slots(branches, step), self._plan.sizes.tile_rows
         for pack in packs:
             pack.stream[forked:running] = pack.stream[0]
+        sublayer = sublayer_at(self._model, step, self._plan.sizes, self._device, edits)
+        while edits.bypasses(running - 1, Site(step // 2, sublayer.kind)):
+            running -= 1
         stretches = ((0, 1), (1, running)) if edits.observing else ((0, running),)
         tiles = [tile for stretch in stretches for pack in packs for tile in pack.tiles(*stretch, rows)]
-        sublayer = sublayer_at(self._model, step, self._plan.sizes, self._device, edits)
         sublayer.run(tiles)
         for pack in packs:
             self._require_finite(bool(pack.stream[0].isfinite().all()), f"blk.{step // 2}.{sublayer.kind}")

@@ -18,19 +18,36 @@ _ROW_STEP = 16
 _USES_THAT_PAY_FOR_PACKING = 3
 
 
+def uses_onednn(x: Tensor) -> bool:
+    return USES_ONEDNN and x.is_cpu
+
+
 class Matrix:
     def __init__(self, values: Tensor, bias: Tensor | None = None) -> None:
         self._values, self._bias, self._uses = values.contiguous(), bias, 0
 
-    def __call__(self, x: Tensor, activation: str | None = None) -> Tensor:
-        if USES_ONEDNN and x.is_cpu:
+    def __call__(self, x: Tensor, activation: str | None = None, by_column: bool = False) -> Tensor:
+        """For few rows the default product is faster by column. `by_column` lets the result stay so in memory."""
+        if uses_onednn(x):
             self._uses += 1
             if self._uses == _USES_THAT_PAY_FOR_PACKING:
                 self._values = torch.ops.mkldnn._reorder_linear_weight(self._values, 256)
             kind, variant = _FUSED[activation]
             return torch.ops.mkldnn._linear_pointwise(x, self._values, self._bias, kind, [], variant)
-        product = functional.linear(x, self._values, self._bias)
+        if self._bias is None and (by_column or 8 * len(x) < x.shape[1]):
+            product = (self._values @ x.T).T
+            product = product if by_column else product.contiguous()
+        else:
+            product = functional.linear(x, self._values, self._bias)
         return ACTIVATIONS[activation](product) if activation else product
+
+    def added(self, x: Tensor, total: Tensor | None) -> Tensor:
+        """The product, summed into `total` if there is one."""
+        if total is None:
+            return self(x)
+        if uses_onednn(x) or self._bias is not None:
+            return total.add_(self(x))
+        return total.addmm_(x, self._values.T)
 
 
 def padded(rows: Tensor) -> Tensor:

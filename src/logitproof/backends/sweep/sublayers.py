@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitproof.backends import torch_operators as op
-from logitproof.backends.sweep.matrices import Matrix, Resting, padded, vector
+from logitproof.backends.sweep.matrices import Matrix, Resting, padded, uses_onednn, vector
 from logitproof.backends.sweep.plan import QUERY_ROWS, Sizes
 from logitproof.backends.sweep.tiles import Pack, Tile, slices
 from logitproof.formats.stored import Rows
@@ -72,13 +72,19 @@ class Sublayer(ABC):
             tile.spare(1).zero_()
         for part in self._parts(tiles):
             for tile in tiles:
-                part(tile, tile.spare(0), tile.spare(1))
+                part(tile, tile.spare(0), self._sum(tile))
             del part
         for tile in tiles:
-            self._finish(tile, tile.spare(1))
+            self._finish(tile, self._sum(tile))
 
     @abstractmethod
     def _parts(self, tiles: Sequence[Tile]) -> Iterator[Part]: ...
+
+    def _sum(self, tile: Tile) -> Tensor:
+        """It lies by column where products add into it, as they are then faster."""
+        total = tile.spare(1)
+        by_row = uses_onednn(total) or isinstance(self, Experts)
+        return total if by_row else total.view(total.shape[::-1]).T
 
     def _finish(self, tile: Tile, output: Tensor) -> None:
         if self._bias is not None:
@@ -127,7 +133,7 @@ class Attention(Sublayer):
             context = q.flatten(0, 1)
             for head in range(context.shape[1]):
                 self._edits.apply(Site(self._layer, "head", first_head + head), tile, context[:, head])
-            return _added(total, weights[3](context.flatten(1)))
+            return weights[3].added(context.flatten(1), total)
 
         def paired(first: int, last: int) -> Rows:
             return (size * np.arange(first, last)[:, None] + order).ravel()
@@ -170,7 +176,7 @@ class FeedForward(Sublayer):
 
     def _parts(self, tiles: Sequence[Tile]) -> Iterator[Part]:
         def run(_: int, weights: list[Matrix], __: Tile, x: Tensor, total: Tensor | None) -> Tensor:
-            return _added(total, weights[2](self._activations(weights, x)))
+            return weights[2].added(self._activations(weights, x), total)
 
         return self._stretches(run, "")
 
@@ -181,7 +187,7 @@ class FeedForward(Sublayer):
             yield partial(run, units.start, [*inward, Matrix(down.columns(units))])
 
     def _activations(self, weights: list[Matrix], x: Tensor) -> Tensor:
-        return weights[0](x, self._spec.activation).mul_(weights[1](x))
+        return weights[0](x, self._spec.activation, by_column=True).mul_(weights[1](x, by_column=True))
 
 
 class Experts(FeedForward):
@@ -224,7 +230,3 @@ def _rotate(pairs: Tensor, turns: Tensor) -> None:
     torch.view_as_complex(aligned).mul_(turns)
     if aligned is not pairs:
         pairs.copy_(aligned)
-
-
-def _added(total: Tensor | None, share: Tensor) -> Tensor:
-    return share if total is None else total.add_(share)

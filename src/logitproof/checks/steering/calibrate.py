@@ -74,7 +74,8 @@ def calibrate(subject: Subject | ForeignSubject, settings: CalibrateSettings) ->
         result.not_checked += [canary.detail for canary in canaries if canary.passed is None]
         ran = [canary for canary in canaries if canary.passed is not None]
         result.table = [
-            ("pass" if each.passed else "FAIL", each.name, f"{each.value:.2g}", each.detail) for each in ran
+            ("", "canary", "value", "requires"),
+            *(("pass" if each.passed else "FAIL", each.name, f"{each.value:.2g}", each.detail) for each in ran),
         ]
         if not all(canary.passed for canary in ran):
             result.verdict, result.headline = "fail", "a canary failed, so no vector was written"
