@@ -6,6 +6,7 @@ Each is the whole command, and memory is its peak resident size, by GNU time. Th
 
 import json
 import math
+import os
 import subprocess
 import tempfile
 from dataclasses import replace
@@ -68,6 +69,7 @@ def measure(benchmark: Benchmark) -> None:
             benchmark.gate(f"{name} has effects", all(0 < row["kl"] < math.inf for row in report["components"]))
 
         write_large(small, large := Path(folder, "large.gguf"))
+        os.sync()
         ids = spread_ids(LLAMA_8B["vocab_size"], 24)
         swept("8b", large, [ids[:8], ids[8:16], ids[16:]], "layer", "2G")
         for count in (4, 40):

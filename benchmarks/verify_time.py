@@ -19,7 +19,8 @@ def measure(benchmark: Benchmark) -> None:
         convert(source, path, "f32")
         own_workspace = os.environ | {"LOGITPROOF_HOME": folder}
         for _ in range(3):
-            done = benchmark.command("verify", "verify", path, "--source", source.path, env=own_workspace)
+            options = ("--source", source.path, "--no-replay")
+            done = benchmark.command("verify", "verify", path, *options, env=own_workspace)
             benchmark.gate("both legs pass", done.stdout.startswith("engine: pass; file: pass\n"))
             benchmark.gate("the help lists verify", "verify" in benchmark.command("help", "--help").stdout)
 

@@ -123,6 +123,18 @@ def test_an_interrupted_sweep_goes_on_where_it_was(tmp_path, checkpoint, monkeyp
     np.testing.assert_equal(resumed.effects.arrays(), whole.effects.arrays())
 
 
+@pytest.mark.parametrize("model_type", ["gemma2", "mixtral"])
+@pytest.mark.parametrize("by_mean", [False, True])
+def test_cores_with_tiles_of_their_own_are_exact(family_checkpoint, model_type, by_mean):
+    device, before = Device("cpu"), torch.get_num_threads()
+    device.tile_rows = 16
+    torch.set_num_threads(2)
+    try:
+        assert_exact(open_model(family_checkpoint(model_type)), device, by_mean=by_mean)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_budget_that_cannot_work_is_refused_with_one_that_does(checkpoint, device):
     model = open_model(checkpoint)
     with pytest.raises(InputError, match="budget of 5M is too small") as refusal:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from logitproof.backends.sweep.bookmark import Bookmark, Place
+from logitproof.backends.sweep.crew import ForEach, crew, in_turn
 from logitproof.backends.sweep.device import Device
 from logitproof.backends.sweep.edits import Edits, Means
 from logitproof.backends.sweep.matrices import Matrix, Resting, vector
@@ -60,8 +61,10 @@ def sweep(
     except NoRoom as lack:
         needed = format_size(overhead + lack.needed + _JITTER)
         raise InputError(f"a memory budget of {format_size(budget)} is too small: this sweep needs {needed}") from None
-    with device.computing(budget):
-        run = _Sweep(model, prompts, branches, plan, device.place, bookmark)
+    # Each thread has a heap of its own, with its own slack.
+    spare_tiles = 0 if device.is_cuda else (budget - overhead - plan.room) // (2 * plan.tile_bytes)
+    with device.computing(budget), crew(spare_tiles) as for_each:
+        run = _Sweep(model, prompts, branches, plan, device.place, bookmark, for_each)
         resumed_share = run.run(replace(place, room=min(place.room, plan.room)), by_mean)
         return Outcome(run.effects, len(plan.waves), resumed_share, device.peak())
 
@@ -75,9 +78,10 @@ class _Sweep:
         plan: Plan,
         place: torch.device,
         bookmark: Bookmark,
+        for_each: ForEach,
     ) -> None:
         self._model, self._prompts, self._branches, self._plan = model, prompts, branches, plan
-        self._device, self._bookmark = place, bookmark
+        self._device, self._bookmark, self._for_each = place, bookmark, for_each
         self._starts = np.cumsum([0, *map(len, prompts)])
         self._steps = 2 * model.spec.layers
         self.effects = Effects.blank(len(branches), self._starts[-1])
@@ -132,7 +136,7 @@ class _Sweep:
             running -= 1
         stretches = ((0, 1), (1, running)) if edits.observing else ((0, running),)
         tiles = [tile for stretch in stretches for pack in packs for tile in pack.tiles(*stretch, rows)]
-        sublayer.run(tiles)
+        sublayer.run(tiles, in_turn if edits.observing else self._for_each)
         for pack in packs:
             self._require_finite(bool(pack.stream[0].isfinite().all()), f"blk.{step // 2}.{sublayer.kind}")
 
@@ -148,7 +152,7 @@ class _Sweep:
         for slab in slabs:
             head = Matrix(Resting(weights, "logits", self._device, slab).values())
             for readout in readouts:
-                readout.add(head, slab.start)
+                readout.add(head, slab.start, self._for_each)
             advance(work / len(slabs))
         for numbers, readout in zip(wave.packs, readouts, strict=True):
             tokens = np.concatenate([np.arange(*self._starts[number : number + 2]) for number in numbers])

@@ -10,16 +10,16 @@ from logitproof.formats.blocks import unpack
 from logitproof.formats.stored import ALL_ROWS, Rows, block_size
 from logitproof.model.weights import Weights
 
-# On AMD processors PyTorch's default product leaves AVX-512 unused, and oneDNN is twice as fast. With AVX2 it is slower.
+# On AMD processors oneDNN is twice as fast as PyTorch's default product with AVX-512, and slower without it.
 USES_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FUSED = {None: ("none", ""), "silu": ("swish", ""), "gelu_tanh": ("gelu", "tanh"), "gelu_erf": ("gelu", "none")}
 # oneDNN compiles and keeps a kernel for each shape, so an expert's varying rows are padded to few shapes.
 _ROW_STEP = 16
-_USES_THAT_PAY_FOR_PACKING = 3
+USES_THAT_PAY_FOR_PACKING = 3
 
 
 def uses_onednn(x: Tensor) -> bool:
-    return USES_ONEDNN and x.is_cpu
+    return bool(USES_ONEDNN and x.is_cpu)
 
 
 class Matrix:
@@ -30,7 +30,7 @@ class Matrix:
         """For few rows the default product is faster by column. `by_column` lets the result stay so in memory."""
         if uses_onednn(x):
             self._uses += 1
-            if self._uses == _USES_THAT_PAY_FOR_PACKING:
+            if self._uses == USES_THAT_PAY_FOR_PACKING:
                 self._values = torch.ops.mkldnn._reorder_linear_weight(self._values, 256)
             kind, variant = _FUSED[activation]
             return torch.ops.mkldnn._linear_pointwise(x, self._values, self._bias, kind, [], variant)

@@ -35,6 +35,7 @@ class Plan:
     waves: list[Wave]
     room: int
     """A room that gives this same plan: where all fits at ease, only what it takes."""
+    tile_bytes: int
 
 
 class NoRoom(Exception):
@@ -69,7 +70,8 @@ def make_plan(
         raise NoRoom(least)
     waves = _waves(lengths, branches, rows, sizes.tile_rows)
     at_ease = len(options) == 1 and rows >= (branches + 1) * tokens
-    return Plan(sizes, waves, fixed + (branches + 1) * tokens * row if at_ease else room)
+    taken = fixed + (branches + 1) * tokens * row if at_ease else room
+    return Plan(sizes, waves, taken, _tile_bytes(model, sizes, lengths))
 
 
 def _waves(lengths: Sequence[int], branches: int, rows: int, tile_rows: int) -> list[Wave]:

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logitproof.backends.sweep.crew import ForEach
 from logitproof.backends.sweep.matrices import Matrix
-from logitproof.backends.sweep.tiles import Pack
+from logitproof.backends.sweep.tiles import Pack, Tile
 from logitproof.backends.torch_operators import capped
 from logitproof.formats.stored import Array
 
@@ -62,7 +63,7 @@ class Readout:
         self._log_mass, self._best = filled(-torch.inf, 2, len(pack.stream))
         self._expected_shift, self._energy, self._at_top = filled(0, 3, len(pack.stream))
 
-    def add(self, head: Matrix, first_token: int) -> None:
+    def add(self, head: Matrix, first_token: int, for_each: ForEach) -> None:
         raw = head(self._pack.stream[0])
         logits = capped(raw, self._cap)
         peak, top = logits.max(dim=1)
@@ -72,7 +73,8 @@ class Readout:
         self._peak, self._top = overall, torch.where(leads, top + first_token, self._top)
         self._mass = self._mass * old + weights.sum(dim=1) * new
         token = torch.arange(self._pack.tokens, device=top.device)
-        for tile in self._tiles:
+
+        def add_shifts(tile: Tile) -> None:
             slots, shift = tile.slots, head(tile.stream).view(-1, *raw.shape)
             if self._cap:
                 shift = capped(shift.add_(raw), self._cap).sub_(logits)
@@ -85,6 +87,8 @@ class Readout:
             best = best + peak
             self._best[slots] = self._best[slots].maximum(best)
             self._log_mass[slots] = self._log_mass[slots].logaddexp(log_mass + best)
+
+        for_each(add_shifts, self._tiles)
 
     def effects(self) -> Effects:
         top_logprob = -self._mass.log()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitproof.backends import torch_operators as op
+from logitproof.backends.sweep.crew import ForEach, in_turn
 from logitproof.backends.sweep.matrices import Matrix, Resting, padded, uses_onednn, vector
 from logitproof.backends.sweep.plan import QUERY_ROWS, Sizes
 from logitproof.backends.sweep.tiles import Pack, Tile, slices
@@ -61,24 +62,28 @@ class Sublayer(ABC):
         self._gain, self._bias = self._vector(f"{self.kind}_norm"), self._vector(f"{self._last}.bias")
         self._output_gain = self._vector(f"{self.kind}_out") if model.spec.post_norms else None
 
-    def run(self, tiles: Sequence[Tile]) -> None:
+    def run(self, tiles: Sequence[Tile], for_each: ForEach = in_turn) -> None:
         if not self._sizes.in_parts:
-            (part,) = self._parts(tiles)
-            for tile in tiles:
-                self._finish(tile, part(tile, normalized(tile.stream, self._gain, self._spec.norm_epsilon), None))
+            (whole,) = self._parts(tiles)
+            for_each(partial(self._run_whole, whole), tiles)
             return
         for tile in tiles:
             normalized(tile.stream, self._gain, self._spec.norm_epsilon, out=tile.spare(0))
             tile.spare(1).zero_()
         for part in self._parts(tiles):
-            for tile in tiles:
-                part(tile, tile.spare(0), self._sum(tile))
+            for_each(partial(self._run_part, part), tiles)
             del part
         for tile in tiles:
             self._finish(tile, self._sum(tile))
 
     @abstractmethod
     def _parts(self, tiles: Sequence[Tile]) -> Iterator[Part]: ...
+
+    def _run_whole(self, whole: Part, tile: Tile) -> None:
+        self._finish(tile, whole(tile, normalized(tile.stream, self._gain, self._spec.norm_epsilon), None))
+
+    def _run_part(self, part: Part, tile: Tile) -> None:
+        part(tile, tile.spare(0), self._sum(tile))
 
     def _sum(self, tile: Tile) -> Tensor:
         """It lies by column where products add into it, as they are then faster."""
