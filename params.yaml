@@ -4,5 +4,6 @@ models: [smollm2-135m]
 types: [f32, q8_0]
 engine: llamacpp
 parity_backends: [numpy, torch, llamacpp]
-components: layer,attn,head,ffn
+# Add `head` for the heat map, which takes four times as long.
+components: layer,attn,ffn
 steering: {model: smollm2-135m-instruct, positive: french, negative: english}
