@@ -5,13 +5,7 @@ import torch
 
 from logitproof.backends.sweep.crew import crew
 
-
-@pytest.fixture(autouse=True)
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 
 @pytest.mark.parametrize(("spare_tiles", "tiles", "shared"), [(1, 10, 6), (1, 9, 6), (1, 4, 0), (1, 1, 0), (0, 10, 0)])

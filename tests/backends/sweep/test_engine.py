@@ -125,14 +125,11 @@ def test_an_interrupted_sweep_goes_on_where_it_was(tmp_path, checkpoint, monkeyp
 
 @pytest.mark.parametrize("model_type", ["gemma2", "mixtral"])
 @pytest.mark.parametrize("by_mean", [False, True])
+@pytest.mark.usefixtures("two_threads")
 def test_cores_with_tiles_of_their_own_are_exact(family_checkpoint, model_type, by_mean):
-    device, before = Device("cpu"), torch.get_num_threads()
+    device = Device("cpu")
     device.tile_rows = 16
-    torch.set_num_threads(2)
-    try:
-        assert_exact(open_model(family_checkpoint(model_type)), device, by_mean=by_mean)
-    finally:
-        torch.set_num_threads(before)
+    assert_exact(open_model(family_checkpoint(model_type)), device, by_mean=by_mean)
 
 
 def test_a_budget_that_cannot_work_is_refused_with_one_that_does(checkpoint, device):
