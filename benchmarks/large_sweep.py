@@ -1,6 +1,6 @@
 """Sweeps the 32 blocks of a random Q4_K file with Llama-3.1-8B's shapes, on 3 by 8 tokens, with `--memory 2G`.
 
-Then sweeps the blocks of SmolLM2-135M on 4 by 64 and on 40 by 64 tokens, with `--memory 1G`.
+Then sweeps the blocks, attention and FFNs of SmolLM2-135M on 4 by 64 and on 40 by 64 tokens, with `--memory 1G`.
 Each is the whole command, and memory is its peak resident size, by GNU time. The files are in the page cache.
 """
 
@@ -73,7 +73,7 @@ def measure(benchmark: Benchmark) -> None:
         ids = spread_ids(LLAMA_8B["vocab_size"], 24)
         swept("8b", large, [ids[:8], ids[8:16], ids[16:]], "layer", "2G")
         for count in (4, 40):
-            swept(f"135m.{count}x64", small.path, story_prompts(small, count, 64), "layer", "1G")
+            swept(f"135m.{count}x64", small.path, story_prompts(small, count, 64), "layer,attn,ffn", "1G")
 
 
 if __name__ == "__main__":
