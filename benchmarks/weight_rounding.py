@@ -8,7 +8,6 @@ import ctypes
 from collections.abc import Iterator
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from benchmarks.record import Benchmark, run
 from logitproof.backends.llamacpp.ggml import library
@@ -17,12 +16,13 @@ from logitproof.checks.probes import load_probes
 from logitproof.checks.resolve import resolve_name
 from logitproof.compare.difference import measure
 from logitproof.compare.weights import block_errors, gain_error, gain_variance
-from logitproof.formats.stored import Array, block_size, decode
+from logitproof.formats.stored import Array, decode
+from logitproof.formats.tensor_types import TYPE_BY_NAME, block_size
 from logitproof.model.taps import role_of
 
 TYPES = (
     "Q8_0 Q5_1 Q5_0 Q4_1 Q4_0 IQ4_NL MXFP4 NVFP4 Q6_K Q5_K Q4_K Q3_K Q2_K "
-    "IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0"
+    "IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 Q2_0 Q1_0"
 )
 MARGIN, LEAST_MARGIN = 1.5, 1.2
 SCALE_ROUNDING = 2**-10
@@ -39,11 +39,10 @@ library.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[
 
 
 def rounded(rows: Array, importance: Array | None, type_name: str) -> Array:
-    kind = GGMLQuantizationType[type_name]
-    block, block_bytes = GGML_QUANT_SIZES[kind]
-    raw = np.empty((len(rows), rows.shape[1] // block * block_bytes), np.uint8)
+    kind = TYPE_BY_NAME[type_name]
+    raw = np.empty((len(rows), rows.shape[1] // kind.block * kind.block_bytes), np.uint8)
     weights = None if importance is None else importance.ctypes.data
-    library.ggml_quantize_chunk(kind, rows.ctypes.data, raw.ctypes.data, 0, *rows.shape, weights)
+    library.ggml_quantize_chunk(kind.number, rows.ctypes.data, raw.ctypes.data, 0, *rows.shape, weights)
     return decode(raw, type_name)
 
 
@@ -148,7 +147,7 @@ def measure_types(benchmark: Benchmark) -> None:
         weighted = [*generated_samples(max(64, block_size(type_name)), random), *share]
         underflow = 2 * underflow_of(type_name, weighted[0])
         plain_floor = np.zeros(4)
-        if not library.ggml_quantize_requires_imatrix(int(GGMLQuantizationType[type_name])):
+        if not library.ggml_quantize_requires_imatrix(TYPE_BY_NAME[type_name].number):
             plain = [(rows, None) for rows, _ in weighted]
             plain_floor = noise_floor(type_name, plain, underflow)
             note_floor(benchmark, type_name, plain_floor)

@@ -5,3 +5,7 @@ prompts: null
 max_tokens: 2048
 # A file to write the HTML report to, besides logging it.
 html: null
+# Causes whose findings count as warnings. `inconclusive` lets that verdict exit with 0.
+allow: []
+# Whether a warning exits with 1.
+strict: false

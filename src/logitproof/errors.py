@@ -20,8 +20,16 @@ class NoReferenceError(UnsupportedError):
     """The model has no native reference, though transformers and llama.cpp may both run it."""
 
 
+class VariantError(NoReferenceError):
+    """The family is native, but this model has a key or a tensor that the reference does not implement."""
+
+
 class EngineError(LogitproofError):
     """The engine refused the model or crashed on it."""
+
+
+class LoadError(EngineError):
+    """llama.cpp refused the file, or crashed, before it computed anything."""
 
 
 def suggestion(typed: object, known: Iterable[str]) -> str:

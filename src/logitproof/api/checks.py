@@ -1,7 +1,7 @@
 """The checks as functions. Each takes `folder`, a new or empty one to fill with the result and its manifest."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -31,6 +31,14 @@ class Result(Protocol):
     def findings(self) -> list[Finding]: ...
 
     @property
+    def warnings(self) -> list[Finding]:
+        """True differences that do not make the model wrong here, and findings that `allow` names."""
+
+    @property
+    def exit_code(self) -> int:
+        """What the command would exit with. Only this follows `strict` and `allow="inconclusive"`."""
+
+    @property
     def not_checked(self) -> list[str]: ...
 
     @property
@@ -47,13 +55,17 @@ def verify(
     engine: _Name = "llamacpp",
     prompts: _Name | None = None,
     max_tokens: int | None = None,
+    allow: str | Iterable[str] = (),
+    strict: bool = False,
     folder: _Name | None = None,
 ) -> Result:
-    """Checks the file against `source`, and `engine` against the reference.
+    """Checks the file against `source`, a checkpoint or another GGUF, and `engine` against the reference.
 
-    `engine` is a backend's name, a trace file, a llama-server's address, or "none".
+    `engine` is a backend's name, a trace file, a llama-server's address, or "none". Findings of the causes in `allow`
+    become warnings.
     """
-    options = {"prompts": prompts, "max_tokens": max_tokens}
+    allowed = [allow] if isinstance(allow, str) else list(allow)
+    options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allowed, "strict": strict}
     return _run("verify", fspath(engine), {"path": model, "source": source}, options, folder)
 
 

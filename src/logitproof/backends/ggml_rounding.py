@@ -1,7 +1,7 @@
 """How ggml rounds the inputs of each step on the CPU."""
 
 from logitproof.backends.base import Precision
-from logitproof.formats.stored import block_size
+from logitproof.formats.tensor_types import block_size
 from logitproof.model.model import Model
 from logitproof.model.taps import role_of
 

@@ -1,5 +1,6 @@
 """Gets a float32 network from transformers, for a checkpoint or for a GGUF of a native family."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +12,8 @@ import torch
 import transformers
 
 from logitproof.errors import EngineError, InputError
+from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.formats.scaled_tensors import ScaledTensor
 from logitproof.model.config_spec import config_values, read_config
 from logitproof.model.families import FAMILIES
 from logitproof.model.model import Model
@@ -21,10 +24,18 @@ from logitproof.model.taps import role_of
 
 
 def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
-    """Loaded by transformers itself, so that nothing of our reading of the files is involved."""
+    """Loaded by transformers itself, so that nothing of our reading of the files is involved.
+
+    FP8 and MXFP4 weights are the exception: transformers needs a GPU for them, or rounds them to bfloat16.
+    """
     with _loading(folder):
-        network, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
+        config = copy.deepcopy(config) or transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        weights = _decoded_weights(folder)
+        for part in (config, config.get_text_config()) if weights else ():
+            vars(part).pop("quantization_config", None)
+        network, report = _network_class(config).from_pretrained(
+            None if weights else folder,
+            state_dict=weights,
             config=config,
             use_safetensors=True,
             trust_remote_code=False,
@@ -35,6 +46,29 @@ def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
         if absent := report["missing_keys"]:
             raise ValueError(f"it has no {min(absent)}")
         return network.eval()
+
+
+def _network_class(config: Any) -> Any:
+    """A multimodal model is loaded whole, and runs text when it is given no image."""
+    for classes in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise ValueError(f"it has no language model of the type {config.model_type!r}")
+
+
+def _decoded_weights(folder: Path) -> dict[str, Any] | None:
+    """None for a checkpoint that has no scaled weights."""
+    tensors = read_checkpoint_tensors(folder)
+    if not any(isinstance(tensor, ScaledTensor) for tensor in tensors.values()):
+        return None
+    weights = {}
+    for name, tensor in tensors.items():
+        values = torch.from_numpy(np.array((tensor if tensor.shape else replace(tensor, shape=(1,))).rows()))
+        values = values.reshape(tensor.shape)
+        # gpt-oss stores its packed experts with a row for each output, and computes with their transpose.
+        is_transposed = isinstance(tensor, ScaledTensor) and tensor.levels.name.endswith("_blocks")
+        weights[name] = values.transpose(-1, -2).contiguous() if is_transposed else values
+    return weights
 
 
 def load_gguf(model: Model, attention: str) -> Any:
@@ -58,7 +92,7 @@ def fill(network: Any, model: Model) -> None:
 
 def _config_for(model: Model, biased_roles: frozenset[str]) -> dict[str, Any]:
     for family in FAMILIES:
-        if (family.architecture, family.names) == (model.family.architecture, model.family.names):
+        if (family.architecture, family.has_experts) == (model.family.architecture, model.family.has_experts):
             values = config_values(family, model.spec, biased_roles)
             config = read_config(family, values, model.path)
             if _rounded(config.spec) == _rounded(model.spec) and biased_roles <= config.biased_roles:

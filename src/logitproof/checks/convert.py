@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType, LlamaFileType
+from gguf import GGMLQuantizationType
 
 from logitproof.backends.llamacpp.process import Worker, require_llamacpp
 from logitproof.checks.result import Result
@@ -17,25 +17,26 @@ from logitproof.formats.files import replacing
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
 from logitproof.formats.hashes import content_hash
-from logitproof.formats.stored import Array, block_size
+from logitproof.formats.stored import Array
+from logitproof.formats.tensor_types import FILE_TYPES, block_size
 from logitproof.model.gguf_spec import gguf_values
 from logitproof.model.model import Model, open_model
+from logitproof.model.pooling import GGUF_POOLINGS
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.stacking import stacks
 from logitproof.model.taps import role_of
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE, Vocabulary
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PHI3_NAME, SENTENCEPIECE, Vocabulary
 from logitproof.model.weights import Weight
 from logitproof.progress import progress_bar
 
 _OWN_TYPES = ("F32", "F16", "BF16", "Q8_0")
-_FILE_TYPES = {kind.name.split("_", 1)[1]: kind for kind in LlamaFileType if "_" in kind.name}
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
-def file_type(type_name: str) -> LlamaFileType:
-    if type_name.upper() not in _FILE_TYPES:
-        raise InputError(f"unknown type {type_name!r}; choose one of {', '.join(_FILE_TYPES).lower()}")
-    return _FILE_TYPES[type_name.upper()]
+def file_type(type_name: str) -> int:
+    if type_name.upper() not in FILE_TYPES:
+        raise InputError(f"unknown type {type_name!r}; choose one of {', '.join(FILE_TYPES).lower()}")
+    return FILE_TYPES[type_name.upper()]
 
 
 def convert(source: Model, out: Path, type_name: str) -> Result:
@@ -52,7 +53,7 @@ def convert(source: Model, out: Path, type_name: str) -> Result:
             exact = scratch.with_name(scratch.name + ".exact")
             _write(source, vocabulary, exact, _exact_type(source))
             with progress_bar("Quantizing", None), Worker() as worker:
-                worker.call("quantize", os.fsencode(exact), os.fsencode(scratch), int(kind))
+                worker.call("quantize", os.fsencode(exact), os.fsencode(scratch), kind)
     sha256, size = content_hash(out), out.stat().st_size
     return Result(
         headline=f"wrote a GGUF: {type_name}, {size / 1e6:,.1f} MB",
@@ -81,12 +82,16 @@ def convertible_vocabulary(source: Model) -> Vocabulary:
 
 def _name(source: Model, vocabulary: Vocabulary) -> dict[str, Plain]:
     """llama.cpp lets special tokens swallow the white space after them only in a file of this name."""
-    if source.family.architecture != "phi3" or not {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(vocabulary.tokens):
+    tokenizer = source_tokenizer(source) if "<unk>" in vocabulary.tokens else None
+    return {NAME: PHI3_NAME} if tokenizer and tokenizer.strips_like_phi3() else {}
+
+
+def _pooling(source: Model) -> dict[str, Plain]:
+    if source.pooling is None:
         return {}
-    tokenizer = source_tokenizer(source)
-    return (
-        {"general.name": "phi3"} if tokenizer and any(each.rstrip for each in tokenizer.added_tokens.values()) else {}
-    )
+    if source.pooling not in GGUF_POOLINGS:
+        raise InputError(f"{source.path}: GGUF cannot describe this model's pooling, {source.pooling}")
+    return {"pooling_type": GGUF_POOLINGS[source.pooling]}
 
 
 def _exact_type(source: Model) -> str:
@@ -102,9 +107,9 @@ def _write(source: Model, vocabulary: Vocabulary, path: Path, type_name: str) ->
         ARCHITECTURE: family.architecture,
         "general.type": "model",
         **_name(source, vocabulary),
-        "general.file_type": int(file_type(type_name)),
+        "general.file_type": file_type(type_name),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **{f"{family.architecture}.{key}": value for key, value in keys.items()},
+        **{f"{family.architecture}.{key}": value for key, value in (keys | _pooling(source)).items()},
         **vocabulary.metadata(),
     }
     tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from logitproof.checks.convert import convert
 from logitproof.checks.fetch import fetch
-from logitproof.checks.foreign import verify_foreign
 from logitproof.checks.parity import parity
 from logitproof.checks.resolve import ForeignSubject, Subject, gguf_path
 from logitproof.checks.result import Result
@@ -42,9 +41,9 @@ def run_check(settings: Settings, subject: Subject | ForeignSubject, bookmark: P
         from logitproof.checks.steering.steer import steer
 
         return steer(subject, check)
-    if isinstance(subject, ForeignSubject):
-        assert check.name == "verify"
-        return verify_foreign(subject, settings.backend, check)
+    if check.name == "verify":
+        return verify(subject, settings.backend, check)
+    assert isinstance(subject, Subject)
     match check.name:
         case "fetch":
             return fetch(subject)
@@ -52,8 +51,6 @@ def run_check(settings: Settings, subject: Subject | ForeignSubject, bookmark: P
             return convert(subject.model, output_paths(settings, subject)[0], settings.model.type)
         case "trace":
             return trace(subject, settings.backend, check)
-        case "verify":
-            return verify(subject, settings.backend, check)
         case "parity":
             return parity(subject, settings.backend, check)
         case "ablate":

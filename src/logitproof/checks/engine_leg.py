@@ -9,7 +9,8 @@ import numpy as np
 
 from logitproof.backends.base import Backend, Reference
 from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.checks.result import Result, Verdict, verdict_of, worst_by_layer
+from logitproof.checks.file_alone import refusal
+from logitproof.checks.result import Coverage, Result, worst_by_layer
 from logitproof.compare.comparison import Comparison
 from logitproof.compare.costs import mean_kls
 from logitproof.compare.diagnosis import Diagnosis, Explanation
@@ -20,7 +21,7 @@ from logitproof.compare.logits import LogitDistance, logit_distance, logit_metri
 from logitproof.compare.spans import Judge, Span, free_logits, is_spoiled, replay, spans_of
 from logitproof.compare.steps import StepJudge
 from logitproof.compare.tolerance import forward_profile, span_profile
-from logitproof.errors import EngineError
+from logitproof.errors import EngineError, LoadError
 from logitproof.formats.stored import Array
 from logitproof.model.taps import role_of
 from logitproof.progress import Advance
@@ -55,7 +56,8 @@ class EngineLeg:
             if self._engine.taps_change_graph:
                 self._require_untapped_agreement(prompt, token_ids, last.taps["logits"])
         except EngineError as error:
-            self._crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
+            crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
+            self._crash = refusal(error, self._engine.model) if isinstance(error, LoadError) else crash
             self._skip(f"The engine's steps, from {prompt!r} on: {error}")
             return
         if reference_logits is None or self._reference.name != "numpy":
@@ -63,7 +65,7 @@ class EngineLeg:
         self._distances.append(distance := self._distance(last, reference_logits))
         self._result.add_curve("engine.kl", prompt, last.positions("logits"), distance.kl)
 
-    def finish(self) -> Verdict:
+    def finish(self) -> Coverage:
         result, comparisons = self._result, self._comparisons
         result.comparisons += comparisons
         result.metrics |= {"engine.steps": len(comparisons)} | logit_metrics("engine", self._distances)
@@ -76,7 +78,7 @@ class EngineLeg:
             self._list_doubts()
         result.not_checked += self._engine.limits()
         result.not_checked.append(f"The engine at positions from {max(map(len, self._prompts))} on.")
-        return verdict_of(findings, self._complete)
+        return "pass" if self._complete else "inconclusive"
 
     def _judge_spans(self, prompt: str, token_ids: list[int], advance: Advance) -> Span | None:
         """The last span, or None if a value that is not finite came first."""

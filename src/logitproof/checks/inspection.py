@@ -20,7 +20,7 @@ class Inspection:
     def bytes_by_type(self) -> dict[str, int]:
         sizes: Counter[str] = Counter()
         for tensor in self.file.tensors.values():
-            sizes[tensor.type] += tensor.nbytes
+            sizes[tensor.type_on_disk] += tensor.nbytes
         return dict(sizes.most_common())
 
     @property
@@ -31,6 +31,7 @@ class Inspection:
         return {
             "version": self.file.version,
             "files": [path.name for path in self.file.paths],
+            "file_type": self.file.file_type,
             "runnable": self.obstacle is None,
             "reason": self.obstacle,
             "parameters": self.parameters,
@@ -39,7 +40,7 @@ class Inspection:
             "tensors": [
                 {
                     "name": tensor.name,
-                    "type": tensor.type,
+                    "type": tensor.type_on_disk,
                     "shape": tensor.shape,
                     "file": tensor.path.name,
                     "offset": tensor.offset,

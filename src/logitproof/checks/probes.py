@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
-from logitproof.errors import InputError, UnsupportedError
+from logitproof.errors import InputError, LoadError, UnsupportedError
 from logitproof.formats.files import sha256_text
 from logitproof.formats.prompts import Prompt, read_prompts
 from logitproof.locations import PROMPTS, user_path
@@ -17,10 +17,11 @@ from logitproof.model.chat import render_chat
 from logitproof.model.model import ModelFiles
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import Tokenizer
-from logitproof.model.vocabulary import NO_VOCABULARY
 
 DEFAULT_PROBES = PROMPTS / "probes.jsonl"
 TOKENIZER_PROBES = PROMPTS / "tokenizer.jsonl"
+CHAT_PROBES = PROMPTS / "chats.jsonl"
+_MOST_SPREAD_IDS = 512
 _GOLDEN_RATIO = 1.618033988749895
 
 
@@ -32,15 +33,27 @@ class Probes:
     left_out: list[str] = field(default_factory=list)
     """What was cut or skipped of the built-in probes."""
     identities: list[dict[str, Any]] = field(default_factory=list)
+    users_own: bool = False
+    refused: LoadError | None = None
+    """Why llama.cpp did not tokenize the prompts."""
 
     @property
     def tokens(self) -> int:
         return sum(len(ids) for ids in self.token_ids.values())
 
     @property
+    def longest(self) -> int:
+        return max(map(len, self.token_ids.values()), default=0)
+
+    @property
     def described(self) -> str:
         count = len(self.token_ids)
         return f"{count} prompt{'s' * (count != 1)} ({self.tokens:,} tokens)"
+
+
+def tokenizer_probes() -> list[Prompt]:
+    """Texts and chats that are only tokenized, and never run."""
+    return [*read_prompts(TOKENIZER_PROBES), *read_prompts(CHAT_PROBES)]
 
 
 def prompt_file(setting: str | None) -> Path:
@@ -55,13 +68,14 @@ def contrast_file(name: str) -> Path:
 def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | None, max_tokens: int) -> Probes:
     """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
     path, built_in = prompt_file(setting), setting is None
-    probes = Probes(read_prompts(path))
+    probes = Probes(read_prompts(path), users_own=not built_in)
     room = min(max_tokens, model.spec.context_length, (source or model).spec.context_length)
     with ExitStack() as stack:
         needs_text = any(prompt.token_ids is None for prompt in probes.prompts)
         tokenizer = open_tokenizer(model, source, stack) if needs_text else None
         if built_in and tokenizer is None:
-            probes.prompts = [Prompt("spread ids", "", token_ids=spread_ids(model.spec.vocab_size, min(room, 512)))]
+            ids = spread_ids(model.spec.vocab_size, min(room, _MOST_SPREAD_IDS))
+            probes.prompts = [Prompt("spread ids", "", token_ids=ids)]
             probes.left_out.append("The built-in texts: the model has no tokenizer, so it was given plain ids.")
         for prompt in probes.prompts:
             try:
@@ -84,17 +98,24 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
     return probes
 
 
+def plain_id_probes(model: ModelFiles, max_tokens: int, refused: LoadError) -> Probes:
+    """For a file whose tokenizer llama.cpp refuses, which leaves all else to be judged."""
+    ids = spread_ids(model.spec.vocab_size, min(max_tokens, model.spec.context_length, _MOST_SPREAD_IDS))
+    prompt, note = Prompt("spread ids", "", token_ids=ids), "The prompts: without a tokenizer, plain ids were run."
+    return Probes([prompt], {prompt.name: ids}, [note], [identity(prompt, None, ids)], refused=refused)
+
+
 def open_tokenizer(model: ModelFiles, source: ModelFiles | None, stack: ExitStack) -> Tokenizer | None:
-    checkpoint = source or (None if model.gguf else model)
+    owner = source or model
     try:
-        if checkpoint and (from_source := source_tokenizer(checkpoint)):
+        if owner.gguf is None and (from_source := source_tokenizer(owner)):
             return from_source
     except UnsupportedError:
         if not model.gguf:
             raise
-    if model.gguf:
-        from_file = stack.enter_context(closing(LlamaCppTokenizer(model.gguf)))
-        if from_file.vocabulary.kind not in (NO_VOCABULARY, "no_vocab"):
+    if file := owner.gguf or model.gguf:
+        from_file = stack.enter_context(closing(LlamaCppTokenizer(file)))
+        if not from_file.vocabulary.is_empty:
             from_file.start()
             return from_file
     return None
@@ -106,7 +127,7 @@ def encode(prompt: Prompt, tokenizer: Tokenizer | None) -> tuple[str | None, lis
         return None, prompt.token_ids
     if tokenizer is None:
         raise InputError("the model has no tokenizer; give token_ids in a .jsonl file")
-    text = render_chat(tokenizer.vocabulary, prompt.messages) if prompt.messages else prompt.text or ""
+    text = render_chat(tokenizer.vocabulary, prompt) if prompt.messages else prompt.text or ""
     # A template writes its own BOS.
     return text, tokenizer.encode(text, add_special=not prompt.messages)
 

@@ -1,23 +1,23 @@
 """The one place where a model's name becomes files."""
 
 import difflib
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from logitproof.checks.convert import convert, file_type
 from logitproof.checks.settings import ModelSettings, Settings
-from logitproof.errors import InputError, NoReferenceError
+from logitproof.errors import InputError, NoReferenceError, VariantError
 from logitproof.formats.conf import conf_files, read_conf
+from logitproof.formats.gguf_cursor import MalformedGGUF
+from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.validation import validated
 from logitproof.locations import user_path, workspace
-from logitproof.model.foreign import open_foreign
-from logitproof.model.hub import Origin, download_checkpoint, fetch_pinned
-from logitproof.model.model import MissingWeight, Model, ModelFiles, open_model
+from logitproof.model.foreign import open_foreign, without_extent
+from logitproof.model.hub import Origin, download_model, fetch_pinned
+from logitproof.model.hub_names import hub_name_of
+from logitproof.model.model import Model, ModelFiles, open_model
 from logitproof.model.stores import ollama_model
 from logitproof.model.synthetic import generate
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Subject:
     model: Model
     source: Model | None
     origin: Origin | None
-    """Where the checkpoint among the two came from."""
+    """Where the source came from, or without one, the model."""
     profile: ModelSettings | None
 
 
@@ -38,9 +38,21 @@ class ForeignSubject:
     model: ModelFiles
     source: ModelFiles | None
     origin: Origin | None
-    reason: str
-    missing_weight: str | None = None
+    obstacle: NoReferenceError | MalformedGGUF
+    """Why it has no native reference. A MalformedGGUF says that the model's file contradicts itself."""
     profile: None = None
+
+    @property
+    def reason(self) -> str:
+        """The obstacle's words, without the folders of this machine."""
+        text = str(self.obstacle)
+        for each in filter(None, (self.model, self.source)):
+            text = text.replace(str(each.path), each.path.name, 1) if text.startswith(str(each.path)) else text
+        return text
+
+    @property
+    def is_variant(self) -> bool:
+        return isinstance(self.obstacle, VariantError)
 
 
 @dataclass(frozen=True)
@@ -65,19 +77,36 @@ def resolve(settings: Settings) -> Subject | ForeignSubject:
             convert(open_model(place.path), path, given.type)
     if place.source is not None:
         source = _locate(place.source)
-        if not source.path.is_dir() or path.is_dir():
-            raise InputError("with a source, the model must be a GGUF file and the source a checkpoint")
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; with a source, the model must be a GGUF file")
+        if not source.path.is_dir() and check != "verify":
+            raise InputError(f"{source.path} is a file; for {check}, the source must be a checkpoint")
     origin = (source or place).origin
+    model, obstacle = _open(path, check)
+    original, source_obstacle = _open(source.path, check) if source else (None, None)
+    if isinstance(source_obstacle, MalformedGGUF):
+        raise source_obstacle
+    if obstacle := obstacle or source_obstacle:
+        return ForeignSubject(name, model, original, origin, obstacle)
+    assert isinstance(model, Model)
+    assert original is None or isinstance(original, Model)
+    return Subject(name, model, original, origin, place.profile)
+
+
+def _open(path: Path, check: str) -> tuple[ModelFiles, NoReferenceError | MalformedGGUF | None]:
+    """With what keeps the native reference from it, for the checks that can do without."""
     try:
-        return Subject(name, open_model(path), open_model(source.path) if source else None, origin, place.profile)
-    except (NoReferenceError, MissingWeight) as error:
-        missing = error.weight if isinstance(error, MissingWeight) else None
-        # Only a source can tell a tensor that was lost from a file that miscounts its blocks.
-        if check not in ("verify", "calibrate", "steer") or (missing and not (source and check == "verify")):
+        try:
+            return open_model(path), None
+        except NoReferenceError as error:
+            if check not in ("verify", "calibrate", "steer"):
+                raise
+            return open_foreign(path), error
+    except MalformedGGUF as error:
+        if check != "verify":
             raise
-        return ForeignSubject(
-            name, open_foreign(path), open_foreign(source.path) if source else None, origin, str(error), missing
-        )
+        # What is no whole GGUF at all is refused here once more.
+        return without_extent(read_gguf(path)), error
 
 
 def gguf_path(profile: ModelSettings, type_name: str) -> Path:
@@ -118,11 +147,9 @@ def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Pla
         return _from_profile(read_profile(name), (*via, name), download)
     if blob := ollama_model(name):
         return _Place(name, blob)
-    # A mistyped path must not turn into a request to the Hub.
-    is_hub_id = _HUB_ID.fullmatch(name) and path.suffix.lower() != ".gguf" and not Path(name.partition("/")[0]).exists()
-    if download and is_hub_id:
-        folder, origin = download_checkpoint(name)
-        return _Place(origin.repository, folder, origin)
+    if download and (hub_name := hub_name_of(name)):
+        fetched, origin = download_model(hub_name)
+        return _Place(origin.repository if fetched.is_dir() else f"{origin.repository}/{fetched.name}", fetched, origin)
     close = difflib.get_close_matches(name[:100], conf_files("model").keys() - {"local", *via}, 1, 0.8)
     raise InputError(f"{path}: no such file or folder" + "".join(f"; did you mean {each!r}?" for each in close))
 

@@ -1,16 +1,19 @@
 """What a check hands back."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from logitproof.compare.comparison import Comparison
-from logitproof.compare.findings import Finding, root_cause_first
+from logitproof.compare.findings import Differences, Finding, root_cause_first
 from logitproof.formats.stored import Array
 from logitproof.model.taps import layer_of
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+Coverage = Literal["pass", "inconclusive", "not checked"]
+"""What a leg's verdict is if nothing is blamed on it."""
+EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
 
 @dataclass
@@ -20,6 +23,8 @@ class Result:
     """None for a check that makes something instead of judging it."""
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list, kw_only=True)
+    """True differences that do not make the model wrong here, and findings that the user allows."""
     table: list[tuple[str, ...]] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
     """What was done and measured, in words."""
@@ -36,6 +41,30 @@ class Result:
     arrays: dict[str, dict[str, Array]] = field(default_factory=dict)
     """Likewise, as safetensors files."""
     outputs: list[Path] = field(default_factory=list)
+    coverage: dict[str, Coverage] = field(default_factory=dict)
+    """Of each leg of `verify`."""
+
+    @property
+    def exit_code(self) -> int:
+        """The verdict's, unless `--strict` or `--allow inconclusive` changes it."""
+        return int(self.details.get("exit_code", EXIT_CODES[self.verdict]))
+
+    def take(self, differences: Differences) -> None:
+        for fault in differences.faults:
+            (self.warnings if fault.warning else self.findings).append(fault.finding)
+        self.summary += differences.summary
+        self.not_checked += differences.not_checked
+
+    def take_weights(self, comparisons: list[Comparison]) -> None:
+        self.comparisons += comparisons
+        self.metrics |= {
+            "file.tensors": len(comparisons),
+            "file.tensors_differing": sum(not each.within_limit for each in comparisons),
+            "file.max_weight_error": max((each.relative_error for each in comparisons), default=0.0),
+        }
+        self.layer_metrics["file.weight_error"] = worst_by_layer(
+            (each.tap, each.relative_error) for each in comparisons
+        )
 
     def add_curve(self, measure: str, prompt: str, positions: Array, values: Array) -> None:
         """Keeps the largest value at each position."""
@@ -52,6 +81,7 @@ class Result:
         judged = {
             "verdict": self.verdict,
             "findings": [asdict(found) for found in self.findings],
+            "warnings": [asdict(found) for found in self.warnings],
             "not_checked": self.not_checked,
         }
         return {
@@ -70,6 +100,7 @@ class Result:
         return cls(
             **{key: details.pop(key) for key in plain if key in details},
             findings=[Finding(**found) for found in details.pop("findings", ())],
+            warnings=[Finding(**found) for found in details.pop("warnings", ())],
             table=[tuple(row) for row in details.pop("table", ())],
             details=details,
         )
@@ -79,12 +110,33 @@ def verdict_of(findings: Iterable[Finding], complete: bool) -> Verdict:
     return "fail" if any(findings) else "pass" if complete else "inconclusive"
 
 
-def conclude(result: Result, legs: dict[str, str]) -> Result:
-    """Gives a result of `verify` its verdict."""
-    result.findings = root_cause_first(result.findings)
-    result.verdict = verdict_of(result.findings, complete="inconclusive" not in legs.values())
-    result.headline = "; ".join(f"{leg}: {verdict}" for leg, verdict in legs.items())
-    result.details["legs"] = legs
+def conclude(result: Result, legs: dict[str, Coverage]) -> Result:
+    """Gives a result of `verify` its verdict. A leg fails if a finding blames its side, whichever leg found it."""
+    result.coverage = legs
+    result.findings, result.warnings = root_cause_first(result.findings), root_cause_first(result.warnings)
+    blamed: set[str] = {found.blame for found in result.findings}
+    verdicts = {leg: "fail" if leg in blamed else coverage for leg, coverage in legs.items()}
+    complete = "pass" in legs.values() and "inconclusive" not in legs.values()
+    result.verdict = verdict_of(result.findings, complete)
+    result.headline = "; ".join(f"{leg}: {verdict}" for leg, verdict in verdicts.items())
+    result.details |= {"legs": verdicts, "exit_code": EXIT_CODES[result.verdict]}
+    return result
+
+
+def with_allowances(result: Result, allow: Collection[str], strict: bool) -> Result:
+    """Applies `--allow` and `--strict` to a concluded result."""
+    result.warnings += (allowed := [found for found in result.findings if found.cause in allow])
+    result.findings = [found for found in result.findings if found.cause not in allow]
+    conclude(result, result.coverage)
+    if allowed:
+        causes = ", ".join(dict.fromkeys(found.cause for found in allowed))
+        result.summary.append(f"--allow turned the findings of these causes into warnings: {causes}.")
+    if strict and result.warnings:
+        result.details["exit_code"] = EXIT_CODES["fail"]
+        result.summary.append("--strict makes the exit code 1, because there are warnings.")
+    elif result.verdict == "inconclusive" and "inconclusive" in allow:
+        result.details["exit_code"] = EXIT_CODES["pass"]
+        result.summary.append("--allow inconclusive makes the exit code 0.")
     return result
 
 

@@ -12,6 +12,8 @@ from pydantic import (
 )
 
 from logitproof.backends.registry import BackendSettings
+from logitproof.compare.causes import CAUSES
+from logitproof.errors import suggestion
 from logitproof.formats.sizes import parse_size
 from logitproof.formats.validation import Closed
 from logitproof.model.components import require_known
@@ -21,6 +23,14 @@ from logitproof.model.synthetic import Recipe
 
 def _listed(items: object) -> object:
     return items.split(",") if isinstance(items, str) else items
+
+
+def _allowable(given: list[str]) -> list[str]:
+    """Sorted, so that the same wishes in another order are the same run."""
+    names, known = {name.strip().lower() for each in given for name in each.split(",")}, {*CAUSES, "inconclusive"}
+    if unknown := names - known:
+        raise ValueError(f"{min(unknown)!r} is no cause; {suggestion(min(unknown), known)}")
+    return sorted(names)
 
 
 class ModelSettings(Closed):
@@ -59,6 +69,8 @@ class VerifySettings(Closed):
     html: str | None
     prompts: str | None
     max_tokens: PositiveInt
+    allow: Annotated[list[str], BeforeValidator(_listed), AfterValidator(_allowable)] = Field([])
+    strict: bool = False
 
 
 class ParitySettings(Closed):

@@ -1,93 +1,117 @@
-"""The tokenizer's part of the file leg."""
+"""The tokenizer's part of the file leg: tokens and ids, BOS and EOS, where generation stops, and chat templates."""
 
-from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from logitproof.backends.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
 from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
-from logitproof.checks.probes import TOKENIZER_PROBES, Probes
-from logitproof.checks.result import Result
-from logitproof.compare.findings import FileFault, finding
-from logitproof.compare.tokens import bos_is_disputed, compare_tokenization, other_pretokenizer
-from logitproof.compare.vocabularies import compare_vocabularies
-from logitproof.errors import EngineError, UnsupportedError
-from logitproof.formats.prompts import Prompt, read_prompts
-from logitproof.model.chat import renderable_chats
+from logitproof.checks.probes import Probes, tokenizer_probes
+from logitproof.compare.causes import key_remedy
+from logitproof.compare.findings import Differences, FileFault, finding
+from logitproof.compare.framing import compare_framing
+from logitproof.compare.parent_tokenizer import compare_with_parent
+from logitproof.compare.stops import compare_stops
+from logitproof.compare.templates import compare_templates
+from logitproof.compare.tokens import TokenizationComparison
+from logitproof.compare.vocabularies import compare_vocabularies, is_same_kind
+from logitproof.errors import EngineError, LoadError, UnsupportedError
+from logitproof.formats.prompts import Prompt
 from logitproof.model.json_tokenizer import OTHER_KIND
 from logitproof.model.model import ModelFiles
+from logitproof.model.pretokenizers import split_alike
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import SourceTokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE
-
-Skip = Callable[[str, bool], None]
-"""Lists something as not checked, and says whether a pass needs it."""
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PRETOKENIZER_KEY, Vocabulary
 
 
-def compare_tokenizers(
-    source: ModelFiles, file: ModelFiles, probes: Probes, result: Result, skip: Skip
-) -> list[FileFault]:
+def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> Differences:
+    assert file.gguf
+    differences, prompts = Differences(), [*tokenizer_probes(), *probes.prompts]
+    if source.gguf:
+        return compare_with_parent(source.gguf, file.gguf, prompts, llamacpp_installed())
     try:
         original = source_tokenizer(source)
     except UnsupportedError:
-        skip("The tokenizer: the source has neither tokenizer.json nor tokenizer.model.", True)
-        return []
+        differences.skip("The tokenizer: the source has neither tokenizer.json nor tokenizer.model.", needed=True)
+        return differences
     if original is None:
-        skip("The tokenizer: the source has none.", False)
-        return []
-    assert file.gguf
-    prompts = [*read_prompts(TOKENIZER_PROBES), *probes.prompts]
+        differences.skip("The tokenizer: the source has none.")
+        return differences
     with closing(LlamaCppTokenizer(file.gguf)) as stored:
-        _list_gaps(original, stored, prompts, skip)
-        static = compare_vocabularies(original, stored.vocabulary, prompts)
-        unpriced = [FileFault(each.finding) for each in static]
-        if original.vocabulary.kind not in (stored.vocabulary.kind, OTHER_KIND):
-            return unpriced
-        if not llamacpp_installed():
-            skip(f"Tokenization by llama.cpp; {HOW_TO_INSTALL}.", not _vouched_for(original, stored, prompts))
-            return unpriced
-        try:
-            report = compare_tokenization(original, stored, prompts, static)
-        except EngineError as error:
-            cause = "pretokenizer" if "pre-tokenizer" in str(error) else "unknown"
-            skip("Tokenization, because llama.cpp does not run the file's tokenizer.", True)
-            broken = FileFault(finding("file", cause, f"The file's tokenizer does not run: {error}"))
-            return unpriced if unpriced and cause == "unknown" else [*unpriced, broken]
-    if report.spaced_otherwise:
-        skip(
-            f"Whether text gets a space before it on {len(report.spaced_otherwise)} probes, such as "
-            f"{report.spaced_otherwise[0]!r}: llama.cpp follows SentencePiece's rule, and tokenizer.json another.",
-            False,
+        wanted, found = original.vocabulary, stored.vocabulary
+        if not is_same_kind(original, found):
+            differences.fail(compare_vocabularies(original, found)[0].finding)
+            differences.skip("The rest of the tokenizer, because it is of another kind.", needed=True)
+            return differences
+        stops = _compare_in_llamacpp(original, stored, probes, differences)
+    if stops is None:
+        differences.faults += [
+            FileFault(each.finding, warning=each.warning) for each in compare_vocabularies(original, found)
+        ]
+        differences.add(compare_framing(original, found, None))
+    differences.add(compare_stops(original.stop_tokens, found, stops or found.stops(), original.stale_stop_tokens))
+    if file.gguf.adaptation and not found.templates:
+        differences.skip("The chat template: Ollama keeps its own beside the file.")
+    else:
+        templates = compare_templates(wanted, found, prompts, partial(original.encode, add_special=False))
+        # One wrong key shows both in where generation stops and in what the template writes.
+        templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]
+        differences.add(templates)
+    if wanted.kind == OTHER_KIND:
+        differences.skip(
+            "Tokens beyond those of the probes: only BPE, SentencePiece and WordPiece are compared in full."
         )
-    if not report.faults:
-        result.summary.append(f"{report.texts - len(report.spaced_otherwise)} texts give the same token ids.")
-        if other_pretokenizer(original, stored):
-            skip(
-                f"Other texts: the pre-tokenizer {stored.vocabulary.pretokenizer!r} is not the source's by name.", False
-            )
-    return report.faults
+    return differences
 
 
-def _vouched_for(source: SourceTokenizer, file: LlamaCppTokenizer, prompts: list[Prompt]) -> bool:
+def _compare_in_llamacpp(
+    source: SourceTokenizer, file: LlamaCppTokenizer, probes: Probes, differences: Differences
+) -> set[int] | None:
+    """Returns the tokens at which llama.cpp stops, or None if it did not run the tokenizer."""
+    own = probes.prompts if probes.users_own else []
+    built_in = [*tokenizer_probes(), *([] if own else probes.prompts)]
+    if not llamacpp_installed():
+        vouched = _vouched_for(source, file.vocabulary, [*built_in, *own])
+        differences.skip(f"Tokenization by llama.cpp; {HOW_TO_INSTALL}.", needed=not vouched)
+        return None
+    try:
+        _start(source, file, differences)
+        roles = file.roles()
+        stored = compare_vocabularies(source, file.vocabulary, roles.special)
+        compared = TokenizationComparison(source, file, stored).compare(built_in, own)
+        compared.add(compare_framing(source, file.vocabulary, file))
+    except EngineError as error:
+        differences.skip("Tokenization, because llama.cpp does not run the file's tokenizer.", needed=True)
+        if all(each.warning for each in compare_vocabularies(source, file.vocabulary)):
+            cause = "pretokenizer" if "pre-tokenizer" in str(error) else "metadata"
+            differences.fail(finding("file", cause, f"The file's tokenizer does not run: {error}"))
+        return None
+    differences.add(compared)
+    return roles.stops
+
+
+def _start(source: SourceTokenizer, file: LlamaCppTokenizer, differences: Differences) -> None:
+    """Where one key keeps llama.cpp from loading the tokenizer, it is reported, and the rest is compared without it."""
+    try:
+        file.start()
+    except LoadError as error:
+        if "pre-tokenizer" in str(error) and source.vocabulary.pretokenizer:
+            cause, change = "pretokenizer", {PRETOKENIZER_KEY: source.vocabulary.pretokenizer}
+        elif file.strips_like_phi3:
+            # llama.cpp then looks for Phi-3's own tokens.
+            cause, change = "metadata", {NAME: "model"}
+        else:
+            raise
+        file.override(change)
+        file.start()
+        detail = f"With the file's {next(iter(change))}, {error}"
+        differences.fail(finding("file", cause, detail, remedy=key_remedy(change)))
+
+
+def _vouched_for(source: SourceTokenizer, file: Vocabulary, prompts: list[Prompt]) -> bool:
     """Whether equal vocabularies are known to give equal ids."""
     wanted = source.vocabulary
-    same_splitting = wanted.kind == BYTE_LEVEL_BPE and wanted.pretokenizer == (file.vocabulary.pretokenizer or "")
-    return same_splitting and all(source.normalized(each.text) == each.text for each in prompts if each.text)
-
-
-def _list_gaps(source: SourceTokenizer, file: LlamaCppTokenizer, prompts: list[Prompt], skip: Skip) -> None:
-    wanted, found = source.vocabulary, file.vocabulary
-    if found.chat_template and not wanted.chat_template:
-        skip("The file's chat template: the source has none.", False)
-    elif found.chat_template not in (None, wanted.chat_template):
-        if any(renderable_chats(wanted, prompts)):
-            skip("The chat template beyond the probe chats, such as tool calls: its text is not the source's.", False)
-        else:
-            skip("The chat template: its text is not the source's, which renders none of the probe chats.", True)
-    if wanted.kind == OTHER_KIND:
-        skip("The stored tokens beyond those of the probes: only BPE and SentencePiece are compared in full.", False)
-    if source.has_named_templates:
-        skip("The source's chat templates other than the default one.", False)
-    if unrecorded := sorted(set(source.stop_tokens) - {wanted.eos, *found.stop_tokens}):
-        skip(f"Whether the engine stops at tokens {unrecorded}, as the source does; the file does not say.", False)
-    if bos_is_disputed(source, file):
-        skip("Whether to add BOS: the file follows tokenizer_config.json, which tokenizer.json contradicts.", True)
+    same_splitting = (
+        wanted.kind == BYTE_LEVEL_BPE and wanted.pretokenizer and split_alike(wanted.pretokenizer, file.pretokenizer)
+    )
+    return bool(same_splitting) and all(source.normalized(each.text) == each.text for each in prompts if each.text)

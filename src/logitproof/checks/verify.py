@@ -1,46 +1,68 @@
 """Both legs of verification, over the same prompts."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from gguf import TokenType
 
 from logitproof.backends.base import Backend
+from logitproof.backends.numpy_backend import NumpyBackend
 from logitproof.backends.recorded import RecordedBackend
 from logitproof.backends.registry import BackendSettings, open_backend
 from logitproof.backends.server import ServerBackend
 from logitproof.checks.engine_leg import EngineLeg
+from logitproof.checks.file_alone import (
+    NO_SOURCE,
+    chat_faults,
+    header_faults,
+    prose_perplexity,
+    refusal,
+    unread_key_warnings,
+)
 from logitproof.checks.file_leg import FileLeg
-from logitproof.checks.probes import Probes, identity, load_probes
-from logitproof.checks.resolve import Subject
-from logitproof.checks.result import Result, conclude
+from logitproof.checks.foreign import verify_foreign
+from logitproof.checks.probes import Probes, identity, load_probes, plain_id_probes
+from logitproof.checks.resolve import ForeignSubject, Subject
+from logitproof.checks.result import Coverage, Result, conclude, with_allowances
 from logitproof.checks.settings import VerifySettings
-from logitproof.compare.all_weights import nonfinite_weights
+from logitproof.compare.spec_blame import ignored_window
 from logitproof.compare.specs import require_same_shape
-from logitproof.errors import InputError
+from logitproof.compare.weights_alone import scan_weights
+from logitproof.errors import InputError, LoadError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.model import Model
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.progress import progress_bar
 
-NO_SOURCE = "The file: without a source, a wrong conversion looks the same to both sides."
+
+def verify(subject: Subject | ForeignSubject, backend: BackendSettings, settings: VerifySettings) -> Result:
+    if backend.name == "none" and not subject.source:
+        raise InputError("nothing to verify: give a source, an engine, or both")
+    if isinstance(subject, ForeignSubject):
+        result = verify_foreign(subject, backend, settings)
+    else:
+        result = _verify_native(subject, backend, settings)
+    return with_allowances(result, settings.allow, settings.strict)
 
 
-def verify(subject: Subject, backend: BackendSettings, settings: VerifySettings) -> Result:
+def _verify_native(subject: Subject, backend: BackendSettings, settings: VerifySettings) -> Result:
     model, source = subject.model, subject.source
     notes: list[str] = []
     if source:
         source, notes = _without_padding(source, model)
         require_same_shape(source, model)
-    elif backend.name == "none":
-        raise InputError("nothing to verify: give a source, an engine, or both")
     elif backend.name == "recorded" and settings.prompts:
         raise InputError("a trace has its own token ids, so prompts are of use only with a source")
     with nullcontext() if backend.name == "none" else open_backend(backend, model) as engine:
         probes = Probes([])
         if source or backend.name != "recorded":
-            room = engine.max_tokens if isinstance(engine, ServerBackend) else settings.max_tokens
-            probes = load_probes(settings.prompts, model, source, min(room, settings.max_tokens))
+            room = min(
+                engine.max_tokens if isinstance(engine, ServerBackend) else settings.max_tokens, settings.max_tokens
+            )
+            try:
+                probes = load_probes(settings.prompts, model, source, room)
+            except LoadError as error:
+                probes = plain_id_probes(model, room, error)
         if isinstance(engine, RecordedBackend) and len(engine.token_ids) > settings.max_tokens:
             raise InputError(f"{engine.path} has {len(engine.token_ids)} tokens; raise --max-tokens to judge it")
         probes.left_out += notes
@@ -59,12 +81,15 @@ def verify_legs(model: Model, source: Model | None, engine: Backend | None, prob
     result.metrics |= {"prompts": len(both.token_ids), "tokens": both.tokens}
     file_leg = FileLeg(source, model, result) if source else None
     engine_leg = EngineLeg(engine, result) if engine else None
+    legs: dict[str, Coverage] = {"engine": "not checked", "file": "not checked"}
     if file_leg:
         file_leg.compare_stored(probes)
     else:
-        result.findings += [fault.finding for fault in nonfinite_weights(model.stored_weights())]
         result.not_checked.append(NO_SOURCE)
-    legs = {"engine": "not checked", "file": "fail" if result.findings else "not checked"}
+        result.take(scan_weights(model.stored_weights()))
+        result.take(chat_faults(model))
+    result.take(header_faults(model))
+    result.take(unread_key_warnings(model))
 
     work = probes.tokens * bool(file_leg) + (traced.tokens or probes.tokens) * bool(engine_leg)
     with progress_bar("Running prompts", work * len(model.spec.stages)) as advance:
@@ -78,10 +103,25 @@ def verify_legs(model: Model, source: Model | None, engine: Backend | None, prob
 
     if file_leg:
         legs["file"] = file_leg.finish()
+    elif model.gguf and not (traced.tokens or model.pooling or probes.refused):
+        # The engine leg reports a tokenizer that llama.cpp refuses.
+        with suppress(LoadError):
+            differences, metrics = prose_perplexity(model, NumpyBackend(model).logits)
+            result.take(differences)
+            result.metrics |= metrics
+    if probes.refused and not any(each.blame == "file" for each in result.findings):
+        result.findings.append(refusal(probes.refused, model))
+    if traced.tokens:
+        # So far, whatever blames an engine speaks of llama.cpp, which is not the one that is judged.
+        result.warnings += [each for each in result.findings if each.blame == "engine"]
+        result.findings = [each for each in result.findings if each.blame != "engine"]
     if engine_leg:
         legs["engine"] = engine_leg.finish()
     else:
         result.not_checked.append("The engine: none was given.")
+    reported = {each.cause for each in result.findings + result.warnings}
+    if engine and engine.name in ("llamacpp", "server") and "sliding_window" not in reported:
+        result.warnings += filter(None, [ignored_window(model)])
     result.not_checked += probes.left_out
     return conclude(result, legs)
 
@@ -89,7 +129,7 @@ def verify_legs(model: Model, source: Model | None, engine: Backend | None, prob
 def _without_padding(source: Model, file: Model) -> tuple[Model, list[str]]:
     """Converters may leave out embedding rows that no text reaches, as llama.cpp's does for Gemma 3."""
     size = file.spec.vocab_size
-    tokenizer = source_tokenizer(source) if size < source.spec.vocab_size else None
+    tokenizer = source_tokenizer(source) if size < source.spec.vocab_size and not source.gguf else None
     if tokenizer is None:
         return source, []
     # The token that stands for an image is no text either.

@@ -42,7 +42,8 @@ def main() -> None:
 
 
 _ENGINES = "llamacpp, numpy, torch, transformers, a trace file, a llama-server's address, or none."
-_SOURCE = f"What the GGUF was made from: a {o.CHECKPOINT_NAMES}."
+_SOURCE = f"What the GGUF was made from: another GGUF, or a {o.CHECKPOINT_NAMES}."
+_ALLOW = "Turn findings of this cause into warnings; 'inconclusive' exits 0 on that verdict. May be repeated."
 
 
 @app.command()
@@ -52,18 +53,20 @@ def verify(
     engine: Annotated[str, Option(metavar="E", help=_ENGINES)] = "llamacpp",
     prompts: o.Prompts = None,
     max_tokens: o.MaxTokens = None,
+    allow: Annotated[list[str] | None, Option(metavar="CAUSE", help=_ALLOW)] = None,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 on a warning too.")] = False,
     html: o.Html = None,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
     """Check a GGUF against its source, and an engine against the reference."""
-    options = {"prompts": prompts, "max_tokens": max_tokens, "html": html}
+    options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allow, "strict": strict, "html": html}
     _run("verify", engine, {"path": model, "source": source}, options, no_replay, json)
 
 
 @app.command()
 def inspect(
-    file: Annotated[str, Argument(metavar="FILE", help="A GGUF file, its first shard, or an Ollama name.")],
+    file: Annotated[str, Argument(metavar="FILE", help=f"A {o.GGUF_NAMES}.")],
     json: o.Json = False,
 ) -> None:
     """Validate and describe a GGUF, and say whether it can be run."""
@@ -139,7 +142,7 @@ def explain(
 @app.command()
 def fleet(
     folders: Annotated[list[str] | None, Argument(metavar="[DIR]...", help="Folders to search.")] = None,
-    stores: Annotated[bool, Option(help="Also search the stores of Ollama, LM Studio and Hugging Face.")] = True,
+    stores: Annotated[bool, Option(help="Also search the stores of Ollama, LM Studio, llama.cpp and the Hub.")] = True,
     components: o.Components = "layer",
     prompts: o.Prompts = None,
     ablation: o.Ablation = "zero",
@@ -314,13 +317,17 @@ def _exit(job: Callable[[], int], as_json: bool = False) -> NoReturn:
 
 def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], fresh: bool, as_json: bool) -> None:
     from logitproof.errors import NoReferenceError
-    from logitproof.model.model import MissingWeight, open_model
+    from logitproof.formats.gguf_reader import read_gguf
+    from logitproof.model.model import model_from_gguf
 
     def job() -> int:
         # A malformed file is refused in half the time if it does not wait for Hydra to load.
         if (path := Path(model["path"])).is_file():
-            with suppress(NoReferenceError, *(MissingWeight,) * bool(model.get("source"))):
-                open_model(path)
+            file = read_gguf(path)
+            # For `verify`, a file that contradicts itself is a finding.
+            if check != "verify":
+                with suppress(NoReferenceError):
+                    model_from_gguf(file)
         from logitproof.cli.composition import compose_command
         from logitproof.cli.outcome import run_and_report
 

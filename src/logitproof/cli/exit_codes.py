@@ -11,7 +11,6 @@ from logitproof.report.printable import printable
 FAILED, BAD_INPUT, INCONCLUSIVE = 1, 2, 3
 # Python's own code for an uncaught exception is 1, which would read as a verdict.
 OUR_BUG = 70
-VERDICT_CODES = {None: 0, "pass": 0, "fail": FAILED, "inconclusive": INCONCLUSIVE}
 
 
 def exit_code_of(job: Callable[[], int], as_json: bool = False) -> int:

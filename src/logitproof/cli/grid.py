@@ -9,9 +9,10 @@ from pathlib import Path
 import hydra
 from omegaconf import DictConfig, OmegaConf
 
+from logitproof.checks.result import EXIT_CODES
 from logitproof.checks.settings import Settings
 from logitproof.cli.composition import plain
-from logitproof.cli.exit_codes import BAD_INPUT, VERDICT_CODES, exit_code_of, gravest
+from logitproof.cli.exit_codes import BAD_INPUT, exit_code_of, gravest
 from logitproof.cli.outcome import run_and_report
 from logitproof.cli.overrides import offer_profiles, require_known_names, with_quoted_path
 from logitproof.evidence.grids import close_grid, open_grid
@@ -46,7 +47,7 @@ def run_hydra(arguments: Sequence[str]) -> int:
             codes = [BAD_INPUT if stop.code else 0]
         codes += [int(path.name.partition("-")[0]) for path in Path(mailbox).iterdir()]
     if parent:
-        close_grid(Store(home), parent, whole=set(codes) <= set(VERDICT_CODES.values()))
+        close_grid(Store(home), parent, whole=set(codes) <= set(EXIT_CODES.values()))
     return gravest(codes)
 
 

@@ -5,9 +5,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 CHECKPOINT_NAMES = "checkpoint folder, Hugging Face id[@revision], or name in conf/model/"
+GGUF_NAMES = "GGUF file or its first shard, Ollama name, or GGUF on Hugging Face such as owner/repo:Q4_K_M"
 _RUN = "A run's id, its first digits, or a result folder."
 
-Model = Annotated[str, Argument(metavar="MODEL", help=f"A GGUF file, Ollama name, {CHECKPOINT_NAMES}.")]
+Model = Annotated[str, Argument(metavar="MODEL", help=f"A {GGUF_NAMES}; or a {CHECKPOINT_NAMES}.")]
 Run = Annotated[str, Argument(metavar="RUN", help=_RUN)]
 Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt, .jsonl or .json file of your own prompts.")]
 Tokenizer = Annotated[str | None, Option("--source", metavar="SRC", help="A checkpoint whose tokenizer to use.")]

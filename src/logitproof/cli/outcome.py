@@ -11,7 +11,6 @@ from typing import Any
 
 from logitproof.checks.result import Result
 from logitproof.checks.settings import OwnCheck, Settings
-from logitproof.cli.exit_codes import VERDICT_CODES
 from logitproof.errors import InputError
 from logitproof.evidence.grids import adopt
 from logitproof.evidence.jobs import Job
@@ -78,7 +77,7 @@ def show(outcome: Outcome, as_json: bool = False) -> int:
         print(render(outcome.result, min(shutil.get_terminal_size((100, 24)).columns, 100)))
         if outcome.run_id:
             print(f"\nrun {outcome.run_id}{' (replayed; --no-replay computes it again)' * outcome.replayed}")
-    return VERDICT_CODES[outcome.result.verdict]
+    return outcome.result.exit_code
 
 
 def run_and_report(settings: Settings, as_json: bool = False, parent: str | None = None) -> int:

@@ -20,6 +20,7 @@ from logitproof.cli.outcome import Outcome, show
 from logitproof.errors import InputError
 from logitproof.formats.conf import read_conf
 from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, user_path
+from logitproof.model.model import ModelFiles
 
 _EXAMPLE = "smollm2-135m"
 _OFFLINE = {"DVC_NO_ANALYTICS": "1", "CI": "1"}
@@ -90,17 +91,23 @@ def _free_name(name: str, taken: Sequence[str]) -> str:
 def _link(folder: Path, name: str, subject: Subject, original: Subject | None) -> None:
     """One link for each file that counts, so that DVC hashes nothing else of the user's folder."""
     home, model = Path("data", "models", name, "source"), subject.model
-    links, profile = {path.name: path for path in model.files}, {"name": name, "type": "f32"}
-    if model.gguf:
+    profile = {"name": name, "type": "f32"}
+    if not model.gguf:
+        links = _checkpoint_links(model)
+    else:
         count = len(model.files)
         ends = [f"-{number:05d}-of-{count:05d}" for number in range(1, count + 1)] if count > 1 else [""]
         links = {f"{name}{end}.gguf": path for end, path in zip(ends, model.files, strict=True)}
         profile["path"] = (home / next(iter(links))).as_posix()
         if original:
-            links |= {path.name: path for path in original.model.files}
+            links |= _checkpoint_links(original.model)
             profile["source"] = home.as_posix()
-    (folder / home).mkdir(parents=True)
     for link, path in links.items():
+        (folder / home / link).parent.mkdir(parents=True, exist_ok=True)
         (folder / home / link).symlink_to(path.absolute())
     (folder / "conf" / "model").mkdir(parents=True, exist_ok=True)
     (folder / "conf" / "model" / f"{name}.yaml").write_text(yaml.safe_dump(profile))
+
+
+def _checkpoint_links(checkpoint: ModelFiles) -> dict[str, Path]:
+    return {path.relative_to(checkpoint.path).as_posix(): path for path in checkpoint.files}

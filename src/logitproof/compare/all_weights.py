@@ -1,157 +1,162 @@
-"""Compares all of a GGUF's weights with their source."""
+"""Compares all of a GGUF's weights with their source, which is a checkpoint or another GGUF."""
 
-from collections import defaultdict
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, field, replace
 
 from logitproof.compare.comparison import Comparison
-from logitproof.compare.findings import FileFault, finding
-from logitproof.compare.relations import SIXTEEN_BIT_ERROR, Partners, explain, nonfinite
+from logitproof.compare.findings import Differences
+from logitproof.compare.relations import SIXTEEN_BIT_ERROR, Partners, explain
+from logitproof.compare.suspects import Suspect, weight_faults
+from logitproof.compare.tolerance import weight_profile
 from logitproof.compare.weights import WeightMatch, WeightPair, compare_weight
 from logitproof.errors import InputError
-from logitproof.formats.stored import block_size
+from logitproof.formats.stored import Array, StoredTensor
+from logitproof.formats.tensor_types import block_size
 from logitproof.model.model import Model, ModelFiles
-from logitproof.model.taps import expert_of, order_of, tap_of
 from logitproof.model.weights import Weight
 from logitproof.progress import progress_bar
 
-_LOCAL_CAUSES = ("transposed", "tensor_scaled", "tensor_corrupt", "nonfinite")
-_FEW = 2
+# Half a step of each 8-bit float, as a share of the value.
+_FP8_ROUNDING = {"F8_E4M3": 2.0**-4, "F8_E5M2": 2.0**-3}
+
+
+@dataclass
+class WeightsReport(Differences):
+    comparisons: list[Comparison] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Suspect:
-    weight: str
-    tensor: str
-    """The file's name for it."""
-    cause: str
-    evidence: str
+class Pairing:
+    """Which of the file's tensors stands for which of the source's."""
 
-
-@dataclass(frozen=True)
-class WeightsReport:
-    comparisons: list[Comparison]
-    faults: list[FileFault]
-    doubts: list[str]
-    """Why the absence of findings would not be a pass."""
+    pairs: Sequence[WeightPair]
+    source: Mapping[str, Weight]
+    """All of the source's weights, among which an exchanged one is looked for."""
+    suspect: Callable[[str, str, str], Suspect]
+    """Takes a pair's name, a cause and its evidence."""
+    unpaired: Sequence[Suspect] = ()
+    orders: Sequence[Array] = ()
+    """The permutations that a converter applies to some weights of this file."""
+    other_head: str | None = None
+    """The evidence, where only one side reuses its embedding as the output head."""
 
 
 def compare_weights(source: Model, file: Model) -> WeightsReport:
-    importance = has_importance_matrix(file)
-    matches, suspects = _compare_all(source, file, importance)
-    doubts = []
-    quantized = {name for name, weight in file.stored_weights().items() if block_size(weight.stored.type) > 1}
-    if not importance and len(_unexplained(suspects) & quantized) > len(quantized) / 4:
+    def suspect(name: str, cause: str, evidence: str) -> Suspect:
+        return Suspect(name, file.family.gguf_name(name), cause, evidence)
+
+    pairs, unpaired = [], []
+    for name in source.stored_weights() | file.stored_weights():
+        if name in source.weights and name in file.weights:
+            pairs.append(WeightPair(name, source.weights.lazy[name], file.weights.lazy[name]))
+        elif name in source.weights and source.weights[name].any():
+            unpaired.append(suspect(name, "tensor_missing", "The source has this bias and the file does not."))
+        elif name in file.weights and file.weights[name].any():
+            unpaired.append(suspect(name, "unknown", "The file has this bias and the source does not."))
+    orders = [order for role in "qk" if (order := file.family.gguf_order(file.spec, role)) is not None]
+    head = other_head(source.spec.tied_head, file.spec.tied_head)
+    return compare_pairs(Pairing(pairs, source.stored_weights(), suspect, unpaired, orders, head), source, file)
+
+
+def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> WeightsReport:
+    report, importance = WeightsReport(), has_importance_matrix(file)
+    matches, causes = _compare_all(pairing, importance)
+    quantized = {pair.name for pair in pairing.pairs if block_size(pair.stored.stored.type) > 1}
+    if not importance and len(_unexplained(causes) & quantized) > len(quantized) / 4:
         # Older quantizers did not record their importance matrix. That is no ground to fail a file, nor to pass it.
-        lenient = _compare_all(source, file, importance=True)
+        lenient = _compare_all(pairing, importance=True)
         if len(_unexplained(lenient[1]) & quantized) <= len(quantized) / 4:
-            matches, suspects = lenient
-            doubts.append("Why the weights are rounded as if with an importance matrix, when the file declares none.")
-    far = {match.comparison.tap for match in matches if match.comparison.relative_error > SIXTEEN_BIT_ERROR}
-    _refuse_another_model(source, file, _unexplained(suspects) & far)
-    coarse = {match.comparison.difference.actual.type for match in matches if not match.conclusive}
-    doubts += [f"Damage to single {name} rows: that type's honest error is as large." for name in sorted(coarse)]
-    return WeightsReport([match.comparison for match in matches], weight_faults(suspects), doubts)
+            matches, causes = lenient
+            report.skip(
+                "Why the weights are rounded as if with an importance matrix, when the file declares none.", True
+            )
+    far = {name for name, match in matches.items() if match.comparison.relative_error > SIXTEEN_BIT_ERROR}
+    _refuse_another_model(source, file, pairing.pairs, _unexplained(causes) & far)
+    unexplained = _unexplained(causes)
+    suspected = (pair for pair in pairing.pairs if pair.name in unexplained)
+    if excused := {pair.name for pair in suspected if within_both_roundings(pair, matches[pair.name], importance)}:
+        causes = {name: cause for name, cause in causes.items() if name not in excused}
+        report.skip(rounded_source(len(excused)), needed=True)
+    for name in sorted({match.comparison.difference.actual.type for match in matches.values() if not match.conclusive}):
+        report.skip(f"Damage to single {name} rows: that type's honest error is as large.", needed=True)
+    report.faults = weight_faults(
+        [*(pairing.suspect(name, *cause) for name, cause in causes.items()), *pairing.unpaired]
+    )
+    report.comparisons = [match.comparison for match in matches.values()]
+    types = Counter(each.difference.actual.type for each in report.comparisons)
+    listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
+    matching = sum(each.within_limit for each in report.comparisons)
+    report.summary.append(f"{matching} of {len(matches)} tensors ({listed}) match the source within rounding.")
+    return report
 
 
 def has_importance_matrix(file: ModelFiles) -> bool:
     return bool(file.gguf and any(key.startswith("quantize.imatrix.") for key in file.gguf.fields))
 
 
-def _compare_all(source: Model, file: Model, importance: bool) -> tuple[list[WeightMatch], list[Suspect]]:
-    matches, suspects = [], []
-    names = list(source.stored_weights() | file.stored_weights())
-    partners = Partners(source.stored_weights())
-    orders = [order for role in "qk" if (order := file.family.gguf_order(file.spec, role)) is not None]
-    with progress_bar("Comparing weights", len(names)) as advance:
-        for name in names:
-            if name in source.weights and name in file.weights:
-                pair = WeightPair(name, source.weights.lazy[name], file.weights.lazy[name], importance)
-                matches.append(match := compare_weight(pair))
-                if not match.comparison.within_limit:
-                    explanation = _wrong_head(name, source, file) or explain(pair, match, partners, orders)
-                    suspects.append(Suspect(name, file.family.gguf_name(name), *explanation))
-            else:
-                suspects += _lone_bias(name, source, file)
-            advance(1)
-    return matches, suspects
-
-
-def _unexplained(suspects: list[Suspect]) -> set[str]:
-    return {suspect.weight for suspect in suspects if suspect.cause in ("unknown", "tensor_corrupt")}
-
-
-def nonfinite_weights(weights: Mapping[str, Weight], place: Callable[[str], str] = str) -> list[FileFault]:
-    """The one fault of a file's weights that shows without its source."""
-    suspects = []
-    with progress_bar("Scanning weights", len(weights)) as advance:
-        for name, weight in weights.items():
-            if count := sum(int(np.count_nonzero(~np.isfinite(chunk))) for chunk in weight.chunks()):
-                suspects.append(Suspect(place(name), weight.stored.name, *nonfinite(count)))
-            advance(1)
-    return weight_faults(suspects)
-
-
-def _lone_bias(name: str, source: Model, file: Model) -> list[Suspect]:
-    if not (source if name in source.weights else file).weights[name].any():
-        return []
-    if name in source.weights:
-        return [
-            Suspect(
-                name, file.family.gguf_name(name), "tensor_missing", "The source has this bias and the file does not."
-            )
-        ]
-    return [Suspect(name, file.family.gguf_name(name), "unknown", "The file has this bias and the source does not.")]
-
-
-def _wrong_head(name: str, source: Model, file: Model) -> tuple[str, str] | None:
-    if name != "logits" or source.spec.tied_head == file.spec.tied_head:
+def other_head(source_is_tied: bool, file_is_tied: bool) -> str | None:
+    if source_is_tied == file_is_tied:
         return None
-    if file.spec.tied_head:
-        return "output_head", "The source has an output head of its own, but the file reuses the embedding."
-    return "output_head", "The source reuses its embedding as the output head, but the file has another."
+    if file_is_tied:
+        return "The source has an output head of its own, but the file reuses the embedding."
+    return "The source reuses its embedding as the output head, but the file has another."
 
 
-def _refuse_another_model(source: Model, file: Model, differing: set[str]) -> None:
-    """A fine-tune can hide inside 4-bit rounding, but not inside the tensors that stay unquantized."""
-    weights = file.stored_weights()
-    unquantized = {name for name, weight in weights.items() if block_size(weight.stored.type) == 1}
-    for label, group in (("tensors", set(weights)), ("unquantized tensors", unquantized)):
-        if (count := len(differing & group)) > len(group) / 2:
-            raise InputError(
-                f"{source.path} is another model than {file.path}: "
-                f"{count} of {len(group)} {label} differ, and no conversion fault explains it"
-            )
+def within_both_roundings(pair: WeightPair, match: WeightMatch, importance: bool) -> bool:
+    """Whether a quantized source and the file could each be an honest rounding of one more exact model."""
+    source = pair.source.stored
+    if not _is_quantized(source):
+        return False
+    of_source = _FP8_ROUNDING.get(source.type_on_disk) or weight_profile(_rounded_as(source), importance)[1].row_limit
+    return match.worst_row <= math.hypot(of_source, weight_profile(pair.stored.stored.type, importance)[1].row_limit)
 
 
-def weight_faults(suspects: Sequence[Suspect]) -> list[FileFault]:
-    """One for each cause, except that a few tensors which are each wrong on their own are each a fault."""
-    by_cause = defaultdict(list)
-    swapped = {suspect.weight for suspect in suspects if suspect.cause == "tensor_swapped"}
-    for suspect in suspects:
-        # An embedding and a head that were exchanged are one fault.
-        by_cause["tensor_swapped" if suspect.cause == "output_head" and "embed" in swapped else suspect.cause].append(
-            suspect
+def rounded_source(count: int) -> str:
+    return (
+        f"{count} tensors that differ by no more than the source's own quantization could explain. "
+        "If the file was made from a more exact model, give that one as the source."
+    )
+
+
+def _compare_all(pairing: Pairing, importance: bool) -> tuple[dict[str, WeightMatch], dict[str, tuple[str, str]]]:
+    """Each pair's match, and the cause and the evidence for those that differ."""
+    matches, causes, partners = {}, {}, Partners(pairing.source)
+    with progress_bar("Comparing weights", len(pairing.pairs)) as advance:
+        for pair in (replace(each, importance=importance) for each in pairing.pairs):
+            matches[pair.name] = match = compare_weight(pair)
+            if not match.comparison.within_limit:
+                is_head = pair.name in ("logits", "output.weight")
+                head = ("output_head", pairing.other_head) if is_head and pairing.other_head else None
+                causes[pair.name] = head or explain(pair, match, partners, list(pairing.orders))
+            advance(1)
+    return matches, causes
+
+
+def _unexplained(causes: Mapping[str, tuple[str, str]]) -> set[str]:
+    return {name for name, (cause, _) in causes.items() if cause in ("unknown", "tensor_corrupt")}
+
+
+def _rounded_as(tensor: StoredTensor) -> str:
+    return "MXFP4" if tensor.converted_from == "MXFP4" else tensor.type
+
+
+def _is_quantized(tensor: StoredTensor) -> bool:
+    return tensor.converted_from is not None or block_size(tensor.type) > 1
+
+
+def _refuse_another_model(
+    source: ModelFiles, file: ModelFiles, pairs: Sequence[WeightPair], differing: set[str]
+) -> None:
+    """Only the tensors that neither side quantized can tell: in the others, a faulty quantizer would look the same."""
+    exact = {
+        pair.name for pair in pairs if not (_is_quantized(pair.source.stored) or _is_quantized(pair.stored.stored))
+    }
+    if len(differing & exact) > len(exact) / 2:
+        counts = f"{len(differing)} of {len(pairs)} tensors"
+        if len(differing) <= len(pairs) / 2:
+            counts = f"{len(differing & exact)} of {len(exact)} unquantized tensors"
+        raise InputError(
+            f"{source.path} is another model than {file.path}: {counts} differ, and no conversion fault explains it"
         )
-    groups = []
-    for cause, group in by_cause.items():
-        tensors = list(dict.fromkeys(each.tensor for each in group))
-        apart = cause in _LOCAL_CAUSES and len(tensors) <= _FEW
-        groups += [[each for each in group if each.tensor == tensor] for tensor in tensors] if apart else [group]
-    return [_fault(group) for group in groups]
-
-
-def _fault(group: list[Suspect]) -> FileFault:
-    first = min(group, key=lambda each: order_of(tap_of(each.weight)))
-    others = list(dict.fromkeys(each.tensor for each in group if each.tensor != first.tensor))
-    expert = "" if expert_of(first.weight) is None else f", expert {expert_of(first.weight)}"
-    detail = f"{first.tensor}{expert}: {first.evidence}"
-    if others:
-        detail += (
-            f" Also in {others[0]}."
-            if len(others) == 1
-            else f" Also in {len(others)} more tensors, up to {others[-1]}."
-        )
-    return FileFault(finding("file", first.cause, detail, first.weight), weights=tuple(each.weight for each in group))

@@ -18,15 +18,17 @@ from logitproof.model.taps import tap_name
 
 
 class BoundaryJudge:
-    def __init__(self, network: Any, layers: int, types: Iterable[str], importance: bool) -> None:
-        """`types` are those of the file's matrices. The coarsest sets the noise for all."""
+    def __init__(
+        self, network: Any, layers: int, types: Iterable[str], rounded: Iterable[str], importance: bool
+    ) -> None:
+        """`types` are the file's tensor types, and `rounded` those that lost bits. The coarsest sets the noise."""
         self._network, self.config = network, network.config
         lists = (each for each in network.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
         self._blocks: Any = next((each for each in lists if len(each) == layers), [])
-        errors = {name: weight_profile(name, importance)[1].typical_limit for name in types}
+        errors = [weight_profile(name, importance)[1].typical_limit for name in rounded]
         # A block's largest weight, by which that limit is stated, is about twice a usual one.
-        self._weight_error = 2 * max(errors.values())
-        precisions = map(product_precision, errors)
+        self._weight_error = 2 * max(errors, default=0.0)
+        precisions = map(product_precision, types)
         self._precision: Precision = max(precisions, key=lambda name: step_profile(name).limit)
 
     def logits(self, token_ids: Sequence[int]) -> Array:

@@ -1,9 +1,13 @@
 """Every cause that a finding can have, and what to do about it in a file and in an engine."""
 
+import json
+from collections.abc import Mapping
+
 _AGAIN = "Convert again, for example with `logitproof convert`."
 _KEY = "Convert again, or set {} to the source's value."
 _ENGINE_ONLY = "GGUF cannot record this for the architecture, so no file of it computes this model."
 _TOKENIZER = "Convert again from the source's tokenizer files, with a current converter."
+_SEND_IDS = "No GGUF can change this. Where it matters, tokenize with the source's tokenizer and send token ids."
 
 CAUSES: dict[str, tuple[str, str | None]] = {
     "rope_pairing": (
@@ -49,13 +53,23 @@ CAUSES: dict[str, tuple[str, str | None]] = {
         "Look for a damaged weight, a division by zero or memory that was never written.",
     ),
     "overflow": (_ENGINE_ONLY, "Keep that step and its cache in float32 or bfloat16."),
-    "pretokenizer": (_KEY.format("tokenizer.ggml.pre"), None),
-    "special_token": (_TOKENIZER, None),
-    "vocabulary": (_TOKENIZER, None),
-    "normalization": ("Normalize text as the source does before it is sent, or send token ids.", None),
-    "bos": (_KEY.format("tokenizer.ggml.add_bos_token and bos_token_id"), None),
-    "eos": (_KEY.format("tokenizer.ggml.eos_token_id"), None),
+    "block_layout": (
+        "Quantize again with llama.cpp's own quantizer, or with `logitproof convert`.",
+        "Unpack each block's values in ggml's order.",
+    ),
+    "pretokenizer": (_KEY.format("tokenizer.ggml.pre"), _SEND_IDS),
+    "special_token": (_TOKENIZER, _SEND_IDS),
+    "vocabulary": (_TOKENIZER, _SEND_IDS),
+    "normalization": ("No GGUF can change this. Normalize text as the source does before it is sent.", None),
+    "bos": (_KEY.format("tokenizer.ggml.add_bos_token and bos_token_id"), _SEND_IDS),
+    "eos": (_KEY.format("tokenizer.ggml.eos_token_id"), "No GGUF can change this. Stop at those tokens in the caller."),
     "chat_template": ("Convert again, or copy the source's template into tokenizer.chat_template.", None),
+    "pooling": (
+        _KEY.format("pooling_type"),
+        "No GGUF can record this pooling. Pool the tokens' vectors in the caller.",
+    ),
+    "context_length": (_KEY.format("context_length"), None),
+    "metadata": (_AGAIN, "Use a build of llama.cpp that loads this variant of the architecture."),
     "unknown": (
         "Check that the source is the revision that the file was made from, and convert again.",
         "Compare that step with what `logitproof trace` writes. If a trace comes from 16-bit or 8-bit arithmetic, "
@@ -67,3 +81,11 @@ CAUSES: dict[str, tuple[str, str | None]] = {
 def remedy(blame: str, cause: str) -> str:
     for_file, for_engine = CAUSES[cause]
     return for_engine or for_file if blame == "engine" else for_file
+
+
+def key_remedy(changes: Mapping[str, object]) -> str:
+    """Says which GGUF keys to change. A value of None removes its key."""
+    return " ".join(
+        f"Remove {key}." if value is None else f"Set {key} to {json.dumps(value, ensure_ascii=False)}."
+        for key, value in changes.items()
+    )

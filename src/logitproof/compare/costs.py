@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.compare.findings import FileFault, Finding
+from logitproof.compare.findings import FileFault
 from logitproof.compare.logits import logit_distance
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
@@ -33,16 +33,16 @@ def mean_kls(sound: Run, faulty: Sequence[Run], prompts: Collection[Sequence[int
 
 def file_costs(
     source: Model, file: Model, faults: Sequence[FileFault], prompts: Collection[Sequence[int]]
-) -> list[Finding]:
-    """Each fault is given to the source alone, so that neither rounding nor another fault adds to its cost."""
+) -> list[FileFault]:
+    """Each fault is given to the source alone, so that neither rounding nor another fault adds to its cost.
+
+    A warning gets no cost, because the prompts do not show it.
+    """
     sound = NumpyBackend(source).logits
-    runs = [NumpyBackend(_given(source, file, fault)).logits for fault in faults if fault.spec or fault.weights]
-    costs = iter(mean_kls(sound, runs, prompts))
+    planted = [fault for fault in faults if (fault.spec or fault.weights) and not fault.warning]
+    costs = iter(mean_kls(sound, [NumpyBackend(_given(source, file, fault)).logits for fault in planted], prompts))
     return [
-        replace(
-            fault.finding,
-            kl=next(costs) if fault.spec or fault.weights else tokenization_cost(sound, source.spec, fault),
-        )
+        fault.costing(next(costs) if fault in planted else tokenization_cost(sound, source.spec, fault))
         for fault in faults
     ]
 
@@ -55,7 +55,7 @@ def _given(source: Model, file: Model, fault: FileFault) -> Model:
 
 def tokenization_cost(run: Run, extent: Extent, fault: FileFault) -> float | None:
     """Of the next token, just after the last place where the two tokenizations differ."""
-    if fault.token_ids is None:
+    if fault.token_ids is None or fault.warning:
         return None
     expected, actual = fault.token_ids
     while len(expected) > 2 and len(actual) > 2 and expected[-2:] == actual[-2:]:

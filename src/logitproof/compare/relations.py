@@ -8,6 +8,7 @@ import numpy as np
 
 from logitproof.compare.weights import WeightMatch, WeightPair, compare_weight
 from logitproof.formats.stored import ALL_ROWS, Array, Rows
+from logitproof.formats.tensor_types import block_size
 from logitproof.model.taps import expert_of, role_of, tap_of
 from logitproof.model.weights import Weight
 
@@ -18,8 +19,12 @@ Explanation = tuple[str, str]
 """A cause and its evidence."""
 
 
+# Values that are in their right places correlate by about 0.95 even at two bits, and unrelated ones hardly at all.
+_SAME_VALUES = 0.6
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Rearranged(Weight):
+class Rearranged(Weight):
     """Stands in for a source weight after a change that is not row by row."""
 
     held: Array
@@ -41,7 +46,8 @@ class Partners:
     def nearest(self, pair: WeightPair) -> Iterator[tuple[str, Weight]]:
         """By the first row, which GGUF's permutation leaves in place."""
         shape, first = pair.stored.shape, slice(0, 1)
-        names = self._by_shape[shape]
+        if not (names := self._by_shape[shape]):
+            return
         if shape not in self._first_rows:
             self._first_rows[shape] = np.concatenate([self._source[name].rows(first) for name in names])
         distances = np.linalg.norm(self._first_rows[shape] - pair.stored.rows(first), axis=1)
@@ -55,9 +61,14 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     seen, role = match.comparison.difference.actual, role_of(pair.name)
     if count := seen.nan_count + seen.inf_count:
         return nonfinite(count)
-    if role in ("q", "k", "q_norm", "k_norm") and (evidence := _reordering(pair)):
+    if _is_repacked(pair):
+        return (
+            "block_layout",
+            f"Each of its {pair.stored.stored.type} blocks holds the source's values in another order.",
+        )
+    if role.removeprefix("attn_") in ("q", "k", "qkv", "q_norm", "k_norm") and (evidence := _reordering(pair)):
         return "rope_pairing", evidence
-    if role == "router" and _reordering(pair):
+    if role in ("router", "ffn_gate_inp") and _reordering(pair):
         return "expert_order", "It holds the source's rows in another order of the experts."
     if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias"):
         for offset in (1, -1):
@@ -105,6 +116,22 @@ def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> Expl
     return None
 
 
+def _is_repacked(pair: WeightPair) -> bool:
+    """Whether each place in a stored block follows one place of the source's blocks, and not always its own."""
+    size = block_size(pair.stored.stored.type)
+    sides = [next(weight.chunks()).reshape(-1, size).astype(np.float64) for weight in (pair.stored, pair.source)]
+    if size == 1 or len(sides[0]) < 32:
+        return False
+    with np.errstate(all="ignore"):
+        # Large blocks must not drown the others.
+        blocks = [np.nan_to_num(each / np.linalg.norm(each, axis=1, keepdims=True)) for each in sides]
+        stored, source = (np.nan_to_num(each / np.linalg.norm(each, axis=0)) for each in blocks)
+    correlation = stored.T @ source
+    order = correlation.argmax(axis=1)
+    is_permutation = len(set(order.tolist())) == size and (order != np.arange(size)).any()
+    return bool(is_permutation and correlation.max(axis=1).min() > _SAME_VALUES)
+
+
 def _is_transposed(pair: WeightPair) -> bool:
     """Before or after GGUF's permutation. A matrix that is not square may have kept its shape."""
     if len(pair.source.shape) != 2 or pair.source.shape[0] * pair.source.shape[1] > 2**28:
@@ -114,25 +141,27 @@ def _is_transposed(pair: WeightPair) -> bool:
     if order is not None:
         tried += [(each, replace(pair.stored, order=None)) for each in (values, values[np.argsort(order)])]
     return any(
-        _fits(replace(pair, source=_Rearranged(pair.source.stored, held=each.T.reshape(each.shape)), stored=stored))
+        _fits(replace(pair, source=Rearranged(pair.source.stored, held=each.T.reshape(each.shape)), stored=stored))
         for each, stored in tried
     )
 
 
 def _reordering(pair: WeightPair) -> str | None:
     as_stored = replace(pair.stored, order=None)
+    if len(pair.stored.shape) > 2:
+        return None
     if pair.stored.order is not None and _fits(replace(pair, stored=as_stored)):
         return (
             "Its rows are in the source's order, but GGUF's llama architecture rotates neighbouring rows, "
             "so Q and K must be permuted."
         )
-    order = _nearest_rows(pair.source.values(), as_stored.values())
+    order = nearest_rows(pair.source.values(), as_stored.values())
     if len(set(order.tolist())) == len(order) and _fits(replace(pair, stored=replace(as_stored, order=order))):
         return "It holds the source's rows in an order that pairs the wrong ones for RoPE."
     return None
 
 
-def _nearest_rows(original: Array, stored: Array) -> Array:
+def nearest_rows(original: Array, stored: Array) -> Array:
     if original.ndim == 1:
         return np.argsort(stored)[np.argsort(np.argsort(original))]
     with np.errstate(all="ignore"):

@@ -91,6 +91,8 @@ def noise_floor(profile: str) -> float:
 
 def weight_profile(type_name: str, importance: bool) -> tuple[str, WeightProfile]:
     """A profile and its name. An importance matrix lets a quantizer sacrifice some weights, so it has wider ones."""
+    # Whole numbers are never rounded.
+    type_name = "F32" if type_name in ("I8", "I16", "I32", "I64") else type_name
     names = [type_name, f"{type_name}+importance"]
     for name in reversed(names) if importance else names:
         if name in _weight_profiles():

@@ -8,7 +8,8 @@ import numpy as np
 from logitproof.compare.comparison import Comparison, share
 from logitproof.compare.difference import Meter, ratio
 from logitproof.compare.tolerance import weight_profile
-from logitproof.formats.stored import Array, block_size
+from logitproof.formats.stored import Array
+from logitproof.formats.tensor_types import block_size
 from logitproof.model.weights import Weight
 
 # How many standard errors a fitted gain may stray by chance.
@@ -23,6 +24,8 @@ class WeightMatch:
     rows_over: int
     share_of_blocks_over: float
     gain: float
+    worst_row: float
+    """The largest error of a row, over that row's length."""
     conclusive: bool
     """False where the type's honest error is so large that a damaged row could hide in it."""
 
@@ -77,8 +80,9 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
         relative_error=meter.relative_error,
         difference=meter.difference(source.stored.type, type_name),
     )
-    conclusive = profile.smallest_fault is not None or float(row_errors.max()) < _NEARLY_EXACT
-    return WeightMatch(comparison, over.size, float(np.concatenate(blocks_over).mean()), meter.gain, conclusive)
+    worst_row, share_over = float(row_errors.max()), float(np.concatenate(blocks_over).mean())
+    conclusive = profile.smallest_fault is not None or worst_row < _NEARLY_EXACT
+    return WeightMatch(comparison, over.size, share_over, meter.gain, worst_row, conclusive)
 
 
 def block_errors(expected: Array, actual: Array, type_name: str, underflow: float) -> Array:

@@ -63,7 +63,7 @@ def _mistyped_control_token(claims: Claims, scratch: Path) -> None:
     for name, file in files.items():
         with closing(LlamaCppTokenizer(file)) as tokenizer:
             ids[name] = tokenizer.encode(text, False)
-            causes[name] = [found.finding.cause for found in compare_vocabularies(source, tokenizer.vocabulary, [])]
+            causes[name] = [found.finding.cause for found in compare_vocabularies(source, tokenizer.vocabulary)]
     claims.require(ids["sound"] == ids["source"] and token in ids["source"], f"{_CONTROL_TOKEN} is one token in {REAL}")
     claims.require(token not in ids["faulty"], "a control token typed as normal shows in the token ids")
     claims.require(causes == {"sound": [], "faulty": ["special_token"]}, "it is named special_token")

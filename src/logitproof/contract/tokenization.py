@@ -102,7 +102,7 @@ def raw_prompt_identity(claims: Claims, subject: Subject, scratch: Path) -> None
             for prompt, raw in zip(read_prompts(path), path.read_bytes().splitlines(), strict=True):
                 text = prompt.text or ""
                 if prompt.messages:
-                    chat = [message.model_dump() for message in prompt.messages]
+                    chat = [message.as_given() for message in prompt.messages]
                     reply = chat[-1]["role"] != "assistant"
                     text = theirs.apply_chat_template(chat, tokenize=False, add_generation_prompt=reply)
                 ids = theirs.encode(text, add_special_tokens=not prompt.messages)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from logitproof.checks.result import Result
+from logitproof.compare.findings import Finding
 from logitproof.evidence.identity import content_of
 from logitproof.evidence.manifest import Manifest
 
@@ -47,10 +48,14 @@ def changes(before: Stored, after: Stored) -> Result:
 
 
 def _facts(manifest: Manifest, result: Result) -> dict[str, Any]:
-    found = [f"{each.blame}: {each.cause}" + f" at {each.tap}" * bool(each.tap) for each in result.findings]
-    judged = {"verdict": result.verdict, "findings": "; ".join(found) or "none"} if result.verdict else {}
+    def listed(findings: list[Finding]) -> str:
+        return (
+            "; ".join(f"{each.blame}: {each.cause}" + f" at {each.tap}" * bool(each.tap) for each in findings) or "none"
+        )
+
+    judged = {"verdict": result.verdict, "findings": listed(result.findings), "warnings": listed(result.warnings)}
     return {
-        **judged,
+        **(judged if result.verdict else {}),
         **{f"verdict of {check['id']}": check["standing"] for check in result.details.get("checks", ())},
         "code": manifest.code.sha256[:12],
         "environment": manifest.environment.sha256[:12],

@@ -20,7 +20,7 @@ from logitproof.formats.hashes import content_hash
 from logitproof.formats.tensor_records import TensorRecord, tensor_records
 from logitproof.formats.validation import Closed, Sha256, Text
 from logitproof.locations import CHECKOUT, CONF, PACKAGE, PROMPTS
-from logitproof.model.model import CHECKPOINT_SIDE_FILES
+from logitproof.model.checkpoint import CHECKPOINT_SIDE_FILES
 from logitproof.progress import progress_bar
 from logitproof.report.printable import printable
 
@@ -66,7 +66,8 @@ def content_of(files: Sequence[FileIdentity]) -> str:
     """One file's hash, or one of them all. Only the files of a checkpoint that are found by name keep theirs."""
     if len(files) == 1:
         return files[0].sha256
-    return sha256_text("".join(f"{each.name * (each.name in CHECKPOINT_SIDE_FILES)} {each.sha256}\n" for each in files))
+    named = [each.name * (each.name in CHECKPOINT_SIDE_FILES or each.name.endswith(".jinja")) for each in files]
+    return sha256_text("".join(f"{name} {each.sha256}\n" for name, each in zip(named, files, strict=True)))
 
 
 def identify_shipped_settings() -> str:

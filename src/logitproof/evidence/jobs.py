@@ -1,6 +1,7 @@
 """Describes a run before it starts, in terms that hold on any machine."""
 
 import json
+import math
 import re
 import shlex
 from collections import Counter
@@ -17,7 +18,7 @@ from logitproof.evidence.identity import identify_environment, identify_processo
 from logitproof.evidence.manifest import Role, Setting
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.stored import block_size
+from logitproof.formats.tensor_types import block_size
 from logitproof.locations import user_path
 from logitproof.model.hub import Origin
 from logitproof.model.model import Model, ModelFiles
@@ -143,13 +144,15 @@ def _properties(model: ModelFiles) -> tuple[str, ...]:
 
 
 def _type_name(settings: Settings, subject: Subject | ForeignSubject) -> str:
-    """The type that was asked for, or else the one that holds most of the model's bytes."""
+    """The type that was asked for, the one that a GGUF declares, or else the one that holds most weights."""
     if subject.profile or settings.check.name == "convert":
         return settings.model.type.lower()
-    sizes: Counter[str] = Counter()
     model = subject.model
+    if model.gguf and model.gguf.file_type:
+        return model.gguf.file_type.lower()
+    sizes: Counter[str] = Counter()
     for tensor in (model.gguf.tensors if model.gguf else read_checkpoint_tensors(model.path)).values():
-        sizes[tensor.type] += tensor.nbytes
+        sizes[tensor.type_on_disk] += math.prod(tensor.shape)
     return sizes.most_common(1)[0][0].lower()
 
 

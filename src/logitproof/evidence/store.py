@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from logitproof.checks.result import Result
+from logitproof.checks.result import EXIT_CODES, Result
 from logitproof.errors import InputError
 from logitproof.evidence.database import EXPERIMENT, open_store, store_errors
 from logitproof.evidence.folders import read_folder
@@ -140,7 +140,9 @@ class Store:
             return Standing(run_id, "missing")
         verdict, tags = state_of(run), run.data.tags
         if verdict == "valid":
-            verdict = tags.get("verdict", "done") if tags.get("code_sha256") == code else "outdated"
+            # A run with `strict` or `allow` counts as what it exits with.
+            counted = {str(number): name for name, number in EXIT_CODES.items() if name}.get(tags.get("exit_code"))
+            verdict = (counted or tags.get("verdict", "done")) if tags.get("code_sha256") == code else "outdated"
             try:
                 with tempfile.TemporaryDirectory() as folder:
                     self.fetch(run, Path(folder))
@@ -155,6 +157,8 @@ def _tags(manifest: Manifest, result: Result) -> dict[str, str | None]:
         "verdict": result.verdict,
         "validity": "valid",
         "causes": ", ".join(f"{found.blame}: {found.cause}" for found in result.findings),
+        "warnings": ", ".join(f"{found.blame}: {found.cause}" for found in result.warnings),
+        "exit_code": str(result.exit_code) if result.verdict else None,
         "key": manifest.key,
         "code_sha256": manifest.code.sha256,
         "family": manifest.family,

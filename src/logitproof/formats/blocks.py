@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from logitproof.formats.stored import decode
+from logitproof.formats.tensor_types import TYPE_BY_NAME
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 # So that the passes over a chunk stay in a processor's cache. A GPU wants few, large launches.
@@ -18,7 +18,7 @@ def unpack(raw: Tensor, type_name: str) -> Tensor:
     """Takes the bytes of each row, and returns float32 `[rows, columns]`."""
     if type_name in _FLOATS:
         return raw.view(_FLOATS[type_name]).float()
-    size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    size, block_bytes = TYPE_BY_NAME[type_name].block, TYPE_BY_NAME[type_name].block_bytes
     blocks = raw.reshape(-1, block_bytes)
     values = torch.empty((len(blocks), size), dtype=torch.float32, device=raw.device)
     step = _CHUNK_WEIGHTS[raw.device.type] // size

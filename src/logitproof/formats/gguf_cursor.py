@@ -33,6 +33,7 @@ _SCALAR_CODES = {
 class MalformedGGUF(InputError):
     def __init__(self, path: Path, field: str, offset: int, problem: str) -> None:
         super().__init__(f"{path}: {field} at byte {offset}: {problem}")
+        self.path = path
         self.field = field
         self.offset = offset
 

@@ -2,15 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValue, GGUFValueType
+from gguf import GGUFValue, GGUFValueType
 
 from logitproof.errors import InputError, UnsupportedError
 from logitproof.formats.gguf_cursor import Cursor, MalformedGGUF
-from logitproof.formats.stored import StoredTensor
+from logitproof.formats.stored import InterleavedTensor, StoredTensor
+from logitproof.formats.tensor_types import FILE_TYPE_NAMES, RETIRED_TYPES, TYPE_BY_NUMBER, TYPES_BEFORE_GGUF
 
 MAX_KEYS = 2**16
 MAX_TENSORS = 2**18
@@ -33,10 +34,20 @@ class GGUFFile:
     key_offsets: dict[str, int]
     tensor_offsets: dict[str, int]
     """Where each tensor is described, in its own shard."""
+    adaptation: str | None = None
+    """How the keys and tensors above differ from those on disk, for a dialect that llama.cpp does not read."""
+    media_tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    """Those of an image or sound encoder, once they were set apart from the text model's."""
 
     @property
     def metadata(self) -> dict[str, Any]:
         return {key: field.value for key, field in self.fields.items()}
+
+    @property
+    def file_type(self) -> str | None:
+        """The quantization that the file declares, such as Q4_K_M. Its tensors are of several types."""
+        number = self.metadata.get("general.file_type")
+        return FILE_TYPE_NAMES.get(number) if type(number) is int else None
 
     def key_error(self, key: str, problem: str, kind: type[_Error] = MalformedGGUF) -> _Error:  # type: ignore[assignment]
         """A key that is absent is reported at the count of keys."""
@@ -143,15 +154,21 @@ def _tensor(cursor: Cursor, name: str) -> StoredTensor:
         raise cursor.error(field, start, f"the product of {dimensions} overflows 64 bits")
     type_field = f"type of tensor {name!r}"
     number = cursor.unsigned(type_field, 4)
-    if number not in GGML_QUANT_SIZES:
+    if number in TYPES_BEFORE_GGUF:
+        problem = f"{number} is not a GGUF type; llama.cpp dropped {TYPES_BEFORE_GGUF[number]} before GGUF existed"
+        raise cursor.error(type_field, cursor.offset - 4, problem)
+    if number not in TYPE_BY_NUMBER:
         raise cursor.error(type_field, cursor.offset - 4, f"{number} is not a known tensor type")
-    kind = GGMLQuantizationType(number)
-    block, block_bytes = GGML_QUANT_SIZES[kind]
-    if dimensions[0] % block:
-        raise cursor.error(field, start, f"a row of {dimensions[0]} is not whole {kind.name} blocks of {block}")
+    kind = TYPE_BY_NUMBER[number]
+    if dimensions[0] % kind.block:
+        raise cursor.error(field, start, f"a row of {dimensions[0]} is not whole {kind.name} blocks of {kind.block}")
     offset = cursor.unsigned(f"offset of tensor {name!r}", 8)
-    nbytes = math.prod(dimensions) // block * block_bytes
-    return StoredTensor(name, kind.name, tuple(reversed(dimensions)), cursor.path, offset, nbytes)
+    place = tuple(reversed(dimensions)), cursor.path, offset, math.prod(dimensions) // kind.block * kind.block_bytes
+    if weave := RETIRED_TYPES.get(kind.name):
+        if math.prod(dimensions[1:2]) % weave.rows:
+            raise cursor.error(field, start, f"{kind.name} needs a multiple of {weave.rows} rows")
+        return InterleavedTensor(name, weave.plain_type, *place, converted_from=kind.name)
+    return StoredTensor(name, kind.name, *place)
 
 
 def _placed(file: GGUFFile, header_end: int, size: int) -> GGUFFile:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter
+from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter
 
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import Array
+from logitproof.formats.tensor_types import TYPE_BY_NAME
 from logitproof.progress import progress_bar
 
 Plain = bool | int | float | str | list[bool] | list[int] | list[float] | list[str]
@@ -38,10 +40,11 @@ def write_gguf(path: Path, fields: Mapping[str, GGUFValue], tensors: Sequence[Pe
             if key != ARCHITECTURE:
                 writer.add_key_value(key, field.value, field.type, field.sub_type)
         for tensor in tensors:
-            kind = GGMLQuantizationType[tensor.type]
-            block, block_bytes = GGML_QUANT_SIZES[kind]
-            nbytes = math.prod(tensor.shape) // block * block_bytes
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), nbytes, raw_dtype=kind)
+            kind = TYPE_BY_NAME[tensor.type]
+            nbytes = math.prod(tensor.shape) // kind.block * kind.block_bytes
+            # The writer only packs this number, so it also takes one that its own enum lacks.
+            number = cast(GGMLQuantizationType, kind.number)
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), nbytes, raw_dtype=number)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()

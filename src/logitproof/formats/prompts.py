@@ -2,45 +2,77 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from logitproof.errors import InputError
 from logitproof.formats.files import read_text
-from logitproof.formats.validation import validated
+from logitproof.formats.validation import Closed, validated
 
 MAX_FILE_BYTES = 2**24
 MAX_PROMPTS = 10_000
 MAX_CHARACTERS = 2**20
 """Of one prompt, so that no time goes into tokenizing what no context could hold."""
 _KINDS = ("text", "messages", "token_ids")
+_CHAT_KEYS = ("tools", "chat_template_kwargs")
+
+
+class _TextPart(Closed):
+    type: Literal["text"]
+    text: str
 
 
 class Message(BaseModel):
+    # Templates give a meaning to keys of their own, so an unknown key is judged once the template is known.
     model_config = ConfigDict(strict=True, extra="allow")
 
     role: str
-    content: str
+    content: str | list[_TextPart] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _only_text(cls, content: object) -> object:
+        for part in content if isinstance(content, list) else ():
+            if not isinstance(part, dict) or part.get("type") != "text":
+                raise ValueError('only text can be run, so each part must be {"type": "text", "text": "..."}')
+            _TextPart.model_validate(part)
+        return content
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and not self.tool_calls:
+            raise ValueError("a message needs content or tool_calls")
+        return self
+
+    def as_given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
 
 
-class _Record(BaseModel):
-    # Other keys, such as a data set's labels, are the user's own.
-    model_config = ConfigDict(strict=True, extra="allow")
+class _Record(Closed):
+    model_config = ConfigDict(strict=True)
 
     name: Any = None
     text: Annotated[str, Field(min_length=1)] | None = None
     messages: Annotated[list[Message], Field(min_length=1)] | None = None
     token_ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if len(given := [kind for kind in _KINDS if getattr(self, kind) is not None]) != 1:
-            found = ", ".join(map(repr, given or list(self.model_extra or ())[:5])) or "none"
+            found = ", ".join(map(repr, given)) or "none"
             raise ValueError(f"needs exactly one of the keys text, messages and token_ids, but has {found}")
+        for key in _CHAT_KEYS:
+            if getattr(self, key) and not self.messages:
+                raise ValueError(f"{key} goes to the chat template, so it needs messages instead of {given[0]}")
+        if taken := {"messages", "tools"} & set(self.chat_template_kwargs or ()):
+            raise ValueError(f"{min(taken)} belongs beside chat_template_kwargs, not inside it")
         return self
 
 
@@ -52,6 +84,8 @@ class Prompt:
     text: str | None = None
     messages: list[Message] | None = None
     token_ids: list[int] | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 def read_prompts(path: Path) -> list[Prompt]:
@@ -82,7 +116,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 def prompt_from(record: object, place: str) -> Prompt:
     """A string stands for its `text`."""
     fields = validated(_Record, {"text": record} if isinstance(record, str) else record, place)
-    return Prompt(place, "", fields.text, fields.messages, fields.token_ids)
+    return Prompt(place, "", fields.text, fields.messages, fields.token_ids, fields.tools, fields.chat_template_kwargs)
 
 
 def _items(path: Path, text: str) -> dict[str, str]:
@@ -96,7 +130,7 @@ def _items(path: Path, text: str) -> dict[str, str]:
 def _parse(path: Path, place: str, line: str) -> Prompt:
     record = _json(line, f"{path}, {place}")
     prompt, name = prompt_from(record, f"{path}, {place}"), record.get("name") if isinstance(record, dict) else None
-    return Prompt(place if name is None else f"{name} ({place})", line, prompt.text, prompt.messages, prompt.token_ids)
+    return replace(prompt, name=place if name is None else f"{name} ({place})", raw=line)
 
 
 def _json(text: str, place: str) -> Any:

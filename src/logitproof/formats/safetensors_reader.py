@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
+from logitproof.formats.scaled_tensors import with_scales_applied
 from logitproof.formats.stored import StoredTensor
 
 SINGLE_FILE = "model.safetensors"
@@ -20,7 +22,13 @@ def read_checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
             if tensor.name in tensors:
                 raise InputError(f"{shard}: tensor {tensor.name!r} is also in {tensors[tensor.name].path.name}")
             tensors[tensor.name] = tensor
-    return tensors
+    return with_scales_applied(tensors, quantization_config(read_json_object(folder / "config.json")))
+
+
+def quantization_config(config: dict[str, Any]) -> Any:
+    """A multimodal checkpoint may keep it with its text model."""
+    text = config.get("text_config")
+    return config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
 
 
 def _shards(folder: Path) -> list[Path]:

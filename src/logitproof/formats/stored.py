@@ -4,57 +4,78 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gguf
 import numpy as np
 import numpy.typing as npt
 
 from logitproof.errors import UnsupportedError
+from logitproof.formats.tensor_types import RETIRED_TYPES, TYPE_BY_NAME
 
 Array = npt.NDArray[Any]
 Rows = slice | Array
 ALL_ROWS = slice(None)
+
+_PLAIN_NUMBERS = {"F64": "<f8", "I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
     type: str
-    """ggml's name for the type. safetensors calls its float types the same."""
+    """ggml's name for the type of the bytes that `raw` gives. safetensors calls its float types the same."""
     shape: tuple[int, ...]
     """Outermost axis first, as in NumPy."""
     path: Path
     offset: int
     nbytes: int
+    converted_from: str | None = None
+    """The type on disk, where `raw` gives another."""
+
+    @property
+    def type_on_disk(self) -> str:
+        return self.converted_from or self.type
 
     @property
     def row_count(self) -> int:
         return math.prod(self.shape[:-1])
 
-    def raw(self) -> Array:
+    def raw(self, rows: Rows = ALL_ROWS) -> Array:
         """The bytes of each row. The mapping lasts only as long as the array."""
         shape = (self.row_count, self.nbytes // self.row_count)
-        return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, shape))
+        return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, shape))[rows]
 
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
         """Float32 values as `[rows, columns]`; a vector is one row."""
-        return decode(self.raw()[rows], self.type)
+        return decode(self.raw(rows), self.type)
 
-    def part(self, first: int, rows: int) -> "StoredTensor":
-        """Some consecutive rows as a matrix of their own, such as one expert of a stack."""
-        row_bytes = self.nbytes // self.row_count
-        offset = self.offset + first * row_bytes
-        return replace(self, shape=(rows, self.shape[-1]), offset=offset, nbytes=rows * row_bytes)
+    def part(self, first: int, count: int) -> Self:
+        """Some consecutive rows as a matrix of their own, such as one expert of a stack. Of a vector, some elements."""
+        is_vector = len(self.shape) == 1
+        step = self.nbytes // (self.shape[0] if is_vector else self.row_count)
+        shape = (count,) if is_vector else (count, self.shape[-1])
+        return replace(self, shape=shape, offset=self.offset + first * step, nbytes=count * step)
 
     def require_decodable(self) -> None:
-        if not _decodable(self.type):
+        if not is_decodable(self.type):
             raise UnsupportedError(f"{self.path}: tensor {self.name!r} has type {self.type}, which cannot be decoded")
 
 
-def block_size(type_name: str) -> int:
-    """How many weights share a scale."""
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][0]
+class InterleavedTensor(StoredTensor):
+    """One of a retired type, read as the ordinary type that it was woven from."""
+
+    def raw(self, rows: Rows = ALL_ROWS) -> Array:
+        weave = RETIRED_TYPES[self.type_on_disk]
+        group, member = np.divmod(np.arange(self.row_count)[rows], weave.rows)
+        # The blocks of a group of rows are stored together: first their scales, then their runs in turn.
+        woven = super().raw().reshape(self.row_count // weave.rows, -1, 18 * weave.rows)
+        scales = woven[..., : 2 * weave.rows].reshape(*woven.shape[:2], weave.rows, 2)[group, :, member]
+        runs = woven[..., 2 * weave.rows :].reshape(*woven.shape[:2], -1, weave.rows, weave.run_bytes)
+        levels = runs[group, :, :, member].reshape(*scales.shape[:2], 16)
+        # Woven Q4_0 stores signed levels, and plain Q4_0 stores them plus 8.
+        levels ^= 0x88 if weave.plain_type == "Q4_0" else 0
+        return np.concatenate([scales, levels], axis=2).reshape(len(group), -1)
 
 
 def decode(raw: Array, type_name: str) -> Array:
@@ -64,16 +85,26 @@ def decode(raw: Array, type_name: str) -> Array:
         return widened.view(np.float32)
     # A damaged scale may decode to NaN; the comparison reports it.
     with np.errstate(all="ignore"):
-        if type_name == "F64":
-            return raw.view("<f8").astype(np.float32)
+        if type_name in _PLAIN_NUMBERS:
+            return raw.view(_PLAIN_NUMBERS[type_name]).astype(np.float32)
+        if type_name in ("Q1_0", "Q2_0"):
+            return _decode_low_bits(raw, type_name)
         return gguf.dequantize(raw, gguf.GGMLQuantizationType[type_name])
 
 
+def _decode_low_bits(raw: Array, type_name: str) -> Array:
+    """The gguf package lacks these two. A block is a float16 scale and 128 bits, the lowest first."""
+    blocks = raw.reshape(-1, 18)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.int8)
+    levels = 2 * bits - 1 if type_name == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+    values: Array = levels * blocks[:, :2].copy().view("<f2").astype(np.float32)
+    return values.reshape(len(raw), -1)
+
+
 @cache
-def _decodable(type_name: str) -> bool:
+def is_decodable(type_name: str) -> bool:
     try:
-        _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
-        decode(np.zeros((1, block_bytes), np.uint8), type_name)
+        decode(np.zeros((1, TYPE_BY_NAME[type_name].block_bytes), np.uint8), type_name)
     except (KeyError, NotImplementedError):
         return False
     return True

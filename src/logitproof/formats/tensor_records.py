@@ -10,7 +10,8 @@ from pydantic import PositiveInt, model_validator
 
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.safetensors_reader import read_safetensors
-from logitproof.formats.stored import StoredTensor, block_size
+from logitproof.formats.stored import StoredTensor
+from logitproof.formats.tensor_types import block_size
 from logitproof.formats.validation import Closed, Sha256, Text
 
 

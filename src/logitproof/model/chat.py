@@ -1,95 +1,96 @@
-"""Renders a chat template, in Jinja's sandbox because it comes from a model file."""
+"""Turns a chat, with its tools and switches, into the text that a model's template makes of it."""
 
-import itertools
 import json
-import sys
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from datetime import datetime
-from typing import Any, ClassVar, NoReturn
-
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from contextlib import suppress
+from typing import Any
 
 from logitproof.errors import InputError
-from logitproof.formats.prompts import Message, Prompt
-from logitproof.model.vocabulary import Vocabulary
+from logitproof.formats.prompts import Prompt
+from logitproof.model.template_sandbox import render_template
+from logitproof.model.vocabulary import DEFAULT_TEMPLATE, Vocabulary
 
-MAX_STEPS = 2_000_000
-# Some templates print today's date, which would make a run depend on its day.
-_TODAY = datetime(2025, 1, 1)
-
-
-class _GenerationTag(Extension):
-    """transformers' marker around the assistant's words; it changes no text."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+_USUAL_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking"}
+TOOL_TEMPLATE = "tool_use"
 
 
-def render_chat(vocabulary: Vocabulary, messages: Sequence[Message], **switches: bool) -> str:
+def render_chat(vocabulary: Vocabulary, chat: Prompt, template: str | None = None) -> str:
     """A chat that does not end with the assistant gets the opening of its reply."""
-    if vocabulary.chat_template is None:
-        raise InputError("the model has no chat template")
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
+    template = template or _template_for(vocabulary, chat)
+    given = [message.as_given() for message in chat.messages or ()]
+    for key in sorted({key for message in given for key in message} - _USUAL_KEYS):
+        if not re.search(rf"\b{re.escape(key)}\b", template):
+            raise InputError(f"a message has the key {key!r}, which the chat template does not read")
     named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
-    try:
-        template = environment.from_string(vocabulary.chat_template)
-        with _step_budget():
-            text = template.render(
-                messages=[message.model_dump() for message in messages],
-                add_generation_prompt=messages[-1].role != "assistant",
-                tools=None,
-                documents=None,
-                raise_exception=_raise,
-                strftime_now=_TODAY.strftime,
-                **switches,
-                **{f"{name}_token": vocabulary.text_of(token) for name, token in named.items()},
-            )
-        if not text.encode():
-            _raise("it renders nothing")
-    except Exception as error:  # A template is a program and can raise anything.
-        raise InputError(f"the chat template failed: {error}") from error
-    return text
+    variables = {
+        "add_generation_prompt": given[-1]["role"] != "assistant",
+        "tools": chat.tools or None,
+        "documents": None,
+        **{f"{name}_token": vocabulary.text_of(token) for name, token in named.items()},
+        **(chat.chat_template_kwargs or {}),
+    }
+    *preferred, last = _spellings(given)
+    for messages in preferred:
+        with suppress(InputError):
+            if _shows_the_parts(text := render_template(template, variables | {"messages": messages}), messages):
+                return text
+    return render_template(template, variables | {"messages": last})
 
 
-def renderable_chats(vocabulary: Vocabulary, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, str]]:
+def renderable_chats(
+    vocabulary: Vocabulary, prompts: Sequence[Prompt], template: str | None = None
+) -> Iterator[tuple[Prompt, str]]:
     """A template may refuse a chat, such as one with a system message."""
     for prompt in prompts:
         if prompt.messages:
             with suppress(InputError):
-                yield prompt, render_chat(vocabulary, prompt.messages)
+                yield prompt, render_chat(vocabulary, prompt, template)
 
 
-@contextmanager
-def _step_budget() -> Iterator[None]:
-    """The sandbox limits what a template can reach, but not how long it loops."""
-    steps = itertools.count()
-
-    def count(*_: Any) -> Any:
-        if next(steps) > MAX_STEPS:
-            _raise(f"it ran for more than {MAX_STEPS:,} steps")
-        return count
-
-    previous = sys.gettrace()
-    sys.settrace(count)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
+def _template_for(vocabulary: Vocabulary, chat: Prompt) -> str:
+    """transformers and llama.cpp both turn to the template of this name when there are tools."""
+    templates = vocabulary.templates
+    if template := (chat.tools and templates.get(TOOL_TEMPLATE)) or templates.get(DEFAULT_TEMPLATE):
+        return template
+    raise InputError("the model has no chat template")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _spellings(messages: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    """The same chat in each form that some templates need, the most usual first.
+
+    Templates differ on whether content may be a list of parts, and on whether a call's arguments are JSON text.
+    """
+    forms = [
+        [_respelled(message, joined, as_text) for message in messages]
+        for as_text in (False, True)
+        for joined in (False, True)
+    ]
+    return [form for index, form in enumerate(forms) if form not in forms[:index]]
 
 
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _respelled(message: dict[str, Any], parts_joined: bool, arguments_as_text: bool) -> dict[str, Any]:
+    content = message.get("content") or ""
+    if parts_joined and isinstance(content, list):
+        content = "\n".join(part["text"] for part in content)
+    calls = [_with_arguments(call, arguments_as_text) for call in message.get("tool_calls") or ()]
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": content} | ({"tool_calls": calls} if calls else {})
+
+
+def _with_arguments(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _with_arguments(call["function"], as_text)}
+    arguments = call.get("arguments")
+    if as_text and isinstance(arguments, dict):
+        return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+    if not as_text and isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            return call | {"arguments": json.loads(arguments)}
+    return call
+
+
+def _shows_the_parts(text: str, messages: list[dict[str, Any]]) -> bool:
+    """A template that expects plain text prints a list as Python would, or drops it, and raises no error."""
+    lists = [message["content"] for message in messages if isinstance(message["content"], list)]
+    return all(str(parts) not in text and all(part["text"].strip() in text for part in parts) for parts in lists)

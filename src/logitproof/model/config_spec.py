@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
-from logitproof.errors import InputError, NoReferenceError
-from logitproof.formats.validation import validated
+from logitproof.errors import InputError, VariantError
+from logitproof.formats.validation import first_problem
 from logitproof.model import rope_config
 from logitproof.model.config_keys import unread_keys
 from logitproof.model.family import Family
@@ -60,7 +60,7 @@ class _Keys(BaseModel):
     attn_logit_softcapping: Positive | None = None
     final_logit_softcapping: Positive | None = None
     use_sliding_window: bool = True
-    sliding_window: Size | None = None
+    sliding_window: Size | Literal[0] | None = None
     sliding_window_pattern: Count | None = None
     max_window_layers: int = 0
     layer_types: list[Literal["sliding_attention", "full_attention"]] | None = None
@@ -76,12 +76,12 @@ def read_config(family: Family, values: Mapping[str, Any], path: Path) -> Config
     given = {"num_local_experts" if key == "num_experts" else key: value for key, value in values.items()}
     read = {*_ALWAYS_READ, *family.defaults, "is_causal", "rope_scaling", "rope_parameters"}
     known = {**family.defaults, **{key: value for key, value in given.items() if key in read}}
-    keys = validated(_Keys, known | _gathered_rope(known, path), path)
+    keys = _validated_keys(known | _gathered_rope(known, path), path)
     activation = keys.hidden_activation or keys.hidden_act
     if activation not in _ACTIVATIONS:
-        raise NoReferenceError(f"{path}: the activation {activation!r} has no native reference")
+        raise VariantError(f"{path}: the activation {activation!r} has no native reference")
     if keys.decoder_sparse_step != 1 or keys.mlp_only_layers:
-        raise NoReferenceError(f"{path}: dense blocks among blocks of experts have no native reference")
+        raise VariantError(f"{path}: dense blocks among blocks of experts have no native reference")
     if (keys.num_experts_per_tok or 0) > (keys.num_local_experts or 0):
         raise InputError(f"{path}: num_experts_per_tok is more than there are experts")
     heads = keys.num_attention_heads
@@ -90,7 +90,7 @@ def read_config(family: Family, values: Mapping[str, Any], path: Path) -> Config
     def rotary(rope: Rope) -> Rotary:
         rotated = int(head_size * rope.partial_rotary_factor)
         if rotated != head_size and "partial_rotary_factor" not in family.defaults:
-            raise NoReferenceError(f"{path}: partial_rotary_factor has no native reference in {family.model_type}")
+            raise VariantError(f"{path}: partial_rotary_factor has no native reference in {family.model_type}")
         try:
             if problem := head_problem(heads, kv_heads, head_size, rotated):
                 raise ValueError(problem)
@@ -127,8 +127,20 @@ def read_config(family: Family, values: Mapping[str, Any], path: Path) -> Config
     )
     attention = {role for role, source in spec.products.items() if source in ("attn_norm", "context")}
     biased = family.always_biased.union(attention if keys.attention_bias else (), _FFN_ROLES if keys.mlp_bias else ())
-    extra = {key: value for key, value in given.items() if key not in read and key not in family.inert_keys}
-    return Config(spec, biased, unread_keys(extra, path))
+    extra = {key: value for key, value in given.items() if key not in read}
+    return Config(spec, biased, unread_keys(family, extra, path))
+
+
+def _validated_keys(values: dict[str, Any], path: Path) -> _Keys:
+    try:
+        return _Keys.model_validate(values)
+    except ValidationError as error:
+        # A choice or a RoPE setting that is not listed here may well be one that transformers has.
+        if all(each["type"] in ("literal_error", "extra_forbidden") for each in error.errors()):
+            key = error.errors()[0]["loc"]
+            name = next(part for part in reversed(key) if isinstance(part, str))
+            raise VariantError(f"{path}: this value of {name} has no native reference") from error
+        raise InputError(f"{path}: {first_problem(error)}") from error
 
 
 def _local_layers(family: Family, keys: _Keys, path: Path) -> frozenset[int]:
@@ -153,13 +165,13 @@ def _gathered_rope(config: dict[str, Any], path: Path) -> dict[str, Any]:
             "rope_theta": config[theta],
             "partial_rotary_factor": config.get("partial_rotary_factor", 1.0),
             "original_max_position_embeddings": config["max_position_embeddings"],
-        } | {key: value for key, value in rope.items() if key != "type"}
+        } | {key: value for key, value in rope.items() if key != "type" and (value is not None or key == "factor")}
         # Only Phi-3 has this key outside, where it wins, and its first releases gave LongRoPE other names.
         if "original_max_position_embeddings" in config:
             rope["original_max_position_embeddings"] = config["original_max_position_embeddings"]
             rope["rope_type"] = "longrope" if rope["rope_type"] in ("su", "yarn") else rope["rope_type"]
         if rope["rope_type"] not in rope_config.KINDS:
-            raise NoReferenceError(f"{path}: RoPE scaling {rope['rope_type']!r} has no native reference")
+            raise VariantError(f"{path}: RoPE scaling {rope['rope_type']!r} has no native reference")
         return rope
 
     older, newer = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}

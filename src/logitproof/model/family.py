@@ -1,7 +1,7 @@
 """A family: how one kind of model maps to a Spec and to weight names, in both directions."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from logitproof.model.taps import expert_of, layer_of, role_of
 
 Names = Mapping[str, tuple[str, str]]
 
+_QKV_STEMS = {"attn_qkv", "attn_q"}
 # How transformers holds the experts in memory, and saves them on request.
 _FUSED_EXPERTS = {
     "router": "model.layers.{}.mlp.gate.weight",
@@ -37,8 +38,8 @@ class Family:
     """The keys of `config.json` that transformers reads for this family besides the sizes, and its defaults."""
     inert_keys: tuple[str, ...] = ()
     """Keys that published checkpoints carry and that transformers does not read."""
-    wrapped_by: str | None = None
-    """The `model_type` of a multimodal checkpoint that holds this family as its `text_config`."""
+    variant_keys: tuple[str, ...] = ()
+    """Keys that transformers reads and the reference does not. A model that sets one has no native reference."""
     always_biased: frozenset[str] = frozenset()
     adjacent_rope: bool = False
     """Whether GGUF stores Q and K for rotating neighbours, where the source rotates the two halves."""
@@ -47,6 +48,10 @@ class Family:
     scales_embedding: bool = False
     local_period: int = 0
     """Each block whose number is a multiple of this, counting from 1, has no window."""
+    llamacpp_keys: frozenset[str] = frozenset()
+    """The GGUF keys that llama.cpp reads for this architecture, of those that it does not read for all."""
+    ignored_keys: frozenset[str] = frozenset()
+    """GGUF keys for settings that transformers has for this architecture's families, and that llama.cpp ignores."""
     gguf_defaults: Mapping[str, float] = field(default_factory=dict)
     """What llama.cpp assumes for this architecture's absent keys."""
     scaled_by_width_at: int | None = None
@@ -57,6 +62,15 @@ class Family:
     @property
     def has_experts(self) -> bool:
         return "router" in self.names
+
+    def laid_out_as(self, tensors: Collection[str]) -> "Family":
+        """With the GGUF names of a file that fuses tensors which the family keeps apart, or the reverse."""
+        stems = {name.split(".")[2] for name in tensors if name.startswith("blk.0.")}
+        chosen = {role: "attn_qkv" if "attn_qkv" in stems else f"attn_{role}" for role in "qkv" if stems & _QKV_STEMS}
+        if "ffn_gate_up_exps" in stems and self.has_experts:
+            chosen |= dict.fromkeys(("gate", "up"), "ffn_gate_up_exps")
+        names = {role: (self.names[role][0], f"blk.{{}}.{stem}") for role, stem in chosen.items()}
+        return replace(self, names={**self.names, **names})
 
     def structure(self, width: int) -> dict[str, Any]:
         """The fields of a Spec that no file can change."""

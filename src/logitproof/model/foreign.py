@@ -1,52 +1,79 @@
 """Opens a model whose family has no native reference, as far as that can be done with no knowledge of the family."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from logitproof.errors import UnsupportedError
-from logitproof.formats.gguf_reader import ARCHITECTURE, read_gguf
+from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config
+from logitproof.model.dialects import as_text_model
 from logitproof.model.gguf_keys import ArchitectureKeys
-from logitproof.model.model import ModelFiles, checkpoint_files, read_checkpoint_config, require_model
+from logitproof.model.model import ModelFiles, require_model
+from logitproof.model.pooling import checkpoint_pooling, gguf_pooling
 from logitproof.model.spec import Extent
 from logitproof.model.vocabulary import read_vocabulary
+
+NO_EXTENT = Extent(vocab_size=0, width=0, layers=0, context_length=0)
+"""Of a file that is no language model, or that contradicts itself."""
+UNLIMITED_CONTEXT = 2**32
 
 
 def open_foreign(path: Path) -> ModelFiles:
     return _open_checkpoint(path) if path.is_dir() else _open_gguf(path)
 
 
+def without_extent(file: GGUFFile) -> ModelFiles:
+    return ModelFiles(path=file.paths[0], spec=NO_EXTENT, files=file.paths, gguf=file)
+
+
 def _open_gguf(path: Path) -> ModelFiles:
-    file = read_gguf(path)
+    file = as_text_model(read_gguf(path))
     require_model(file)
     architecture, keys = file.metadata[ARCHITECTURE], ArchitectureKeys(file, {})
-    if f"{architecture}.block_count" not in file.fields or not read_vocabulary(file).tokens:
-        raise file.unsupported(f"unsupported architecture {architecture!r}: the file describes no language model of it")
+    if f"{architecture}.block_count" not in file.fields:
+        return without_extent(file)
+    if not (vocab_size := len(read_vocabulary(file).tokens) or keys.optional_size("vocab_size")):
+        return without_extent(file)
     extent = Extent(
-        vocab_size=keys.vocab_size(),
+        vocab_size=vocab_size,
         width=keys.size("embedding_length"),
         # Blocks that predict further tokens are stored after the others, and do not run.
         layers=keys.count("block_count") - (keys.optional_size("nextn_predict_layers") or 0),
         context_length=keys.size("context_length"),
     )
-    return ModelFiles(path=path, spec=extent, files=file.paths, gguf=file)
+    return ModelFiles(path=path, spec=extent, files=file.paths, gguf=file, pooling=gguf_pooling(file))
 
 
 def _open_checkpoint(folder: Path) -> ModelFiles:
+    values = read_checkpoint_config(folder)
+    text = values["text_config"] if isinstance(values.get("text_config"), dict) else values
+    config = _transformers_config(folder, values.get("model_type"))
+
+    def size(name: str, default: int | None = None) -> int:
+        value = getattr(config, name, None) or text.get(name) or default
+        if type(value) is not int or value < 1:
+            raise UnsupportedError(f"{folder}: config.json describes no language model: it gives no {name}")
+        return value
+
+    extent = Extent(
+        vocab_size=size("vocab_size"),
+        width=size("hidden_size"),
+        layers=size("num_hidden_layers"),
+        context_length=size("max_position_embeddings", UNLIMITED_CONTEXT),
+    )
+    files = checkpoint_files(folder, read_checkpoint_tensors(folder))
+    return ModelFiles(path=folder, spec=extent, files=files, pooling=checkpoint_pooling(folder))
+
+
+def _transformers_config(folder: Path, model_type: object) -> Any:
+    """It knows each family's defaults and its own names for the sizes. None for a family that it lacks."""
     import transformers
 
-    kind = read_checkpoint_config(folder).get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise UnsupportedError(
-            f"{folder}: unsupported architecture {kind!r}: transformers lacks it, and remote code is never run"
-        )
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-        extent = Extent(
-            vocab_size=config.vocab_size,
-            width=config.hidden_size,
-            layers=config.num_hidden_layers,
-            context_length=getattr(config, "max_position_embeddings", None) or 2**32,
-        )
-    except Exception as error:  # Its validators raise several unrelated types.
-        raise UnsupportedError(f"{folder}: transformers reads no language model in config.json: {error}") from error
-    return ModelFiles(path=folder, spec=extent, files=checkpoint_files(folder, read_checkpoint_tensors(folder)))
+    transformers.logging.set_verbosity_error()
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        # Its validators raise several unrelated types. Loading the weights reports the same error later.
+        with suppress(Exception):
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    return None

@@ -1,9 +1,10 @@
 """Reads the keys under a GGUF's architecture, and remembers which were read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from logitproof.errors import VariantError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 
@@ -11,11 +12,23 @@ MAX_COUNT = 4096
 """Of blocks, of heads, of experts, and of a head's elements."""
 ROPE_FACTORS = "rope_freqs.weight"
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
+WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+LOCAL_BASE = "rope.freq_base_swa"
+SCALE, SCORE_CAP, LOGIT_CAP = "attention.scale", "attn_logit_softcapping", "final_logit_softcapping"
+EXPERT_WIDTH, EXPERT_NORM = "expert_feed_forward_length", "expert_weights_norm"
+PER_BLOCK_KEYS = ("attention.head_count", "attention.head_count_kv", "feed_forward_length", "expert_used_count")
+"""llama.cpp takes these as one value, or as an array with a value for each block."""
+
+
+def is_neutral(value: Any) -> bool:
+    """Converters write zero, false or nothing for a feature that is not used."""
+    return not (any(value) if isinstance(value, list) else value)
 
 
 class ArchitectureKeys:
-    def __init__(self, file: GGUFFile, defaults: Mapping[str, float]) -> None:
-        self._file, self._defaults = file, defaults
+    def __init__(self, file: GGUFFile, defaults: Mapping[str, float], hidden: Collection[str] = ()) -> None:
+        """The `hidden` keys are read as absent."""
+        self._file, self._defaults, self._hidden = file, defaults, hidden
         self._metadata = file.metadata
         self._prefix = self._metadata[ARCHITECTURE] + "."
         self._read: set[str] = set()
@@ -51,9 +64,12 @@ class ArchitectureKeys:
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, bool, default))
 
-    def require(self, key: str, supported: int, default: int) -> None:
-        if (value := self._get(key, int, default)) != supported:
-            raise self._file.unsupported(f"{self._prefix}{key} is {value}, and only {supported} is supported")
+    def require(self, key: str, *supported: int, default: int | None = None) -> None:
+        if (value := self._get(key, int, supported[0] if default is None else default)) not in supported:
+            raise self.variant(f"{self._prefix}{key} is {value}")
+
+    def variant(self, what: str) -> VariantError:
+        return VariantError(f"{self._file.paths[0]}: {what}, which the built-in reference does not implement")
 
     def vocab_size(self) -> int:
         tokens = self._metadata.get("tokenizer.ggml.tokens")
@@ -66,25 +82,36 @@ class ArchitectureKeys:
     def pattern(self, key: str, layers: int, default: int) -> int | frozenset[int]:
         """A period, or the blocks whose flag is set."""
         flags = self._metadata.get(self._prefix + key)
-        if not isinstance(flags, list):
+        if not isinstance(flags, list) or key in self._hidden:
             return int(self._get(key, int, default))
         self._read.add(self._prefix + key)
         if len(flags) != layers:
             raise self.error(key, f"{len(flags)} values for {layers} blocks")
         return frozenset(layer for layer, flag in enumerate(flags) if flag)
 
-    def refuse_unread(self) -> None:
-        for key in self._metadata:
-            if key.startswith(self._prefix) and key not in self._read:
-                raise self._file.unsupported(f"{key!r} may change what the model computes, and is not supported")
+    def unread(self) -> dict[str, Any]:
+        """Without the architecture's name, and without those that switch nothing on."""
+        own = {key: value for key, value in self._metadata.items() if key.startswith(self._prefix)}
+        unread = {key.removeprefix(self._prefix): value for key, value in own.items() if key not in self._read}
+        # This one is on unless a file says otherwise.
+        return {key: value for key, value in unread.items() if not is_neutral(value) or key == EXPERT_NORM}
 
     def _get(self, key: str, kind: type, default: object) -> Any:
+        if key in self._hidden:
+            return default
         self._read.add(self._prefix + key)
         value = self._metadata.get(self._prefix + key, self._defaults.get(key, default))
         if value is None:
             raise self.error(key, "missing")
-        if isinstance(value, list):
-            raise self._file.unsupported(f"{self._prefix}{key} has a value for each block, which is not supported")
+        if isinstance(value, list) and key != "block_count":
+            value = self._of_every_block(key, value)
         if type(value) is not kind:
             raise self.error(key, f"expected one {kind.__name__}, found a {type(value).__name__}")
         return value
+
+    def _of_every_block(self, key: str, values: list[Any]) -> Any:
+        if len(values) != (blocks := self.count("block_count")):
+            raise self.error(key, f"{len(values)} values for {blocks} blocks")
+        if any(value != values[0] for value in values):
+            raise self.variant(f"{self._prefix}{key} differs from block to block")
+        return values[0]

@@ -1,6 +1,7 @@
 """A GGUF's metadata as a Spec, with llama.cpp's defaults, and the reverse.
 
-A key counts even where llama.cpp does not read it for that architecture. That is then the engine's fault.
+A key counts if llama.cpp reads it for that architecture, or if transformers has such a setting for the family. Where
+only transformers has it, llama.cpp computes another model than the file describes, which is the engine's fault.
 """
 
 from dataclasses import replace
@@ -8,22 +9,33 @@ from dataclasses import replace
 import numpy as np
 from gguf import ExpertGatingFuncType
 
-from logitproof.errors import NoReferenceError
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import Plain
 from logitproof.formats.stored import Array
 from logitproof.model.family import Family
-from logitproof.model.gguf_keys import LONG_FACTORS, ROPE_FACTORS, SHORT_FACTORS, ArchitectureKeys
+from logitproof.model.gguf_keys import (
+    EXPERT_NORM,
+    EXPERT_WIDTH,
+    LOCAL_BASE,
+    LOGIT_CAP,
+    LONG_FACTORS,
+    PATTERN,
+    ROPE_FACTORS,
+    SCALE,
+    SCORE_CAP,
+    SHORT_FACTORS,
+    WINDOW,
+    ArchitectureKeys,
+)
 from logitproof.model.rope import Rotary, Yarn, single
-from logitproof.model.spec import Gating, Spec, grouped_heads, head_problem, local_layers
+from logitproof.model.spec import Spec, grouped_heads, head_problem, local_layers
 
-_GATINGS: dict[int, Gating] = {ExpertGatingFuncType.SOFTMAX: "softmax", ExpertGatingFuncType.SIGMOID: "sigmoid"}
-_PATTERN = "attention.sliding_window_pattern"
-_LOCAL_BASE = "rope.freq_base_swa"
+_OF_SOME_FAMILIES = {WINDOW, PATTERN, LOCAL_BASE, SCALE, SCORE_CAP, LOGIT_CAP, EXPERT_WIDTH, EXPERT_NORM}
 
 
-def read_gguf_spec(family: Family, file: GGUFFile) -> Spec:
-    keys = ArchitectureKeys(file, family.gguf_defaults)
+def read_gguf_spec(family: Family, file: GGUFFile) -> tuple[Spec, tuple[str, ...]]:
+    """With the keys that say more than the Spec does, and that neither llama.cpp nor transformers would read."""
+    keys = ArchitectureKeys(file, family.gguf_defaults, _OF_SOME_FAMILIES - family.llamacpp_keys - family.ignored_keys)
     width, layers = keys.size("embedding_length"), keys.count("block_count")
     heads = keys.count("attention.head_count")
     kv_heads = keys.count("attention.head_count_kv", heads)
@@ -34,14 +46,14 @@ def read_gguf_spec(family: Family, file: GGUFFile) -> Spec:
     keys.require("attention.value_length", head_size, default=width // heads)
     context = keys.size("context_length")
     rotary = _rotary(keys, file, rotated // 2, context)
-    window = keys.optional_size("attention.sliding_window")
-    pattern = keys.pattern(_PATTERN, layers, family.local_period)
+    window = keys.optional_size(WINDOW)
+    pattern = keys.pattern(PATTERN, layers, family.local_period)
     local = frozenset() if not window else local_layers(layers, pattern) if isinstance(pattern, int) else pattern
-    local_base = keys.optional_real(_LOCAL_BASE)
+    local_base = keys.optional_real(LOCAL_BASE)
     local_rotary = None
     if local and local_base:
         # Gemma 3, which has a default for it, also leaves its local blocks unscaled.
-        unscaled = _LOCAL_BASE in family.gguf_defaults
+        unscaled = LOCAL_BASE in family.gguf_defaults
         local_rotary = Rotary(local_base, (1.0,) * (rotated // 2)) if unscaled else rotary.with_base(local_base)
     spec = Spec(
         vocab_size=keys.vocab_size(),
@@ -55,25 +67,40 @@ def read_gguf_spec(family: Family, file: GGUFFile) -> Spec:
         context_length=context,
         norm_epsilon=keys.real("attention.layer_norm_rms_epsilon", zero_allowed=True),
         rotary=rotary,
-        attention_scale=keys.optional_real("attention.scale")
-        or _default_scale(family, layers, width // heads, head_size),
+        attention_scale=keys.optional_real(SCALE) or _default_scale(family, layers, width // heads, head_size),
         causal=keys.flag("attention.causal", True),
         tied_head="output.weight" not in file.tensors,
         window=window if local else None,
         local_layers=local,
         local_rotary=local_rotary,
-        score_cap=keys.optional_real("attn_logit_softcapping"),
-        logit_cap=keys.optional_real("final_logit_softcapping"),
+        score_cap=keys.optional_real(SCORE_CAP),
+        logit_cap=keys.optional_real(LOGIT_CAP),
         activation="gelu_tanh" if "hidden_activation" in family.defaults else "silu",
         **family.structure(width),
     )
     if family.has_experts:
         spec = _with_experts(spec, keys, sized_apart="moe_intermediate_size" in family.defaults)
     else:
-        keys.require("expert_count", 0, default=0)
-        keys.require("expert_used_count", 0, default=0)
-    keys.refuse_unread()
-    return spec
+        keys.require("expert_count", 0)
+        keys.require("expert_used_count", 0)
+    _require_plain(keys, spec)
+    implied = gguf_values(family, spec)[0] | {"attention.head_dim": head_size, SCALE: spec.attention_scale}
+    implied.setdefault(EXPERT_NORM, False)
+    implied |= {"expert_gating_func": int(ExpertGatingFuncType.SOFTMAX), "expert_weights_scale": 1.0}
+    # Pooling comes after the last step of the Spec.
+    unread = [key for key, value in keys.unread().items() if value != implied.get(key) and key != "pooling_type"]
+    return spec, tuple(f"{family.architecture}.{key}" for key in unread)
+
+
+def _require_plain(keys: ArchitectureKeys, spec: Spec) -> None:
+    """llama.cpp reads these for every architecture."""
+    keys.require("nextn_predict_layers", 0)
+    keys.require("expert_group_count", 0, 1)
+    keys.require("expert_group_used_count", 0, 1)
+    keys.require("embedding_length_out", 0, spec.width)
+    keys.require("attention.key_length_swa", spec.head_size)
+    keys.require("attention.value_length_swa", spec.head_size)
+    keys.require("rope.dimension_count_swa", spec.rotary.size)
 
 
 def _default_scale(family: Family, layers: int, width_per_head: int, head_size: int) -> float:
@@ -83,25 +110,24 @@ def _default_scale(family: Family, layers: int, width_per_head: int, head_size: 
 def _with_experts(spec: Spec, keys: ArchitectureKeys, sized_apart: bool) -> Spec:
     experts = keys.count("expert_count")
     used = keys.size("expert_used_count", limit=experts)
-    gating = keys.size("expert_gating_func", int(ExpertGatingFuncType.SOFTMAX), limit=max(_GATINGS))
     return replace(
         spec,
-        ffn_width=keys.size("expert_feed_forward_length", spec.ffn_width // (used if sized_apart else 1)),
+        ffn_width=keys.optional_size(EXPERT_WIDTH) or spec.ffn_width // (used if sized_apart else 1),
         experts=experts,
         experts_used=used,
-        gating=_GATINGS[gating],
-        routing_normalized=keys.flag("expert_weights_norm", True),
+        routing_normalized=keys.flag(EXPERT_NORM, True),
     )
 
 
 def _rotary(keys: ArchitectureKeys, file: GGUFFile, pairs: int, context: int) -> Rotary:
     base, kind = keys.real("rope.freq_base", 10000.0), keys.text("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn", "longrope"):
-        raise NoReferenceError(f"{file.paths[0]}: RoPE scaling {kind!r} has no native reference")
+        raise keys.variant(f"RoPE scaling is {kind!r}")
     older_key = keys.optional_real("rope.scale_linear")
     factor = keys.optional_real("rope.scaling.factor") or older_key or 1.0
     original = keys.optional_size("rope.scaling.original_context_length") or context
-    fast, slow = keys.real("rope.scaling.yarn_beta_fast", 32.0), keys.real("rope.scaling.yarn_beta_slow", 1.0)
+    fast = keys.optional_real("rope.scaling.yarn_beta_fast") or 32.0
+    slow = keys.optional_real("rope.scaling.yarn_beta_slow") or 1.0
     stated = keys.optional_real("rope.scaling.yarn_attn_factor")
     keys.flag("rope.scaling.finetuned", False)
     yarn = Yarn(factor, original, fast, slow) if kind == "yarn" else None
@@ -141,19 +167,19 @@ def gguf_values(family: Family, spec: Spec) -> tuple[dict[str, Plain], dict[str,
         "rope.dimension_count": spec.rotary.size,
         "rope.freq_base": spec.rotary.base,
         **rope_keys,
-        _LOCAL_BASE: spec.local_rotary.base if spec.local_rotary else None,
-        "attention.scale": None if spec.attention_scale == usual_scale else spec.attention_scale,
-        "attention.sliding_window": spec.window,
-        _PATTERN: [layer in spec.local_layers for layer in range(spec.layers)] if unusual_pattern else None,
-        "attn_logit_softcapping": spec.score_cap,
-        "final_logit_softcapping": spec.logit_cap,
+        LOCAL_BASE: spec.local_rotary.base if spec.local_rotary else None,
+        SCALE: None if spec.attention_scale == usual_scale else spec.attention_scale,
+        WINDOW: spec.window,
+        PATTERN: [layer in spec.local_layers for layer in range(spec.layers)] if unusual_pattern else None,
+        SCORE_CAP: spec.score_cap,
+        LOGIT_CAP: spec.logit_cap,
     }
     if spec.experts:
         keys |= {
             "expert_count": spec.experts,
             "expert_used_count": spec.experts_used,
-            "expert_feed_forward_length": spec.ffn_width,
-            "expert_weights_norm": spec.routing_normalized,
+            EXPERT_WIDTH: spec.ffn_width,
+            EXPERT_NORM: spec.routing_normalized,
         }
     written = {name: np.array(table, np.float32) for name, table in tables.items() if name in family.rope_tables}
     return {key: value for key, value in keys.items() if value is not None}, written

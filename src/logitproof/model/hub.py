@@ -1,9 +1,11 @@
-"""Checkpoints from the Hugging Face Hub."""
+"""Checkpoints and GGUF files from the Hugging Face Hub."""
 
+import glob
 import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +15,11 @@ from logitproof.errors import InputError
 from logitproof.formats.files import replacing, sha256_file
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.validation import Closed, Sha256, Text
-from logitproof.model.model import ADAPTER_CONFIG, CHECKPOINT_SIDE_FILES
+from logitproof.model.checkpoint import ADAPTER_CONFIG, CHECKPOINT_SIDE_FILES, NAMED_TEMPLATES
+from logitproof.model.hub_names import HubName, chosen_gguf
 
 MODEL_CARD = "README.md"
+_WEIGHTS = "model*.safetensors"
 
 Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -56,17 +60,38 @@ def fetch_pinned(pin: Pin, folder: Path) -> None:
                 raise InputError(f"{name} of {pin.repository} has SHA-256 {found}, but {expected} is pinned")
 
 
-def download_checkpoint(name: str) -> tuple[Path, Origin]:
-    """`name` is `owner/model`, with an optional `@revision`. Code and pickles are not downloaded."""
+def download_model(name: HubName, gguf_only: bool = False) -> tuple[Path, Origin]:
+    """A checkpoint's folder, or a GGUF's first shard. Code and pickles are not downloaded."""
+    files, shards = _repository_files(name), []
+    is_checkpoint = any(fnmatch(file, _WEIGHTS) or file == ADAPTER_CONFIG for file in files)
+    has_only_gguf = not is_checkpoint and any(file.lower().endswith(".gguf") for file in files)
+    if gguf_only or name.tag or name.path or has_only_gguf:
+        shards = chosen_gguf(name, files)
+    elif not is_checkpoint:
+        raise InputError(f"{name.repository} holds neither safetensors weights nor a GGUF file")
+    checkpoint = [*CHECKPOINT_SIDE_FILES, ADAPTER_CONFIG, NAMED_TEMPLATES, "*Pooling/config.json", _WEIGHTS]
+    folder = _snapshot(name, [glob.escape(shard) for shard in shards] or checkpoint)
+    origin = Origin(repository=name.repository, revision=folder.name, licence=None, licence_sha256=None)
+    return (folder / shards[0] if shards else folder), origin
+
+
+def _repository_files(name: HubName) -> list[str]:
+    """Those in the cache, where the Hub does not answer."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        with _hub_errors(name.repository):
+            return list_repo_files(name.repository, revision=name.revision)
+    except InputError:
+        cached = _snapshot(name, [])
+        return [path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()]
+
+
+def _snapshot(name: HubName, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    repository, _, revision = name.partition("@")
-    patterns = [*CHECKPOINT_SIDE_FILES, ADAPTER_CONFIG, "model*.safetensors"]
-    with _hub_errors(f"{name}: no such file or folder, and the Hugging Face Hub did not supply it"):
-        folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
-    if not any((folder / each).is_file() for each in ("config.json", ADAPTER_CONFIG)):
-        raise InputError(f"{name} holds no checkpoint. For a GGUF there, run `hf download {repository} FILE` first")
-    return folder, Origin(repository=repository, revision=folder.name, licence=None, licence_sha256=None)
+    with _hub_errors(f"{name.repository}: no such file or folder, and the Hugging Face Hub did not supply it"):
+        return Path(snapshot_download(name.repository, revision=name.revision, allow_patterns=patterns))
 
 
 @contextmanager

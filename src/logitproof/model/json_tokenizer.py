@@ -12,7 +12,7 @@ from logitproof.errors import InputError
 from logitproof.model.pretokenizers import is_byte_level_bpe, pretokenizer_name
 from logitproof.model.sentencepiece_tokenizer import load_model, pieces_of
 from logitproof.model.tokenizer import ADDED_SCORE, SPACE_MARK, AddedToken, SourceTokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE, WORDPIECE
 
 OTHER_KIND = "other"
 
@@ -43,11 +43,18 @@ class JsonTokenizer(SourceTokenizer):
         facts: dict[str, Any] = {"kind": OTHER_KIND}
         if is_byte_level_bpe(description):
             merges = [" ".join(pair) for pair in model["merges"]]
-            facts = {"kind": BYTE_LEVEL_BPE, "pretokenizer": pretokenizer_name(description), "merges": merges}
+            facts = {"kind": BYTE_LEVEL_BPE, "pretokenizer": pretokenizer_name(self.library), "merges": merges}
         elif model["type"] == "BPE" and model.get("byte_fallback"):
             prefixed = self.library.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE_MARK)
             facts = {"kind": SENTENCEPIECE, "pretokenizer": "default", "add_space_prefix": prefixed}
-            pieces = self._scored(texts, model)
+            pieces, self.merges = self._scored(texts, model), [" ".join(pair) for pair in model["merges"]]
+        elif model["type"] == "WordPiece" and model["continuing_subword_prefix"] == "##":
+            facts = {"kind": WORDPIECE}
+            # GGUF marks the pieces that start a word, where WordPiece marks those that continue one.
+            pieces = {
+                index: (text[2:] if text.startswith("##") else SPACE_MARK + text, kind, score)
+                for index, (text, kind, score) in pieces.items()
+            }
         first, last = (sample.special_tokens_mask[end] == 1 if sample.ids else False for end in (0, -1))
         self._describe(pieces, **facts, bos=sample.ids[0] if first else None, add_bos=first, add_eos=last)
 

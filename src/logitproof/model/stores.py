@@ -1,4 +1,4 @@
-"""Finds GGUF files in folders, and in the stores of Ollama, LM Studio and Hugging Face."""
+"""Finds GGUF files in folders, and in the stores of Ollama, LM Studio, llama.cpp and Hugging Face."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from logitproof.formats.validation import validated
 from logitproof.locations import user_path
 
 _SHARD = re.compile(r"(.*)-(\d{5})(-of-\d{5}\.gguf)")
+_UNFINISHED = ".downloadInProgress"
 _PROJECTOR = "projector: it encodes images or sound, and is no language model"
 _OLLAMA_HOST, _OLLAMA_LAYER = "registry.ollama.ai/", "application/vnd.ollama.image."
 
@@ -44,7 +45,10 @@ def ollama_stores() -> list[Path]:
 def known_stores() -> list[Path]:
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     hub = os.environ.get("HF_HUB_CACHE") or f"{os.environ.get('HF_HOME') or f'{cache}/huggingface'}/hub"
-    others = map(user_path, ("~/.lmstudio/models", "~/.cache/lm-studio/models", hub))
+    llama = (
+        [named] if (named := os.environ.get("LLAMA_CACHE")) else [f"{cache}/llama.cpp", "~/Library/Caches/llama.cpp"]
+    )
+    others = map(user_path, ("~/.lmstudio/models", "~/.cache/lm-studio/models", *llama, hub))
     return [store for store in (*ollama_stores(), *others) if os.path.isdir(store)]  # noqa: PTH112
 
 
@@ -82,7 +86,7 @@ def _in_folder(root: Path) -> Iterator[Found]:
         for name in sorted(names):
             shard = _SHARD.fullmatch(name)
             follows = shard and shard[2] != "00001" and f"{shard[1]}-00001{shard[3]}" in names
-            if not follows and _is_gguf(here / name):
+            if not (follows or name.endswith(_UNFINISHED)) and _is_gguf(here / name):
                 yield Found(_name((here / name).relative_to(root)), here / name)
     yield from (Found(each.filename, Path(each.filename), f"unreadable: {each.strerror}") for each in refusals)
 

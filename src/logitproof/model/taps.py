@@ -1,5 +1,7 @@
 """The names of the tensors that a forward pass shows."""
 
+import re
+
 BLOCK_ROLES = (
     *("attn_norm", "q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "cache_k", "cache_v", "scores", "probs"),
     *("context", "attn_proj", "attn_out", "resid_mid", "ffn_norm", "router", "routing", "gate", "up", "act"),
@@ -14,6 +16,7 @@ STREAM = "stream"
 EMBED_STAGE = -1
 """A pass runs in stages: this one, then each block by its number, then the head as one more."""
 
+_BLOCK = re.compile(r"blk\.([0-9]{1,4})\.")
 _ORDER = {role: index for index, role in enumerate(("embed", *BLOCK_ROLES, "final_norm", "logits"))}
 
 
@@ -22,11 +25,13 @@ def tap_name(layer: int | None, role: str) -> str:
 
 
 def layer_of(tap: str) -> int | None:
-    return int(tap.split(".")[1]) if tap.startswith("blk.") else None
+    """It also takes a GGUF tensor's name, which may be any text."""
+    block = _BLOCK.match(tap)
+    return int(block[1]) if block else None
 
 
 def role_of(tap: str) -> str:
-    return tap.split(".")[2] if tap.startswith("blk.") else tap.partition(".")[0]
+    return tap.split(".", 3)[2 if _BLOCK.match(tap) else 0]
 
 
 def expert_of(weight: str) -> int | None:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,10 +12,12 @@ from pydantic import BaseModel
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
 from logitproof.formats.validation import validated
-from logitproof.model.vocabulary import SENTENCEPIECE, Vocabulary
+from logitproof.model.vocabulary import DEFAULT_TEMPLATE, SENTENCEPIECE, STOP_KEYS, Vocabulary
 
 SPACE_MARK = "▁"
 ADDED_SCORE = -1000.0
+PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 
 
 class Tokenizer(Protocol):
@@ -52,7 +54,11 @@ class SourceTokenizer(ABC):
     added_tokens: dict[int, AddedToken]
     vocabulary: Vocabulary
     stop_tokens: list[int]
-    """Every token that any of the checkpoint's files calls EOS, the tokenizer's own first."""
+    """The tokenizer's own EOS, then those at which transformers ends generation."""
+    stale_stop_tokens: list[int]
+    """Those that only `config.json` lists, where `generation_config.json` overrides it."""
+    merges: Sequence[str] = ()
+    """Of a BPE over SentencePiece's pieces. Most GGUF files hold scores instead, but Gemma 4's hold these."""
     has_own_scores = False
     """Whether the scores are SentencePiece's, rather than made up from the order of the merges."""
 
@@ -63,9 +69,6 @@ class SourceTokenizer(ABC):
             key: value for name in names for key, value in optional_json(folder / name).items() if value is not None
         }
         self.config = validated(_TokenizerConfig, self._named, folder / "tokenizer_config.json")
-        self.has_named_templates = (
-            isinstance(self.config.chat_template, list) or (folder / "additional_chat_templates").is_dir()
-        )
 
     @abstractmethod
     def encode(self, text: str, add_special: bool) -> list[int]: ...
@@ -80,6 +83,12 @@ class SourceTokenizer(ABC):
     def encode_as_sentencepiece(self, text: str) -> list[int]:
         """SentencePiece puts a space before every run of text, where `tokenizer.json` may have a rule of its own."""
         return self.encode(text, False)
+
+    def strips_like_phi3(self) -> bool:
+        """Whether most added tokens swallow the white space after them, which llama.cpp can do only for all or none."""
+        others = [token.rstrip for token in self.added_tokens.values() if token.content not in PHI3_KEEPS_SPACE]
+        has_its_tokens = {"</s>", *PHI3_KEEPS_SPACE} <= set(self.vocabulary.tokens)
+        return has_its_tokens and 2 * sum(others) > len(others)
 
     def _around_added_tokens(self, text: str, encode_run: Callable[[str], list[int]]) -> list[int]:
         ids = {token.content: index for index, token in self.added_tokens.items() if token.content}
@@ -114,37 +123,56 @@ class SourceTokenizer(ABC):
         tokens, types, scores = (list(column) for column in zip(*entries.values(), strict=True))
         ids = {text: index for index, (text, kind, _) in entries.items() if kind != TokenType.UNUSED}
         named = {kind: self._special_ids(kind, ids) for kind in ("bos", "eos", "unk", "pad")}
-        self.stop_tokens = named["eos"]
-        first: dict[str, Any] = {kind: next(iter(found), None) for kind, found in named.items()}
+        first = {kind: next(iter(own + config + generation), None) for kind, (own, config, generation) in named.items()}
+        own, config, generation = named["eos"]
+        self.stop_tokens = list(dict.fromkeys(own + (generation or config)))
+        self.stale_stop_tokens = [token for token in config if token not in self.stop_tokens]
+        templates = self._chat_templates()
+        special: dict[str, Any] = {"bos": first["bos"], "unknown": first["unk"], "padding": first["pad"]}
         self.vocabulary = Vocabulary.model_construct(
-            **{"bos": first["bos"], "eos": first["eos"], "unknown": first["unk"], "padding": first["pad"]}
-            | {key: value for key, value in facts.items() if value is not None},
+            **special | {key: value for key, value in facts.items() if value is not None},
             tokens=tokens,
             token_types=[int(kind) for kind in types],
             scores=scores if marks_spaces else [],
-            chat_template=self._chat_template(),
+            chat_template=templates.pop(DEFAULT_TEMPLATE, None),
+            named_templates=templates,
         )
+        keys = self.vocabulary.keys_to_stop_at(self.stop_tokens)
+        self.vocabulary.eos, self.vocabulary.end_of_turn, self.vocabulary.end_of_message = map(keys.get, STOP_KEYS)
 
-    def _special_ids(self, kind: str, ids: dict[str, int]) -> list[int]:
+    def _special_ids(self, kind: str, ids: dict[str, int]) -> list[list[int]]:
+        """Those that the tokenizer names, those of `config.json`, and those of `generation_config.json`."""
         named = self._named.get(f"{kind}_token")
         text = named.get("content") if isinstance(named, dict) else named
-        found = [ids.get(text)] if isinstance(text, str) else []
+        found: list[list[Any]] = [[ids.get(text)] if isinstance(text, str) else []]
         for name in ("config.json", "generation_config.json"):
-            value = optional_json(self._folder / name).get(f"{kind}_token_id")
-            found += value if isinstance(value, list) else [value]
+            config = optional_json(self._folder / name)
+            inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+            value = config.get(key := f"{kind}_token_id")
+            value = inner.get(key) if value is None else value
+            found.append(value if isinstance(value, list) else [value])
         known = set(ids.values())
-        return [token for token in found if type(token) is int and token in known]
+        return [[token for token in listed if type(token) is int and token in known] for listed in found]
 
-    def _chat_template(self) -> str | None:
-        if (path := self._folder / "chat_template.jinja").is_file():
-            try:
-                # A BOM stays, because transformers renders it too.
-                return path.read_text(encoding="utf-8")
-            except UnicodeDecodeError as error:
-                raise InputError(f"{path}: not UTF-8 at byte {error.start}") from error
-        if isinstance(self.config.chat_template, list):
-            return next((entry.template for entry in self.config.chat_template if entry.name == "default"), None)
-        return self.config.chat_template or None
+    def _chat_templates(self) -> dict[str, str]:
+        """By their names in a GGUF. As in transformers, template files replace all that the config holds."""
+        paths = {path.stem: path for path in (self._folder / NAMED_TEMPLATES_FOLDER).glob("*.jinja")}
+        paths[DEFAULT_TEMPLATE] = self._folder / "chat_template.jinja"
+        templates = {name: _read_template(path) for name, path in paths.items() if path.is_file()}
+        configured = self.config.chat_template
+        if not templates and isinstance(configured, list):
+            templates = {entry.name: entry.template for entry in configured}
+        elif not templates and isinstance(configured, str):
+            templates = {DEFAULT_TEMPLATE: configured}
+        return {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in sorted(templates.items()) if name and text}
+
+
+def _read_template(path: Path) -> str:
+    try:
+        # A BOM stays, because transformers renders it too.
+        return path.read_text(encoding="utf-8")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 at byte {error.start}") from error
 
 
 def optional_json(path: Path) -> dict[str, Any]:

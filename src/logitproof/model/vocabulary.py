@@ -11,7 +11,22 @@ from logitproof.formats.gguf_writer import Plain
 
 BYTE_LEVEL_BPE = "gpt2"
 SENTENCEPIECE = "llama"
+WORDPIECE = "bert"
 NO_VOCABULARY = "none"
+DEFAULT_TEMPLATE = "default"
+TEMPLATE_KEY = "tokenizer.chat_template"
+NAME, PHI3_NAME = "general.name", "phi3"
+PRETOKENIZER_KEY = "tokenizer.ggml.pre"
+STOP_KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
+# llama.cpp ends generation at a token that is spelled so, whatever the file's keys say.
+STOP_SPELLINGS = frozenset(
+    {
+        *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "[e~["),
+        *("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>"),
+        *("<EOT>", "_<EOT>", "[EOT]", "<|eom_id|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+        "<|tool_response>",
+    }
+)
 # Byte-level BPE spells a printable byte as itself, and each other as the next letter from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -38,10 +53,39 @@ class Vocabulary(BaseModel):
     add_eos: bool | None = Field(None, alias="tokenizer.ggml.add_eos_token")
     add_space_prefix: bool | None = Field(None, alias="tokenizer.ggml.add_space_prefix")
     chat_template: str | None = Field(None, alias="tokenizer.chat_template")
+    named_templates: dict[str, str] = Field({}, exclude=True)
+
+    @property
+    def templates(self) -> dict[str, str]:
+        return ({DEFAULT_TEMPLATE: self.chat_template} if self.chat_template else {}) | self.named_templates
+
+    @property
+    def is_empty(self) -> bool:
+        return self.kind in (NO_VOCABULARY, "no_vocab")
 
     @property
     def stop_tokens(self) -> list[int]:
         return [token for token in (self.eos, self.end_of_turn, self.end_of_message) if token is not None]
+
+    def stops_by_spelling(self) -> set[int]:
+        found = {text: token for token, text in enumerate(self.tokens) if text in STOP_SPELLINGS}
+        # In gpt-oss's and Solar's chats this ends a message, and the reply goes on.
+        if found.keys() & {"<|call|>", "<|calls|>"} and found.keys() & {"<|return|>", "<|flush|>"}:
+            found.pop("<|end|>", None)
+        # Gemma 4 has this as a piece of HTML.
+        if "<|tool_response>" in found:
+            found.pop("</s>", None)
+        return set(found.values())
+
+    def stops(self) -> set[int]:
+        """Where llama.cpp ends generation, but for the fill-in-the-middle tokens at which it also stops."""
+        return {token for token in self.stop_tokens if 0 <= token < len(self.tokens)} | self.stops_by_spelling()
+
+    def keys_to_stop_at(self, tokens: Sequence[int]) -> dict[str, int]:
+        """The first token is EOS. GGUF has two more keys, for those that llama.cpp does not know by spelling."""
+        known = self.stops_by_spelling()
+        others = [token for token in tokens[1:] if token not in known]
+        return dict(zip(STOP_KEYS, [*tokens[:1], *others], strict=False))
 
     def type_of(self, token: int) -> int:
         return self.token_types[token] if 0 <= token < len(self.token_types) else TokenType.NORMAL
@@ -61,16 +105,25 @@ class Vocabulary(BaseModel):
         return b"".join(map(spelling, token_ids)).decode(errors="replace")
 
     def metadata(self) -> dict[str, Plain]:
-        return {key: value for key, value in self.model_dump(by_alias=True).items() if value not in (None, [])}
+        keys = self.model_dump(by_alias=True) | {f"{TEMPLATE_KEY}s": sorted(self.named_templates)}
+        keys |= {template_key(name): template for name, template in sorted(self.named_templates.items())}
+        return {key: value for key, value in keys.items() if value not in (None, [])}
+
+
+def template_key(name: str) -> str:
+    return TEMPLATE_KEY if name == DEFAULT_TEMPLATE else f"{TEMPLATE_KEY}.{name}"
 
 
 def read_vocabulary(file: GGUFFile) -> Vocabulary:
     keys = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
+    prefix = f"{TEMPLATE_KEY}."
+    named = {key.removeprefix(prefix): text for key, text in keys.items() if key.startswith(prefix)}
     try:
-        vocabulary = Vocabulary.model_validate(keys)
+        vocabulary = Vocabulary.model_validate(keys | {"named_templates": named})
     except ValidationError as error:
         problem = error.errors()[0]
-        raise file.key_error(str(problem["loc"][0]), problem["msg"]) from error
+        key, *inner = problem["loc"]
+        raise file.key_error(f"{prefix}{inner[0]}" if key == "named_templates" else str(key), problem["msg"]) from error
     if vocabulary.token_types and len(vocabulary.token_types) != len(vocabulary.tokens):
         problem_text = f"{len(vocabulary.token_types)} types for {len(vocabulary.tokens)} tokens"
         raise file.key_error("tokenizer.ggml.token_type", problem_text)

@@ -15,8 +15,9 @@ _brief.maxlist, _brief.maxstring = 4, 60
 def render_inspection(inspection: Inspection) -> str:
     file = inspection.file
     shards = f" in {len(file.paths)} shards" if len(file.paths) > 1 else ""
+    declared = f", of type {file.file_type}" if file.file_type else ""
     summary = [
-        f"{file.paths[0].name}: valid GGUF, version {file.version}{shards}",
+        f"{file.paths[0].name}: valid GGUF, version {file.version}{shards}{declared}",
         f"{len(file.tensors)} tensors, {inspection.parameters:,} parameters, {len(file.fields)} keys",
         f"Cannot be run: {inspection.obstacle}" if inspection.obstacle else "Can be run.",
     ]
@@ -25,7 +26,7 @@ def render_inspection(inspection: Inspection) -> str:
         [
             ("tensor", "type", "shape", "bytes"),
             *(
-                (tensor.name, tensor.type, " x ".join(map(str, tensor.shape)), f"{tensor.nbytes:,}")
+                (tensor.name, tensor.type_on_disk, " x ".join(map(str, tensor.shape)), f"{tensor.nbytes:,}")
                 for tensor in file.tensors.values()
             ),
         ],

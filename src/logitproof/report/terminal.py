@@ -19,9 +19,13 @@ def render(result: Result, width: int = 100) -> str:
         )
 
     paragraphs = [printable(result.headline)]
-    for found in result.findings:
+    for prefix, found in [
+        *(("", each) for each in result.findings),
+        *(("warning, ", each) for each in result.warnings),
+    ]:
         cost = "" if found.kl is None else f"Cost: KL {found.kl:.2g}. "
-        paragraphs.append("\n".join([_title(found), wrapped(found.detail, "  "), wrapped(cost + found.remedy, "  ")]))
+        lines = [prefix + _title(found), wrapped(found.detail, "  "), wrapped(cost + found.remedy, "  ")]
+        paragraphs.append("\n".join(lines))
     if result.table:
         paragraphs.append(table(result.table))
     if result.summary:

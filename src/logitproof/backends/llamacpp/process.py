@@ -105,4 +105,4 @@ class Worker:
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         line = next((line for line in lines if _COMPLAINT.search(line)), lines[-1] if lines else "")
         # An assertion starts with the path at which llama.cpp was built.
-        return ": " + re.sub(r"^/\S*/", "", line.strip()) if line else ""
+        return ": " + re.sub(r"^/\S*/|^\w+: error loading model: ", "", line.strip()) if line else ""

@@ -1,6 +1,5 @@
 """Runs a GGUF of any architecture in the worker."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import psutil
 from gguf import GGMLQuantizationType
 
 from logitproof.backends.cores import usable_cores
+from logitproof.backends.llamacpp.loading import load
 from logitproof.backends.llamacpp.nodes import Key, Softmax
 from logitproof.backends.llamacpp.process import Worker, require_llamacpp
 from logitproof.errors import InputError
@@ -21,7 +21,7 @@ class Runner:
         require_llamacpp("the llamacpp backend")
         if model.gguf is None:
             raise InputError(f"{model.path}: llama.cpp runs GGUF files; make one with `logitproof convert`")
-        self._model = model
+        self._model, self._file = model, model.gguf
         self.cache_type = GGMLQuantizationType[cache_type.upper()]
         self.worker: Worker | None = None
         self.control: dict[int, Array] = {}
@@ -55,6 +55,13 @@ class Runner:
         self._running().call("decode", [int(token) for token in token_ids], start, set(watched), on_item=on_item)
         return logits.pop()
 
+    def logits(self, token_ids: Sequence[int]) -> Array:
+        self.empty_context(len(token_ids))
+        return self.decode(token_ids, 0, (), lambda *_: None)
+
+    def start(self) -> None:
+        self._running()
+
     def close(self) -> None:
         if self.worker:
             self.worker.close()
@@ -64,5 +71,5 @@ class Runner:
             # Repacking gives the kernels that users run, but it copies the weights out of the mapped file.
             repack = sum(path.stat().st_size for path in self._model.files) < psutil.virtual_memory().total / 4
             self.worker = Worker()
-            self.worker.call("load", os.fsencode(self._model.path), False, repack)
+            load(self.worker, self._file, vocabulary_only=False, repack=repack)
         return self.worker

@@ -4,7 +4,7 @@ import ctypes
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import llama_cpp
@@ -15,6 +15,9 @@ from logitproof.backends.llamacpp.ggml import Node
 Send = Callable[[Any], None]
 Watched = set[tuple[str, str | None]]
 _LOG_LEVELS_SHOWN = (3, 4)  # ggml's WARN and ERROR
+_SPECIAL = (
+    llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+)
 
 
 class Refused(Exception):
@@ -30,8 +33,12 @@ class Session:
         self._watched: Watched = set()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
-    def load(self, path: bytes, vocabulary_only: bool, repack: bool = False) -> None:
+    def load(self, path: bytes, vocabulary_only: bool, repack: bool, overrides: Mapping[str, bool | int | str]) -> None:
+        """`overrides` take the place of the file's keys."""
+        if self._model:
+            llama_cpp.llama_model_free(self._model)
         parameters = llama_cpp.llama_model_default_params()
+        parameters.kv_overrides = _key_overrides(overrides)
         parameters.vocab_only = vocabulary_only
         parameters.n_gpu_layers = 0
         parameters.use_extra_bufts = repack
@@ -47,6 +54,13 @@ class Session:
         if count < 0:
             raise Refused("could not tokenize the text")
         self._send(ids[:count])
+
+    def token_roles(self) -> None:
+        """Sends the tokens that end generation, and then those that are looked for in a text before it is split."""
+        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
+        tokens = range(llama_cpp.llama_vocab_n_tokens(vocabulary))
+        self._send({token for token in tokens if llama_cpp.llama_vocab_is_eog(vocabulary, token)})
+        self._send({token for token in tokens if llama_cpp.llama_vocab_get_attr(vocabulary, token) & _SPECIAL})
 
     def pieces(self, token_ids: Sequence[int]) -> None:
         vocabulary, buffer = llama_cpp.llama_model_get_vocab(self._model), ctypes.create_string_buffer(2**12)
@@ -113,6 +127,20 @@ class Session:
         for key in keys:
             self._send((key, node.values(), node.scale_and_mask()))
         return True
+
+
+def _key_overrides(values: Mapping[str, bool | int | str]) -> Any:
+    # An entry with an empty key ends the list.
+    entries = (llama_cpp.llama_model_kv_override * (len(values) + 1))()
+    for entry, (key, value) in zip(entries, values.items(), strict=False):
+        entry.key = key.encode()
+        if isinstance(value, bool):
+            entry.tag, entry.value.val_bool = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
+        elif isinstance(value, int):
+            entry.tag, entry.value.val_i64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, value
+        else:
+            entry.tag, entry.value.val_str = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()[:127]
+    return entries
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]

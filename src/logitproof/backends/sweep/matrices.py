@@ -7,7 +7,8 @@ from torch.nn import functional
 
 from logitproof.backends.torch_operators import ACTIVATIONS
 from logitproof.formats.blocks import unpack
-from logitproof.formats.stored import ALL_ROWS, Rows, block_size
+from logitproof.formats.stored import ALL_ROWS, Rows
+from logitproof.formats.tensor_types import block_size
 from logitproof.model.weights import Weights
 
 # On AMD processors oneDNN is twice as fast as PyTorch's default product with AVX-512, and slower without it.
@@ -62,7 +63,7 @@ class Resting:
     def __init__(self, weights: Weights, name: str, place: torch.device, rows: Rows = ALL_ROWS) -> None:
         weight = weights.lazy[name]
         self._type = weight.stored.type
-        raw = weight.stored.raw()[rows if weight.order is None else weight.order[rows]]
+        raw = weight.stored.raw(rows if weight.order is None else weight.order[rows])
         # A checkpoint's tensors may start at any byte.
         self._raw = torch.from_numpy(raw if raw.ctypes.data % 4 == 0 else raw.copy()).to(place)
         self._block = block_size(self._type)

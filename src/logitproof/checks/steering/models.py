@@ -9,13 +9,10 @@ from logitproof.checks.probes import open_tokenizer
 from logitproof.checks.resolve import ForeignSubject, Subject
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import ARCHITECTURE
-from logitproof.formats.prompts import Message
+from logitproof.formats.prompts import Message, Prompt
 from logitproof.model.chat import render_chat
 from logitproof.model.model import Model
 from logitproof.model.vocabulary import Vocabulary
-
-# Templates end a turn with these, whatever a file calls EOS.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|endoftext|>")
 
 
 def open_steerable(subject: Subject | ForeignSubject) -> Steerable:
@@ -35,8 +32,8 @@ class Conversation:
     def __init__(self, subject: Subject | ForeignSubject, stack: ExitStack) -> None:
         self._extent, self.tokenizer = subject.model.spec, open_tokenizer(subject.model, subject.source, stack)
         self._vocabulary = vocabulary = self.tokenizer.vocabulary if self.tokenizer else Vocabulary.model_construct()
-        turn_ends = [vocabulary.tokens.index(text) for text in _TURN_ENDS if text in vocabulary.tokens]
-        self.stop = {*vocabulary.stop_tokens, *getattr(self.tokenizer, "stop_tokens", ()), *turn_ends}
+        listed = getattr(self.tokenizer, "stop_tokens", ())
+        self.stop = {*vocabulary.stop_tokens, *listed, *vocabulary.stops_by_spelling()}
 
     def ask(self, text: str, raw: bool = False) -> list[int]:
         if self.tokenizer is None:
@@ -45,8 +42,9 @@ class Conversation:
             raise InputError("the prompt is empty")
         if raw or self._vocabulary.chat_template is None:
             return self.tokenizer.encode(text, add_special=True)
-        chat = [Message(role="user", content=text)]
-        return self.tokenizer.encode(render_chat(self._vocabulary, chat, enable_thinking=False, thinking=False), False)
+        switches = {"enable_thinking": False, "thinking": False}
+        chat = Prompt("", "", messages=[Message(role="user", content=text)], chat_template_kwargs=switches)
+        return self.tokenizer.encode(render_chat(self._vocabulary, chat), False)
 
     def room_after(self, prompts: Sequence[Sequence[int]], wanted: int) -> int:
         """How many tokens may be generated."""

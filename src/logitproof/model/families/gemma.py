@@ -5,6 +5,7 @@ from dataclasses import replace
 from logitproof.model.families import llama
 from logitproof.model.families.qwen import HEAD_NORMS
 from logitproof.model.family import Family, block_names
+from logitproof.model.gguf_keys import LOCAL_BASE, LOGIT_CAP, PATTERN, SCALE, SCORE_CAP, WINDOW
 
 _DEFAULTS = {
     "vocab_size": 256000,
@@ -41,17 +42,19 @@ GEMMA2 = Family(
         "final_logit_softcapping": 30.0,
     },
     inert_keys=("hidden_act", "sliding_window_size"),
+    variant_keys=("use_bidirectional_attention",),
     norm_offset=1.0,
     scales_embedding=True,
     local_period=2,
-    gguf_defaults={"attention.sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    llamacpp_keys=frozenset({WINDOW, PATTERN, LOCAL_BASE, SCORE_CAP, LOGIT_CAP}),
+    ignored_keys=frozenset({SCALE}),
+    gguf_defaults={WINDOW: 4096, SCORE_CAP: 50.0, LOGIT_CAP: 30.0},
     scaled_by_width_at=46,
 )
 GEMMA3 = replace(
     GEMMA2,
     architecture="gemma3",
     model_type="gemma3_text",
-    wrapped_by="gemma3",
     names={**GEMMA2.names, **HEAD_NORMS},
     defaults={
         **_DEFAULTS,
@@ -63,6 +66,7 @@ GEMMA3 = replace(
         "final_logit_softcapping": None,
     },
     local_period=6,
-    gguf_defaults={"rope.freq_base_swa": 10000.0},
+    llamacpp_keys=GEMMA2.llamacpp_keys - {SCORE_CAP},
+    gguf_defaults={LOCAL_BASE: 10000.0},
     scaled_by_width_at=62,
 )

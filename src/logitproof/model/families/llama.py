@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from logitproof.model.family import Family, block_names
-from logitproof.model.gguf_keys import LONG_FACTORS, ROPE_FACTORS, SHORT_FACTORS
+from logitproof.model.gguf_keys import LONG_FACTORS, ROPE_FACTORS, SHORT_FACTORS, WINDOW
 
 NAMES = {
     "embed": ("model.embed_tokens", "token_embd"),
@@ -36,6 +36,7 @@ LLAMA = Family(
     names=NAMES,
     defaults=DEFAULTS | {"max_position_embeddings": 2048, "attention_bias": False, "mlp_bias": False},
     adjacent_rope=True,
+    ignored_keys=frozenset({WINDOW}),
     rope_tables=(ROPE_FACTORS, SHORT_FACTORS, LONG_FACTORS),
 )
 MISTRAL = replace(

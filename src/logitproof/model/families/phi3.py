@@ -2,7 +2,7 @@
 
 from logitproof.model.families import llama
 from logitproof.model.family import Family, block_names
-from logitproof.model.gguf_keys import LONG_FACTORS, SHORT_FACTORS
+from logitproof.model.gguf_keys import LONG_FACTORS, SHORT_FACTORS, WINDOW
 
 _QKV, _GATE_UP = ("self_attn.qkv_proj", "attn_qkv"), ("mlp.gate_up_proj", "ffn_up")
 
@@ -19,5 +19,6 @@ PHI3 = Family(
         "sliding_window": None,
     },
     inert_keys=("full_attn_mod", "interpolate_factor"),
+    ignored_keys=frozenset({WINDOW}),
     rope_tables=(SHORT_FACTORS, LONG_FACTORS),
 )

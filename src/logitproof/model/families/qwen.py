@@ -2,6 +2,7 @@
 
 from logitproof.model.families import llama
 from logitproof.model.family import Family, block_names
+from logitproof.model.gguf_keys import EXPERT_NORM, EXPERT_WIDTH, PATTERN, WINDOW
 
 HEAD_NORMS = block_names(q_norm=("self_attn.q_norm", "attn_q_norm"), k_norm=("self_attn.k_norm", "attn_k_norm"))
 _DEFAULTS = llama.DEFAULTS | {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
@@ -12,12 +13,14 @@ QWEN2 = Family(
     names=llama.NAMES,
     defaults=_DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28, "layer_types": None},
     always_biased=frozenset({"q", "k", "v"}),
+    ignored_keys=frozenset({WINDOW, PATTERN}),
 )
 QWEN3 = Family(
     architecture="qwen3",
     model_type="qwen3",
     names={**llama.NAMES, **HEAD_NORMS},
     defaults={**QWEN2.defaults, "head_dim": 128, "attention_bias": False},
+    ignored_keys=QWEN2.ignored_keys,
 )
 QWEN3_MOE = Family(
     architecture="qwen3moe",
@@ -42,5 +45,7 @@ QWEN3_MOE = Family(
         "decoder_sparse_step": 1,
         "mlp_only_layers": None,
     },
-    inert_keys=("max_window_layers",),
+    inert_keys=("max_window_layers", "use_qk_norm"),
+    llamacpp_keys=frozenset({EXPERT_WIDTH}),
+    ignored_keys=frozenset({WINDOW, EXPERT_NORM}),
 )

@@ -1,0 +1,52 @@
+"""What can be read of a checkpoint folder of any family: its config, its files and its text model's tensors."""
+
+from pathlib import Path
+from typing import Any
+
+from logitproof.errors import InputError
+from logitproof.formats.files import read_json_object
+from logitproof.formats.scaled_tensors import ScaledTensor
+from logitproof.formats.stored import StoredTensor
+from logitproof.model.pooling import MODULES_FILE, pooling_file
+from logitproof.model.tokenizer import NAMED_TEMPLATES_FOLDER
+
+CHECKPOINT_SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    MODULES_FILE,
+)
+NAMED_TEMPLATES = f"{NAMED_TEMPLATES_FOLDER}/*.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
+MAX_CONFIG_BYTES = 2**24
+
+
+def read_checkpoint_config(folder: Path) -> dict[str, Any]:
+    # Beside a model's own files, transformers would apply the adapter and we would not.
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise InputError(f"{folder}: this holds a LoRA adapter ({ADAPTER_CONFIG}); merge it into its base model first")
+    if not (folder / "config.json").is_file():
+        hint = "; name one of its GGUF files" * any(folder.glob("*.gguf"))
+        raise InputError(f"{folder}: not a checkpoint folder: it has no config.json{hint}")
+    return read_json_object(folder / "config.json", MAX_CONFIG_BYTES)
+
+
+def checkpoint_files(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[Path, ...]:
+    files = {tensor.path for tensor in tensors.values()} | {folder / name for name in CHECKPOINT_SIDE_FILES}
+    files |= {tensor.scales.path for tensor in tensors.values() if isinstance(tensor, ScaledTensor)}
+    files |= {*folder.glob(NAMED_TEMPLATES), *filter(None, [pooling_file(folder)])}
+    return tuple(sorted(path for path in files if path.is_file()))
+
+
+def text_model_name(name: str) -> str:
+    """A multimodal checkpoint's name for a tensor, as the text model alone has it."""
+    for wrapped in ("model.language_model.", "model.text_model."):
+        name = name.replace(wrapped, "model.", 1)
+    return name.removeprefix("language_model.")

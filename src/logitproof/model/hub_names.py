@@ -1,0 +1,91 @@
+"""The ways in which people name something on the Hugging Face Hub, and the GGUF files that such a name means."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from logitproof.errors import InputError
+
+_HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/|hf://", re.IGNORECASE)
+_NAME = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^\s:]+?))?"
+    r"(?::(?P<tag>[\w./-]+)|/(?:(?:blob|resolve|tree|raw)/(?P<browsed>refs/pr/\d+|[^/]+)(?:/|$))?(?P<path>.*))?"
+)
+_SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+# A type's name ends a file's name, as in model-UD-Q4_K_XL.gguf.
+_TYPE = re.compile(r"(?:UD-)?[^-./]+(?=\.gguf$)", re.IGNORECASE)
+_LISTED = 30
+
+
+@dataclass(frozen=True)
+class HubName:
+    repository: str
+    revision: str | None = None
+    tag: str | None = None
+    """A quantization, such as Q4_K_M."""
+    path: str | None = None
+    """Of a file or a folder in the repository."""
+    has_host: bool = False
+
+    @property
+    def names_a_file(self) -> bool:
+        return (self.path or "").lower().endswith(".gguf")
+
+
+def hub_name_of(typed: str) -> HubName | None:
+    """None for what is more likely a mistyped path, which must not turn into a request to the Hub."""
+    name = parse_hub_name(typed)
+    return name if name and (name.has_host or not Path(name.repository.partition("/")[0]).exists()) else None
+
+
+def parse_hub_name(text: str) -> HubName | None:
+    host = _HOST.match(text := text.strip())
+    address, _, query = text[host.end() :].partition("#")[0].partition("?") if host else (text, "", "")
+    # A revision may hold slashes, unless a file follows it.
+    pinned = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)@([^\s:]+)(?<!\.gguf)", address)
+    if pinned:
+        return HubName(pinned[1], pinned[2], has_host=bool(host))
+    if not (parts := _NAME.fullmatch(address)):
+        return None
+    shown = re.search(r"show_file_info=([^&]+)", query)
+    revision, path = parts["revision"] or parts["browsed"], parts["path"] or (shown and shown[1])
+    if host:
+        revision, path = revision and unquote(revision), path and unquote(path)
+    name = HubName(parts["repository"], revision, parts["tag"], path or None, bool(host))
+    # Without a host, anything else is more likely a mistyped path.
+    return name if host or name.names_a_file or not (name.path or name.repository.lower().endswith(".gguf")) else None
+
+
+def chosen_gguf(name: HubName, files: Sequence[str]) -> list[str]:
+    """The shards of the one model that `name` means among a repository's files, the first one first."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.lower().endswith(".gguf"):
+            models.setdefault(_SHARD.sub("", file), []).append(file)
+    if name.names_a_file or (name.tag or "").lower().endswith(".gguf"):
+        wanted = _SHARD.sub("", name.path or name.tag or "")
+        chosen = [wanted] if wanted in models else [each for each in models if each.endswith(f"/{wanted}")]
+    else:
+        folder = f"{name.path.rstrip('/')}/" if name.path else ""
+        inside = [each for each in models if each.startswith(folder) and not re.search("mmproj|imatrix", each.lower())]
+        # Ollama gives this tag to a name that has none.
+        chosen = _tagged(inside, name.tag) if name.tag not in (None, "latest") else inside
+    if len(chosen) == 1:
+        return models[chosen[0]]
+    if not models:
+        raise InputError(f"{name.repository} holds no GGUF file")
+    problem = (
+        f"has {len(chosen)} GGUF models" if chosen else f"has no GGUF model {name.tag or name.path or ''}".rstrip()
+    )
+    listed = chosen or list(models)
+    choices = ", ".join(listed[:_LISTED]) + (f" and {len(listed) - _LISTED} more" if len(listed) > _LISTED else "")
+    raise InputError(f"{name.repository} {problem}. Add :TYPE or /FILE to its name, for one of {choices}")
+
+
+def _tagged(models: list[str], tag: str | None) -> list[str]:
+    """Q4_K_M means the file of exactly that type where there is one, and UD-Q4_K_M only where there is none."""
+    exact = [each for each in models if (found := _TYPE.search(each)) and found[0].lower() == str(tag).lower()]
+    ending = re.compile(rf"(?:^|[-._/]){re.escape(str(tag))}\.gguf$", re.IGNORECASE)
+    return exact or [each for each in models if ending.search(each)]
