@@ -2,11 +2,11 @@ import pytest
 import transformers
 
 from logitproof.errors import InputError
-from logitproof.formats.prompts import Message
+from logitproof.formats.prompts import prompt_from
 from logitproof.model.chat import render_chat
 from logitproof.model.vocabulary import Vocabulary
 
-CHAT = [Message(role="user", content="<é> {{ 1 + 1 }}")]
+CHAT = prompt_from({"messages": [{"role": "user", "content": "<é> {{ 1 + 1 }}"}]}, "chat")
 
 
 def test_renders_as_transformers_does(checkpoint):
@@ -15,7 +15,10 @@ def test_renders_as_transformers_does(checkpoint):
         "{% break %}{% endfor %}{% if add_generation_prompt %}go\n{% endif %}\n"
     )
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint).apply_chat_template(
-        [message.model_dump() for message in CHAT], chat_template=template, tokenize=False, add_generation_prompt=True
+        [message.as_given() for message in CHAT.messages],
+        chat_template=template,
+        tokenize=False,
+        add_generation_prompt=True,
     )
     assert render_chat(Vocabulary(tokens=["<|im_start|>"], bos=0, chat_template=template), CHAT) == theirs
 

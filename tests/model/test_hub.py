@@ -7,7 +7,8 @@ from huggingface_hub import constants, hf_api
 from logitproof.errors import InputError
 from logitproof.formats.conf import read_conf
 from logitproof.formats.files import sha256_file
-from logitproof.model.hub import Pin, download_checkpoint, fetch_pinned
+from logitproof.model.hub import Pin, download_model, fetch_pinned
+from logitproof.model.hub_names import HubName
 from tests.tiny import free_port
 
 PIN = read_conf("model", "smollm2-135m")["hub"]
@@ -65,7 +66,7 @@ def test_each_refusal_of_the_hub_is_named(tmp_path, hub_at, code, message):
         try:
             hub_at(server.server_port)
             with pytest.raises(InputError, match=message):
-                download_checkpoint(f"owner/{code}@v2")
+                download_model(HubName(f"owner/{code}", "v2"))
             with pytest.raises(InputError, match=message):
                 fetch_pinned(Pin(**PIN | {"repository": f"owner/{code}"}), tmp_path)
         finally:
@@ -75,4 +76,4 @@ def test_each_refusal_of_the_hub_is_named(tmp_path, hub_at, code, message):
 def test_a_hub_that_does_not_answer_is_named(hub_at):
     hub_at(free_port())
     with pytest.raises(InputError, match="the Hub cannot be reached"):
-        download_checkpoint("owner/model")
+        download_model(HubName("owner/model"))

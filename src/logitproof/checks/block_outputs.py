@@ -83,7 +83,8 @@ class BlockOutputs:
         shown = next(
             (each for each in sorted(wrong, key=lambda each: order_of(each.tap)) if self._is_fault(each)), None
         )
-        if shown and shown.relative_error > 1 / 2 and shown.tap != "logits":
+        # llama.cpp may give a block's name to another value. After coarse rounding, the logits hide much more.
+        if shown and shown.relative_error > (1 / 2 if coarse else 1 / 20) and shown.tap != "logits":
             token_ids = self._probes.token_ids[shown.prompt or ""]
             if judge.judge("", token_ids, {"logits": runner.logits(token_ids)})[0].within_limit:
                 differences.skip(f"The blocks from {shown.tap} on: they differ widely, and yet the logits agree.", True)

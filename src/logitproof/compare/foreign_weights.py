@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import gguf
 import numpy as np
@@ -31,6 +32,8 @@ _BLOCKS_TO_LEARN_FROM = 3
 _MOST_ROWS_TO_MATCH = 2**14
 _FUSED_EXPERTS = re.compile(r".*\.layers\.(\d+)\.(?:mlp|feed_forward)\.experts\.(gate_up|down)_proj")
 
+_Member = tuple[StoredTensor, StoredTensor]
+"""A source's tensor, and the file's."""
 Layout = Callable[[StoredTensor, StoredTensor], Weight | None]
 """Takes a source's tensor and the file's, and gives the first as a converter would store it. None if shapes forbid."""
 
@@ -50,9 +53,11 @@ def compare_foreign_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
     kinds, importance = _kinds(source, file), has_importance_matrix(file)
     plain = {stored.name: Weight(each) for kind in kinds for each, stored in kind if each.shape == stored.shape}
     report, partners, suspects, excused = WeightsReport(), Partners(plain), [], 0
+    layouts: list[Layout] = []
     with progress_bar("Comparing weights", len(kinds)) as advance:
         for kind in kinds:
-            layout = _learned_layout(kind[:_BLOCKS_TO_LEARN_FROM], importance)
+            layout = _learned_layout(kind[:_BLOCKS_TO_LEARN_FROM], importance, layouts)
+            layouts += [layout] * (layout not in layouts)
             matches = [compare_weight(pair) if pair else None for pair in _pairs(kind, layout, importance)]
             usually_kept = 2 * sum(bool(match and match.comparison.within_limit) for match in matches) >= len(kind)
             for member, match in zip(kind, matches, strict=True):
@@ -60,8 +65,9 @@ def compare_foreign_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
                     pair = next(_pairs([member], layout, importance))
                     assert pair
                     cause, evidence = explain(pair, match, partners, [])
-                    everywhere = cause == "block_layout" or (
-                        cause == "tensor_corrupt" and not pair.name.startswith("blk.")
+                    damaged_table = cause == "tensor_corrupt" and not pair.name.startswith("blk.")
+                    everywhere = (
+                        damaged_table or cause == "block_layout" or (cause, layout) == ("norm_offset", _plus_one)
                     )
                     # RWKV's converter halves the weights of later blocks, and NaN is reported apart.
                     if cause in ("tensor_scaled", "nonfinite") or not (usually_kept or everywhere):
@@ -87,7 +93,7 @@ def compare_foreign_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
     return report
 
 
-def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[tuple[StoredTensor, StoredTensor]]]:
+def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
     """Each source's tensor beside the file's, grouped by what they are in their blocks."""
     assert file.gguf
     architectures = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -106,40 +112,48 @@ def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[tuple[StoredTensor
     for name, stored in file.gguf.tensors.items():
         if len(sources[name]) == 1 and is_decodable(stored.type) and is_decodable(sources[name][0].type):
             kinds[re.sub(r"\d+", "", f"{name} {sources[name][0].name}")].append((sources[name][0], stored))
-    return list(kinds.values())
+    # A bias is best put in the order that was learned from its matrix.
+    return sorted(kinds.values(), key=lambda kind: -len(kind[0][1].shape))
 
 
-def _pairs(
-    kind: Sequence[tuple[StoredTensor, StoredTensor]], layout: Layout, importance: bool
-) -> Iterator[WeightPair | None]:
+def _pairs(kind: Sequence[_Member], layout: Layout, importance: bool) -> Iterator[WeightPair | None]:
     """One at a time, because a transposed tensor is held in memory."""
     for source, stored in kind:
         laid_out = layout(source, stored)
         yield WeightPair(stored.name, laid_out, Weight(stored), importance) if laid_out else None
 
 
-def _learned_layout(kind: Sequence[tuple[StoredTensor, StoredTensor]], importance: bool) -> Layout:
-    """The first that fits one of these tensors, or else none."""
-    for layout in _layouts(kind):
-        for pair in filter(None, _pairs(kind, layout, importance)):
-            if compare_weight(pair).comparison.within_limit:
-                return layout
-    return _as_stored
+def _learned_layout(kind: Sequence[_Member], importance: bool, known: Sequence[Layout]) -> Layout:
+    """The first that fits these tensors, or else none. `known` are those that fitted other kinds."""
+
+    def fitting(layout: Layout, offset: float = 0) -> int:
+        pairs = filter(None, _pairs(kind, layout, importance))
+        return sum(compare_weight(pair, offset=offset).comparison.within_limit for pair in pairs)
+
+    # No converter adds 2 to a gain, so that is the 1 added twice.
+    for layout, offset in ((_as_stored, 0), (_plus_one, 0), (_plus_one, 1)):
+        if fitting(layout, offset):
+            return layout
+    halves: list[Layout] = [partial(_half, side, interleaved) for side in (0, 1) for interleaved in (True, False)]
+    for layout in (_transposed, *halves) if kind[0][1].name.startswith("blk.") else ():
+        if fitting(layout):
+            return layout
+    # An order of rows always fits the tensor that it was learned from, so it takes a second one to confirm it.
+    return next((layout for layout in chain(known, _row_orders(kind)) if fitting(layout) > 1), _as_stored)
 
 
-def _layouts(kind: Sequence[tuple[StoredTensor, StoredTensor]]) -> Iterator[Layout]:
-    yield _as_stored
-    if not kind[0][1].name.startswith("blk."):
-        return
-    yield _transposed
-    for side in (0, 1):
-        yield from (partial(_half, side, interleaved) for interleaved in (True, False))
-    # A fused QKV is often regrouped, and Q and K are often permuted for RoPE.
-    for source, stored in kind:
+def _row_orders(kind: Sequence[_Member]) -> Iterator[Layout]:
+    """A fused QKV is often regrouped, and Q and K are often permuted for RoPE."""
+    for source, stored in kind if len(kind) > 1 else ():
         if source.shape == stored.shape and len(stored.shape) <= 2 and stored.shape[0] <= _MOST_ROWS_TO_MATCH:
             order = nearest_rows(Weight(stored).values(), Weight(source).values())
             if len(set(order.tolist())) == len(order):
                 yield partial(_reordered, order)
+
+
+def _plus_one(source: StoredTensor, stored: StoredTensor) -> Weight | None:
+    """Some checkpoints store a norm's gain less 1."""
+    return Weight(source, offset=1.0) if source.shape == stored.shape and stored.name.endswith("norm.weight") else None
 
 
 def _as_stored(source: StoredTensor, stored: StoredTensor) -> Weight | None:

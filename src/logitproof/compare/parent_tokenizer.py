@@ -22,7 +22,7 @@ _LISTS = {"tokens": "vocabulary", "scores": "vocabulary", "merges": "vocabulary"
 # The other keys that change the ids of a text, each with the cause that it shows.
 _SWITCHES = {
     "model": "vocabulary",
-    "precompiled_charsmap": "normalization",
+    **dict.fromkeys(("precompiled_charsmap", "normalizer.lowercase", "normalizer.strip_accents"), "normalization"),
     **dict.fromkeys(("pre", "add_space_prefix", "remove_extra_whitespaces"), "pretokenizer"),
     **dict.fromkeys(("add_bos_token", "bos_token_id"), "bos"),
     **dict.fromkeys(("add_eos_token", "add_sep_token", "seperator_token_id"), "eos"),

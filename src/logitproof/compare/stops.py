@@ -56,8 +56,9 @@ def compare_stops(
     elif lost:
         differences.fail(finding("engine", "eos", f"{problems[0]} The file's keys cannot make it do so."))
     if unheeded := [token for token in stale if token not in stops]:
-        detail = f"config.json lists {_named(file, unheeded)} as a stop. generation_config.json and the file do not."
-        differences.warn(finding("file", "eos", detail, remedy="Nothing, if generation_config.json is right."))
+        detail = f"llama.cpp does not stop at {_named(file, unheeded)}, which only the source's config.json lists."
+        remedy = "Nothing, unless the model writes that token. Then list it in generation_config.json."
+        differences.warn(finding("file", "eos", detail, remedy=remedy))
     if not problems:
         also = sorted(set(stops) - {*wanted, *stale})
         spelled = f" It also stops at {_named(file, also)}." * bool(also)

@@ -62,7 +62,7 @@ class Limits:
             rest = Mismatch(normalized, mismatch.wanted, self._file.encode(normalized, False))
             if rest.distance < mismatch.distance:
                 others = self._on_normal_text(rest) if rest.distance else []
-                reason = "The source normalizes text first, and llama.cpp has no normalizer."
+                reason = "The source normalizes text first, and llama.cpp does not run its normalizer."
                 return [Limit("normalization", reason, mismatch), *others] if others or not rest.distance else []
         return self._on_normal_text(mismatch)
 

@@ -27,6 +27,7 @@ from logitproof.model.vocabulary import (
     PHI3_NAME,
     PRETOKENIZER_KEY,
     SENTENCEPIECE,
+    WORDPIECE,
 )
 
 _WORDS_IN_A_TEXT = 2000
@@ -127,6 +128,11 @@ class TokenizationComparison:
         if wanted.kind == SENTENCEPIECE and wanted.add_space_prefix != prefixed:
             reason = f"Only the {'file' if prefixed else 'source'} puts a space before a text."
             yield _KeyChange("pretokenizer", _SPACE_PREFIX_KEY, not prefixed, reason)
+        if wanted.kind == WORDPIECE:
+            for name, text, plain in (("lowercase", "A", "a"), ("strip_accents", "é", "e")):
+                key, value = f"tokenizer.ggml.normalizer.{name}", self._source.normalized(text) == plain
+                if self._file.file.metadata.get(key) != value:
+                    yield _KeyChange("normalization", key, value, "The file declares another normalizer.")
         if (strips := self._source.strips_like_phi3()) != self._file.strips_like_phi3:
             reason = (
                 f"In the source, special tokens {'swallow' if strips else 'keep'} the white space after them. "

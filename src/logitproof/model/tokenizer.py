@@ -17,6 +17,7 @@ from logitproof.model.vocabulary import DEFAULT_TEMPLATE, SENTENCEPIECE, STOP_KE
 SPACE_MARK = "▁"
 ADDED_SCORE = -1000.0
 PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+_PLACEHOLDER = re.compile("reserved|unused|placeholder", re.IGNORECASE)
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 
 
@@ -56,7 +57,7 @@ class SourceTokenizer(ABC):
     stop_tokens: list[int]
     """The tokenizer's own EOS, then those at which transformers ends generation."""
     stale_stop_tokens: list[int]
-    """Those that only `config.json` lists, where `generation_config.json` overrides it."""
+    """Those that only `config.json` lists, where `generation_config.json` overrides it or the token is a spare one."""
     merges: Sequence[str] = ()
     """Of a BPE over SentencePiece's pieces. Most GGUF files hold scores instead, but Gemma 4's hold these."""
     has_own_scores = False
@@ -125,9 +126,11 @@ class SourceTokenizer(ABC):
         named = {kind: self._special_ids(kind, ids) for kind in ("bos", "eos", "unk", "pad")}
         first = {kind: next(iter(own + config + generation), None) for kind, (own, config, generation) in named.items()}
         own, config, generation = named["eos"]
-        self.stop_tokens = list(dict.fromkeys(own + (generation or config)))
-        self.stale_stop_tokens = [token for token in config if token not in self.stop_tokens]
         templates = self._chat_templates()
+        written = "".join(templates.values())
+        spare = {each for each in config[1:] if _PLACEHOLDER.search(tokens[each]) and tokens[each] not in written}
+        self.stop_tokens = list(dict.fromkeys(own + (generation or [each for each in config if each not in spare])))
+        self.stale_stop_tokens = [token for token in config if token not in self.stop_tokens]
         special: dict[str, Any] = {"bos": first["bos"], "unknown": first["unk"], "padding": first["pad"]}
         self.vocabulary = Vocabulary.model_construct(
             **special | {key: value for key, value in facts.items() if value is not None},

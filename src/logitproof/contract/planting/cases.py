@@ -69,15 +69,21 @@ class _Trials:
     def in_files(self) -> Iterator[Case]:
         for type_name in self._types:
             result = _verified(self._file(self._draft(), type_name), self._source, {"name": "llamacpp"})
+            result.findings += result.warnings
             yield self._case(type_name, "both legs", [], {}, result, "file")
         by_name = {planter.__name__: (cause, planter) for cause, planter in in_files.PLANTERS}
         pairs = [("another_epsilon", "some_rows_damaged"), ("another_splitting", "another_end_of_turn")]
         for names in [*([name] for name in by_name), *pairs]:
-            draft, type_name = self._draft(), self._random.choice(self._types)
+            draft = self._draft()
             planted = {by_name[name][0]: by_name[name][1](draft) for name in names}
+            type_name = self._random.choice(
+                [each for each in self._types if each[0] == "q" or not draft.needs_quantizing]
+            )
             if None not in planted.values():
                 result = _verified(self._file(draft, type_name), draft.source, {"name": "none"})
-                yield self._case(type_name, "file leg", names, planted, result, "file")
+                # A fault that is reported only as a warning counts as missed, unless that is its right answer.
+                result.findings += result.warnings * draft.is_warning
+                yield self._case(type_name, "file leg", names, planted, result, draft.blame)
 
     def in_engines(self) -> Iterator[Case]:
         by_name = {planter.__name__: (cause, planter) for cause, planter in in_engines.PLANTERS}

@@ -10,9 +10,9 @@ from random import Random
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
+from gguf import PoolingType, TokenType
 
-from logitproof.contract.planting.checkpoints import CONTEXT, SPARE_CONTROL, VOCABULARY
+from logitproof.contract.planting.checkpoints import CONTEXT, END_OF_TURN, SPARE_CONTROL, VOCABULARY
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.gguf_writer import PendingTensor
 from logitproof.formats.stored import Array
@@ -32,6 +32,10 @@ class Draft:
     tensors: dict[str, Array]
     spoiled: list[str] = field(default_factory=list)
     """Tensors that get a NaN afterwards, because the quantizer refuses one."""
+    blame: str = "file"
+    """The engine's, where no GGUF could mend the difference."""
+    is_warning: bool = False
+    needs_quantizing: bool = False
 
     @classmethod
     def of(cls, file: GGUFFile, source: Path, scratch: Path, random: Random) -> "Draft":
@@ -58,8 +62,14 @@ class Draft:
         return self.random.choice(names) if names else None
 
     def edit_source(self, name: str, **changes: Any) -> None:
-        self.source = Path(shutil.copytree(self.source, self.scratch / "source", dirs_exist_ok=True))
-        (self.source / name).write_text(json.dumps(json.loads((self.source / name).read_bytes()) | changes))
+        self.write_to_source(name, json.loads((self.source / name).read_bytes()) | changes)
+
+    def write_to_source(self, name: str, content: object) -> None:
+        if not self.source.is_relative_to(self.scratch / "source"):
+            shutil.rmtree(self.scratch / "source", ignore_errors=True)
+            self.source = Path(shutil.copytree(self.source, self.scratch / "source"))
+        (self.source / name).parent.mkdir(exist_ok=True)
+        (self.source / name).write_text(json.dumps(content))
 
 
 Planter = Callable[[Draft], int | None]
@@ -165,12 +175,68 @@ def one_added_or_lost(draft: Draft) -> int:
 
 
 @_plants("attention_scale")
-def another_scale(draft: Draft) -> int:
-    if draft.keys[ARCHITECTURE].startswith("gemma"):
-        draft.edit_source("config.json", query_pre_attn_scalar=draft.get("attention.key_length") // 2)
-    else:
-        draft.set("attention.scale", 0.11)
+def a_source_with_another_scale(draft: Draft) -> int | None:
+    if not draft.keys[ARCHITECTURE].startswith("gemma"):
+        return None
+    draft.edit_source("config.json", query_pre_attn_scalar=draft.get("attention.key_length") // 2)
+    draft.blame = "engine"
     return 0
+
+
+@_plants("attention_scale")
+def another_scale(draft: Draft) -> int | None:
+    if not draft.keys[ARCHITECTURE].startswith("gemma"):
+        return None
+    draft.set("attention.scale", 0.11)
+    return 0
+
+
+@_plants("metadata")
+def a_key_that_nothing_reads(draft: Draft) -> int | None:
+    """Only Gemma has these settings, in llama.cpp and in transformers alike."""
+    if draft.keys[ARCHITECTURE].startswith("gemma"):
+        return None
+    draft.set(*draft.random.choice([("attention.scale", 0.11), ("final_logit_softcapping", 30.0)]))
+    draft.is_warning = True
+    return NOWHERE
+
+
+@_plants("metadata")
+def an_array_for_more_blocks(draft: Draft) -> int:
+    key = draft.random.choice(["attention.head_count_kv", "feed_forward_length"])
+    draft.set(key, [draft.get(key)] * (draft.get("block_count") + 1))
+    return NOWHERE
+
+
+@_plants("metadata")
+def a_counted_block_that_is_absent(draft: Draft) -> int:
+    draft.set("block_count", draft.get("block_count") + 1)
+    return NOWHERE
+
+
+@_plants("context_length")
+def a_shorter_context(draft: Draft) -> int | None:
+    if draft.get("rope.scaling.type") == "longrope":
+        return None
+    draft.set("context_length", CONTEXT // 2)
+    draft.is_warning = True
+    return NOWHERE
+
+
+@_plants("pooling")
+def pooling_lost_or_changed(draft: Draft) -> int:
+    draft.write_to_source("modules.json", [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}])
+    draft.write_to_source("1_Pooling/config.json", {"pooling_mode_lasttoken": True})
+    if draft.random.random() < 1 / 2:
+        draft.set("pooling_type", int(PoolingType.MEAN))
+    return NOWHERE
+
+
+@_plants("block_layout")
+def neighbours_packed_into_one_byte(draft: Draft) -> int | None:
+    """ggml puts a block's first half into the low bits of its bytes, and its second half into the high ones."""
+    draft.needs_quantizing = True
+    return _changed(draft, draft.pick(_MATRIX), lambda each: each.reshape(-1, 16, 2).swapaxes(1, 2).reshape(each.shape))
 
 
 @_plants("causal_mask")
@@ -187,7 +253,9 @@ def another_window(draft: Draft) -> int:
 
 
 @_plants("softcap")
-def another_cap(draft: Draft) -> int:
+def another_cap(draft: Draft) -> int | None:
+    if not draft.keys[ARCHITECTURE].startswith("gemma"):
+        return None
     in_block = bool(draft.get("attn_logit_softcapping"))
     draft.set("attn_logit_softcapping" if in_block else "final_logit_softcapping", None if in_block else 30.0)
     return 0 if in_block else NOWHERE
@@ -197,6 +265,7 @@ def another_cap(draft: Draft) -> int:
 def a_source_with_erf_gelu(draft: Draft) -> int:
     is_gemma = draft.keys[ARCHITECTURE].startswith("gemma")
     draft.edit_source("config.json", **{"hidden_activation" if is_gemma else "hidden_act": "gelu"})
+    draft.blame = "engine"
     return 0
 
 
@@ -218,7 +287,7 @@ def experts_in_text_order(draft: Draft) -> int | None:
 def another_routing(draft: Draft) -> int | None:
     if not draft.get("expert_count"):
         return None
-    changes = [("expert_weights_norm", False), ("expert_gating_func", 2), ("expert_used_count", 1)]
+    changes = [("expert_used_count", 1), *[("expert_weights_norm", False)] * (draft.keys[ARCHITECTURE] == "qwen3moe")]
     draft.set(*draft.random.choice(changes))
     return 0
 
@@ -317,6 +386,7 @@ def a_source_that_normalizes(draft: Draft) -> int | None:
     if not draft.get("tokenizer.ggml.merges"):
         return None
     draft.edit_source("tokenizer.json", normalizer={"type": draft.random.choice(["NFC", "NFKC", "Lowercase"])})
+    draft.blame, draft.is_warning = "engine", True
     return NOWHERE
 
 
@@ -335,6 +405,27 @@ def bos_in_the_template_too(draft: Draft) -> int:
 @_plants("eos")
 def another_end_of_turn(draft: Draft) -> int:
     draft.set("tokenizer.ggml.eos_token_id", draft.get("tokenizer.ggml.tokens").index(SPARE_CONTROL))
+    return NOWHERE
+
+
+@_plants("eos")
+def a_second_stop_token_lost(draft: Draft) -> int:
+    stops = [draft.get("tokenizer.ggml.tokens").index(text) for text in (END_OF_TURN, SPARE_CONTROL)]
+    draft.write_to_source("generation_config.json", {"eos_token_id": stops})
+    return NOWHERE
+
+
+@_plants("chat_template")
+def a_part_of_the_template_lost(draft: Draft) -> int:
+    part = draft.random.choice(
+        [
+            "{% if tools %}{{ tools | tojson }}{% endif %}",
+            "{% for m in messages if m.tool_calls %}{{ m.tool_calls[0].function.name }}{% endfor %}",
+            "{% for m in messages if m.reasoning_content %}{{ m.reasoning_content }}{% endfor %}",
+            "{% if enable_thinking is false %}/no_think{% endif %}",
+        ]
+    )
+    draft.edit_source("tokenizer_config.json", chat_template=part + draft.get("tokenizer.chat_template"))
     return NOWHERE
 
 

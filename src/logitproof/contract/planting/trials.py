@@ -79,7 +79,7 @@ def scored(cases: list[Case], every_cause: bool) -> Result:
 
 def _outcome(case: Case, cause: str) -> str:
     if not case.planted:
-        return "quiet" if case.verdict == "pass" else "false alarm"
+        return "quiet" if case.verdict == "pass" and not case.found else "false alarm"
     causes = {found for found, _ in case.found}
     if case.wrongly_blamed or causes - {*case.planted, "unknown"}:
         return "misnamed"
