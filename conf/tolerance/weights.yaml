@@ -130,3 +130,9 @@ TQ2_0:
 TQ1_0:
   {block_limit: 0.47, row_limit: 1.4, typical_limit: 0.43, gain_limit: 0.74, underflow: 1.1e-08,
    noise_floor: {block: 0.31, row: 0.94, typical: 0.29, gain: 4.9e-01}, smallest_fault: null}
+Q2_0:
+  {block_limit: 0.52, row_limit: 1.4, typical_limit: 0.43, gain_limit: 0.44, underflow: 6.1e-09,
+   noise_floor: {block: 0.35, row: 0.91, typical: 0.29, gain: 2.9e-01}, smallest_fault: null}
+Q1_0:
+  {block_limit: 0.49, row_limit: 1.5, typical_limit: 0.43, gain_limit: 1.3, underflow: 9.8e-09,
+   noise_floor: {block: 0.33, row: 0.98, typical: 0.29, gain: 8.4e-01}, smallest_fault: null}

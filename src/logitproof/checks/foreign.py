@@ -46,7 +46,9 @@ def verify_foreign(subject: ForeignSubject, backend: BackendSettings, settings: 
             f"{subject.obstacle}. Only llama.cpp, running it as a GGUF, can be verified without a built-in reference"
         )
     if file.spec == NO_EXTENT and not has_parent:
-        raise UnsupportedError(f"{file.path}: this is no language model, so only a GGUF can be its source")
+        raise UnsupportedError(
+            f"{subject.obstacle}. It lacks a language model's sizes, so it needs a GGUF as its source"
+        )
     if subject.is_variant:
         remedy = "Nothing. The model was checked as one of an unknown family is, which shows less."
         result.warnings.append(finding("file", "metadata", f"{subject.reason}.", remedy=remedy))

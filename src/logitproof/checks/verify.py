@@ -28,7 +28,7 @@ from logitproof.checks.settings import VerifySettings
 from logitproof.compare.spec_blame import ignored_window
 from logitproof.compare.specs import require_same_shape
 from logitproof.compare.weights_alone import scan_weights
-from logitproof.errors import InputError, LoadError
+from logitproof.errors import EngineError, InputError, LoadError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.model import Model
 from logitproof.model.source_tokenizer import source_tokenizer
@@ -105,7 +105,7 @@ def verify_legs(model: Model, source: Model | None, engine: Backend | None, prob
         legs["file"] = file_leg.finish()
     elif model.gguf and not (traced.tokens or model.pooling or probes.refused):
         # The engine leg reports a tokenizer that llama.cpp refuses.
-        with suppress(LoadError):
+        with suppress(EngineError):
             differences, metrics = prose_perplexity(model, NumpyBackend(model).logits)
             result.take(differences)
             result.metrics |= metrics

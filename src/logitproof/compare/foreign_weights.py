@@ -131,9 +131,9 @@ def _learned_layout(kind: Sequence[_Member], importance: bool, known: Sequence[L
         return sum(compare_weight(pair, offset=offset).comparison.within_limit for pair in pairs)
 
     # No converter adds 2 to a gain, so that is the 1 added twice.
-    for layout, offset in ((_as_stored, 0), (_plus_one, 0), (_plus_one, 1)):
-        if fitting(layout, offset):
-            return layout
+    for plain, offset in ((_as_stored, 0), (_plus_one, 0), (_plus_one, 1)):
+        if fitting(plain, offset):
+            return plain
     halves: list[Layout] = [partial(_half, side, interleaved) for side in (0, 1) for interleaved in (True, False)]
     for layout in (_transposed, *halves) if kind[0][1].name.startswith("blk.") else ():
         if fitting(layout):

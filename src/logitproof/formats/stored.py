@@ -10,7 +10,6 @@ import gguf
 import numpy as np
 import numpy.typing as npt
 
-from logitproof.errors import UnsupportedError
 from logitproof.formats.tensor_types import RETIRED_TYPES, TYPE_BY_NAME
 
 Array = npt.NDArray[Any]
@@ -56,10 +55,6 @@ class StoredTensor:
         step = self.nbytes // (self.shape[0] if is_vector else self.row_count)
         shape = (count,) if is_vector else (count, self.shape[-1])
         return replace(self, shape=shape, offset=self.offset + first * step, nbytes=count * step)
-
-    def require_decodable(self) -> None:
-        if not is_decodable(self.type):
-            raise UnsupportedError(f"{self.path}: tensor {self.name!r} has type {self.type}, which cannot be decoded")
 
 
 class InterleavedTensor(StoredTensor):

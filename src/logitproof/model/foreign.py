@@ -32,7 +32,7 @@ def _open_gguf(path: Path) -> ModelFiles:
     file = as_text_model(read_gguf(path))
     require_model(file)
     architecture, keys = file.metadata[ARCHITECTURE], ArchitectureKeys(file, {})
-    if f"{architecture}.block_count" not in file.fields:
+    if not {f"{architecture}.block_count", f"{architecture}.context_length"} & file.fields.keys():
         return without_extent(file)
     if not (vocab_size := len(read_vocabulary(file).tokens) or keys.optional_size("vocab_size")):
         return without_extent(file)

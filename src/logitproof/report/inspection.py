@@ -6,6 +6,7 @@ import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
 from logitproof.checks.inspection import Inspection
+from logitproof.model.loadability import load_obstacles
 from logitproof.report.printable import printable, table
 
 _brief = reprlib.Repr()
@@ -20,6 +21,7 @@ def render_inspection(inspection: Inspection) -> str:
         f"{file.paths[0].name}: valid GGUF, version {file.version}{shards}{declared}",
         f"{len(file.tensors)} tensors, {inspection.parameters:,} parameters, {len(file.fields)} keys",
         f"Cannot be run: {inspection.obstacle}" if inspection.obstacle else "Can be run.",
+        *(f"llama.cpp does not load it: {each.problem}" for each in load_obstacles(file)),
     ]
     sections: list[list[tuple[str, ...]]] = [
         [("key", "value"), *((key, _shown(field)) for key, field in file.fields.items())],
