@@ -7,7 +7,7 @@ import torch
 
 from logitproof import api
 from logitproof.contract.planting import checkpoints
-from tests.tiny import TOKEN_IDS, write_checkpoint, write_jsonl
+from tests.tiny import TOKEN_IDS, as_architecture, edit_json, keys_of, rewrite_gguf, write_checkpoint, write_jsonl
 
 PAIRS = Path(__file__).resolve().parents[2] / "shared" / "fixtures" / "pairs"
 
@@ -67,3 +67,49 @@ def pairs():
     if not PAIRS.is_dir():
         pytest.skip("no folder of independently converted pairs beside the checkout")
     return PAIRS
+
+
+@pytest.fixture
+def verify_changed(tmp_path, checkpoint, converted, ids_file):
+    def verify(keys=None, tensors=None, type_name="f32"):
+        path = rewrite_gguf(converted(type_name), tmp_path / "changed.gguf", keys, tensors)
+        return api.verify(path, source=checkpoint, engine="none", prompts=ids_file)
+
+    return verify
+
+
+@pytest.fixture
+def verify_own(tmp_path, ids_file):
+    """Converts a checkpoint of the test's own, and verifies a changed copy of the file."""
+
+    def verify(source, keys=None, tensors=None):
+        api.convert(source, tmp_path / "own.gguf")
+        path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "changed.gguf", keys, tensors)
+        return api.verify(path, source=source, engine="none", prompts=ids_file)
+
+    return verify
+
+
+@pytest.fixture
+def mended(tmp_path, ids_file):
+    """Applies the key changes that a result's findings ask for to `changed.gguf`, and verifies it again."""
+
+    def verify(result, source, engine="none"):
+        keys = {key: value for found in result.findings for key, value in keys_of(found.remedy).items()}
+        path = rewrite_gguf(tmp_path / "changed.gguf", tmp_path / "mended.gguf", keys)
+        return api.verify(path, source=source, engine=engine, prompts=ids_file)
+
+    return verify
+
+
+@pytest.fixture(scope="session")
+def granite(tmp_path_factory):
+    """A family with no native reference. It is Llama with four multipliers, so its GGUF can be made from Llama's."""
+    source = write_checkpoint(tmp_path_factory.mktemp("granite") / "source")
+    api.convert(source, llama := source.with_name("llama.gguf"))
+    scales = {"embedding_scale": 3.0, "residual_scale": 0.5, "attention.scale": 0.2, "logit_scale": 2.0}
+    path = as_architecture(llama, source.with_name("granite.gguf"), "granite", **scales)
+    multipliers = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}
+    named = {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+    edit_json(source / "config.json", **named, **multipliers, logits_scaling=2.0)
+    return source, path

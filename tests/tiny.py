@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import sys
 from pathlib import Path
@@ -148,6 +149,8 @@ def rewrite_gguf(path, out, keys=None, tensors=None):
     for key, value in (keys or {}).items():
         if value is None:
             del fields[key]
+        elif isinstance(value, gguf.GGUFValue):
+            fields[key] = value
         else:
             fields[key] = typed(value(fields[key].value) if callable(value) else value)
     pending = {name: PendingTensor(name, each.type, each.shape, each.raw) for name, each in file.tensors.items()}
@@ -192,3 +195,42 @@ def free_port():
 
 def places(result):
     return [(found.blame, found.cause, found.tap) for found in result.findings]
+
+
+def warned(result):
+    return [(found.blame, found.cause) for found in result.warnings]
+
+
+def keys_of(remedy):
+    """For `rewrite_gguf`: the changes that a remedy asks for, read from its words as a user would."""
+    sentences = re.findall(r"(?:Set (\S+) to (.+?)|Remove (\S+))\.(?: |$)", remedy)
+    assert sentences, remedy
+    return {key or removed: json.loads(value) if key else None for key, value, removed in sentences}
+
+
+def change_tokenizer(folder, *added, **parts):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(list(added))
+    for name, part in parts.items():
+        setattr(tokenizer, name, part)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def as_architecture(path, out, architecture, **more):
+    """The same tensors and settings under another architecture's name."""
+    old = {key: value for key, value in read_gguf(path).metadata.items() if key.startswith("llama.")}
+    keys = {key.removeprefix("llama."): value for key, value in old.items()} | more
+    renamed = dict.fromkeys(old) | {f"{architecture}.{key}": value for key, value in keys.items()}
+    return rewrite_gguf(path, out, renamed | {"general.architecture": architecture})
+
+
+def woven(blocks, type_name):
+    """Packs `[rows, blocks, 18]` bytes of Q4_0 or IQ4_NL as the retired type of this name did."""
+    rows, run = (int(number) for number in type_name.split("_")[-2:])
+    flip, packed = 0x88 * type_name.startswith("Q4_0"), []
+    for first in range(0, len(blocks), rows):
+        for group in blocks[first : first + rows].swapaxes(0, 1):
+            packed += [block[:2] for block in group]
+            packed += [block[at : at + run] ^ flip for at in range(2, 18, run) for block in group]
+    return np.concatenate(packed)

@@ -9,7 +9,7 @@ from logitproof.backends.torch_backend import TorchBackend
 from logitproof.backends.transformers_backend import TransformersBackend
 from logitproof.checks.probes import Probes
 from logitproof.checks.verify import verify_legs
-from logitproof.errors import EngineError, LogitproofError
+from logitproof.errors import LogitproofError
 from logitproof.model.model import open_model
 from logitproof.model.rope import Rotary
 from tests.tiny import TOKEN_IDS, assigned, places, rewrite_gguf, write_checkpoint
@@ -103,10 +103,10 @@ def test_a_fault_smaller_than_8_bit_rounding_does_not_pass(converted):
 
 def test_a_file_that_llama_cpp_refuses_is_a_finding_with_its_reason(tmp_path, converted, ids_file):
     path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"tokenizer.ggml.pre": "nonesuch"})
-    (found,) = api.verify(path, prompts=ids_file).findings
-    assert "unknown pre-tokenizer type: 'nonesuch'" in found.detail
-    with pytest.raises(EngineError, match="nonesuch"):
-        api.verify(path)
+    for options in ({"prompts": ids_file}, {}, {"engine": "numpy"}):
+        (found,) = api.verify(path, **options).findings
+        assert (found.blame, found.cause) == ("file", "metadata")
+        assert "unknown pre-tokenizer type: 'nonesuch'" in found.detail
 
 
 def test_an_abort_inside_llama_cpp_is_a_finding(tmp_path, converted, ids_file):

@@ -3,42 +3,23 @@ import json
 import numpy as np
 import pytest
 import torch
-from tokenizers import AddedToken, Tokenizer, normalizers, processors
+from tokenizers import AddedToken, processors
 
 from logitproof import api
 from logitproof.checks import tokenizer_leg
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
-from tests.tiny import VARIANTS, assigned, edit_json, places, rewrite_gguf, write_checkpoint
-
-
-@pytest.fixture
-def verify_changed(tmp_path, checkpoint, converted, ids_file):
-    def verify(keys=None, tensors=None, type_name="f32"):
-        path = rewrite_gguf(converted(type_name), tmp_path / "changed.gguf", keys, tensors)
-        return api.verify(path, source=checkpoint, engine="none", prompts=ids_file)
-
-    return verify
-
-
-@pytest.fixture
-def verify_own(tmp_path, ids_file):
-    """Converts a checkpoint of the test's own, and verifies a changed copy of the file."""
-
-    def verify(source, keys=None, tensors=None):
-        api.convert(source, tmp_path / "own.gguf")
-        path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "changed.gguf", keys, tensors)
-        return api.verify(path, source=source, engine="none", prompts=ids_file)
-
-    return verify
-
-
-def change_tokenizer(folder, **parts):
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    for name, part in parts.items():
-        setattr(tokenizer, name, part)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
+from tests.tiny import (
+    VARIANTS,
+    assigned,
+    change_tokenizer,
+    edit_json,
+    places,
+    quantized,
+    rewrite_gguf,
+    warned,
+    write_checkpoint,
+)
 
 
 def test_an_untouched_file_passes_and_the_engine_is_not_claimed(verify_changed):
@@ -96,7 +77,7 @@ def test_one_weight_a_few_steps_off_is_found_in_a_float_type(verify_changed, typ
         ({"tokenizer.ggml.merges": lambda merges: merges[:-1]}, "vocabulary", None),
         ({"tokenizer.ggml.token_type": assigned(3, 1)}, "special_token", None),
         ({"tokenizer.ggml.add_bos_token": True}, "bos", None),
-        ({"tokenizer.ggml.eos_token_id": 0}, "eos", None),
+        ({"tokenizer.ggml.eos_token_id": 3}, "eos", None),
         ({"tokenizer.ggml.eot_token_id": 17}, "eos", None),
         ({"tokenizer.ggml.eom_token_id": 17}, "eos", None),
         (
@@ -163,11 +144,6 @@ def test_a_source_that_adds_bos_needs_a_file_that_does(tmp_path, verify_own):
         assert places(verify_own(source, {"tokenizer.ggml.add_bos_token": value})) == [("file", "bos", None)]
 
 
-def test_a_normalizer_that_llama_cpp_lacks_is_named(tmp_path, verify_own):
-    source = change_tokenizer(write_checkpoint(tmp_path / "m"), normalizer=normalizers.NFC())
-    assert places(verify_own(source)) == [("file", "normalization", None)]
-
-
 def test_a_tokenizer_of_another_kind_is_compared_by_its_ids(tmp_path, converted, ids_file):
     source = write_checkpoint(tmp_path / "m")
     edit_json(source / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
@@ -175,8 +151,9 @@ def test_a_tokenizer_of_another_kind_is_compared_by_its_ids(tmp_path, converted,
 
 
 def test_a_template_that_differs_where_no_probe_reaches_is_listed(verify_changed):
-    result = verify_changed({"tokenizer.chat_template": lambda text: "{% if tools %}x{% endif %}" + text})
-    assert any("chat template" in line for line in result.not_checked)
+    result = verify_changed({"tokenizer.chat_template": lambda text: "{% if house_style %}x{% endif %}" + text})
+    assert result.verdict == "pass"
+    assert any("chat_template beyond" in line for line in result.not_checked)
 
 
 def test_without_llama_cpp_only_the_expected_pretokenizer_passes(verify_changed, monkeypatch):
@@ -205,26 +182,14 @@ def test_an_importance_matrix_excuses_some_rows_but_not_all(converted, verify_ch
     assert places(result) == [("file", "unknown", "blk.0.up")]
 
 
-def with_added_token(folder, token):
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([token])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
-
-
-def test_a_token_that_swallows_white_space_only_in_the_source_is_found(tmp_path, verify_own):
-    source = with_added_token(write_checkpoint(tmp_path / "m"), AddedToken("<|user|>", rstrip=True, special=True))
-    assert places(verify_own(source)) == [("file", "special_token", None)]
-
-
 @pytest.mark.parametrize(("text", "verdict"), [("<think>", "fail"), ("<|tool|>", "pass")])
 def test_only_a_token_that_looks_special_may_be_made_a_control_token(tmp_path, verify_own, text, verdict):
-    source = with_added_token(write_checkpoint(tmp_path / "m"), AddedToken(text))
+    source = change_tokenizer(write_checkpoint(tmp_path / "m"), AddedToken(text))
     assert verify_own(source, {"tokenizer.ggml.token_type": assigned(300, 3)}).verdict == verdict
 
 
 def test_a_token_without_an_embedding_is_no_obstacle(tmp_path, verify_own):
-    source = with_added_token(write_checkpoint(tmp_path / "m", vocab_size=300), AddedToken("<pad>", special=True))
+    source = change_tokenizer(write_checkpoint(tmp_path / "m", vocab_size=300), AddedToken("<pad>", special=True))
     assert verify_own(source).verdict == "pass"
 
 
@@ -238,7 +203,6 @@ def test_a_token_that_only_the_tokenizers_config_adds_must_be_in_the_file(tmp_pa
 @pytest.mark.parametrize(
     ("config", "keys"),
     [
-        ({"add_bos_token": True}, {"tokenizer.ggml.add_bos_token": True}),
         ({"chat_template": "{{ raise_exception('never') }}"}, {"tokenizer.chat_template": "garbage {% if"}),
         ({}, {"llama.context_length": 1}),
     ],
@@ -283,3 +247,57 @@ def test_another_model_is_refused(tmp_path, converted, ids_file):
         source = write_checkpoint(tmp_path / name, **options)
         with pytest.raises(InputError, match=f"is another model than .*{message}"):
             api.verify(converted("q4_0"), source=source, prompts=ids_file)
+
+
+@pytest.mark.parametrize("type_name", ["q4_0", "q8_0", "q4_k_m"])
+def test_blocks_packed_in_another_order_are_named_with_their_type(tmp_path, ids_file, type_name):
+    source = write_checkpoint(tmp_path / "m", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    api.convert(source, exact := tmp_path / "exact.gguf")
+    matrices = [name for name, each in read_gguf(exact).tensors.items() if len(each.shape) == 2]
+    repacked = dict.fromkeys(matrices, lambda rows: rows.reshape(-1, 16, 2).swapaxes(1, 2).reshape(rows.shape))
+    path = quantized(rewrite_gguf(exact, tmp_path / "repacked.gguf", tensors=repacked), tmp_path / "q.gguf", type_name)
+    for original in (source, exact):
+        (found,) = api.verify(path, source=original, engine="none", prompts=ids_file).findings
+        assert (found.cause, found.tap) == ("block_layout", "embed")
+        assert read_gguf(path).tensors["token_embd.weight"].type in found.detail
+
+
+def test_fused_q_k_and_v_are_the_same_model(tmp_path, checkpoint, converted, ids_file):
+    stored = read_gguf(converted()).tensors
+    parts = [[f"blk.{layer}.attn_{role}.weight" for role in "qkv"] for layer in range(2)]
+    fused = {
+        f"blk.{layer}.attn_qkv.weight": np.vstack([stored[each].rows() for each in parts[layer]]) for layer in range(2)
+    }
+    path = rewrite_gguf(converted(), tmp_path / "m.gguf", tensors=dict.fromkeys(parts[0] + parts[1]) | fused)
+    for source in (checkpoint, converted()):
+        assert api.verify(path, source=source, prompts=ids_file).headline == "engine: pass; file: pass"
+
+
+def test_fused_gate_and_up_experts_are_the_same_model(tmp_path, family_checkpoint, ids_file):
+    api.convert(source := family_checkpoint("qwen3_moe"), tmp_path / "apart.gguf")
+    stored, changes = read_gguf(tmp_path / "apart.gguf").tensors, {}
+    for gate in (name for name in stored if "ffn_gate_exps" in name):
+        pair = [gate, gate.replace("gate", "up")]
+        both = np.concatenate([stored[each].rows().reshape(stored[each].shape) for each in pair], axis=1)
+        changes |= dict.fromkeys(pair) | {gate.replace("gate", "gate_up"): both}
+    path = rewrite_gguf(tmp_path / "apart.gguf", tmp_path / "m.gguf", tensors=changes)
+    assert api.verify(path, source=source, engine="numpy", prompts=ids_file).headline == "engine: pass; file: pass"
+
+
+def test_neutral_keys_and_arrays_of_one_value_pass_in_silence(tmp_path, checkpoint, converted, ids_file):
+    keys = {
+        **{"llama.expert_count": 0, "llama.expert_used_count": 0, "llama.attention.sliding_window": 0},
+        **{"llama.attention.clamp_kqv": 0.0, "llama.use_parallel_residual": False, "llama.pooling_type": 0},
+        **{"llama.attention.head_count_kv": [2, 2], "llama.feed_forward_length": [96, 96]},
+    }
+    result = api.verify(rewrite_gguf(converted(), tmp_path / "m.gguf", keys), source=checkpoint, prompts=ids_file)
+    assert (result.headline, result.warnings) == ("engine: pass; file: pass", [])
+
+
+def test_a_key_that_nothing_reads_is_a_warning_and_changes_no_logit(tmp_path, ids_file):
+    source = write_checkpoint(tmp_path / "m", sliding_window=4, rope_interleaved=True)
+    api.convert(source, tmp_path / "own.gguf")
+    path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "m.gguf", {"llama.attention.clamp_kqv": 0.01})
+    result = api.verify(path, source=source, prompts=ids_file)
+    assert (result.headline, warned(result)) == ("engine: pass; file: pass", [("file", "metadata")] * 2)
+    assert api.verify(source, engine="transformers", prompts=ids_file).verdict == "pass"

@@ -1,27 +1,13 @@
 import gguf
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from logitproof import api
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
-from tests.tiny import CONFIG, assigned, edit_json, quantized, rewrite_gguf, write_checkpoint
-
-
-@pytest.fixture(scope="module")
-def granite(tmp_path_factory):
-    """Granite is Llama with four multipliers, so its GGUF can be made from Llama's."""
-    source = write_checkpoint(tmp_path_factory.mktemp("granite") / "source")
-    api.convert(source, llama := source.with_name("llama.gguf"))
-    scales = {"embedding_scale": 3.0, "residual_scale": 0.5, "attention.scale": 0.2, "logit_scale": 2.0}
-    old = {key: value for key, value in read_gguf(llama).metadata.items() if key.startswith("llama.")}
-    keys = {key.removeprefix("llama."): value for key, value in old.items()} | scales
-    renamed = dict.fromkeys(old) | {f"granite.{key}": value for key, value in keys.items()}
-    path = rewrite_gguf(llama, source.with_name("granite.gguf"), renamed | {"general.architecture": "granite"})
-    multipliers = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}
-    named = {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
-    edit_json(source / "config.json", **named, **multipliers, logits_scaling=2.0)
-    return source, path
+from tests.tiny import CONFIG, as_architecture, assigned, quantized, rewrite_gguf, warned, write_checkpoint
 
 
 def test_a_sound_file_passes_and_what_was_not_seen_is_listed(granite, ids_file):
@@ -66,3 +52,66 @@ def test_llama_cpps_own_conversions_pass_and_never_fail_when_quantized(tmp_path,
     for type_name, verdict in (("f32", "pass"), ("f16", "pass"), ("q8_0", "inconclusive"), ("q4_0", "inconclusive")):
         path = quantized(pairs / f"{name}.gguf", tmp_path / "m.gguf", type_name)
         assert api.verify(path, source=pairs / name, prompts=ids_file).verdict == verdict, type_name
+
+
+def test_the_remedy_for_a_setting_names_its_key(tmp_path, granite, ids_file, mended):
+    path = rewrite_gguf(granite[1], tmp_path / "changed.gguf", {"granite.residual_scale": 0.51})
+    assert mended(api.verify(path, source=granite[0], prompts=ids_file), granite[0], "llamacpp").verdict == "pass"
+
+
+def test_a_variant_of_a_native_family_takes_this_path_with_a_warning(tmp_path, converted, ids_file):
+    source = write_checkpoint(tmp_path / "m", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    result = api.verify(converted(), source=source, prompts=ids_file)
+    assert (result.headline, warned(result)) == ("engine: pass; file: pass", [("file", "metadata")])
+    assert api.verify(converted(), source=source, engine="numpy", prompts=ids_file).verdict == "inconclusive"
+
+
+def test_a_source_that_transformers_cannot_load_leaves_the_blocks_unjudged(tmp_path, granite, ids_file):
+    result = api.verify(granite[1], source=write_checkpoint(tmp_path / "m", model_type="unheard_of"), prompts=ids_file)
+    assert (result.verdict, result.metrics["file.tensors_differing"]) == ("inconclusive", 0)
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory, converted):
+    """Its checkpoint stores each matrix transposed."""
+    source = write_checkpoint(tmp_path_factory.mktemp("gpt2") / "source")
+    torch.manual_seed(0)
+    sizes = {"n_embd": 64, "n_layer": 3, "n_head": 4, "n_positions": 64, "bos_token_id": 1, "eos_token_id": 2}
+    network = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=320, initializer_range=0.1, **sizes))
+    network.save_pretrained(source)
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, 3), dict.fromkeys(read_gguf(converted()).tensors)
+    for name, values in network.named_parameters():
+        stored = values.detach().numpy()
+        tensors[names.get_name(name, (".weight", ".bias"))] = np.ascontiguousarray(
+            stored.T if ".c_" in name else stored
+        )
+    keys = {
+        "block_count": 3,
+        "feed_forward_length": 256,
+        "attention.head_count_kv": 4,
+        "attention.layer_norm_epsilon": 1e-5,
+    }
+    path = as_architecture(
+        rewrite_gguf(converted(), source.with_name("llama.gguf"), tensors=tensors),
+        source.with_name("m.gguf"),
+        "gpt2",
+        **keys,
+    )
+    return source, path
+
+
+def test_tensors_that_a_converter_transposes_are_compared_too(tmp_path, gpt2, ids_file):
+    source, path = gpt2
+    result = api.verify(path, source=source, prompts=ids_file)
+    assert (result.verdict, result.metrics["file.tensors"]) == ("pass", len(read_gguf(path).tensors))
+    damaged = rewrite_gguf(path, tmp_path / "m.gguf", tensors={"blk.0.ffn_up.weight": assigned(np.s_[:64], 0)})
+    (found,) = api.verify(damaged, source=source, prompts=ids_file).findings
+    assert (found.cause, found.detail.partition(":")[0]) == ("tensor_corrupt", "blk.0.ffn_up.weight")
+
+
+def test_a_norms_one_added_twice_is_named(tmp_path, granite, ids_file):
+    norms = {name: lambda gains: gains + 2 for name in read_gguf(granite[1]).tensors if name.endswith("norm.weight")}
+    result = api.verify(
+        rewrite_gguf(granite[1], tmp_path / "m.gguf", tensors=norms), source=granite[0], prompts=ids_file
+    )
+    assert [found.cause for found in result.findings] == ["norm_offset"]

@@ -21,7 +21,8 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, name):
         resolve_name(name)
 
 
-def test_the_source_must_be_a_checkpoint_and_the_model_a_gguf(checkpoint, converted):
-    for model, source in ((converted(), converted()), (checkpoint, checkpoint)):
-        with pytest.raises(InputError, match="must be a GGUF file and the source a checkpoint"):
-            api.verify(model, source=source)
+def test_only_verify_takes_a_gguf_as_the_source_and_none_a_checkpoint_as_the_model(checkpoint, converted):
+    with pytest.raises(InputError, match="the model must be a GGUF file"):
+        api.verify(checkpoint, source=checkpoint)
+    with pytest.raises(InputError, match="for ablate, the source must be a checkpoint"):
+        api.ablate(converted(), source=converted())

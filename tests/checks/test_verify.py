@@ -43,13 +43,19 @@ def test_our_conversion_of_each_family_passes(tmp_path, family_checkpoint, past_
     assert result.headline == BOTH_PASS
 
 
-def test_gemma3_is_found_inside_a_multimodal_checkpoint(tmp_path, family_checkpoint, ids_file):
-    text = family_checkpoint("gemma3_text")
+@pytest.mark.parametrize(
+    ("wrapper", "model_type", "prefix"),
+    [("gemma3", "gemma3_text", "language_model.model."), ("mistral3", "mistral", "model.language_model.")],
+)
+def test_the_text_model_is_found_inside_a_multimodal_checkpoint(
+    tmp_path, family_checkpoint, ids_file, wrapper, model_type, prefix
+):
+    text = family_checkpoint(model_type)
     whole = shutil.copytree(text, tmp_path / "whole")
     config = json.loads((text / "config.json").read_text())
-    (whole / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": config}))
+    (whole / "config.json").write_text(json.dumps({"model_type": wrapper, "text_config": config}))
     tensors = safetensors.torch.load_file(text / "model.safetensors")
-    tensors = {f"language_model.{name}": values for name, values in tensors.items()}
+    tensors = {name.replace("model.", prefix, 1): values for name, values in tensors.items()}
     safetensors.torch.save_file(tensors | {"vision_tower.patches": torch.ones(3)}, whole / "model.safetensors")
     hashes = {api.convert(source, tmp_path / "m.gguf").details["sha256"] for source in (text, whole)}
     result = api.verify(tmp_path / "m.gguf", source=whole, prompts=ids_file)

@@ -47,7 +47,7 @@ def fresh(tmp_path, monkeypatch, empty_store):
 def ollama(tmp_path, monkeypatch):
     """Adds a model to an Ollama store, in a home folder that has no other store."""
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    for name in ("OLLAMA_MODELS", "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"):
+    for name in ("OLLAMA_MODELS", "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "LLAMA_CACHE"):
         monkeypatch.delenv(name, raising=False)
     store = tmp_path / "home" / ".ollama" / "models"
 

@@ -11,6 +11,7 @@ import pytest
 from examples.leave_qk_in_source_order import leave_qk_in_source_order
 from logitproof.cli import outcome
 from logitproof.evidence.database import open_store
+from logitproof.evidence.store import Store
 from tests.tiny import LOGITPROOF, rewrite_gguf, write_checkpoint
 
 
@@ -160,3 +161,46 @@ def test_help_loads_nothing_heavy(arguments):
     assert "Usage:" in done.stdout
     assert "typer" in imported
     assert not imported & {"numpy", "torch", "mlflow", "hydra"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "code", "verdict", "warnings"),
+    [
+        ({}, ["--strict"], 0, "pass", []),
+        ({"llama.context_length": 32}, [], 0, "pass", ["context_length"]),
+        ({"llama.context_length": 32}, ["--strict"], 1, "pass", ["context_length"]),
+        ({"llama.rope.freq_base": 1e4}, ["--allow", "rope_base"], 0, "pass", ["rope_base"]),
+        ({"llama.rope.freq_base": 1e4}, ["--allow", "rope_base", "--strict"], 1, "pass", ["rope_base"]),
+        ({"llama.rope.freq_base": 1e4}, ["--allow", "eos", "--allow", "inconclusive"], 1, "fail", []),
+        ({"llama.block_count": 3}, ["--allow", "metadata"], 3, "inconclusive", ["metadata"]),
+        ({"llama.block_count": 3}, ["--allow", "metadata,inconclusive"], 0, "inconclusive", ["metadata"]),
+    ],
+)
+def test_allow_and_strict_decide_the_exit_code_also_on_replay(
+    report, home, tmp_path, checkpoint, converted, ids_file, keys, options, code, verdict, warnings
+):
+    command = [
+        "verify",
+        rewrite_gguf(converted(), tmp_path / "m.gguf", keys),
+        "--source",
+        checkpoint,
+        "--engine",
+        "none",
+    ]
+    first, again = (report(*command, "--prompts", ids_file, *options, code=code) for _ in range(2))
+    assert (first["verdict"], [each["cause"] for each in first["warnings"]]) == (verdict, warnings)
+    assert again == first | {"replayed": True}
+    tags = open_store(home).get_run(first["run_id"]).data.tags
+    assert tags.get("warnings", "") == ", ".join(f"file: {cause}" for cause in warnings)
+    assert Store(home).standings([first["run_id"]])[0].verdict == {0: "pass", 1: "fail", 3: "inconclusive"}[code]
+
+
+def test_a_warning_shows_in_the_terminal_and_the_page_and_a_misspelt_cause_is_refused(
+    cli, tmp_path, checkpoint, converted
+):
+    path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"llama.context_length": 32})
+    done = cli("verify", path, "--source", checkpoint, "--engine", "none", "--html", tmp_path / "report.html")
+    assert "warning, blame: file. Cause: context_length." in done.stdout
+    assert "Warning, file: context_length" in (tmp_path / "report.html").read_text()
+    done = cli("verify", path, "--allow", "normalisation")
+    assert (done.exit_code, "did you mean 'normalization'?" in done.stderr) == (2, True)

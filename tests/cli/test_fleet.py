@@ -68,3 +68,11 @@ def test_what_would_fail_every_sweep_is_bad_input(cli, tmp_path, ollama, convert
     ):
         done = cli("fleet", *arguments)
         assert (done.exit_code, message in done.stderr) == (2, True)
+
+
+def test_llama_cpps_cache_is_searched_but_for_unfinished_downloads(report, fresh, ollama, converted, ids_file):
+    (cache := Path.home() / ".cache" / "llama.cpp").mkdir(parents=True)
+    shutil.copy(converted(), cache / "owner_repo_m-F32.gguf")
+    (cache / "owner_repo_m-Q8_0.gguf.downloadInProgress").write_bytes(converted("q8_0").read_bytes()[:999])
+    models = report("fleet", "--prompts", ids_file)["models"]
+    assert [(each["name"], each["status"]) for each in models] == [("owner_repo_m-F32.gguf", "swept")]

@@ -24,8 +24,8 @@ def test_describes_a_file(cli, converted):
     ("keys", "tensors", "reason"),
     [
         ({"general.architecture": "x\x1b[2J", "a\x1b[2J": float("nan")}, {}, "unsupported architecture"),
-        ({"llama.rope.scaling.type": "dynamic"}, {}, "'dynamic' has no native reference"),
-        ({"llama.attention.head_count": [4, 4]}, {}, "a value for each block"),
+        ({"llama.rope.scaling.type": "dynamic"}, {}, "RoPE scaling is 'dynamic'"),
+        ({"llama.attention.head_count": [4, 2]}, {}, "differs from block to block"),
         ({}, {"blk.0.ffn_up.weight": None, "blk.0.ffn_up_exps.weight": np.ones((2, 96, 64))}, "ffn_up_exps"),
     ],
 )
@@ -44,10 +44,21 @@ def test_a_vocabulary_alone_opens(cli, tmp_path, checkpoint):
 
 
 @pytest.mark.parametrize("command", [["inspect"], ["verify", "--engine", "torch"]])
-def test_every_malformed_file_gets_exit_2_with_its_field_and_offset(cli, tmp_path, command):
+def test_a_malformed_file_gets_exit_2_with_its_field_and_offset_and_a_contradiction_a_finding(cli, tmp_path, command):
     for case in cases(control(resolve_name("synthetic").model)):
         (tmp_path / "m.gguf").write_bytes(case.data)
         done = cli(*command, tmp_path / "m.gguf")
+        if case.stage == "model" and command[0] == "verify":
+            assert (done.exit_code, "blame: file. Cause: metadata." in done.stdout) == (1, True), case.name
+            continue
         assert done.exit_code == 2, case.name
         assert re.fullmatch(r"error: .*m\.gguf: .+ at byte \d+: .+\n", done.stderr), case.name
         assert re.search(case.message, done.stderr), case.name
+
+
+def test_a_file_is_labelled_by_its_declared_type_and_not_by_its_commonest(cli, report, converted, ids_file):
+    path = converted("q4_k_m")
+    described = report("inspect", path)
+    assert (described["file_type"], next(iter(described["bytes_by_type"]))) == ("Q4_K_M", "Q5_0")
+    run_id = report("verify", path, "--engine", "numpy", "--prompts", ids_file)["run_id"]
+    assert "q4_k_m.gguf q4_k_m numpy" in next(line for line in cli("runs").stdout.splitlines() if run_id[:8] in line)

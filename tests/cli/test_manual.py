@@ -29,7 +29,8 @@ def reader(fresh, ollama):
     Path("conf/model").mkdir(parents=True)
     Path("conf/model/small.yaml").write_text("name: small\n")
     api.convert(source, gguf := source.with_name("f32.gguf"))
-    for name, target in (("model.gguf", gguf), ("path/to/checkpoint", source), ("~/models/a.gguf", gguf)):
+    links = dict.fromkeys(("model.gguf", "path/to/bf16.gguf", "~/models/a.gguf"), gguf) | {"path/to/checkpoint": source}
+    for name, target in links.items():
         Path(name).expanduser().parent.mkdir(parents=True, exist_ok=True)
         Path(name).expanduser().symlink_to(target)
     Path("examples").symlink_to(CHECKOUT / "examples")

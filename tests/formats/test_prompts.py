@@ -34,7 +34,7 @@ def test_every_encoding_and_layout_gives_the_same_prompts(tmp_path, name, conten
 
 
 def test_each_kind_of_line(tmp_path):
-    content = b'{"text": "a", "label": 1}\n\n{"token_ids": [0, 5]}\n{"messages": [{"role": "user", "content": "b"}]}'
+    content = b'{"text": "a", "name": "x"}\n\n{"token_ids": [0, 5]}\n{"messages": [{"role": "user", "content": "b"}]}'
     text, ids, chat = read(tmp_path, "p.jsonl", content)
     assert (text.text, ids.token_ids, ids.name, chat.messages[0].content) == ("a", [0, 5], "line 3", "b")
 
@@ -55,12 +55,16 @@ def test_each_kind_of_line(tmp_path):
         ("p.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
         ("p.json", b'[\n"a",\n]', "trailing comma at line 3"),
         ("p.json", b'["a", 5]', "item 2: expected keys"),
-        ("p.jsonl", b'{"prompt": "a"}', "exactly one of .* but has 'prompt'"),
+        ("p.jsonl", b'{"prompt": "a"}', "unknown key 'prompt'"),
+        ("p.jsonl", b'{"text": "a", "label": 1}', "unknown key 'label'"),
+        ("p.jsonl", b'{"messages": [{"role": "user", "content": "a"}], "tool": []}', "did you mean 'tools'"),
+        ("p.jsonl", b'{"text": "a", "tools": [{}]}', "needs messages"),
+        ("p.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "only text can be run"),
         ("p.jsonl", b'{"text": "a", "token_ids": [1]}', "exactly one of"),
         ("p.jsonl", b'{"token_ids": [1, true]}', "token_ids.1"),
         ("p.jsonl", b'{"token_ids": [-1]}', "token_ids.0"),
         ("p.jsonl", b'{"text": "\\ud800"}', "line 1"),
-        ("p.jsonl", b'{"messages": [{"role": "user"}]}', "messages.0.content"),
+        ("p.jsonl", b'{"messages": [{"role": "user"}]}', "needs content or tool_calls"),
     ],
     ids=lambda value: repr(value)[:24],
 )

@@ -36,14 +36,11 @@ def test_weights_are_read_only_and_kept_within_a_budget(checkpoint, monkeypatch)
     [
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
-        ({"sliding_window": 16}, "'sliding_window' may change"),
-        ({"rope_interleaved": True}, "'rope_interleaved' may change"),
-        ({"quantization_config": {"bits": 4}}, "'quantization_config' may change"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 3}}, "mscale"),
         ({"num_key_value_heads": 3}, "do not divide"),
-        ({"partial_rotary_factor": 0.5}, "may change"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "may change"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is set"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types is set"),
         ({"rope_theta": 1e39}, "rope_theta"),
         ({"name": "\ud800"}, "not valid JSON"),
         ({"head_dim": 15}, "rotated in pairs"),
@@ -73,7 +70,7 @@ def test_a_stored_head_is_used_although_the_config_ties_it(tmp_path):
     ("change", "message"),
     [
         (lambda weights: weights.pop("lm_head.weight"), "'lm_head.weight': missing"),
-        (lambda weights: weights.update({"model.layers.0.mlp.up_proj.bias": torch.ones(96)}), "no use for it"),
+        (lambda weights: weights.update({"model.layers.0.mlp.up_proj.bias": torch.ones(96)}), "no use for tensor"),
         (lambda weights: weights.update({"model.norm.weight": torch.ones(65)}), r"shape is \(65,\)"),
     ],
 )
@@ -87,9 +84,8 @@ def test_a_checkpoint_has_exactly_its_tensors(tmp_path, change, message):
     [
         ({"general.architecture": "mamba"}, {}, "unsupported architecture 'mamba'"),
         ({"general.type": "adapter"}, {}, "an adapter"),
-        ({"llama.attention.clamp_kqv": 8.0}, {}, "clamp_kqv' may change"),
         ({"llama.expert_count": 8}, {}, "expert_count"),
-        ({"llama.rope.scaling.type": "dynamic"}, {}, "'dynamic' has no native"),
+        ({"llama.rope.scaling.type": "dynamic"}, {}, "scaling is 'dynamic'"),
         ({"llama.rope.dimension_count": 7}, {}, "rotated in pairs"),
         ({"llama.block_count": None}, {}, "block_count.*missing"),
         ({"llama.block_count": "2"}, {}, "expected one int"),
@@ -97,7 +93,7 @@ def test_a_checkpoint_has_exactly_its_tensors(tmp_path, change, message):
         ({"llama.feed_forward_length": 128}, {}, "its shape is"),
         ({"llama.vocab_size": 321}, {}, "contradicts"),
         ({}, {"blk.1.attn_v.weight": None}, "'blk.1.attn_v.weight' is missing"),
-        ({}, {"blk.0.attn_qkv.weight": np.zeros(8)}, "attn_qkv.weight' is not supported"),
+        ({}, {"blk.0.attn_sinks.weight": np.zeros(8)}, "no use for tensor 'blk.0.attn_sinks"),
         ({}, {"rope_freqs.weight": np.zeros(8)}, "positive F32"),
     ],
 )

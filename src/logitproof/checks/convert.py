@@ -55,9 +55,12 @@ def convert(source: Model, out: Path, type_name: str) -> Result:
             with progress_bar("Quantizing", None), Worker() as worker:
                 worker.call("quantize", os.fsencode(exact), os.fsencode(scratch), kind)
     sha256, size = content_hash(out), out.stat().st_size
+    notes = [f"config.json: {key!r} was not read." for key in source.unread_keys]
+    if source.pooling and not _pooling(source):
+        notes.append(f"GGUF cannot record the source's pooling, {source.pooling}, so the file has none.")
     return Result(
         headline=f"wrote a GGUF: {type_name}, {size / 1e6:,.1f} MB",
-        summary=[f"SHA-256 {sha256}", *(f"config.json: {key!r} was not read." for key in source.unread_keys)],
+        summary=[f"SHA-256 {sha256}", *notes],
         metrics={"bytes": size},
         details={"sha256": sha256},
         outputs=[out],
@@ -87,11 +90,7 @@ def _name(source: Model, vocabulary: Vocabulary) -> dict[str, Plain]:
 
 
 def _pooling(source: Model) -> dict[str, Plain]:
-    if source.pooling is None:
-        return {}
-    if source.pooling not in GGUF_POOLINGS:
-        raise InputError(f"{source.path}: GGUF cannot describe this model's pooling, {source.pooling}")
-    return {"pooling_type": GGUF_POOLINGS[source.pooling]}
+    return {"pooling_type": GGUF_POOLINGS[source.pooling]} if source.pooling in GGUF_POOLINGS else {}
 
 
 def _exact_type(source: Model) -> str:

@@ -1,27 +1,20 @@
 """What a GGUF shows by itself, with no source to compare it with."""
 
-from contextlib import ExitStack
+from contextlib import suppress
 
-import numpy as np
-
-from logitproof.checks.probes import DEFAULT_PROBES, open_tokenizer, tokenizer_probes
-from logitproof.compare.costs import Run
+from logitproof.checks.probes import tokenizer_probes
 from logitproof.compare.findings import Blame, Differences, FileFault, Finding, finding
-from logitproof.compare.logits import log_probabilities
-from logitproof.compare.stops import unheeded_end_of_turn
+from logitproof.compare.stops import unheeded_end_of_turn, unusable_special_tokens
 from logitproof.compare.templates import broken_templates
-from logitproof.errors import InputError, LoadError
+from logitproof.errors import LoadError, UnsupportedError
 from logitproof.formats.gguf_cursor import MalformedGGUF
-from logitproof.formats.prompts import read_prompts
 from logitproof.model.config_keys import sounds_mathematical
 from logitproof.model.loadability import load_obstacles
 from logitproof.model.model import Model, ModelFiles
+from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.vocabulary import read_vocabulary
 
 NO_SOURCE = "The file against its source: without one, a wrong conversion looks the same to both sides."
-_PROSE, _PROSE_TOKENS = "long", 128
-# docs/tolerances.md gives the perplexities of sound and of broken files.
-_MOST_PERPLEXITY = 1000.0
 
 
 def header_faults(file: ModelFiles, contradiction: MalformedGGUF | None = None) -> Differences:
@@ -65,42 +58,23 @@ def unread_key_warnings(model: Model) -> Differences:
     return differences
 
 
-def chat_faults(file: ModelFiles, compared: Differences | None = None) -> Differences:
-    """`compared` is what a source showed. A flaw that it does not explain is the source's own, and only a warning."""
-    if file.gguf is None:
+def chat_faults(file: ModelFiles, source: ModelFiles | None = None, compared: Differences | None = None) -> Differences:
+    """`compared` is what the source showed. A flaw that the file only took over from it is a warning."""
+    if file.gguf is None or (vocabulary := read_vocabulary(file.gguf)).is_empty:
         return Differences()
-    vocabulary = read_vocabulary(file.gguf)
     flaws = list(broken_templates(vocabulary, [each for each in tokenizer_probes() if each.messages]))
-    if not (flaws or vocabulary.is_empty or file.pooling):
-        flaws += filter(None, [unheeded_end_of_turn(vocabulary)])
-    if compared and compared.failed("eos", "chat_template", "vocabulary", "special_token"):
+    if not (flaws or file.pooling):
+        flaws += filter(None, [unusable_special_tokens(vocabulary) or unheeded_end_of_turn(vocabulary)])
+    if not flaws or (compared and compared.failed("bos", "eos", "chat_template", "vocabulary", "special_token")):
         return Differences()
-    return Differences([FileFault(each, warning=compared is not None) for each in flaws])
+    inherited = source is not None and vocabulary.templates.keys() <= _template_names(source)
+    return Differences([FileFault(each, warning=inherited) for each in flaws])
 
 
-def prose_perplexity(file: ModelFiles, run: Run) -> tuple[Differences, dict[str, float]]:
-    """A broken conversion usually predicts plain English far worse than even a small model does."""
-    differences = Differences()
-    text = next(each.text for each in read_prompts(DEFAULT_PROBES) if each.name.startswith(_PROSE))
-    with ExitStack() as stack:
-        try:
-            tokenizer = open_tokenizer(file, None, stack)
-        except InputError:
-            tokenizer = None
-        token_ids = (
-            tokenizer.encode(text or "", True)[: min(_PROSE_TOKENS, file.spec.context_length)] if tokenizer else []
-        )
-    if len(token_ids) < 2 or file.spec.token_problem(token_ids):
-        return differences, {}
-    with np.errstate(all="ignore"):
-        predicted = [log_probabilities(row)[token] for row, token in zip(run(token_ids), token_ids[1:], strict=False)]
-        perplexity = float(np.exp(-np.mean(predicted)))
-    measured = f"Its perplexity on {len(token_ids)} tokens of plain English prose is {perplexity:,.0f}"
-    # A small vocabulary keeps even random guesses below the usual limit.
-    if perplexity > (limit := min(_MOST_PERPLEXITY, file.spec.vocab_size / 2)):
-        detail = f"{measured}, and a working model's is rarely above {limit:,.0f}."
-        remedy = "Verify it with --source, which finds the cause. A model that only ever saw chats can also do this."
-        differences.warn(finding("file", "unknown", detail, remedy=remedy))
-    elif np.isfinite(perplexity):
-        differences.summary.append(f"{measured}.")
-    return differences, {"file.perplexity": perplexity}
+def _template_names(source: ModelFiles) -> set[str]:
+    if source.gguf:
+        return set(read_vocabulary(source.gguf).templates)
+    with suppress(UnsupportedError):
+        if tokenizer := source_tokenizer(source):
+            return set(tokenizer.vocabulary.templates)
+    return set()

@@ -49,7 +49,7 @@ class FileLeg:
             if source.multimodal or (file.gguf and file.gguf.media_tensors):
                 differences.skip("The image encoder: only the text model is compared.")
         differences.add(compare_tokenizers(source, file, probes))
-        differences.add(chat_faults(file, differences))
+        differences.add(chat_faults(file, source, differences))
         return differences
 
     def run(self, prompt: str, token_ids: list[int], advance: Advance) -> Array:

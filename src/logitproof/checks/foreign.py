@@ -7,7 +7,8 @@ import numpy as np
 from logitproof.backends.llamacpp.runner import Runner
 from logitproof.backends.registry import BackendSettings
 from logitproof.checks.block_outputs import BlockOutputs
-from logitproof.checks.file_alone import NO_SOURCE, chat_faults, header_faults, prose_perplexity, refusal
+from logitproof.checks.file_alone import NO_SOURCE, chat_faults, header_faults, refusal
+from logitproof.checks.perplexity import judge_perplexity, prose_ids
 from logitproof.checks.probes import Probes, load_probes, plain_id_probes
 from logitproof.checks.resolve import ForeignSubject
 from logitproof.checks.result import Coverage, Result, conclude
@@ -21,6 +22,7 @@ from logitproof.compare.logits import logit_distance, logit_metrics
 from logitproof.compare.parent_keys import compare_keys
 from logitproof.compare.parent_tensors import compare_media_tensors, compare_tensors
 from logitproof.compare.suspects import boundary_after
+from logitproof.compare.tolerance import forward_profile
 from logitproof.compare.weights_alone import scan_weights
 from logitproof.errors import EngineError, InputError, LoadError, UnsupportedError
 from logitproof.formats.gguf_cursor import MalformedGGUF
@@ -121,7 +123,7 @@ class _ForeignLegs:
         self._result.take_weights(self._weights.comparisons)
         differences.add(compare_declared(source, file))
         differences.add(compare_tokenizers(source, file, self._probes))
-        differences.add(chat_faults(file, differences))
+        differences.add(chat_faults(file, source, differences))
 
     def run(self, cache_type: str) -> Coverage:
         """Returns how far the engine was judged."""
@@ -185,8 +187,19 @@ class _ForeignLegs:
                 advance(len(token_ids))
         if distances:
             result.metrics |= logit_metrics("file", distances)
+            is_exact = not any(each.relative_error for each in self._weights.comparisons)
+            same_types = all(
+                each.difference.expected.type == each.difference.actual.type for each in self._weights.comparisons
+            )
+            if (
+                is_exact
+                and same_types
+                and result.metrics["file.max_logprob_error"] > forward_profile().logprob_limit
+                and not differences.failed()
+            ):
+                differences.skip(
+                    "Why the file computes other logits than its source, though every tensor is the same.", True
+                )
             differences.summary.append(f"Against the source, both in llama.cpp: {result.describe_logits('file')}.")
-        elif self._source is None:
-            measured, metrics = prose_perplexity(self._file, runner.logits)
-            differences.add(measured)
-            result.metrics |= metrics
+        elif self._source is None and (prose := prose_ids(self._file, self._probes.room)):
+            judge_perplexity(prose, runner.logits(prose), result)

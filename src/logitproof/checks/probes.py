@@ -34,6 +34,8 @@ class Probes:
     """What was cut or skipped of the built-in probes."""
     identities: list[dict[str, Any]] = field(default_factory=list)
     users_own: bool = False
+    room: int = 0
+    """The most tokens that a prompt was allowed."""
     refused: LoadError | None = None
     """Why llama.cpp did not tokenize the prompts."""
 
@@ -68,8 +70,8 @@ def contrast_file(name: str) -> Path:
 def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | None, max_tokens: int) -> Probes:
     """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
     path, built_in = prompt_file(setting), setting is None
-    probes = Probes(read_prompts(path), users_own=not built_in)
     room = min(max_tokens, model.spec.context_length, (source or model).spec.context_length)
+    probes = Probes(read_prompts(path), users_own=not built_in, room=room)
     with ExitStack() as stack:
         needs_text = any(prompt.token_ids is None for prompt in probes.prompts)
         tokenizer = open_tokenizer(model, source, stack) if needs_text else None

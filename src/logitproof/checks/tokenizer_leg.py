@@ -10,18 +10,19 @@ from logitproof.compare.causes import key_remedy
 from logitproof.compare.findings import Differences, FileFault, finding
 from logitproof.compare.framing import compare_framing
 from logitproof.compare.parent_tokenizer import compare_with_parent
-from logitproof.compare.stops import compare_stops
+from logitproof.compare.stops import compare_stops, compare_suppressed
 from logitproof.compare.templates import compare_templates
 from logitproof.compare.tokens import TokenizationComparison
 from logitproof.compare.vocabularies import compare_vocabularies, is_same_kind
 from logitproof.errors import EngineError, LoadError, UnsupportedError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.json_tokenizer import OTHER_KIND
+from logitproof.model.loadability import load_obstacles
 from logitproof.model.model import ModelFiles
 from logitproof.model.pretokenizers import split_alike
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import SourceTokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PRETOKENIZER_KEY, Vocabulary
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PRETOKENIZER_KEY, TEMPLATE_KEY, Vocabulary
 
 
 def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> Differences:
@@ -50,8 +51,11 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
         ]
         differences.add(compare_framing(original, found, None))
     differences.add(compare_stops(original.stop_tokens, found, stops or found.stops(), original.stale_stop_tokens))
-    if file.gguf.adaptation and not found.templates:
-        differences.skip("The chat template: Ollama keeps its own beside the file.")
+    differences.add(compare_suppressed(wanted.suppressed, found))
+    if file.gguf.adaptation and wanted.templates and not found.templates:
+        detail = "The file has no chat template. Ollama keeps its own beside the file, and that one was not compared."
+        remedy = f"To use it outside Ollama, copy the source's template into {TEMPLATE_KEY}."
+        differences.warn(finding("file", "chat_template", detail, remedy=remedy))
     else:
         templates = compare_templates(wanted, found, prompts, partial(original.encode, add_special=False))
         # One wrong key shows both in where generation stops and in what the template writes.
@@ -82,7 +86,8 @@ def _compare_in_llamacpp(
         compared.add(compare_framing(source, file.vocabulary, file))
     except EngineError as error:
         differences.skip("Tokenization, because llama.cpp does not run the file's tokenizer.", needed=True)
-        if all(each.warning for each in compare_vocabularies(source, file.vocabulary)):
+        explained = any(load_obstacles(file.file))
+        if not explained and all(each.warning for each in compare_vocabularies(source, file.vocabulary)):
             cause = "pretokenizer" if "pre-tokenizer" in str(error) else "metadata"
             differences.fail(finding("file", cause, f"The file's tokenizer does not run: {error}"))
         return None

@@ -1,6 +1,6 @@
 """Both legs of verification, over the same prompts."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 
 from gguf import TokenType
@@ -15,12 +15,12 @@ from logitproof.checks.file_alone import (
     NO_SOURCE,
     chat_faults,
     header_faults,
-    prose_perplexity,
     refusal,
     unread_key_warnings,
 )
 from logitproof.checks.file_leg import FileLeg
 from logitproof.checks.foreign import verify_foreign
+from logitproof.checks.perplexity import judge_perplexity, prose_ids
 from logitproof.checks.probes import Probes, identity, load_probes, plain_id_probes
 from logitproof.checks.resolve import ForeignSubject, Subject
 from logitproof.checks.result import Coverage, Result, conclude, with_allowances
@@ -28,7 +28,7 @@ from logitproof.checks.settings import VerifySettings
 from logitproof.compare.spec_blame import ignored_window
 from logitproof.compare.specs import require_same_shape
 from logitproof.compare.weights_alone import scan_weights
-from logitproof.errors import EngineError, InputError, LoadError
+from logitproof.errors import InputError, LoadError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.model import Model
 from logitproof.model.source_tokenizer import source_tokenizer
@@ -91,10 +91,15 @@ def verify_legs(model: Model, source: Model | None, engine: Backend | None, prob
     result.take(header_faults(model))
     result.take(unread_key_warnings(model))
 
+    prose = prose_ids(model, probes.room) if probes.room and not source else []
     work = probes.tokens * bool(file_leg) + (traced.tokens or probes.tokens) * bool(engine_leg)
     with progress_bar("Running prompts", work * len(model.spec.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
             logits = file_leg.run(prompt, token_ids, advance) if file_leg else None
+            if token_ids == prose:
+                # The engine leg needs the same logits.
+                judge_perplexity(prose, logits := NumpyBackend(model).logits(prose), result)
+                prose = []
             if engine_leg and not traced.tokens:
                 engine_leg.run(prompt, token_ids, advance, logits)
         for prompt, token_ids in traced.token_ids.items() if engine_leg else ():
@@ -103,12 +108,8 @@ def verify_legs(model: Model, source: Model | None, engine: Backend | None, prob
 
     if file_leg:
         legs["file"] = file_leg.finish()
-    elif model.gguf and not (traced.tokens or model.pooling or probes.refused):
-        # The engine leg reports a tokenizer that llama.cpp refuses.
-        with suppress(EngineError):
-            differences, metrics = prose_perplexity(model, NumpyBackend(model).logits)
-            result.take(differences)
-            result.metrics |= metrics
+    elif prose:
+        judge_perplexity(prose, NumpyBackend(model).logits(prose), result)
     if probes.refused and not any(each.blame == "file" for each in result.findings):
         result.findings.append(refusal(probes.refused, model))
     if traced.tokens:

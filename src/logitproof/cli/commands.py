@@ -275,7 +275,7 @@ def import_result(
 def init(
     folder: Annotated[str, Argument(metavar="DIR", help="Where to make the project.")],
     model: Annotated[list[str] | None, Option(metavar="NAME", help="A model of your own. May be repeated.")] = None,
-    source: Annotated[str | None, Option(metavar="SRC", help=_SOURCE)] = None,
+    source: Annotated[str | None, Option(metavar="SRC", help=f"The GGUF files' {o.CHECKPOINT_NAMES}.")] = None,
     json: o.Json = False,
 ) -> None:
     """Make a DVC project that converts, verifies and sweeps your own models."""

@@ -8,7 +8,7 @@ most rows of the tensor itself do.
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -22,10 +22,10 @@ from logitproof.compare.weights import WeightPair, compare_weight
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, is_decodable
+from logitproof.formats.stored import Array, StoredTensor, is_decodable
 from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import ModelFiles
-from logitproof.model.weights import Weight
+from logitproof.model.weights import SomeRows, Weight
 from logitproof.progress import progress_bar
 
 _BLOCKS_TO_LEARN_FROM = 3
@@ -36,15 +36,6 @@ _Member = tuple[StoredTensor, StoredTensor]
 """A source's tensor, and the file's."""
 Layout = Callable[[StoredTensor, StoredTensor], Weight | None]
 """Takes a source's tensor and the file's, and gives the first as a converter would store it. None if shapes forbid."""
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _SomeRows(Weight):
-    whole: StoredTensor
-    chosen: Array
-
-    def rows(self, rows: Rows = ALL_ROWS) -> Array:
-        return self.whole.rows(self.chosen[rows])
 
 
 def compare_foreign_weights(source: ModelFiles, file: ModelFiles) -> WeightsReport:
@@ -174,7 +165,7 @@ def _half(side: int, interleaved: bool, source: StoredTensor, stored: StoredTens
         return None
     rows = np.arange(source.row_count)
     chosen = rows[side::2] if interleaved else rows.reshape(stored.shape[0], 2, -1)[:, side].ravel()
-    return _SomeRows(replace(source, shape=stored.shape), whole=source, chosen=chosen)
+    return SomeRows.of(source, chosen, stored.shape)
 
 
 def _reordered(order: Array, source: StoredTensor, stored: StoredTensor) -> Weight | None:

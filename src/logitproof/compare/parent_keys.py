@@ -16,6 +16,10 @@ from logitproof.model.gguf_keys import is_neutral
 _APART = re.compile(r"(general|quantize|split|tokenizer)\..*|[^.]+\.(context_length|pooling_type)")
 # llama.cpp reads keys under these names, besides those under the architecture's own.
 _OTHER_SETTINGS = ("xielu.", "diffusion.", "clip.")
+# For other keys, zero or false means the same as no key.
+_ZERO_IS_A_SETTING = re.compile(
+    r"rope\.|norm.*eps|pattern|softcapping|(key|value)_length|use_parallel_residual|interval|_step"
+)
 _CAUSES = {
     "rope_base": r"rope\.freq_base",
     "rope_scaling": r"rope\.scal",
@@ -40,9 +44,7 @@ def compare_keys(parent: GGUFFile, file: GGUFFile) -> Differences:
             continue
         cause = next((cause for cause, pattern in _CAUSES.items() if re.search(pattern, key)), "metadata")
         difference = finding("file", cause, both_values(key, *values), remedy=key_remedy({key: values[0]}))
-        # Zero or false is what an absent key means, except for the mask.
-        says_nothing = all(map(is_neutral, values)) and cause != "causal_mask"
-        if not says_nothing:
+        if None not in values or not _is_default(key, found[key] if key in found else wanted[key], wanted):
             (differences.fail if is_setting else differences.warn)(difference)
     if not differences.faults:
         count = sum(not _APART.fullmatch(key) for key in wanted)
@@ -62,6 +64,22 @@ def both_values(name: str, wanted: object, found: object) -> str:
         )
 
     return f"{name} is {shown(found)} in the file and {shown(wanted)} in the source."
+
+
+def _is_default(key: str, value: Any, metadata: dict[str, Any]) -> bool:
+    """Whether llama.cpp takes this value for the key where it is absent."""
+    name = key.removeprefix(prefix := f"{metadata[ARCHITECTURE]}.")
+    is_scaled = metadata.get(prefix + "rope.scaling.factor") not in (None, 0, 1)
+    defaults: dict[str, list[Any]] = {
+        "attention.causal": [True],
+        "attention.head_count_kv": [metadata.get(prefix + "attention.head_count")],
+        "rope.freq_base": [10000.0],
+        "rope.scaling.type": ["linear"] if is_scaled else ["linear", "none"],
+        "rope.scaling.factor": [0.0, 1.0],
+        "rope.scaling.attn_factor": [1.0],
+        "vocab_size": [len(metadata.get("tokenizer.ggml.tokens", ()))],
+    }
+    return value in defaults[name] if name in defaults else is_neutral(value) and not _ZERO_IS_A_SETTING.search(name)
 
 
 def _same(key: str, wanted: Any, found: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from logitproof.compare.weights import WeightPair
 from logitproof.errors import InputError
 from logitproof.formats.stored import StoredTensor, is_decodable
 from logitproof.model.model import ModelFiles
-from logitproof.model.weights import Weight
+from logitproof.model.weights import SomeRows, Weight
 
+_FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
@@ -27,7 +29,7 @@ def compare_tensors(parent: ModelFiles, file: ModelFiles) -> WeightsReport:
         if _EMBEDDING in tensors:
             tensors.setdefault(_HEAD, tensors[_EMBEDDING])
     alike = [name for name in wanted if name in found and _shape(wanted[name]) == _shape(found[name])]
-    if 2 * len(alike) < max(len(wanted), len(found)):
+    if 3 * len(alike) < max(len(wanted), len(found)):
         counts = f"only {len(alike)} of its {len(wanted)} tensors have the same name and shape there"
         raise InputError(f"{parent.path} is another model than {file.path}: {counts}")
     return _compare(wanted, found, parent, file, head)
@@ -59,8 +61,9 @@ def _compare(
     head: str | None,
 ) -> WeightsReport:
     pairs, unpaired, undecoded = [], [], []
-    for name in {**wanted, **found}:
-        source, stored = wanted.get(name), found.get(name)
+    theirs, ours = _unfused(wanted, found), _unfused(found, wanted)
+    for name in theirs | ours:
+        source, stored = (side[name].stored if name in side else None for side in (theirs, ours))
         if stored is None:
             unpaired.append(_suspect(name, "tensor_missing", "The source has this tensor and the file does not."))
         elif source is None:
@@ -69,7 +72,9 @@ def _compare(
             cause = "transposed" if _shape(source) == _shape(stored)[::-1] else "metadata"
             unpaired.append(_suspect(name, cause, f"Its shape is {stored.shape}, and the source's {source.shape}."))
         elif is_decodable(source.type) and is_decodable(stored.type):
-            pairs.append(WeightPair(name, Weight(replace(source, shape=stored.shape)), Weight(stored)))
+            pairs.append(
+                WeightPair(name, replace(theirs[name], stored=replace(source, shape=stored.shape)), ours[name])
+            )
         elif source.type != stored.type or not np.array_equal(source.raw(), stored.raw()):
             undecoded.append(name)
     pairing = Pairing(pairs, {pair.name: pair.source for pair in pairs}, _suspect, unpaired, other_head=head)
@@ -77,6 +82,26 @@ def _compare(
     if undecoded:
         report.skip(f"{len(undecoded)} tensors, such as {undecoded[0]}, whose type cannot be decoded.", needed=True)
     return report
+
+
+def _unfused(tensors: Mapping[str, StoredTensor], others: Mapping[str, StoredTensor]) -> dict[str, Weight]:
+    """Splits each tensor that fuses several which the other file keeps apart."""
+    weights: dict[str, Weight] = {}
+    for name, tensor in tensors.items():
+        fused = next((stem for stem in _FUSED if f".{stem}." in name and name not in others), "")
+        parts = [others[each] for stem in _FUSED.get(fused, ()) if (each := name.replace(fused, stem)) in others]
+        axis = max(len(tensor.shape) - 2, 0)
+        sizes = [part.shape[axis] for part in parts if len(part.shape) == len(tensor.shape)]
+        if sum(sizes) != tensor.shape[axis] or len(sizes) != len(parts):
+            weights[name] = Weight(tensor)
+            continue
+        for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
+            if axis:
+                rows = np.arange(tensor.row_count).reshape(tensor.shape[:-1])[..., end - size : end]
+                weights[part.name] = SomeRows.of(tensor, rows.ravel(), (*rows.shape, tensor.shape[-1]))
+            else:
+                weights[part.name] = Weight(tensor.part(end - size, size))
+    return weights
 
 
 def _suspect(tensor: str, cause: str, evidence: str) -> Suspect:

@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
+from gguf import TokenType
+
 from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.compare.causes import key_remedy
 from logitproof.compare.findings import Differences, finding
 from logitproof.compare.parent_keys import both_values, differing_keys
-from logitproof.compare.stops import compare_stops
+from logitproof.compare.stops import compare_stops, compare_suppressed
 from logitproof.compare.templates import compare_templates
 from logitproof.compare.vocabularies import first_mismatch
 from logitproof.errors import EngineError
-from logitproof.formats.gguf_reader import GGUFFile
+from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.prompts import Prompt
 from logitproof.model.chat import renderable_chats
 from logitproof.model.pretokenizers import split_alike, splitting_sample
-from logitproof.model.vocabulary import NAME, PRETOKENIZER_KEY, STOP_KEYS, TEMPLATE_KEY
+from logitproof.model.vocabulary import FIM_STOP_KEYS, NAME, PRETOKENIZER_KEY, STOP_KEYS, TEMPLATE_KEY, Vocabulary
 
 _PREFIX = "tokenizer.ggml."
 _LISTS = {"tokens": "vocabulary", "scores": "vocabulary", "merges": "vocabulary", "token_type": "special_token"}
@@ -38,11 +40,18 @@ def compare_with_parent(parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prom
         if not keys and source.strips_like_phi3 == stored.strips_like_phi3:
             differences.summary.append("The tokenizer's keys and chat templates are the same as the source's.")
             return differences
+        # llama.cpp loads a tokenizer only under an architecture that it knows, though any of them will do.
+        for tokenizer in (source, stored):
+            tokenizer.override({ARCHITECTURE: "llama"})
         for key in keys:
             values, name = (parent.metadata.get(key), file.metadata.get(key)), key.removeprefix(_PREFIX)
-            if name in _LISTS:
+            if name == "scores":
+                values = _merge_scores(wanted), _merge_scores(found)
+            if name in _LISTS and values[0] != values[1]:
                 differences.fail(finding("file", _LISTS[name], _list_difference(key, *values)))
-            elif key in STOP_KEYS or key.startswith(TEMPLATE_KEY):
+            elif (
+                name in (*_LISTS, "suppress_tokens") or key in STOP_KEYS + FIM_STOP_KEYS or key.startswith(TEMPLATE_KEY)
+            ):
                 continue
             elif name in _SWITCHES and _matters(key, values, source, stored, prompts, can_run):
                 remedy = "" if isinstance(values[0], list) else key_remedy({key: values[0]})
@@ -54,13 +63,21 @@ def compare_with_parent(parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prom
             names = parent.metadata.get(NAME), file.metadata.get(NAME)
             detail = f"{both_values(NAME, *names)} With 'phi3' or 'phi-3' in it, special tokens swallow white space."
             differences.fail(finding("file", "special_token", detail, remedy=key_remedy({NAME: names[0]})))
-    if set(keys) & set(STOP_KEYS):
-        listed = [token for token in wanted.stop_tokens if token in wanted.stops()]
+    if set(keys) & {*STOP_KEYS, *FIM_STOP_KEYS}:
+        listed = [token for key, token in wanted.stops_by_key().items() if key in STOP_KEYS]
         differences.add(compare_stops(listed, found, found.stops()))
+    differences.add(compare_suppressed(wanted.suppressed, found))
     templates = compare_templates(wanted, found, prompts, None)
     templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]
     differences.add(templates)
     return differences
+
+
+def _merge_scores(vocabulary: Vocabulary) -> list[float]:
+    """Only an ordinary token is made by merging, so the scores of the others mean nothing."""
+    return [
+        score if vocabulary.type_of(token) == TokenType.NORMAL else 0.0 for token, score in enumerate(vocabulary.scores)
+    ]
 
 
 def _list_difference(key: str, wanted: object, found: object) -> str:

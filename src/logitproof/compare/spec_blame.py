@@ -43,6 +43,8 @@ def blamed(fault: FileFault, source: Model, file: Model, longest_prompt: int) ->
         return replace(fault, finding=limit, warning=is_window and longest_prompt <= (found.position or 0))
     if not changes:
         return fault
+    # Between two GGUF files, such a key changes nothing in llama.cpp.
+    fault = replace(fault, warning=bool(source.gguf) and changes.keys() <= ignored)
     remedy = key_remedy({f"{architecture}.{key}": value for key, value in changes.items()})
     return replace(fault, finding=replace(found, remedy=remedy))
 

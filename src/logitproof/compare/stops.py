@@ -10,8 +10,9 @@ from logitproof.compare.causes import key_remedy
 from logitproof.compare.findings import Differences, Finding, finding
 from logitproof.formats.prompts import prompt_from
 from logitproof.model.chat import renderable_chats
-from logitproof.model.vocabulary import STOP_KEYS, Vocabulary
+from logitproof.model.vocabulary import FIM_STOP_KEYS, STOP_KEYS, Vocabulary
 
+_LISTED = 5
 _REPLY, _NEXT = "Green", "Another"
 _LOOKS_LIKE_A_TOKEN = re.compile(r"\s*(<[^\s<>]+>)")
 
@@ -37,21 +38,25 @@ def compare_stops(
         return differences
     by_spelling, turn = file.stops_by_spelling(), end_of_turn(file)
     lost = [token for token in wanted if token not in stops]
-    extra = sorted(set(file.stop_tokens).intersection(stops) - {*wanted, *stale, *by_spelling})
+    # A model writes the marks of fill-in-the-middle only in that task, where they do end its answer.
+    by_key = {
+        key: token
+        for key, token in file.stops_by_key().items()
+        if key in STOP_KEYS or file.type_of(token) == TokenType.NORMAL
+    }
+    extra = sorted(set(by_key.values()).intersection(stops) - {*wanted, *stale, *by_spelling})
     if turn and turn.token in extra:
         extra.remove(turn.token)
         detail = f"The file also stops at {_named(file, [turn.token])}, which ends a turn in its chat template."
         differences.warn(finding("file", "eos", detail, remedy="Nothing, if the source's list is what is incomplete."))
-    # Without the EOS that llama.cpp knows anyway, the three keys may have room for all the others.
     best = file.keys_to_stop_at(wanted)
-    if not set(wanted) <= {*best.values(), *by_spelling}:
-        best = file.keys_to_stop_at([token for token in wanted if token not in by_spelling])
-    beyond = set(wanted) - {*best.values(), *by_spelling}
+    has_room = set(wanted) <= {*best.values(), *by_spelling}
     problems = [f"The source stops at {_named(file, lost)}, and llama.cpp does not."] * bool(lost)
     problems += [f"llama.cpp stops at {_named(file, extra)}, and the source does not."] * bool(extra)
     current = dict(zip(STOP_KEYS, (file.eos, file.end_of_turn, file.end_of_message), strict=True))
     changes = {key: best.get(key) for key in STOP_KEYS if best.get(key) != current[key]}
-    if changes and (extra or len(lost) > len(beyond)):
+    changes |= {key: None for key in FIM_STOP_KEYS if by_key.get(key) in extra}
+    if changes and (extra or (lost and has_room)):
         differences.fail(finding("file", "eos", " ".join(problems), remedy=key_remedy(changes)))
     elif lost:
         differences.fail(finding("engine", "eos", f"{problems[0]} The file's keys cannot make it do so."))
@@ -66,6 +71,34 @@ def compare_stops(
             f"llama.cpp stops generating at {_named(file, wanted)}, as the source does.{spelled}"
         )
     return differences
+
+
+def compare_suppressed(wanted: Sequence[int], file: Vocabulary) -> Differences:
+    """Both lists are of tokens that generation must never choose."""
+    differences, remedy = Differences(), key_remedy({"tokenizer.ggml.suppress_tokens": list(wanted) or None})
+    if extra := sorted(set(file.suppressed) - set(wanted)):
+        cause = "eos" if file.stops().intersection(extra) else "special_token"
+        detail = f"The file never lets the model write {_named(file, extra[:_LISTED])}, and the source does."
+        # A converter may bar special tokens that the model was never trained on.
+        matters = cause == "eos" or TokenType.NORMAL in map(file.type_of, extra)
+        (differences.fail if matters else differences.warn)(finding("file", cause, detail, remedy=remedy))
+    elif lost := sorted(set(wanted) - set(file.suppressed)):
+        detail = f"The source never lets the model write {_named(file, lost[:_LISTED])}, and the file does."
+        differences.warn(finding("file", "special_token", detail, remedy=remedy))
+    return differences
+
+
+def unusable_special_tokens(vocabulary: Vocabulary) -> Finding | None:
+    """Needs no source. Where BOS or EOS is no token, llama.cpp silently takes one of its own choice."""
+    size, default = len(vocabulary.tokens), vocabulary.stops_by_key().get(STOP_KEYS[0])
+    for name, token in (("bos", vocabulary.bos), ("eos", vocabulary.eos)):
+        if token is not None and token >= size:
+            detail = f"tokenizer.ggml.{name}_token_id is {token}, but the vocabulary has only {size} tokens."
+            return finding("file", "metadata", detail)
+    if vocabulary.eos is None and default is not None and vocabulary.type_of(default) == TokenType.NORMAL:
+        detail = f"The file names no EOS, so llama.cpp stops generating at {_named(vocabulary, [default])}."
+        return finding("file", "eos", detail, remedy=f"Convert again, or set {STOP_KEYS[0]} to the model's EOS.")
+    return None
 
 
 def unheeded_end_of_turn(vocabulary: Vocabulary) -> Finding | None:

@@ -1,7 +1,6 @@
 """Compares a GGUF's chat templates with its source's, by what they make of the same chats."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from logitproof.compare.causes import key_remedy
 from logitproof.compare.findings import Differences, FileFault, Finding, finding
@@ -68,27 +67,41 @@ def _compare(
         differences.fail(finding("file", "chat_template", f"The file lacks the source's {key}.", remedy=remedy))
     if theirs in (None, template):
         return differences
-    rendered = list(renderable_chats(wanted, chats, template))
-    for chat, expected in rendered:
-        place = f"On the chat {chat.name!r}, {key}"
+    rendered, unrendered = 0, []
+    for chat in (each for each in chats if each.messages):
         try:
-            # With the source's tokens, so that a wrong BOS is not reported a second time here.
-            actual = render_chat(wanted, chat, theirs)
+            expected = render_chat(wanted, chat, template)
         except InputError as error:
-            detail = f"{place} works in the source, but in the file {error}."
-            differences.fail(finding("file", "chat_template", detail, remedy=remedy))
-            return differences
-        if actual != expected:
-            bos = wanted.text_of(wanted.bos)
-            cause = "bos" if bos and (bos + expected == actual or expected == bos + actual) else "chat_template"
-            fault = FileFault(finding("file", cause, f"{place} {_both(expected, actual)}.", remedy=remedy))
-            differences.faults.append(replace(fault, token_ids=encode and (encode(expected), encode(actual))))
-            return differences
-    if rendered:
-        differences.skip(f"{key} beyond {len(rendered)} chats: they render alike, but its text is not the source's.")
-    else:
-        differences.skip(f"{key}: its text is not the source's, which renders none of the probe chats.", needed=True)
+            unrendered += [chat.name] * (not isinstance(error, ChatRefused))
+            continue
+        rendered += 1
+        for cause, detail, actual in _chat_differences(wanted, chat, expected, theirs or ""):
+            if not differences.failed(cause):
+                fault = finding("file", cause, f"On the chat {chat.name!r}, {key} {detail}.", remedy=remedy)
+                differences.faults.append(
+                    FileFault(fault, token_ids=(encode(expected), encode(actual)) if encode and actual else None)
+                )
+    if unrendered or not rendered:
+        failing = f"fails on the chat {unrendered[0]!r}" if unrendered else "refuses every probe chat"
+        differences.skip(f"{key}: its text is not the source's, which {failing}.", needed=True)
+    elif not differences.faults:
+        differences.skip(f"{key} beyond {rendered} chats: they render alike, but its text is not the source's.")
     return differences
+
+
+def _chat_differences(wanted: Vocabulary, chat: Prompt, expected: str, template: str) -> Iterator[tuple[str, str, str]]:
+    """The cause, the difference in words, and what the file's template renders."""
+    try:
+        # With the source's tokens, so that a wrong BOS is not reported a second time here.
+        actual = render_chat(wanted, chat, template)
+    except InputError as error:
+        yield "chat_template", f"works in the source, but in the file {error}", ""
+        return
+    bos = wanted.text_of(wanted.bos)
+    if bos and (bos + expected == actual or expected == bos + actual):
+        yield "bos", _both(expected, actual), actual
+    elif actual != expected:
+        yield "chat_template", _both(expected, actual), actual
 
 
 def _with_another_eos(wanted: Vocabulary, found: Vocabulary, chats: Sequence[Prompt]) -> Iterator[FileFault]:

@@ -56,6 +56,7 @@ class TokenizationComparison:
         self._source, self._file, self._stored = source, file, [each for each in stored if not each.warning]
         self._faults = {("file", each.finding.cause): FileFault(each.finding) for each in self._stored}
         self._differences = Differences([FileFault(each.finding, warning=True) for each in stored if each.warning])
+        self._loose = loosely_typed(source.vocabulary, file.vocabulary)
         self._wanted: dict[_Text, list[int]] = {}
         self._mended: Overrides = dict(file.overrides)
 
@@ -94,6 +95,8 @@ class TokenizationComparison:
         added = [token.content for token in source.added_tokens.values()]
         spelled = [text.replace(SPACE_MARK, " ") for text in added] if vocabulary.kind == SENTENCEPIECE else added
         yield _Text("added tokens", "".join(f"a {text} b{text}\n" for text in spelled))
+        if merged := [vocabulary.text_of(each) for each in sorted(self._loose - source.added_tokens.keys())]:
+            yield _Text("tokens of another type", "".join(f"a{text} b ".replace(SPACE_MARK, " ") for text in merged))
         for each in self._stored:
             yield from (_Text("a changed token", source.decode(token)) for token in sorted(each.tokens)[:1])
         if self._file.vocabulary.pretokenizer != vocabulary.pretokenizer and vocabulary.kind == BYTE_LEVEL_BPE:
@@ -171,13 +174,12 @@ class TokenizationComparison:
         return self._try(_KeyChange("pretokenizer", PRETOKENIZER_KEY, best, reason), before)
 
     def _explain(self, mismatches: dict[_Text, Mismatch]) -> None:
-        limits, vocabulary = Limits(self._source, self._file), self._source.vocabulary
-        loose = loosely_typed(vocabulary, self._file.vocabulary) if mismatches else set()
+        limits = Limits(self._source, self._file)
         for text, mismatch in mismatches.items():
             touched = next((each for each in self._stored if each.tokens & mismatch.tokens), None)
             if touched:
                 self._note(text, mismatch, "file", touched.finding.cause)
-            elif mistyped := loose & mismatch.tokens:
+            elif mistyped := self._loose & {*mismatch.tokens, *mismatch.found[max(mismatch.position - 1, 0) :][:3]}:
                 reason = f"Token {min(mistyped)} is an added token on one side only."
                 self._note(text, mismatch, "file", "special_token", reason)
             elif shown := limits.shown_by(mismatch):

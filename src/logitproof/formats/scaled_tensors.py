@@ -107,6 +107,8 @@ def _named_tiles(quantization: Any) -> list[tuple[int, int]]:
         match key, value:
             case ("weight_block_size" | "block_structure", [int(rows), int(columns)]) if min(rows, columns) > 0:
                 tiles.append((rows, columns))
+            case "group_size", int(columns) if columns > 0:
+                tiles.append((1, columns))
             case _:
                 tiles += _named_tiles(value)
     return tiles

@@ -40,7 +40,7 @@ def pooling_file(folder: Path) -> Path | None:
 
 def checkpoint_pooling(folder: Path) -> str | None:
     """One of `GGUF_POOLINGS`, or else the checkpoint's own words for a pooling that GGUF lacks."""
-    if (path := pooling_file(folder)) is None:
+    if (path := pooling_file(folder)) is None or not path.is_file():
         return None
     config = read_json_object(path)
     modes = [key.removeprefix(_FLAG) for key, value in config.items() if key.startswith(_FLAG) and value is True]

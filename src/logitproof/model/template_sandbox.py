@@ -1,5 +1,6 @@
 """Runs a chat template as transformers does, within limits, because it comes from a model file."""
 
+import copy
 import itertools
 import json
 import sys
@@ -13,7 +14,7 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from logitproof.errors import InputError
 
@@ -38,7 +39,9 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _Sandbox(SandboxedEnvironment):
+    """It lets a template change a list, as llama.cpp does. transformers does not."""
+
     # One such operation is a single step, however long it takes.
     intercepted_binops = frozenset({"*", "**"})
 
@@ -77,7 +80,7 @@ def syntax_problem(template: str) -> str | None:
 
 def render_template(template: str, variables: Mapping[str, Any]) -> str:
     try:
-        compiled = _compiled(template)
+        compiled, variables = _compiled(template), copy.deepcopy(variables)
         with _step_budget():
             text = compiled.render({"raise_exception": _refuse, "strftime_now": _TODAY.strftime, **variables})
         if not text.encode():

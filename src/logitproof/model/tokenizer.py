@@ -137,6 +137,7 @@ class SourceTokenizer(ABC):
             tokens=tokens,
             token_types=[int(kind) for kind in types],
             scores=scores if marks_spaces else [],
+            suppressed=self._suppressed_tokens(),
             chat_template=templates.pop(DEFAULT_TEMPLATE, None),
             named_templates=templates,
         )
@@ -156,6 +157,11 @@ class SourceTokenizer(ABC):
             found.append(value if isinstance(value, list) else [value])
         known = set(ids.values())
         return [[token for token in listed if type(token) is int and token in known] for listed in found]
+
+    def _suppressed_tokens(self) -> list[int]:
+        listed = optional_json(self._folder / "generation_config.json").get("suppress_tokens")
+        tokens = listed if isinstance(listed, list) else []
+        return [token for token in tokens if type(token) is int and 0 <= token < self._vocab_size]
 
     def _chat_templates(self) -> dict[str, str]:
         """By their names in a GGUF. As in transformers, template files replace all that the config holds."""

@@ -18,6 +18,10 @@ TEMPLATE_KEY = "tokenizer.chat_template"
 NAME, PHI3_NAME = "general.name", "phi3"
 PRETOKENIZER_KEY = "tokenizer.ggml.pre"
 STOP_KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
+FIM_STOP_KEYS = tuple(f"tokenizer.ggml.fim_{name}_token_id" for name in ("pad", "rep", "sep"))
+"""llama.cpp also stops at these marks of fill-in-the-middle prompts."""
+# What llama.cpp takes for EOS where a file names none, by the kind of tokenizer.
+_DEFAULT_EOS = {BYTE_LEVEL_BPE: 11, SENTENCEPIECE: 2, "t5": 1}
 # llama.cpp ends generation at a token that is spelled so, whatever the file's keys say.
 STOP_SPELLINGS = frozenset(
     {
@@ -47,6 +51,11 @@ class Vocabulary(BaseModel):
     eos: int | None = Field(None, alias="tokenizer.ggml.eos_token_id")
     end_of_turn: int | None = Field(None, alias="tokenizer.ggml.eot_token_id")
     end_of_message: int | None = Field(None, alias="tokenizer.ggml.eom_token_id")
+    fim_padding: int | None = Field(None, alias="tokenizer.ggml.fim_pad_token_id")
+    fim_repository: int | None = Field(None, alias="tokenizer.ggml.fim_rep_token_id")
+    fim_separator: int | None = Field(None, alias="tokenizer.ggml.fim_sep_token_id")
+    suppressed: list[int] = Field([], alias="tokenizer.ggml.suppress_tokens")
+    """Tokens that are never generated."""
     unknown: int | None = Field(None, alias="tokenizer.ggml.unknown_token_id")
     padding: int | None = Field(None, alias="tokenizer.ggml.padding_token_id")
     add_bos: bool | None = Field(None, alias="tokenizer.ggml.add_bos_token")
@@ -77,15 +86,31 @@ class Vocabulary(BaseModel):
             found.pop("</s>", None)
         return set(found.values())
 
+    def stops_by_key(self) -> dict[str, int]:
+        """llama.cpp passes over an id that is outside the vocabulary, and has its own default for EOS."""
+        named = (
+            self.eos,
+            self.end_of_turn,
+            self.end_of_message,
+            self.fim_padding,
+            self.fim_repository,
+            self.fim_separator,
+        )
+        keyed = [(STOP_KEYS[0], _DEFAULT_EOS.get(self.kind)), *zip(STOP_KEYS + FIM_STOP_KEYS, named, strict=True)]
+        return {key: token for key, token in keyed if token is not None and 0 <= token < len(self.tokens)}
+
     def stops(self) -> set[int]:
-        """Where llama.cpp ends generation, but for the fill-in-the-middle tokens at which it also stops."""
-        return {token for token in self.stop_tokens if 0 <= token < len(self.tokens)} | self.stops_by_spelling()
+        """Where llama.cpp ends generation, but for the fill-in-the-middle tokens that it knows by spelling."""
+        return {*self.stops_by_key().values(), *self.stops_by_spelling()}
 
     def keys_to_stop_at(self, tokens: Sequence[int]) -> dict[str, int]:
         """The first token is EOS. GGUF has two more keys, for those that llama.cpp does not know by spelling."""
         known = self.stops_by_spelling()
         others = [token for token in tokens[1:] if token not in known]
-        return dict(zip(STOP_KEYS, [*tokens[:1], *others], strict=False))
+        # EOS gives up its key where that makes room for all, unless a template writes it.
+        needs_room = len(others) == len(STOP_KEYS) and tokens[0] in known
+        first = () if needs_room and "eos_token" not in "".join(self.templates.values()) else tokens[:1]
+        return dict(zip(STOP_KEYS, [*first, *others], strict=False))
 
     def type_of(self, token: int) -> int:
         return self.token_types[token] if 0 <= token < len(self.token_types) else TokenType.NORMAL

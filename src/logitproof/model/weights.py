@@ -1,7 +1,7 @@
 """A model's weights, decoded when asked for and always as the source computes with them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -41,6 +41,21 @@ class Weight:
         step = max(1, elements // self.shape[-1])
         for first in range(0, self.stored.row_count, step):
             yield self.rows(slice(first, first + step))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SomeRows(Weight):
+    """One of the weights in a tensor that fuses several."""
+
+    whole: StoredTensor
+    chosen: Array
+
+    @classmethod
+    def of(cls, whole: StoredTensor, chosen: Array, shape: tuple[int, ...]) -> "SomeRows":
+        return cls(replace(whole, shape=shape), whole=whole, chosen=chosen)
+
+    def rows(self, rows: Rows = ALL_ROWS) -> Array:
+        return self.whole.rows(self.chosen[rows])
 
 
 @dataclass

@@ -20,7 +20,8 @@ def load(
     """A file in another dialect is loaded from a temporary copy in llama.cpp's own."""
     with tempfile.TemporaryDirectory() as scratch:
         path = file.paths[0]
-        if file.adaptation:
+        # llama.cpp reads no key of a file that has a tensor of a retired type.
+        if file.adaptation or (vocabulary_only and any(each.converted_from for each in file.tensors.values())):
             # The copy is one file with the usual alignment. The writer refuses an empty array, which says nothing.
             kept = (key for key in file.fields if not key.startswith(("split.", "general.alignment")))
             fields = {key: file.fields[key] for key in kept if file.fields[key].value != []}
