@@ -28,6 +28,7 @@ def test_quantized_or_without_a_source_it_is_inconclusive(tmp_path, granite, ids
     [
         ({"granite.rope.freq_base": 1e4}, {}, "rope_base", 0),
         ({"granite.residual_scale": 0.51}, {}, "tensor_scaled", 0),
+        ({"granite.attention.causal": False}, {}, "unknown", 0),
         ({"granite.logit_scale": 2.1}, {}, "unknown", None),
         ({"tokenizer.ggml.pre": "gpt-2"}, {}, "pretokenizer", None),
         ({}, {"blk.1.attn_q.weight": np.flipud}, "unknown", 1),

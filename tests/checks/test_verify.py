@@ -9,7 +9,7 @@ import transformers
 
 from logitproof import api
 from logitproof.model import weights
-from tests.tiny import MODEL_TYPES, SOUND_PAIRS, edit_json, places, quantized, write_checkpoint, write_jsonl
+from tests.tiny import MODEL_TYPES, SOUND_PAIRS, edit_json, places, quantized, warned, write_checkpoint, write_jsonl
 
 BOTH_PASS = "engine: pass; file: pass"
 
@@ -85,3 +85,13 @@ def test_neither_model_is_held_in_memory(tmp_path, monkeypatch, ids_file):
     tracemalloc.stop()
     assert result.headline == BOTH_PASS
     assert peak < (tmp_path / "m.gguf").stat().st_size
+
+
+def test_a_window_that_a_trace_is_too_short_to_reach_is_a_warning(tmp_path, family_checkpoint):
+    api.convert(source := family_checkpoint("gemma2"), path := tmp_path / "m.gguf")
+    window = json.loads((source / "config.json").read_text())["sliding_window"]
+    for tokens, warnings in ((window, [("engine", "sliding_window")]), (window + 1, [])):
+        prompts = write_jsonl(tmp_path / "p.jsonl", {"token_ids": [*range(40, 40 + tokens)]})
+        api.trace(path, tmp_path / "t.npz", backend="torch", prompts=prompts)
+        result = api.verify(path, engine=tmp_path / "t.npz")
+        assert (result.verdict, warned(result)) == ("pass", warnings)

@@ -7,6 +7,7 @@ from logitproof import api
 from logitproof.compare import parent_keys
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
+from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from tests.tiny import as_architecture, assigned, quantized, rewrite_gguf, warned, write_checkpoint
 
 
@@ -149,3 +150,20 @@ def test_a_fused_tensor_is_compared_with_its_parts(tmp_path, family_checkpoint, 
         tensors = dict.fromkeys(names) | {f"blk.0.{fused}.weight": np.concatenate([stored[each] for each in order], -2)}
         path = rewrite_gguf(apart, tmp_path / "fused.gguf", tensors=tensors)
         assert api.verify(path, source=apart).verdict == api.verify(apart, source=path).verdict == verdict
+
+
+def test_a_refusal_that_the_parent_shares_is_a_warning(tmp_path, granite, ids_file):
+    parent = rewrite_gguf(granite[1], tmp_path / "parent.gguf", tensors={"blk.0.new_kind.weight": np.ones(4)})
+    result = api.verify(rewrite_gguf(parent, tmp_path / "m.gguf"), source=parent, prompts=ids_file)
+    assert (result.verdict, warned(result)) == ("pass", [("file", "metadata")])
+
+
+def test_a_projector_can_be_verified_against_its_parent(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)
+    for name, size in (("parent", 14), ("same", 14), ("other", 16)):
+        keys = {"general.architecture": typed("clip"), "clip.vision.patch_size": typed(size)}
+        write_gguf(tmp_path / name, keys, [PendingTensor("v.blk.0.attn_q.weight", "F32", rows.shape, rows.copy)])
+    assert [api.verify(tmp_path / name, source=tmp_path / "parent").verdict for name in ("same", "other")] == [
+        "pass",
+        "fail",
+    ]

@@ -83,3 +83,9 @@ def test_a_changed_template_is_unsettled_where_the_source_cannot_be_rendered(tmp
         "pass",
         "inconclusive",
     ]
+
+
+def test_a_template_that_needs_a_variable_from_the_caller_is_a_warning(tmp_path, converted, ids_file):
+    path = rewrite_gguf(converted(), tmp_path / "m.gguf", {KEY: "{{ 'Functions: ' + functions }}" + TEMPLATE})
+    result = api.verify(path, engine="numpy", prompts=ids_file)
+    assert (result.verdict, warned(result)[0]) == ("pass", ("file", "chat_template"))

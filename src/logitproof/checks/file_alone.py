@@ -1,6 +1,7 @@
 """What a GGUF shows by itself, with no source to compare it with."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from logitproof.checks.probes import tokenizer_probes
 from logitproof.compare.findings import Blame, Differences, FileFault, Finding, finding
@@ -64,11 +65,11 @@ def chat_faults(file: ModelFiles, source: ModelFiles | None = None, compared: Di
         return Differences()
     flaws = list(broken_templates(vocabulary, [each for each in tokenizer_probes() if each.messages]))
     if not (flaws or file.pooling):
-        flaws += filter(None, [unusable_special_tokens(vocabulary) or unheeded_end_of_turn(vocabulary)])
+        flaws += map(FileFault, filter(None, [unusable_special_tokens(vocabulary) or unheeded_end_of_turn(vocabulary)]))
     if not flaws or (compared and compared.failed("bos", "eos", "chat_template", "vocabulary", "special_token")):
         return Differences()
     inherited = source is not None and vocabulary.templates.keys() <= _template_names(source)
-    return Differences([FileFault(each, warning=inherited) for each in flaws])
+    return Differences([replace(each, warning=each.warning or inherited) for each in flaws])
 
 
 def _template_names(source: ModelFiles) -> set[str]:

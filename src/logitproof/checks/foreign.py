@@ -1,6 +1,7 @@
 """`verify` for a model with no native reference."""
 
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -127,41 +128,53 @@ class _ForeignLegs:
 
     def run(self, cache_type: str) -> Coverage:
         """Returns how far the engine was judged."""
-        source, differences = self._source, self.differences
-        has_parent = bool(source and source.gguf)
-        unjudged: Coverage = "not checked" if has_parent else "inconclusive"
+        source, has_parent = self._source, bool(self._source and self._source.gguf)
         if not source or has_parent:
-            differences.skip("The engine's results: only a checkpoint gives this family a second opinion.")
-        if not self._probes.token_ids:
-            return unjudged
+            self.differences.skip("The engine's results: only a checkpoint gives this family a second opinion.")
         try:
-            with closing(Runner(self._file, cache_type)) as runner:
-                runner.start()
-                if (
-                    self._file.pooling
-                    or self._gguf.metadata.get(f"{self._gguf.metadata[ARCHITECTURE]}.attention.causal") is False
-                ):
-                    differences.skip(
-                        "What llama.cpp computes: an embedding model is only loaded.", needed=not has_parent
-                    )
-                    return unjudged
-                self._result.summary.insert(0, f"Ran {self._probes.described}.")
-                self._result.attachments["prompts"] = self._probes.identities
-                self._result.metrics |= {"prompts": len(self._probes.token_ids), "tokens": self._probes.tokens}
-                if source and not has_parent:
-                    return BlockOutputs(self._file, source, self._probes, self._result, differences).judge(
-                        runner, self._weights
-                    )
-                self._run_without_a_second_opinion(runner, cache_type)
+            with closing(Runner(self._file, cache_type)) if self._probes.token_ids else nullcontext() as runner:
+                if runner and self._starts_decoding(runner, needed=not has_parent):
+                    if source and not has_parent:
+                        blocks = BlockOutputs(self._file, source, self._probes, self._result, self.differences)
+                        return blocks.judge(runner, self._weights)
+                    self._run_without_a_second_opinion(runner, cache_type)
         except EngineError as error:
-            is_unknown = "unknown model architecture" in str(error)
-            if is_unknown and not has_parent:
-                raise self._gguf.unsupported(f"unsupported architecture: {error}") from error
-            differences.skip(f"What llama.cpp computes: {error}", needed=not has_parent)
-            if not (is_unknown or differences.failed()):
-                crash = finding("engine", "unknown", str(error))
-                differences.fail(refusal(error, self._file) if isinstance(error, LoadError) else crash)
-        return unjudged
+            self._blame(error, cache_type, has_parent)
+        return "not checked" if has_parent else "inconclusive"
+
+    def _starts_decoding(self, runner: Runner, needed: bool) -> bool:
+        runner.start()
+        metadata = self._gguf.metadata
+        has_encoder = any(name.startswith("enc.") for name in self._gguf.tensors)
+        # A checkpoint can show that the mask was lost. Without one, such a file is taken for an encoder like BERT.
+        is_unmasked = metadata.get(f"{metadata[ARCHITECTURE]}.attention.causal") is False
+        if self._file.pooling or has_encoder or (is_unmasked and not (self._source and self._source.gguf is None)):
+            self.differences.skip("What llama.cpp computes: a model with an encoder or pooling is only loaded.", needed)
+            return False
+        self._result.summary.insert(0, f"Ran {self._probes.described}.")
+        self._result.attachments["prompts"] = self._probes.identities
+        self._result.metrics |= {"prompts": len(self._probes.token_ids), "tokens": self._probes.tokens}
+        return True
+
+    def _blame(self, error: EngineError, cache_type: str, has_parent: bool) -> None:
+        is_unknown = "unknown model architecture" in str(error)
+        if is_unknown and not has_parent:
+            raise self._gguf.unsupported(f"unsupported architecture: {error}") from error
+        self.differences.skip(f"What llama.cpp computes: {error}", needed=not has_parent)
+        if is_unknown or self.differences.failed():
+            return
+        found = refusal(error, self._file) if isinstance(error, LoadError) else finding("engine", "unknown", str(error))
+        if self._source and has_parent:
+            try:
+                with closing(Runner(self._source, cache_type)) as parent:
+                    parent.logits(next(iter(self._probes.token_ids.values())))
+            except EngineError:
+                remedy = "Verify the source. It may also need a newer llama.cpp than the one installed here."
+                self.differences.warn(
+                    replace(found, detail=f"{found.detail} It fails on the source too.", remedy=remedy)
+                )
+                return
+        self.differences.fail(found)
 
     def finish(self) -> Coverage:
         self._result.take(self.differences)

@@ -25,6 +25,7 @@ from logitproof.checks.probes import Probes, identity, load_probes, plain_id_pro
 from logitproof.checks.resolve import ForeignSubject, Subject
 from logitproof.checks.result import Coverage, Result, conclude, with_allowances
 from logitproof.checks.settings import VerifySettings
+from logitproof.compare.findings import Finding, finding
 from logitproof.compare.spec_blame import ignored_window
 from logitproof.compare.specs import require_same_shape
 from logitproof.compare.weights_alone import scan_weights
@@ -120,11 +121,18 @@ def verify_legs(model: Model, source: Model | None, engine: Backend | None, prob
         legs["engine"] = engine_leg.finish()
     else:
         result.not_checked.append("The engine: none was given.")
-    reported = {each.cause for each in result.findings + result.warnings}
-    if engine and engine.name in ("llamacpp", "server") and "sliding_window" not in reported:
-        result.warnings += filter(None, [ignored_window(model)])
+    if engine and "sliding_window" not in {each.cause for each in result.findings + result.warnings}:
+        ignored = ignored_window(model) if engine.name in ("llamacpp", "server") else None
+        result.warnings += filter(None, [_unreached_window(model, traced.longest) if traced.tokens else ignored])
     result.not_checked += probes.left_out
     return conclude(result, legs)
+
+
+def _unreached_window(model: Model, tokens: int) -> Finding | None:
+    if not (window := model.spec.window) or not tokens <= window < model.spec.context_length:
+        return None
+    detail = f"The trace has {tokens:,} tokens, so it cannot show whether the engine applies the window of {window:,}."
+    return finding("engine", "sliding_window", detail, remedy=f"Trace a prompt of more than {window:,} tokens.")
 
 
 def _without_padding(source: Model, file: Model) -> tuple[Model, list[str]]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from jinja2 import UndefinedError
+
 from logitproof.compare.causes import key_remedy
-from logitproof.compare.findings import Differences, FileFault, Finding, finding
+from logitproof.compare.findings import Differences, FileFault, finding
 from logitproof.compare.vocabularies import first_mismatch
 from logitproof.errors import InputError
 from logitproof.formats.prompts import Prompt
@@ -22,8 +24,7 @@ def compare_templates(
     for name in sorted(found.templates.keys() - templates.keys()):
         if name == TOOL_TEMPLATE and wanted.chat_template:
             # llama.cpp turns to this one for a chat with tools, where the source uses its only one.
-            with_tools = [chat for chat in chats if chat.tools]
-            differences.add(_compare(name, wanted.chat_template, wanted, found, with_tools, encode))
+            differences.add(_compare(name, wanted.chat_template, wanted, found, chats, encode))
         else:
             differences.skip(f"The file's {template_key(name)}: the source has no such template.")
     for name, template in templates.items():
@@ -33,18 +34,21 @@ def compare_templates(
     return differences
 
 
-def broken_templates(vocabulary: Vocabulary, chats: Sequence[Prompt]) -> Iterator[Finding]:
+def broken_templates(vocabulary: Vocabulary, chats: Sequence[Prompt]) -> Iterator[FileFault]:
     """Needs no source. A template may refuse a chat in its own words, but it must not fail on every one."""
     for name, template in vocabulary.templates.items():
         key = template_key(name)
         remedy = f"Copy the model's own template into {key}, or convert again."
         if problem := syntax_problem(template):
-            yield finding("file", "chat_template", f"{key} does not parse: {problem}", remedy=remedy)
+            yield FileFault(finding("file", "chat_template", f"{key} does not parse: {problem}", remedy=remedy))
         elif name == DEFAULT_TEMPLATE and (failure := _failure_on_all(vocabulary, template, chats)):
-            yield finding("file", "chat_template", f"On every probe chat, {failure}.", remedy=remedy)
+            # A few templates expect the caller to give them a variable of their own.
+            needs_a_variable = isinstance(failure.__cause__, UndefinedError)
+            found = finding("file", "chat_template", f"On every probe chat, {failure}.", remedy=remedy)
+            yield FileFault(found, warning=needs_a_variable)
 
 
-def _failure_on_all(vocabulary: Vocabulary, template: str, chats: Sequence[Prompt]) -> str | None:
+def _failure_on_all(vocabulary: Vocabulary, template: str, chats: Sequence[Prompt]) -> InputError | None:
     failures = []
     for chat in chats:
         try:
@@ -52,7 +56,7 @@ def _failure_on_all(vocabulary: Vocabulary, template: str, chats: Sequence[Promp
         except ChatRefused:
             return None
         except InputError as error:
-            failures.append(str(error))
+            failures.append(error)
         else:
             return None
     return next(iter(failures), None)
@@ -68,7 +72,7 @@ def _compare(
     if theirs in (None, template):
         return differences
     rendered, unrendered = 0, []
-    for chat in (each for each in chats if each.messages):
+    for chat in (each for each in chats if each.messages and (each.tools or name != TOOL_TEMPLATE)):
         try:
             expected = render_chat(wanted, chat, template)
         except InputError as error:
