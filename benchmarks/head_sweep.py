@@ -20,12 +20,12 @@ import torch
 
 from benchmarks.peers import PEERS
 from benchmarks.record import Benchmark, run
-from logitproof.backends.sweep.device import Device
-from logitproof.backends.sweep.engine import sweep
-from logitproof.backends.sweep.matrices import Matrix
-from logitproof.checks.probes import load_probes
-from logitproof.checks.resolve import resolve_name
-from logitproof.model.components import select_components
+from logitproof.ablation.components import select_components
+from logitproof.ablation.sweep.device import Device
+from logitproof.ablation.sweep.engine import sweep
+from logitproof.ablation.sweep.matrices import Matrix
+from logitproof.engines.probes import load_probes
+from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import Model
 from tests.tiny import write_jsonl
 

@@ -18,14 +18,14 @@ import numpy as np
 
 from benchmarks.head_sweep import story_prompts
 from benchmarks.record import LOGITPROOF, Benchmark, run
-from logitproof.checks.probes import spread_ids
-from logitproof.checks.resolve import resolve_name
+from logitproof.engines.probes import spread_ids
+from logitproof.evidence.resolve import resolve_name
+from logitproof.families.decoder.gguf import gguf_values
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.sizes import parse_size
 from logitproof.formats.stored import Array
-from logitproof.model.gguf_spec import gguf_values
+from logitproof.graph.rope import Rotary
 from logitproof.model.model import Model
-from logitproof.model.rope import Rotary
 from tests.tiny import write_jsonl
 
 LLAMA_8B = {"vocab_size": 128256, "width": 4096, "ffn_width": 14336, "layers": 32, "heads": 32, "kv_heads": 8}

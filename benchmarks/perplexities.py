@@ -6,12 +6,12 @@ from pathlib import Path
 
 from benchmarks.record import Benchmark, run
 from examples.leave_qk_in_source_order import leave_qk_in_source_order
-from logitproof.backends.llamacpp.runner import Runner
-from logitproof.checks.convert import convert
-from logitproof.checks.perplexity import judge_perplexity, prose_ids
-from logitproof.checks.resolve import resolve_name
-from logitproof.checks.result import Result
+from logitproof.engines.llamacpp.runner import Runner
+from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import open_model
+from logitproof.publish.convert import convert
+from logitproof.results.result import Result
+from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
 
 
 def measure_file(benchmark: Benchmark, name: str, path: Path, is_broken: bool) -> None:

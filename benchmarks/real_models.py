@@ -12,12 +12,12 @@ from random import Random
 from benchmarks.record import Benchmark, run
 from examples.leave_qk_in_source_order import leave_qk_in_source_order
 from logitproof import api
-from logitproof.checks.probes import load_probes
-from logitproof.checks.resolve import resolve_name
 from logitproof.contract.planting import in_engines
+from logitproof.engines.probes import load_probes
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.traces import write_trace
+from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
-from logitproof.model.taps import role_of
 from tests.tiny import rewrite_gguf
 
 MODELS = ("smollm2-135m", "smollm2-360m-instruct", "smollm2-135m-instruct")

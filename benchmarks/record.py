@@ -13,12 +13,12 @@ from typing import Any
 import psutil
 from threadpoolctl import threadpool_info
 
-from logitproof.backends.cores import usable_cores
-from logitproof.checks.resolve import resolve_name
-from logitproof.checks.result import Result
 from logitproof.cli.outcome import log_job, show
+from logitproof.engines.cores import usable_cores
 from logitproof.evidence.identity import identify_code, identify_environment, identify_files
 from logitproof.evidence.jobs import Job
+from logitproof.evidence.resolve import resolve_name
+from logitproof.results.result import Result
 
 LOGITPROOF = Path(sys.executable).with_name("logitproof")
 

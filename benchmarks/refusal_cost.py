@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.record import LOGITPROOF, Benchmark, run
-from logitproof.checks.resolve import resolve_name
 from logitproof.contract.malformed_cases import cases, control
+from logitproof.evidence.resolve import resolve_name
 
 # A child's peak counts its parent's memory, so a small parent starts it.
 _PARENT = (

@@ -12,9 +12,9 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.record import Benchmark, run
-from logitproof.checks.convert import convert
-from logitproof.checks.resolve import resolve_name
 from logitproof.evidence.database import DATABASE
+from logitproof.evidence.resolve import resolve_name
+from logitproof.publish.convert import convert
 
 
 def multiply(database: Path, run_id: str, copies: int) -> None:

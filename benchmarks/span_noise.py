@@ -14,20 +14,20 @@ import torch
 
 from benchmarks.record import Benchmark, run
 from benchmarks.step_noise import LADDER
-from logitproof.backends.base import Backend
-from logitproof.backends.llamacpp.backend import LlamaCppBackend
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.backends.recorded import RecordedBackend
-from logitproof.backends.transformers_backend import TransformersBackend
-from logitproof.checks.convert import convert
-from logitproof.checks.probes import load_probes
-from logitproof.checks.resolve import resolve_name
-from logitproof.compare.gaps import GapJudge
-from logitproof.compare.spans import spans_of
-from logitproof.compare.tolerance import span_profile
+from logitproof.engines.base import Backend
+from logitproof.engines.llamacpp.backend import LlamaCppBackend
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.probes import load_probes
+from logitproof.engines.recorded import RecordedBackend
+from logitproof.engines.transformers_backend import TransformersBackend
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.traces import write_trace
+from logitproof.graph.taps import role_of
 from logitproof.model.model import Model, open_model
-from logitproof.model.taps import role_of
+from logitproof.publish.convert import convert
+from logitproof.verify.engine.noise_judge import NoiseJudge
+from logitproof.verify.engine.spans import spans_of
+from logitproof.verify.tolerances import span_profile
 
 TAP_SETS = {"all": None, "blocks": ("embed", "resid_post", "logits"), "logits": ("logits",)}
 
@@ -55,7 +55,7 @@ def measure(benchmark: Benchmark) -> None:
                 for tap_set, roles in TAP_SETS.items():
                     taps = {tap: values for tap, values in trace.items() if roles is None or role_of(tap) in roles}
                     write_trace(path := Path(folder, "t.safetensors"), token_ids, taps, precision)
-                    judge = GapJudge(recorded := RecordedBackend(engine.model, path))
+                    judge = NoiseJudge(recorded := RecordedBackend(engine.model, path))
                     rows = []
                     for span in spans_of(recorded, "", token_ids):
                         for each in judge.judge(reference, span):

@@ -14,10 +14,10 @@ from statistics import fmean
 
 from benchmarks.record import Benchmark, run
 from logitproof import api
-from logitproof.checks.resolve import resolve_name
-from logitproof.checks.steering.effect import replies
-from logitproof.checks.steering.models import Conversation, open_steerable
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.vectors import read_vector
+from logitproof.steering.effect import replies
+from logitproof.steering.models import Conversation, open_steerable
 
 MODEL = "smollm2-135m-instruct"
 QUESTIONS = (

@@ -10,20 +10,20 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.record import Benchmark, run
-from logitproof.backends.base import Backend, Reference
-from logitproof.backends.llamacpp.backend import LlamaCppBackend
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.backends.torch_backend import TorchBackend
-from logitproof.backends.transformers_backend import TransformersBackend
-from logitproof.checks.convert import convert
-from logitproof.checks.parity import compare_backends
-from logitproof.checks.probes import load_probes
-from logitproof.checks.resolve import resolve_name
-from logitproof.compare.comparison import Comparison
-from logitproof.compare.spans import Seen, spans_of
-from logitproof.compare.steps import StepJudge
+from logitproof.engines.base import Backend, Reference
+from logitproof.engines.llamacpp.backend import LlamaCppBackend
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.probes import load_probes
+from logitproof.engines.torch_backend import TorchBackend
+from logitproof.engines.transformers_backend import TransformersBackend
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model, open_model
+from logitproof.publish.convert import convert
+from logitproof.results.comparison import Comparison
+from logitproof.verify.engine.spans import Seen, spans_of
+from logitproof.verify.engine.step_judge import StepJudge
+from logitproof.verify.parity import compare_backends
 
 # Weight and cache types that between them reach every profile.
 FILES = (("f32", "f32"), ("f16", "f16"), ("bf16", "f32"), ("q8_0", "f32"), ("q4_k_m", "f32"), ("q4_1", "f32"))

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.record import Benchmark, run
-from logitproof.checks.convert import convert
-from logitproof.checks.resolve import resolve_name
+from logitproof.evidence.resolve import resolve_name
+from logitproof.publish.convert import convert
 
 
 def measure(benchmark: Benchmark) -> None:

@@ -10,15 +10,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.record import Benchmark, run
-from logitproof.backends.llamacpp.ggml import library
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.checks.probes import load_probes
-from logitproof.checks.resolve import resolve_name
-from logitproof.compare.difference import measure
-from logitproof.compare.weights import block_errors, gain_error, gain_variance
+from logitproof.engines.llamacpp.ggml import library
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.probes import load_probes
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.stored import Array, decode
 from logitproof.formats.tensor_types import TYPE_BY_NAME, block_size
-from logitproof.model.taps import role_of
+from logitproof.graph.taps import role_of
+from logitproof.results.difference import measure
+from logitproof.verify.file.weights.rounding import block_errors, gain_error, gain_variance
 
 TYPES = (
     "Q8_0 Q5_1 Q5_0 Q4_1 Q4_0 IQ4_NL MXFP4 NVFP4 Q6_K Q5_K Q4_K Q3_K Q2_K "

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.compare.logits import log_probabilities
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.results.logits import log_probabilities
 
 
 def plain_effects(model, prompts, names, by_mean=False):

@@ -13,11 +13,11 @@ import safetensors.torch
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from logitproof.backends.llamacpp.process import Worker
-from logitproof.checks.convert import file_type
+from logitproof.engines.llamacpp.process import Worker
+from logitproof.families import FAMILIES
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
-from logitproof.model.families import FAMILIES
+from logitproof.publish.convert import file_type
 
 LOGITPROOF = Path(sys.executable).with_name("logitproof")
 TEMPLATE = (

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from logitproof import api
-from logitproof.compare.logits import logit_distance
+from logitproof.results.logits import logit_distance
 from tests.tiny import TOKEN_IDS, make_tokenizer
 
 

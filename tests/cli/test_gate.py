@@ -5,13 +5,13 @@ import subprocess
 import pytest
 import yaml
 
-from logitproof.checks.result import Result
 from logitproof.cli.gate import gate, promised_receipts
 from logitproof.cli.outcome import log_job
 from logitproof.contract.report import CHECKS
 from logitproof.evidence.database import open_store
 from logitproof.evidence.jobs import Job
 from logitproof.locations import CHECKOUT
+from logitproof.results.result import Result
 
 
 def receipt(folder, check, verdict="pass"):

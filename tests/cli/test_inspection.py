@@ -4,9 +4,9 @@ import re
 import numpy as np
 import pytest
 
-from logitproof.checks.resolve import resolve_name
 from logitproof.contract.fixtures import vocabulary_file
 from logitproof.contract.malformed_cases import cases, control
+from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import open_model
 from tests.tiny import rewrite_gguf
 

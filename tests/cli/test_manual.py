@@ -13,7 +13,7 @@ import torch
 
 from logitproof import api
 from logitproof.locations import CHECKOUT
-from tests.backends.test_server import serving
+from tests.engines.test_server import serving
 from tests.tiny import write_checkpoint
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]

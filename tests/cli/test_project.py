@@ -61,8 +61,8 @@ def wrong_head(tmp_path, monkeypatch):
     code = shutil.copytree(CHECKOUT / "src", tmp_path / "bug" / "src")
     for name in ("conf", "data", ".logitproof", "constraints.txt", "pyproject.toml"):
         (code.parent / name).symlink_to(CHECKOUT / name)
-    engine = code / "logitproof" / "backends" / "sweep" / "engine.py"
-    engine.write_text(engine.read_text().replace('Resting(weights, "logits"', 'Resting(weights, "embed"'))
+    engine = code / "logitproof" / "ablation" / "sweep" / "engine.py"
+    engine.write_text(engine.read_text().replace('PackedWeight(weights, "logits"', 'PackedWeight(weights, "embed"'))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(code))
         yield patch

@@ -1,9 +1,9 @@
 import pytest
 
-from logitproof.checks import convert
-from logitproof.checks.resolve import resolve, resolve_name
 from logitproof.cli.composition import compose_contract_check
 from logitproof.contract.dispatch import run_contract_check
+from logitproof.evidence.resolve import resolve, resolve_name
+from logitproof.publish import convert
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-from logitproof.backends import numpy_operators
-from logitproof.compare import vocabularies
 from logitproof.contract import claims
+from logitproof.graph import numpy_ops as numpy_operators
+from logitproof.verify.file.tokenizer import vocabularies
 
 
 def test_passes(run_check):

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from logitproof.checks.inspection import inspect
-from logitproof.checks.resolve import resolve_name
 from logitproof.contract import malformed
 from logitproof.contract.claims import Claims
 from logitproof.contract.malformed_cases import cases, control
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats import gguf_reader
+from logitproof.publish.inspection import inspect
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from logitproof.backends import numpy_operators as op
-from logitproof.backends import torch_operators
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.model.weights import Weight
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.graph import numpy_ops as op
+from logitproof.graph import torch_ops as torch_operators
+from logitproof.graph.weights import Weight
 
 NAME = "synthetic_operator_microcases"
 

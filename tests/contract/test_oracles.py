@@ -3,12 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from logitproof.backends import numpy_operators, torch_backend
-from logitproof.backends.base import Backend
-from logitproof.backends.llamacpp.process import Worker
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.compare.logits import greedy
 from logitproof.contract import oracles
+from logitproof.engines import torch_backend
+from logitproof.engines.base import Backend
+from logitproof.engines.llamacpp.process import Worker
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.graph import numpy_ops as numpy_operators
+from logitproof.results.logits import greedy
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from logitproof.backends import numpy_operators
-from logitproof.checks import convert
 from logitproof.formats.gguf_writer import typed
+from logitproof.graph import numpy_ops as numpy_operators
+from logitproof.publish import convert
 
 
 @pytest.mark.parametrize("name", ["real_candidate_conversion", "real_candidate_logits"])

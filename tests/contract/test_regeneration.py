@@ -31,7 +31,7 @@ def test_the_clean_room_runs_the_wheels_code(monkeypatch, run_check, edit, verdi
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", wheel], check=True)
         (site,) = python.parents[1].glob("lib/*/site-packages")
         (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-        operators = site / "logitproof" / "backends" / "numpy_operators.py"
+        operators = site / "logitproof" / "graph" / "numpy_ops.py"
         operators.write_text(operators.read_text().replace("1 + np.exp(-x)", edit))
 
     monkeypatch.setattr(regeneration, "install", install)

@@ -1,6 +1,6 @@
 import pytest
 
-from logitproof.checks import probes
+from logitproof.engines import probes
 from logitproof.model import json_tokenizer
 
 

@@ -5,13 +5,13 @@ import pytest
 
 from examples.leave_qk_in_source_order import leave_qk_in_source_order
 from logitproof import api
-from logitproof.backends.llamacpp.backend import LlamaCppBackend
-from logitproof.backends.transformers_backend import TransformersBackend
-from logitproof.checks.resolve import resolve_name
-from logitproof.compare.logits import log_probabilities
+from logitproof.engines.llamacpp.backend import LlamaCppBackend
+from logitproof.engines.transformers_backend import TransformersBackend
+from logitproof.evidence.resolve import resolve_name
 from logitproof.locations import CHECKOUT
 from logitproof.model.model import open_model
 from logitproof.report.terminal import render
+from logitproof.results.logits import log_probabilities
 from tests.tiny import places, write_jsonl
 
 TOKEN_IDS = [504, 3575, 282, 4649, 314]

@@ -1,7 +1,7 @@
 import pytest
 
-from logitproof.checks.resolve import read_profile
 from logitproof.errors import InputError
+from logitproof.evidence.resolve import read_profile
 from logitproof.formats.conf import MAX_CONF_BYTES, read_conf
 
 

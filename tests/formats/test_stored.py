@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from logitproof.backends.llamacpp.ggml import library
-from logitproof.compare.tolerance import weight_profile
+from logitproof.engines.llamacpp.ggml import library
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import decode
 from logitproof.formats.tensor_types import RETIRED_TYPES, TYPE_BY_NAME
+from logitproof.verify.tolerances import weight_profile
 from tests.tiny import woven
 
 DECODABLE = [GGMLQuantizationType.F32, GGMLQuantizationType.F16, *gguf.quants._type_traits]

@@ -3,7 +3,7 @@ import json
 import pytest
 import transformers
 
-from logitproof.checks.probes import CHAT_PROBES
+from logitproof.engines.probes import CHAT_PROBES
 from logitproof.errors import InputError
 from logitproof.formats.prompts import prompt_from, read_prompts
 from logitproof.model.chat import render_chat

@@ -6,7 +6,7 @@ import torch
 
 from logitproof import api
 from logitproof.errors import InputError
-from logitproof.model import weights as weights_module
+from logitproof.graph import weights as weights_module
 from logitproof.model.model import open_model
 from tests.tiny import VARIANTS, rewrite_gguf, write_checkpoint
 

@@ -1,6 +1,6 @@
-from logitproof.checks.result import Result
-from logitproof.compare.findings import finding
 from logitproof.report.terminal import render
+from logitproof.results.findings import finding
+from logitproof.results.result import Result
 
 
 def test_text_from_a_model_file_can_neither_steer_the_terminal_nor_forge_a_line():

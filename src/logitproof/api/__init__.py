@@ -2,8 +2,8 @@
 
 from logitproof.api.checks import Result, ablate, calibrate, convert, trace, verify
 from logitproof.api.models import Model, open_model
-from logitproof.compare.findings import Finding
 from logitproof.errors import LogitproofError
+from logitproof.results.findings import Finding
 
 __all__ = [
     "Finding",

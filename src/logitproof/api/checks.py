@@ -6,13 +6,13 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from logitproof.backends.registry import engine_choice
-from logitproof.checks.settings import Settings
-from logitproof.compare.findings import Finding
+from logitproof.engines.registry import engine_choice
 from logitproof.errors import InputError
 from logitproof.evidence.runs import perform
+from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import read_conf
 from logitproof.formats.validation import validated
+from logitproof.results.findings import Finding
 
 _Name = str | PathLike[str]
 

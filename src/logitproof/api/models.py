@@ -10,12 +10,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from logitproof.backends.registry import BackendSettings, NumpySettings, PlainSettings, open_backend
-from logitproof.checks.probes import encode, open_tokenizer
-from logitproof.checks.resolve import Subject, resolve_name
-from logitproof.checks.trace import select_taps
+from logitproof.engines.probes import encode, open_tokenizer
+from logitproof.engines.registry import BackendSettings, NumpySettings, PlainSettings, open_backend
 from logitproof.errors import InputError
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.prompts import prompt_from
+from logitproof.model.subject import Subject
+from logitproof.verify.trace import select_taps
 
 Tap = NDArray[np.floating[Any]]
 

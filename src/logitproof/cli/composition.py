@@ -7,9 +7,9 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from logitproof.backends.registry import engine_choice
-from logitproof.checks.settings import Settings
+from logitproof.engines.registry import engine_choice
 from logitproof.errors import InputError
+from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import require_conf
 from logitproof.formats.validation import validated
 from logitproof.locations import CONF

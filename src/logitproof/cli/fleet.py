@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from logitproof.backends.sweep.device import Device
-from logitproof.checks.fleet import compare_members, distinct_models
-from logitproof.checks.probes import prompt_file
+from logitproof.ablation.fleet import compare_members, distinct_models
+from logitproof.ablation.sweep.device import Device
 from logitproof.cli.composition import compose_command
 from logitproof.cli.outcome import log_job, run_logged, show
+from logitproof.engines.probes import prompt_file
 from logitproof.errors import InputError, LogitproofError
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.store import Store

@@ -9,16 +9,16 @@ from pathlib import Path
 import hydra
 from omegaconf import DictConfig, OmegaConf
 
-from logitproof.checks.result import EXIT_CODES
-from logitproof.checks.settings import Settings
 from logitproof.cli.composition import plain
 from logitproof.cli.exit_codes import BAD_INPUT, exit_code_of, gravest
 from logitproof.cli.outcome import run_and_report
 from logitproof.cli.overrides import offer_profiles, require_known_names, with_quoted_path
 from logitproof.evidence.grids import close_grid, open_grid
+from logitproof.evidence.settings import Settings
 from logitproof.evidence.store import Store
 from logitproof.formats.validation import validated
 from logitproof.locations import CONF, workspace
+from logitproof.results.result import EXIT_CODES
 
 
 def run_hydra(arguments: Sequence[str]) -> int:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from logitproof.checks.inspection import inspect
 from logitproof.formats.files import to_json
 from logitproof.locations import user_path
 from logitproof.model.hub import download_model
 from logitproof.model.hub_names import hub_name_of
 from logitproof.model.stores import ollama_model
+from logitproof.publish.inspection import inspect
 from logitproof.report.inspection import render_inspection
 
 

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from logitproof.checks.result import Result
-from logitproof.checks.settings import OwnCheck, Settings
 from logitproof.errors import InputError
 from logitproof.evidence.grids import adopt
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.replay import Replayer
 from logitproof.evidence.runs import Replay, identify, perform, record
+from logitproof.evidence.settings import OwnCheck, Settings
 from logitproof.evidence.store import Store
 from logitproof.formats.files import to_json, write_json
 from logitproof.locations import workspace
 from logitproof.report.terminal import render
+from logitproof.results.result import Result
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from logitproof.checks.resolve import read_profile
-from logitproof.checks.settings import ModelSettings, Settings
 from logitproof.errors import InputError, suggestion
+from logitproof.evidence.resolve import read_profile
+from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import conf_files, read_conf, require_conf
 from logitproof.locations import CONF, user_path
+from logitproof.model.profile import ModelSettings
 from logitproof.report.printable import printable
 
 _GROUPS = ("model", "backend", "check")

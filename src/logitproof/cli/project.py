@@ -13,14 +13,15 @@ from string import Template
 import platformdirs
 import yaml
 
-from logitproof.backends.llamacpp.process import llamacpp_installed
-from logitproof.checks.resolve import Subject, resolve_name
-from logitproof.checks.result import Result
 from logitproof.cli.outcome import Outcome, show
+from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.errors import InputError
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.conf import read_conf
 from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, user_path
 from logitproof.model.model import ModelFiles
+from logitproof.model.subject import Subject
+from logitproof.results.result import Result
 
 _EXAMPLE = "smollm2-135m"
 _OFFLINE = {"DVC_NO_ANALYTICS": "1", "CI": "1"}

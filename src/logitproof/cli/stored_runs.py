@@ -8,8 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from logitproof.checks.explain import explain
-from logitproof.checks.result import Result
+from logitproof.ablation.explain import explain
 from logitproof.cli.outcome import Outcome, show
 from logitproof.errors import InputError
 from logitproof.evidence.changes import Stored, changes
@@ -20,6 +19,7 @@ from logitproof.evidence.selection import Selection
 from logitproof.evidence.store import PARENT_TAG, Store, state_of
 from logitproof.formats.files import sha256_file
 from logitproof.locations import user_path, workspace
+from logitproof.results.result import Result
 
 
 def list_runs(selection: Selection, limit: int, as_json: bool) -> int:

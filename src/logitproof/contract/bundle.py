@@ -9,15 +9,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.checks.settings import ModelSettings
 from logitproof.contract.fixtures import SYNTHETIC, converted, full_prompt
+from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.evidence.identity import FileIdentity, identify_files
 from logitproof.formats.conf import read_conf
 from logitproof.formats.files import read_json_object, write_json
 from logitproof.formats.traces import write_trace
 from logitproof.formats.validation import Closed, validated
 from logitproof.model.model import open_model
+from logitproof.model.profile import ModelSettings
 from logitproof.model.synthetic import generate
 
 BUNDLE_FILE = "bundle.json"

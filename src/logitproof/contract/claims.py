@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from logitproof.checks.result import Result
-from logitproof.compare.comparison import Comparison
-from logitproof.compare.forward import compare_free
-from logitproof.compare.tolerance import forward_profile, step_profile
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
+from logitproof.results.comparison import Comparison
+from logitproof.results.result import Result
+from logitproof.verify.file.forward import compare_free
+from logitproof.verify.tolerances import forward_profile, step_profile
 
 Trace = Mapping[str, Array]
 

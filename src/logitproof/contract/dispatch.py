@@ -4,15 +4,15 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from logitproof.checks.resolve import ForeignSubject, Subject
-from logitproof.checks.result import Result
-from logitproof.checks.settings import CorpusSettings, PlantingSettings, Settings
 from logitproof.contract import injection, malformed, microcases, oracles, real, records, regeneration, tokenization
 from logitproof.contract.claims import Claims
 from logitproof.contract.fixtures import SYNTHETIC
 from logitproof.errors import InputError
+from logitproof.evidence.settings import CorpusSettings, PlantingSettings, Settings
 from logitproof.formats.conf import read_conf
 from logitproof.locations import user_path
+from logitproof.model.subject import GenericSubject, Subject
+from logitproof.results.result import Result
 
 Check = Callable[[Claims, Subject, Path], None]
 
@@ -37,7 +37,7 @@ _ON_REAL: tuple[Check, ...] = (
 _CHECKS = {check.__name__: check for check in (*_ON_SYNTHETIC, *_ON_REAL)}
 
 
-def run_contract_check(settings: Settings, subject: Subject | ForeignSubject) -> Result:
+def run_contract_check(settings: Settings, subject: Subject | GenericSubject) -> Result:
     assert isinstance(subject, Subject)
     if isinstance(settings.check, PlantingSettings):
         from logitproof.contract.planting.trials import planted_faults

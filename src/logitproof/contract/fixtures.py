@@ -4,8 +4,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from logitproof.checks.convert import convert, convertible_vocabulary
-from logitproof.checks.probes import spread_ids
+from logitproof.engines.probes import spread_ids
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.gguf_writer import Plain, typed, write_gguf
@@ -14,6 +13,7 @@ from logitproof.model.json_tokenizer import JsonTokenizer
 from logitproof.model.model import Model, open_model
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.synthetic import write_weights
+from logitproof.publish.convert import convert, convertible_vocabulary
 
 SYNTHETIC = "synthetic"
 REAL = "smollm2-135m"

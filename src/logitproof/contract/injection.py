@@ -6,17 +6,18 @@ from pathlib import Path
 import numpy as np
 from gguf import TokenType
 
-from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.checks.resolve import Subject, resolve_name
-from logitproof.compare.catalogue import attention, norms, positions, tensors
-from logitproof.compare.faults import Fault
-from logitproof.compare.spans import Span, replay
-from logitproof.compare.vocabularies import compare_vocabularies
 from logitproof.contract.claims import Claims, compare_traces, first_difference
 from logitproof.contract.fixtures import REAL, full_prompt, tokenizer_of, variant, vocabulary_file
+from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
+from logitproof.model.subject import Subject
+from logitproof.verify.diagnosis.catalogue import attention, norms, positions, tensors
+from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.engine.spans import Span, rerun
+from logitproof.verify.file.tokenizer.vocabularies import compare_vocabularies
 
 # Not <|im_end|>, which llama.cpp repairs by name when it loads a file.
 _CONTROL_TOKEN = "<repo_name>"
@@ -73,5 +74,5 @@ def _mistyped_control_token(claims: Claims, scratch: Path) -> None:
 def _faulty_trace(model: Model, fault: Fault, token_ids: list[int]) -> dict[str, Array]:
     trace: dict[str, Array] = {}
     whole = Span("", model.spec.stages, np.array(token_ids), {})
-    replay(NumpyBackend(model), whole, lambda tap, value, _: trace.setdefault(tap, value), [fault])
+    rerun(NumpyBackend(model), whole, lambda tap, value, _: trace.setdefault(tap, value), [fault])
     return trace

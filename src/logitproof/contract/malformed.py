@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from logitproof.checks.inspection import inspect
 from logitproof.contract.claims import Claims
 from logitproof.contract.malformed_cases import cases, control
 from logitproof.formats.files import replacing, write_json
@@ -13,6 +12,7 @@ from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.model.model import Model
 from logitproof.progress import progress_bar
+from logitproof.publish.inspection import inspect
 
 _SECONDS = 3
 _TRY_GGUF = "import gguf, sys; gguf.GGUFReader(sys.argv[1])"

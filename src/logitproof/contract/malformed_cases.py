@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from logitproof.model.gguf_spec import gguf_values
+from logitproof.families.decoder.gguf import gguf_values
 from logitproof.model.model import Model
 
 _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 5, 6, 7, 8, 9

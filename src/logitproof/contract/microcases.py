@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from logitproof.backends.base import Backend
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.backends.torch_backend import TorchBackend
-from logitproof.checks.resolve import Subject
 from logitproof.contract import scalar
 from logitproof.contract.claims import Claims
+from logitproof.engines.base import Backend
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.torch_backend import TorchBackend
 from logitproof.formats.stored import Array
 from logitproof.model.model import Model
+from logitproof.model.subject import Subject
 
 _TOKEN_IDS = [31, 0, 7, 7]
 

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from logitproof.backends.base import Backend
-from logitproof.backends.llamacpp.backend import LlamaCppBackend
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.backends.torch_backend import TorchBackend
-from logitproof.checks.resolve import Subject
-from logitproof.compare.logits import greedy
-from logitproof.compare.tolerance import step_profile
 from logitproof.contract import scalar
 from logitproof.contract.claims import Claims, Trace
 from logitproof.contract.fixtures import converted, full_prompt, variant
 from logitproof.contract.microcases import synthetic_operator_microcases
-from logitproof.model.taps import HEAD_ROLES, role_of
+from logitproof.engines.base import Backend
+from logitproof.engines.llamacpp.backend import LlamaCppBackend
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.torch_backend import TorchBackend
+from logitproof.graph.taps import HEAD_ROLES, role_of
+from logitproof.model.subject import Subject
+from logitproof.results.logits import greedy
+from logitproof.verify.tolerances import step_profile
 
 _NEAR_TIE = 1e-4
 

@@ -10,18 +10,18 @@ import numpy as np
 import safetensors.torch
 import transformers
 
-from logitproof.backends.llamacpp.backend import LlamaCppBackend
-from logitproof.backends.numpy_backend import NumpyBackend
-from logitproof.backends.transformers_backend import TransformersBackend
-from logitproof.checks.convert import convert
-from logitproof.checks.probes import load_probes
-from logitproof.checks.resolve import Subject
-from logitproof.compare.logits import logit_distance
-from logitproof.compare.tolerance import forward_profile
 from logitproof.contract.claims import Claims
 from logitproof.contract.fixtures import converted
+from logitproof.engines.llamacpp.backend import LlamaCppBackend
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.probes import load_probes
+from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.formats.files import sha256_file
-from logitproof.model.taps import role_of
+from logitproof.graph.taps import role_of
+from logitproof.model.subject import Subject
+from logitproof.publish.convert import convert
+from logitproof.results.logits import logit_distance
+from logitproof.verify.tolerances import forward_profile
 
 
 def real_candidate_conversion(claims: Claims, subject: Subject, scratch: Path) -> None:

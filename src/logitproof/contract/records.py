@@ -10,19 +10,19 @@ from typing import Any
 import gguf
 import safetensors.numpy
 
-from logitproof.checks.resolve import Subject
-from logitproof.checks.settings import Settings
 from logitproof.contract.bundle import BUNDLE_FILE, read_bundle, write_bundle
 from logitproof.contract.claims import Claims
 from logitproof.errors import InputError
 from logitproof.evidence.identity import FileIdentity, identify_code
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, read_manifest
 from logitproof.evidence.runs import perform
+from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import read_conf
 from logitproof.formats.files import read_json_object, sha256_file, sha256_text, write_json
 from logitproof.formats.stored import Array
 from logitproof.formats.validation import validated
 from logitproof.model.hub import MODEL_CARD
+from logitproof.model.subject import Subject
 
 _PLACEHOLDERS: tuple[tuple[str, Any], ...] = (
     *(("sha256", "0" * 64), ("sha256", "deadbeef" * 8), ("sha256", "TODO"), ("name", ""), ("type", "unknown")),

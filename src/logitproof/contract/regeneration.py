@@ -5,12 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from logitproof.checks.resolve import Subject
 from logitproof.contract.bundle import BUNDLE_FILE, read_bundle, write_bundle
 from logitproof.contract.claims import Claims
 from logitproof.errors import LogitproofError
 from logitproof.formats.files import sha256_file
 from logitproof.locations import CHECKOUT
+from logitproof.model.subject import Subject
 from logitproof.progress import progress_bar
 
 _COMMAND = ("-m", "logitproof.contract.bundle")

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import get_args
 
-from logitproof.checks.result import Result
-from logitproof.checks.settings import ContractCheck
+from logitproof.evidence.settings import ContractCheck
 from logitproof.evidence.store import Standing
+from logitproof.results.result import Result
 
 CHECKS: tuple[str, ...] = get_args(ContractCheck)
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import transformers
 
-from logitproof.backends.llamacpp.tokenizer import LlamaCppTokenizer
-from logitproof.checks.probes import DEFAULT_PROBES, TOKENIZER_PROBES, encode, identity
-from logitproof.checks.resolve import Subject
 from logitproof.contract.claims import Claims
 from logitproof.contract.fixtures import tokenizer_of, vocabulary_file
+from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
+from logitproof.engines.probes import DEFAULT_PROBES, TOKENIZER_PROBES, encode, identity
 from logitproof.formats.prompts import read_prompts
 from logitproof.model.json_tokenizer import JsonTokenizer
+from logitproof.model.subject import Subject
 
 POLICIES = {
     "parsed": "Text that spells a control token becomes that token. This is how prompts are read.",

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from logitproof.checks.result import Result
-from logitproof.compare.findings import Finding
 from logitproof.evidence.identity import content_of
 from logitproof.evidence.manifest import Manifest
+from logitproof.results.findings import Finding
+from logitproof.results.result import Result
 
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-5
 """A sweep is exact to this, so a smaller change is none."""

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from logitproof.checks.result import Result
 from logitproof.errors import InputError
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, read_manifest
 from logitproof.formats.files import read_json_object, sha256_file, to_json
 from logitproof.report.html import render_html
 from logitproof.report.terminal import render
+from logitproof.results.result import Result
 
 RESULT_FILE = "result.json"
 HTML_FILE = "report.html"

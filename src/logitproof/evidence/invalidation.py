@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from logitproof.checks.result import Result
 from logitproof.errors import InputError
 from logitproof.evidence.changes import changes
 from logitproof.evidence.database import store_errors
@@ -17,6 +16,7 @@ from logitproof.evidence.runs import record
 from logitproof.evidence.store import Store, state_of
 from logitproof.formats.files import read_json_object
 from logitproof.locations import enclosing_project
+from logitproof.results.result import Result
 
 MAX_REASON = 2000
 _HASHES = ("key", "manifest_sha256", "code_sha256", "model_sha256")

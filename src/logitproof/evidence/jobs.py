@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from logitproof.backends.server import server_address
-from logitproof.checks.probes import contrast_file, prompt_file
-from logitproof.checks.resolve import ForeignSubject, Subject
-from logitproof.checks.settings import OwnCheck, Settings
+from logitproof.engines.probes import contrast_file, prompt_file
+from logitproof.engines.server import server_address
 from logitproof.errors import InputError
 from logitproof.evidence.identity import identify_environment, identify_processor, identify_shipped_settings
 from logitproof.evidence.manifest import Role, Setting
+from logitproof.evidence.settings import OwnCheck, Settings
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.tensor_types import block_size
 from logitproof.locations import user_path
 from logitproof.model.hub import Origin
 from logitproof.model.model import Model, ModelFiles
+from logitproof.model.subject import GenericSubject, Subject
 from logitproof.report.printable import printable
 
 PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_scaling", "biases", "quantized")
@@ -43,7 +43,7 @@ class Job:
     derived_from: tuple[str, ...] = ()
 
 
-def describe(settings: Settings, subject: Subject | ForeignSubject) -> Job:
+def describe(settings: Settings, subject: Subject | GenericSubject) -> Job:
     check, model = settings.check, subject.model
     groups = {
         "check": check.model_dump(),
@@ -87,7 +87,7 @@ def describe(settings: Settings, subject: Subject | ForeignSubject) -> Job:
     )
 
 
-def _decisive(settings: Settings, subject: Subject | ForeignSubject, flat: dict[str, Setting]) -> dict[str, Any] | None:
+def _decisive(settings: Settings, subject: Subject | GenericSubject, flat: dict[str, Setting]) -> dict[str, Any] | None:
     """No name counts, only what it stands for."""
     check = settings.check
     # A server may have been restarted with other options, and the corpus is a folder that no manifest lists.
@@ -117,7 +117,7 @@ def _decisive(settings: Settings, subject: Subject | ForeignSubject, flat: dict[
     decisive["libraries"] = {name: versions.get(name) for name in _COMPUTING_LIBRARIES.split()}
     decisive["processor"] = identify_processor()
     if (device := getattr(check, "device", "cpu")) != "cpu":
-        from logitproof.backends.sweep.device import Device
+        from logitproof.ablation.sweep.device import Device
 
         decisive["check.device"] = Device(device).name
     if isinstance(check, OwnCheck) or check.name == "fetch":
@@ -143,7 +143,7 @@ def _properties(model: ModelFiles) -> tuple[str, ...]:
     return tuple(name for name, holds in zip(PROPERTIES, facts, strict=True) if holds)
 
 
-def _type_name(settings: Settings, subject: Subject | ForeignSubject) -> str:
+def _type_name(settings: Settings, subject: Subject | GenericSubject) -> str:
     """The type that was asked for, the one that a GGUF declares, or else the one that holds most weights."""
     if subject.profile or settings.check.name == "convert":
         return settings.model.type.lower()
@@ -156,7 +156,7 @@ def _type_name(settings: Settings, subject: Subject | ForeignSubject) -> str:
     return sizes.most_common(1)[0][0].lower()
 
 
-def _command(settings: Settings, subject: Subject | ForeignSubject, flat: dict[str, Setting]) -> str:
+def _command(settings: Settings, subject: Subject | GenericSubject, flat: dict[str, Setting]) -> str:
     def portable(name: str) -> str:
         path = user_path(name)
         return printable(path.absolute().name if path.exists() else name)

@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from logitproof.checks.result import Result
 from logitproof.errors import InputError
 from logitproof.evidence.runs import Identity
 from logitproof.evidence.store import Store, state_of
 from logitproof.formats.files import replacing, sha256_file
 from logitproof.formats.hashes import content_hash
 from logitproof.report.printable import printable
+from logitproof.results.result import Result
 
 
 class Replayer:

@@ -10,12 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from logitproof.checks.dispatch import output_paths, run_check
-from logitproof.checks.probes import contrast_file, prompt_file
-from logitproof.checks.resolve import ForeignSubject, Subject, resolve
-from logitproof.checks.result import Result
-from logitproof.checks.settings import Settings
+from logitproof.engines.probes import contrast_file, prompt_file
 from logitproof.errors import InputError
+from logitproof.evidence.dispatch import output_paths, run_check
 from logitproof.evidence.folders import HTML_FILE, write_artifacts
 from logitproof.evidence.identity import (
     CodeIdentity,
@@ -27,12 +24,16 @@ from logitproof.evidence.identity import (
 )
 from logitproof.evidence.jobs import Job, describe
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, Role
+from logitproof.evidence.resolve import resolve
+from logitproof.evidence.settings import Settings
 from logitproof.formats.files import replacing, require_replaceable, sha256_text, write_json
 from logitproof.formats.prompts import read_prompts
 from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path, workspace
+from logitproof.model.subject import GenericSubject, Subject
+from logitproof.results.result import Result
 
-Check = Callable[[Settings, Subject | ForeignSubject], Result]
+Check = Callable[[Settings, Subject | GenericSubject], Result]
 
 
 @dataclass(frozen=True)

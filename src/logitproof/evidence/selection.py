@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from logitproof.checks.resolve import local_files
 from logitproof.errors import InputError
 from logitproof.evidence.identity import content_of, identify_files
 from logitproof.evidence.jobs import PROPERTIES
+from logitproof.evidence.resolve import local_files
 from logitproof.evidence.store import Store
-from logitproof.model.families import FAMILIES
+from logitproof.families import FAMILIES
 
 _LEAST_DIGITS = 6
 

@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from logitproof.checks.result import EXIT_CODES, Result
 from logitproof.errors import InputError
 from logitproof.evidence.database import EXPERIMENT, open_store, store_errors
 from logitproof.evidence.folders import read_folder
 from logitproof.evidence.identity import content_of, identify_code
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
 from logitproof.formats.files import sha256_file
+from logitproof.results.result import EXIT_CODES, Result
 
 OUTPUTS = "outputs"
 LARGEST_KEPT_OUTPUT = 2**28

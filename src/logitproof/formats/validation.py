@@ -54,3 +54,7 @@ def validated(shape: type[Shape], values: object, origin: object) -> Shape:
         return shape.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{origin}: {first_problem(error)}") from error
+
+
+def comma_separated(items: object) -> object:
+    return items.split(",") if isinstance(items, str) else items

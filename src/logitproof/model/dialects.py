@@ -6,7 +6,7 @@ from gguf import GGUFValue
 
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.gguf_writer import Plain, typed
-from logitproof.model.rope import single
+from logitproof.graph.rope import single
 
 _MEDIA_TENSORS = ("v.", "a.", "mm.")
 _MEDIA_KEYS = ("vision", "audio", "mm")

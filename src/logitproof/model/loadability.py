@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from gguf import GGUFValueType
 
+from logitproof.families.gguf_keys import PER_BLOCK_KEYS
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
-from logitproof.model.gguf_keys import PER_BLOCK_KEYS
 
 _COUNTS = (
     *("context_length", "embedding_length", "block_count", "pooling_type", "expert_count", *PER_BLOCK_KEYS),

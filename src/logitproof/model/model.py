@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.errors import InputError, NoReferenceError, VariantError
+from logitproof.families import FAMILIES
+from logitproof.families.decoder.config import Config, read_config
+from logitproof.families.decoder.gguf import read_gguf_spec
+from logitproof.families.decoder.settings import Extent, Spec
+from logitproof.families.family import Family
+from logitproof.families.tensor_map import stacks
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.stored import StoredTensor, is_decodable
+from logitproof.graph.taps import layer_of, role_of
+from logitproof.graph.weights import Weight, Weights
 from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config, text_model_name
-from logitproof.model.config_spec import Config, read_config
 from logitproof.model.dialects import as_text_model
-from logitproof.model.families import FAMILIES
-from logitproof.model.family import Family
-from logitproof.model.gguf_spec import read_gguf_spec
 from logitproof.model.pooling import checkpoint_pooling, gguf_pooling
-from logitproof.model.spec import Extent, Spec
-from logitproof.model.stacking import stacks
-from logitproof.model.taps import layer_of, role_of
 from logitproof.model.vocabulary import read_vocabulary
-from logitproof.model.weights import Weight, Weights
 
 _NATIVE = "native: " + ", ".join(family.model_type for family in FAMILIES)
 # Multimodal models that run text through their `text_config` unchanged, with the family that it has by default.

@@ -8,12 +8,12 @@ import numpy as np
 import safetensors.numpy
 
 from logitproof.errors import InputError
+from logitproof.families.decoder.config import read_config
+from logitproof.families.llama import LLAMA
 from logitproof.formats.files import replacing, sha256_file, write_json
 from logitproof.formats.safetensors_reader import SINGLE_FILE
 from logitproof.formats.stored import Array
 from logitproof.formats.validation import Closed, Sha256
-from logitproof.model.config_spec import read_config
-from logitproof.model.families.llama import LLAMA
 
 
 class Recipe(Closed):

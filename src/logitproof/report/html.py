@@ -8,11 +8,11 @@ from typing import Any
 
 import jinja2
 
-from logitproof.checks.result import Result
-from logitproof.compare.comparison import Comparison, share
-from logitproof.compare.tolerance import noise_floor
-from logitproof.model.taps import BLOCK_ROLES, layer_of, role_of
+from logitproof.graph.taps import BLOCK_ROLES, layer_of, role_of
 from logitproof.report.printable import printable
+from logitproof.results.comparison import Comparison, share
+from logitproof.results.result import Result
+from logitproof.verify.tolerances import noise_floor
 
 _MAPS = {
     "The engine's taps": ("step", "span"),

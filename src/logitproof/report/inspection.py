@@ -5,8 +5,8 @@ import reprlib
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from logitproof.checks.inspection import Inspection
 from logitproof.model.loadability import load_obstacles
+from logitproof.publish.inspection import Inspection
 from logitproof.report.printable import printable, table
 
 _brief = reprlib.Repr()

@@ -10,8 +10,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from logitproof.checks.result import Result
 from logitproof.report.printable import printable
+from logitproof.results.result import Result
 
 Rows = Sequence[dict[str, Any]]
 

@@ -2,9 +2,9 @@
 
 import textwrap
 
-from logitproof.checks.result import Result
-from logitproof.compare.findings import Finding
 from logitproof.report.printable import printable, table
+from logitproof.results.findings import Finding
+from logitproof.results.result import Result
 
 
 def render(result: Result, width: int = 100) -> str:

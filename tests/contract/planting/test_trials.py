@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from logitproof.compare.causes import CAUSES
 from logitproof.contract.planting import in_engines, in_files
 from logitproof.contract.planting.cases import Case
 from logitproof.contract.planting.trials import scored
 from logitproof.locations import CHECKOUT
+from logitproof.results.causes import CAUSES
 
 NAMED = Case("llama", "f32", "all taps", "planter", {"softcap": 1}, True, "fail", [("softcap", 1)], False)
 CONTROL = replace(NAMED, planted={}, verdict="pass", found=[])

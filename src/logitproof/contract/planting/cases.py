@@ -10,24 +10,24 @@ from random import Random
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from logitproof.backends.llamacpp.process import Worker
-from logitproof.checks.convert import convert, file_type
-from logitproof.checks.dispatch import run_check
-from logitproof.checks.probes import spread_ids
-from logitproof.checks.resolve import resolve
-from logitproof.checks.result import Result
-from logitproof.checks.settings import Settings
 from logitproof.contract.planting import in_engines, in_files
 from logitproof.contract.planting.checkpoints import VOCABULARY, random_config, write_checkpoint
 from logitproof.contract.planting.in_engines import Bench
 from logitproof.contract.planting.in_files import NOWHERE, Draft
+from logitproof.engines.llamacpp.process import Worker
+from logitproof.engines.probes import spread_ids
+from logitproof.evidence.dispatch import run_check
+from logitproof.evidence.resolve import resolve
+from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import read_conf
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import write_trace
+from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
-from logitproof.model.taps import role_of
+from logitproof.publish.convert import convert, file_type
+from logitproof.results.result import Result
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")
 _WIDE_TYPES = ("f32", "q4_k_m", "q6_k")

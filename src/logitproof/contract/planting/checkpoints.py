@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from logitproof.checks.probes import DEFAULT_PROBES, TOKENIZER_PROBES
+from logitproof.engines.probes import DEFAULT_PROBES, TOKENIZER_PROBES
 from logitproof.formats.prompts import read_prompts
 
 CONTEXT = 96

@@ -13,9 +13,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from logitproof.backends.transformers_backend import TransformersBackend
-from logitproof.backends.transformers_loading import fill
 from logitproof.contract.planting.in_files import NOWHERE
+from logitproof.engines.transformers_backend import TransformersBackend
+from logitproof.engines.transformers_loading import fill
 from logitproof.model.model import Model
 
 

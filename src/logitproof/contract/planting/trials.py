@@ -9,14 +9,14 @@ from functools import partial
 
 from threadpoolctl import threadpool_limits
 
-from logitproof.backends.cores import usable_cores
-from logitproof.checks.result import Result
-from logitproof.checks.settings import PlantingSettings
-from logitproof.compare.causes import CAUSES
 from logitproof.contract.planting.cases import Case, family_cases
+from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError
-from logitproof.model.families import FAMILIES
+from logitproof.evidence.settings import PlantingSettings
+from logitproof.families import FAMILIES
 from logitproof.progress import progress_bar
+from logitproof.results.causes import CAUSES
+from logitproof.results.result import Result
 
 _LEAST_NAMED = 0.95
 _OUTCOMES = ("named", "unknown", "misnamed", "misplaced", "missed", "unobservable")

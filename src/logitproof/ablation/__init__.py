@@ -1,0 +1,1 @@
+"""Ablation sweeps over one model or a fleet."""

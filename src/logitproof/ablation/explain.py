@@ -1,0 +1,47 @@
+"""The components that mattered most to one token, from a sweep's stored results alone."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from logitproof.errors import InputError
+from logitproof.formats.files import read_json_object
+from logitproof.results.result import Result
+
+POSITIONS, TOKENS = "positions", "tokens"
+
+
+def explain(folder: Path, swept: Result, prompt: int, position: int, top: int) -> Result:
+    if not (folder / f"{POSITIONS}.safetensors").is_file():
+        raise InputError("that run is no ablation sweep")
+    prompts = json.loads((folder / "prompts.json").read_bytes())
+    if prompt >= len(prompts):
+        raise InputError(f"there is no prompt {prompt}: the sweep has {len(prompts)}, counted from 0")
+    token_ids = prompts[prompt]["token_ids"]
+    if position >= len(token_ids):
+        raise InputError(f"there is no position {position}: that prompt has {len(token_ids)}, counted from 0")
+    at = sum(len(each["token_ids"]) for each in prompts[:prompt]) + position
+    stored = safetensors.numpy.load_file(folder / f"{POSITIONS}.safetensors")
+    column = {name: values[..., at].tolist() for name, values in stored.items()}
+    texts = read_json_object(folder / f"{TOKENS}.json")
+    rows: list[dict[str, Any]] = [
+        {"name": component["name"], **{key: column[key][number] for key in ("kl", "logit_l2", "flipped", "top_change")}}
+        for number, component in enumerate(swept.details["components"])
+    ]
+    rows.sort(key=lambda row: -row["kl"])
+    read, predicted = (
+        {"id": each, "text": texts.get(str(each))} for each in (token_ids[position], column["top_token"])
+    )
+    shown = [repr(each["text"]) if each["text"] else f"token {each['id']}" for each in (read, predicted)]
+    listed = [
+        (row["name"], f"{row['kl']:.3g}", f"{row['top_change']:+.3g}", "yes" if row["flipped"] else "no")
+        for row in rows[:top]
+    ]
+    return Result(
+        headline=f"After {shown[0]} at position {position} of {prompts[prompt]['name']!r}, the model predicts "
+        f"{shown[1]} with log-probability {column['top_logprob']:.3g}.",
+        table=[("component", "KL", "change of that log-probability", "flips it"), *listed],
+        details={"components": rows[:top], "token": read, "predicted": predicted | {"logprob": column["top_logprob"]}},
+    )

@@ -1,0 +1,58 @@
+"""Replaces what each branch ablates, by zero or by the intact run's mean."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from logitproof.ablation.components import Component, Site
+from logitproof.ablation.sweep.tiles import Tile
+
+
+class Means:
+    """Over all positions of all prompts; for an expert, over those that are routed to it."""
+
+    def __init__(self, sites: Collection[Site]) -> None:
+        self.sites, self.complete = sites, False
+        self._sums: dict[tuple[Site, int], tuple[Tensor, int]] = {}
+
+    def add(self, site: Site, column: int, rows: Tensor) -> None:
+        total, count = self._sums.get((site, column), (0, 0))
+        self._sums[site, column] = total + rows.sum(dim=0, dtype=torch.float64), count + len(rows)
+
+    def of(self, site: Site, column: int) -> Tensor | float:
+        total, count = self._sums.get((site, column), (None, 0))
+        return (total / count).float() if total is not None and count else 0.0
+
+
+class Edits:
+    def __init__(self, branches: Sequence[Component], means: Means | None) -> None:
+        self._means = means
+        self._slots: dict[Site, list[int]] = defaultdict(list)
+        for slot, branch in enumerate(branches, 1):
+            for site in branch.sites:
+                self._slots[site].append(slot)
+
+    @property
+    def observing(self) -> bool:
+        """If so, the intact run must pass each site, on all prompts, before any branch does."""
+        return self._means is not None and not self._means.complete
+
+    def bypasses(self, slot: int, sublayer: Site) -> bool:
+        """If so, the sublayer adds nothing to that slot, and need not be computed for it."""
+        return self._means is None and slot in self._slots.get(sublayer, ())
+
+    def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None:
+        """`values` are the site's from `column` on, for all of the tile's rows or for those that `rows` lists."""
+        tokens, first = tile.pack.tokens, tile.slots.start
+
+        def rows_of(slot: int) -> slice | Tensor:
+            start = (slot - first) * tokens
+            return slice(start, start + tokens) if rows is None else rows // tokens == slot - first
+
+        if self._means and self.observing and first == 0 and site in self._means.sites:
+            self._means.add(site, column, values[rows_of(0)])
+        for slot in self._slots.get(site, ()):
+            if first <= slot < tile.slots.stop:
+                values[rows_of(slot)] = self._means.of(site, column) if self._means else 0.0

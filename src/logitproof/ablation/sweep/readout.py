@@ -1,0 +1,100 @@
+"""Compares each branch's logits with the intact ones, a slab of the vocabulary at a time.
+
+A branch's logits are the intact ones plus a shift, and only the shift is multiplied out. So no large numbers cancel,
+and a small KL keeps its digits in float32. Sums across slabs are kept in float64.
+"""
+
+import math
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitproof.ablation.sweep.matrices import Matrix
+from logitproof.ablation.sweep.tile_pool import ForEach
+from logitproof.ablation.sweep.tiles import Pack, Tile
+from logitproof.formats.stored import Array
+from logitproof.graph.torch_ops import capped
+
+
+@dataclass(frozen=True)
+class Effects:
+    """`[branches, tokens]`, but for the last two, which are the intact run's and `[tokens]`."""
+
+    kl: Array
+    logit_l2: Array
+    flipped: Array
+    top_change: Array
+    """In the log-probability of the intact run's top token."""
+    top_token: Array
+    top_logprob: Array
+
+    @classmethod
+    def blank(cls, branches: int, tokens: int) -> "Effects":
+        kl, l2, change = np.zeros((3, branches, tokens), np.float32)
+        return cls(kl, l2, np.zeros(kl.shape, bool), change, np.zeros(tokens, np.int64), np.zeros(tokens, np.float32))
+
+    def arrays(self) -> dict[str, Array]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def _exp_in_place(x: Tensor) -> Tensor:
+    """Three times as fast as PyTorch's own on AMD processors."""
+    return x.mul_(math.log2(math.e)).exp2_()
+
+
+def _weighted_sums(shift: Tensor, weights: Tensor) -> Tensor:
+    """Over the last axis of `[slots, tokens, vocabulary]`, without a second tensor of that size."""
+    return (weights[:, None] @ shift.permute(1, 2, 0))[:, 0].T
+
+
+class Readout:
+    def __init__(self, pack: Pack, cap: float | None, tile_rows: int) -> None:
+        """The pack holds the intact run's normalized stream, and each branch's difference from it."""
+        self._pack, self._cap = pack, cap
+        self._tiles = pack.tiles(1, len(pack.stream), tile_rows)
+
+        def filled(value: float, *shape: int) -> Tensor:
+            return pack.stream.new_full((*shape, pack.tokens), value, dtype=torch.float64)
+
+        # `_mass` and `_expected_shift` are weighted by exp(intact logit - `_peak`).
+        self._peak, self._mass, self._top = filled(-torch.inf), filled(0), filled(0).long()
+        self._log_mass, self._best = filled(-torch.inf, 2, len(pack.stream))
+        self._expected_shift, self._energy, self._at_top = filled(0, 3, len(pack.stream))
+
+    def add(self, head: Matrix, first_token: int, for_each: ForEach) -> None:
+        raw = head(self._pack.stream[0])
+        logits = capped(raw, self._cap)
+        peak, top = logits.max(dim=1)
+        below, peak = logits - peak[:, None], peak.double()
+        weights, leads, overall = _exp_in_place(below.clone()), peak > self._peak, self._peak.maximum(peak)
+        old, new = (self._peak - overall).exp(), (peak - overall).exp()
+        self._peak, self._top = overall, torch.where(leads, top + first_token, self._top)
+        self._mass = self._mass * old + weights.sum(dim=1) * new
+        token = torch.arange(self._pack.tokens, device=top.device)
+
+        def add_shifts(tile: Tile) -> None:
+            slots, shift = tile.slots, head(tile.stream).view(-1, *raw.shape)
+            if self._cap:
+                shift = capped(shift.add_(raw), self._cap).sub_(logits)
+            self._energy[slots] += torch.linalg.vector_norm(shift, dim=2).double().square_()
+            self._expected_shift[slots].mul_(old).add_(_weighted_sums(shift, weights) * new)
+            ablated = shift.add_(below)
+            self._at_top[slots] = torch.where(leads, ablated[:, token, top] + peak, self._at_top[slots])
+            best = ablated.amax(dim=2)
+            log_mass = _exp_in_place(ablated.sub_(best[..., None])).sum(dim=2).double().log_()
+            best = best + peak
+            self._best[slots] = self._best[slots].maximum(best)
+            self._log_mass[slots] = self._log_mass[slots].logaddexp(log_mass + best)
+
+        for_each(add_shifts, self._tiles)
+
+    def effects(self) -> Effects:
+        top_logprob = -self._mass.log()
+        kl = self._log_mass - (self._peak - top_logprob) - self._expected_shift / self._mass
+        # Clamping would hide minus infinity.
+        kl = torch.where(kl.isfinite(), kl.clamp(min=0), torch.nan)
+        change = self._at_top - self._log_mass - top_logprob
+        by_branch = (kl.float(), self._energy.sqrt().float(), self._best > self._at_top, change.float())
+        return Effects(*(each.cpu().numpy() for each in (*(each[1:] for each in by_branch), self._top, top_logprob)))

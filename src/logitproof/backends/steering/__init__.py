@@ -1,1 +1,0 @@
-"""One small interface for steering, over the native engine and over transformers."""

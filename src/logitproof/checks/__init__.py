@@ -1,1 +1,0 @@
-"""One job each, returning a Result."""

@@ -1,1 +1,0 @@
-"""Calibrating a steering vector, and generating with one."""

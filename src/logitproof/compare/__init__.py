@@ -1,1 +1,0 @@
-"""Differences, the limits they are held to, and what they show."""

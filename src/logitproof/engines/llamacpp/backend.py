@@ -1,0 +1,48 @@
+"""llama.cpp on the CPU, with its graph's nodes shown as taps."""
+
+from collections.abc import Sequence
+
+from logitproof.engines.base import Backend, Precision, Visit
+from logitproof.engines.ggml_rounding import ggml_precision
+from logitproof.engines.llamacpp.nodes import TapFinder
+from logitproof.engines.llamacpp.runner import Runner
+from logitproof.errors import InputError, LogitproofError
+from logitproof.formats.stored import Array
+from logitproof.model.model import Model
+
+CACHE_CAPACITY = 2048
+
+
+class LlamaCppBackend(Backend):
+    name = "llamacpp"
+    has_cache = True
+    taps_change_graph = True
+
+    def __init__(self, model: Model, cache_type: str = "f32") -> None:
+        super().__init__(model)
+        self.runner = Runner(model, cache_type)
+
+    def precision(self, tap: str) -> Precision:
+        return ggml_precision(self.model, tap, self.runner.cache_type.name)
+
+    def close(self) -> None:
+        super().close()
+        self.runner.close()
+
+    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
+        keys = (start or 0) + len(token_ids)
+        if start is not None and keys > CACHE_CAPACITY:
+            raise InputError(f"the llamacpp backend caches at most {CACHE_CAPACITY} tokens")
+        if not start:
+            self.reset()
+            self.runner.empty_context(keys if start is None else min(CACHE_CAPACITY, self.model.spec.context_length))
+        unseen = set(wanted)
+
+        def show(tap: str, values: Array) -> None:
+            unseen.discard(tap)
+            visit(tap, values)
+
+        finder = TapFinder(self.model, wanted, len(token_ids), keys, show)
+        show("logits", self.runner.decode(token_ids, start or 0, finder.watched, finder.take))
+        if unseen:
+            raise LogitproofError(f"this build of llama.cpp has no node for {min(unseen)}; install the pinned one")

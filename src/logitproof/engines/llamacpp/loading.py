@@ -1,0 +1,33 @@
+"""Has the worker load a GGUF."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from logitproof.engines.llamacpp.process import Worker
+from logitproof.errors import EngineError, LoadError
+from logitproof.formats.gguf_reader import GGUFFile
+from logitproof.formats.gguf_writer import PendingTensor, write_gguf
+
+Overrides = Mapping[str, bool | int | str]
+"""Keys that llama.cpp is to take instead of the file's own."""
+
+
+def load(
+    worker: Worker, file: GGUFFile, *, vocabulary_only: bool, repack: bool = False, overrides: Overrides | None = None
+) -> None:
+    """A file in another dialect is loaded from a temporary copy in llama.cpp's own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = file.paths[0]
+        # llama.cpp reads no key of a file that has a tensor of a retired type.
+        if file.adaptation or (vocabulary_only and any(each.converted_from for each in file.tensors.values())):
+            # The copy is one file with the usual alignment. The writer refuses an empty array, which says nothing.
+            kept = (key for key in file.fields if not key.startswith(("split.", "general.alignment")))
+            fields = {key: file.fields[key] for key in kept if file.fields[key].value != []}
+            tensors = [PendingTensor(name, each.type, each.shape, each.raw) for name, each in file.tensors.items()]
+            write_gguf(path := Path(scratch, "adapted.gguf"), fields, [] if vocabulary_only else tensors)
+        try:
+            worker.call("load", os.fsencode(path), vocabulary_only, repack, dict(overrides or {}))
+        except EngineError as error:
+            raise LoadError(str(error)) from error

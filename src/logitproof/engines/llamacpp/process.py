@@ -1,0 +1,108 @@
+"""Starts the worker, and turns its death into an error of ours."""
+
+import importlib.util
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from logitproof.errors import EngineError, InputError, LogitproofError
+
+HOW_TO_INSTALL = "install the `llamacpp` extra with `pip install llama-cpp-python==0.3.36`, which needs a C++ compiler"
+_COMPLAINT = re.compile(r"error|fail|assert|what\(\)|invalid", re.IGNORECASE)
+
+
+def llamacpp_installed() -> bool:
+    return importlib.util.find_spec("llama_cpp") is not None
+
+
+def require_llamacpp(purpose: str) -> None:
+    if not llamacpp_installed():
+        raise InputError(f"{purpose} needs llama.cpp; {HOW_TO_INSTALL}")
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "logitproof.engines.llamacpp.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            pipesize=2**20,
+            # Threads that spin between nodes would starve the reference, and a backtrace would start a debugger.
+            env=os.environ | {"OMP_WAIT_POLICY": "PASSIVE", "GGML_NO_BACKTRACE": "1"},
+        )
+
+    def call(self, method: str, *arguments: Any, on_item: Callable[[Any], None] | None = None) -> None:
+        """After any exception, the worker is closed."""
+        try:
+            self._request(method, arguments)
+            while (reply := self._reply())[0] == "item":
+                assert on_item
+                on_item(reply[1])
+            if reply[0] == "refused":
+                raise EngineError(f"llama.cpp {reply[1]}{self._complaint()}")
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def closed(self) -> bool:
+        return self._log.closed
+
+    def close(self) -> None:
+        self.process.kill()
+        self._log.close()
+        # Leaving the block closes the pipes and reaps the process.
+        with suppress(BrokenPipeError), self.process:
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(self, method: str, arguments: tuple[Any, ...]) -> None:
+        assert self.process.stdin
+        try:
+            pickle.dump((method, arguments), self.process.stdin)
+            self.process.stdin.flush()
+        except BrokenPipeError:
+            raise self._death() from None
+
+    def _reply(self) -> tuple[str, Any]:
+        assert self.process.stdout
+        try:
+            kind, payload = pickle.load(self.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            raise self._death() from None
+        return kind, payload
+
+    def _death(self) -> LogitproofError:
+        status = self.process.wait()
+        # Only a fault of its own is held against the engine: not a broken install, nor the system's kill.
+        if status >= 0:
+            return LogitproofError(f"the llama.cpp process ended with status {status}{self._complaint()}")
+        name = signal.Signals(-status).name
+        if name in ("SIGKILL", "SIGTERM", "SIGINT"):
+            return LogitproofError(f"the llama.cpp process was stopped by {name}; did memory run out?")
+        if name == "SIGILL":
+            return LogitproofError(
+                "llama.cpp was built for another processor; reinstall llama-cpp-python with pip's --no-cache-dir"
+            )
+        return EngineError(f"llama.cpp crashed with {name}{self._complaint()}")
+
+    def _complaint(self) -> str:
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        line = next((line for line in lines if _COMPLAINT.search(line)), lines[-1] if lines else "")
+        # An assertion starts with the path at which llama.cpp was built.
+        return ": " + re.sub(r"^/\S*/|^\w+: error loading model: ", "", line.strip()) if line else ""

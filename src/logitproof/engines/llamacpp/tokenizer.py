@@ -1,0 +1,64 @@
+"""A GGUF's tokenizer, as llama.cpp runs it."""
+
+import re
+from dataclasses import dataclass
+
+from logitproof.engines.llamacpp.loading import Overrides, load
+from logitproof.engines.llamacpp.process import Worker, require_llamacpp
+from logitproof.formats.gguf_reader import GGUFFile
+from logitproof.model.vocabulary import NAME, read_vocabulary
+
+
+@dataclass(frozen=True)
+class TokenRoles:
+    """What llama.cpp makes of the tokens, which goes by their spelling as well as by the file."""
+
+    stops: set[int]
+    special: set[int]
+
+
+class LlamaCppTokenizer:
+    def __init__(self, file: GGUFFile) -> None:
+        self.file, self.vocabulary = file, read_vocabulary(file)
+        self._worker: Worker | None = None
+        self.overrides: Overrides = {}
+        self._loaded: Overrides | None = None
+
+    def override(self, keys: Overrides) -> None:
+        """From now on it acts as if the file had these keys, which is how a remedy is tried."""
+        self.overrides = dict(keys)
+
+    @property
+    def strips_like_phi3(self) -> bool:
+        """In a file of such a name, llama.cpp lets special tokens swallow the white space after them."""
+        name = self.overrides.get(NAME, self.file.metadata.get(NAME, ""))
+        return bool(re.search("phi-?3", str(name).lower()))
+
+    def encode(self, text: str, add_special: bool, parse_special: bool = True) -> list[int]:
+        ids: list[int] = []
+        self.start().call("tokenize", text.encode(), add_special, parse_special, on_item=ids.extend)
+        return ids
+
+    def pieces(self, token_ids: list[int]) -> list[bytes]:
+        pieces: list[bytes] = []
+        self.start().call("pieces", token_ids, on_item=pieces.append)
+        return pieces
+
+    def roles(self) -> TokenRoles:
+        sets: list[set[int]] = []
+        self.start().call("token_roles", on_item=sets.append)
+        return TokenRoles(*sets)
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def start(self) -> Worker:
+        if self._worker is None or self._worker.closed:
+            require_llamacpp("tokenizing a GGUF without a source or token_ids")
+            self._worker, self._loaded = Worker(), None
+        if self._loaded != self.overrides:
+            self._loaded = None
+            load(self._worker, self.file, vocabulary_only=True, overrides=self.overrides)
+            self._loaded = self.overrides
+        return self._worker

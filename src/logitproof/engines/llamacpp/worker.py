@@ -1,0 +1,182 @@
+"""The process that loads llama.cpp. It answers each request with a stream of items, then an end mark."""
+
+import ctypes
+import os
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from logitproof.engines.llamacpp.ggml import Node
+
+Send = Callable[[Any], None]
+Watched = set[tuple[str, str | None]]
+_LOG_LEVELS_SHOWN = (3, 4)  # ggml's WARN and ERROR
+_SPECIAL = (
+    llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+)
+
+
+class Refused(Exception):
+    pass
+
+
+class Session:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._model: Any = None
+        self._context: Any = None
+        self._capacity = 0
+        self._watched: Watched = set()
+        self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
+
+    def load(self, path: bytes, vocabulary_only: bool, repack: bool, overrides: Mapping[str, bool | int | str]) -> None:
+        """`overrides` take the place of the file's keys."""
+        if self._model:
+            llama_cpp.llama_model_free(self._model)
+        parameters = llama_cpp.llama_model_default_params()
+        parameters.kv_overrides = _key_overrides(overrides)
+        parameters.vocab_only = vocabulary_only
+        parameters.n_gpu_layers = 0
+        parameters.use_extra_bufts = repack
+        self._model = llama_cpp.llama_model_load_from_file(path, parameters)
+        if not self._model:
+            raise Refused("could not load the file")
+
+    def tokenize(self, text: bytes, add_special: bool, parse_special: bool) -> None:
+        # A byte can become three where SentencePiece escapes a space.
+        ids = (llama_cpp.llama_token * (3 * len(text) + 8))()
+        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
+        count = llama_cpp.llama_tokenize(vocabulary, text, len(text), ids, len(ids), add_special, parse_special)
+        if count < 0:
+            raise Refused("could not tokenize the text")
+        self._send(ids[:count])
+
+    def token_roles(self) -> None:
+        """Sends the tokens that end generation, and then those that are looked for in a text before it is split."""
+        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
+        tokens = range(llama_cpp.llama_vocab_n_tokens(vocabulary))
+        self._send({token for token in tokens if llama_cpp.llama_vocab_is_eog(vocabulary, token)})
+        self._send({token for token in tokens if llama_cpp.llama_vocab_get_attr(vocabulary, token) & _SPECIAL})
+
+    def pieces(self, token_ids: Sequence[int]) -> None:
+        vocabulary, buffer = llama_cpp.llama_model_get_vocab(self._model), ctypes.create_string_buffer(2**12)
+        for token in token_ids:
+            length = llama_cpp.llama_token_to_piece(vocabulary, token, buffer, len(buffer), 0, True)
+            if length < 0:
+                raise Refused(f"could not spell token {token}")
+            self._send(buffer.raw[:length])
+
+    def empty_context(self, capacity: int, cache_type: int, threads: int) -> None:
+        if self._context and capacity == self._capacity:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+            return
+        self._capacity = capacity
+        if self._context:
+            llama_cpp.llama_free(self._context)
+        parameters = llama_cpp.llama_context_default_params()
+        # One batch, so that each node is computed once and holds every token.
+        parameters.n_ctx = parameters.n_batch = parameters.n_ubatch = capacity
+        parameters.n_threads = parameters.n_threads_batch = threads
+        parameters.type_k = parameters.type_v = cache_type
+        parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        parameters.offload_kqv = parameters.op_offload = False
+        parameters.cb_eval = self._callback
+        self._context = llama_cpp.llama_init_from_model(self._model, parameters)
+        if not self._context:
+            raise Refused("could not create a context")
+
+    def control(self, rows: Any) -> None:
+        """No rows clear it."""
+        data = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)) if len(rows) else None
+        if llama_cpp.llama_set_adapter_cvec(self._context, data, rows.size, rows.shape[1], 1, len(rows)):
+            raise Refused("could not apply the control vector")
+
+    def decode(self, token_ids: Sequence[int], start: int, watched: Watched) -> None:
+        """Sends each watched node, and then the logits."""
+        self._watched = watched
+        batch = llama_cpp.llama_batch_init(len(token_ids), 0, 1)
+        batch.n_tokens = len(token_ids)
+        for index, token in enumerate(token_ids):
+            batch.token[index], batch.pos[index] = token, start + index
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
+            # Without logits at every position, the last block drops rows.
+            batch.logits[index] = True
+        status = llama_cpp.llama_decode(self._context, batch)
+        llama_cpp.llama_batch_free(batch)
+        if status:
+            raise Refused(f"could not decode (status {status})")
+        width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(token_ids), width))
+        self._send((None, logits, None))
+
+    def quantize(self, source: bytes, target: bytes, file_type: int) -> None:
+        parameters = llama_cpp.llama_model_quantize_default_params()
+        parameters.ftype = file_type
+        if llama_cpp.llama_model_quantize(source, target, ctypes.byref(parameters)):
+            raise Refused("could not quantize")
+
+    def _on_node(self, address: int, asking: bool, _: Any) -> bool:
+        node = Node.from_address(address)
+        keys = self._watched & node.keys() if self._watched else set()
+        if asking:
+            return bool(keys)
+        for key in keys:
+            self._send((key, node.values(), node.scale_and_mask()))
+        return True
+
+
+def _key_overrides(values: Mapping[str, bool | int | str]) -> Any:
+    # An entry with an empty key ends the list.
+    entries = (llama_cpp.llama_model_kv_override * (len(values) + 1))()
+    for entry, (key, value) in zip(entries, values.items(), strict=False):
+        entry.key = key.encode()
+        if isinstance(value, bool):
+            entry.tag, entry.value.val_bool = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
+        elif isinstance(value, int):
+            entry.tag, entry.value.val_i64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, value
+        else:
+            entry.tag, entry.value.val_str = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()[:127]
+    return entries
+
+
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def _log(level: int, text: bytes, _: Any) -> None:
+    if level in _LOG_LEVELS_SHOWN:
+        os.write(2, text)
+
+
+def _die(unraisable: Any) -> None:
+    """ctypes would otherwise swallow an error in a callback and carry on."""
+    print(unraisable.exc_value, file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def main() -> None:
+    # Whatever llama.cpp prints must not land among the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    sys.unraisablehook = _die
+
+    def reply(kind: str, payload: Any) -> None:
+        pickle.dump((kind, payload), replies, protocol=5)
+        replies.flush()
+
+    llama_cpp.llama_log_set(_log, None)
+    llama_cpp.llama_backend_init()
+    session = Session(lambda item: reply("item", item))
+    while True:
+        method, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            getattr(session, method)(*arguments)
+        except Refused as refusal:
+            reply("refused", str(refusal))
+        else:
+            reply("end", None)
+
+
+if __name__ == "__main__":
+    main()

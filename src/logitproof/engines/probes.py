@@ -1,0 +1,151 @@
+"""Turns prompts into the token ids that a check runs."""
+
+import hashlib
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
+from logitproof.errors import InputError, LoadError, UnsupportedError
+from logitproof.formats.files import sha256_text
+from logitproof.formats.prompts import Prompt, read_prompts
+from logitproof.locations import PROMPTS, user_path
+from logitproof.model.chat import render_chat
+from logitproof.model.model import ModelFiles
+from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.tokenizer import Tokenizer
+
+DEFAULT_PROBES = PROMPTS / "probes.jsonl"
+TOKENIZER_PROBES = PROMPTS / "tokenizer.jsonl"
+CHAT_PROBES = PROMPTS / "chats.jsonl"
+_MOST_SPREAD_IDS = 512
+_GOLDEN_RATIO = 1.618033988749895
+
+
+@dataclass
+class Probes:
+    prompts: list[Prompt]
+    token_ids: dict[str, list[int]] = field(default_factory=dict)
+    """By the prompt's name."""
+    left_out: list[str] = field(default_factory=list)
+    """What was cut or skipped of the built-in probes."""
+    identities: list[dict[str, Any]] = field(default_factory=list)
+    users_own: bool = False
+    room: int = 0
+    """The most tokens that a prompt was allowed."""
+    refused: LoadError | None = None
+    """Why llama.cpp did not tokenize the prompts."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(ids) for ids in self.token_ids.values())
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.token_ids.values()), default=0)
+
+    @property
+    def described(self) -> str:
+        count = len(self.token_ids)
+        return f"{count} prompt{'s' * (count != 1)} ({self.tokens:,} tokens)"
+
+
+def tokenizer_probes() -> list[Prompt]:
+    """Texts and chats that are only tokenized, and never run."""
+    return [*read_prompts(TOKENIZER_PROBES), *read_prompts(CHAT_PROBES)]
+
+
+def prompt_file(setting: str | None) -> Path:
+    return DEFAULT_PROBES if setting is None else user_path(setting)
+
+
+def contrast_file(name: str) -> Path:
+    shipped = {path.stem: path for path in (PROMPTS / "contrasts").glob("*.txt")}
+    return shipped.get(name) or user_path(name)
+
+
+def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | None, max_tokens: int) -> Probes:
+    """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
+    path, built_in = prompt_file(setting), setting is None
+    room = min(max_tokens, model.spec.context_length, (source or model).spec.context_length)
+    probes = Probes(read_prompts(path), users_own=not built_in, room=room)
+    with ExitStack() as stack:
+        needs_text = any(prompt.token_ids is None for prompt in probes.prompts)
+        tokenizer = open_tokenizer(model, source, stack) if needs_text else None
+        if built_in and tokenizer is None:
+            ids = spread_ids(model.spec.vocab_size, min(room, _MOST_SPREAD_IDS))
+            probes.prompts = [Prompt("spread ids", "", token_ids=ids)]
+            probes.left_out.append("The built-in texts: the model has no tokenizer, so it was given plain ids.")
+        for prompt in probes.prompts:
+            try:
+                rendered, ids = encode(prompt, tokenizer)
+            except InputError as error:
+                if not (built_in and prompt.messages):
+                    raise InputError(f"{path}, {prompt.name}: {error}") from error
+                probes.left_out.append(f"Probe {prompt.name!r}: {error}.")
+                continue
+            if built_in and len(ids) > room:
+                probes.left_out.append(f"Probe {prompt.name!r} was cut from {len(ids)} tokens to {room}.")
+                ids = ids[:room]
+            problem = model.spec.token_problem(ids) or (source or model).spec.token_problem(ids)
+            if not problem and len(ids) > max_tokens:
+                problem = f"has {len(ids)} tokens, more than this check's limit of {max_tokens}"
+            if problem:
+                raise InputError(f"{path}, {prompt.name}: the prompt {problem}")
+            probes.token_ids[prompt.name] = ids
+            probes.identities.append(identity(prompt, rendered, ids))
+    return probes
+
+
+def plain_id_probes(model: ModelFiles, max_tokens: int, refused: LoadError) -> Probes:
+    """For a file whose tokenizer llama.cpp refuses, which leaves all else to be judged."""
+    ids = spread_ids(model.spec.vocab_size, min(max_tokens, model.spec.context_length, _MOST_SPREAD_IDS))
+    prompt, note = Prompt("spread ids", "", token_ids=ids), "The prompts: without a tokenizer, plain ids were run."
+    return Probes([prompt], {prompt.name: ids}, [note], [identity(prompt, None, ids)], refused=refused)
+
+
+def open_tokenizer(model: ModelFiles, source: ModelFiles | None, stack: ExitStack) -> Tokenizer | None:
+    owner = source or model
+    try:
+        if owner.gguf is None and (from_source := source_tokenizer(owner)):
+            return from_source
+    except UnsupportedError:
+        if not model.gguf:
+            raise
+    if file := owner.gguf or model.gguf:
+        from_file = stack.enter_context(closing(LlamaCppTokenizer(file)))
+        if not from_file.vocabulary.is_empty:
+            from_file.start()
+            return from_file
+    return None
+
+
+def encode(prompt: Prompt, tokenizer: Tokenizer | None) -> tuple[str | None, list[int]]:
+    """The text that the tokenizer was given, and the ids."""
+    if prompt.token_ids:
+        return None, prompt.token_ids
+    if tokenizer is None:
+        raise InputError("the model has no tokenizer; give token_ids in a .jsonl file")
+    text = render_chat(tokenizer.vocabulary, prompt) if prompt.messages else prompt.text or ""
+    # A template writes its own BOS.
+    return text, tokenizer.encode(text, add_special=not prompt.messages)
+
+
+def identity(prompt: Prompt, rendered: str | None, token_ids: list[int]) -> dict[str, Any]:
+    return {
+        "name": prompt.name,
+        "raw": prompt.raw,
+        "raw_sha256": sha256_text(prompt.raw),
+        "rendered": rendered,
+        "rendered_sha256": None if rendered is None else sha256_text(rendered),
+        "token_ids": token_ids,
+        "token_ids_sha256": hashlib.sha256(np.asarray(token_ids, "<i8").data).hexdigest(),
+    }
+
+
+def spread_ids(vocab_size: int, length: int) -> list[int]:
+    """Ids that cover the vocabulary evenly, in no simple order."""
+    return [int(vocab_size * (index * _GOLDEN_RATIO % 1)) for index in range(1, length + 1)]

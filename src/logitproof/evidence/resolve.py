@@ -1,0 +1,140 @@
+"""The one place where a model's name becomes files."""
+
+import difflib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from logitproof.errors import InputError, NoReferenceError
+from logitproof.evidence.settings import Settings
+from logitproof.formats.conf import conf_files, read_conf
+from logitproof.formats.gguf_cursor import MalformedGGUF
+from logitproof.formats.gguf_reader import read_gguf
+from logitproof.formats.validation import validated
+from logitproof.locations import user_path, workspace
+from logitproof.model.generic_family import open_generic, without_extent
+from logitproof.model.hub import Origin, download_model, fetch_pinned
+from logitproof.model.hub_names import hub_name_of
+from logitproof.model.model import Model, ModelFiles, open_model
+from logitproof.model.profile import ModelSettings
+from logitproof.model.stores import ollama_model
+from logitproof.model.subject import GenericSubject, Subject
+from logitproof.model.synthetic import generate
+from logitproof.publish.convert import convert, file_type
+
+
+@dataclass(frozen=True)
+class _Place:
+    name: str
+    path: Path
+    origin: Origin | None = None
+    profile: ModelSettings | None = None
+    """Of a checkpoint that has its place in the workspace."""
+    source: str | None = None
+
+
+def resolve(settings: Settings) -> Subject | GenericSubject:
+    """A profile stands for its checkpoint, or for its GGUF and that checkpoint where the check needs a GGUF."""
+    given, check = settings.model, settings.check.name
+    place = _from_profile(given)
+    name = given.label or place.name
+    path, source = place.path, None
+    if place.profile and (check in ("verify", "parity") or (check, settings.backend.name) == ("trace", "llamacpp")):
+        path, source = gguf_path(place.profile, given.type), place
+        if not path.exists():
+            convert(open_model(place.path), path, given.type)
+    if place.source is not None:
+        source = _locate(place.source)
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; with a source, the model must be a GGUF file")
+        if not source.path.is_dir() and check != "verify":
+            raise InputError(f"{source.path} is a file; for {check}, the source must be a checkpoint")
+    origin = (source or place).origin
+    model, obstacle = _open(path, check)
+    original, source_obstacle = _open(source.path, check) if source else (None, None)
+    if isinstance(source_obstacle, MalformedGGUF):
+        raise source_obstacle
+    if obstacle := obstacle or source_obstacle:
+        return GenericSubject(name, model, original, origin, obstacle)
+    assert isinstance(model, Model)
+    assert original is None or isinstance(original, Model)
+    return Subject(name, model, original, origin, place.profile)
+
+
+def _open(path: Path, check: str) -> tuple[ModelFiles, NoReferenceError | MalformedGGUF | None]:
+    """With what keeps the native reference from it, for the checks that can do without."""
+    try:
+        try:
+            return open_model(path), None
+        except NoReferenceError as error:
+            if check not in ("verify", "calibrate", "steer"):
+                raise
+            return open_generic(path), error
+    except MalformedGGUF as error:
+        if check != "verify":
+            raise
+        # What is no whole GGUF at all is refused here once more.
+        return without_extent(read_gguf(path)), error
+
+
+def gguf_path(profile: ModelSettings, type_name: str) -> Path:
+    file_type(type_name)
+    return _home(profile) / f"{type_name.lower()}.gguf"
+
+
+def resolve_name(name: str) -> Subject:
+    place = _locate(name)
+    return Subject(place.name, open_model(place.path), None, place.origin, place.profile)
+
+
+def read_profile(name: str) -> ModelSettings:
+    return validated(ModelSettings, {"name": name} | read_conf("model", name), conf_files("model")[name])
+
+
+def local_files(name: str) -> tuple[Path, ...]:
+    """The files behind a name, if no download is needed to learn them."""
+    path = _locate(name, download=False).path
+    try:
+        return open_model(path).files
+    except NoReferenceError:
+        return open_generic(path).files
+
+
+def _home(profile: ModelSettings) -> Path:
+    return workspace() / "data" / "models" / str(profile.name)
+
+
+def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Place:
+    """`via` are the profiles that led here. A path in one is relative to the workspace."""
+    path = workspace() / user_path(name) if via else user_path(name)
+    if path.exists():
+        return _Place(path.absolute().name, path)
+    if name in conf_files("model") and name != "local":
+        if name in via:
+            raise InputError(f"the profiles {', '.join(via)} name each other in a circle")
+        return _from_profile(read_profile(name), (*via, name), download)
+    if blob := ollama_model(name):
+        return _Place(name, blob)
+    if download and (hub_name := hub_name_of(name)):
+        fetched, origin = download_model(hub_name)
+        return _Place(origin.repository if fetched.is_dir() else f"{origin.repository}/{fetched.name}", fetched, origin)
+    close = difflib.get_close_matches(name[:100], conf_files("model").keys() - {"local", *via}, 1, 0.8)
+    raise InputError(f"{path}: no such file or folder" + "".join(f"; did you mean {each!r}?" for each in close))
+
+
+def _from_profile(profile: ModelSettings, via: tuple[str, ...] = (), download: bool = True) -> _Place:
+    if sum(each is not None for each in (profile.path, profile.upstream_model, profile.hub, profile.generated)) > 1:
+        raise InputError("a model takes only one of path, upstream_model, hub and generated")
+    if (other := profile.upstream_model if profile.path is None else profile.path) is not None:
+        is_profile = bool(via or profile.name or profile.upstream_model)
+        place = _locate(other, via or (profile.name or "",) * is_profile, download)
+        beside = profile.source and is_profile and (workspace() / user_path(profile.source)).exists()
+        source = str(workspace() / user_path(profile.source or "")) if beside else profile.source
+        return replace(place, name=profile.name or place.name, source=source or place.source)
+    if profile.name is None:
+        raise InputError("a model profile needs a name")
+    folder = _home(profile) / "source"
+    if profile.hub and download:
+        fetch_pinned(profile.hub, folder)
+    if profile.generated:
+        generate(profile.generated, folder)
+    return _Place(profile.name, folder, profile.hub.origin if profile.hub else None, profile, profile.source)

@@ -1,0 +1,24 @@
+"""Phi-3 and Phi-4, which fuse Q, K and V, and the gate with up."""
+
+from logitproof.families import llama
+from logitproof.families.family import Family, block_names
+from logitproof.families.gguf_keys import LONG_FACTORS, SHORT_FACTORS, WINDOW
+
+_QKV, _GATE_UP = ("self_attn.qkv_proj", "attn_qkv"), ("mlp.gate_up_proj", "ffn_up")
+
+PHI3 = Family(
+    architecture="phi3",
+    model_type="phi3",
+    names={**llama.NAMES, **block_names(q=_QKV, k=_QKV, v=_QKV, gate=_GATE_UP, up=_GATE_UP)},
+    defaults={
+        **llama.DEFAULTS,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "partial_rotary_factor": 1.0,
+        "sliding_window": None,
+    },
+    inert_keys=("full_attn_mod", "interpolate_factor"),
+    ignored_keys=frozenset({WINDOW}),
+    rope_tables=(SHORT_FACTORS, LONG_FACTORS),
+)

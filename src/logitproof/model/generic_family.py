@@ -1,0 +1,79 @@
+"""Opens a model whose family has no native reference, as far as that can be done with no knowledge of the family."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from logitproof.errors import UnsupportedError
+from logitproof.families.decoder.settings import Extent
+from logitproof.families.gguf_keys import ArchitectureKeys
+from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
+from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config
+from logitproof.model.dialects import as_text_model
+from logitproof.model.model import ModelFiles, require_model
+from logitproof.model.pooling import checkpoint_pooling, gguf_pooling
+from logitproof.model.vocabulary import read_vocabulary
+
+NO_EXTENT = Extent(vocab_size=0, width=0, layers=0, context_length=0)
+"""Of a file that is no language model, or that contradicts itself."""
+UNLIMITED_CONTEXT = 2**32
+
+
+def open_generic(path: Path) -> ModelFiles:
+    return _open_checkpoint(path) if path.is_dir() else _open_gguf(path)
+
+
+def without_extent(file: GGUFFile) -> ModelFiles:
+    return ModelFiles(path=file.paths[0], spec=NO_EXTENT, files=file.paths, gguf=file)
+
+
+def _open_gguf(path: Path) -> ModelFiles:
+    file = as_text_model(read_gguf(path))
+    require_model(file)
+    architecture, keys = file.metadata[ARCHITECTURE], ArchitectureKeys(file, {})
+    if not {f"{architecture}.block_count", f"{architecture}.context_length"} & file.fields.keys():
+        return without_extent(file)
+    if not (vocab_size := len(read_vocabulary(file).tokens) or keys.optional_size("vocab_size")):
+        return without_extent(file)
+    extent = Extent(
+        vocab_size=vocab_size,
+        width=keys.size("embedding_length"),
+        # Blocks that predict further tokens are stored after the others, and do not run.
+        layers=keys.count("block_count") - (keys.optional_size("nextn_predict_layers") or 0),
+        context_length=keys.size("context_length"),
+    )
+    return ModelFiles(path=path, spec=extent, files=file.paths, gguf=file, pooling=gguf_pooling(file))
+
+
+def _open_checkpoint(folder: Path) -> ModelFiles:
+    values = read_checkpoint_config(folder)
+    text = values["text_config"] if isinstance(values.get("text_config"), dict) else values
+    config = _transformers_config(folder, values.get("model_type"))
+
+    def size(name: str, default: int | None = None) -> int:
+        value = getattr(config, name, None) or text.get(name) or default
+        if type(value) is not int or value < 1:
+            raise UnsupportedError(f"{folder}: config.json describes no language model: it gives no {name}")
+        return value
+
+    extent = Extent(
+        vocab_size=size("vocab_size"),
+        width=size("hidden_size"),
+        layers=size("num_hidden_layers"),
+        context_length=size("max_position_embeddings", UNLIMITED_CONTEXT),
+    )
+    files = checkpoint_files(folder, read_checkpoint_tensors(folder))
+    return ModelFiles(path=folder, spec=extent, files=files, pooling=checkpoint_pooling(folder))
+
+
+def _transformers_config(folder: Path, model_type: object) -> Any:
+    """It knows each family's defaults and its own names for the sizes. None for a family that it lacks."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        # Its validators raise several unrelated types. Loading the weights reports the same error later.
+        with suppress(Exception):
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    return None

@@ -1,0 +1,44 @@
+"""The model that a check is about, with its source."""
+
+from dataclasses import dataclass
+
+from logitproof.errors import NoReferenceError, VariantError
+from logitproof.formats.gguf_cursor import MalformedGGUF
+from logitproof.model.hub import Origin
+from logitproof.model.model import Model, ModelFiles
+from logitproof.model.profile import ModelSettings
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    model: Model
+    source: Model | None
+    origin: Origin | None
+    """Where the source came from, or without one, the model."""
+    profile: ModelSettings | None
+
+
+@dataclass(frozen=True)
+class GenericSubject:
+    """One that the native reference cannot run. Only `verify` and steering take it."""
+
+    name: str
+    model: ModelFiles
+    source: ModelFiles | None
+    origin: Origin | None
+    obstacle: NoReferenceError | MalformedGGUF
+    """Why it has no native reference. A MalformedGGUF says that the model's file contradicts itself."""
+    profile: None = None
+
+    @property
+    def reason(self) -> str:
+        """The obstacle's words, without the folders of this machine."""
+        text = str(self.obstacle)
+        for each in filter(None, (self.model, self.source)):
+            text = text.replace(str(each.path), each.path.name, 1) if text.startswith(str(each.path)) else text
+        return text
+
+    @property
+    def is_variant(self) -> bool:
+        return isinstance(self.obstacle, VariantError)

@@ -1,0 +1,144 @@
+"""Converts a checkpoint to GGUF. The bytes depend only on the checkpoint's contents and the type."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from logitproof.engines.llamacpp.process import Worker, require_llamacpp
+from logitproof.errors import InputError
+from logitproof.families.decoder.gguf import gguf_values
+from logitproof.families.tensor_map import stacks
+from logitproof.formats.files import replacing
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
+from logitproof.formats.hashes import content_hash
+from logitproof.formats.stored import Array
+from logitproof.formats.tensor_types import FILE_TYPES, block_size
+from logitproof.graph.taps import role_of
+from logitproof.graph.weights import Weight
+from logitproof.model.model import Model, open_model
+from logitproof.model.pooling import GGUF_POOLINGS
+from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PHI3_NAME, SENTENCEPIECE, Vocabulary
+from logitproof.progress import progress_bar
+from logitproof.results.result import Result
+from logitproof.verify.file.steps import compare_specs
+
+_OWN_TYPES = ("F32", "F16", "BF16", "Q8_0")
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+def file_type(type_name: str) -> int:
+    if type_name.upper() not in FILE_TYPES:
+        raise InputError(f"unknown type {type_name!r}; choose one of {', '.join(FILE_TYPES).lower()}")
+    return FILE_TYPES[type_name.upper()]
+
+
+def convert(source: Model, out: Path, type_name: str) -> Result:
+    if source.gguf:
+        raise InputError(f"{source.path} is already a GGUF file; convert takes a checkpoint")
+    kind = file_type(type_name)
+    type_name = type_name.upper()
+    vocabulary = convertible_vocabulary(source)
+    with replacing(out, source.files) as scratch:
+        if type_name in _OWN_TYPES:
+            _write(source, vocabulary, scratch, type_name)
+        else:
+            require_llamacpp(f"converting to {type_name}")
+            exact = scratch.with_name(scratch.name + ".exact")
+            _write(source, vocabulary, exact, _exact_type(source))
+            with progress_bar("Quantizing", None), Worker() as worker:
+                worker.call("quantize", os.fsencode(exact), os.fsencode(scratch), kind)
+    sha256, size = content_hash(out), out.stat().st_size
+    notes = [f"config.json: {key!r} was not read." for key in source.unread_keys]
+    if source.pooling and not _pooling(source):
+        notes.append(f"GGUF cannot record the source's pooling, {source.pooling}, so the file has none.")
+    return Result(
+        headline=f"wrote a GGUF: {type_name}, {size / 1e6:,.1f} MB",
+        summary=[f"SHA-256 {sha256}", *notes],
+        metrics={"bytes": size},
+        details={"sha256": sha256},
+        outputs=[out],
+    )
+
+
+def write_weights_alone(source: Model, path: Path) -> None:
+    """A float32 GGUF that runs on token ids."""
+    _write(source, Vocabulary.model_construct(), path, "F32")
+
+
+def convertible_vocabulary(source: Model) -> Vocabulary:
+    tokenizer = source_tokenizer(source)
+    if tokenizer is None:
+        return Vocabulary.model_construct()
+    if tokenizer.vocabulary.kind not in (BYTE_LEVEL_BPE, SENTENCEPIECE):
+        raise InputError(f"{tokenizer.path}: only byte-level BPE and SentencePiece vocabularies are converted")
+    if tokenizer.vocabulary.pretokenizer is None:
+        raise InputError(f"{tokenizer.path}: its pre-tokenizer is none that we know llama.cpp's name for")
+    return tokenizer.vocabulary
+
+
+def _name(source: Model, vocabulary: Vocabulary) -> dict[str, Plain]:
+    """llama.cpp lets special tokens swallow the white space after them only in a file of this name."""
+    tokenizer = source_tokenizer(source) if "<unk>" in vocabulary.tokens else None
+    return {NAME: PHI3_NAME} if tokenizer and tokenizer.strips_like_phi3() else {}
+
+
+def _pooling(source: Model) -> dict[str, Plain]:
+    return {"pooling_type": GGUF_POOLINGS[source.pooling]} if source.pooling in GGUF_POOLINGS else {}
+
+
+def _exact_type(source: Model) -> str:
+    """The smallest type that loses nothing on the way to llama.cpp's quantizer."""
+    types = {weight.stored.type for weight in source.weights.lazy.values()}
+    return types.pop() if types in ({"BF16"}, {"F16"}) else "F32"
+
+
+def _write(source: Model, vocabulary: Vocabulary, path: Path, type_name: str) -> None:
+    family, weights = source.family, source.stored_weights()
+    keys, tables = gguf_values(family, source.spec)
+    metadata: dict[str, Plain] = {
+        ARCHITECTURE: family.architecture,
+        "general.type": "model",
+        **_name(source, vocabulary),
+        "general.file_type": file_type(type_name),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **{f"{family.architecture}.{key}": value for key, value in (keys | _pooling(source)).items()},
+        **vocabulary.metadata(),
+    }
+    tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
+    for name, stack in stacks({name: weight.shape for name, weight in weights.items()}, family.gguf_name).items():
+        role = role_of(next(iter(stack.members)))
+        order = family.gguf_order(source.spec, role)
+        parts = [replace(weights[each], order=None if order is None else np.argsort(order)) for each in stack.members]
+        stored_type = _tensor_type(role, stack.shape, type_name)
+        tensors.append(PendingTensor(name, stored_type, stack.shape, partial(_encode, parts, stored_type)))
+    write_gguf(path, {key: typed(value) for key, value in metadata.items()}, tensors)
+    if lost := compare_specs(source, open_model(path)):
+        raise InputError(f"{source.path}: GGUF cannot describe this model. {lost[0].finding.detail}")
+
+
+def _tensor_type(role: str, shape: tuple[int, ...], type_name: str) -> str:
+    """llama.cpp keeps vectors and routers in float32, and falls back to float16 for rows that are not whole blocks."""
+    if len(shape) == 1 or role == "router":
+        return "F32"
+    return "F16" if shape[-1] % block_size(type_name) else type_name
+
+
+def _encode(parts: list[Weight], type_name: str) -> Array:
+    largest = {"F16": _FLOAT16_MAX, "Q8_0": 127 * _FLOAT16_MAX}.get(type_name, np.inf)
+    encoded = []
+    for weight in parts:
+        for chunk in weight.chunks():
+            peak, stored = np.abs(chunk).max(), weight.stored
+            if not np.isfinite(peak) or peak > largest:
+                raise InputError(
+                    f"{stored.path}: tensor {stored.name!r} holds {peak}, which {type_name} must not store"
+                )
+            encoded.append(gguf.quantize(chunk, GGMLQuantizationType[type_name]))
+    return np.concatenate(encoded)

@@ -1,0 +1,1 @@
+"""What every check returns: a verdict, findings and measurements."""

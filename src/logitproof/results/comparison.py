@@ -1,0 +1,96 @@
+"""The record of one tensor held against another."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from logitproof.formats.stored import Array
+from logitproof.graph.taps import HEAD_ROLES, role_of
+from logitproof.results.difference import Difference, Meter, measure, ratio
+
+Kind = Literal["weight", "step", "span", "forward"]
+"""A weight against its source, one step or several on shared inputs, or two passes that each went their own way."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    kind: Kind
+    tap: str
+    prompt: str | None
+    profile: str
+    error: float
+    limit: float
+    within_limit: bool
+    position: int | None
+    """The first token, or a weight's first row, that is over the limit."""
+    relative_error: float
+    """The length of the whole error over that of the expected tensor."""
+    difference: Difference
+    emulated_error: float | None = None
+    emulated_limit: float | None = None
+    noise: float | None = None
+    """In a span: the relative error that rounding alone causes a usual token, which is the unit of `error`."""
+    left_out: int = 0
+    """Tokens that were not judged, because rounding could have changed their experts."""
+    unsure: bool = False
+    """Whether so much was left out that a fault could be among it."""
+    by_position: Array | None = field(default=None, compare=False, repr=False)
+    """`error` for each token."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "by_position"} | {
+            "difference": asdict(self.difference)
+        }
+
+    @property
+    def doubtful(self) -> bool:
+        """Within what rounding could do, but not what this engine's rounding does."""
+        return self.within_limit and (self.emulated_error or 0) > (self.emulated_limit or 0)
+
+    @property
+    def share_of_limit(self) -> float:
+        return share(self.error, self.limit)
+
+
+def share(error: float, limit: float) -> float:
+    return float(ratio(np.float64(error), np.float64(limit)))
+
+
+def compare_tap(
+    kind: Kind,
+    tap: str,
+    prompt: str,
+    expected: Array,
+    actual: Array,
+    *,
+    profile: str,
+    limit: float,
+    least_scale: Array | float = 0.0,
+    growth: Array | float = 1.0,
+) -> Comparison:
+    """Judges each row by its error over its length, or over `least_scale` where that is larger."""
+    meter = measure(expected, actual, masks=role_of(tap) == "scores")
+    rows = expected.shape[:-1]
+    errors = ratio(meter.row_errors.reshape(rows), np.maximum(meter.row_norms.reshape(rows), least_scale) * growth)
+    by_token = errors.max(axis=0) if role_of(tap) in HEAD_ROLES else errors
+    return compare_rows(kind, tap, prompt, meter, (expected.dtype.name, actual.dtype.name), by_token, profile, limit)
+
+
+def compare_rows(
+    kind: Kind, tap: str, prompt: str, meter: Meter, types: tuple[str, str], by_token: Array, profile: str, limit: float
+) -> Comparison:
+    over = np.flatnonzero(by_token > limit)
+    return Comparison(
+        kind=kind,
+        tap=tap,
+        prompt=prompt,
+        profile=profile,
+        error=float(by_token.max()),
+        limit=limit,
+        within_limit=over.size == 0,
+        position=int(over[0]) if over.size else None,
+        relative_error=meter.relative_error,
+        difference=meter.difference(*types),
+        by_position=by_token.astype(np.float32),
+    )

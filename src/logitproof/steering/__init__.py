@@ -1,0 +1,1 @@
+"""Calibrates a steering vector, and generates with one."""

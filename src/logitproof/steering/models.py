@@ -1,0 +1,57 @@
+"""Opens a subject for steering, and turns questions into tokens and replies into text."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from logitproof.engines.probes import open_tokenizer
+from logitproof.errors import InputError
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.prompts import Message, Prompt
+from logitproof.model.chat import render_chat
+from logitproof.model.model import Model
+from logitproof.model.subject import GenericSubject, Subject
+from logitproof.model.vocabulary import Vocabulary
+from logitproof.steering.native import NativeSteerable
+from logitproof.steering.steerable import Steerable
+
+
+def open_steerable(subject: Subject | GenericSubject) -> Steerable:
+    """Loads no weight."""
+    model = subject.model
+    if isinstance(model, Model):
+        return NativeSteerable(model)
+    if model.gguf:
+        name = model.gguf.metadata[ARCHITECTURE]
+        raise InputError(f"{model.path}: this {name!r} GGUF has no native reference; give the model's checkpoint")
+    from logitproof.steering.hooked import HookedSteerable
+
+    return HookedSteerable(model)
+
+
+class Conversation:
+    def __init__(self, subject: Subject | GenericSubject, stack: ExitStack) -> None:
+        self._extent, self.tokenizer = subject.model.spec, open_tokenizer(subject.model, subject.source, stack)
+        self._vocabulary = vocabulary = self.tokenizer.vocabulary if self.tokenizer else Vocabulary.model_construct()
+        listed = getattr(self.tokenizer, "stop_tokens", ())
+        self.stop = {*vocabulary.stop_tokens, *listed, *vocabulary.stops_by_spelling()}
+
+    def ask(self, text: str, raw: bool = False) -> list[int]:
+        if self.tokenizer is None:
+            raise InputError("the model has no tokenizer, so it cannot be given text")
+        if not text.strip():
+            raise InputError("the prompt is empty")
+        if raw or self._vocabulary.chat_template is None:
+            return self.tokenizer.encode(text, add_special=True)
+        switches = {"enable_thinking": False, "thinking": False}
+        chat = Prompt("", "", messages=[Message(role="user", content=text)], chat_template_kwargs=switches)
+        return self.tokenizer.encode(render_chat(self._vocabulary, chat), False)
+
+    def room_after(self, prompts: Sequence[Sequence[int]], wanted: int) -> int:
+        """How many tokens may be generated."""
+        for prompt in prompts:
+            if problem := self._extent.token_problem(prompt):
+                raise InputError(f"the prompt {problem}")
+        return min(wanted, self._extent.context_length + 1 - max(map(len, prompts)))
+
+    def spell(self, token_ids: Sequence[int]) -> str:
+        return self._vocabulary.spell(token_ids) if self.tokenizer else " ".join(map(str, token_ids))

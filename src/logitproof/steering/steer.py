@@ -1,0 +1,54 @@
+"""Generates from one prompt with and without steering vectors."""
+
+import textwrap
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import zip_longest
+
+from logitproof.errors import InputError
+from logitproof.formats.vectors import read_vector
+from logitproof.locations import user_path
+from logitproof.model.model import Model
+from logitproof.model.subject import GenericSubject, Subject
+from logitproof.results.result import Result
+from logitproof.steering.checks import SteerSettings
+from logitproof.steering.facts import FINGERPRINT, fingerprint
+from logitproof.steering.models import Conversation, open_steerable
+
+
+def steer(subject: Subject | GenericSubject, settings: SteerSettings) -> Result:
+    vectors = [read_vector(user_path(name)) for name in settings.vectors]
+    vectors = [each if settings.alpha is None else replace(each, alpha=settings.alpha) for each in vectors]
+    steerable, result = open_steerable(subject), Result()
+    steerable.facts.require_fitting(vectors)
+    for vector in vectors:
+        # Other families have no one name that every writer of vectors would use.
+        hint = vector.metadata.get("controlvector.model_hint") if isinstance(subject.model, Model) else None
+        if vector.metadata.get(FINGERPRINT) not in (None, fingerprint(subject.model)):
+            if not settings.any_model:
+                name = vector.metadata.get("general.base_model.0.name")
+                raise InputError(f"the vector is for another model, {name!r}; --any-model applies it regardless")
+            result.summary.append("Warning: the vector was calibrated on another model.")
+        elif hint not in (None, steerable.facts.family):
+            result.summary.append(f"Warning: the vector says it is for {hint!r}, and this is {steerable.facts.family}.")
+        if vector.derived_at not in (None, vector.hook):
+            result.summary.append(f"Warning: the vector was captured at {vector.derived_at} and acts at {vector.hook}.")
+    with ExitStack() as stack:
+        talk = Conversation(subject, stack)
+        prompt = talk.ask(settings.prompt, settings.raw)
+    if (count := talk.room_after([prompt], settings.new_tokens)) < settings.new_tokens:
+        result.summary.append(f"The model's context leaves room for {count} new tokens.")
+    replies = {}
+    for name, bound in (("baseline", []), ("steered", vectors)):
+        with steerable.steered(*bound):
+            (replies[name],) = steerable.generate([prompt], count, talk.stop)
+    texts = {name: talk.spell(ids) for name, ids in replies.items()}
+    columns = [textwrap.wrap(text.replace("\n", "\\n"), 47) for text in texts.values()]
+    result.table = [tuple(texts), *zip_longest(*columns, fillvalue="")]
+    result.headline = "; ".join(
+        f"{each.mode} at block {min(each.directions)}{' and later' * (len(each.directions) > 1)}, alpha {each.alpha:g}"
+        for each in vectors
+    )
+    result.details = {"outputs": texts, "token_ids": {"prompt": prompt, **replies}}
+    result.metrics = {f"{name}.tokens": len(ids) for name, ids in replies.items()}
+    return result

@@ -1,0 +1,1 @@
+"""Names the cause of an engine's wrong value."""

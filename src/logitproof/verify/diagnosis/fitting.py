@@ -1,0 +1,127 @@
+"""How near the reference comes to one wrong tap with some faults planted, and the values that bring it nearest."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from logitproof.engines.base import Reference
+from logitproof.formats.stored import Array
+from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.engine.spans import Seen, Span, rerun
+
+Faults = tuple[Fault, ...]
+
+_STEPS = 16
+_NUDGE = 0.02
+"""Of a value's logarithm, for its derivative. Much less would drown a weak effect in float32 rounding."""
+_LONGEST_STRIDE = 2.5
+
+
+class OutOfTries(Exception):
+    pass
+
+
+@dataclass
+class Tries:
+    left: float
+
+    def spend(self, amount: float) -> None:
+        self.left -= amount
+        if self.left < 0:
+            raise OutOfTries
+
+
+class Target:
+    def __init__(self, reference: Reference, span: Span, tap: str, tries: Tries, price: float = 1) -> None:
+        self._reference, self._span, self._tap, self._tries, self._price = reference, span, tap, tries, price
+        self.expected = self._rerun(())
+        self.actual = span.shown(tap, self.expected)
+        lengths = [
+            np.linalg.norm(np.nan_to_num(each, posinf=0, neginf=0), axis=-1) for each in (self.expected, self.actual)
+        ]
+        scale = np.maximum(*lengths)[..., None]
+        self._scale = np.maximum(scale, max(float(np.median(scale)) / 10, 1e-30))
+
+    def misfit(self, faults: Faults) -> float:
+        """The mean relative error of a row."""
+        return _mean_length(self._residual(faults))
+
+    def fitted(self, base: Faults, fault: Fault) -> tuple[Faults, float]:
+        """Both together, with the values that fit best, and the misfit that remains."""
+        if not fault.guesses:
+            return (
+                self.refitted((*base, fault))
+                if any(each.guesses for each in base)
+                else ((*base, fault), self.misfit((*base, fault)))
+            )
+        starts = [(*base, replace(fault, value=guess)) for guess in dict.fromkeys(fault.guesses)]
+        return self.refitted(min(starts, key=self.misfit))
+
+    def refitted(self, faults: Faults) -> tuple[Faults, float]:
+        """Gauss-Newton on the logarithms of the values, which gives up as soon as it gains little."""
+        free = [index for index, fault in enumerate(faults) if fault.guesses]
+        residual = self._residual(faults)
+        for _ in range(_STEPS if free else 0):
+            before = _mean_length(residual)
+            slopes = np.stack([self._residual(_moved(faults, [index], [_NUDGE])) - residual for index in free], axis=-1)
+            stride, promised = _best_stride(residual, slopes / _NUDGE)
+            start = faults
+            # A stride that promises much and gains little has overshot.
+            for part in (1, 1 / 2, 1 / 5) if promised < 0.9 * before else (1,):
+                moved = _moved(start, free, (part * stride).tolist())
+                if _mean_length(remaining := self._residual(moved)) < _mean_length(residual):
+                    faults, residual = moved, remaining
+                if _mean_length(residual) < 0.7 * before:
+                    break
+            if not 0 < _mean_length(residual) < 0.95 * before:
+                break
+        return faults, _mean_length(residual)
+
+    def rounded(self, faults: Faults) -> Faults:
+        """With each value in as few digits as fit about as well."""
+        allowed = 1.1 * self.misfit(faults)
+        for index, fault in enumerate(faults):
+            for digits in range(1, 7) if fault.guesses else ():
+                short = replace(fault, value=float(f"{fault.value:.{digits}g}"))
+                if self.misfit(tried := (*faults[:index], short, *faults[index + 1 :])) <= allowed:
+                    faults = tried
+                    break
+        return faults
+
+    def _rerun(self, faults: Faults) -> Array:
+        def meet(tap: str, value: Array, _: Seen) -> Array:
+            return self._span.as_shown(tap, value) if tap == self._tap else self._span.carried(tap, value)
+
+        self._tries.spend(self._price)
+        return rerun(self._reference, self._span, meet, faults, self._tap)
+
+    def _residual(self, faults: Faults) -> Array:
+        expected = self._rerun(faults)
+        actual = self._span.shown(self._tap, expected)
+        with np.errstate(all="ignore"):
+            gap = np.where(expected == actual, 0, (expected.astype(np.float64) - actual) / self._scale)
+        # A key that is masked on one side only counts as much as a whole wrong row.
+        return np.nan_to_num(gap, nan=1, posinf=1, neginf=1).clip(-1e6, 1e6)
+
+
+def _best_stride(residual: Array, slopes: Array) -> tuple[Array, float]:
+    """With the misfit that it would leave if all were linear. Rows that jump, as at a router's flip, count little."""
+    sizes = np.linalg.norm(residual, axis=-1, keepdims=True), np.linalg.norm(slopes, axis=(-1, -2))[..., None]
+    usual = [float(np.quantile(size, 0.75)) or float(size.max()) or 1.0 for size in sizes]
+    weight = np.minimum(*(limit / np.maximum(size, limit) for size, limit in zip(sizes, usual, strict=True)))
+    weighted = (slopes * weight[..., None]).reshape(-1, slopes.shape[-1])
+    stride = np.linalg.lstsq(weighted, -(residual * weight).ravel())[0]
+    return stride.clip(-_LONGEST_STRIDE, _LONGEST_STRIDE), _mean_length(residual + slopes @ stride)
+
+
+def _mean_length(residual: Array) -> float:
+    return float(np.linalg.norm(residual, axis=-1).mean())
+
+
+def _moved(faults: Faults, free: Sequence[int], strides: Sequence[float]) -> Faults:
+    factors = dict(zip(free, map(math.exp, strides), strict=True))
+    return tuple(
+        replace(fault, value=fault.value * factors[at]) if at in factors else fault for at, fault in enumerate(faults)
+    )

@@ -1,0 +1,113 @@
+"""Holds transformers on a source against llama.cpp on its GGUF, block by block, with no knowledge of the family."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from logitproof.engines.base import Precision
+from logitproof.engines.ggml_rounding import product_precision
+from logitproof.formats.stored import Array
+from logitproof.graph.taps import tap_name
+from logitproof.results.comparison import Comparison
+from logitproof.verify.engine.noise import Noise, angle_spread, compare_to_noise, could_be_chance, token_energy
+from logitproof.verify.tolerances import span_profile, step_profile, weight_profile
+
+
+class BlockJudge:
+    def __init__(
+        self, network: Any, layers: int, types: Iterable[str], rounded: Iterable[str], importance: bool
+    ) -> None:
+        """`types` are the file's tensor types, and `rounded` those that lost bits. The coarsest sets the noise."""
+        self._network, self.config = network, network.config
+        lists = (each for each in network.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
+        self._blocks: Any = next((each for each in lists if len(each) == layers), [])
+        errors = [weight_profile(name, importance)[1].typical_limit for name in rounded]
+        # A block's largest weight, by which that limit is stated, is about twice a usual one.
+        self._weight_error = 2 * max(errors, default=0.0)
+        precisions = map(product_precision, types)
+        self._precision: Precision = max(precisions, key=lambda name: step_profile(name).limit)
+
+    def logits(self, token_ids: Sequence[int]) -> Array:
+        return self._run(token_ids, {}, None)["logits"]
+
+    def judge(self, prompt: str, token_ids: Sequence[int], shown: Mapping[str, Array]) -> list[Comparison]:
+        """Each block starts from llama.cpp's own output of the one before."""
+        profile, clean = span_profile(), self._run(token_ids, shown, None)
+        columns = min(clean["logits"].shape[1], shown["logits"].shape[1])
+        sides = {
+            tap: (value[:, :columns], shown[tap][:, :columns]) if tap == "logits" else (value, shown[tap])
+            for tap, value in clean.items()
+        }
+        energies: dict[str, list[Array]] = {tap: [] for tap in clean}
+        for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
+            for seed in seeds:
+                for tap, value in self._run(token_ids, shown, Noise(seed)).items():
+                    energies[tap].append(token_energy(tap, value - clean[tap]))
+            comparisons = [compare_to_noise(tap, prompt, *sides[tap], np.mean(energies[tap], axis=0)) for tap in clean]
+            if not any(map(could_be_chance, comparisons)):
+                break
+        return comparisons
+
+    def _run(self, token_ids: Sequence[int], shown: Mapping[str, Array], noise: Noise | None) -> dict[str, Array]:
+        outputs: dict[str, Array] = {}
+
+        def exchange(tap: str, module: Any, inputs: Any, output: Any) -> Any:
+            stream = output[0] if isinstance(output, tuple) else output
+            if tap not in shown or stream.shape != (1, *shown[tap].shape):
+                return output
+            ours, theirs = stream[0].numpy().copy(), shown[tap]
+            outputs[tap] = noise.of_rounding(ours, "float32") if noise else ours
+            replaced = torch.tensor(theirs)[None]
+            return (replaced, *output[1:]) if isinstance(output, tuple) else replaced
+
+        with ExitStack() as hooks, torch.inference_mode():
+            for module in self._network.modules():
+                if noise and (not list(module.children()) or list(module.parameters(recurse=False))):
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._round_input, noise)))
+                    hooks.enter_context(module.register_forward_hook(partial(self._round_output, noise)))
+            for layer, block in enumerate(self._blocks):
+                hooks.enter_context(block.register_forward_hook(partial(exchange, tap_name(layer, "resid_post"))))
+            outputs["logits"] = self._network(torch.tensor([token_ids]), use_cache=False).logits[0].numpy()
+        return outputs
+
+    def _round_input(self, noise: Noise, module: Any, inputs: tuple[Any, ...]) -> Any:
+        if not inputs or not _is_float(inputs[0]):
+            return inputs
+        precision = self._precision if _matrix(module) is not None else _precision_without_matrix(module)
+        return torch.from_numpy(noise.of_rounding(inputs[0].numpy(), precision)), *inputs[1:]
+
+    def _round_output(self, noise: Noise, module: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        if isinstance(output, tuple) and "rotary" in type(module).__name__.lower():
+            # The tables of cosines and sines, whose angles each side rounds in its own way.
+            return tuple(_with_angle_errors(noise, each) if _is_float(each) else each for each in output)
+        if not _is_float(output):
+            return output
+        values, matrix = noise.of_rounding(output.numpy(), _precision_without_matrix(module)), _matrix(module)
+        if matrix is not None and self._weight_error:
+            size = output.square().mean(dim=-1, keepdim=True).sqrt()
+            if matrix.ndim == 2 and inputs and _is_float(inputs[0]) and inputs[0].shape[:-1] == output.shape[:-1]:
+                size = size.maximum(inputs[0].norm(dim=-1, keepdim=True) * matrix.norm() / matrix.numel() ** 0.5)
+            values = noise.of_size(values, self._weight_error * size.numpy())
+        return torch.from_numpy(values)
+
+
+def _with_angle_errors(noise: Noise, table: Any) -> Any:
+    position = np.arange(table.shape[-2], dtype=np.float32)[:, None] if table.ndim > 1 else 0
+    return torch.from_numpy(noise.of_size(table.numpy(), position * angle_spread()))
+
+
+def _precision_without_matrix(module: Any) -> Precision:
+    """llama.cpp looks GELU up in a table of float16 numbers."""
+    return "float16" if "gelu" in type(module).__name__.lower() else "float32"
+
+
+def _matrix(module: Any) -> Any:
+    return next((each.detach() for each in module.parameters(recurse=False) if each.ndim > 1), None)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype == torch.float32 and value.ndim > 0

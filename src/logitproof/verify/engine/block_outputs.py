@@ -1,0 +1,214 @@
+"""Judges llama.cpp on a GGUF against transformers on its checkpoint, at the output of each block."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from logitproof.engines.llamacpp.runner import Runner
+from logitproof.engines.probes import Probes
+from logitproof.errors import EngineError
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.stored import Array
+from logitproof.graph.taps import order_of, tap_name
+from logitproof.model.model import ModelFiles
+from logitproof.progress import progress_bar
+from logitproof.results.causes import key_remedy
+from logitproof.results.comparison import Comparison
+from logitproof.results.findings import Differences, Finding, finding
+from logitproof.results.logits import LogitDistance, logit_distance, logit_metrics
+from logitproof.results.result import Coverage, Result, worst_by_layer
+from logitproof.verify.file.costs import tokenization_cost
+from logitproof.verify.file.weights.pairing import WeightsReport, has_importance_matrix
+from logitproof.verify.tolerances import span_profile
+
+# The settings that most families name alike: the cause, GGUF's key, and the key of transformers' config.
+_SETTINGS = (
+    ("norm_epsilon", "attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("norm_epsilon", "attention.layer_norm_epsilon", "layer_norm_eps"),
+    ("norm_epsilon", "attention.layer_norm_epsilon", "layer_norm_epsilon"),
+    ("rope_base", "rope.freq_base", "rope_theta"),
+    ("attention_scale", "attention.scale", "attention_multiplier"),
+    ("tensor_scaled", "embedding_scale", "embedding_multiplier"),
+    ("tensor_scaled", "residual_scale", "residual_multiplier"),
+    ("softcap", "final_logit_softcapping", "final_logit_softcapping"),
+    ("sliding_window", "attention.sliding_window", "sliding_window"),
+)
+_SUSTAINED = 6
+"""So many wrong tokens in a row are no router's rounding."""
+
+
+@dataclass(frozen=True)
+class _Guess:
+    """A difference that may explain a wrong block."""
+
+    finding: Finding
+    config: Any
+    """The source's, changed to have that difference."""
+
+
+class BlockOutputs:
+    def __init__(
+        self, file: ModelFiles, source: ModelFiles, probes: Probes, result: Result, differences: Differences
+    ) -> None:
+        """`differences` holds what the stored tensors and keys showed, and takes what the blocks show."""
+        assert file.gguf
+        self._file, self._gguf, self._source, self._probes = file, file.gguf, source, probes
+        self._result, self._differences = result, differences
+        self._types = {tensor.type for tensor in file.gguf.tensors.values()}
+        self._rounded_types = self._types
+
+    def judge(self, runner: Runner, weights: WeightsReport) -> Coverage:
+        """Returns how far the engine was judged."""
+        differences = self._differences
+        # A checkpoint that was published as MXFP4 or bfloat16 loses nothing in that type.
+        exact = {each.tap for each in weights.comparisons if each.relative_error == 0}
+        self._rounded_types = {each.type for name, each in self._gguf.tensors.items() if name not in exact}
+        if coarse := sorted(self._rounded_types - {"F32", "F16"}):
+            advice = "Verify an f16 conversion against the checkpoint, and this file against that one."
+            differences.skip(f"Faults as small as the rounding of {', '.join(coarse)}. {advice}", needed=True)
+        try:
+            judge = self._judge()
+        except EngineError as error:
+            differences.skip(f"The blocks: {str(error).replace(str(self._source.path), 'the source')}", needed=True)
+            return "inconclusive"
+        wrong = [each for each in self._compare(judge, runner) if not each.within_limit]
+        cost, config = self._result.metrics["engine.mean_kl"], judge.config
+        differences.faults = [
+            fault.costing(cost if fault.weights else tokenization_cost(judge.logits, self._source.spec, fault))
+            for fault in differences.faults
+        ]
+        shown = next(
+            (each for each in sorted(wrong, key=lambda each: order_of(each.tap)) if self._is_fault(each)), None
+        )
+        # llama.cpp may give a block's name to another value. After coarse rounding, the logits hide much more.
+        if shown and shown.relative_error > (1 / 2 if coarse else 1 / 20) and shown.tap != "logits":
+            token_ids = self._probes.token_ids[shown.prompt or ""]
+            if judge.judge("", token_ids, {"logits": runner.logits(token_ids)})[0].within_limit:
+                differences.skip(f"The blocks from {shown.tap} on: they differ widely, and yet the logits agree.", True)
+                return "inconclusive"
+        del judge
+        guesses = list(self._differing_settings(config))
+        if shown and not any(fault.weights for fault in differences.faults):
+            differences.fail(replace(self._explain(runner, shown, [*guesses, *_limits_of_llamacpp(config)]), kl=cost))
+        else:
+            if wrong and not shown:
+                place = f"first at {wrong[0].tap}"
+                differences.skip(
+                    f"Single tokens that differ, {place}: rounding could do that, and so could a fault.", True
+                )
+            for guess in guesses:
+                differences.skip(f"Whether it matters that {guess.finding.detail}", needed=True)
+        if shown and differences.failed():
+            differences.skip("The blocks that differ, for any second fault behind the first.", needed=True)
+        # With no reference of our own, a difference that the file explains leaves the engine unjudged.
+        return "pass" if differences.complete and not differences.failed() else "inconclusive"
+
+    def _shown(self, runner: Runner, token_ids: Sequence[int]) -> dict[str, Array]:
+        taps = {(f"l_out-{layer}", None): tap_name(layer, "resid_post") for layer in range(self._file.spec.layers)}
+        shown: dict[str, Array] = {}
+        runner.empty_context(len(token_ids))
+        logits = runner.decode(token_ids, 0, taps, lambda key, values, _: shown.update({taps[key[0], None]: values[0]}))
+        return shown | {"logits": logits}
+
+    def _judge(self, config: Any = None) -> Any:
+        from logitproof.engines.transformers_loading import load_checkpoint
+        from logitproof.verify.engine.block_judge import BlockJudge
+
+        network, importance = load_checkpoint(self._source.path, "eager", config), has_importance_matrix(self._file)
+        return BlockJudge(network, self._source.spec.layers, self._types, self._rounded_types, importance)
+
+    def _compare(self, judge: Any, runner: Runner) -> list[Comparison]:
+        comparisons: list[Comparison] = []
+        distances: list[LogitDistance] = []
+        columns = min(self._source.spec.vocab_size, self._file.spec.vocab_size)
+        with progress_bar("Running prompts", self._probes.tokens) as advance:
+            for prompt, token_ids in self._probes.token_ids.items():
+                shown = self._shown(runner, token_ids)
+                comparisons += (judged := judge.judge(prompt, token_ids, shown))
+                distances.append(logit_distance(judge.logits(token_ids)[:, :columns], shown["logits"][:, :columns]))
+                positions = np.arange(len(token_ids))
+                self._result.add_curve("engine.kl", prompt, positions, distances[-1].kl)
+                for each in judged:
+                    self._result.add_curve("engine.share_of_limit", prompt, positions, each.by_position / each.limit)
+                advance(len(token_ids))
+        self._summarize(comparisons, distances)
+        return comparisons
+
+    def _is_fault(self, comparison: Comparison) -> bool:
+        """A few tokens alone may owe their error to a router's choice, or to a step that magnifies rounding."""
+        assert comparison.by_position is not None
+        routed = any("_exps" in name for name in self._gguf.tensors)
+        typical = np.median(comparison.by_position) > span_profile().typical_limit
+        over = comparison.by_position > comparison.limit
+        sustained = np.convolve(over, np.ones(_SUSTAINED)).max() >= _SUSTAINED
+        if comparison.profile == "span.typical" or (typical and len(over) > _SUSTAINED):
+            return True
+        exact = self._types <= {"F32"}
+        return bool((sustained and (exact or not routed)) or (comparison.share_of_limit > 100 and not routed))
+
+    def _differing_settings(self, config: Any) -> Iterator[_Guess]:
+        metadata = self._gguf.metadata
+        for cause, key, name in _SETTINGS:
+            changed, whole_key = copy.deepcopy(config), f"{metadata[ARCHITECTURE]}.{key}"
+            text = changed.get_text_config()
+            values = getattr(text, "rope_parameters", None) or {} if name == "rope_theta" else vars(text)
+            found, wanted = metadata.get(whole_key, 10000.0 if name == "rope_theta" else None), values.get(name)
+            if type(found) in (int, float) and type(wanted) in (int, float) and np.float32(found) != np.float32(wanted):
+                values[name] = found
+                detail = f"{key} is {found:.7g} in the file and {wanted:.7g} in the source."
+                remedy = key_remedy({whole_key: float(wanted or 0) if isinstance(found, float) else wanted})
+                yield _Guess(finding("file", cause, detail, remedy=remedy), changed)
+
+    def _explain(self, runner: Runner, wrong: Comparison, guesses: list[_Guess]) -> Finding:
+        token_ids = self._probes.token_ids[wrong.prompt or ""]
+        for guess in guesses:
+            again = self._judge(guess.config).judge("", token_ids, self._shown(runner, token_ids))
+            if (same := next(each for each in again if each.tap == wrong.tap)).within_limit:
+                found = guess.finding
+                evidence = f"{found.detail} Given that, transformers reproduces the block to {same.relative_error:.1g}."
+                return finding(found.blame, found.cause, evidence, wrong.tap, wrong.position, found.remedy)
+        detail = (
+            f"On {wrong.prompt!r}, from the same input, llama.cpp on the file and transformers on the source differ by "
+            f"{wrong.relative_error:.2g} of its length, {wrong.error:.2g} times the rounding noise. "
+            "With no native reference, a fault of llama.cpp would look the same."
+        )
+        return finding("file", "unknown", detail, wrong.tap, wrong.position)
+
+    def _summarize(self, comparisons: list[Comparison], distances: list[LogitDistance]) -> None:
+        result, worst = self._result, max(comparisons, key=lambda each: each.share_of_limit)
+        result.comparisons += comparisons
+        result.metrics |= {"engine.steps": len(comparisons), "engine.worst_share_of_limit": worst.share_of_limit}
+        result.metrics |= logit_metrics("engine", distances)
+        result.layer_metrics["engine.step_error"] = worst_by_layer(
+            (each.tap, each.relative_error) for each in comparisons
+        )
+        self._differences.summary += [
+            f"{sum(each.within_limit for each in comparisons):,} of {len(comparisons):,} block outputs and logits are "
+            f"within tolerance; the worst, {worst.tap}, is at {worst.share_of_limit:.2g} of its limit.",
+            f"llama.cpp against transformers: {result.describe_logits('engine')}.",
+        ]
+        if unseen := self._file.spec.layers + 1 - len({each.tap for each in comparisons}):
+            self._differences.skip(
+                f"{unseen} blocks on their own: llama.cpp and transformers show no common output of them."
+            )
+        hidden = max(each.noise or 0 for each in comparisons) * span_profile().typical_limit
+        self._differences.skip(
+            f"Faults within the rounding noise, which could hide a change of {hidden:.1g} of a block's output."
+        )
+        self._differences.skip(
+            f"The engine's cached decoding, its other kernels, and positions from {self._probes.longest} on."
+        )
+
+
+def _limits_of_llamacpp(config: Any) -> Iterator[_Guess]:
+    """Settings of transformers that no GGUF can record."""
+    changed = copy.deepcopy(config)
+    rope = getattr(changed.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("truncate") is False:
+        rope["truncate"] = True
+        detail = "llama.cpp rounds YaRN's bounds to whole dimensions, and the source does not."
+        remedy = "No GGUF can change this. The engine must leave the bounds unrounded for this model."
+        yield _Guess(finding("engine", "rope_scaling", detail, remedy=remedy), changed)

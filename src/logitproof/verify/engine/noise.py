@@ -1,0 +1,94 @@
+"""Random errors as large as an engine's rounding, and a judgement in multiples of what they cause."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from logitproof.engines.base import Precision
+from logitproof.formats.stored import Array
+from logitproof.graph.taps import HEAD_ROLES, role_of
+from logitproof.results.comparison import Comparison, compare_rows
+from logitproof.results.difference import measure, ratio
+from logitproof.verify.tolerances import span_profile, step_profile
+
+FLOAT32_STEP = 2.0**-24
+STEP_SIGMAS = 7
+"""A step profile's limit, in standard deviations of its rounding."""
+_ROWS_FOR_A_MEDIAN = 8
+
+
+class Noise:
+    def __init__(self, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+
+    def of_size(self, x: Array, spread: Array | float) -> Array:
+        """`x` with errors of that standard deviation. What is not finite stays as it is."""
+        error = self._random.random(x.shape, np.float32) - np.float32(0.5)
+        with np.errstate(all="ignore"):
+            error *= spread * 12**0.5
+            return np.where(np.isfinite(x), x + error, x)
+
+    def of_rounding(self, x: Array, precision: Precision, growth: Array | float = 1.0) -> Array:
+        return self.of_size(x, rounding_spread(x, precision) * growth)
+
+
+def rounding_spread(x: Array, precision: Precision) -> Array:
+    """The standard deviation of each element's rounding error."""
+    profile, magnitude = step_profile(precision), np.abs(x)
+    if precision == "float32":
+        # Allows for a sum over the row's length that is added up one term at a time.
+        return np.asarray(magnitude * (FLOAT32_STEP * max(4, x.shape[-1] ** 0.5 / 2)))
+    if profile.block > 1 and x.shape[-1] % profile.block == 0:
+        largest = magnitude.reshape(*x.shape[:-1], -1, profile.block).max(axis=-1)
+        magnitude = largest.repeat(profile.block, axis=-1)
+    return np.where(x == 0, 0, np.maximum(magnitude, profile.smallest_normal)) * (profile.limit / STEP_SIGMAS)
+
+
+def angle_spread() -> float:
+    """What each position adds to the error of a RoPE angle in float32."""
+    profile = step_profile("float32")
+    return profile.limit / STEP_SIGMAS / (profile.rope_doubles_at or 1)
+
+
+def could_be_chance(comparison: Comparison) -> bool:
+    """Whether more draws could change the judgement. They would not raise the noise a hundredfold."""
+    return bool(comparison.left_out) or (not comparison.within_limit and comparison.share_of_limit < 100)
+
+
+def token_energy(tap: str, values: Array) -> Array:
+    """The sum of squares of each token's finite values."""
+    finite = np.where(np.isfinite(values), values, 0)
+    return np.asarray(
+        np.einsum("htk,htk->t" if role_of(tap) in HEAD_ROLES else "tk,tk->t", finite, finite, dtype=float)
+    )
+
+
+def compare_to_noise(
+    tap: str, prompt: str, expected: Array, actual: Array, noise_energy: Array, left_out: Array | None = None
+) -> Comparison:
+    """`noise_energy` is the mean squared length of the error that rounding alone causes, for each token."""
+    profile = span_profile()
+    meter = measure(expected, actual, masks=role_of(tap) == "scores")
+    errors = np.linalg.norm(meter.row_errors.reshape(-1, len(noise_energy)), axis=0)
+    lengths, noise = np.sqrt(token_energy(tap, expected)), np.sqrt(noise_energy)
+    # A few draws can all come out small, so no token's noise is taken to be below the usual.
+    usual = np.median(np.nan_to_num(ratio(noise, lengths), posinf=0))
+    multiples = ratio(errors, np.maximum(noise, usual * lengths))
+    kept = np.ones(len(multiples), bool) if left_out is None else ~left_out
+    multiples = np.where(kept, multiples, 0)
+    types = expected.dtype.name, actual.dtype.name
+    comparison = compare_rows("span", tap, prompt, meter, types, multiples, "span.row", profile.row_limit)
+    typical = float(np.median(multiples[kept])) if kept.sum() >= _ROWS_FOR_A_MEDIAN else 0.0
+    if comparison.within_limit and typical / profile.typical_limit > comparison.share_of_limit:
+        over = typical > profile.typical_limit
+        return replace(
+            comparison,
+            profile="span.typical",
+            error=typical,
+            limit=profile.typical_limit,
+            within_limit=not over,
+            position=int(np.argmax(multiples > profile.typical_limit)) if over else None,
+            by_position=multiples * (profile.typical_limit / profile.row_limit),
+            noise=float(usual),
+        )
+    return replace(comparison, noise=float(usual))

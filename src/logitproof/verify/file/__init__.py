@@ -1,0 +1,1 @@
+"""The file leg: a GGUF against its source."""

@@ -1,0 +1,81 @@
+"""What a GGUF shows by itself, with no source to compare it with."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from logitproof.engines.probes import tokenizer_probes
+from logitproof.errors import LoadError, UnsupportedError
+from logitproof.families.config_keys import sounds_mathematical
+from logitproof.formats.gguf_cursor import MalformedGGUF
+from logitproof.model.loadability import load_obstacles
+from logitproof.model.model import Model, ModelFiles
+from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.vocabulary import read_vocabulary
+from logitproof.results.findings import Blame, Differences, FileFault, Finding, finding
+from logitproof.verify.file.tokenizer.stops import unheeded_end_of_turn, unusable_special_tokens
+from logitproof.verify.file.tokenizer.templates import broken_templates
+
+NO_SOURCE = "The file against its source: without one, a wrong conversion looks the same to both sides."
+
+
+def header_faults(file: ModelFiles, contradiction: MalformedGGUF | None = None) -> Differences:
+    """What keeps llama.cpp from loading the file, and what had to be assumed or left unread."""
+    differences = Differences()
+    if file.gguf is None:
+        return differences
+    if obstacles := list(load_obstacles(file.gguf)):
+        problems, remedies = zip(*((each.problem, each.remedy) for each in obstacles), strict=True)
+        differences.fail(finding("file", "metadata", " ".join(problems), remedy=" ".join(remedies)))
+    elif contradiction:
+        problem = str(contradiction).removeprefix(f"{contradiction.path}: ")
+        differences.fail(finding("file", "metadata", f"The file contradicts itself at {problem}."))
+    if file.gguf.adaptation:
+        detail = f"llama.cpp alone does not load this file. It was read as Ollama reads it: {file.gguf.adaptation}."
+        differences.warn(
+            finding("file", "metadata", detail, remedy="Run it in Ollama, or convert again for llama.cpp.")
+        )
+    return differences
+
+
+def refusal(error: LoadError, file: ModelFiles) -> Finding:
+    """It is the file's fault, unless llama.cpp only lacks a place for tensors that the reference can run."""
+    has_biases = isinstance(file, Model) and any(name.endswith(".bias") for name in file.weights.lazy)
+    blame: Blame = "engine" if has_biases and "wrong number of tensors" in str(error) else "file"
+    return finding(blame, "metadata", f"{error}".rstrip(".") + ".")
+
+
+def unread_key_warnings(model: Model) -> Differences:
+    """Such a key changes nothing here, but it may show that the model's authors compute something else."""
+    differences, owner = Differences(), "file" if model.gguf else "source's config.json"
+    notable = [key for key in model.unread_keys if model.gguf or sounds_mathematical(key)]
+    if notable:
+        detail = (
+            f"The {owner} sets {', '.join(notable)}, which neither llama.cpp nor transformers reads for this family."
+        )
+        remedy = "Nothing, unless the model comes with code of its own that reads it."
+        differences.warn(finding("file", "metadata", detail, remedy=remedy))
+    for key in sorted(set(model.unread_keys) - set(notable)):
+        differences.skip(f"The key {key!r} of config.json, which transformers does not compute with.")
+    return differences
+
+
+def chat_faults(file: ModelFiles, source: ModelFiles | None = None, compared: Differences | None = None) -> Differences:
+    """`compared` is what the source showed. A flaw that the file only took over from it is a warning."""
+    if file.gguf is None or (vocabulary := read_vocabulary(file.gguf)).is_empty:
+        return Differences()
+    flaws = list(broken_templates(vocabulary, [each for each in tokenizer_probes() if each.messages]))
+    if not (flaws or file.pooling):
+        flaws += map(FileFault, filter(None, [unusable_special_tokens(vocabulary) or unheeded_end_of_turn(vocabulary)]))
+    if not flaws or (compared and compared.failed("bos", "eos", "chat_template", "vocabulary", "special_token")):
+        return Differences()
+    inherited = source is not None and vocabulary.templates.keys() <= _template_names(source)
+    return Differences([replace(each, warning=each.warning or inherited) for each in flaws])
+
+
+def _template_names(source: ModelFiles) -> set[str]:
+    if source.gguf:
+        return set(read_vocabulary(source.gguf).templates)
+    with suppress(UnsupportedError):
+        if tokenizer := source_tokenizer(source):
+            return set(tokenizer.vocabulary.templates)
+    return set()

@@ -1,0 +1,67 @@
+"""What each fault costs by itself, in KL."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.families.decoder.settings import Extent
+from logitproof.formats.stored import Array
+from logitproof.model.model import Model
+from logitproof.progress import progress_bar
+from logitproof.results.findings import FileFault
+from logitproof.results.logits import logit_distance
+
+_TOKENS_BEFORE_A_PREDICTION = 256
+
+Run = Callable[[Sequence[int]], Array]
+"""Gives the logits of a prompt."""
+
+
+def mean_kls(sound: Run, faulty: Sequence[Run], prompts: Collection[Sequence[int]]) -> list[float]:
+    """For each faulty model, over all positions of all prompts."""
+    kls: list[list[Array]] = [[] for _ in faulty]
+    with progress_bar("Measuring the cost", len(prompts)) as advance:
+        for token_ids in prompts if faulty else ():
+            expected = sound(token_ids)
+            for run, found in zip(faulty, kls, strict=True):
+                found.append(logit_distance(expected, run(token_ids)).kl)
+            advance(1)
+    return [float(np.concatenate(found).mean()) for found in kls]
+
+
+def file_costs(
+    source: Model, file: Model, faults: Sequence[FileFault], prompts: Collection[Sequence[int]]
+) -> list[FileFault]:
+    """Each fault is given to the source alone, so that neither rounding nor another fault adds to its cost.
+
+    A warning gets no cost, because the prompts do not show it.
+    """
+    sound = NumpyBackend(source).logits
+    planted = [fault for fault in faults if (fault.spec or fault.weights) and not fault.warning]
+    costs = iter(mean_kls(sound, [NumpyBackend(_given(source, file, fault)).logits for fault in planted], prompts))
+    return [
+        fault.costing(next(costs) if fault in planted else tokenization_cost(sound, source.spec, fault))
+        for fault in faults
+    ]
+
+
+def _given(source: Model, file: Model, fault: FileFault) -> Model:
+    names = {*fault.weights, *(("logits",) if "embed" in fault.weights and file.spec.tied_head else ())}
+    weights = source.weights.changed({name: file.weights.lazy.get(name) for name in names})
+    return replace(source.respecified(**fault.spec), weights=weights)
+
+
+def tokenization_cost(run: Run, extent: Extent, fault: FileFault) -> float | None:
+    """Of the next token, just after the last place where the two tokenizations differ."""
+    if fault.token_ids is None or fault.warning:
+        return None
+    expected, actual = fault.token_ids
+    while len(expected) > 2 and len(actual) > 2 and expected[-2:] == actual[-2:]:
+        expected, actual = expected[:-1], actual[:-1]
+    room = min(_TOKENS_BEFORE_A_PREDICTION, extent.context_length)
+    expected, actual = expected[-room:], actual[-room:]
+    if extent.token_problem(expected) or extent.token_problem(actual):
+        return None
+    return float(logit_distance(run(expected)[-1:], run(actual)[-1:]).kl[0])

@@ -1,0 +1,39 @@
+"""Compares what a model of any family declares about its use: its context length and its pooling."""
+
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.model.generic_family import UNLIMITED_CONTEXT
+from logitproof.model.model import ModelFiles
+from logitproof.model.pooling import GGUF_POOLINGS
+from logitproof.results.causes import key_remedy
+from logitproof.results.findings import Differences, finding
+
+# With fewer positions, the probes would hardly reach RoPE and the mask.
+_LEAST_CONTEXT = 16
+
+
+def compare_declared(source: ModelFiles, file: ModelFiles) -> Differences:
+    assert file.gguf
+    differences, architecture = Differences(), file.gguf.metadata[ARCHITECTURE]
+    wanted, found = source.spec.context_length, file.spec.context_length
+    lengths = f"The context length is {found:,} tokens in the file and {wanted:,} in the source."
+    if found < wanted < UNLIMITED_CONTEXT:
+        remedy = key_remedy({f"{architecture}.context_length": wanted})
+        differences.warn(finding("file", "context_length", lengths, remedy=remedy))
+        if found < _LEAST_CONTEXT and not source.gguf:
+            differences.skip(f"Positions from {found} on, which the file's context does not hold.", needed=True)
+    elif found > wanted:
+        differences.summary.append(lengths)
+
+    poolings = f"The pooling is {file.pooling or 'none'} in the file and {source.pooling or 'none'} in the source."
+    if source.pooling == file.pooling:
+        differences.summary += [f"Both pool the tokens' vectors by {file.pooling}."] * bool(file.pooling)
+    elif source.pooling is None and not source.gguf:
+        differences.skip(
+            f"The file's pooling, {file.pooling}: the source has no sentence-transformers files that name one."
+        )
+    elif source.pooling in (None, *GGUF_POOLINGS):
+        remedy = key_remedy({f"{architecture}.pooling_type": GGUF_POOLINGS.get(source.pooling or "")})
+        differences.fail(finding("file", "pooling", poolings, remedy=remedy))
+    else:
+        differences.fail(finding("engine", "pooling", poolings))
+    return differences

@@ -1,0 +1,54 @@
+"""Compares two forward passes that each go their own way, so that error builds up as it does in use."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from logitproof.engines.base import Backend
+from logitproof.engines.lockstep import lockstep
+from logitproof.formats.stored import Array
+from logitproof.graph.taps import role_of
+from logitproof.progress import Advance
+from logitproof.results.comparison import Comparison, compare_tap
+from logitproof.verify.tolerances import forward_profile
+
+
+def compare_free(tap: str, prompt: str, expected: Array, actual: Array, profile: str, limit: float) -> Comparison:
+    # A first row of scores is one number, which may be near zero; softmax sees only absolute changes.
+    least = 1.0 if role_of(tap) == "scores" else 0.0
+    return compare_tap("forward", tap, prompt, expected, actual, profile=profile, limit=limit, least_scale=least)
+
+
+def compare_forward(
+    reference: Backend,
+    other: Backend,
+    prompt: str,
+    token_ids: Sequence[int],
+    advance: Advance,
+    every_tap: bool,
+) -> tuple[list[Comparison], Array, Array]:
+    """The comparisons, and the logits of each side.
+
+    Unless `every_tap`, only the blocks' outputs, the logits and the first difference are recorded.
+    """
+    limit = forward_profile().tap_limit
+    comparisons: list[Comparison] = []
+    logits: list[Array] = []
+    diverged = False
+
+    def meet(tap: str, expected: Array, actual: Array) -> Array:
+        nonlocal diverged
+        always = every_tap or role_of(tap) in ("resid_post", "logits")
+        # Other heads or experts give some taps another shape.
+        if expected.shape == actual.shape and (always or not (diverged or np.array_equal(expected, actual))):
+            comparison = compare_free(tap, prompt, expected, actual, "forward", limit)
+            diverged |= not comparison.within_limit
+            if always or diverged:
+                comparisons.append(comparison)
+        if tap == "logits":
+            logits.extend((expected, actual))
+        advance(len(token_ids) * (role_of(tap) in ("embed", "resid_post", "logits")))
+        return expected
+
+    lockstep(reference, other, token_ids, set(reference.taps()) & set(other.taps()), meet)
+    return comparisons, logits[0], logits[1]

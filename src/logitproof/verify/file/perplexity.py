@@ -1,0 +1,41 @@
+"""A broken conversion usually predicts plain English far worse than even a small model does."""
+
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from logitproof.engines.probes import DEFAULT_PROBES, open_tokenizer
+from logitproof.errors import EngineError, InputError
+from logitproof.formats.prompts import read_prompts
+from logitproof.formats.stored import Array
+from logitproof.model.model import ModelFiles
+from logitproof.results.findings import finding
+from logitproof.results.logits import log_probabilities
+from logitproof.results.result import Result
+
+# docs/tolerances.md gives the perplexities of sound and of broken files.
+_MOST_PERPLEXITY = 250.0
+
+
+def prose_ids(file: ModelFiles, max_tokens: int) -> list[int]:
+    """The built-in story. It is empty for a model that predicts no text, or whose tokenizer does not run."""
+    text = next(each.text for each in read_prompts(DEFAULT_PROBES) if each.name.startswith("long"))
+    with ExitStack() as stack, suppress(InputError, EngineError):
+        if file.gguf and not file.pooling and (tokenizer := open_tokenizer(file, None, stack)):
+            token_ids = tokenizer.encode(text or "", True)[: min(max_tokens, file.spec.context_length)]
+            return [] if len(token_ids) < 2 or file.spec.token_problem(token_ids) else token_ids
+    return []
+
+
+def judge_perplexity(token_ids: list[int], logits: Array, result: Result) -> None:
+    with np.errstate(all="ignore"):
+        predicted = [log_probabilities(row)[token] for row, token in zip(logits, token_ids[1:], strict=False)]
+        result.metrics["file.perplexity"] = perplexity = float(np.exp(-np.mean(predicted)))
+    measured = f"The file's perplexity on {len(token_ids)} tokens of plain English prose is {perplexity:,.0f}"
+    # A small vocabulary keeps even random guesses below the usual limit.
+    if perplexity <= (limit := min(_MOST_PERPLEXITY, logits.shape[1] / 2)):
+        result.summary.append(f"{measured}.")
+    else:
+        detail = f"{measured}, and a working model's is rarely above {limit:,.0f}."
+        remedy = "Verify it with --source, which finds the cause. A model tuned hard for chat can also do this."
+        result.warnings.append(finding("file", "unknown", detail, remedy=remedy))

@@ -1,0 +1,1 @@
+"""Compares a file's tokenizer, stop tokens and chat templates with its source's."""

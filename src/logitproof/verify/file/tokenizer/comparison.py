@@ -1,0 +1,122 @@
+"""The tokenizer's part of the file leg: tokens and ids, BOS and EOS, where generation stops, and chat templates."""
+
+from contextlib import closing
+from functools import partial
+
+from logitproof.engines.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
+from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
+from logitproof.engines.probes import Probes, tokenizer_probes
+from logitproof.errors import EngineError, LoadError, UnsupportedError
+from logitproof.formats.prompts import Prompt
+from logitproof.model.json_tokenizer import OTHER_KIND
+from logitproof.model.loadability import load_obstacles
+from logitproof.model.model import ModelFiles
+from logitproof.model.pretokenizers import split_alike
+from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.tokenizer import SourceTokenizer
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PRETOKENIZER_KEY, TEMPLATE_KEY, Vocabulary
+from logitproof.results.causes import key_remedy
+from logitproof.results.findings import Differences, FileFault, finding
+from logitproof.verify.file.tokenizer.framing import compare_framing
+from logitproof.verify.file.tokenizer.parent import compare_with_parent
+from logitproof.verify.file.tokenizer.stops import compare_stops, compare_suppressed
+from logitproof.verify.file.tokenizer.templates import compare_templates
+from logitproof.verify.file.tokenizer.tokens import TokenizationComparison
+from logitproof.verify.file.tokenizer.vocabularies import compare_vocabularies, is_same_kind
+
+
+def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> Differences:
+    assert file.gguf
+    differences, prompts = Differences(), [*tokenizer_probes(), *probes.prompts]
+    if source.gguf:
+        return compare_with_parent(source.gguf, file.gguf, prompts, llamacpp_installed())
+    try:
+        original = source_tokenizer(source)
+    except UnsupportedError:
+        differences.skip("The tokenizer: the source has neither tokenizer.json nor tokenizer.model.", needed=True)
+        return differences
+    if original is None:
+        differences.skip("The tokenizer: the source has none.")
+        return differences
+    with closing(LlamaCppTokenizer(file.gguf)) as stored:
+        wanted, found = original.vocabulary, stored.vocabulary
+        if not is_same_kind(original, found):
+            differences.fail(compare_vocabularies(original, found)[0].finding)
+            differences.skip("The rest of the tokenizer, because it is of another kind.", needed=True)
+            return differences
+        stops = _compare_in_llamacpp(original, stored, probes, differences)
+    if stops is None:
+        differences.faults += [
+            FileFault(each.finding, warning=each.warning) for each in compare_vocabularies(original, found)
+        ]
+        differences.add(compare_framing(original, found, None))
+    differences.add(compare_stops(original.stop_tokens, found, stops or found.stops(), original.stale_stop_tokens))
+    differences.add(compare_suppressed(wanted.suppressed, found))
+    if file.gguf.adaptation and wanted.templates and not found.templates:
+        detail = "The file has no chat template. Ollama keeps its own beside the file, and that one was not compared."
+        remedy = f"To use it outside Ollama, copy the source's template into {TEMPLATE_KEY}."
+        differences.warn(finding("file", "chat_template", detail, remedy=remedy))
+    else:
+        templates = compare_templates(wanted, found, prompts, partial(original.encode, add_special=False))
+        # One wrong key shows both in where generation stops and in what the template writes.
+        templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]
+        differences.add(templates)
+    if wanted.kind == OTHER_KIND:
+        differences.skip(
+            "Tokens beyond those of the probes: only BPE, SentencePiece and WordPiece are compared in full."
+        )
+    return differences
+
+
+def _compare_in_llamacpp(
+    source: SourceTokenizer, file: LlamaCppTokenizer, probes: Probes, differences: Differences
+) -> set[int] | None:
+    """Returns the tokens at which llama.cpp stops, or None if it did not run the tokenizer."""
+    own = probes.prompts if probes.users_own else []
+    built_in = [*tokenizer_probes(), *([] if own else probes.prompts)]
+    if not llamacpp_installed():
+        vouched = _vouched_for(source, file.vocabulary, [*built_in, *own])
+        differences.skip(f"Tokenization by llama.cpp; {HOW_TO_INSTALL}.", needed=not vouched)
+        return None
+    try:
+        _start(source, file, differences)
+        roles = file.roles()
+        stored = compare_vocabularies(source, file.vocabulary, roles.special)
+        compared = TokenizationComparison(source, file, stored).compare(built_in, own)
+        compared.add(compare_framing(source, file.vocabulary, file))
+    except EngineError as error:
+        differences.skip("Tokenization, because llama.cpp does not run the file's tokenizer.", needed=True)
+        explained = any(load_obstacles(file.file))
+        if not explained and all(each.warning for each in compare_vocabularies(source, file.vocabulary)):
+            cause = "pretokenizer" if "pre-tokenizer" in str(error) else "metadata"
+            differences.fail(finding("file", cause, f"The file's tokenizer does not run: {error}"))
+        return None
+    differences.add(compared)
+    return roles.stops
+
+
+def _start(source: SourceTokenizer, file: LlamaCppTokenizer, differences: Differences) -> None:
+    """Where one key keeps llama.cpp from loading the tokenizer, it is reported, and the rest is compared without it."""
+    try:
+        file.start()
+    except LoadError as error:
+        if "pre-tokenizer" in str(error) and source.vocabulary.pretokenizer:
+            cause, change = "pretokenizer", {PRETOKENIZER_KEY: source.vocabulary.pretokenizer}
+        elif file.strips_like_phi3:
+            # llama.cpp then looks for Phi-3's own tokens.
+            cause, change = "metadata", {NAME: "model"}
+        else:
+            raise
+        file.override(change)
+        file.start()
+        detail = f"With the file's {next(iter(change))}, {error}"
+        differences.fail(finding("file", cause, detail, remedy=key_remedy(change)))
+
+
+def _vouched_for(source: SourceTokenizer, file: Vocabulary, prompts: list[Prompt]) -> bool:
+    """Whether equal vocabularies are known to give equal ids."""
+    wanted = source.vocabulary
+    same_splitting = (
+        wanted.kind == BYTE_LEVEL_BPE and wanted.pretokenizer and split_alike(wanted.pretokenizer, file.pretokenizer)
+    )
+    return bool(same_splitting) and all(source.normalized(each.text) == each.text for each in prompts if each.text)

@@ -1,0 +1,51 @@
+"""Compares the BOS and EOS tokens that a GGUF and its source put around a text."""
+
+from logitproof.model.tokenizer import SourceTokenizer, Tokenizer
+from logitproof.model.vocabulary import WORDPIECE, Vocabulary
+from logitproof.results.causes import key_remedy
+from logitproof.results.findings import Differences, FileFault, finding
+
+_BOS_KEY = "tokenizer.ggml.bos_token_id"
+
+
+def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenizer | None) -> Differences:
+    """`running` is the file's tokenizer in llama.cpp, which alone knows what an absent key means."""
+    wanted, differences = source.vocabulary, Differences()
+    ids = running and (source.encode("a", True), running.encode("a", True))
+    adds = {"bos": file.add_bos, "eos": None if wanted.kind == WORDPIECE else file.add_eos}
+    if running and ids and (plain := running.encode("a", False)):
+        adds = {"bos": ids[1][:1] != plain[:1], "eos": ids[1][-1:] != plain[-1:]}
+    for end, added in adds.items():
+        key, name = f"tokenizer.ggml.add_{end}_token", end.upper()
+        by_tokenizer, by_config = getattr(wanted, f"add_{end}"), getattr(source.config, f"add_{end}_token")
+        if by_config not in (None, by_tokenizer):
+            followed = "" if added is None else f" The file follows tokenizer{'_config' * (added == by_config)}.json."
+            detail = f"tokenizer.json and tokenizer_config.json disagree on whether to add {name}.{followed}"
+            remedy = f"Ask the model's publisher which is meant. The file's choice is in {key}."
+            differences.warn(finding("file", end, detail, remedy=remedy))
+        elif added not in (None, by_tokenizer):
+            detail = f"The {'file' if added else 'source'} adds {name} to a text, and the other does not."
+            if getattr(file, f"add_{end}") == by_tokenizer:
+                differences.warn(finding("engine", end, f"{detail} llama.cpp overrules {key} for this tokenizer."))
+            else:
+                found = finding("file", end, detail, remedy=key_remedy({key: by_tokenizer}))
+                differences.faults.append(FileFault(found, token_ids=ids or None))
+    matters = file.bos is not None or wanted.add_bos or "bos_token" in "".join(wanted.templates.values())
+    first = ids[1][0] if ids and wanted.add_bos and adds["bos"] else file.bos
+    if matters and wanted.bos not in (None, first) and not differences.failed("bos"):
+        detail = f"BOS is token {first} in the file and {wanted.bos} in the source."
+        found = finding("file", "bos", detail, remedy=key_remedy({_BOS_KEY: wanted.bos}))
+        differences.faults.append(FileFault(found, token_ids=ids if ids and ids[0] != ids[1] else None))
+    if running and ids and not differences.faults and ids[0] != ids[1] and source.encode("a", False) == plain:
+        differences.faults.append(_other_frame(source, *ids))
+    return differences
+
+
+def _other_frame(source: SourceTokenizer, wanted: list[int], found: list[int]) -> FileFault:
+    texts = [[source.vocabulary.text_of(token) for token in ids] for ids in (found, wanted)]
+    detail = f"llama.cpp makes {texts[0]} of the text 'a', and the source {texts[1]}."
+    if len(wanted) != len(found):
+        limit = finding("engine", "bos", f"{detail} A GGUF can add only one token at each end.")
+        return FileFault(limit, token_ids=(wanted, found), warning=True)
+    key = f"tokenizer.ggml.{'seperator' if source.vocabulary.kind == WORDPIECE else 'eos'}_token_id"
+    return FileFault(finding("file", "eos", detail, remedy=key_remedy({key: wanted[-1]})), token_ids=(wanted, found))

@@ -1,0 +1,1 @@
+"""Compares a file's tensors with its source's."""

@@ -1,0 +1,177 @@
+"""Compares the tensors of a family with no native reference, as far as the gguf package can pair their names.
+
+A converter may change a tensor in any way, but it changes that tensor alike in every block. So the change is learned
+from the blocks themselves, and a difference counts only where the same tensor of most blocks then matches, or where
+most rows of the tensor itself do.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import gguf
+import numpy as np
+
+from logitproof.errors import InputError
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.formats.stored import Array, StoredTensor, is_decodable
+from logitproof.graph.weights import SomeRows, Weight
+from logitproof.model.checkpoint import text_model_name
+from logitproof.model.model import ModelFiles
+from logitproof.progress import progress_bar
+from logitproof.verify.file.weights.pairing import (
+    WeightsReport,
+    has_importance_matrix,
+    rounded_source,
+    within_both_roundings,
+)
+from logitproof.verify.file.weights.relations import Partners, Rearranged, explain, nearest_rows
+from logitproof.verify.file.weights.rounding import WeightPair, compare_weight
+from logitproof.verify.file.weights.suspects import Suspect, boundary_after, weight_faults
+
+_BLOCKS_TO_LEARN_FROM = 3
+_MOST_ROWS_TO_MATCH = 2**14
+_FUSED_EXPERTS = re.compile(r".*\.layers\.(\d+)\.(?:mlp|feed_forward)\.experts\.(gate_up|down)_proj")
+
+_Member = tuple[StoredTensor, StoredTensor]
+"""A source's tensor, and the file's."""
+Layout = Callable[[StoredTensor, StoredTensor], Weight | None]
+"""Takes a source's tensor and the file's, and gives the first as a converter would store it. None if shapes forbid."""
+
+
+def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> WeightsReport:
+    """The report's comparisons are of the tensors that could be judged."""
+    assert file.gguf
+    kinds, importance = _kinds(source, file), has_importance_matrix(file)
+    plain = {stored.name: Weight(each) for kind in kinds for each, stored in kind if each.shape == stored.shape}
+    report, partners, suspects, excused = WeightsReport(), Partners(plain), [], 0
+    layouts: list[Layout] = []
+    with progress_bar("Comparing weights", len(kinds)) as advance:
+        for kind in kinds:
+            layout = _learned_layout(kind[:_BLOCKS_TO_LEARN_FROM], importance, layouts)
+            layouts += [layout] * (layout not in layouts)
+            matches = [compare_weight(pair) if pair else None for pair in _pairs(kind, layout, importance)]
+            usually_kept = 2 * sum(bool(match and match.comparison.within_limit) for match in matches) >= len(kind)
+            for member, match in zip(kind, matches, strict=True):
+                if match and not match.comparison.within_limit:
+                    pair = next(_pairs([member], layout, importance))
+                    assert pair
+                    cause, evidence = explain(pair, match, partners, [])
+                    damaged_table = cause == "tensor_corrupt" and not pair.name.startswith("blk.")
+                    everywhere = (
+                        damaged_table or cause == "block_layout" or (cause, layout) == ("norm_offset", _plus_one)
+                    )
+                    # RWKV's converter halves the weights of later blocks, and NaN is reported apart.
+                    if cause in ("tensor_scaled", "nonfinite") or not (usually_kept or everywhere):
+                        continue
+                    if cause in ("unknown", "tensor_corrupt") and within_both_roundings(pair, match, importance):
+                        excused += 1
+                    else:
+                        suspects.append(Suspect(boundary_after(pair.name), pair.name, cause, evidence))
+                report.comparisons += [match.comparison] if match else []
+            advance(1)
+    paired, matching = sum(map(len, kinds)), sum(each.within_limit for each in report.comparisons)
+    if paired > 3 and not matching:
+        raise InputError(f"{source.path} is another model than {file.path}: none of {paired} tensors is the same")
+    report.faults = weight_faults(suspects)
+    outcome = "all match" if matching == len(report.comparisons) else f"{matching} match"
+    report.summary.append(
+        f"{len(report.comparisons)} tensors were compared with the source, and {outcome} within rounding."
+    )
+    if excused:
+        report.skip(rounded_source(excused), needed=True)
+    if unpaired := len(file.gguf.tensors) - len(report.comparisons):
+        report.skip(f"{unpaired} tensors that a converter may change, beyond what the prompts reach of them.")
+    return report
+
+
+def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
+    """Each source's tensor beside the file's, grouped by what they are in their blocks."""
+    assert file.gguf
+    architectures = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    if (architecture := architectures.get(file.gguf.metadata[ARCHITECTURE])) not in gguf.MODEL_TENSORS:
+        return []
+    assert architecture is not None
+    names, sources = gguf.get_tensor_name_map(architecture, file.spec.layers), defaultdict(list)
+    for name, tensor in read_checkpoint_tensors(source.path).items():
+        if fused := _FUSED_EXPERTS.fullmatch(name):
+            for part in fused[2].split("_"):
+                sources[f"blk.{fused[1]}.ffn_{part}_exps.weight"].append(tensor)
+        elif tensor.type in ("F32", "F16", "BF16"):
+            bare = text_model_name(name).removeprefix("bert.")
+            sources[str(names.get_name(bare, (".weight", ".bias")))].append(tensor)
+    kinds = defaultdict(list)
+    for name, stored in file.gguf.tensors.items():
+        if len(sources[name]) == 1 and is_decodable(stored.type) and is_decodable(sources[name][0].type):
+            kinds[re.sub(r"\d+", "", f"{name} {sources[name][0].name}")].append((sources[name][0], stored))
+    # A bias is best put in the order that was learned from its matrix.
+    return sorted(kinds.values(), key=lambda kind: -len(kind[0][1].shape))
+
+
+def _pairs(kind: Sequence[_Member], layout: Layout, importance: bool) -> Iterator[WeightPair | None]:
+    """One at a time, because a transposed tensor is held in memory."""
+    for source, stored in kind:
+        laid_out = layout(source, stored)
+        yield WeightPair(stored.name, laid_out, Weight(stored), importance) if laid_out else None
+
+
+def _learned_layout(kind: Sequence[_Member], importance: bool, known: Sequence[Layout]) -> Layout:
+    """The first that fits these tensors, or else none. `known` are those that fitted other kinds."""
+
+    def fitting(layout: Layout, offset: float = 0) -> int:
+        pairs = filter(None, _pairs(kind, layout, importance))
+        return sum(compare_weight(pair, offset=offset).comparison.within_limit for pair in pairs)
+
+    # No converter adds 2 to a gain, so that is the 1 added twice.
+    for plain, offset in ((_as_stored, 0), (_plus_one, 0), (_plus_one, 1)):
+        if fitting(plain, offset):
+            return plain
+    halves: list[Layout] = [partial(_half, side, interleaved) for side in (0, 1) for interleaved in (True, False)]
+    for layout in (_transposed, *halves) if kind[0][1].name.startswith("blk.") else ():
+        if fitting(layout):
+            return layout
+    # An order of rows always fits the tensor that it was learned from, so it takes a second one to confirm it.
+    return next((layout for layout in chain(known, _row_orders(kind)) if fitting(layout) > 1), _as_stored)
+
+
+def _row_orders(kind: Sequence[_Member]) -> Iterator[Layout]:
+    """A fused QKV is often regrouped, and Q and K are often permuted for RoPE."""
+    for source, stored in kind if len(kind) > 1 else ():
+        if source.shape == stored.shape and len(stored.shape) <= 2 and stored.shape[0] <= _MOST_ROWS_TO_MATCH:
+            order = nearest_rows(Weight(stored).values(), Weight(source).values())
+            if len(set(order.tolist())) == len(order):
+                yield partial(_reordered, order)
+
+
+def _plus_one(source: StoredTensor, stored: StoredTensor) -> Weight | None:
+    """Some checkpoints store a norm's gain less 1."""
+    return Weight(source, offset=1.0) if source.shape == stored.shape and stored.name.endswith("norm.weight") else None
+
+
+def _as_stored(source: StoredTensor, stored: StoredTensor) -> Weight | None:
+    return Weight(source) if source.shape == stored.shape else None
+
+
+def _transposed(source: StoredTensor, stored: StoredTensor) -> Weight | None:
+    """GPT-2 stores a column for each output."""
+    if len(source.shape) < 2 or (*source.shape[:-2], *source.shape[:-3:-1]) != stored.shape:
+        return None
+    held = Weight(source).values().swapaxes(-1, -2).reshape(-1, stored.shape[-1])
+    return Rearranged(replace(source, shape=stored.shape), held=held)
+
+
+def _half(side: int, interleaved: bool, source: StoredTensor, stored: StoredTensor) -> Weight | None:
+    """The gate's or the up projection's rows, from experts that hold both."""
+    if len(stored.shape) != 3 or source.shape != (stored.shape[0], 2 * stored.shape[1], stored.shape[2]):
+        return None
+    rows = np.arange(source.row_count)
+    chosen = rows[side::2] if interleaved else rows.reshape(stored.shape[0], 2, -1)[:, side].ravel()
+    return SomeRows.of(source, chosen, stored.shape)
+
+
+def _reordered(order: Array, source: StoredTensor, stored: StoredTensor) -> Weight | None:
+    return Weight(source, order) if source.shape == stored.shape and stored.shape[0] == len(order) else None

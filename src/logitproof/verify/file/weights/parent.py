@@ -1,0 +1,114 @@
+"""Pairs a GGUF's tensors by name with those of the GGUF it was made from, with no knowledge of the family."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+
+from logitproof.errors import InputError
+from logitproof.formats.stored import StoredTensor, is_decodable
+from logitproof.graph.weights import SomeRows, Weight
+from logitproof.model.model import ModelFiles
+from logitproof.results.findings import finding
+from logitproof.verify.file.weights.pairing import Pairing, WeightsReport, compare_pairs, other_head
+from logitproof.verify.file.weights.rounding import WeightPair
+from logitproof.verify.file.weights.suspects import Suspect, boundary_after
+
+_FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+
+
+def compare_tensors(parent: ModelFiles, file: ModelFiles) -> WeightsReport:
+    assert parent.gguf
+    assert file.gguf
+    wanted, found = dict(parent.gguf.tensors), dict(file.gguf.tensors)
+    head = other_head(_HEAD not in wanted, _HEAD not in found)
+    for tensors in (wanted, found) if head else ():
+        # llama.cpp takes the embedding for a head that is absent.
+        if _EMBEDDING in tensors:
+            tensors.setdefault(_HEAD, tensors[_EMBEDDING])
+    alike = [name for name in wanted if name in found and _shape(wanted[name]) == _shape(found[name])]
+    if 3 * len(alike) < max(len(wanted), len(found)):
+        counts = f"only {len(alike)} of its {len(wanted)} tensors have the same name and shape there"
+        raise InputError(f"{parent.path} is another model than {file.path}: {counts}")
+    return _compare(wanted, found, parent, file, head)
+
+
+def compare_media_tensors(parent: ModelFiles, file: ModelFiles) -> WeightsReport:
+    """Those of an image or sound encoder that are stored beside the text model."""
+    assert parent.gguf
+    assert file.gguf
+    wanted, found = parent.gguf.media_tensors, file.gguf.media_tensors
+    if wanted and found:
+        report = _compare(wanted, found, parent, file, None)
+        report.summary = [f"Of the image or sound encoder, {line}" for line in report.summary]
+        return report
+    report = WeightsReport()
+    if wanted:
+        detail = f"The file leaves out the source's {len(wanted)} image or sound tensors, so it takes only text."
+        report.warn(finding("file", "tensor_missing", detail, remedy="Nothing, if text is all that it is for."))
+    elif found:
+        report.skip(f"The file's {len(found)} image or sound tensors: the source has none.")
+    return report
+
+
+def _compare(
+    wanted: Mapping[str, StoredTensor],
+    found: Mapping[str, StoredTensor],
+    parent: ModelFiles,
+    file: ModelFiles,
+    head: str | None,
+) -> WeightsReport:
+    pairs, unpaired, undecoded = [], [], []
+    theirs, ours = _unfused(wanted, found), _unfused(found, wanted)
+    for name in theirs | ours:
+        source, stored = (side[name].stored if name in side else None for side in (theirs, ours))
+        if stored is None:
+            unpaired.append(_suspect(name, "tensor_missing", "The source has this tensor and the file does not."))
+        elif source is None:
+            unpaired.append(_suspect(name, "unknown", "The file has this tensor and the source does not."))
+        elif _shape(source) != _shape(stored):
+            cause = "transposed" if _shape(source) == _shape(stored)[::-1] else "metadata"
+            unpaired.append(_suspect(name, cause, f"Its shape is {stored.shape}, and the source's {source.shape}."))
+        elif is_decodable(source.type) and is_decodable(stored.type):
+            pairs.append(
+                WeightPair(name, replace(theirs[name], stored=replace(source, shape=stored.shape)), ours[name])
+            )
+        elif source.type != stored.type or not np.array_equal(source.raw(), stored.raw()):
+            undecoded.append(name)
+    pairing = Pairing(pairs, {pair.name: pair.source for pair in pairs}, _suspect, unpaired, other_head=head)
+    report = compare_pairs(pairing, parent, file)
+    if undecoded:
+        report.skip(f"{len(undecoded)} tensors, such as {undecoded[0]}, whose type cannot be decoded.", needed=True)
+    return report
+
+
+def _unfused(tensors: Mapping[str, StoredTensor], others: Mapping[str, StoredTensor]) -> dict[str, Weight]:
+    """Splits each tensor that fuses several which the other file keeps apart."""
+    weights: dict[str, Weight] = {}
+    for name, tensor in tensors.items():
+        fused = next((stem for stem in _FUSED if f".{stem}." in name and name not in others), "")
+        parts = [others[each] for stem in _FUSED.get(fused, ()) if (each := name.replace(fused, stem)) in others]
+        axis = max(len(tensor.shape) - 2, 0)
+        sizes = [part.shape[axis] for part in parts if len(part.shape) == len(tensor.shape)]
+        if sum(sizes) != tensor.shape[axis] or len(sizes) != len(parts):
+            weights[name] = Weight(tensor)
+            continue
+        for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
+            if axis:
+                rows = np.arange(tensor.row_count).reshape(tensor.shape[:-1])[..., end - size : end]
+                weights[part.name] = SomeRows.of(tensor, rows.ravel(), (*rows.shape, tensor.shape[-1]))
+            else:
+                weights[part.name] = Weight(tensor.part(end - size, size))
+    return weights
+
+
+def _suspect(tensor: str, cause: str, evidence: str) -> Suspect:
+    return Suspect(boundary_after(tensor), tensor, cause, evidence)
+
+
+def _shape(tensor: StoredTensor) -> tuple[int, ...]:
+    """llama.cpp's quantizer drops outer axes of length 1."""
+    first = next((axis for axis, size in enumerate(tensor.shape) if size > 1), len(tensor.shape))
+    return tensor.shape[first:]

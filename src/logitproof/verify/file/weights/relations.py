@@ -1,0 +1,169 @@
+"""Names the cause of a wrong weight, where undoing one relation to its source makes it match."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from logitproof.formats.stored import ALL_ROWS, Array, Rows
+from logitproof.formats.tensor_types import block_size
+from logitproof.graph.taps import expert_of, role_of, tap_of
+from logitproof.graph.weights import Weight
+from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
+
+SIXTEEN_BIT_ERROR = 2.5e-3
+"""The relative error of a tensor that went through bfloat16 is about 1.7e-3, and at worst near this."""
+
+Explanation = tuple[str, str]
+"""A cause and its evidence."""
+
+
+# Values that are in their right places correlate by about 0.95 even at two bits, and unrelated ones hardly at all.
+_SAME_VALUES = 0.6
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rearranged(Weight):
+    """Stands in for a source weight after a change that is not row by row."""
+
+    held: Array
+
+    def rows(self, rows: Rows = ALL_ROWS) -> Array:
+        return self.held[rows]
+
+
+class Partners:
+    """Finds the source weight that a stored one holds instead of its own."""
+
+    def __init__(self, source: Mapping[str, Weight]) -> None:
+        self._source = source
+        self._by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for name, weight in source.items():
+            self._by_shape[weight.shape].append(name)
+        self._first_rows: dict[tuple[int, ...], Array] = {}
+
+    def nearest(self, pair: WeightPair) -> Iterator[tuple[str, Weight]]:
+        """By the first row, which GGUF's permutation leaves in place."""
+        shape, first = pair.stored.shape, slice(0, 1)
+        if not (names := self._by_shape[shape]):
+            return
+        if shape not in self._first_rows:
+            self._first_rows[shape] = np.concatenate([self._source[name].rows(first) for name in names])
+        distances = np.linalg.norm(self._first_rows[shape] - pair.stored.rows(first), axis=1)
+        for index in np.argsort(distances, kind="stable")[:2]:
+            if names[index] != pair.name:
+                yield names[index], self._source[names[index]]
+
+
+def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: list[Array]) -> Explanation:
+    """`orders` are the permutations that a converter applies to some weights of this file."""
+    seen, role = match.comparison.difference.actual, role_of(pair.name)
+    if count := seen.nan_count + seen.inf_count:
+        return nonfinite(count)
+    if _is_repacked(pair):
+        return (
+            "block_layout",
+            f"Each of its {pair.stored.stored.type} blocks holds the source's values in another order.",
+        )
+    if role.removeprefix("attn_") in ("q", "k", "qkv", "q_norm", "k_norm") and (evidence := _reordering(pair)):
+        return "rope_pairing", evidence
+    if role in ("router", "ffn_gate_inp") and _reordering(pair):
+        return "expert_order", "It holds the source's rows in another order of the experts."
+    if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias"):
+        for offset in (1, -1):
+            if _fits(pair, offset=offset):
+                return "norm_offset", f"It is the gain that the source computes with, {offset:+d}."
+    if abs(match.gain) > 1e-9 and _fits(pair, gain=match.gain):
+        return "tensor_scaled", f"It is the source's weight times {match.gain:.7g}."
+    if match.comparison.difference.cosine is None and pair.name.endswith(".bias") and match.gain != 1:
+        return "tensor_missing", "It is all zeros, and the source's is not."
+    if found := _exchange(pair, partners, orders):
+        return found
+    if _is_transposed(pair):
+        return "transposed", "It is the source's matrix transposed."
+    rows, beyond = pair.stored.stored.row_count, f"beyond {pair.stored.stored.type}'s rounding"
+    if match.rows_over and (match.rows_over < rows / 2 or 0 < match.share_of_blocks_over < 1 / 2):
+        place = f"{match.rows_over} of {rows} rows, first row {match.comparison.position}"
+        return "tensor_corrupt", f"It differs {beyond} in {place}."
+    error = match.comparison.relative_error
+    hint = " Rounding to 16 bits on the way would do that." if error <= SIXTEEN_BIT_ERROR else ""
+    return "unknown", f"It differs by {error:.3g} of its length, {beyond}.{hint}"
+
+
+def nonfinite(count: int) -> Explanation:
+    return "nonfinite", f"{count} of its weights decode to NaN or infinity."
+
+
+def _fits(pair: WeightPair, gain: float = 1, offset: float = 0) -> bool:
+    comparison = compare_weight(pair, gain, offset).comparison
+    # The change itself rounds in float32, which an exact type's limits leave no room for.
+    rounding = 4 * float(np.finfo(np.float32).eps)
+    changed = abs(gain - 1) > rounding or offset != 0
+    near = comparison.relative_error < rounding or (offset != 0 and comparison.difference.max_abs_error < rounding)
+    return comparison.within_limit or (changed and near)
+
+
+def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> Explanation | None:
+    usable = [order for order in orders if len(order) == pair.stored.shape[0]]
+    for name, other in partners.nearest(pair):
+        if any(_fits(replace(pair, source=other, stored=replace(pair.stored, order=each))) for each in (None, *usable)):
+            if expert_of(name) is not None and tap_of(name) == tap_of(pair.name):
+                return "expert_order", f"Its expert {expert_of(pair.name)} is the source's expert {expert_of(name)}."
+            if (pair.name, name) == ("logits", "embed"):
+                return "output_head", "It is a copy of the embedding, but the source has an output head of its own."
+            return "tensor_swapped", f"It holds the source's {name} instead of its {pair.name}."
+    return None
+
+
+def _is_repacked(pair: WeightPair) -> bool:
+    """Whether each place in a stored block follows one place of the source's blocks, and not always its own."""
+    size = block_size(pair.stored.stored.type)
+    sides = [next(weight.chunks()).reshape(-1, size).astype(np.float64) for weight in (pair.stored, pair.source)]
+    if size == 1 or len(sides[0]) < 32:
+        return False
+    with np.errstate(all="ignore"):
+        # Large blocks must not drown the others.
+        blocks = [np.nan_to_num(each / np.linalg.norm(each, axis=1, keepdims=True)) for each in sides]
+        stored, source = (np.nan_to_num(each / np.linalg.norm(each, axis=0)) for each in blocks)
+    correlation = stored.T @ source
+    order = correlation.argmax(axis=1)
+    is_permutation = len(set(order.tolist())) == size and (order != np.arange(size)).any()
+    return bool(is_permutation and correlation.max(axis=1).min() > _SAME_VALUES)
+
+
+def _is_transposed(pair: WeightPair) -> bool:
+    """Before or after GGUF's permutation. A matrix that is not square may have kept its shape."""
+    if len(pair.source.shape) != 2 or pair.source.shape[0] * pair.source.shape[1] > 2**28:
+        return False
+    values, order = pair.source.values(), pair.stored.order
+    tried = [(values, pair.stored)]
+    if order is not None:
+        tried += [(each, replace(pair.stored, order=None)) for each in (values, values[np.argsort(order)])]
+    return any(
+        _fits(replace(pair, source=Rearranged(pair.source.stored, held=each.T.reshape(each.shape)), stored=stored))
+        for each, stored in tried
+    )
+
+
+def _reordering(pair: WeightPair) -> str | None:
+    as_stored = replace(pair.stored, order=None)
+    if len(pair.stored.shape) > 2:
+        return None
+    if pair.stored.order is not None and _fits(replace(pair, stored=as_stored)):
+        return (
+            "Its rows are in the source's order, but GGUF's llama architecture rotates neighbouring rows, "
+            "so Q and K must be permuted."
+        )
+    order = nearest_rows(pair.source.values(), as_stored.values())
+    if len(set(order.tolist())) == len(order) and _fits(replace(pair, stored=replace(as_stored, order=order))):
+        return "It holds the source's rows in an order that pairs the wrong ones for RoPE."
+    return None
+
+
+def nearest_rows(original: Array, stored: Array) -> Array:
+    if original.ndim == 1:
+        return np.argsort(stored)[np.argsort(np.argsort(original))]
+    with np.errstate(all="ignore"):
+        nearest: Array = (2 * original @ stored.T - np.einsum("ij,ij->i", stored, stored)).argmax(axis=1)
+    return nearest

@@ -1,0 +1,32 @@
+"""What a file's weights show without their source."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from logitproof.graph.taps import expert_of
+from logitproof.graph.weights import Weight
+from logitproof.progress import progress_bar
+from logitproof.results.findings import Differences, finding
+from logitproof.verify.file.weights.relations import nonfinite
+from logitproof.verify.file.weights.suspects import Suspect, weight_faults
+
+
+def scan_weights(weights: Mapping[str, Weight], place: Callable[[str], str] = str) -> Differences:
+    """A value that is not finite is a fault. A tensor of zeros is a warning, because a few models have them."""
+    suspects, zeros = [], []
+    with progress_bar("Scanning weights", len(weights)) as advance:
+        for name, weight in weights.items():
+            counts = np.sum([(np.count_nonzero(~np.isfinite(each)), each.any()) for each in weight.chunks()], axis=0)
+            if counts[0]:
+                suspects.append(Suspect(place(name), weight.stored.name, *nonfinite(int(counts[0]))))
+            elif not counts[1] and not name.endswith(".bias"):
+                zeros.append(name)
+            advance(1)
+    differences = Differences(weight_faults(suspects))
+    if zeros:
+        expert = "" if expert_of(zeros[0]) is None else f", expert {expert_of(zeros[0])},"
+        others = f" So do {len(zeros) - 1} more." * (len(zeros) > 1)
+        detail = f"{weights[zeros[0]].stored.name}{expert} holds only zeros, as after a broken download.{others}"
+        differences.warn(finding("file", "tensor_corrupt", detail, place(zeros[0])))
+    return differences

@@ -1,0 +1,59 @@
+"""Gathers the tensors that differ from their source into one fault for each cause."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from logitproof.graph.taps import expert_of, layer_of, order_of, tap_name, tap_of
+from logitproof.results.findings import FileFault, finding
+
+_LOCAL_CAUSES = ("transposed", "tensor_scaled", "tensor_corrupt", "nonfinite")
+_FEW = 2
+
+
+@dataclass(frozen=True)
+class Suspect:
+    weight: str
+    """Our name for it, or for a family with no native reference, the first tap that it reaches."""
+    tensor: str
+    """The file's name for it."""
+    cause: str
+    evidence: str
+
+
+def boundary_after(tensor: str) -> str:
+    """The first tap that a GGUF tensor can reach."""
+    if (layer := layer_of(tensor)) is not None:
+        return tap_name(layer, "resid_post")
+    return "logits" if tensor.startswith("output") else "embed"
+
+
+def weight_faults(suspects: Sequence[Suspect]) -> list[FileFault]:
+    """One for each cause, except that a few tensors which are each wrong on their own are each a fault."""
+    by_cause = defaultdict(list)
+    swapped = {suspect.weight for suspect in suspects if suspect.cause == "tensor_swapped"}
+    for suspect in suspects:
+        # An embedding and a head that were exchanged are one fault.
+        by_cause["tensor_swapped" if suspect.cause == "output_head" and "embed" in swapped else suspect.cause].append(
+            suspect
+        )
+    groups = []
+    for cause, group in by_cause.items():
+        tensors = list(dict.fromkeys(each.tensor for each in group))
+        apart = cause in _LOCAL_CAUSES and len(tensors) <= _FEW
+        groups += [[each for each in group if each.tensor == tensor] for tensor in tensors] if apart else [group]
+    return [_fault(group) for group in groups]
+
+
+def _fault(group: list[Suspect]) -> FileFault:
+    first = min(group, key=lambda each: order_of(tap_of(each.weight)))
+    others = list(dict.fromkeys(each.tensor for each in group if each.tensor != first.tensor))
+    expert = "" if expert_of(first.weight) is None else f", expert {expert_of(first.weight)}"
+    detail = f"{first.tensor}{expert}: {first.evidence}"
+    if others:
+        detail += (
+            f" Also in {others[0]}."
+            if len(others) == 1
+            else f" Also in {len(others)} more tensors, up to {others[-1]}."
+        )
+    return FileFault(finding("file", first.cause, detail, first.weight), weights=tuple(each.weight for each in group))

@@ -1,0 +1,69 @@
+"""A backend on a float32 GGUF against transformers on its source, with error left to build up."""
+
+import numpy as np
+
+from logitproof.engines.base import Backend
+from logitproof.engines.probes import Probes, load_probes
+from logitproof.engines.registry import BackendSettings, PlainSettings, open_backend
+from logitproof.errors import InputError
+from logitproof.model.subject import Subject
+from logitproof.progress import progress_bar
+from logitproof.results.findings import finding, root_cause_first
+from logitproof.results.logits import logit_distance, logit_metrics
+from logitproof.results.result import Result, verdict_of, worst_by_layer
+from logitproof.verify.checks import ParitySettings
+from logitproof.verify.file.forward import compare_forward
+from logitproof.verify.file.steps import compare_specs, require_same_shape
+from logitproof.verify.file.weights.pairing import compare_weights
+from logitproof.verify.tolerances import forward_profile
+
+
+def parity(subject: Subject, backend: BackendSettings, settings: ParitySettings) -> Result:
+    model, source = subject.model, subject.source
+    if source is None or any(weight.stored.type != "F32" for weight in model.weights.lazy.values()):
+        raise InputError("parity needs a float32 GGUF and its source; use verify for other files")
+    require_same_shape(source, model)
+    probes = load_probes(settings.prompts, model, source, forward_profile().max_tokens)
+    # Otherwise a fault of the file would be held against the backend.
+    if faults := compare_specs(source, model) + compare_weights(source, model).faults:
+        ordered = root_cause_first(fault.finding for fault in faults)
+        return Result("parity: fail", "fail", ordered, not_checked=["The backend, because the file is wrong."])
+    with (
+        open_backend(backend, model) as other,
+        open_backend(PlainSettings(name="transformers"), source) as reference,
+    ):
+        return compare_backends(reference, other, probes)
+
+
+def compare_backends(reference: Backend, other: Backend, probes: Probes) -> Result:
+    profile = forward_profile()
+    result = Result(not_checked=list(probes.left_out), attachments={"prompts": probes.identities})
+    distances = {}
+    with progress_bar("Running prompts", probes.tokens * len(other.model.spec.stages)) as advance:
+        for prompt, token_ids in probes.token_ids.items():
+            comparisons, *logits = compare_forward(reference, other, prompt, token_ids, advance, every_tap=True)
+            result.comparisons += comparisons
+            distances[prompt] = logit_distance(*logits)
+
+    if first := next((each for each in result.comparisons if not each.within_limit), None):
+        detail = f"On {first.prompt!r} it is {first.error:.2g} from {reference.name}; the limit is {first.limit:.2g}."
+        result.findings.append(finding("engine", "unknown", detail, first.tap, first.position))
+    prompt, worst = max(distances.items(), key=lambda item: item[1].logprob_error.max())
+    if (over := np.flatnonzero(worst.logprob_error > profile.logprob_limit)).size:
+        detail = (
+            f"On {prompt!r} a log-probability is {worst.logprob_error.max():.2g} from {reference.name}'s; "
+            f"the limit is {profile.logprob_limit:.2g}."
+        )
+        result.findings.append(finding("engine", "unknown", detail, "logits", int(over[0])))
+
+    tap_error = max(each.error for each in result.comparisons)
+    result.metrics = {"parity.max_tap_error": tap_error} | logit_metrics("parity", list(distances.values()))
+    result.layer_metrics["parity.tap_error"] = worst_by_layer((each.tap, each.error) for each in result.comparisons)
+    result.summary = [
+        f"Ran {probes.described}.",
+        f"{other.name} against {reference.name}: {result.describe_logits('parity')}.",
+        f"The largest error in {len(result.comparisons):,} taps is {tap_error:.2g} of a row's length.",
+    ]
+    result.verdict = verdict_of(result.findings, complete=True)
+    result.headline = f"parity: {result.verdict}"
+    return result

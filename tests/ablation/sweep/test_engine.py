@@ -1,0 +1,166 @@
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from logitproof import api
+from logitproof.ablation.components import KINDS, Component, select_components
+from logitproof.ablation.sweep import engine, matrices, plan, sublayers
+from logitproof.ablation.sweep import resume_state as resume_state
+from logitproof.ablation.sweep.device import Device
+from logitproof.ablation.sweep.engine import sweep
+from logitproof.errors import InputError
+from logitproof.formats.sizes import parse_size
+from logitproof.model.model import open_model
+from tests.plain_ablation import plain_effects
+from tests.tiny import MODEL_TYPES, TOKEN_IDS, VARIANTS, assigned, rewrite_gguf, write_checkpoint
+
+# Of unequal lengths, in no order; longer than any window; and on both sides of LongRoPE's switch.
+PROMPTS = [TOKEN_IDS, TOKEN_IDS[5:8], TOKEN_IDS[3:10], [17], TOKEN_IDS[12:19]]
+JOINT = ["blk.1.head.0+blk.1.head.3", "blk.0.head.1+blk.0.ffn", "blk.1.attn+blk.0.head.2"]
+NO_OP = Component("", "joint", ())
+
+
+@pytest.fixture
+def device(device_name):
+    return Device(device_name)
+
+
+@pytest.fixture
+def in_small_pieces(monkeypatch, device):
+    """Makes a small model take the paths of a large one."""
+    device.matrix_elements, device.tile_rows = 1, 16
+    monkeypatch.setattr(plan, "_BLOCK", 48)
+    monkeypatch.setattr(sublayers, "QUERY_ROWS", 5)
+
+
+def in_waves(monkeypatch, rows):
+    real = plan._waves
+    monkeypatch.setattr(plan, "_waves", lambda lengths, branches, _, tile: real(lengths, branches, rows, tile))
+
+
+def assert_exact(model, device, wanted=(*KINDS, *JOINT), prompts=PROMPTS, **options):
+    branches = [NO_OP, *select_components(model.spec, wanted)]
+    outcome = sweep(model, prompts, branches, device, **options)
+    expected = plain_effects(model, prompts, [each.name for each in branches], options.get("by_mean", False))
+    found = outcome.effects
+    np.testing.assert_allclose(found.kl, expected["kl"], rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(found.logit_l2, expected["logit_l2"], rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(found.top_change, expected["top_change"], atol=1e-4)
+    np.testing.assert_array_equal(found.flipped, expected["flipped"])
+    assert found.kl[0].max() < 1e-6 < 1e-2 < found.kl[1].mean()
+    return outcome
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_each_family_equals_a_plain_float64_run_from_a_checkpoint(family_checkpoint, device, model_type):
+    assert assert_exact(open_model(family_checkpoint(model_type)), device).waves == 1
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.usefixtures("in_small_pieces")
+def test_each_family_in_parts_by_the_mean_from_a_quantized_gguf(tmp_path, family_checkpoint, device, model_type):
+    api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q5_1")
+    assert_exact(open_model(tmp_path / "m.gguf"), device, by_mean=True)
+
+
+@pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
+@pytest.mark.parametrize("variant", ["biases", "nine to three", "one key head", "ungrouped"])
+def test_other_shapes_with_either_product(tmp_path, monkeypatch, device, variant, onednn):
+    monkeypatch.setattr(matrices, "USES_ONEDNN", onednn)
+    assert_exact(open_model(write_checkpoint(tmp_path / "m", **VARIANTS[variant])), device)
+
+
+@pytest.mark.parametrize("by_mean", [False, True])
+@pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]])
+def test_waves_change_nothing(family_checkpoint, monkeypatch, device, prompts, by_mean):
+    in_waves(monkeypatch, 400)
+    model = open_model(family_checkpoint("mixtral"))
+    assert assert_exact(model, device, ["head", "expert", "ffn"], prompts, by_mean=by_mean).waves > 2
+
+
+@pytest.mark.parametrize("by_mean", [False, True])
+@pytest.mark.usefixtures("in_small_pieces")
+def test_each_weight_is_unpacked_once(converted, monkeypatch, device, by_mean):
+    model, counted, real = open_model(converted("f16")), Counter(), matrices.unpack
+
+    def counting(raw, type_name):
+        counted["bytes"] += raw.numel()
+        return real(raw, type_name)
+
+    monkeypatch.setattr(matrices, "unpack", counting)
+    sweep(model, PROMPTS, select_components(model.spec, KINDS), device, by_mean=by_mean)
+    stored = {name: each.stored.nbytes for name, each in model.weights.lazy.items() if len(each.shape) == 2}
+    assert counted["bytes"] == sum(stored.values()) - stored["embed"] + 2 * 64 * sum(map(len, PROMPTS))
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(10**6, 3), (100, 10)])
+def test_an_interrupted_sweep_goes_on_where_it_was(tmp_path, checkpoint, monkeypatch, device, rows, steps):
+    monkeypatch.setattr(resume_state, "SECONDS_BETWEEN_SAVES", -1e9)
+    in_waves(monkeypatch, rows)
+    model, real, taken = open_model(checkpoint), engine._Sweep._step, []
+    branches = select_components(model.spec, KINDS)
+
+    def run(stop=None):
+        def step(*arguments):
+            real(*arguments)
+            taken.append(1)
+            if len(taken) == stop:
+                raise KeyboardInterrupt
+
+        taken.clear()
+        monkeypatch.setattr(engine._Sweep, "_step", step)
+        return sweep(model, PROMPTS, branches, device, resume_path=tmp_path / "mark")
+
+    whole, all_steps = run(), len(taken)
+    (tmp_path / "mark").write_bytes((tmp_path / "mark").read_bytes()[:-100])
+    with pytest.raises(KeyboardInterrupt):
+        run(stop=steps)
+    resumed = run()
+    assert len(taken) == all_steps - steps + 1
+    assert whole.resumed_share == 0 < resumed.resumed_share
+    np.testing.assert_equal(resumed.effects.arrays(), whole.effects.arrays())
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "mixtral"])
+@pytest.mark.parametrize("by_mean", [False, True])
+@pytest.mark.usefixtures("two_threads")
+def test_cores_with_tiles_of_their_own_are_exact(family_checkpoint, model_type, by_mean):
+    device = Device("cpu")
+    device.tile_rows = 16
+    assert_exact(open_model(family_checkpoint(model_type)), device, by_mean=by_mean)
+
+
+def test_a_budget_that_cannot_work_is_refused_with_one_that_does(checkpoint, device):
+    model = open_model(checkpoint)
+    with pytest.raises(InputError, match="budget of 5M is too small") as refusal:
+        assert_exact(model, device, budget=5_000_000)
+    assert_exact(model, device, budget=parse_size(re.search(r"needs (\w+)", str(refusal.value))[1]))
+
+
+def test_what_is_not_finite_is_an_error_with_its_place(tmp_path, converted, device):
+    def swept(keys, tensors):
+        model = open_model(rewrite_gguf(converted(), tmp_path / "m.gguf", keys, tensors))
+        sweep(model, PROMPTS, select_components(model.spec, ["attn"]), device)
+
+    with pytest.raises(InputError, match=r"intact model is not finite from blk\.1\.ffn on"):
+        swept({}, {"blk.1.ffn_up.weight": assigned((0, 0), np.nan)})
+    with pytest.raises(InputError, match="not finite from the logits on"):
+        swept({}, {"output.weight": assigned((300, 0), np.nan)})
+    # Only attention's bias keeps this stream from zero, which a norm without epsilon divides by.
+    tensors = {"token_embd.weight": lambda rows: rows * 0 + 1, "blk.0.attn_output.weight": np.zeros((64, 64))}
+    tensors |= {"blk.0.attn_output.bias": np.ones(64), "blk.0.ffn_down.weight": np.zeros((64, 96))}
+    with pytest.raises(InputError, match=r"with blk\.0\.attn ablated, the logits are not finite"):
+        swept({"llama.attention.layer_norm_rms_epsilon": 0.0}, tensors | {"blk.0.ffn_down.bias": -np.ones(64)})
+
+
+def test_the_callers_precision_settings_do_not_reach_the_sweep(checkpoint, device):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device.place.type):
+            assert_exact(open_model(checkpoint), device)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")

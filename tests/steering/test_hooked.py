@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from logitproof import api
+from logitproof.errors import InputError
+from logitproof.formats.vectors import FFN_WRITER, RESIDUAL, Vector, read_vector
+from logitproof.model.generic_family import open_generic
+from logitproof.steering import hooked
+from logitproof.steering.hooked import HookedSteerable
+from tests.tiny import write_jsonl
+
+IDS = [5, 9, 33, 2, 60, 17, 41, 8, 23, 11]
+SHARED = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "head_dim": 16}
+SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+CONFIGS = {
+    "deepseek_v4": {
+        **dict.fromkeys(("q_lora_rank", "o_lora_rank", "index_head_dim"), 8),
+        **dict.fromkeys(("o_groups", "num_experts_per_tok", "index_n_heads", "index_topk"), 2),
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 4,
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", SPARSE, HEAVY, SPARSE],
+        "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"],
+        "compress_rates": {SPARSE: 4, HEAVY: 8},
+    },
+    "qwen3_5_text": {"intermediate_size": 48, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    torch.manual_seed(0)
+    folders = {}
+    for name, own in CONFIGS.items():
+        config = transformers.AutoConfig.for_model(name, **SHARED, **own, num_key_value_heads=1, initializer_range=0.15)
+        network = transformers.AutoModelForCausalLM.from_config(config)
+        # As they are initialized, the streams are nearly equal, which would hide a mix-up.
+        for key, values in network.named_parameters():
+            if key.endswith("_hc.base"):
+                values.data.normal_(0, 2)
+        network.save_pretrained(folders.setdefault(name, tmp_path_factory.mktemp(name)))
+    return folders
+
+
+def written_out(network, at_writer=lambda x: x, at_residual=lambda x: x):
+    """Block 2's FFN and its fold into the streams, by hand. Returns the writer, the streams and the logits."""
+    block, seen = network.model.layers[2], {}
+
+    def instead(*_):
+        post, mix, single = block.ffn_hc.forward(seen["before"])
+        seen["writer"] = at_writer(block.mlp(block.post_attention_layernorm(single), input_ids=torch.tensor([IDS])))
+        folded = torch.einsum("bts,bth->btsh", post, seen["writer"]) + torch.einsum(
+            "btrs,btrh->btsh", mix, seen["before"]
+        )
+        return seen.setdefault("streams", at_residual(folded).contiguous())
+
+    with (
+        torch.no_grad(),
+        block.ffn_hc.register_forward_pre_hook(lambda _, x: seen.update(before=x[0])),
+        block.register_forward_hook(instead),
+    ):
+        logits = network(torch.tensor([IDS]), use_cache=False).logits[0]
+    return seen["writer"][0, -1], seen["streams"][0, -1], logits
+
+
+def test_deepseek_captures_and_binds_both_sites_and_both_widths(folders):
+    steerable = HookedSteerable(open_generic(folders["deepseek_v4"]))
+    assert (steerable.facts.streams, steerable.facts.default_hook) == (4, FFN_WRITER)
+    writer, streams, baseline = written_out(steerable.network)
+    assert torch.pdist(streams).min() > 0.1 * streams.norm(dim=1).mean()
+    np.testing.assert_allclose(steerable.capture([IDS], FFN_WRITER, [2])[2][0, 0], writer, atol=1e-5)
+    np.testing.assert_allclose(steerable.capture([IDS], RESIDUAL, [2])[2][0], streams, atol=1e-5)
+
+    rows = torch.randn(4, 32, generator=torch.Generator().manual_seed(1))
+
+    def without(x, row):
+        return x - 0.8 * (x @ row)[..., None] * row / (row @ row)
+
+    def by_stream(directions):
+        return lambda x: torch.stack([without(x[:, :, at], row) for at, row in enumerate(directions)], dim=2)
+
+    for values, mode, hook, by_hand in (
+        (rows[0], "add", FFN_WRITER, {"at_writer": lambda x: x + 0.8 * rows[0]}),
+        (rows[0], "project", FFN_WRITER, {"at_writer": lambda x: without(x, rows[0])}),
+        (rows[0], "project", RESIDUAL, {"at_residual": by_stream([rows[0]] * 4)}),
+        (rows.flatten(), "project", RESIDUAL, {"at_residual": by_stream(rows)}),
+    ):
+        expected = written_out(steerable.network, **by_hand)[2]
+        with steerable.steered(Vector({2: values.numpy()}, mode, hook, 0.8)):
+            np.testing.assert_allclose(steerable.probe([IDS], every_position=True), expected, atol=2e-5)
+        assert (expected - baseline).abs().max() > 0.01
+    with pytest.raises(InputError, match="only project"):
+        steerable.bind(Vector({2: rows[0].numpy()}))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_cached_generation_equals_whole_passes(folders, name):
+    steerable, prompt = HookedSteerable(open_generic(folders[name])), list(IDS)
+    steerable.bind(Vector({1: np.linspace(-1, 1, 32)}, hook=FFN_WRITER))
+    for _ in range(5):
+        prompt.append(int(steerable.probe([prompt]).argmax()))
+    assert steerable.generate([IDS], 5, ()) == [prompt[len(IDS) :]]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "hook", "width"),
+    [
+        ("qwen3_5_text", {}, RESIDUAL, 32),
+        ("deepseek_v4", {}, FFN_WRITER, 32),
+        ("deepseek_v4", {"site": "resid_post", "mode": "project"}, RESIDUAL, 32),
+        ("deepseek_v4", {"hook": RESIDUAL, "mode": "project", "per_stream": True}, RESIDUAL, 128),
+    ],
+)
+def test_calibration(tmp_path, folders, monkeypatch, name, options, hook, width):
+    sides = {
+        side: write_jsonl(tmp_path / f"{side}.jsonl", *({"token_ids": [*IDS[first:], last]} for first in range(6)))
+        for side, last in (("positive", 7), ("negative", 50))
+    }
+    result = api.calibrate(folders[name], tmp_path / "v.gguf", **sides, **options)
+    assert [canary["passed"] for canary in result.details["canaries"]] == [True] * 4 + [None]
+    assert (read_vector(tmp_path / "v.gguf").hook, read_vector(tmp_path / "v.gguf").width) == (hook, width)
+    monkeypatch.setattr(hooked, "load_checkpoint", None)
+    with pytest.raises(InputError, match="blocks 1 to 3"):
+        api.calibrate(folders[name], tmp_path / "w.gguf", **sides, **options, layer=4)
