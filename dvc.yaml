@@ -1,5 +1,6 @@
 # Receipts are uncached and ignored by git, and `persist` keeps their stages out of DVC's run cache.
 # Otherwise DVC could restore one without making its MLflow run, or bring back one that `invalidate` deleted.
+# A stage depends on the code that its check may import, which is what `code_paths` in evidence/identity.py lists.
 stages:
   fetch:
     matrix:
@@ -7,10 +8,13 @@ stages:
     cmd: logitproof run model=${item.model} check=fetch receipt=results/checks/fetch-${item.model}.json
     params:
       - conf/model/${item.model}.yaml: [hub]
-    deps:
-      - src/logitproof
-      - conf/tolerance
-      - data/prompts
+    deps: [
+      src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
+      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
+      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
+      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
+      conf/tolerance, data/prompts,
+    ]
     outs:
       - data/models/${item.model}/source
       - results/checks/fetch-${item.model}.json: &uncached
@@ -24,12 +28,14 @@ stages:
     cmd: >-
       logitproof run model=${item.model} model.type=${item.type} check=convert
       receipt=results/checks/convert-${item.model}-${item.type}.json
-    deps:
-      - data/models/${item.model}/source
-      - data/prompts
-      - conf/tolerance
-      - src/logitproof
-      - constraints.txt
+    deps: [
+      "data/models/${item.model}/source",
+      src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
+      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
+      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
+      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
+      conf/tolerance, data/prompts, constraints.txt,
+    ]
     outs:
       - data/models/${item.model}/${item.type}.gguf
       - results/checks/convert-${item.model}-${item.type}.json: *uncached
@@ -44,13 +50,15 @@ stages:
     params:
       - conf/check/verify.yaml:
       - conf/backend/${engine}.yaml:
-    deps:
-      - data/models/${item.model}/source
-      - data/models/${item.model}/${item.type}.gguf
-      - data/prompts
-      - conf/tolerance
-      - src/logitproof
-      - constraints.txt
+    deps: [
+      "data/models/${item.model}/source",
+      "data/models/${item.model}/${item.type}.gguf",
+      src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines, src/logitproof/model,
+      src/logitproof/results, src/logitproof/families, src/logitproof/layers, src/logitproof/graph,
+      src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py, src/logitproof/errors.py,
+      src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
+      conf/tolerance, data/prompts, constraints.txt,
+    ]
     metrics:
       - results/checks/verify-${item.model}-${item.type}.json: *uncached
 
@@ -64,13 +72,15 @@ stages:
     params:
       - conf/check/parity.yaml:
       - conf/backend/${item.backend}.yaml:
-    deps:
-      - data/models/${item.model}/source
-      - data/models/${item.model}/f32.gguf
-      - data/prompts
-      - conf/tolerance
-      - src/logitproof
-      - constraints.txt
+    deps: [
+      "data/models/${item.model}/source",
+      "data/models/${item.model}/f32.gguf",
+      src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines, src/logitproof/model,
+      src/logitproof/results, src/logitproof/families, src/logitproof/layers, src/logitproof/graph,
+      src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py, src/logitproof/errors.py,
+      src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
+      conf/tolerance, data/prompts, constraints.txt,
+    ]
     metrics:
       - results/checks/parity-${item.model}-${item.backend}.json: *uncached
 
@@ -82,12 +92,14 @@ stages:
       receipt=results/checks/ablate-${item.model}.json
     params:
       - conf/check/ablate.yaml:
-    deps:
-      - data/models/${item.model}/source
-      - data/prompts
-      - conf/tolerance
-      - src/logitproof
-      - constraints.txt
+    deps: [
+      "data/models/${item.model}/source",
+      src/logitproof/ablation, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
+      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
+      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
+      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
+      conf/tolerance, data/prompts, constraints.txt,
+    ]
     metrics:
       - results/checks/ablate-${item.model}.json: *uncached
 
@@ -98,11 +110,14 @@ stages:
     params:
       - conf/model/${steering.model}.yaml:
       - conf/check/calibrate.yaml:
-    deps: &code
-      - data/prompts
-      - conf/tolerance
-      - src/logitproof
-      - constraints.txt
+    deps: [
+      src/logitproof/steering, src/logitproof/ablation, src/logitproof/publish, src/logitproof/verify,
+      src/logitproof/check.py, src/logitproof/engines, src/logitproof/model, src/logitproof/results,
+      src/logitproof/families, src/logitproof/layers, src/logitproof/graph, src/logitproof/formats,
+      src/logitproof/locations.py, src/logitproof/progress.py, src/logitproof/errors.py, src/logitproof/__init__.py,
+      src/logitproof/evidence/resolve.py,
+      conf/tolerance, data/prompts, constraints.txt,
+    ]
     outs:
       - results/vector.gguf
     metrics:
@@ -110,20 +125,22 @@ stages:
 
   corrupt:
     cmd: logitproof run check=malformed_corpus receipt=results/checks/malformed_corpus.json
-    params:
-      - conf/model/synthetic.yaml:
-      - conf/check/malformed_corpus.yaml:
-    deps: *code
+    deps: &contract [
+      src/logitproof/contract, src/logitproof/evidence, src/logitproof/report, src/logitproof/steering,
+      src/logitproof/ablation, src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py,
+      src/logitproof/engines, src/logitproof/model, src/logitproof/results, src/logitproof/families,
+      src/logitproof/layers, src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py,
+      src/logitproof/progress.py, src/logitproof/errors.py, src/logitproof/__init__.py,
+      conf, data/prompts, constraints.txt, pyproject.toml,
+    ]
     outs:
       - data/fixtures/malformed
     metrics:
       - results/checks/malformed_corpus.json: *uncached
 
   plant:
-    cmd: logitproof run check=planted_faults receipt=results/checks/planted_faults.json
-    params:
-      - conf/check/planted_faults.yaml:
-    deps: *code
+    cmd: logitproof run check=planted_faults 'check.families=[${planted}]' receipt=results/checks/planted_faults.json
+    deps: *contract
     metrics:
       - results/checks/planted_faults.json: *uncached
 
@@ -146,13 +163,7 @@ stages:
       - independent_reproduction
     do:
       cmd: logitproof run check=${item} receipt=results/checks/${item}.json
-      params:
-        - conf/check/${item}.yaml:
-        - conf/config.yaml: [defaults]
-        - conf/model/synthetic.yaml:
-        - conf/model/smollm2-135m.yaml:
-        - conf/model/smollm2-135m-instruct.yaml:
-      deps: *code
+      deps: *contract
       metrics:
         - results/checks/${item}.json: *uncached
 

@@ -1,10 +1,20 @@
 # params.yaml names what runs. Each stage leaves a receipt, which `logitproof invalidate` deletes to make it run again.
 # Your own model files are only ever dependencies, which DVC reads and never moves.
 stages:
+  # DVC cannot see the installed logitproof. These hashes make an upgrade rerun the stages whose code it changed.
+  code:
+    cmd: logitproof code-hashes results/code
+    always_changed: true
+    outs:
+      - results/code:
+          cache: false
+
   fetch:
     foreach: ${fetched}
     do:
       cmd: logitproof run model=${item} check=fetch receipt=results/checks/fetch-${item}.json
+      deps:
+        - results/code/publish
       outs:
         - data/models/${item}/source
         - results/checks/fetch-${item}.json: &uncached
@@ -21,6 +31,7 @@ stages:
       receipt=results/checks/convert-${item.model}-${item.type}.json
     deps:
       - data/models/${item.model}/source
+      - results/code/publish
     outs:
       - data/models/${item.model}/${item.type}.gguf
       - results/checks/convert-${item.model}-${item.type}.json: *uncached
@@ -35,6 +46,7 @@ stages:
     deps:
       - data/models/${item.model}/source
       - data/models/${item.model}/${item.type}.gguf
+      - results/code/verify
     metrics:
       - results/checks/verify-${item.model}-${item.type}.json: *uncached
 
@@ -48,6 +60,7 @@ stages:
     deps:
       - data/models/${item.model}/source
       - data/models/${item.model}/f32.gguf
+      - results/code/verify
     metrics:
       - results/checks/parity-${item.model}-${item.backend}.json: *uncached
 
@@ -58,6 +71,7 @@ stages:
       deps:
         - conf/model/${item}.yaml
         - data/models/${item}/source
+        - results/code/verify
       metrics:
         - results/checks/verify-${item}.json: *uncached
 
@@ -69,6 +83,7 @@ stages:
         receipt=results/checks/ablate-${item}.json
       deps:
         - data/models/${item}/source
+        - results/code/ablation
       metrics:
         - results/checks/ablate-${item}.json: *uncached
 

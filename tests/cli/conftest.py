@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from logitproof.cli.commands import app
+from logitproof.evidence import identity
 from logitproof.evidence.database import open_store
 from logitproof.formats.files import sha256_file
 
@@ -41,6 +42,14 @@ def fresh(tmp_path, monkeypatch, empty_store):
     monkeypatch.setenv("LOGITPROOF_HOME", str(folder))
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def edit_code(tmp_path, monkeypatch):
+    """Adds a comment to a file in a copy of the source, which the code hashes then read."""
+    copy = shutil.copytree(identity.PACKAGE, tmp_path / "src" / "logitproof", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(identity, "PACKAGE", copy)
+    return lambda name: (copy / name).write_text((copy / name).read_text() + "# A comment.\n")
 
 
 @pytest.fixture

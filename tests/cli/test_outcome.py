@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from logitproof.evidence import identity, store
+from logitproof.evidence import store
 from logitproof.evidence.store import Store
 from logitproof.formats.files import sha256_file
 from tests.tiny import TOKEN_IDS, edit_json, write_jsonl
@@ -63,11 +63,29 @@ def test_other_bytes_prompts_settings_and_sources_each_recompute(verify, checkpo
     assert is_new() and not is_new()
 
 
-def test_an_uncommitted_change_to_the_code_recomputes(verify, converted, tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "PACKAGE", code := shutil.copytree(identity.PACKAGE, tmp_path / "code"))
-    assert [verify(converted())["replayed"] for _ in range(2)] == [False, True]
-    (code / "errors.py").write_text((code / "errors.py").read_text() + "\n")
-    assert not verify(converted())["replayed"]
+def test_a_change_to_the_code_recomputes_and_outdates_only_the_checks_that_may_import_it(
+    report, verify, fresh, checkpoint, converted, edit_code
+):
+    def runs():
+        return [report("convert", checkpoint, "--out", "a.gguf"), verify(converted()), report("ablate", checkpoint)]
+
+    before = runs()
+    for name, stale in (
+        ("report/terminal.py", [False, False, False]),
+        ("steering/steer.py", [False, False, False]),
+        ("ablation/sweep/engine.py", [False, False, True]),
+        ("graph/torch_ops.py", [True, True, True]),
+    ):
+        edit_code(name)
+        standings = Store(fresh).standings([run["run_id"] for run in before])
+        before = runs()
+        assert [each.verdict == "outdated" for each in standings] == [not run["replayed"] for run in before] == stale
+
+
+def test_a_page_is_not_replayed_after_a_change_to_the_report(verify, converted, edit_code):
+    verify(converted())
+    edit_code("report/report.html.jinja")
+    assert [verify(converted(), "--html", "r.html")["replayed"] for _ in range(2)] == [False, True]
 
 
 def test_a_replay_brings_back_its_output_files(report, fresh, checkpoint, converted, verify, monkeypatch):

@@ -19,7 +19,9 @@ def dvc(*arguments, code=0):
         ["dvc", *map(str, arguments)], capture_output=True, text=True, env=os.environ | {"PATH": path}
     )
     assert done.returncode == code, done.stdout + done.stderr
-    return [line.split("'")[1] for line in done.stdout.splitlines() if line.startswith("Running stage")]
+    stages = [line.split("'")[1] for line in done.stdout.splitlines() if line.startswith("Running stage")]
+    # That stage always runs, and only writes the code's hashes.
+    return [stage for stage in stages if stage != "code"]
 
 
 def run_of(stage):
@@ -81,10 +83,9 @@ def test_the_untied_head_story(report, fresh, converted, wrong_head):
     assert subprocess.run([LOGITPROOF, "gate", "results/checks", "report"], capture_output=True).returncode == 1
 
     wrong_head.undo()
-    # The gate refuses the verification that the old code made, until that is made again too.
-    assert dvc("repro", code=255) == ["ablate@f32", "gate"]
+    # The mend is in the sweep, which `verify` may not import, so the gate still accepts the verification.
+    assert dvc("repro") == ["ablate@f32", "gate"]
     assert run_of("verify-f32") == verified
-    dvc("repro", "--force")
     linked = report("invalidate", wrong, "--replacement", run_of("ablate-f32"))
     assert sorted(row["rank_after"] for row in linked["ranks"]) == list(range(1, 9))
     assert not any(row["value_held"] for row in linked["ranks"])
@@ -95,3 +96,15 @@ def test_the_untied_head_story(report, fresh, converted, wrong_head):
 
     report("invalidate", run_of("verify-f32"), "--reason", "doubt")
     assert dvc("repro") == ["verify_file@f32", "gate"]
+
+
+def test_an_upgrade_reruns_only_the_stages_whose_code_it_changed(report, fresh, checkpoint, wrong_head, tmp_path):
+    report("init", fresh, "--model", checkpoint)
+    Path("params.yaml").write_text(Path("params.yaml").read_text().replace('swept: ["source"]', "swept: []"))
+    stages = dvc("repro")
+    assert stages == ["convert@source-q8_0", "verify@source-q8_0", "gate"]
+    for names, expected in ((["report/html.py", "steering/steer.py"], []), (["graph/numpy_ops.py"], stages)):
+        for name in names:
+            with (tmp_path / "bug" / "src" / "logitproof" / name).open("a") as file:
+                file.write("# A comment.\n")
+        assert dvc("repro") == expected

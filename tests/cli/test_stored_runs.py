@@ -88,7 +88,7 @@ def test_selections(cli, report, fresh, checkpoint, family_checkpoint, ids_file)
         (["--family", "qwen3_moe"], {"qwen"}),
         (["--model", shutil.copytree(checkpoint, fresh / "copy")], {"untied", "converted"}),
         (["--model", "tied"], {"tied"}),
-        (["--code", code[:8]], set(names.values())),
+        (["--code", code[:8]], {"converted"}),
     ):
         assert {names[run["run_id"]] for run in report("runs", *selection)["runs"]} == expected
         assert {

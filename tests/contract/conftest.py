@@ -1,7 +1,7 @@
 import pytest
 
+from logitproof.check import Context
 from logitproof.cli.composition import compose_contract_check
-from logitproof.contract.dispatch import run_contract_check
 from logitproof.evidence.resolve import resolve, resolve_name
 from logitproof.publish import convert
 
@@ -12,7 +12,8 @@ def run_check():
 
     def run(name, checkpoint=None):
         settings = compose_contract_check(name)
-        return run_contract_check(settings, resolve_name(str(checkpoint)) if checkpoint else resolve(settings))
+        stand_in = checkpoint and Context(resolve_name(str(checkpoint)), settings.backend, settings.model.type)
+        return settings.check.run(stand_in or resolve(settings))
 
     return run
 

@@ -33,8 +33,8 @@ def test_schema_fails_when_reloading_validates_nothing(monkeypatch, assert_broke
 def test_provenance_fails_on_each_gap(monkeypatch, run_check):
     real = runs.describe
 
-    def careless(settings, subject):
-        job = real(settings, subject)
+    def careless(settings, context):
+        job = real(settings, context)
         files = tuple(path for path in job.inputs["model"] if path.name != "tokenizer.json")
         leaked = job.settings | {"from": "/home/someone/.cache/huggingface/hub"}
         return replace(job, origin=None, inputs={"model": files}, settings=leaked, command="logitproof run")

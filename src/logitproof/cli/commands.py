@@ -61,7 +61,7 @@ def verify(
 ) -> None:
     """Check a GGUF against its source, and an engine against the reference."""
     options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allow, "strict": strict, "html": html}
-    _run("verify", engine, {"path": model, "source": source}, options, no_replay, json)
+    _run("verify", engine, {"path": model, "source": source}, options, no_replay, json, judges_files=True)
 
 
 @app.command()
@@ -309,13 +309,29 @@ def gate_stage(receipts: Path, report: Path) -> None:
     _exit(lambda: gate(promised_receipts(receipts), report))
 
 
+@app.command("code-hashes", hidden=True)
+def code_stage(folder: Path) -> None:
+    """The first stage of a user's pipeline."""
+    from logitproof.cli.project import write_code_hashes
+
+    _exit(lambda: write_code_hashes(folder))
+
+
 def _exit(job: Callable[[], int], as_json: bool = False) -> NoReturn:
     from logitproof.cli.exit_codes import exit_code_of
 
     raise typer.Exit(exit_code_of(job, as_json))
 
 
-def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], fresh: bool, as_json: bool) -> None:
+def _run(
+    check: str,
+    backend: str,
+    model: dict[str, Any],
+    options: dict[str, Any],
+    fresh: bool,
+    as_json: bool,
+    judges_files: bool = False,
+) -> None:
     from logitproof.errors import NoReferenceError
     from logitproof.formats.gguf_reader import read_gguf
     from logitproof.model.model import model_from_gguf
@@ -325,7 +341,7 @@ def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any
         if (path := Path(model["path"])).is_file():
             file = read_gguf(path)
             # For `verify`, a file that contradicts itself is a finding.
-            if check != "verify":
+            if not judges_files:
                 with suppress(NoReferenceError):
                     model_from_gguf(file)
         from logitproof.cli.composition import compose_command

@@ -1,18 +1,28 @@
 """Composes a run's config with Hydra, for the plain commands."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import hydra
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from pydantic import Field
 
+from logitproof.contract.checks import ContractSettings, CorpusSettings, PlantingSettings
 from logitproof.engines.registry import engine_choice
 from logitproof.errors import InputError
-from logitproof.evidence.settings import Settings
+from logitproof.evidence.settings import ModelCheck, Settings
 from logitproof.formats.conf import require_conf
 from logitproof.formats.validation import validated
 from logitproof.locations import CONF
+
+AnyCheck = ModelCheck | ContractSettings | CorpusSettings | PlantingSettings
+
+
+class CommandSettings(Settings):
+    """The commands also run the contract's checks, which `evidence` may not import."""
+
+    check: Annotated[AnyCheck, Field(discriminator="name")]  # type: ignore[assignment]
 
 
 def compose_command(
@@ -30,7 +40,7 @@ def compose_command(
 
 def compose_contract_check(check: str) -> Settings:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return validated(Settings, plain(hydra.compose("config", [f"check={check}"])), f"check {check}")
+        return validated(CommandSettings, plain(hydra.compose("config", [f"check={check}"])), f"check {check}")
 
 
 def plain(config: DictConfig, allow_missing: bool = False) -> dict[str, Any]:

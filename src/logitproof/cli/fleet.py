@@ -5,15 +5,14 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from logitproof.ablation.checks import AblateSettings
 from logitproof.ablation.fleet import compare_members, distinct_models
 from logitproof.ablation.sweep.device import Device
 from logitproof.cli.composition import compose_command
 from logitproof.cli.outcome import log_job, run_logged, show
-from logitproof.engines.probes import prompt_file
 from logitproof.errors import InputError, LogitproofError
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.store import Store
-from logitproof.formats.prompts import read_prompts
 from logitproof.locations import user_path, workspace
 from logitproof.model.stores import find_models, known_stores
 from logitproof.report.printable import printable
@@ -22,9 +21,9 @@ from logitproof.report.printable import printable
 def run_fleet(folders: Sequence[str], stores: bool, options: Mapping[str, Any], replay: bool, as_json: bool) -> int:
     # What would make every sweep fail is bad input, not a reason to skip each model.
     settings = compose_command("ablate", "none", {"path": ""}, options, replay)
-    assert settings.check.name == "ablate"
+    assert isinstance(settings.check, AblateSettings)
     Device(settings.check.device, settings.check.tf32)
-    read_prompts(prompt_file(settings.check.prompts))
+    settings.check.require_inputs()
     roots = [user_path(folder) for folder in folders]
     if absent := [root for root in roots if not root.exists()]:
         raise InputError(f"{absent[0]}: no such file or folder")

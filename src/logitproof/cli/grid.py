@@ -9,12 +9,11 @@ from pathlib import Path
 import hydra
 from omegaconf import DictConfig, OmegaConf
 
-from logitproof.cli.composition import plain
+from logitproof.cli.composition import CommandSettings, plain
 from logitproof.cli.exit_codes import BAD_INPUT, exit_code_of, gravest
 from logitproof.cli.outcome import run_and_report
 from logitproof.cli.overrides import offer_profiles, require_known_names, with_quoted_path
 from logitproof.evidence.grids import close_grid, open_grid
-from logitproof.evidence.settings import Settings
 from logitproof.evidence.store import Store
 from logitproof.formats.validation import validated
 from logitproof.locations import CONF, workspace
@@ -52,4 +51,4 @@ def run_hydra(arguments: Sequence[str]) -> int:
 
 
 def _run_job(config: DictConfig, parent: str | None) -> int:
-    return run_and_report(validated(Settings, plain(config), "config"), parent=parent)
+    return run_and_report(validated(CommandSettings, plain(config), "config"), parent=parent)

@@ -14,7 +14,7 @@ from logitproof.evidence.grids import adopt
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.replay import Replayer
 from logitproof.evidence.runs import Replay, identify, perform, record
-from logitproof.evidence.settings import OwnCheck, Settings
+from logitproof.evidence.settings import Settings
 from logitproof.evidence.store import Store
 from logitproof.formats.files import to_json, write_json
 from logitproof.locations import workspace
@@ -33,15 +33,7 @@ class Outcome:
 
 
 def run_logged(settings: Settings, parent: str | None = None) -> Outcome:
-    check = None
-    if isinstance(settings.check, OwnCheck):
-
-        def check(*arguments: Any) -> Result:
-            from logitproof.contract.dispatch import run_contract_check
-
-            return run_contract_check(*arguments)
-
-    return _logged(lambda folder, replay: perform(settings, folder, check, replay), settings.replay, parent)
+    return _logged(lambda folder, replay: perform(settings, folder, replay), settings.replay, parent)
 
 
 def log_job(job: Job, run: Callable[[], Result], replay: bool = True) -> Outcome:
@@ -49,7 +41,7 @@ def log_job(job: Job, run: Callable[[], Result], replay: bool = True) -> Outcome
 
     def fill(folder: Path, replayer: Replay | None) -> Result:
         identity = identify(job)
-        return (replayer and replayer(identity, [], folder)) or record(job, run, folder, identity)
+        return (replayer and replayer(identity, [], folder, False)) or record(job, run, folder, identity)
 
     return _logged(fill, replay, None)
 

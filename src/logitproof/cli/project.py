@@ -16,6 +16,7 @@ import yaml
 from logitproof.cli.outcome import Outcome, show
 from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.errors import InputError
+from logitproof.evidence.identity import code_hash, code_paths
 from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.conf import read_conf
 from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, user_path
@@ -63,6 +64,14 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
         print("", *_IGNORED, sep="\n", file=ignored)
     summary = [f"It runs {', '.join(names['swept'])}. See params.yaml, then run `dvc repro` in that folder."]
     return show(Outcome(Result(f"made a project in {folder}", summary=summary, details=names)), as_json)
+
+
+def write_code_hashes(folder: Path) -> int:
+    """DVC cannot see the installed code, so each stage depends on a file that holds the hash of its part."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for package in ("publish", "verify", "ablation"):
+        (folder / package).write_text(code_hash(code_paths(package)) + "\n")
+    return 0
 
 
 def _start_dvc(folder: Path) -> None:

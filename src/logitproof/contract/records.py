@@ -106,7 +106,7 @@ def provenance_complete(claims: Claims, subject: Subject, scratch: Path) -> None
     )
     claims.require(manifest.command_sha256 == sha256_text(manifest.command), "the command, by hash")
     claims.require([file.sha256 for file in manifest.outputs] == [sha256_file(out)], "the GGUF, by hash")
-    claims.require(manifest.code == identify_code(), "the code, by hash")
+    claims.require(manifest.code == identify_code("publish"), "the code, by hash")
     facts = json.dumps(manifest.environment.model_dump(exclude={"sha256"}), sort_keys=True)
     claims.require(manifest.environment.sha256 == sha256_text(facts), "the environment, by hash")
     claims.require({"gguf", "numpy", "tokenizers"} <= manifest.environment.packages.keys(), "the converter's libraries")

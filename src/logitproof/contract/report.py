@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import get_args
 
-from logitproof.evidence.settings import ContractCheck
+from logitproof.contract.checks import ContractCheck
 from logitproof.evidence.store import Standing
 from logitproof.results.result import Result
 

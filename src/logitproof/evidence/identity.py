@@ -1,6 +1,5 @@
 """Names the inputs, the code and the environment of a run by their content."""
 
-import hashlib
 import json
 import platform
 import re
@@ -24,6 +23,10 @@ from logitproof.model.checkpoint import CHECKPOINT_SIDE_FILES
 from logitproof.progress import progress_bar
 from logitproof.report.printable import printable
 
+UPPER_LAYERS = ("cli", "api", "contract", "evidence", "report", "steering", "ablation | publish", "verify")
+"""The top of the import order, down to the lowest package with a check. Every check may import all other code."""
+_CODE_SUFFIXES = (".py", ".jinja", ".yaml", ".jsonl", ".txt")
+
 
 class FileIdentity(Closed):
     name: str
@@ -36,8 +39,11 @@ class FileIdentity(Closed):
 class CodeIdentity(Closed):
     version: Text
     sha256: Sha256
-    """Of the source, the tolerance profiles and the built-in probes, committed or not."""
+    """Of the files under `code_paths(package)`, committed or not."""
     git_commit: str | None
+    package: str | None = None
+    report_sha256: Sha256 | None = None
+    """Of the code that drew the run's pages and pictures, on which no result depends."""
 
 
 class Environment(Closed):
@@ -88,17 +94,33 @@ def identify_processor() -> str:
     return " ".join([*facts.get("model name", [platform.machine()]), *vector_units])
 
 
-def identify_code() -> CodeIdentity:
-    digest = hashlib.sha256()
-    for root, pattern in (
-        (PACKAGE, "**/*.py"),
-        (PACKAGE, "**/*.jinja"),
-        (CONF, "tolerance/*.yaml"),
-        (PROMPTS, "*.*"),
-    ):
-        for path in sorted(root.glob(pattern)):
-            digest.update(f"{path.relative_to(root).as_posix()} {sha256_file(path)}\n".encode())
-    return CodeIdentity(version=__version__, sha256=digest.hexdigest(), git_commit=_git_commit())
+def code_paths(package: str | None) -> list[Path]:
+    """The code that can decide the result of a check in `package`: its own, and all that it may import."""
+    barred: set[str] = set()
+    for layer in UPPER_LAYERS if package else ():
+        barred |= (names := set(layer.split(" | "))) - {package}
+        if package in names:
+            break
+    parts = [*PACKAGE.glob("*.py"), *(path.parent for path in PACKAGE.glob("*/__init__.py"))]
+    # Of `evidence`, only the module that opens the model has a say in what a check computes.
+    opener = [PACKAGE / "evidence" / "resolve.py"] * ("evidence" in barred)
+    return [*sorted(path for path in parts if path.name not in barred), *opener, CONF / "tolerance", PROMPTS]
+
+
+def identify_code(package: str | None = None) -> CodeIdentity:
+    return CodeIdentity(
+        version=__version__,
+        sha256=code_hash(code_paths(package)),
+        git_commit=_git_commit(),
+        package=package,
+        report_sha256=code_hash([PACKAGE / "report"]),
+    )
+
+
+def code_hash(roots: Iterable[Path]) -> str:
+    files = [(root, path) for root in roots for path in (root, *sorted(root.rglob("[!.]*")))]
+    code = [(path.relative_to(root.parent), path) for root, path in files if path.suffix in _CODE_SUFFIXES]
+    return sha256_text("".join(f"{name.as_posix()} {sha256_file(path)}\n" for name, path in code))
 
 
 @cache

@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from logitproof.engines.probes import contrast_file, prompt_file
+from logitproof.check import Check, Context, Inputs
 from logitproof.engines.server import server_address
-from logitproof.errors import InputError
-from logitproof.evidence.identity import identify_environment, identify_processor, identify_shipped_settings
-from logitproof.evidence.manifest import Role, Setting
-from logitproof.evidence.settings import OwnCheck, Settings
+from logitproof.evidence.identity import identify_environment, identify_processor
+from logitproof.evidence.manifest import Setting
+from logitproof.evidence.settings import Settings
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.tensor_types import block_size
@@ -25,7 +24,9 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.report.printable import printable
 
 PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_scaling", "biases", "quantized")
-_PATHS = ("out", "prompts", "path", "html", "positive", "negative")
+_PATHS = ("out", "prompts", "path", "html", "positive", "negative", "vectors")
+_IDLE = ("model.name", "model.type", "check.html", "check.memory", "check.out", "check.vectors")
+"""These settings cannot change a result, unless the check says so."""
 _COMPUTING_LIBRARIES = "gguf jinja2 llama_cpp_python numpy safetensors sentencepiece tokenizers torch transformers"
 
 
@@ -35,41 +36,32 @@ class Job:
     command: str
     settings: dict[str, Setting]
     origin: Origin | None = None
-    inputs: dict[Role, tuple[Path, ...]] = field(default_factory=dict)
+    inputs: Inputs = field(default_factory=dict)
     decisive: dict[str, Any] | None = None
     """What decides the result, besides the inputs and the code. Without it, a run is never replayed."""
     family: str | None = None
     properties: tuple[str, ...] = ()
     derived_from: tuple[str, ...] = ()
+    package: str | None = None
+    """The package of the check. Without one, the code hash covers all code."""
 
 
-def describe(settings: Settings, subject: Subject | GenericSubject) -> Job:
-    check, model = settings.check, subject.model
-    groups = {
-        "check": check.model_dump(),
-        "model": {"name": printable(subject.name), "type": _type_name(settings, subject)},
-    }
-    inputs: dict[Role, tuple[Path, ...]] = {"model": model.files}
+def describe(settings: Settings, context: Context) -> Job:
+    check, subject, model = settings.check, context.subject, context.subject.model
+    type_name = check.type_name(context) or _stored_type(model)
+    groups = {"check": check.model_dump(), "model": {"name": printable(subject.name), "type": type_name.lower()}}
+    inputs: Inputs = {"model": model.files}
     if subject.source:
         inputs["source"] = subject.source.files
-    if hasattr(check, "prompts"):
-        inputs["prompts"] = (prompt_file(check.prompts),)
-    if check.name == "calibrate":
-        inputs |= {"positive": (contrast_file(check.positive),), "negative": (contrast_file(check.negative),)}
-    if check.name == "steer":
-        inputs["vectors"] = tuple(map(user_path, check.vectors))
-        groups["check"]["vectors"] = [printable(path.name) for path in inputs["vectors"]]
-    for path in (path for role in ("positive", "negative", "vectors") for path in inputs.get(role, ())):
-        if not path.is_file():
-            raise InputError(f"{path}: no such file")
-    if check.name in ("trace", "verify", "parity"):
+    inputs |= check.inputs()
+    if check.uses_backend:
         groups["backend"] = settings.backend.model_dump()
         if settings.backend.name == "server":
             groups["backend"]["url"] = server_address(settings.backend.url)
         if settings.backend.name == "recorded":
             inputs["trace"] = (user_path(settings.backend.path),)
     flat = {
-        f"{group}.{key}": printable(Path(value).name) if key in _PATHS and value else value
+        f"{group}.{key}": _without_folders(value) if key in _PATHS and value else value
         for group, values in groups.items()
         for key, value in values.items()
     }
@@ -81,50 +73,32 @@ def describe(settings: Settings, subject: Subject | GenericSubject) -> Job:
         settings=flat,
         origin=subject.origin,
         inputs=inputs,
-        decisive=_decisive(settings, subject, flat),
+        decisive=_decisive(check, context, flat),
         family=printable(model.gguf.metadata[ARCHITECTURE]) if model.gguf else family,
         properties=_properties(model),
+        package=check.package,
     )
 
 
-def _decisive(settings: Settings, subject: Subject | GenericSubject, flat: dict[str, Setting]) -> dict[str, Any] | None:
+def _without_folders(value: str | list[str]) -> str | list[str]:
+    return printable(Path(value).name) if isinstance(value, str) else [printable(Path(each).name) for each in value]
+
+
+def _decisive(check: Check, context: Context, flat: dict[str, Setting]) -> dict[str, Any] | None:
     """No name counts, only what it stands for."""
-    check = settings.check
-    # A server may have been restarted with other options, and the corpus is a folder that no manifest lists.
-    if flat.get("backend.name") == "server" or check.name == "malformed_corpus":
+    # A server may have been restarted with other options.
+    if flat.get("backend.name") == "server" or (own := check.decisive(context)) is None:
         return None
-    idle = {
-        "model.name",
-        "check.html",
-        "check.memory",
-        "check.out",
-        "check.vectors",
-        *["model.type"] * (check.name != "convert"),
-    }
-    decisive: dict[str, Any] = {key: value for key, value in flat.items() if key not in idle}
-    # Of a file's name, only the suffix says how it is read or written.
-    for key in (
-        "check.prompts",
-        "check.positive",
-        "check.negative",
-        "backend.path",
-        *["check.out"] * (check.name == "trace"),
-    ):
+    decisive: dict[str, Any] = {key: value for key, value in flat.items() if key not in _IDLE}
+    # Of a file's name, only the suffix says how it is read.
+    for key in ("check.prompts", "check.positive", "check.negative", "backend.path"):
         if flat.get(key):
             decisive[key] = Path(str(flat[key])).suffix.lower() or ".txt"
     environment = identify_environment()
     versions = {name.replace("-", "_"): version for name, version in environment.packages.items()}
     decisive["libraries"] = {name: versions.get(name) for name in _COMPUTING_LIBRARIES.split()}
     decisive["processor"] = identify_processor()
-    if (device := getattr(check, "device", "cpu")) != "cpu":
-        from logitproof.ablation.sweep.device import Device
-
-        decisive["check.device"] = Device(device).name
-    if isinstance(check, OwnCheck) or check.name == "fetch":
-        decisive["pin"] = subject.profile and subject.profile.model_dump(include={"hub", "generated"})
-    if isinstance(check, OwnCheck):
-        decisive |= {"environment": environment.sha256, "shipped": identify_shipped_settings()}
-    return decisive
+    return decisive | own
 
 
 def _properties(model: ModelFiles) -> tuple[str, ...]:
@@ -143,17 +117,14 @@ def _properties(model: ModelFiles) -> tuple[str, ...]:
     return tuple(name for name, holds in zip(PROPERTIES, facts, strict=True) if holds)
 
 
-def _type_name(settings: Settings, subject: Subject | GenericSubject) -> str:
-    """The type that was asked for, the one that a GGUF declares, or else the one that holds most weights."""
-    if subject.profile or settings.check.name == "convert":
-        return settings.model.type.lower()
-    model = subject.model
+def _stored_type(model: ModelFiles) -> str:
+    """The type that a GGUF declares, or else the one that holds most weights."""
     if model.gguf and model.gguf.file_type:
-        return model.gguf.file_type.lower()
+        return model.gguf.file_type
     sizes: Counter[str] = Counter()
     for tensor in (model.gguf.tensors if model.gguf else read_checkpoint_tensors(model.path)).values():
         sizes[tensor.type_on_disk] += math.prod(tensor.shape)
-    return sizes.most_common(1)[0][0].lower()
+    return sizes.most_common(1)[0][0]
 
 
 def _command(settings: Settings, subject: Subject | GenericSubject, flat: dict[str, Setting]) -> str:

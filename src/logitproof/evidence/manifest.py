@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
+from logitproof.check import Role
 from logitproof.errors import InputError
 from logitproof.evidence.identity import CodeIdentity, Environment, FileIdentity
 from logitproof.formats.files import read_json_object
@@ -13,7 +14,6 @@ from logitproof.model.hub import Origin
 
 MANIFEST_FILE = "manifest.json"
 
-Role = Literal["model", "source", "prompts", "trace", "positive", "negative", "vectors"]
 Setting = str | bool | int | float | list[str] | None
 
 

@@ -19,8 +19,11 @@ class Replayer:
         self.run: Any = None
         """The one that was replayed."""
 
-    def __call__(self, identity: Identity, outputs: list[Path], folder: Path) -> Result | None:
+    def __call__(self, identity: Identity, outputs: list[Path], folder: Path, page: bool) -> Result | None:
         for run in self._candidates(identity.key) if identity.key else ():
+            # The key leaves out the report's code, but a page that is asked for must be the one that it would draw.
+            if page and run.data.tags.get("report_sha256") != identity.code.report_sha256:
+                continue
             try:
                 manifest, result = self._store.fetch(run, folder)
                 wanted = zip(outputs, manifest.outputs, strict=False)

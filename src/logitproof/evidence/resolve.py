@@ -4,6 +4,7 @@ import difflib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from logitproof.check import Check, Context
 from logitproof.errors import InputError, NoReferenceError
 from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import conf_files, read_conf
@@ -19,7 +20,9 @@ from logitproof.model.profile import ModelSettings
 from logitproof.model.stores import ollama_model
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.model.synthetic import generate
-from logitproof.publish.convert import convert, file_type
+from logitproof.publish.checks import gguf_path
+from logitproof.publish.convert import convert
+from logitproof.publish.fetch import profile_folder
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,13 @@ class _Place:
     source: str | None = None
 
 
-def resolve(settings: Settings) -> Subject | GenericSubject:
+def resolve(settings: Settings) -> Context:
     """A profile stands for its checkpoint, or for its GGUF and that checkpoint where the check needs a GGUF."""
-    given, check = settings.model, settings.check.name
+    given, check = settings.model, settings.check
     place = _from_profile(given)
     name = given.label or place.name
     path, source = place.path, None
-    if place.profile and (check in ("verify", "parity") or (check, settings.backend.name) == ("trace", "llamacpp")):
+    if place.profile and check.needs_gguf(settings.backend):
         path, source = gguf_path(place.profile, given.type), place
         if not path.exists():
             convert(open_model(place.path), path, given.type)
@@ -46,39 +49,34 @@ def resolve(settings: Settings) -> Subject | GenericSubject:
         source = _locate(place.source)
         if path.is_dir():
             raise InputError(f"{path} is a folder; with a source, the model must be a GGUF file")
-        if not source.path.is_dir() and check != "verify":
-            raise InputError(f"{source.path} is a file; for {check}, the source must be a checkpoint")
+        if not source.path.is_dir() and not check.judges_files:
+            raise InputError(f"{source.path} is a file; for {check.name}, the source must be a checkpoint")
     origin = (source or place).origin
     model, obstacle = _open(path, check)
     original, source_obstacle = _open(source.path, check) if source else (None, None)
     if isinstance(source_obstacle, MalformedGGUF):
         raise source_obstacle
     if obstacle := obstacle or source_obstacle:
-        return GenericSubject(name, model, original, origin, obstacle)
+        return Context(GenericSubject(name, model, original, origin, obstacle), settings.backend, given.type)
     assert isinstance(model, Model)
     assert original is None or isinstance(original, Model)
-    return Subject(name, model, original, origin, place.profile)
+    return Context(Subject(name, model, original, origin, place.profile), settings.backend, given.type)
 
 
-def _open(path: Path, check: str) -> tuple[ModelFiles, NoReferenceError | MalformedGGUF | None]:
+def _open(path: Path, check: Check) -> tuple[ModelFiles, NoReferenceError | MalformedGGUF | None]:
     """With what keeps the native reference from it, for the checks that can do without."""
     try:
         try:
             return open_model(path), None
         except NoReferenceError as error:
-            if check not in ("verify", "calibrate", "steer"):
+            if not check.takes_generic_family:
                 raise
             return open_generic(path), error
     except MalformedGGUF as error:
-        if check != "verify":
+        if not check.judges_files:
             raise
         # What is no whole GGUF at all is refused here once more.
         return without_extent(read_gguf(path)), error
-
-
-def gguf_path(profile: ModelSettings, type_name: str) -> Path:
-    file_type(type_name)
-    return _home(profile) / f"{type_name.lower()}.gguf"
 
 
 def resolve_name(name: str) -> Subject:
@@ -97,10 +95,6 @@ def local_files(name: str) -> tuple[Path, ...]:
         return open_model(path).files
     except NoReferenceError:
         return open_generic(path).files
-
-
-def _home(profile: ModelSettings) -> Path:
-    return workspace() / "data" / "models" / str(profile.name)
 
 
 def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Place:
@@ -132,7 +126,7 @@ def _from_profile(profile: ModelSettings, via: tuple[str, ...] = (), download: b
         return replace(place, name=profile.name or place.name, source=source or place.source)
     if profile.name is None:
         raise InputError("a model profile needs a name")
-    folder = _home(profile) / "source"
+    folder = profile_folder(profile) / "source"
     if profile.hub and download:
         fetch_pinned(profile.hub, folder)
     if profile.generated:

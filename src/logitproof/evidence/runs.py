@@ -4,15 +4,14 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock
 
-from logitproof.engines.probes import contrast_file, prompt_file
+from logitproof.check import Role
 from logitproof.errors import InputError
-from logitproof.evidence.dispatch import output_paths, run_check
 from logitproof.evidence.folders import HTML_FILE, write_artifacts
 from logitproof.evidence.identity import (
     CodeIdentity,
@@ -23,17 +22,13 @@ from logitproof.evidence.identity import (
     identify_files,
 )
 from logitproof.evidence.jobs import Job, describe
-from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, Role
+from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import Settings
 from logitproof.formats.files import replacing, require_replaceable, sha256_text, write_json
-from logitproof.formats.prompts import read_prompts
 from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path, workspace
-from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.result import Result
-
-Check = Callable[[Settings, Subject | GenericSubject], Result]
 
 
 @dataclass(frozen=True)
@@ -44,26 +39,27 @@ class Identity:
     """The one name under which a run is both stored and looked up."""
 
 
-Replay = Callable[[Identity, list[Path], Path], Result | None]
-"""Given where the outputs belong, fills the folder from a stored run, if there is one."""
+Replay = Callable[[Identity, list[Path], Path, bool], Result | None]
+"""Fills the folder from a stored run, if any. It is told where the outputs belong and if the page is wanted."""
 
 
 def identify(job: Job) -> Identity:
-    inputs, code = {role: identify_files(paths) for role, paths in job.inputs.items()}, identify_code()
+    inputs, code = {role: identify_files(paths) for role, paths in job.inputs.items()}, identify_code(job.package)
     facts = {role: content_of(files) for role, files in inputs.items()}, job.decisive, job.derived_from, code.sha256
     return Identity(inputs, code, None if job.decisive is None else sha256_text(json.dumps(facts, sort_keys=True)))
 
 
-def perform(settings: Settings, folder: Path, check: Check | None = None, replay: Replay | None = None) -> Result:
-    _refuse_bad_files(settings)
-    subject = resolve(settings)
-    job = describe(settings, subject)
-    inputs, outputs = [path for paths in job.inputs.values() for path in paths], output_paths(settings, subject)
-
-    html = [user_path(name) for name in [getattr(settings.check, "html", None)] if name]
-    receipt = [Path(settings.receipt)] if settings.receipt else []
-    # A fetch's outputs are the model's own files.
-    written = [*html, *receipt, *outputs * (settings.check.name != "fetch")]
+def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> Result:
+    check = settings.check
+    # A bad file should not wait for a download, or for gigabytes of hashing.
+    check.require_inputs()
+    if settings.backend.name == "recorded":
+        read_trace(user_path(settings.backend.path))
+    context = resolve(settings)
+    job = describe(settings, context)
+    inputs, outputs = [path for paths in job.inputs.values() for path in paths], check.outputs(context)
+    html = [user_path(name) for name in [getattr(check, "html", None)] if name]
+    written = [*html, *([Path(settings.receipt)] if settings.receipt else []), *outputs]
     for path in written:
         require_replaceable(path, inputs)
     if len({path.resolve() for path in written}) < len(written):
@@ -72,15 +68,11 @@ def perform(settings: Settings, folder: Path, check: Check | None = None, replay
     with ExitStack() as stack:
         copy = stack.enter_context(replacing(html[0])) if html else None
         identity = identify(job)
-        result = replay(identity, outputs, folder) if replay else None
+        result = replay(identity, outputs, folder, bool(html)) if replay else None
         if result is None:
-            bookmark = stack.enter_context(_bookmark(identity.key)) if settings.check.name == "ablate" else None
-            result = record(
-                job,
-                lambda: check(settings, subject) if check else run_check(settings, subject, bookmark),
-                folder,
-                identity,
-            )
+            if check.resumable:
+                context = replace(context, resume_state=stack.enter_context(_resume_state(identity.key)))
+            result = record(job, lambda: check.run(context), folder, identity)
         if copy:
             copy.write_bytes((folder / HTML_FILE).read_bytes())
     return result
@@ -115,21 +107,9 @@ def record(job: Job, run: Callable[[], Result], folder: Path, identity: Identity
     return result
 
 
-def _refuse_bad_files(settings: Settings) -> None:
-    """They should not wait for a download, or for gigabytes of hashing."""
-    check = settings.check
-    if hasattr(check, "prompts"):
-        read_prompts(prompt_file(check.prompts))
-    if check.name == "calibrate":
-        for name in (check.positive, check.negative):
-            read_prompts(contrast_file(name))
-    if settings.backend.name == "recorded":
-        read_trace(user_path(settings.backend.path))
-
-
 @contextmanager
-def _bookmark(key: str | None) -> Iterator[Path | None]:
-    """Where a sweep keeps its place until its result is written. None if the same sweep is running elsewhere."""
+def _resume_state(key: str | None) -> Iterator[Path | None]:
+    """The file that holds a check's progress until its result is written. None if another process has it."""
     path = workspace() / "cache" / "unfinished" / str(key) / "place"
     with ExitStack() as stack:
         try:

@@ -3,17 +3,17 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from logitproof.errors import InputError
 from logitproof.evidence.database import EXPERIMENT, open_store, store_errors
 from logitproof.evidence.folders import read_folder
-from logitproof.evidence.identity import content_of, identify_code
+from logitproof.evidence.identity import code_hash, code_paths, content_of
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
 from logitproof.formats.files import sha256_file
 from logitproof.results.result import EXIT_CODES, Result
@@ -57,7 +57,8 @@ class Store:
         from mlflow.entities import Metric, Param
 
         manifest, result = read_folder(folder)
-        tags = _tags(manifest, result) | {"manifest_sha256": sha256_file(folder / MANIFEST_FILE), PARENT_TAG: parent}
+        facts = _tags(manifest, result) | {"manifest_sha256": sha256_file(folder / MANIFEST_FILE), PARENT_TAG: parent}
+        tags = {key: value for key, value in facts.items() if value}
         started, finished = (int(moment.timestamp() * 1000) for moment in (manifest.started, manifest.finished))
         series = {key: [value] for key, value in result.metrics.items()} | result.layer_metrics
         metrics = [
@@ -66,13 +67,13 @@ class Store:
             for step, value in enumerate(values)
         ]
         with store_errors(self.workspace, "log the run"):
-            tags = {key: value for key, value in tags.items() if value}
             run_id = str(self.client.create_run(self.experiment, started, tags, manifest.name).info.run_id)
             self.client.log_batch(run_id, metrics, [Param(key, str(value)) for key, value in manifest.settings.items()])
             for name in (*(artifact.name for artifact in manifest.artifacts), MANIFEST_FILE):
                 self.client.log_artifact(run_id, str(folder / name))
-            for number, path in enumerate(outputs):
-                if path.stat().st_size <= LARGEST_KEPT_OUTPUT and manifest.settings["check.name"] != "fetch":
+            for number, (path, file) in enumerate(zip(outputs, manifest.outputs, strict=False)):
+                # An output that is also an input, as a fetched file is, will be in place at any replay.
+                if file.bytes <= LARGEST_KEPT_OUTPUT and file.sha256[:16] not in tags.get("reads", ""):
                     self.client.log_artifact(run_id, str(path), f"{OUTPUTS}/{number}")
             self.client.set_terminated(run_id, end_time=finished)
         return run_id
@@ -129,10 +130,10 @@ class Store:
         return False
 
     def standings(self, run_ids: Sequence[str | None]) -> list[Standing]:
-        code = identify_code().sha256
+        code = cache(lambda package: code_hash(code_paths(package)))
         return [self._standing(run_id, code) for run_id in run_ids]
 
-    def _standing(self, run_id: str | None, code: str) -> Standing:
+    def _standing(self, run_id: str | None, code: Callable[[str | None], str]) -> Standing:
         assert self.client
         try:
             run = self.run(run_id or "")
@@ -142,10 +143,10 @@ class Store:
         if verdict == "valid":
             # A run with `strict` or `allow` counts as what it exits with.
             counted = {str(number): name for name, number in EXIT_CODES.items() if name}.get(tags.get("exit_code"))
-            verdict = (counted or tags.get("verdict", "done")) if tags.get("code_sha256") == code else "outdated"
             try:
                 with tempfile.TemporaryDirectory() as folder:
-                    self.fetch(run, Path(folder))
+                    current = tags.get("code_sha256") == code(self.fetch(run, Path(folder))[0].code.package)
+                verdict = (counted or tags.get("verdict", "done")) if current else "outdated"
             except InputError:
                 verdict = "altered"
         return Standing(run_id, verdict, run.data.params.get("check.name"))
@@ -161,6 +162,7 @@ def _tags(manifest: Manifest, result: Result) -> dict[str, str | None]:
         "exit_code": str(result.exit_code) if result.verdict else None,
         "key": manifest.key,
         "code_sha256": manifest.code.sha256,
+        "report_sha256": manifest.code.report_sha256,
         "family": manifest.family,
         "repository": manifest.origin.repository if manifest.origin else None,
         **{f"has.{name}": "true" for name in manifest.properties},

@@ -1,8 +1,16 @@
 """Reports a profile's pinned files, which resolving the profile has fetched and checked."""
 
+from pathlib import Path
+
 from logitproof.errors import InputError
+from logitproof.locations import workspace
+from logitproof.model.profile import ModelSettings
 from logitproof.model.subject import Subject
 from logitproof.results.result import Result
+
+
+def profile_folder(profile: ModelSettings) -> Path:
+    return workspace() / "data" / "models" / str(profile.name)
 
 
 def fetch(subject: Subject) -> Result:

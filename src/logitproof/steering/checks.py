@@ -2,16 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    FiniteFloat,
-    PositiveInt,
-)
+from pydantic import Field, FiniteFloat, PositiveInt
 
-from logitproof.formats.validation import Closed
+from logitproof.check import Check, Context, Inputs
+from logitproof.engines.probes import contrast_file
+from logitproof.errors import InputError
+from logitproof.locations import user_path
+from logitproof.results.result import Result
 
 
-class CalibrateSettings(Closed):
+class CalibrateSettings(Check):
     name: Literal["calibrate"]
     positive: str
     negative: str
@@ -27,8 +27,18 @@ class CalibrateSettings(Closed):
     new_tokens: PositiveInt
     html: str | None
 
+    takes_generic_family = True
 
-class SteerSettings(Closed):
+    def inputs(self) -> Inputs:
+        return {"positive": (contrast_file(self.positive),), "negative": (contrast_file(self.negative),)}
+
+    def run(self, context: Context) -> Result:
+        from logitproof.steering.calibrate import calibrate
+
+        return calibrate(context.subject, self)
+
+
+class SteerSettings(Check):
     name: Literal["steer"]
     vectors: Annotated[list[str], Field(min_length=1)]
     prompt: Annotated[str, Field(max_length=2**20)]
@@ -36,3 +46,17 @@ class SteerSettings(Closed):
     raw: bool
     any_model: bool
     new_tokens: PositiveInt
+
+    takes_generic_family = True
+
+    def inputs(self) -> Inputs:
+        return {"vectors": tuple(map(user_path, self.vectors))}
+
+    def require_inputs(self) -> None:
+        if absent := [path for path in self.inputs()["vectors"] if not path.is_file()]:
+            raise InputError(f"{absent[0]}: no such file")
+
+    def run(self, context: Context) -> Result:
+        from logitproof.steering.steer import steer
+
+        return steer(context.subject, self)

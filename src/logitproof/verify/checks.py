@@ -1,18 +1,16 @@
 """The checks that judge or trace a model."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
+from logitproof.check import Context, PromptedCheck
+from logitproof.engines.registry import BackendSettings
 from logitproof.errors import suggestion
-from logitproof.formats.validation import Closed, comma_separated
+from logitproof.formats.validation import comma_separated
 from logitproof.results.causes import CAUSES
+from logitproof.results.result import Result
 
 
 def _allowable(given: list[str]) -> list[str]:
@@ -23,24 +21,52 @@ def _allowable(given: list[str]) -> list[str]:
     return sorted(names)
 
 
-class TraceSettings(Closed):
+class _EngineCheck(PromptedCheck):
+    uses_backend = True
+
+    def needs_gguf(self, backend: BackendSettings) -> bool:
+        return True
+
+
+class TraceSettings(_EngineCheck):
     name: Literal["trace"]
     out: str
-    prompts: str | None
     index: NonNegativeInt
     taps: list[str]
     max_tokens: PositiveInt
 
+    def needs_gguf(self, backend: BackendSettings) -> bool:
+        return backend.name == "llamacpp"
 
-class VerifySettings(Closed):
+    def decisive(self, context: Context) -> dict[str, Any]:
+        return {"format": Path(self.out).suffix.lower()}
+
+    def run(self, context: Context) -> Result:
+        from logitproof.verify.trace import trace
+
+        return trace(context.native, context.backend, self)
+
+
+class VerifySettings(_EngineCheck):
     name: Literal["verify"]
     html: str | None
-    prompts: str | None
     max_tokens: PositiveInt
     allow: Annotated[list[str], BeforeValidator(comma_separated), AfterValidator(_allowable)] = Field([])
     strict: bool = False
 
+    takes_generic_family = True
+    judges_files = True
 
-class ParitySettings(Closed):
+    def run(self, context: Context) -> Result:
+        from logitproof.verify.verify import verify
+
+        return verify(context.subject, context.backend, self)
+
+
+class ParitySettings(_EngineCheck):
     name: Literal["parity"]
-    prompts: str | None
+
+    def run(self, context: Context) -> Result:
+        from logitproof.verify.parity import parity
+
+        return parity(context.native, context.backend, self)

@@ -16,7 +16,6 @@ from logitproof.contract.planting.in_engines import Bench
 from logitproof.contract.planting.in_files import NOWHERE, Draft
 from logitproof.engines.llamacpp.process import Worker
 from logitproof.engines.probes import spread_ids
-from logitproof.evidence.dispatch import run_check
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import read_conf
@@ -187,7 +186,7 @@ def _verified(path: Path, source: Path | None, backend: dict[str, str]) -> Resul
             "check": read_conf("check", "verify"),
         }
     )
-    return run_check(settings, resolve(settings))
+    return settings.check.run(resolve(settings))
 
 
 def _differs(values: Array, sound: Array) -> bool:

@@ -9,10 +9,10 @@ from functools import partial
 
 from threadpoolctl import threadpool_limits
 
+from logitproof.contract.checks import PlantingSettings
 from logitproof.contract.planting.cases import Case, family_cases
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError
-from logitproof.evidence.settings import PlantingSettings
 from logitproof.families import FAMILIES
 from logitproof.progress import progress_bar
 from logitproof.results.causes import CAUSES
@@ -25,7 +25,7 @@ _NO_FAULT = "no fault"
 
 def planted_faults(settings: PlantingSettings) -> Result:
     native = [family.model_type for family in FAMILIES]
-    families = settings.families or native
+    families = list(dict.fromkeys(native if settings.families == ["all"] else settings.families or native))
     if strangers := set(families) - set(native):
         raise InputError(f"unknown family {min(strangers)!r}; choose among {', '.join(native)}")
     cases: list[Case] = []

@@ -1,0 +1,88 @@
+"""A check is one object: its settings, the files that it reads and writes, and how it runs."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from logitproof.engines.probes import prompt_file
+from logitproof.engines.registry import BackendSettings
+from logitproof.formats.prompts import read_prompts
+from logitproof.formats.validation import Closed
+from logitproof.locations import user_path
+from logitproof.model.subject import GenericSubject, Subject
+from logitproof.results.result import Result
+
+Role = Literal["model", "source", "prompts", "trace", "positive", "negative", "vectors"]
+Inputs = dict[Role, tuple[Path, ...]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a check is given besides its own settings."""
+
+    subject: Subject | GenericSubject
+    backend: BackendSettings
+    type_name: str
+    resume_state: Path | None = None
+    """The file in which a resumable check saves its progress."""
+
+    @property
+    def native(self) -> Subject:
+        """The subject of a check that takes no generic family."""
+        assert isinstance(self.subject, Subject)
+        return self.subject
+
+
+class Check(Closed):
+    """The fields of a subclass are its settings, whose values are in `conf/check/`."""
+
+    name: str
+
+    uses_backend: ClassVar[bool] = False
+    takes_generic_family: ClassVar[bool] = False
+    judges_files: ClassVar[bool] = False
+    """Such a check takes a GGUF as the source, and gives a verdict on a file that contradicts itself."""
+    resumable: ClassVar[bool] = False
+
+    @abstractmethod
+    def run(self, context: Context) -> Result:
+        """Imports its work only when called, so that a replay does not wait for PyTorch."""
+
+    @property
+    def package(self) -> str:
+        """The package that defines the check, which decides what its code hash covers."""
+        return type(self).__module__.split(".")[1]
+
+    def needs_gguf(self, backend: BackendSettings) -> bool:
+        """Says whether a profile stands for its GGUF, with the checkpoint as its source."""
+        return False
+
+    def type_name(self, context: Context) -> str | None:
+        """The weight type that the settings choose, or None if the model's files decide it."""
+        return context.type_name if context.subject.profile else None
+
+    def inputs(self) -> Inputs:
+        """The files that the check reads besides the model's, the source's and the backend's."""
+        return {}
+
+    def require_inputs(self) -> None:
+        """Refuses a bad input before any model is downloaded or hashed."""
+        for paths in self.inputs().values():
+            for path in paths:
+                read_prompts(path)
+
+    def outputs(self, context: Context) -> list[Path]:
+        """The files that the check writes outside its result's folder."""
+        return [user_path(out)] if (out := getattr(self, "out", None)) is not None else []
+
+    def decisive(self, context: Context) -> dict[str, Any] | None:
+        """What decides the result besides the settings, the inputs and the code. None forbids replay."""
+        return {}
+
+
+class PromptedCheck(Check):
+    prompts: str | None
+
+    def inputs(self) -> Inputs:
+        return {"prompts": (prompt_file(self.prompts),)}

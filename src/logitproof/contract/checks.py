@@ -1,0 +1,114 @@
+"""The checks that test logitproof itself."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from logitproof.check import Check, Context
+from logitproof.errors import InputError
+from logitproof.evidence.identity import identify_environment, identify_shipped_settings
+from logitproof.formats.conf import read_conf
+from logitproof.locations import user_path
+from logitproof.model.subject import Subject
+from logitproof.results.result import Result
+
+ContractCheck = Literal[
+    "synthetic_operator_microcases",
+    "synthetic_layer_taps",
+    "three_way_oracle_independence",
+    "cache_equivalence",
+    "near_tie_logits",
+    "fault_injection",
+    "deterministic_regeneration",
+    "artifact_schema_complete",
+    "provenance_complete",
+    "tokenizer_dual_source_agreement",
+    "raw_prompt_identity",
+    "real_candidate_conversion",
+    "real_candidate_logits",
+    "independent_reproduction",
+]
+
+
+class _OwnCheck(Check):
+    def decisive(self, context: Context) -> dict[str, Any] | None:
+        profile = context.subject.profile
+        return {
+            "pin": profile and profile.model_dump(include={"hub", "generated"}),
+            "environment": identify_environment().sha256,
+            "shipped": identify_shipped_settings(),
+        }
+
+    def _require_synthetic(self, subject: Subject) -> None:
+        from logitproof.contract.fixtures import SYNTHETIC
+
+        if not subject.profile or subject.profile.model_dump(exclude_none=True) != read_conf("model", SYNTHETIC):
+            raise InputError(f"{self.name} runs on model={SYNTHETIC} as it is pinned")
+
+
+class ContractSettings(_OwnCheck):
+    name: ContractCheck
+
+    def run(self, context: Context) -> Result:
+        from logitproof.contract import injection, microcases, oracles, real, records, regeneration, tokenization
+        from logitproof.contract.claims import Claims
+
+        on_synthetic = (
+            microcases.synthetic_operator_microcases,
+            oracles.synthetic_layer_taps,
+            oracles.three_way_oracle_independence,
+            oracles.cache_equivalence,
+            oracles.near_tie_logits,
+            injection.fault_injection,
+            regeneration.deterministic_regeneration,
+            records.artifact_schema_complete,
+            regeneration.independent_reproduction,
+        )
+        on_real = (
+            records.provenance_complete,
+            tokenization.tokenizer_dual_source_agreement,
+            tokenization.raw_prompt_identity,
+            real.real_candidate_conversion,
+            real.real_candidate_logits,
+        )
+        prove = {each.__name__: each for each in (*on_synthetic, *on_real)}[self.name]
+        if prove in on_synthetic:
+            self._require_synthetic(context.native)
+        elif context.native.model.gguf:
+            raise InputError(f"{self.name} takes a checkpoint, which it converts itself")
+        with tempfile.TemporaryDirectory() as scratch:
+            prove(claims := Claims(), context.native, Path(scratch))
+        return claims.finish(self.name)
+
+
+class CorpusSettings(_OwnCheck):
+    name: Literal["malformed_corpus"]
+    out: str
+
+    # The corpus is a folder, which no manifest lists and so no replay could bring back.
+    def outputs(self, context: Context) -> list[Path]:
+        return []
+
+    def decisive(self, context: Context) -> None:
+        return None
+
+    def run(self, context: Context) -> Result:
+        from logitproof.contract.claims import Claims
+        from logitproof.contract.malformed import malformed_corpus
+
+        self._require_synthetic(context.native)
+        malformed_corpus(claims := Claims(), context.native.model, user_path(self.out))
+        return claims.finish(self.name)
+
+
+class PlantingSettings(_OwnCheck):
+    name: Literal["planted_faults"]
+    seed: NonNegativeInt
+    families: list[str] | None
+
+    def run(self, context: Context) -> Result:
+        from logitproof.contract.planting.trials import planted_faults
+
+        return planted_faults(self)
