@@ -1,7 +1,11 @@
 """Replay, and what must not be replayed."""
 
+import importlib.util
 import os
 import shutil
+import subprocess
+import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -139,3 +143,97 @@ def test_a_store_of_a_later_format_is_refused(cli, fresh):
     later = Store(fresh)
     later.client.set_experiment_tag(later.experiment, "logitproof.format_version", "2")
     assert "has format '2'" in cli("runs").stderr
+
+
+@pytest.fixture
+def other_llamacpp(tmp_path):
+    """A copy of the package, and a function that stands for a rebuild: it changes one library's bytes."""
+    installed = Path(importlib.util.find_spec("llama_cpp").origin).parent
+    package = shutil.copytree(installed, tmp_path / "site" / "llama_cpp")
+
+    def rebuild(library):
+        for path in (package / "lib").glob(f"{library}.*"):
+            with path.open("ab") as file:
+                file.write(b"\0")
+
+    return package, rebuild
+
+
+@pytest.mark.parametrize("variable", ["LLAMA_CPP_LIB_PATH", "LD_LIBRARY_PATH", "PYTHONPATH"])
+def test_another_build_of_llamacpp_recomputes(verify, converted, other_llamacpp, monkeypatch, variable):
+    package, rebuild = other_llamacpp
+    assert verify(converted(), "--engine", "llamacpp")["verdict"] == "pass"
+    folder = package.parent if variable == "PYTHONPATH" else package / "lib"
+    monkeypatch.setenv(variable, str(folder), prepend=os.pathsep if variable == "PYTHONPATH" else None)
+    if variable == "PYTHONPATH":
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.delitem(sys.modules, "llama_cpp", raising=False)
+    assert verify(converted(), "--engine", "llamacpp")["replayed"]
+    rebuild("libggml-cpu")
+    runs = [verify(converted(), "--engine", "llamacpp") for _ in range(2)]
+    assert [(run["verdict"], run["replayed"]) for run in runs] == [("pass", False), ("pass", True)]
+
+
+def test_another_build_of_a_python_library_recomputes(verify, converted, tmp_path, monkeypatch):
+    installed = metadata.distribution("safetensors")
+    record = next(path for path in installed.files if path.name == "RECORD")
+    copy = shutil.copytree(record.locate().parent, tmp_path / "site" / record.parent) / "RECORD"
+    verify(converted())
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert verify(converted())["replayed"]
+    copy.write_text(copy.read_text().replace(".so,sha256=", ".so,sha256=0"))
+    assert not verify(converted())["replayed"]
+
+
+def test_a_folder_without_llamacpp_is_an_error_and_no_replayed_pass(
+    cli, verify, fresh, converted, ids_file, monkeypatch
+):
+    verify(converted(), "--engine", "llamacpp")
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(fresh))
+    assert cli("verify", converted(), "--prompts", ids_file).exit_code == 2
+
+
+def test_taps_are_read_by_the_ggml_that_the_chosen_llamacpp_uses(other_llamacpp):
+    folder = other_llamacpp[0] / "lib"
+    script = "import logitproof.engines.llamacpp.ggml, psutil; print(*(m.path for m in psutil.Process().memory_maps()))"
+    environment = os.environ | {"LLAMA_CPP_LIB_PATH": str(folder)}
+    mapped = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
+    assert [Path(path).parent for path in mapped if "libggml-base" in path] == [folder]
+
+
+def test_a_file_that_is_only_looked_for_recomputes(cli, report, fresh, checkpoint):
+    source = shutil.copytree(checkpoint, fresh / "source", ignore=shutil.ignore_patterns("*token*"))
+    report("convert", source, "--out", "a.gguf")
+    (source / "vocab.json").write_text("{}")
+    assert "has vocab.json" in cli("convert", source, "--out", "a.gguf").stderr
+
+
+def test_a_template_that_moves_to_another_folder_recomputes(report, fresh, checkpoint):
+    source = shutil.copytree(checkpoint, fresh / "source")
+    (template := source / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    first = report("convert", source, "--out", "a.gguf")
+    (source / "additional_chat_templates").mkdir()
+    template.rename(source / "additional_chat_templates" / template.name)
+    assert report("convert", source, "--out", "a.gguf")["sha256"] != first["sha256"]
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "original"),
+    [
+        ("configuration_files", "config.4.0.0.json", "config.json"),
+        ("transformers_weights", "other.safetensors", "model.safetensors"),
+    ],
+)
+def test_a_file_that_only_transformers_reads_recomputes(verify, fresh, checkpoint, key, name, original):
+    source = shutil.copytree(checkpoint, fresh / "source")
+    shutil.copy(source / original, source / name)
+    edit_json(source / "config.json", **{key: [name] if key == "configuration_files" else name})
+    assert [verify(source)["replayed"] for _ in range(2)] == [False, True]
+    (source / name).write_bytes((source / name).read_bytes()[:-1] + b" ")
+    assert not verify(source)["replayed"]
+
+
+def test_files_that_a_run_leaves_in_the_checkpoints_folder_do_not_stop_its_replay(report, fresh, checkpoint):
+    source = shutil.copytree(checkpoint, fresh / "source")
+    for command, name in (("convert", "m.gguf"), ("trace", "t.safetensors")):
+        assert [report(command, source, "--out", source / name)["replayed"] for _ in range(2)] == [False, True]

@@ -106,3 +106,23 @@ def test_selections(cli, report, fresh, checkpoint, family_checkpoint, ids_file)
         done = cli("invalidate", *arguments)
         assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
     assert set(states(report).values()) == {"valid"}
+
+
+def test_a_new_run_on_the_output_of_a_withdrawn_run_says_so(cli, report, fresh, checkpoint, converted, ids_file):
+    convert = ("convert", checkpoint, "--out", "m.gguf", "--type", "f16")
+    trace = ("trace", "m.gguf", "--out", "t.npz", "--prompts", ids_file)
+    made = report(*convert)["run_id"]
+    report("invalidate", made, "--reason", "wrong\nhead")
+    expected = [{"run_id": made, "name": "convert source f16", "reason": "wrong\nhead"}]
+
+    traced = report(*trace)
+    assert traced["withdrawn_inputs"] == expected
+    assert Store(fresh).run(traced["run_id"]).data.tags["withdrawn_inputs"] == made
+    assert f"run {made} (convert source f16), which was withdrawn: wrong\\nhead" in cli(*trace).stdout
+    assert report("verify", converted(), "--engine", "t.npz")["withdrawn_inputs"] == expected
+    assert "withdrawn_inputs" not in report("ablate", checkpoint, "--prompts", ids_file)
+    api.ablate("m.gguf", prompts=ids_file, folder="far")
+    assert report("import", "far")["withdrawn_inputs"] == expected
+
+    report(*convert)
+    assert "withdrawn_inputs" not in report(*trace)

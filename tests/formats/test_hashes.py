@@ -1,5 +1,10 @@
 import os
+import tempfile
 import time
+from pathlib import Path
+
+import gguf
+import pytest
 
 from logitproof.formats import hashes
 from logitproof.formats.files import sha256_file
@@ -19,3 +24,18 @@ def test_a_large_file_is_read_once_and_a_disguised_rewrite_is_noticed(tmp_path, 
             file.write(b"x")
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert hashes.content_hash(path) == sha256_file(path)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_each_edit_through_one_mapping_is_noticed(tmp_path, converted, in_memory):
+    if in_memory and not os.access("/dev/shm", os.W_OK):
+        pytest.skip("there is no file system in memory")
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else tmp_path) as folder:
+        path = Path(folder, "large.gguf")
+        path.write_bytes(converted().read_bytes() + bytes(hashes.LEAST_REMEMBERED_BYTES))
+        weights = gguf.GGUFReader(path, "r+").tensors[0].data.reshape(-1)
+        for value in (1, 2, 3):
+            weights[0] = value
+            # The hash of a file that has only just changed is never remembered.
+            time.sleep(0.05)
+            assert hashes.content_hash(path) == sha256_file(path)

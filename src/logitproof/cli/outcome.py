@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from logitproof.evidence.settings import Settings
 from logitproof.evidence.store import Store
 from logitproof.formats.files import to_json, write_json
 from logitproof.locations import workspace
+from logitproof.report.printable import printable
 from logitproof.report.terminal import render
 from logitproof.results.result import Result
 
@@ -27,9 +28,12 @@ class Outcome:
     result: Result
     run_id: str | None = None
     replayed: bool = False
+    withdrawn_inputs: list[dict[str, str]] = field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
-        return self.result.as_dict() | ({"run_id": self.run_id, "replayed": self.replayed} if self.run_id else {})
+        logged = {"run_id": self.run_id, "replayed": self.replayed} if self.run_id else {}
+        withdrawn = {"withdrawn_inputs": self.withdrawn_inputs} if self.withdrawn_inputs else {}
+        return self.result.as_dict() | logged | withdrawn
 
 
 def run_logged(settings: Settings, parent: str | None = None) -> Outcome:
@@ -53,12 +57,14 @@ def _logged(fill: Callable[[Path, Replay | None], Result], replay: bool, parent:
         if replayer.run:
             if parent:
                 adopt(store, replayer.run, parent)
-            return Outcome(result, replayer.run.info.run_id, replayed=True)
+            run_id = replayer.run.info.run_id
+            return Outcome(result, run_id, True, store.withdrawn_inputs(run_id))
         try:
-            return Outcome(result, store.log(Path(folder), result.outputs, parent))
+            run_id = store.log(Path(folder), result.outputs, parent)
         except InputError as error:
             kept = Path(folder).rename(Path(folder).with_name(f"logitproof-{Path(folder).name}"))
             raise InputError(f"{error}. The result is kept; log it later with `logitproof import {kept}`") from error
+    return Outcome(result, run_id, False, store.withdrawn_inputs(run_id))
 
 
 def show(outcome: Outcome, as_json: bool = False) -> int:
@@ -67,6 +73,9 @@ def show(outcome: Outcome, as_json: bool = False) -> int:
         print(to_json(outcome.as_dict()))
     else:
         print(render(outcome.result, min(shutil.get_terminal_size((100, 24)).columns, 100)))
+        for run in outcome.withdrawn_inputs:
+            source = f"run {run['run_id']} ({run['name']})"
+            print("\n" + printable(f"warning: an input comes from {source}, which was withdrawn: {run['reason']}"))
         if outcome.run_id:
             print(f"\nrun {outcome.run_id}{' (replayed; --no-replay computes it again)' * outcome.replayed}")
     return outcome.result.exit_code

@@ -80,7 +80,8 @@ def import_folder(name: str, as_json: bool) -> int:
     same = store.search({"manifest_sha256": sha256_file(folder / MANIFEST_FILE)})
     known = next((run for run in same if run.info.status == "FINISHED"), None)
     result.summary += _withdrawal(known) if known else []
-    show(Outcome(result, known.info.run_id, replayed=True) if known else Outcome(result, store.log(folder)), as_json)
+    run_id = known.info.run_id if known else store.log(folder)
+    show(Outcome(result, run_id, known is not None, store.withdrawn_inputs(run_id)), as_json)
     return 0
 
 

@@ -1,6 +1,7 @@
 """Names the inputs, the code and the environment of a run by their content."""
 
 import json
+import os
 import platform
 import re
 import subprocess
@@ -14,17 +15,20 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from logitproof import __version__
+from logitproof.engines.llamacpp.process import library_files
 from logitproof.formats.files import sha256_file, sha256_text
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.tensor_records import TensorRecord, tensor_records
 from logitproof.formats.validation import Closed, Sha256, Text
 from logitproof.locations import CHECKOUT, CONF, PACKAGE, PROMPTS
-from logitproof.model.checkpoint import CHECKPOINT_SIDE_FILES
+from logitproof.model.checkpoint import CHECKPOINT_SIDE_FILES, readable_files
+from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
 from logitproof.report.printable import printable
 
 UPPER_LAYERS = ("cli", "api", "contract", "evidence", "report", "steering", "ablation | publish", "verify")
 """The top of the import order, down to the lowest package with a check. Every check may import all other code."""
+_COMPUTING_LIBRARIES = "gguf jinja2 llama_cpp_python numpy safetensors sentencepiece tokenizers torch transformers"
 _CODE_SUFFIXES = (".py", ".jinja", ".yaml", ".jsonl", ".txt")
 
 
@@ -74,6 +78,31 @@ def content_of(files: Sequence[FileIdentity]) -> str:
         return files[0].sha256
     named = [each.name * (each.name in CHECKPOINT_SIDE_FILES or each.name.endswith(".jinja")) for each in files]
     return sha256_text("".join(f"{name} {each.sha256}\n" for name, each in zip(named, files, strict=True)))
+
+
+def identify_layout(model: ModelFiles) -> dict[str, str | None]:
+    """A checkpoint's files by their paths in it, with the hash of each that is not among the run's inputs."""
+    if model.gguf:
+        return {}
+    hashes = {path: content_hash(path) for path in readable_files(model.path) - set(model.files)}
+    return {path.relative_to(model.path).as_posix(): hashes.get(path) for path in (*model.files, *hashes)}
+
+
+def identify_libraries() -> dict[str, list[str]]:
+    """The libraries that compute, by content, because two builds of one version may differ."""
+    builds = {name: _installed_build(name) for name in _COMPUTING_LIBRARIES.split()}
+    switches = [f"{name}={value}" for name, value in os.environ.items() if re.match(r"GGML_(?!BACKEND_PATH)", name)]
+    files = {f"{path.name} {content_hash(path)}" for path in library_files()}
+    return builds | {"llama.cpp": sorted([*files, *switches])}
+
+
+def _installed_build(name: str) -> list[str]:
+    """The version, and the file hashes that the installer recorded, without those that differ with each install."""
+    if (found := next(iter(metadata.distributions(name=name)), None)) is None:
+        return []
+    lines = (found.read_text("RECORD") or "").splitlines()
+    files = (line for line in lines if ",sha256=" in line and not line.startswith("..") and ".dist-info/" not in line)
+    return [found.version, sha256_text(" ".join(sorted(files)))]
 
 
 def identify_shipped_settings() -> str:

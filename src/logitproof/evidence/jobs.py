@@ -11,7 +11,7 @@ from typing import Any
 
 from logitproof.check import Check, Context, Inputs
 from logitproof.engines.server import server_address
-from logitproof.evidence.identity import identify_environment, identify_processor
+from logitproof.evidence.identity import identify_layout, identify_libraries, identify_processor
 from logitproof.evidence.manifest import Setting
 from logitproof.evidence.settings import Settings
 from logitproof.formats.gguf_reader import ARCHITECTURE
@@ -27,7 +27,6 @@ PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_sca
 _PATHS = ("out", "prompts", "path", "html", "positive", "negative", "vectors")
 _IDLE = ("model.name", "model.type", "check.html", "check.memory", "check.out", "check.vectors")
 """These settings cannot change a result, unless the check says so."""
-_COMPUTING_LIBRARIES = "gguf jinja2 llama_cpp_python numpy safetensors sentencepiece tokenizers torch transformers"
 
 
 @dataclass(frozen=True)
@@ -94,9 +93,8 @@ def _decisive(check: Check, context: Context, flat: dict[str, Setting]) -> dict[
     for key in ("check.prompts", "check.positive", "check.negative", "backend.path"):
         if flat.get(key):
             decisive[key] = Path(str(flat[key])).suffix.lower() or ".txt"
-    environment = identify_environment()
-    versions = {name.replace("-", "_"): version for name, version in environment.packages.items()}
-    decisive["libraries"] = {name: versions.get(name) for name in _COMPUTING_LIBRARIES.split()}
+    decisive["layouts"] = [identify_layout(each) for each in (context.subject.model, context.subject.source) if each]
+    decisive["libraries"] = identify_libraries()
     decisive["processor"] = identify_processor()
     return decisive | own
 

@@ -58,6 +58,8 @@ class Store:
 
         manifest, result = read_folder(folder)
         facts = _tags(manifest, result) | {"manifest_sha256": sha256_file(folder / MANIFEST_FILE), PARENT_TAG: parent}
+        if withdrawn := self._withdrawn_writers(facts):
+            facts |= {"reads_withdrawn": "true", "withdrawn_inputs": " ".join(withdrawn)}
         tags = {key: value for key, value in facts.items() if value}
         started, finished = (int(moment.timestamp() * 1000) for moment in (manifest.started, manifest.finished))
         series = {key: [value] for key, value in result.metrics.items()} | result.layer_metrics
@@ -129,6 +131,35 @@ class Store:
                 return True
         return False
 
+    def withdrawn_inputs(self, run_id: str) -> list[dict[str, str]]:
+        """The withdrawn runs whose outputs this run read, directly or through other runs."""
+        return [
+            {"run_id": each.info.run_id, "name": each.info.run_name, "reason": each.data.tags["invalidated"]}
+            for each in self._withdrawn_writers(self.run(run_id).data.tags).values()
+        ]
+
+    def _withdrawn_writers(self, tags: Mapping[str, str | None]) -> dict[str, Any]:
+        suspects = [*self.search({"validity": "invalid"}), *self.search({"reads_withdrawn": "true"})]
+        pending = list(_hashes(tags, "reads") - _hashes(tags, "writes"))
+        found = {}
+        for file in pending:
+            for run in (run for run in suspects if file in _hashes(run.data.tags, "writes")):
+                if "invalidated" not in run.data.tags:
+                    pending += _hashes(run.data.tags, "reads") - set(pending)
+                elif not self._made_again(file, run):
+                    found[run.info.run_id] = run
+        return dict(sorted(found.items()))
+
+    def _made_again(self, file: str, withdrawn: Any) -> bool:
+        """The same bytes are trusted again once a valid run has written them since, or as the named replacement."""
+        tags = withdrawn.data.tags
+        since, replacement = int(tags.get("invalidated.time_ms", 0)), tags.get("invalidated.replacement")
+        return any(
+            state_of(run) == "valid" and (run.info.start_time >= since or run.info.run_id == replacement)
+            for run in self.search({"check": tags["check"]})
+            if file in _hashes(run.data.tags, "writes")
+        )
+
     def standings(self, run_ids: Sequence[str | None]) -> list[Standing]:
         code = cache(lambda package: code_hash(code_paths(package)))
         return [self._standing(run_id, code) for run_id in run_ids]
@@ -150,6 +181,10 @@ class Store:
             except InputError:
                 verdict = "altered"
         return Standing(run_id, verdict, run.data.params.get("check.name"))
+
+
+def _hashes(tags: Mapping[str, str | None], key: str) -> set[str]:
+    return set((tags.get(key) or "").split())
 
 
 def _tags(manifest: Manifest, result: Result) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """A file's SHA-256, remembered in the workspace so that a large file is read once."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -9,13 +10,18 @@ from logitproof.formats.files import replacing, sha256_file, sha256_text
 from logitproof.locations import workspace
 
 LEAST_REMEMBERED_BYTES = 2**22
+_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 
 
 def content_hash(path: Path) -> str:
-    started, (stamp, changed) = time.time_ns(), _stamp(path)
-    if path.stat().st_size < LEAST_REMEMBERED_BYTES:
+    if path.stat().st_size < LEAST_REMEMBERED_BYTES or _is_in_memory(path):
         return sha256_file(path)
-    entry = workspace() / "cache" / "hashes" / sha256_text(stamp)
+    started = time.time_ns()
+    # A write through a mapping moves the timestamps only if its page is clean, so every page is written back first.
+    with path.open("rb") as file, suppress(OSError):
+        os.fsync(file.fileno())
+    stamp, changed = _stamp(path)
+    entry = workspace() / "cache" / "file_hashes" / sha256_text(stamp)
     with suppress(OSError):
         if re.fullmatch(rb"[0-9a-f]{64}", known := entry.read_bytes()):
             return known.decode()
@@ -26,6 +32,13 @@ def content_hash(path: Path) -> str:
         with suppress(OSError), replacing(entry) as scratch:
             scratch.write_text(digest)
     return digest
+
+
+def _is_in_memory(path: Path) -> bool:
+    """Such a file system never writes a page back, so an edit through a mapping may leave no trace."""
+    device, mounts = path.stat().st_dev, Path("/proc/self/mountinfo")
+    pattern = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - ({'|'.join(_IN_MEMORY)}) "
+    return mounts.exists() and re.search(pattern.encode(), mounts.read_bytes(), re.MULTILINE) is not None
 
 
 def _stamp(path: Path) -> tuple[str, int]:

@@ -26,6 +26,7 @@ CHECKPOINT_SIDE_FILES = (
 NAMED_TEMPLATES = f"{NAMED_TEMPLATES_FOLDER}/*.jinja"
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_CONFIG_BYTES = 2**24
+_MODEL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "model*.safetensors")
 
 
 def read_checkpoint_config(folder: Path) -> dict[str, Any]:
@@ -43,6 +44,15 @@ def checkpoint_files(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[Pa
     files |= {tensor.scales.path for tensor in tensors.values() if isinstance(tensor, ScaledTensor)}
     files |= {*folder.glob(NAMED_TEMPLATES), *filter(None, [pooling_file(folder)])}
     return tuple(sorted(path for path in files if path.is_file()))
+
+
+def readable_files(folder: Path) -> set[Path]:
+    """Every file that we or transformers might read or look for. It errs on the side of too many."""
+    config = read_checkpoint_config(folder)
+    # These keys send transformers to files of any name, in any subfolder.
+    redirected = config.keys() & {"transformers_weights", "configuration_files"}
+    patterns = [*_MODEL_FILES, *(("**/*.json", "**/*.safetensors") if redirected else ())]
+    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
 
 
 def text_model_name(name: str) -> str:

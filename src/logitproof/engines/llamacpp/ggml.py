@@ -1,15 +1,15 @@
 """Reads a node of ggml's graph. Only the worker process imports this."""
 
 import ctypes
-from pathlib import Path
 
-import llama_cpp
 import numpy as np
 from llama_cpp._ctypes_extensions import load_shared_library
 
+from logitproof.engines.llamacpp.process import library_folder
 from logitproof.formats.stored import Array
 
-library = load_shared_library("ggml-base", Path(llama_cpp.__file__).parent / "lib")
+# Symbols that are looked up through libllama come from the very ggml that it is linked to.
+library = load_shared_library("llama", library_folder())
 library.ggml_op_desc.restype = library.ggml_get_name.restype = ctypes.c_char_p
 library.ggml_is_contiguous.restype = ctypes.c_bool
 library.ggml_backend_tensor_get.argtypes = [

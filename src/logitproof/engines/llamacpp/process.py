@@ -10,12 +10,16 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 from logitproof.errors import EngineError, InputError, LogitproofError
 
 HOW_TO_INSTALL = "install the `llamacpp` extra with `pip install llama-cpp-python==0.3.36`, which needs a C++ compiler"
 _COMPLAINT = re.compile(r"error|fail|assert|what\(\)|invalid", re.IGNORECASE)
+_PRINT_MAPPINGS = (
+    "import ctypes, sys; ctypes.CDLL(sys.argv[1]); sys.stdout.buffer.write(open('/proc/self/maps', 'rb').read())"
+)
 
 
 def llamacpp_installed() -> bool:
@@ -25,6 +29,25 @@ def llamacpp_installed() -> bool:
 def require_llamacpp(purpose: str) -> None:
     if not llamacpp_installed():
         raise InputError(f"{purpose} needs llama.cpp; {HOW_TO_INSTALL}")
+
+
+def library_folder() -> Path | None:
+    """The folder from which llama-cpp-python loads llama.cpp, if it is installed."""
+    if (spec := importlib.util.find_spec("llama_cpp")) is None or spec.origin is None:
+        return None
+    return Path(os.environ.get("LLAMA_CPP_LIB_PATH", Path(spec.origin).parent / "lib"))
+
+
+def library_files() -> set[Path]:
+    """The files of llama.cpp and ggml that a worker could load."""
+    if (folder := library_folder()) is None:
+        return set()
+    # Only the dynamic linker knows what LD_LIBRARY_PATH, LD_PRELOAD and the library's own search path lead to.
+    command = [sys.executable, "-I", "-S", "-c", _PRINT_MAPPINGS, str(folder / "libllama.so")]
+    mapped = re.findall(r" (/.*)", os.fsdecode(subprocess.run(command, capture_output=True).stdout))
+    found = [*folder.glob("*"), *map(Path, mapped)]
+    libraries = [path for path in found if path.name.startswith(("libllama", "libggml"))]
+    return {path for path in (*libraries, Path(os.environ.get("GGML_BACKEND_PATH", ""))) if path.is_file()}
 
 
 class Worker:
