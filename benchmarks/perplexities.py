@@ -10,17 +10,16 @@ from logitproof.engines.llamacpp.runner import Runner
 from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import open_model
 from logitproof.publish.convert import convert
-from logitproof.results.result import Result
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
 
 
 def measure_file(benchmark: Benchmark, name: str, path: Path, is_broken: bool) -> None:
-    model, result = open_model(path), Result()
+    model = open_model(path)
     token_ids = prose_ids(model, model.spec.context_length)
     with closing(Runner(model, "f32")) as runner:
-        judge_perplexity(token_ids, runner.logits(token_ids), result)
-    benchmark.sample(name, result.metrics["file.perplexity"], "perplexity")
-    benchmark.gate("exactly the broken files get the warning", bool(result.warnings) == is_broken)
+        report = judge_perplexity(token_ids, runner.logits(token_ids))
+    benchmark.sample(name, report.metrics["file.perplexity"], "perplexity")
+    benchmark.gate("exactly the broken files get the warning", bool(report.faults) == is_broken)
 
 
 def measure_perplexities(benchmark: Benchmark) -> None:

@@ -75,6 +75,14 @@ def test_a_sentencepiece_vocabulary_may_come_as_tokenizer_json_alone(tmp_path, f
     assert any("give the same token ids" in line for line in result.summary)
 
 
+def test_only_a_sound_files_distance_is_called_quantization_loss(verify_changed):
+    sound = verify_changed(type_name="q8_0").summary
+    assert "21 tensors compared, all match" in sound[1]
+    assert sound[-1].startswith("Quantization loss: mean KL")
+    wrong = verify_changed({"llama.rope.freq_base": 100.0}, type_name="q8_0").summary
+    assert wrong[-1].startswith("The file first differs at")
+
+
 def test_neither_model_is_held_in_memory(tmp_path, monkeypatch, ids_file):
     source = write_checkpoint(tmp_path / "m", hidden_size=256, intermediate_size=1024, num_hidden_layers=16)
     api.convert(source, tmp_path / "m.gguf", type="bf16")

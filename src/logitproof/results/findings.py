@@ -57,7 +57,7 @@ class FileFault:
 
 @dataclass
 class Differences:
-    """What one part of the file leg found."""
+    """What one part of a leg found."""
 
     faults: list[FileFault] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
@@ -65,8 +65,8 @@ class Differences:
     complete: bool = True
     """False if a pass needs something that was not checked."""
 
-    def fail(self, found: Finding) -> None:
-        self.faults.append(FileFault(found))
+    def fail(self, found: Finding, token_ids: tuple[list[int], list[int]] | None = None) -> None:
+        self.faults.append(FileFault(found, token_ids=token_ids))
 
     def warn(self, found: Finding) -> None:
         self.faults.append(FileFault(found, warning=True))

@@ -1,6 +1,6 @@
 """What a difference in logits costs, at every position and over the whole vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,3 +68,8 @@ def logit_metrics(prefix: str, distances: Sequence[LogitDistance]) -> dict[str, 
         f"{prefix}.mean_kl": float(np.concatenate([distance.kl for distance in distances]).mean()),
         f"{prefix}.same_top_rate": float(np.concatenate([distance.same_top for distance in distances]).mean()),
     }
+
+
+def describe_logits(metrics: Mapping[str, float], prefix: str, against: str) -> str:
+    kl, error, same = (metrics[f"{prefix}.{key}"] for key in ("mean_kl", "max_logprob_error", "same_top_rate"))
+    return f"mean KL {kl:.2g} against {against}, largest log-probability error {error:.2g}, same top token {same:.1%}"

@@ -1,6 +1,6 @@
 """What a check hands back."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -8,11 +8,9 @@ from typing import Any, Literal
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import layer_of
 from logitproof.results.comparison import Comparison
-from logitproof.results.findings import Differences, Finding, root_cause_first
+from logitproof.results.findings import Finding
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Coverage = Literal["pass", "inconclusive", "not checked"]
-"""What a leg's verdict is if nothing is blamed on it."""
 EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -41,40 +39,11 @@ class Result:
     arrays: dict[str, dict[str, Array]] = field(default_factory=dict)
     """Likewise, as safetensors files."""
     outputs: list[Path] = field(default_factory=list)
-    coverage: dict[str, Coverage] = field(default_factory=dict)
-    """Of each leg of `verify`."""
 
     @property
     def exit_code(self) -> int:
         """The verdict's, unless `--strict` or `--allow inconclusive` changes it."""
         return int(self.details.get("exit_code", EXIT_CODES[self.verdict]))
-
-    def take(self, differences: Differences) -> None:
-        for fault in differences.faults:
-            (self.warnings if fault.warning else self.findings).append(fault.finding)
-        self.summary += differences.summary
-        self.not_checked += differences.not_checked
-
-    def take_weights(self, comparisons: list[Comparison]) -> None:
-        self.comparisons += comparisons
-        self.metrics |= {
-            "file.tensors": len(comparisons),
-            "file.tensors_differing": sum(not each.within_limit for each in comparisons),
-            "file.max_weight_error": max((each.relative_error for each in comparisons), default=0.0),
-        }
-        self.layer_metrics["file.weight_error"] = worst_by_layer(
-            (each.tap, each.relative_error) for each in comparisons
-        )
-
-    def add_curve(self, measure: str, prompt: str, positions: Array, values: Array) -> None:
-        """Keeps the largest value at each position."""
-        curve = self.curves.setdefault(measure, {}).setdefault(prompt, {})
-        for position, value in zip(positions.tolist(), values.tolist(), strict=True):
-            curve[position] = max(value, curve.get(position, 0.0))
-
-    def describe_logits(self, prefix: str) -> str:
-        kl, error, same = (self.metrics[f"{prefix}.{key}"] for key in ("mean_kl", "max_logprob_error", "same_top_rate"))
-        return f"mean KL {kl:.2g}, largest log-probability error {error:.2g}, same top token {same:.1%}"
 
     def as_dict(self) -> dict[str, Any]:
         """All but the comparisons, which number thousands."""
@@ -108,36 +77,6 @@ class Result:
 
 def verdict_of(findings: Iterable[Finding], complete: bool) -> Verdict:
     return "fail" if any(findings) else "pass" if complete else "inconclusive"
-
-
-def conclude(result: Result, legs: dict[str, Coverage]) -> Result:
-    """Gives a result of `verify` its verdict. A leg fails if a finding blames its side, whichever leg found it."""
-    result.coverage = legs
-    result.findings, result.warnings = root_cause_first(result.findings), root_cause_first(result.warnings)
-    blamed: set[str] = {found.blame for found in result.findings}
-    verdicts = {leg: "fail" if leg in blamed else coverage for leg, coverage in legs.items()}
-    complete = "pass" in legs.values() and "inconclusive" not in legs.values()
-    result.verdict = verdict_of(result.findings, complete)
-    result.headline = "; ".join(f"{leg}: {verdict}" for leg, verdict in verdicts.items())
-    result.details |= {"legs": verdicts, "exit_code": EXIT_CODES[result.verdict]}
-    return result
-
-
-def with_allowances(result: Result, allow: Collection[str], strict: bool) -> Result:
-    """Applies `--allow` and `--strict` to a concluded result."""
-    result.warnings += (allowed := [found for found in result.findings if found.cause in allow])
-    result.findings = [found for found in result.findings if found.cause not in allow]
-    conclude(result, result.coverage)
-    if allowed:
-        causes = ", ".join(dict.fromkeys(found.cause for found in allowed))
-        result.summary.append(f"--allow turned the findings of these causes into warnings: {causes}.")
-    if strict and result.warnings:
-        result.details["exit_code"] = EXIT_CODES["fail"]
-        result.summary.append("--strict makes the exit code 1, because there are warnings.")
-    elif result.verdict == "inconclusive" and "inconclusive" in allow:
-        result.details["exit_code"] = EXIT_CODES["pass"]
-        result.summary.append("--allow inconclusive makes the exit code 0.")
-    return result
 
 
 def worst_by_layer(values: Iterable[tuple[str, float]]) -> list[float]:

@@ -9,7 +9,7 @@ from logitproof.errors import InputError
 from logitproof.model.subject import Subject
 from logitproof.progress import progress_bar
 from logitproof.results.findings import finding, root_cause_first
-from logitproof.results.logits import logit_distance, logit_metrics
+from logitproof.results.logits import describe_logits, logit_distance, logit_metrics
 from logitproof.results.result import Result, verdict_of, worst_by_layer
 from logitproof.verify.checks import ParitySettings
 from logitproof.verify.file.forward import compare_forward
@@ -61,7 +61,7 @@ def compare_backends(reference: Backend, other: Backend, probes: Probes) -> Resu
     result.layer_metrics["parity.tap_error"] = worst_by_layer((each.tap, each.error) for each in result.comparisons)
     result.summary = [
         f"Ran {probes.described}.",
-        f"{other.name} against {reference.name}: {result.describe_logits('parity')}.",
+        f"{other.name}: {describe_logits(result.metrics, 'parity', reference.name)}.",
         f"The largest error in {len(result.comparisons):,} taps is {tap_error:.2g} of a row's length.",
     ]
     result.verdict = verdict_of(result.findings, complete=True)

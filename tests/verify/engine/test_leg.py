@@ -11,15 +11,19 @@ from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.errors import LogitproofError
 from logitproof.graph.rope import Rotary
 from logitproof.model.model import open_model
-from logitproof.verify.verify import verify_legs
+from logitproof.model.subject import Subject
+from logitproof.verify.conclusion import conclude
+from logitproof.verify.file.leg import compare_stored
+from logitproof.verify.with_reference import run_with_reference
 from tests.tiny import TOKEN_IDS, assigned, places, rewrite_gguf, write_checkpoint
 
 PROBES = Probes([], {"ids": TOKEN_IDS})
 
 
 def judged(engine):
+    subject = Subject("m", engine.model, None, None, None)
     with engine:
-        return verify_legs(engine.model, None, engine, PROBES)
+        return conclude(run_with_reference(subject, engine, PROBES, compare_stored(subject, PROBES)))
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "numpy", "torch", "transformers"])

@@ -17,11 +17,12 @@ from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
 from logitproof.results.causes import key_remedy
 from logitproof.results.comparison import Comparison
-from logitproof.results.findings import Differences, Finding, finding
-from logitproof.results.logits import LogitDistance, logit_distance, logit_metrics
-from logitproof.results.result import Coverage, Result, worst_by_layer
+from logitproof.results.findings import Finding, finding
+from logitproof.results.logits import logit_distance
+from logitproof.verify.engine.summary import hidden_by_noise, summarized
 from logitproof.verify.file.costs import tokenization_cost
-from logitproof.verify.file.weights.pairing import WeightsReport, has_importance_matrix
+from logitproof.verify.file.weights.pairing import has_importance_matrix
+from logitproof.verify.legs import LegReport, joined
 from logitproof.verify.tolerances import span_profile
 
 # The settings that most families name alike: the cause, GGUF's key, and the key of transformers' config.
@@ -50,61 +51,51 @@ class _Guess:
 
 
 class BlockOutputs:
-    def __init__(
-        self, file: ModelFiles, source: ModelFiles, probes: Probes, result: Result, differences: Differences
-    ) -> None:
-        """`differences` holds what the stored tensors and keys showed, and takes what the blocks show."""
+    def __init__(self, file: ModelFiles, source: ModelFiles, probes: Probes, stored: LegReport) -> None:
         assert file.gguf
         self._file, self._gguf, self._source, self._probes = file, file.gguf, source, probes
-        self._result, self._differences = result, differences
-        self._types = {tensor.type for tensor in file.gguf.tensors.values()}
-        self._rounded_types = self._types
-
-    def judge(self, runner: Runner, weights: WeightsReport) -> Coverage:
-        """Returns how far the engine was judged."""
-        differences = self._differences
+        self._stored, self._types = stored, {tensor.type for tensor in file.gguf.tensors.values()}
         # A checkpoint that was published as MXFP4 or bfloat16 loses nothing in that type.
-        exact = {each.tap for each in weights.comparisons if each.relative_error == 0}
-        self._rounded_types = {each.type for name, each in self._gguf.tensors.items() if name not in exact}
+        exact = {each.tap for each in stored.comparisons if each.relative_error == 0}
+        self._rounded_types = {each.type for name, each in file.gguf.tensors.items() if name not in exact}
+
+    def judge(self, runner: Runner) -> LegReport:
+        """Returns the file leg's report with the cost of each fault, and with what the blocks show."""
+        report = joined(self._stored)
         if coarse := sorted(self._rounded_types - {"F32", "F16"}):
             advice = "Verify an f16 conversion against the checkpoint, and this file against that one."
-            differences.skip(f"Faults as small as the rounding of {', '.join(coarse)}. {advice}", needed=True)
+            report.skip(f"Faults as small as the rounding of {', '.join(coarse)}. {advice}", needed=True)
         try:
             judge = self._judge()
         except EngineError as error:
-            differences.skip(f"The blocks: {str(error).replace(str(self._source.path), 'the source')}", needed=True)
-            return "inconclusive"
-        wrong = [each for each in self._compare(judge, runner) if not each.within_limit]
-        cost, config = self._result.metrics["engine.mean_kl"], judge.config
-        differences.faults = [
+            report.skip(f"The blocks: {str(error).replace(str(self._source.path), 'the source')}", needed=True)
+            return report
+        report = joined(report, blocks := self._compare(judge, runner))
+        wrong = [each for each in blocks.comparisons if not each.within_limit]
+        cost, config = blocks.metrics["engine.mean_kl"], judge.config
+        report.faults = [
             fault.costing(cost if fault.weights else tokenization_cost(judge.logits, self._source.spec, fault))
-            for fault in differences.faults
+            for fault in report.faults
         ]
-        shown = next(
-            (each for each in sorted(wrong, key=lambda each: order_of(each.tap)) if self._is_fault(each)), None
-        )
+        shown = min(filter(self._is_fault, wrong), key=lambda each: order_of(each.tap), default=None)
         # llama.cpp may give a block's name to another value. After coarse rounding, the logits hide much more.
         if shown and shown.relative_error > (1 / 2 if coarse else 1 / 20) and shown.tap != "logits":
             token_ids = self._probes.token_ids[shown.prompt or ""]
             if judge.judge("", token_ids, {"logits": runner.logits(token_ids)})[0].within_limit:
-                differences.skip(f"The blocks from {shown.tap} on: they differ widely, and yet the logits agree.", True)
-                return "inconclusive"
+                report.skip(f"The blocks from {shown.tap} on: they differ widely, and yet the logits agree.", True)
+                return report
         del judge
         guesses = list(self._differing_settings(config))
-        if shown and not any(fault.weights for fault in differences.faults):
-            differences.fail(replace(self._explain(runner, shown, [*guesses, *_limits_of_llamacpp(config)]), kl=cost))
+        if shown and not any(fault.weights for fault in report.faults):
+            report.fail(replace(self._explain(runner, shown, [*guesses, *_limits_of_llamacpp(config)]), kl=cost))
         else:
             if wrong and not shown:
-                place = f"first at {wrong[0].tap}"
-                differences.skip(
-                    f"Single tokens that differ, {place}: rounding could do that, and so could a fault.", True
-                )
+                report.skip(f"Whether rounding or a fault makes single tokens differ, first at {wrong[0].tap}.", True)
             for guess in guesses:
-                differences.skip(f"Whether it matters that {guess.finding.detail}", needed=True)
-        if shown and differences.failed():
-            differences.skip("The blocks that differ, for any second fault behind the first.", needed=True)
-        # With no reference of our own, a difference that the file explains leaves the engine unjudged.
-        return "pass" if differences.complete and not differences.failed() else "inconclusive"
+                report.skip(f"Whether it matters that {guess.finding.detail}", needed=True)
+        if shown and report.failed():
+            report.skip("The blocks that differ, for any second fault behind the first.", needed=True)
+        return report
 
     def _shown(self, runner: Runner, token_ids: Sequence[int]) -> dict[str, Array]:
         taps = {(f"l_out-{layer}", None): tap_name(layer, "resid_post") for layer in range(self._file.spec.layers)}
@@ -120,22 +111,24 @@ class BlockOutputs:
         network, importance = load_checkpoint(self._source.path, "eager", config), has_importance_matrix(self._file)
         return BlockJudge(network, self._source.spec.layers, self._types, self._rounded_types, importance)
 
-    def _compare(self, judge: Any, runner: Runner) -> list[Comparison]:
-        comparisons: list[Comparison] = []
-        distances: list[LogitDistance] = []
+    def _compare(self, judge: Any, runner: Runner) -> LegReport:
+        report = LegReport()
         columns = min(self._source.spec.vocab_size, self._file.spec.vocab_size)
         with progress_bar("Running prompts", self._probes.tokens) as advance:
             for prompt, token_ids in self._probes.token_ids.items():
                 shown = self._shown(runner, token_ids)
-                comparisons += (judged := judge.judge(prompt, token_ids, shown))
-                distances.append(logit_distance(judge.logits(token_ids)[:, :columns], shown["logits"][:, :columns]))
-                positions = np.arange(len(token_ids))
-                self._result.add_curve("engine.kl", prompt, positions, distances[-1].kl)
+                report.comparisons += (judged := judge.judge(prompt, token_ids, shown))
+                distance = logit_distance(judge.logits(token_ids)[:, :columns], shown["logits"][:, :columns])
+                report.add_distance("engine", prompt, distance)
                 for each in judged:
-                    self._result.add_curve("engine.share_of_limit", prompt, positions, each.by_position / each.limit)
+                    report.add_curve("engine.share_of_limit", prompt, each.by_position / each.limit)
                 advance(len(token_ids))
-        self._summarize(comparisons, distances)
-        return comparisons
+        report = summarized(report, "block outputs and logits", "llama.cpp", "transformers")
+        if unseen := self._file.spec.layers + 1 - len({each.tap for each in report.comparisons}):
+            report.skip(f"{unseen} blocks on their own: llama.cpp and transformers show no common output of them.")
+        report.skip(hidden_by_noise(report.comparisons)[0])
+        report.skip(f"The engine's cached decoding, its other kernels, and positions from {self._probes.longest} on.")
+        return report
 
     def _is_fault(self, comparison: Comparison) -> bool:
         """A few tokens alone may owe their error to a router's choice, or to a step that magnifies rounding."""
@@ -176,31 +169,6 @@ class BlockOutputs:
             "With no native reference, a fault of llama.cpp would look the same."
         )
         return finding("file", "unknown", detail, wrong.tap, wrong.position)
-
-    def _summarize(self, comparisons: list[Comparison], distances: list[LogitDistance]) -> None:
-        result, worst = self._result, max(comparisons, key=lambda each: each.share_of_limit)
-        result.comparisons += comparisons
-        result.metrics |= {"engine.steps": len(comparisons), "engine.worst_share_of_limit": worst.share_of_limit}
-        result.metrics |= logit_metrics("engine", distances)
-        result.layer_metrics["engine.step_error"] = worst_by_layer(
-            (each.tap, each.relative_error) for each in comparisons
-        )
-        self._differences.summary += [
-            f"{sum(each.within_limit for each in comparisons):,} of {len(comparisons):,} block outputs and logits are "
-            f"within tolerance; the worst, {worst.tap}, is at {worst.share_of_limit:.2g} of its limit.",
-            f"llama.cpp against transformers: {result.describe_logits('engine')}.",
-        ]
-        if unseen := self._file.spec.layers + 1 - len({each.tap for each in comparisons}):
-            self._differences.skip(
-                f"{unseen} blocks on their own: llama.cpp and transformers show no common output of them."
-            )
-        hidden = max(each.noise or 0 for each in comparisons) * span_profile().typical_limit
-        self._differences.skip(
-            f"Faults within the rounding noise, which could hide a change of {hidden:.1g} of a block's output."
-        )
-        self._differences.skip(
-            f"The engine's cached decoding, its other kernels, and positions from {self._probes.longest} on."
-        )
 
 
 def _limits_of_llamacpp(config: Any) -> Iterator[_Guess]:

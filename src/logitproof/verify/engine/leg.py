@@ -9,39 +9,36 @@ import numpy as np
 
 from logitproof.engines.base import Backend, Reference
 from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.recorded import RecordedBackend
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import role_of
 from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison
-from logitproof.results.findings import Finding, finding
-from logitproof.results.logits import LogitDistance, logit_distance, logit_metrics, top_distance
-from logitproof.results.result import Coverage, Result, worst_by_layer
+from logitproof.results.findings import FileFault, Finding, finding
+from logitproof.results.logits import LogitDistance, logit_distance, top_distance
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
 from logitproof.verify.diagnosis.search import Diagnosis, Explanation
 from logitproof.verify.engine.noise_judge import NoiseJudge
 from logitproof.verify.engine.spans import Judge, Span, free_logits, is_spoiled, rerun, spans_of
 from logitproof.verify.engine.step_judge import StepJudge
+from logitproof.verify.engine.summary import hidden_by_noise, summarized
 from logitproof.verify.file.alone import refusal
+from logitproof.verify.file.blame import ignored_window
 from logitproof.verify.file.costs import mean_kls
-from logitproof.verify.tolerances import forward_profile, span_profile
-
-# Where rounding alone moves a tap by this share of its length, a real fault would be within the limit too.
-_TOO_NOISY = 0.1
+from logitproof.verify.legs import LegReport, joined
+from logitproof.verify.tolerances import forward_profile
 
 
 class EngineLeg:
-    def __init__(self, engine: Backend, result: Result) -> None:
-        self._engine, self._result = engine, result
+    def __init__(self, engine: Backend) -> None:
+        self._engine, self._seen = engine, LegReport()
         self._reference = _reference_for(engine)
         self._judge: Judge = StepJudge(engine) if engine.shows_each_step else NoiseJudge(engine)
         self._diagnosis = Diagnosis(self._reference, self._judge)
-        self._comparisons: list[Comparison] = []
         self._explanations: list[Explanation] = []
-        self._distances: list[LogitDistance] = []
         self._prompts: list[Sequence[int]] = []
         self._crash: Finding | None = None
-        self._complete = True
 
     def run(self, prompt: str, token_ids: list[int], advance: Advance, reference_logits: Array | None = None) -> None:
         """`reference_logits` spares a pass where the file leg has already made them."""
@@ -51,47 +48,48 @@ class EngineLeg:
         try:
             last = self._judge_spans(prompt, token_ids, advance)
             if last is None:
-                self._skip(f"The steps of {prompt!r} after its first value that is not finite.")
+                self._seen.skip(f"The steps of {prompt!r} after its first value that is not finite.", True)
                 return
             if self._engine.taps_change_graph:
                 self._require_untapped_agreement(prompt, token_ids, last.taps["logits"])
         except EngineError as error:
             crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
             self._crash = refusal(error, self._engine.model) if isinstance(error, LoadError) else crash
-            self._skip(f"The engine's steps, from {prompt!r} on: {error}")
+            self._seen.skip(f"The engine's steps, from {prompt!r} on: {error}", True)
             return
         if reference_logits is None or self._reference.name != "numpy":
             reference_logits = self._reference.logits(token_ids)
-        self._distances.append(distance := self._distance(last, reference_logits))
-        self._result.add_curve("engine.kl", prompt, last.positions("logits"), distance.kl)
+        self._seen.add_distance("engine", prompt, self._distance(last, reference_logits), last.positions("logits"))
 
-    def finish(self) -> Coverage:
-        result, comparisons = self._result, self._comparisons
-        result.comparisons += comparisons
-        result.metrics |= {"engine.steps": len(comparisons)} | logit_metrics("engine", self._distances)
+    def report(self, file: LegReport) -> LegReport:
+        """`file` is the file leg's report, whose findings are not repeated here."""
+        engine, explanations = self._engine, harmful(self._explanations)
+        report = summarized(self._seen, f"{engine.name} taps", engine.name, f"the {self._reference.name} reference")
+        report = joined(report, _doubts(report.comparisons))
+        if len(explanations) < len(self._explanations):
+            report.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
+        report.faults += map(FileFault, self._with_costs(explanations, report.metrics.get("engine.mean_kl", np.inf)))
         # An engine may refuse a file that is already known to be wrong.
-        excused = any(found.blame == "file" for found in result.findings) and not comparisons
-        findings = self._priced_findings() + ([self._crash] if self._crash and not excused else [])
-        result.findings += findings
-        if comparisons:
-            self._summarize()
-            self._list_doubts()
-        result.not_checked += self._engine.limits()
-        result.not_checked.append(f"The engine at positions from {max(map(len, self._prompts))} on.")
-        return "pass" if self._complete else "inconclusive"
+        if self._crash and (report.comparisons or not file.failed()):
+            report.fail(self._crash)
+        causes = {each.finding.cause for each in file.faults + report.faults}
+        if "sliding_window" not in causes and (window := _unseen_window(engine)):
+            report.warn(window)
+        report.not_checked += [*engine.limits(), f"The engine at positions from {max(map(len, self._prompts))} on."]
+        return report
 
     def _judge_spans(self, prompt: str, token_ids: list[int], advance: Advance) -> Span | None:
-        """The last span, or None if a value that is not finite came first."""
+        """Returns the last span, or None if a value that is not finite came first."""
         with closing(spans_of(self._engine, prompt, token_ids)) as spans:
             for span in spans:
                 comparisons = self._judge.judge(self._reference, span)
-                self._comparisons += comparisons
+                self._seen.comparisons += comparisons
                 if wrong := [each for each in comparisons if not each.within_limit and _judgeable(each)]:
                     self._explanations += self._diagnosis.explain(span, wrong)
                 for each in comparisons:
                     assert each.by_position is not None
                     shares = each.by_position / each.limit
-                    self._result.add_curve("engine.share_of_limit", prompt, span.positions(each.tap), shares)
+                    self._seen.add_curve("engine.share_of_limit", prompt, shares, span.positions(each.tap))
                 advance(len(token_ids) * len(span.stages))
                 if any(is_spoiled(*item) for item in span.taps.items()) or not all(map(_judgeable, comparisons)):
                     return None
@@ -101,74 +99,57 @@ class EngineLeg:
         if "logits" not in last.taps:
             # The logits that the engine's taps lead to, if its later steps are right.
             rest = replace(last, stages=range(last.stages.start, self._engine.model.spec.stages.stop))
-            return logit_distance(
-                reference_logits, rerun(self._reference, rest, lambda tap, x, _: last.carried(tap, x))
-            )
+            logits = rerun(self._reference, rest, lambda tap, x, _: last.carried(tap, x))
+            return logit_distance(reference_logits, logits)
         if last.sample and last.sample.token_ids is not None:
             return top_distance(reference_logits[last.sample.positions], last.sample.token_ids, last.taps["logits"])
         return logit_distance(last.as_shown("logits", reference_logits), last.taps["logits"])
 
-    def _priced_findings(self) -> list[Finding]:
-        explanations = harmful(self._explanations)
-        if len(explanations) < len(self._explanations):
-            self._result.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
+    def _with_costs(self, explanations: list[Explanation], whole_kl: float) -> list[Finding]:
+        """A fault that cannot be planted in the reference gets the engine's whole KL."""
         found = engine_findings(explanations, self._engine.model.spec.layers)
         runs = [partial(free_logits, self._reference, faults=faults) for _, faults in found if faults]
         costs = iter(mean_kls(self._reference.logits, runs, self._prompts))
-        # What cannot be planted cannot be priced apart from the engine's other differences.
-        together = self._result.metrics.get("engine.mean_kl", np.inf)
-        return [replace(each, kl=next(costs) if faults else together) for each, faults in found]
-
-    def _summarize(self) -> None:
-        result, comparisons, name = self._result, self._comparisons, self._engine.name
-        worst = max(comparisons, key=lambda each: each.share_of_limit)
-        result.metrics["engine.worst_share_of_limit"] = worst.share_of_limit
-        result.layer_metrics["engine.step_error"] = worst_by_layer(
-            (each.tap, each.relative_error) for each in comparisons
-        )
-        result.summary.append(
-            f"{sum(each.within_limit for each in comparisons):,} of {len(comparisons):,} {name} taps "
-            f"are within tolerance; the worst, {worst.tap}, is at {worst.share_of_limit:.2g} of its limit."
-        )
-        if self._distances:
-            result.summary.append(
-                f"{name} against the {self._reference.name} reference: {result.describe_logits('engine')}."
-            )
-
-    def _list_doubts(self) -> None:
-        comparisons = self._comparisons
-        if doubtful := [each for each in comparisons if each.doubtful]:
-            self._skip(
-                f"Why {len(doubtful)} steps, from {doubtful[0].tap} on, stray from the engine's known rounding. "
-                "Other 8-bit kernels could do that, and so could a small fault."
-            )
-        if left_out := sum(each.left_out for each in comparisons if each.within_limit):
-            self._result.metrics["engine.tokens_left_out"] = left_out
-            self._skip(
-                f"{left_out} tokens, counted at each tap, for which rounding may have changed a router's choice. "
-                "A `routing` tap would settle them.",
-                needed=any(each.unsure for each in comparisons),
-            )
-        if spans := [each for each in comparisons if each.noise is not None and each.within_limit]:
-            noisiest = max(spans, key=lambda each: each.noise or 0)
-            hidden = (noisiest.noise or 0) * span_profile().typical_limit
-            self._skip(
-                f"Faults within the rounding noise, which at {noisiest.tap} could hide a change of {hidden:.1g} "
-                "of its length.",
-                needed=hidden > _TOO_NOISY * span_profile().typical_limit,
-            )
-
-    def _skip(self, what: str, needed: bool = True) -> None:
-        self._result.not_checked.append(what)
-        self._complete &= not needed
+        return [replace(each, kl=next(costs) if faults else whole_kl) for each, faults in found]
 
     def _require_untapped_agreement(self, prompt: str, token_ids: list[int], tapped: Array) -> None:
         untapped = self._engine.logits(token_ids)
         gap = 0.0 if (untapped == tapped).all() else float(logit_distance(tapped, untapped).logprob_error.max())
-        metrics = self._result.metrics
+        metrics = self._seen.metrics
         metrics["engine.untapped_logprob_gap"] = max(gap, metrics.get("engine.untapped_logprob_gap", 0.0))
         if gap > forward_profile().logprob_limit:
-            self._skip(f"The engine without taps: on {prompt!r} its log-probabilities then move by {gap:.2g}.")
+            self._seen.skip(f"The engine without taps: on {prompt!r}, a log-probability moves by {gap:.2g}.", True)
+
+
+def _doubts(comparisons: list[Comparison]) -> LegReport:
+    report = LegReport()
+    if doubtful := [each for each in comparisons if each.doubtful]:
+        report.skip(
+            f"Why {len(doubtful)} steps, from {doubtful[0].tap} on, stray from the engine's known rounding. "
+            "Other 8-bit kernels could do that, and so could a small fault.",
+            needed=True,
+        )
+    if left_out := sum(each.left_out for each in comparisons if each.within_limit):
+        report.metrics["engine.tokens_left_out"] = left_out
+        report.skip(
+            f"{left_out} tokens, counted at each tap, for which rounding may have changed a router's choice. "
+            "A `routing` tap would settle them.",
+            needed=any(each.unsure for each in comparisons),
+        )
+    if spans := [each for each in comparisons if each.noise is not None and each.within_limit]:
+        report.skip(*hidden_by_noise(spans))
+    return report
+
+
+def _unseen_window(engine: Backend) -> Finding | None:
+    """Warns of a sliding window that the prompts were too short to test."""
+    if not isinstance(engine, RecordedBackend):
+        return ignored_window(engine.model) if engine.name in ("llamacpp", "server") else None
+    window, tokens = engine.model.spec.window, len(engine.token_ids)
+    if not window or not tokens <= window < engine.model.spec.context_length:
+        return None
+    detail = f"The trace has {tokens:,} tokens, so it cannot show whether the engine applies the window of {window:,}."
+    return finding("engine", "sliding_window", detail, remedy=f"Trace a prompt of more than {window:,} tokens.")
 
 
 def _reference_for(engine: Backend) -> Reference:

@@ -15,11 +15,9 @@ from logitproof.results.findings import Blame, Differences, FileFault, Finding, 
 from logitproof.verify.file.tokenizer.stops import unheeded_end_of_turn, unusable_special_tokens
 from logitproof.verify.file.tokenizer.templates import broken_templates
 
-NO_SOURCE = "The file against its source: without one, a wrong conversion looks the same to both sides."
-
 
 def header_faults(file: ModelFiles, contradiction: MalformedGGUF | None = None) -> Differences:
-    """What keeps llama.cpp from loading the file, and what had to be assumed or left unread."""
+    """Finds what keeps llama.cpp from loading the file, and what had to be assumed or left unread."""
     differences = Differences()
     if file.gguf is None:
         return differences
@@ -31,9 +29,8 @@ def header_faults(file: ModelFiles, contradiction: MalformedGGUF | None = None) 
         differences.fail(finding("file", "metadata", f"The file contradicts itself at {problem}."))
     if file.gguf.adaptation:
         detail = f"llama.cpp alone does not load this file. It was read as Ollama reads it: {file.gguf.adaptation}."
-        differences.warn(
-            finding("file", "metadata", detail, remedy="Run it in Ollama, or convert again for llama.cpp.")
-        )
+        remedy = "Run it in Ollama, or convert again for llama.cpp."
+        differences.warn(finding("file", "metadata", detail, remedy=remedy))
     return differences
 
 
@@ -49,9 +46,7 @@ def unread_key_warnings(model: Model) -> Differences:
     differences, owner = Differences(), "file" if model.gguf else "source's config.json"
     notable = [key for key in model.unread_keys if model.gguf or sounds_mathematical(key)]
     if notable:
-        detail = (
-            f"The {owner} sets {', '.join(notable)}, which neither llama.cpp nor transformers reads for this family."
-        )
+        detail = f"The {owner} sets {', '.join(notable)}, which llama.cpp and transformers ignore in this family."
         remedy = "Nothing, unless the model comes with code of its own that reads it."
         differences.warn(finding("file", "metadata", detail, remedy=remedy))
     for key in sorted(set(model.unread_keys) - set(notable)):

@@ -28,9 +28,7 @@ def compare_declared(source: ModelFiles, file: ModelFiles) -> Differences:
     if source.pooling == file.pooling:
         differences.summary += [f"Both pool the tokens' vectors by {file.pooling}."] * bool(file.pooling)
     elif source.pooling is None and not source.gguf:
-        differences.skip(
-            f"The file's pooling, {file.pooling}: the source has no sentence-transformers files that name one."
-        )
+        differences.skip(f"The file's pooling, {file.pooling}: no sentence-transformers file in the source names one.")
     elif source.pooling in (None, *GGUF_POOLINGS):
         remedy = key_remedy({f"{architecture}.pooling_type": GGUF_POOLINGS.get(source.pooling or "")})
         differences.fail(finding("file", "pooling", poolings, remedy=remedy))

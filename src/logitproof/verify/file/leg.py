@@ -1,82 +1,109 @@
-"""The file leg of `verify` for a native family: a GGUF against its source."""
+"""The file leg of `verify`: what a GGUF stores, against its source or by itself.
+
+This decides the file's verdict. Running the prompts afterwards shows where a difference starts and what it costs.
+"""
 
 from dataclasses import replace
 
-import numpy as np
-
-from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
-from logitproof.formats.stored import Array
-from logitproof.graph.taps import role_of
-from logitproof.model.model import Model
-from logitproof.progress import Advance
-from logitproof.results.comparison import Comparison
-from logitproof.results.findings import Differences
-from logitproof.results.logits import LogitDistance, logit_distance, logit_metrics
-from logitproof.results.result import Coverage, Result, worst_by_layer
-from logitproof.verify.file.alone import chat_faults, unread_key_warnings
+from logitproof.formats.gguf_cursor import MalformedGGUF
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.stored import is_decodable
+from logitproof.graph.weights import Weight
+from logitproof.model.model import MissingWeight, Model
+from logitproof.model.subject import GenericSubject, Subject
+from logitproof.results.findings import Differences, finding
+from logitproof.results.result import worst_by_layer
+from logitproof.verify.file.alone import chat_faults, header_faults, refusal, unread_key_warnings
 from logitproof.verify.file.blame import blamed
-from logitproof.verify.file.costs import file_costs
 from logitproof.verify.file.declared import compare_declared
-from logitproof.verify.file.forward import compare_forward
+from logitproof.verify.file.parent_keys import compare_keys
 from logitproof.verify.file.steps import compare_specs
 from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
-from logitproof.verify.file.weights.pairing import compare_weights
-from logitproof.verify.file.weights.parent import compare_media_tensors
+from logitproof.verify.file.weights.generic_family import compare_generic_weights
+from logitproof.verify.file.weights.pairing import WeightsReport, compare_weights
+from logitproof.verify.file.weights.parent import compare_media_tensors, compare_tensors
+from logitproof.verify.file.weights.scan import scan_weights
+from logitproof.verify.file.weights.suspects import boundary_after
+from logitproof.verify.legs import LegReport, joined
 
 
-class FileLeg:
-    def __init__(self, source: Model, file: Model, result: Result) -> None:
-        self._source, self._file, self._result = source, file, result
-        self._differences = Differences()
-        self._prompts: list[list[int]] = []
-        self._forward: list[Comparison] = []
-        self._distances: list[LogitDistance] = []
-
-    def compare_stored(self, probes: Probes) -> Differences:
-        """Everything that decides the verdict. The forward passes only place and price a difference."""
-        source, file, differences = self._source, self._file, self._differences
-        differences.faults += [blamed(fault, source, file, probes.longest) for fault in compare_specs(source, file)]
-        differences.add(compare_declared(source, file))
-        differences.add(weights := compare_weights(source, file))
-        self._result.take_weights(weights.comparisons)
+def compare_stored(subject: Subject | GenericSubject, probes: Probes) -> LegReport:
+    file, source = subject.model, subject.source
+    if isinstance(subject, Subject):
+        report = _compare_native(subject.source, subject.model, probes)
+    else:
+        report = _compare_generic(subject)
+    if source is None:
+        report.skip("The file against its source: without one, a wrong conversion looks the same to both sides.")
+        report.judged = False
+    else:
+        report.add(compare_declared(source, file))
         if source.gguf:
             media = compare_media_tensors(source, file)
-            # The text model's reference cannot price them.
-            differences.add(replace(media, faults=[replace(each, weights=()) for each in media.faults]))
-        else:
-            differences.add(unread_key_warnings(source))
-            if source.multimodal or (file.gguf and file.gguf.media_tensors):
-                differences.skip("The image encoder: only the text model is compared.")
-        differences.add(compare_tokenizers(source, file, probes))
-        differences.add(chat_faults(file, source, differences))
-        return differences
+            # The text model's reference cannot measure what these faults cost.
+            report.add(replace(media, faults=[replace(each, weights=()) for each in media.faults]))
+        report.add(compare_tokenizers(source, file, probes))
+    report.add(chat_faults(file, source, report))
+    report.add(header_faults(file))
+    # With no native reference, the refusal is judged when llama.cpp runs the file.
+    if probes.refused and isinstance(subject, Subject) and not report.failed():
+        report.fail(refusal(probes.refused, file))
+    return report
 
-    def run(self, prompt: str, token_ids: list[int], advance: Advance) -> Array:
-        """Runs both through the reference, and returns the file's logits."""
-        backends = NumpyBackend(self._source), NumpyBackend(self._file)
-        comparisons, expected, actual = compare_forward(*backends, prompt, token_ids, advance, every_tap=False)
-        self._forward += comparisons
-        self._prompts.append(token_ids)
-        self._distances.append(distance := logit_distance(expected, actual))
-        self._result.add_curve("file.kl", prompt, np.arange(len(token_ids)), distance.kl)
-        return actual
 
-    def finish(self) -> Coverage:
-        result, differences = self._result, self._differences
-        first = next((comparison for comparison in self._forward if not comparison.within_limit), None)
-        differences.faults = [
-            replace(fault, finding=replace(fault.finding, position=first.position))
-            if first and fault.finding.tap == first.tap
-            else fault
-            for fault in file_costs(self._source, self._file, differences.faults, self._prompts)
-        ]
-        result.take(differences)
-        result.comparisons += self._forward
-        result.metrics |= logit_metrics("file", self._distances)
-        result.layer_metrics["file.output_error"] = worst_by_layer(
-            (each.tap, each.relative_error) for each in self._forward if role_of(each.tap) == "resid_post"
-        )
-        place = f"first differ at {first.tap}" if first else "agree at every tap"
-        result.summary.append(f"Source and file {place}: {result.describe_logits('file')}.")
-        return "pass" if differences.complete else "inconclusive"
+def contradiction(subject: Subject | GenericSubject) -> LegReport | None:
+    """Returns the whole file leg for a file that contradicts itself, and None for any other."""
+    if isinstance(subject, Subject) or not isinstance(error := subject.obstacle, MalformedGGUF):
+        return None
+    file, source = subject.model.gguf, subject.source
+    assert file
+    report = LegReport(not_checked=["All else, because the file cannot be run."], complete=False)
+    blocks = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.block_count")
+    # Only a source can tell a tensor that was lost from a file that miscounts its blocks.
+    if isinstance(error, MissingWeight) and source and source.spec.layers == blocks:
+        report.fail(finding("file", "tensor_missing", f"The file lacks a tensor: {subject.reason}.", error.weight))
+    else:
+        report.add(header_faults(subject.model, error))
+    return report
+
+
+def _compare_native(source: Model | None, file: Model, probes: Probes) -> LegReport:
+    """Compares the settings and the weights by what they mean in the family."""
+    if source is None:
+        return joined(scan_weights(file.stored_weights()), unread_key_warnings(file))
+    settings = Differences([blamed(fault, source, file, probes.longest) for fault in compare_specs(source, file)])
+    report = joined(settings, _measured(compare_weights(source, file)))
+    if not source.gguf:
+        report.add(unread_key_warnings(source))
+        if source.multimodal or (file.gguf and file.gguf.media_tensors):
+            report.skip("The image encoder: only the text model is compared.")
+    return joined(report, unread_key_warnings(file))
+
+
+def _compare_generic(subject: GenericSubject) -> LegReport:
+    """Compares the settings and the weights by their names."""
+    file, source, report = subject.model, subject.source, LegReport()
+    if subject.is_variant:
+        remedy = "Nothing. The model was checked like one of an unknown family, which shows less."
+        report.warn(finding("file", "metadata", f"{subject.reason}.", remedy=remedy))
+    report.skip(f"The steps inside a block, and most causes: {subject.reason.split(': ', 1)[-1]}.")
+    if source and source.gguf and file.gguf:
+        report.skip("The source itself: whatever is wrong in it is wrong in the file too.")
+        return joined(report, compare_keys(source.gguf, file.gguf), _measured(compare_tensors(source, file)))
+    tensors = file.gguf.tensors if file.gguf else {}
+    decodable = {name: Weight(each) for name, each in tensors.items() if is_decodable(each.type)}
+    # A source says whether zeros are right.
+    report.faults += [each for each in scan_weights(decodable, boundary_after).faults if not (source and each.warning)]
+    return joined(report, _measured(compare_generic_weights(source, file))) if source else report
+
+
+def _measured(weights: WeightsReport) -> LegReport:
+    errors = [(each.tap, each.relative_error) for each in weights.comparisons]
+    metrics = {
+        "file.tensors": len(errors),
+        "file.tensors_differing": sum(not each.within_limit for each in weights.comparisons),
+        "file.max_weight_error": max((error for _, error in errors), default=0.0),
+    }
+    by_layer = {"file.weight_error": worst_by_layer(errors)}
+    return replace(joined(weights), comparisons=weights.comparisons, metrics=metrics, layer_metrics=by_layer)

@@ -11,14 +11,14 @@ from logitproof.formats.stored import Array
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import finding
 from logitproof.results.logits import log_probabilities
-from logitproof.results.result import Result
+from logitproof.verify.legs import LegReport
 
 # docs/tolerances.md gives the perplexities of sound and of broken files.
 _MOST_PERPLEXITY = 250.0
 
 
 def prose_ids(file: ModelFiles, max_tokens: int) -> list[int]:
-    """The built-in story. It is empty for a model that predicts no text, or whose tokenizer does not run."""
+    """Returns the built-in story's ids, or none if the model predicts no text or its tokenizer does not run."""
     text = next(each.text for each in read_prompts(DEFAULT_PROBES) if each.name.startswith("long"))
     with ExitStack() as stack, suppress(InputError, EngineError):
         if file.gguf and not file.pooling and (tokenizer := open_tokenizer(file, None, stack)):
@@ -27,15 +27,17 @@ def prose_ids(file: ModelFiles, max_tokens: int) -> list[int]:
     return []
 
 
-def judge_perplexity(token_ids: list[int], logits: Array, result: Result) -> None:
+def judge_perplexity(token_ids: list[int], logits: Array) -> LegReport:
     with np.errstate(all="ignore"):
         predicted = [log_probabilities(row)[token] for row, token in zip(logits, token_ids[1:], strict=False)]
-        result.metrics["file.perplexity"] = perplexity = float(np.exp(-np.mean(predicted)))
+        perplexity = float(np.exp(-np.mean(predicted)))
+    report = LegReport(metrics={"file.perplexity": perplexity})
     measured = f"The file's perplexity on {len(token_ids)} tokens of plain English prose is {perplexity:,.0f}"
     # A small vocabulary keeps even random guesses below the usual limit.
     if perplexity <= (limit := min(_MOST_PERPLEXITY, logits.shape[1] / 2)):
-        result.summary.append(f"{measured}.")
+        report.summary.append(f"{measured}.")
     else:
         detail = f"{measured}, and a working model's is rarely above {limit:,.0f}."
         remedy = "Verify it with --source, which finds the cause. A model tuned hard for chat can also do this."
-        result.warnings.append(finding("file", "unknown", detail, remedy=remedy))
+        report.warn(finding("file", "unknown", detail, remedy=remedy))
+    return report

@@ -16,7 +16,7 @@ from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import SourceTokenizer
 from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PRETOKENIZER_KEY, TEMPLATE_KEY, Vocabulary
 from logitproof.results.causes import key_remedy
-from logitproof.results.findings import Differences, FileFault, finding
+from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.tokenizer.framing import compare_framing
 from logitproof.verify.file.tokenizer.parent import compare_with_parent
 from logitproof.verify.file.tokenizer.stops import compare_stops, compare_suppressed
@@ -46,9 +46,7 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
             return differences
         stops = _compare_in_llamacpp(original, stored, probes, differences)
     if stops is None:
-        differences.faults += [
-            FileFault(each.finding, warning=each.warning) for each in compare_vocabularies(original, found)
-        ]
+        differences.faults += compare_vocabularies(original, found)
         differences.add(compare_framing(original, found, None))
     differences.add(compare_stops(original.stop_tokens, found, stops or found.stops(), original.stale_stop_tokens))
     differences.add(compare_suppressed(wanted.suppressed, found))
@@ -62,9 +60,7 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
         templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]
         differences.add(templates)
     if wanted.kind == OTHER_KIND:
-        differences.skip(
-            "Tokens beyond those of the probes: only BPE, SentencePiece and WordPiece are compared in full."
-        )
+        differences.skip("Tokens that no probe uses: only BPE, SentencePiece and WordPiece are compared in full.")
     return differences
 
 

@@ -28,14 +28,13 @@ def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenize
             if getattr(file, f"add_{end}") == by_tokenizer:
                 differences.warn(finding("engine", end, f"{detail} llama.cpp overrules {key} for this tokenizer."))
             else:
-                found = finding("file", end, detail, remedy=key_remedy({key: by_tokenizer}))
-                differences.faults.append(FileFault(found, token_ids=ids or None))
+                differences.fail(finding("file", end, detail, remedy=key_remedy({key: by_tokenizer})), ids or None)
     matters = file.bos is not None or wanted.add_bos or "bos_token" in "".join(wanted.templates.values())
     first = ids[1][0] if ids and wanted.add_bos and adds["bos"] else file.bos
     if matters and wanted.bos not in (None, first) and not differences.failed("bos"):
         detail = f"BOS is token {first} in the file and {wanted.bos} in the source."
         found = finding("file", "bos", detail, remedy=key_remedy({_BOS_KEY: wanted.bos}))
-        differences.faults.append(FileFault(found, token_ids=ids if ids and ids[0] != ids[1] else None))
+        differences.fail(found, ids if ids and ids[0] != ids[1] else None)
     if running and ids and not differences.faults and ids[0] != ids[1] and source.encode("a", False) == plain:
         differences.faults.append(_other_frame(source, *ids))
     return differences

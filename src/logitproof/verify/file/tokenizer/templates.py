@@ -82,9 +82,7 @@ def _compare(
         for cause, detail, actual in _chat_differences(wanted, chat, expected, theirs or ""):
             if not differences.failed(cause):
                 fault = finding("file", cause, f"On the chat {chat.name!r}, {key} {detail}.", remedy=remedy)
-                differences.faults.append(
-                    FileFault(fault, token_ids=(encode(expected), encode(actual)) if encode and actual else None)
-                )
+                differences.fail(fault, (encode(expected), encode(actual)) if encode and actual else None)
     if unrendered or not rendered:
         failing = f"fails on the chat {unrendered[0]!r}" if unrendered else "refuses every probe chat"
         differences.skip(f"{key}: its text is not the source's, which {failing}.", needed=True)

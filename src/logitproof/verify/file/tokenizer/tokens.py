@@ -55,7 +55,7 @@ class TokenizationComparison:
         """`stored` are the faults that the vocabularies showed. They come back with a text that they affect."""
         self._source, self._file, self._stored = source, file, [each for each in stored if not each.warning]
         self._faults = {("file", each.finding.cause): FileFault(each.finding) for each in self._stored}
-        self._differences = Differences([FileFault(each.finding, warning=True) for each in stored if each.warning])
+        self._differences = Differences([each for each in stored if each.warning])
         self._loose = loosely_typed(source.vocabulary, file.vocabulary)
         self._wanted: dict[_Text, list[int]] = {}
         self._mended: Overrides = dict(file.overrides)
@@ -156,7 +156,7 @@ class TokenizationComparison:
         mismatch = before[text]
         detail = f"{mismatch.describe(text.name, self._source.vocabulary)} {change.reason}"
         found = finding("file", change.cause, detail, None, mismatch.position, key_remedy({change.key: change.value}))
-        self._differences.faults.append(FileFault(found, token_ids=(mismatch.wanted, mismatch.found)))
+        self._differences.fail(found, (mismatch.wanted, mismatch.found))
         self._mended = {**self._mended, change.key: change.value}
         return after
 

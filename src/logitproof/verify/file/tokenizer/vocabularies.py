@@ -10,7 +10,7 @@ from gguf import TokenType
 from logitproof.model.json_tokenizer import OTHER_KIND
 from logitproof.model.tokenizer import SPACE_MARK, SourceTokenizer
 from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE, WORDPIECE, Vocabulary
-from logitproof.results.findings import Finding, finding
+from logitproof.results.findings import FileFault, finding
 
 # llama.cpp's converter marks these as control tokens even where the source does not.
 _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
@@ -19,11 +19,9 @@ _TYPE_NAMES = {int(kind): kind.name.lower() for kind in TokenType}
 
 
 @dataclass(frozen=True)
-class VocabularyFault:
-    finding: Finding
+class VocabularyFault(FileFault):
     tokens: frozenset[int] = frozenset()
-    """Those that it changes."""
-    warning: bool = False
+    """The tokens that it changes."""
 
 
 def is_same_kind(source: SourceTokenizer, file: Vocabulary) -> bool:
@@ -49,7 +47,7 @@ def compare_vocabularies(
     }
     groups = (("vocabulary", dict(_entries(source, file)), False), ("special_token", types, False))
     return [
-        VocabularyFault(finding("file", cause, _first_of(details)), frozenset(details), warning)
+        VocabularyFault(finding("file", cause, _first_of(details)), tokens=frozenset(details), warning=warning)
         for cause, details, warning in (*groups, ("special_token", repaired, True))
         if details
     ]
@@ -67,10 +65,8 @@ def first_mismatch(wanted: Sequence[object], found: Sequence[object]) -> int:
 
 
 def _first_of(details: dict[int, str]) -> str:
-    others = len(details) - 1
-    return next(iter(details.values())) + f" {others:,} more token{'s differ' if others > 1 else ' differs'}." * bool(
-        others
-    )
+    first, others = next(iter(details.values())), len(details) - 1
+    return f"{first} {others:,} more token{'s differ' if others > 1 else ' differs'}." if others else first
 
 
 def _entries(source: SourceTokenizer, found: Vocabulary) -> Iterator[tuple[int, str]]:

@@ -88,7 +88,8 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Wei
     types = Counter(each.difference.actual.type for each in report.comparisons)
     listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
     matching = sum(each.within_limit for each in report.comparisons)
-    report.summary.append(f"{matching} of {len(matches)} tensors ({listed}) match the source within rounding.")
+    outcome = "all" if matching == len(matches) else matching
+    report.summary.append(f"{len(matches)} tensors compared, {outcome} match the source within rounding ({listed}).")
     return report
 
 

@@ -43,7 +43,7 @@ def test_a_fault_is_found(tmp_path, granite, ids_file, keys, tensors, cause, lay
 
 
 def test_only_llama_cpp_is_judged_without_a_reference(granite):
-    with pytest.raises(InputError, match=r"Only llama\.cpp"):
+    with pytest.raises(InputError, match=r"can only be verified as a GGUF in llama\.cpp"):
         api.verify(granite[1], source=granite[0], engine="numpy")
 
 

@@ -1,0 +1,36 @@
+"""Sums up an engine's comparisons, whichever reference they were made against."""
+
+from collections.abc import Sequence
+
+from logitproof.results.comparison import Comparison
+from logitproof.results.result import worst_by_layer
+from logitproof.verify.legs import LegReport, joined
+from logitproof.verify.tolerances import span_profile
+
+# Where rounding alone moves a tap by this share of its length, a real fault would be within the limit too.
+_TOO_NOISY = 0.1
+
+
+def summarized(seen: LegReport, noun: str, engine: str, reference: str) -> LegReport:
+    """Returns `seen` with its metrics and its summary. `noun` is what was compared."""
+    report, comparisons = joined(seen), seen.comparisons
+    report.metrics["engine.steps"] = len(comparisons)
+    if worst := max(comparisons, key=lambda each: each.share_of_limit, default=None):
+        report.metrics["engine.worst_share_of_limit"] = worst.share_of_limit
+        errors = ((each.tap, each.relative_error) for each in comparisons)
+        report.layer_metrics["engine.step_error"] = worst_by_layer(errors)
+        report.summary.append(
+            f"{sum(each.within_limit for each in comparisons):,} of {len(comparisons):,} {noun} "
+            f"are within tolerance; the worst, {worst.tap}, is at {worst.share_of_limit:.2g} of its limit."
+        )
+    report.sum_up_distances("engine", engine, reference)
+    return report
+
+
+def hidden_by_noise(comparisons: Sequence[Comparison]) -> tuple[str, bool]:
+    """Returns the faults that rounding noise could hide, in words, and whether even a large one is among them."""
+    noise, tap = max((each.noise or 0, each.tap) for each in comparisons)
+    if noise > _TOO_NOISY:
+        return f"Faults at {tap}: rounding noise is too large there to detect one.", True
+    share = f"{100 * noise * span_profile().typical_limit:.2g}%"
+    return f"Faults within the rounding noise, which at {tap} could hide a change of {share}.", False

@@ -1,0 +1,86 @@
+"""Refuses what `verify` cannot judge, and prepares the source and the prompts."""
+
+from dataclasses import replace
+
+from gguf import TokenType
+
+from logitproof.engines.base import Backend
+from logitproof.engines.probes import Probes, load_probes, plain_id_probes
+from logitproof.engines.recorded import RecordedBackend
+from logitproof.engines.registry import BackendSettings
+from logitproof.engines.server import ServerBackend
+from logitproof.errors import InputError, LoadError, UnsupportedError
+from logitproof.formats.gguf_cursor import MalformedGGUF
+from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.model.generic_family import NO_EXTENT
+from logitproof.model.model import Model, ModelFiles
+from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.subject import GenericSubject, Subject
+from logitproof.verify.checks import VerifySettings
+from logitproof.verify.file.steps import require_same_shape
+
+
+def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> None:
+    file, source = subject.model, subject.source
+    if backend.name == "none" and not source:
+        raise InputError("nothing to verify: give a source, an engine, or both")
+    if isinstance(subject, Subject):
+        if backend.name == "recorded" and settings.prompts and not source:
+            raise InputError("a trace has its own token ids, so prompts are of use only with a source")
+    elif not (isinstance(subject.obstacle, MalformedGGUF) or (source and source.gguf)):
+        start = f"{subject.obstacle}. The model has no"
+        if not (subject.is_variant or (file.gguf and backend.name in ("llamacpp", "none"))):
+            raise UnsupportedError(f"{start} built-in reference, so it can only be verified as a GGUF in llama.cpp")
+        if file.spec == NO_EXTENT:
+            raise UnsupportedError(f"{start} sizes of a language model, so it needs a GGUF as its source")
+
+
+def comparable(subject: Subject | GenericSubject) -> tuple[Subject | GenericSubject, list[str]]:
+    """Returns the subject with a source of the file's shape, and a note of what was cut from that source."""
+    notes: list[str] = []
+    if isinstance(subject, Subject) and subject.source:
+        source, notes = _without_padding(subject.source, subject.model)
+        require_same_shape(source, subject.model)
+        subject = replace(subject, source=source)
+    elif subject.source and (difference := _other_model(subject.source, subject.model)):
+        raise InputError(f"{subject.source.path} is another model than {subject.model.path}: {difference}")
+    return subject, notes
+
+
+def open_probes(subject: Subject | GenericSubject, engine: Backend | None, settings: VerifySettings) -> Probes:
+    """There are none if only a trace is judged, or if nothing here can run the model."""
+    file, source, room = subject.model, subject.source, settings.max_tokens
+    if isinstance(engine, RecordedBackend) and len(engine.token_ids) > room:
+        raise InputError(f"{engine.path} has {len(engine.token_ids)} tokens; raise --max-tokens to judge it")
+    can_run = isinstance(subject, Subject) or (file.gguf and NO_EXTENT not in (file.spec, source and source.spec))
+    if not can_run or (isinstance(engine, RecordedBackend) and not source):
+        return Probes([])
+    room = min(room, engine.max_tokens) if isinstance(engine, ServerBackend) else room
+    try:
+        return load_probes(settings.prompts, file, source, room)
+    except LoadError as error:
+        return plain_id_probes(file, room, error)
+
+
+def _other_model(source: ModelFiles, file: ModelFiles) -> str | None:
+    sizes = [f"{each.spec.layers} blocks of width {each.spec.width}" for each in (source, file)]
+    if sizes[0] != sizes[1] and NO_EXTENT not in (source.spec, file.spec):
+        return " against ".join(sizes)
+    names = [repr(each.gguf.metadata[ARCHITECTURE]) for each in (source, file) if each.gguf]
+    return " against ".join(names) if len(set(names)) > 1 else None
+
+
+def _without_padding(source: Model, file: Model) -> tuple[Model, list[str]]:
+    """Converters may leave out embedding rows that no text reaches, as llama.cpp's does for Gemma 3."""
+    size = file.spec.vocab_size
+    tokenizer = source_tokenizer(source) if size < source.spec.vocab_size and not source.gguf else None
+    if tokenizer is None:
+        return source, []
+    # The token that stands for an image is no text either.
+    unreached = {TokenType.UNUSED, TokenType.CONTROL} if source.multimodal else {TokenType.UNUSED}
+    if not unreached.issuperset(tokenizer.vocabulary.token_types[size:]):
+        return source, []
+    lazy = source.weights.lazy
+    cut = {name: replace(lazy[name], stored=lazy[name].stored.part(0, size)) for name in ("embed", "logits")}
+    note = f"The source's embedding rows from {size} on, which no text reaches and the file leaves out."
+    return replace(source.respecified(vocab_size=size), weights=source.weights.changed(cut)), [note]

@@ -1,0 +1,69 @@
+"""What the legs of `verify` return."""
+
+from dataclasses import dataclass, field
+
+from logitproof.engines.probes import Probes
+from logitproof.formats.stored import Array
+from logitproof.results.comparison import Comparison
+from logitproof.results.findings import Differences
+from logitproof.results.logits import LogitDistance, describe_logits, logit_metrics
+
+
+@dataclass
+class LegReport(Differences):
+    """What a leg, or a part of one, found and measured. Only the code that makes a report changes it."""
+
+    comparisons: list[Comparison] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    layer_metrics: dict[str, list[float]] = field(default_factory=dict)
+    distances: list[LogitDistance] = field(default_factory=list)
+    curves: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
+    judged: bool = True
+    """False if the leg had nothing to judge its side against. It can then fail, but not pass."""
+
+    @property
+    def is_only_rounded(self) -> bool:
+        """Whether rounded weights are all that sets the file apart from its source."""
+        is_sound = self.complete and all(each.warning for each in self.faults)
+        return is_sound and bool(self.metrics.get("file.max_weight_error"))
+
+    def add_curve(self, measure: str, prompt: str, values: Array, positions: Array | None = None) -> None:
+        """Keeps the largest value at each position."""
+        curve = self.curves.setdefault(measure, {}).setdefault(prompt, {})
+        for position, value in zip(range(len(values)) if positions is None else positions, values, strict=True):
+            curve[int(position)] = max(float(value), curve.get(int(position), 0.0))
+
+    def add_distance(self, leg: str, prompt: str, distance: LogitDistance, positions: Array | None = None) -> None:
+        self.distances.append(distance)
+        self.add_curve(f"{leg}.kl", prompt, distance.kl, positions)
+
+    def sum_up_distances(self, leg: str, label: str, against: str) -> None:
+        if self.distances:
+            self.metrics |= logit_metrics(leg, self.distances)
+            self.summary.append(f"{label}: {describe_logits(self.metrics, leg, against)}.")
+
+
+@dataclass(frozen=True)
+class Legs:
+    file: LegReport
+    engine: LegReport
+    ran: Probes | None = None
+    """The prompts, if any were run."""
+
+
+def joined(*parts: Differences) -> LegReport:
+    """Returns a new report that holds all the parts."""
+    whole = LegReport()
+    for part in parts:
+        whole.add(part)
+        if isinstance(part, LegReport):
+            whole.comparisons += part.comparisons
+            whole.metrics |= part.metrics
+            whole.layer_metrics |= part.layer_metrics
+            whole.distances += part.distances
+            whole.curves |= part.curves
+            whole.judged &= part.judged
+    return whole
+
+
+NO_ENGINE = LegReport(not_checked=["The engine: none was given."], judged=False)
