@@ -1,15 +1,20 @@
+import shutil
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from random import Random
 
+import platformdirs
 import pytest
 import torch
+from filelock import FileLock
 
 from logitproof import api
+from logitproof.contract.pairs.__main__ import write_pairs
 from logitproof.contract.planting import checkpoints
+from logitproof.formats.files import sha256_file, sha256_text
+from logitproof.locations import PROMPTS
 from tests.tiny import TOKEN_IDS, as_architecture, edit_json, keys_of, rewrite_gguf, write_checkpoint, write_jsonl
-
-PAIRS = Path(__file__).resolve().parents[2] / "shared" / "fixtures" / "pairs"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,11 +67,19 @@ def ids_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def pairs():
-    """Checkpoints with their conversions by llama.cpp's own converter."""
-    if not PAIRS.is_dir():
-        pytest.skip("no folder of independently converted pairs beside the checkout")
-    return PAIRS
+def pairs(tmp_path_factory):
+    """Checkpoints with their conversions by llama.cpp's own converter, made once for all workers and sessions."""
+    code = [*Path(write_pairs.__code__.co_filename).parent.glob("*.py"), Path(checkpoints.__file__)]
+    # The tokenizer is trained on the built-in prompts.
+    files = sorted(map(sha256_file, [*code, *PROMPTS.glob("*.jsonl")]))
+    libraries = map(version, ("numpy", "safetensors", "tokenizers", "torch", "transformers"))
+    kept = platformdirs.user_cache_path("logitproof") / "pairs" / sha256_text(" ".join([*files, *libraries]))[:16]
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(kept.with_suffix(".lock")):
+        if not kept.exists():
+            write_pairs(kept)
+    # A test that changed the cached files would mislead every later session.
+    return shutil.copytree(kept, tmp_path_factory.mktemp("independent") / "pairs")
 
 
 @pytest.fixture

@@ -1,0 +1,26 @@
+"""Runs the converter in the first argument's folder on every checkpoint that follows."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+
+def main(converter: str, *checkpoints: str) -> None:
+    sys.path[:0] = [converter, str(Path(converter, "gguf-py"))]
+    script = importlib.import_module("convert_hf_to_gguf")
+    for checkpoint in checkpoints:
+        config = json.loads(Path(checkpoint, "config.json").read_bytes())
+        family = script.get_model_class(config["architectures"][0])
+        # The converter knows only published vocabularies, by their hashes, so it is told what kind ours is.
+        family.set_vocab = family._set_vocab_gpt2
+        family.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+        # llama.cpp tokenizes differently if a model's name contains "phi3".
+        sys.argv[1:] = [checkpoint, "--outfile", f"{checkpoint}.gguf", "--outtype", "f32", "--model-name", "tiny"]
+        # transformers builds no blocks for multi-token prediction, and the converter would look for them.
+        sys.argv += ["--no-mtp"] * family.supports_mtp_export
+        script.main()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
