@@ -47,7 +47,9 @@ def require_known_names(arguments: Sequence[str]) -> None:
     for group, names in chosen.items():
         for name in names:
             require_conf(group, name)
-            known |= {f"{group}.{key}" for key in read_conf(group, name) if group != "model"}
+            values = read_conf(group, name) if group != "model" else {}
+            # A check that also chooses its model keeps its own settings under `check`.
+            known |= {f"{group}.{key}" for key in values.get(group, values)}
     for word in arguments:
         key = re.match(r"(?!hydra[./])(\w+(\.\w+)?)[\w.]*=", word)
         if key and key[1] not in known:

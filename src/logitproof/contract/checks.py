@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import NonNegativeInt
 
@@ -14,6 +14,13 @@ from logitproof.locations import user_path
 from logitproof.model.subject import Subject
 from logitproof.results.result import Result
 
+_ON_REAL = Literal[
+    "provenance_complete",
+    "tokenizer_dual_source_agreement",
+    "raw_prompt_identity",
+    "real_candidate_conversion",
+    "real_candidate_logits",
+]
 ContractCheck = Literal[
     "synthetic_operator_microcases",
     "synthetic_layer_taps",
@@ -23,13 +30,10 @@ ContractCheck = Literal[
     "fault_injection",
     "deterministic_regeneration",
     "artifact_schema_complete",
-    "provenance_complete",
-    "tokenizer_dual_source_agreement",
-    "raw_prompt_identity",
-    "real_candidate_conversion",
-    "real_candidate_logits",
+    _ON_REAL,
     "independent_reproduction",
 ]
+"""Each is the name of a function in one of the contract's modules."""
 
 
 class _OwnCheck(Check):
@@ -55,26 +59,9 @@ class ContractSettings(_OwnCheck):
         from logitproof.contract import injection, microcases, oracles, real, records, regeneration, tokenization
         from logitproof.contract.claims import Claims
 
-        on_synthetic = (
-            microcases.synthetic_operator_microcases,
-            oracles.synthetic_layer_taps,
-            oracles.three_way_oracle_independence,
-            oracles.cache_equivalence,
-            oracles.near_tie_logits,
-            injection.fault_injection,
-            regeneration.deterministic_regeneration,
-            records.artifact_schema_complete,
-            regeneration.independent_reproduction,
-        )
-        on_real = (
-            records.provenance_complete,
-            tokenization.tokenizer_dual_source_agreement,
-            tokenization.raw_prompt_identity,
-            real.real_candidate_conversion,
-            real.real_candidate_logits,
-        )
-        prove = {each.__name__: each for each in (*on_synthetic, *on_real)}[self.name]
-        if prove in on_synthetic:
+        modules = (injection, microcases, oracles, real, records, regeneration, tokenization)
+        prove = next(getattr(module, self.name) for module in modules if hasattr(module, self.name))
+        if self.name not in get_args(_ON_REAL):
             self._require_synthetic(context.native)
         elif context.native.model.gguf:
             raise InputError(f"{self.name} takes a checkpoint, which it converts itself")

@@ -1,7 +1,9 @@
 from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
+from logitproof.cli.commands import app
 from logitproof.contract.planting import in_engines, in_files
 from logitproof.contract.planting.cases import Case
 from logitproof.contract.planting.trials import scored
@@ -16,6 +18,12 @@ def test_every_cause_is_planted_somewhere_and_documented():
     assert {cause for cause, _ in (*in_files.PLANTERS, *in_engines.PLANTERS)} | {"overflow"} == set(CAUSES)
     manual = (CHECKOUT / "docs" / "verifying.md").read_text()
     assert [cause for cause in CAUSES if f"`{cause}`" not in manual] == []
+
+
+def test_the_families_can_be_chosen_on_the_command_line(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["pytest"])
+    done = CliRunner().invoke(app, ["run", "check=planted_faults", "check.seed=1", "check.families=[llama,absent]"])
+    assert (done.exit_code, "unknown family 'absent'" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
