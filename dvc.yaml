@@ -138,6 +138,12 @@ stages:
     metrics:
       - results/checks/malformed_corpus.json: *uncached
 
+  pairs:
+    cmd: python -m logitproof.contract.pairs data/fixtures/pairs
+    deps: *contract
+    outs:
+      - data/fixtures/pairs
+
   plant:
     cmd: logitproof run check=planted_faults 'check.families=[${planted}]' receipt=results/checks/planted_faults.json
     deps: *contract

@@ -26,11 +26,11 @@ from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.sweep.matrices import Matrix
 from logitproof.engines.probes import load_probes
 from logitproof.evidence.resolve import resolve_name
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from tests.tiny import write_jsonl
 
 
-def story_prompts(model: Model, count: int, length: int) -> list[list[int]]:
+def story_prompts(model: NativeModel, count: int, length: int) -> list[list[int]]:
     """Overlapping stretches of the longest built-in probe."""
     story = max(load_probes(None, model, None, 2048).token_ids.values(), key=len)
     return [story[first : first + length] for first in np.linspace(0, len(story) - length, count, dtype=int)]
@@ -47,9 +47,9 @@ def product_rates() -> dict[str, float]:
     return rates
 
 
-def needed_gigaflop(model: Model, tokens: int) -> float:
+def needed_gigaflop(model: NativeModel, tokens: int) -> float:
     """The products from each head's own FFN on, and those of one intact pass."""
-    spec = model.spec
+    spec = model.settings
     ffn, head = 3 * spec.ffn_width, spec.vocab_size
     block = ffn + 2 * (spec.heads + spec.kv_heads) * spec.head_size
     branches = sum(spec.heads * (ffn + later * block + head) for later in range(spec.layers))
@@ -58,7 +58,7 @@ def needed_gigaflop(model: Model, tokens: int) -> float:
 
 def measure(benchmark: Benchmark) -> None:
     model = resolve_name("smollm2-135m").model
-    prompts, heads = story_prompts(model, 4, 64), select_components(model.spec, ["head"])
+    prompts, heads = story_prompts(model, 4, 64), select_components(model.graph, ["head"])
     with tempfile.TemporaryDirectory() as folder:
         file = write_jsonl(Path(folder, "p.jsonl"), *({"token_ids": ids} for ids in prompts))
 

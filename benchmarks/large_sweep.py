@@ -9,7 +9,6 @@ import math
 import os
 import subprocess
 import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,12 +19,11 @@ from benchmarks.head_sweep import story_prompts
 from benchmarks.record import LOGITPROOF, Benchmark, run
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve_name
-from logitproof.families.decoder.gguf import gguf_values
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.sizes import parse_size
 from logitproof.formats.stored import Array
-from logitproof.graph.rope import Rotary
-from logitproof.model.model import Model
+from logitproof.graph.rope import Rope
+from logitproof.model.model import NativeModel
 from tests.tiny import write_jsonl
 
 LLAMA_8B = {"vocab_size": 128256, "width": 4096, "ffn_width": 14336, "layers": 32, "heads": 32, "kv_heads": 8}
@@ -42,13 +40,13 @@ def random_blocks(type_name: str, rows: int, columns: int, seed: int) -> Array:
     return blocks.reshape(rows, -1)
 
 
-def write_large(small: Model, path: Path) -> None:
-    heads = {"head_size": 128, "rotary": Rotary(5e5, (1.0,) * 64), "attention_scale": 128**-0.5}
-    spec, tensors = replace(small.spec, **LLAMA_8B, **heads, tied_head=False), []
-    for seed, (weight, shape) in enumerate(spec.weight_shapes().items()):
+def write_large(small: NativeModel, path: Path) -> None:
+    heads = {"head_size": 128, "rope": Rope(base=5e5, factors=(1.0,) * 64), "attention_scale": 128**-0.5}
+    large, tensors = small.with_settings(**LLAMA_8B, **heads, tied_head=False), []
+    for seed, (weight, shape) in enumerate(large.graph.weight_shapes.items()):
         made = partial(random_blocks, "Q4_K", *shape, seed) if len(shape) == 2 else partial(np.ones, shape, np.float32)
-        tensors.append(PendingTensor(small.family.gguf_name(weight), "Q4_K" if len(shape) == 2 else "F32", shape, made))
-    keys = {f"llama.{key}": value for key, value in gguf_values(small.family, spec)[0].items()}
+        tensors.append(PendingTensor(large.gguf_map.name(weight), "Q4_K" if len(shape) == 2 else "F32", shape, made))
+    keys = {f"llama.{key}": value for key, value in large.family.gguf_values(large.settings)[0].items()}
     keys |= {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
     write_gguf(path, {key: typed(value) for key, value in keys.items()}, tensors)
 

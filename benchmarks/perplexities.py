@@ -15,7 +15,7 @@ from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
 
 def measure_file(benchmark: Benchmark, name: str, path: Path, is_broken: bool) -> None:
     model = open_model(path)
-    token_ids = prose_ids(model, model.spec.context_length)
+    token_ids = prose_ids(model, model.extent.context_length)
     with closing(Runner(model, "f32")) as runner:
         report = judge_perplexity(token_ids, runner.logits(token_ids))
     benchmark.sample(name, report.metrics["file.perplexity"], "perplexity")

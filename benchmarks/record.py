@@ -18,7 +18,7 @@ from logitproof.engines.cores import usable_cores
 from logitproof.evidence.identity import identify_code, identify_environment, identify_files
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.resolve import resolve_name
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 LOGITPROOF = Path(sys.executable).with_name("logitproof")
 
@@ -49,7 +49,7 @@ class Benchmark:
         """A figure counts only if the work it timed was right, every time."""
         self.gates[claim] = self.gates.get(claim, True) and bool(holds)
 
-    def result(self, name: str, procedure: str | None) -> Result:
+    def result(self, name: str, procedure: str | None) -> CheckResult:
         series = {
             key: {
                 "unit": self.units[key],
@@ -67,7 +67,7 @@ class Benchmark:
             (key, *(f"{each[part]:.3g}" for part in ("median", "min", "max")), each["unit"], str(len(each["samples"])))
             for key, each in series.items()
         ]
-        return Result(
+        return CheckResult(
             headline=f"{name} on {machine['cpu']}, {machine['usable_cores']} cores; correctness gate: {verdict}",
             verdict=verdict,
             table=[("", "median", "min", "max", "unit", "samples"), *rows],
@@ -106,7 +106,7 @@ def run(measure: Callable[[Benchmark], None], model: str | None = None) -> None:
     module = sys.modules[measure.__module__]
     name = Path(str(module.__file__)).stem
 
-    def measured() -> Result:
+    def measured() -> CheckResult:
         benchmark = Benchmark()
         benchmark.model_files = resolve_name(model).model.files if model else ()
         measure(benchmark)

@@ -23,7 +23,7 @@ from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.traces import write_trace
 from logitproof.graph.taps import role_of
-from logitproof.model.model import Model, open_model
+from logitproof.model.model import NativeModel, open_model
 from logitproof.publish.convert import convert
 from logitproof.verify.engine.noise_judge import NoiseJudge
 from logitproof.verify.engine.spans import spans_of
@@ -32,7 +32,7 @@ from logitproof.verify.tolerances import span_profile
 TAP_SETS = {"all": None, "blocks": ("embed", "resid_post", "logits"), "logits": ("logits",)}
 
 
-def engines(source: Model, folder: Path) -> Iterator[tuple[str, str, Backend]]:
+def engines(source: NativeModel, folder: Path) -> Iterator[tuple[str, str, Backend]]:
     for precision in ("float32", "float16", "bfloat16"):
         engine = TransformersBackend(source)
         # RoPE's frequencies are buffers, which a 16-bit checkpoint leaves in float32 too.

@@ -18,7 +18,7 @@ from logitproof.engines.torch_backend import TorchBackend
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.stored import Array
-from logitproof.model.model import Model, open_model
+from logitproof.model.model import NativeModel, open_model
 from logitproof.publish.convert import convert
 from logitproof.results.comparison import Comparison
 from logitproof.verify.engine.spans import Seen, spans_of
@@ -35,7 +35,9 @@ class Planter(StepJudge):
         super().__init__(engine)
         self.rungs = rungs
 
-    def compare(self, model: Model, tap: str, prompt: str, expected: Array, actual: Array, seen: Seen) -> Comparison:
+    def compare(
+        self, model: NativeModel, tap: str, prompt: str, expected: Array, actual: Array, seen: Seen
+    ) -> Comparison:
         compare = partial(super().compare, model, tap, prompt, expected, seen=seen)
         honest = compare(actual)
         while compare(actual * (1 + LADDER[self.rungs[honest.profile]])).within_limit:

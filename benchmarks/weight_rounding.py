@@ -16,7 +16,7 @@ from logitproof.engines.probes import load_probes
 from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.stored import Array, decode
 from logitproof.formats.tensor_types import TYPE_BY_NAME, block_size
-from logitproof.graph.taps import role_of
+from logitproof.graph.operators import Linear
 from logitproof.results.difference import measure
 from logitproof.verify.file.weights.rounding import block_errors, gain_error, gain_variance
 
@@ -49,8 +49,8 @@ def rounded(rows: Array, importance: Array | None, type_name: str) -> Array:
 def real_samples(name: str, random: np.random.Generator) -> Iterator[Sample]:
     model = resolve_name(name).model
     token_ids = list(load_probes(None, model, None, 256).token_ids.values())[-1]
-    products = [tap for tap in model.spec.weight_shapes() if role_of(tap) in model.spec.products]
-    inputs = {tap: tap.removesuffix(role_of(tap)) + model.spec.products[role_of(tap)] for tap in products}
+    inputs = {tap: model.graph[tap].inputs[0] for tap in model.graph.ops(Linear)}
+    products = list(inputs)
     trace = NumpyBackend(model).trace(token_ids, set(inputs.values()))
     importance = {tap: np.square(trace[inputs[tap]]).mean(axis=0) for tap in products}
     by_skew = sorted(products, key=lambda tap: np.median(importance[tap]) / importance[tap].max())

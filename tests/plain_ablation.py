@@ -8,7 +8,7 @@ from logitproof.results.logits import log_probabilities
 
 def plain_effects(model, prompts, names, by_mean=False):
     """For each of kl, logit_l2, flipped and top_change, an array of `[components, tokens]`."""
-    reference, spec = NumpyBackend(model, "float64"), model.spec
+    reference, graph = NumpyBackend(model, "float64"), model.graph
     traces = [reference.trace(prompt) for prompt in prompts]
     intact = {tap: np.concatenate([each[tap] for each in traces]) for tap in traces[0] if traces[0][tap].ndim == 2}
 
@@ -32,10 +32,13 @@ def plain_effects(model, prompts, names, by_mean=False):
                 if tap == f"{block}{kind}_out":
                     values[:] = usual(intact[tap])
                 if kind == "head" and tap == block + "context":
-                    columns = slice(int(index) * spec.head_size, (int(index) + 1) * spec.head_size)
+                    size = values.shape[1] // graph.widths[block + "scores"]
+                    columns = slice(int(index) * size, (int(index) + 1) * size)
                     values[:, columns] = usual(intact[tap][:, columns])
                 if kind == "expert" and tap == block + "act":
-                    ours, all_uses = (each.reshape(len(each), -1, spec.ffn_width) for each in (values, intact[tap]))
+                    ours, all_uses = (
+                        each.reshape(len(each), graph[block + "routing"].op.used, -1) for each in (values, intact[tap])
+                    )
                     mean = usual(all_uses[uses(intact[block + "routing"], int(index))])
                     ours[uses(seen[block + "routing"], int(index))] = mean
             seen[tap] = values

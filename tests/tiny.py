@@ -67,6 +67,10 @@ SOUND_PAIRS = (
     "gemma3",
     "mixtral",
     "qwen3moe",
+    "gpt2",
+    "lfm2",
+    "deepseek2",
+    "deepseek2-lite",
 )
 MODEL_TYPES = [family.model_type for family in FAMILIES]
 TOKEN_IDS = np.random.default_rng(1).integers(3, 300, 24).tolist()

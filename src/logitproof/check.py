@@ -11,7 +11,7 @@ from logitproof.formats.prompts import read_prompts
 from logitproof.formats.validation import Closed
 from logitproof.locations import user_path
 from logitproof.model.subject import GenericSubject, Subject
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 Role = Literal["model", "source", "prompts", "trace", "positive", "negative", "vectors"]
 Inputs = dict[Role, tuple[Path, ...]]
@@ -46,7 +46,7 @@ class Check(Closed):
     resumable: ClassVar[bool] = False
 
     @abstractmethod
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         """Imports its work only when called, so that a replay does not wait for PyTorch."""
 
     @property

@@ -40,9 +40,9 @@ def test_smollm2_matches_transformers_hooks(tmp_path):
             assert row["kl"] == pytest.approx((intact.exp() * gap).sum(dim=-1).mean().item(), rel=1e-3, abs=1e-5)
 
 
-def test_a_sweep_keeps_its_pictures_and_leaves_no_bookmark(tmp_path, home, family_checkpoint):
+def test_a_sweep_keeps_its_pictures_and_leaves_no_resume_state(tmp_path, home, family_checkpoint):
     result = api.ablate(family_checkpoint("mixtral"), components="layer,attn,head,ffn,expert", folder=tmp_path)
-    spec = open_model(family_checkpoint("mixtral")).spec
+    spec = open_model(family_checkpoint("mixtral")).settings
     assert len(result.details["components"]) == spec.layers * (3 + spec.heads + spec.experts)
     assert {path.name for path in tmp_path.glob("*.png")} == {"layers.png", "heads.png", "experts.png"}
     assert (tmp_path / "report.html").read_text().count("data:image/png") == 3
@@ -50,7 +50,7 @@ def test_a_sweep_keeps_its_pictures_and_leaves_no_bookmark(tmp_path, home, famil
 
 
 def test_positions_count_alike_and_intervals_resample_prompts():
-    effects, component = Effects.blank(1, 12), Component("blk.0.ffn", "ffn", (Site(0, "ffn"),))
+    effects, component = Effects.blank(1, 12), Component("blk.0.ffn", "ffn", (Site("blk.0.ffn_out"),))
     effects.kl[0] = [1] * 9 + [5] * 3
     (row,) = component_rows([component], effects, [9, 3])
     assert (row["kl"], row["kl_interval"]) == (2, pytest.approx([1, 5]))

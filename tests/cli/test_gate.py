@@ -11,11 +11,11 @@ from logitproof.contract.report import CHECKS
 from logitproof.evidence.database import open_store
 from logitproof.evidence.jobs import Job
 from logitproof.locations import CHECKOUT
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 def receipt(folder, check, verdict="pass"):
-    run_id = log_job(Job(check, "test", {"check.name": check}), lambda: Result(check, verdict)).run_id
+    run_id = log_job(Job(check, "test", {"check.name": check}), lambda: CheckResult(check, verdict)).run_id
     (folder / f"{check}.json").write_text(json.dumps({"run_id": run_id, "verdict": "pass"}))
     return folder / f"{check}.json", run_id
 

@@ -9,6 +9,7 @@ from logitproof.engines.base import Backend
 from logitproof.engines.llamacpp.process import Worker
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.graph import numpy_ops as numpy_operators
+from logitproof.graph.rope import Rope
 from logitproof.results.logits import greedy
 
 
@@ -20,7 +21,7 @@ def test_passes(run_check, name):
 
 
 def test_layer_taps_fail_when_one_reference_forgets_rope(monkeypatch, assert_broken):
-    monkeypatch.setattr(torch_backend._Stage, "rotate", lambda self, x: x)
+    monkeypatch.setitem(torch_backend.TorchBackend.table, Rope, lambda op, call, x: x)
     assert_broken("synthetic_layer_taps", "blk.0.q_rope")
 
 

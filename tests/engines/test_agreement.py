@@ -34,7 +34,9 @@ def test_both_references_compute_each_family_as_transformers_does(tmp_path, fami
     api.convert(source.path, tmp_path / "m.gguf")
     file = open_model(tmp_path / "m.gguf")
     expected = TransformersBackend(source).trace(TOKEN_IDS)
-    for backend in (NumpyBackend(source), NumpyBackend(file), TorchBackend(file), TransformersBackend(file)):
+    assert {f"blk.{layer}.resid_post" for layer in range(source.graph.layers)} < expected.keys()
+    rebuilt = [TransformersBackend(file)] if file.family.config_values(file.settings) else []
+    for backend in (NumpyBackend(source), NumpyBackend(file), TorchBackend(file), *rebuilt):
         trace = backend.trace(TOKEN_IDS)
         for tap, values in expected.items():
             np.testing.assert_allclose(trace[tap], values, atol=5e-5, rtol=1e-5, err_msg=f"{backend.name} {tap}")

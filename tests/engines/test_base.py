@@ -3,7 +3,6 @@ import pytest
 
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
-from logitproof.engines.torch_backend import TorchBackend
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.errors import InputError
 from logitproof.model.model import open_model
@@ -42,7 +41,7 @@ def test_the_cache_taps_hold_all_tokens_so_far_in_the_chosen_type(checkpoint):
         (NumpyBackend, {"token_ids": [1] * 65}, "more than the model's context"),
         (NumpyBackend, {"edits": {"blk.2.q": np.zeros_like}}, "no tap 'blk.2.q'"),
         (NumpyBackend, {"edits": {"embed": np.transpose}}, "changed the shape"),
-        (TorchBackend, {"start": 0}, "no KV cache"),
+        (TransformersBackend, {"start": 0}, "no KV cache"),
         (TransformersBackend, {"edits": {"embed": np.zeros_like}}, "cannot edit"),
         (LlamaCppBackend, {"edits": {"embed": np.zeros_like}}, "cannot edit"),
     ],

@@ -4,12 +4,16 @@ import pytest
 
 from logitproof.engines.lockstep import lockstep
 from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.graph.operators import Activate
 from logitproof.model.model import open_model
 
 
+def fail(*_):
+    raise RuntimeError("half way")
+
+
 class Failing(NumpyBackend):
-    def _feed_forward(self, *_):
-        raise RuntimeError("half way")
+    table = NumpyBackend.table | {Activate: fail}
 
 
 @pytest.mark.parametrize("kinds", [(NumpyBackend, Failing), (Failing, NumpyBackend)])
@@ -19,4 +23,4 @@ def test_a_failure_on_either_side_stops_both(checkpoint, kinds):
     met = []
     with pytest.raises(RuntimeError, match="half way"):
         lockstep(reference, other, [1, 2], other.taps(), lambda tap, ours, _: met.append(tap) or ours)
-    assert (met[-1], threading.active_count()) == ("blk.0.ffn_norm", threads)
+    assert (met[-1], threading.active_count()) == ("blk.0.up", threads)

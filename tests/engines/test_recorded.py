@@ -47,7 +47,7 @@ def test_what_no_fault_reproduces_is_unknown_with_its_place(sound, judged):
 
 def test_gguf_row_order_must_be_declared(converted, sound, judged):
     model = open_model(converted())
-    orders = {tap: model.family.gguf_order(model.spec, role_of(tap)) for tap in sound}
+    orders = {tap: model.gguf_order(tap) for tap in sound}
     theirs = {tap: x if orders[tap] is None else x[:, np.argsort(orders[tap])] for tap, x in sound.items()}
     assert judged(theirs, row_order="gguf").verdict == "pass"
     first = judged(theirs).findings[0]

@@ -9,7 +9,7 @@ from logitproof.formats.conf import read_conf
 def test_a_profile_and_a_hub_id_name_the_same_checkpoint():
     pin = read_conf("model", "smollm2-135m")["hub"]
     profile, hub = resolve_name("smollm2-135m"), resolve_name(f"{pin['repository']}@{pin['revision']}")
-    assert profile.model.spec == hub.model.spec
+    assert profile.model.extent == hub.model.extent
     assert (profile.origin.revision, profile.origin.licence) == (hub.origin.revision, "Apache-2.0")
 
 

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -16,7 +14,7 @@ def test_a_checkpoint_and_its_gguf_open_as_the_same_model(tmp_path, variant):
     source = open_model(write_checkpoint(tmp_path / "m", **VARIANTS[variant]))
     api.convert(source.path, tmp_path / "m.gguf")
     file = open_model(tmp_path / "m.gguf")
-    assert file.spec == source.spec
+    assert file.extent == source.extent
     assert file.weights.lazy.keys() == source.weights.lazy.keys()
     for name in source.weights.lazy:
         np.testing.assert_array_equal(file.weights[name], source.weights[name])
@@ -54,7 +52,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, config, message):
 def test_an_unknown_harmless_key_is_reported(tmp_path, checkpoint):
     neutral = {"sliding_window": None, "pruned_heads": {}, "partial_rotary_factor": 1.0, "use_flash_attention_2": True}
     model = open_model(write_checkpoint(tmp_path / "m", trained_by="us", **neutral))
-    assert (model.unread_keys, model.spec) == (("trained_by",), open_model(checkpoint).spec)
+    assert (model.unread_keys, model.extent) == (("trained_by",), open_model(checkpoint).extent)
 
 
 def test_a_stored_head_is_used_although_the_config_ties_it(tmp_path):
@@ -62,7 +60,7 @@ def test_a_stored_head_is_used_although_the_config_ties_it(tmp_path):
         weights["lm_head.weight"] = torch.ones(320, 64)
 
     model = open_model(write_checkpoint(tmp_path / "m", change=add_head, tie_word_embeddings=True))
-    assert not model.spec.tied_head
+    assert not model.settings.tied_head
     assert (model.weights["logits"] == 1).all()
 
 
@@ -105,5 +103,5 @@ def test_a_gguf_that_cannot_be_honoured_is_refused(tmp_path, converted, keys, te
 def test_absent_keys_take_llama_cpps_defaults(tmp_path, converted):
     absent = ["rope.freq_base", "rope.dimension_count", "vocab_size", "attention.key_length", "attention.value_length"]
     path = rewrite_gguf(converted(), tmp_path / "m.gguf", {f"llama.{key}": None for key in absent})
-    spec = open_model(converted()).spec
-    assert open_model(path).spec == replace(spec, rotary=spec.rotary.with_base(10000.0))
+    model = open_model(converted())
+    assert open_model(path).graph == model.with_settings(rope=model.settings.rope.with_base(10000.0)).graph

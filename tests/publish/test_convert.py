@@ -24,7 +24,7 @@ def test_equals_llama_cpps_own_conversion(tmp_path, pairs, name):
     for key, tensor in theirs.items():
         assert ours[key].tensor_type == tensor.tensor_type
         np.testing.assert_array_equal(ours[key].data, tensor.data, err_msg=key, strict=True)
-    assert open_model(tmp_path / "ours.gguf").spec == open_model(pairs / f"{name}.gguf").spec
+    assert open_model(tmp_path / "ours.gguf").extent == open_model(pairs / f"{name}.gguf").extent
     their_keys = {item for item in read_gguf(pairs / f"{name}.gguf").fields if item.startswith("tokenizer.")}
     ours, theirs = (read_gguf(path).fields for path in (tmp_path / "ours.gguf", pairs / f"{name}.gguf"))
     assert {key: ours[key] for key in their_keys} == {key: theirs[key] for key in their_keys}

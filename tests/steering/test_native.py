@@ -11,7 +11,7 @@ from tests.tiny import TOKEN_IDS
 PROMPTS = [TOKEN_IDS, TOKEN_IDS[3:9], TOKEN_IDS[10:16]]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen3_moe", "gpt2", "lfm2", "deepseek_v3"])
 @pytest.mark.parametrize(
     ("hook", "tap", "mode"),
     [(RESIDUAL, "resid_post", "add"), (FFN_WRITER, "ffn_out", "project"), (ATTENTION_WRITER, "attn_out", "add")],
@@ -19,7 +19,7 @@ PROMPTS = [TOKEN_IDS, TOKEN_IDS[3:9], TOKEN_IDS[10:16]]
 def test_capture_probe_and_cached_generation_equal_edits_to_numpy(family_checkpoint, model_type, hook, tap, mode):
     model = open_model(family_checkpoint(model_type))
     steerable, reference, tap = NativeSteerable(model), NumpyBackend(model), f"blk.1.{tap}"
-    values = np.random.default_rng(0).normal(size=model.spec.width).astype(np.float32)
+    values = np.random.default_rng(0).normal(size=model.extent.width).astype(np.float32)
     unit = values / np.linalg.norm(values)
     edits = {tap: (lambda x: x + 0.7 * values) if mode == "add" else (lambda x: x - 0.7 * np.outer(x @ unit, unit))}
 

@@ -16,26 +16,26 @@ from logitproof.ablation.sweep.readout import Effects
 from logitproof.engines.probes import load_probes
 from logitproof.errors import InputError, LogitproofError
 from logitproof.formats.sizes import format_size
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import Subject
 from logitproof.model.vocabulary import read_vocabulary
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 BUILT_IN_TOKENS = 64
 _RESAMPLES, _LISTED = 1000, 20
 
 
-def ablate(subject: Subject, settings: AblateSettings, bookmark: Path | None) -> Result:
+def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None) -> CheckResult:
     model, device = subject.model, Device(settings.device, settings.tf32)
     budget = settings.memory
-    components = select_components(model.spec, settings.components)
-    if subject.source and subject.source.spec.vocab_size < model.spec.vocab_size:
+    components = select_components(model.graph, settings.components)
+    if subject.source and subject.source.extent.vocab_size < model.extent.vocab_size:
         raise InputError(f"{subject.source.path} is another model than {model.path}: its vocabulary is smaller")
     room = settings.max_tokens if settings.prompts else min(settings.max_tokens, BUILT_IN_TOKENS)
     probes = load_probes(settings.prompts, model, subject.source, room)
     prompts = list(probes.token_ids.values())
-    result = Result(attachments={"prompts": probes.identities})
+    result = CheckResult(attachments={"prompts": probes.identities})
     if device.is_cuda:
         parity = device_parity(model, settings.device, budget)
         if parity.findings:
@@ -43,7 +43,7 @@ def ablate(subject: Subject, settings: AblateSettings, bookmark: Path | None) ->
         result.metrics |= parity.metrics
         result.summary.append(f"{parity.headline}{', with TF32 off' * settings.tf32}.")
     by_mean = settings.ablation == "mean"
-    outcome = sweep(model, prompts, components, device, by_mean=by_mean, budget=budget, resume_path=bookmark)
+    outcome = sweep(model, prompts, components, device, by_mean=by_mean, budget=budget, resume_path=resume_path)
 
     rows = component_rows(components, outcome.effects, [len(prompt) for prompt in prompts])
     ranked = sorted(rows, key=lambda row: -row["kl"])
@@ -63,7 +63,7 @@ def ablate(subject: Subject, settings: AblateSettings, bookmark: Path | None) ->
     for kind in KINDS:
         if own := [row for row in rows if row["kind"] == kind]:
             result.metrics[f"{kind}.mean_kl"] = float(np.mean([row["kl"] for row in own]))
-            by_layer = [[row["kl"] for row in own if row["layer"] == layer] for layer in range(model.spec.layers)]
+            by_layer = [[row["kl"] for row in own if row["layer"] == layer] for layer in range(model.extent.layers)]
             result.layer_metrics[f"{kind}.kl"] = [max(values, default=np.nan) for values in by_layer]
     notes = {
         f"These are the {_LISTED} largest; --json has all.": len(rows) > _LISTED,
@@ -71,7 +71,7 @@ def ablate(subject: Subject, settings: AblateSettings, bookmark: Path | None) ->
         f"It took {outcome.waves} waves, each of which read the weights again.": outcome.waves > 1,
         f"Resumed an interrupted sweep at {outcome.resumed_share:.0%}.": outcome.resumed_share > 0,
         "An interval needs more than one prompt.": len(prompts) == 1,
-        "The model has no experts.": "expert" in settings.components and not model.spec.experts,
+        "The model has no experts.": "expert" in settings.components and all(row["kind"] != "expert" for row in rows),
     }
     result.summary += [note for note, applies in notes.items() if applies] + probes.left_out
     return result
@@ -85,7 +85,7 @@ def component_rows(components: Sequence[Component], effects: Effects, lengths: S
     rows = []
     for number, component in enumerate(components):
         site = component.sites[0]
-        row: dict[str, Any] = {"name": component.name, "kind": component.kind, "layer": component.first_step // 2}
+        row: dict[str, Any] = {"name": component.name, "kind": component.kind, "layer": component.layer}
         row["index"] = site.index if component.kind in ("head", "expert") else None
         for key, values in (("kl", effects.kl), ("logit_l2", effects.logit_l2), ("flip_rate", effects.flipped)):
             sums = np.add.reduceat(values[number], starts, dtype=np.float64)
@@ -100,7 +100,7 @@ def _listed(row: dict[str, Any]) -> tuple[str, ...]:
     return row["name"], f"{row['kl']:.3g}", interval, f"{row['logit_l2']:.4g}", f"{row['flip_rate']:.1%}"
 
 
-def _token_texts(model: Model, prompts: Sequence[Sequence[int]], effects: Effects) -> dict[int, str]:
+def _token_texts(model: NativeModel, prompts: Sequence[Sequence[int]], effects: Effects) -> dict[int, str]:
     """So that `explain` needs no model."""
     try:
         tokenizer = None if model.gguf else source_tokenizer(model)

@@ -8,7 +8,7 @@ from logitproof.ablation.components import require_known
 from logitproof.check import Check, Context, PromptedCheck
 from logitproof.formats.sizes import parse_size
 from logitproof.formats.validation import comma_separated
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 class _DeviceCheck(Check):
@@ -34,7 +34,7 @@ class AblateSettings(_DeviceCheck, PromptedCheck):
 
     resumable = True
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.ablation.ablate import ablate
 
         return ablate(context.native, self, context.resume_state)
@@ -43,7 +43,7 @@ class AblateSettings(_DeviceCheck, PromptedCheck):
 class DeviceParitySettings(_DeviceCheck):
     name: Literal["device_parity"]
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.ablation.device_parity import device_parity
 
         return device_parity(context.native.model, self.device)

@@ -1,28 +1,25 @@
 """The parts of a model that can be ablated, and their names."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
 from logitproof.errors import InputError
-from logitproof.families.decoder.settings import Spec
+from logitproof.graph.graph import Graph, PartKind
 
-KINDS = ("layer", "attn", "head", "ffn", "expert")
+KINDS = ("layer", *get_args(PartKind))
+
 _NAME = re.compile(r"blk\.(\d{1,9})(?:\.(attn|ffn)|\.(head|expert)\.(\d{1,9}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Site:
-    """What one edit replaces: a sublayer's output, a head's context, or an expert's activations."""
+    """What one edit replaces: a whole tap, or one head's or one expert's share of it."""
 
-    layer: int
-    kind: str
+    tap: str
     index: int = 0
-
-    @property
-    def step(self) -> int:
-        """Counts sublayers."""
-        return 2 * self.layer + (self.kind in ("ffn", "expert"))
 
 
 @dataclass(frozen=True)
@@ -31,10 +28,9 @@ class Component:
     kind: str
     """One of `KINDS`, or `joint` for several at once."""
     sites: tuple[Site, ...]
-
-    @property
-    def first_step(self) -> int:
-        return min((site.step for site in self.sites), default=0)
+    layer: int = 0
+    first_sublayer: int = 0
+    """These two are of its first site."""
 
 
 def require_known(wanted: list[str]) -> list[str]:
@@ -48,34 +44,49 @@ def require_known(wanted: list[str]) -> list[str]:
     return sorted(items)
 
 
-def select_components(spec: Spec, wanted: Sequence[str]) -> list[Component]:
+def select_components(graph: Graph, wanted: Sequence[str]) -> list[Component]:
     """`wanted` holds kinds and names; `+` joins names. The result is in the order of computation."""
-    names = []
+    known, components = _all_components(graph), dict[str, Component]()
     for item in require_known(list(wanted)):
-        names += _names_of_kind(spec, item) if item in KINDS else [item]
-    if not names:
-        raise InputError("nothing to ablate: the model has no experts")
-    components = {each.name: each for each in (_component(spec, name) for name in names)}
+        if item in KINDS:
+            components |= {name: each for name, each in known.items() if each.kind == item}
+        else:
+            named = _joined([_named(graph, known, part.strip()) for part in item.split("+")])
+            components[named.name] = named
+    if not components:
+        raise InputError(f"nothing to ablate: the model has no {' and no '.join(f'{kind}s' for kind in wanted)}")
     order = (*KINDS, "joint")
-    return sorted(components.values(), key=lambda each: (each.first_step, order.index(each.kind), each.sites[0].index))
+    return sorted(
+        components.values(), key=lambda each: (each.first_sublayer, order.index(each.kind), each.sites[0].index)
+    )
 
 
-def _names_of_kind(spec: Spec, kind: str) -> list[str]:
-    count = {"head": spec.heads, "expert": spec.experts}.get(kind)
-    endings = [f".{kind}".removesuffix(".layer")] if count is None else [f".{kind}.{index}" for index in range(count)]
-    return [f"blk.{layer}{ending}" for layer in range(spec.layers) for ending in endings]
+def _all_components(graph: Graph) -> dict[str, Component]:
+    sublayers = {step.tap: number for number, steps in enumerate(graph.sublayers) for step in steps}
+    components: dict[str, Component] = {}
+    for part in graph.parts:
+        block = f"blk.{(layer := graph.stage_of(part.tap))}"
+        for index in range(part.count or 1):
+            name = f"{block}.{part.kind}" + f".{index}" * (part.count is not None)
+            components[name] = Component(name, part.kind, (Site(part.tap, index),), layer, sublayers[part.tap])
+        if part.kind in ("attn", "ffn"):
+            earlier = [components[block]] if block in components else []
+            components[block] = replace(_joined([*earlier, components[name]]), name=block, kind="layer")
+    return components
 
 
-def _component(spec: Spec, name: str) -> Component:
-    if "+" in name:
-        parts = [_component(spec, part.strip()) for part in name.split("+")]
-        sites = dict.fromkeys(site for part in parts for site in part.sites)
-        return Component("+".join(part.name for part in parts), "joint", tuple(sites))
-    found = _NAME.fullmatch(name)
-    assert found
-    layer, kind, index = int(found[1]), found[2] or found[3] or "layer", int(found[4] or 0)
-    if layer >= spec.layers or index >= {"head": spec.heads, "expert": spec.experts}.get(kind, 1):
-        sizes = f"{spec.layers} blocks, {spec.heads} heads and {spec.experts} experts"
-        raise InputError(f"there is no {name}: the model has {sizes}, each counted from 0")
-    kinds = ("attn", "ffn") if kind == "layer" else (kind,)
-    return Component(name, kind, tuple(Site(layer, each, index) for each in kinds))
+def _named(graph: Graph, known: dict[str, Component], name: str) -> Component:
+    if found := known.get(plain := re.sub(r"\.0+(?=\d)", ".", name)):
+        return replace(found, name=name)
+    block = ".".join(plain.split(".")[:2])
+    counts = Counter(each.kind for each in known.values() if each.name.startswith(f"{block}."))
+    inside = f", and {block} has {counts['head']} heads and {counts['expert']} experts" * (block in known)
+    raise InputError(f"there is no {name}: the model has {graph.layers} blocks{inside}, each counted from 0")
+
+
+def _joined(parts: Sequence[Component]) -> Component:
+    if len(parts) == 1:
+        return parts[0]
+    sites = tuple(dict.fromkeys(site for part in parts for site in part.sites))
+    first = min(parts, key=lambda part: part.first_sublayer)
+    return replace(first, name="+".join(part.name for part in parts), kind="joint", sites=sites)

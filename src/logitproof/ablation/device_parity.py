@@ -12,33 +12,34 @@ from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import spread_ids
 from logitproof.formats.stored import Array
 from logitproof.graph.numpy_ops import largest
-from logitproof.graph.taps import role_of
-from logitproof.model.model import Model
+from logitproof.graph.operators import Route, Routed
+from logitproof.model.model import NativeModel
 from logitproof.results.findings import finding
 from logitproof.results.logits import log_probabilities
-from logitproof.results.result import Result, verdict_of
+from logitproof.results.result import CheckResult, verdict_of
 from logitproof.verify.tolerances import sweep_profile
 
 _TOKENS, _ROWS = 24, 64
 
 
-def device_parity(model: Model, device_name: str, budget: int | None = None) -> Result:
-    spec, device, profile = model.spec, Device(device_name), sweep_profile()
-    result = Result(not_checked=["TF32, which rounds more than any limit here allows."])
+def device_parity(model: NativeModel, device_name: str, budget: int | None = None) -> CheckResult:
+    graph, device, profile = model.graph, Device(device_name), sweep_profile()
+    result = CheckResult(not_checked=["TF32, which rounds more than any limit here allows."])
     of_each_type = {each.stored.type: name for name, each in model.weights.lazy.items() if len(each.shape) == 2}
     for type_name, name in of_each_type.items():
         unpacked = PackedWeight(model.weights, name, device.place, slice(_ROWS)).values().cpu().numpy()
         if not np.array_equal(unpacked, model.weights.lazy[name].rows(slice(_ROWS)), equal_nan=True):
             result.findings.append(finding("engine", "tensor_corrupt", f"It unpacks {type_name} wrongly.", name))
 
-    # Far enough to reach a block with a window and one without, where there are both.
-    other_kind = [layer for layer in range(spec.layers) if spec.window_at(layer) != spec.window_at(0)]
-    opening = model.respecified(layers=min(spec.layers, max([1, *other_kind[:1]]) + 1))
-    token_ids = spread_ids(spec.vocab_size, min(_TOKENS, spec.context_length))
-    reference = NumpyBackend(opening, "float64")
-    intact = reference.trace(token_ids, ["logits", *["blk.0.routing"] * bool(spec.experts)])
-    experts = [f"blk.0.expert.{intact['blk.0.routing'][0].argmax()}"] if spec.experts else []
-    branches = select_components(opening.spec, ["blk.0", "blk.0.head.0", "blk.0.ffn", *experts])
+    # Far enough to reach a block of each kind, such as one with a window and one without.
+    kinds = {tuple(step.op for step in graph.by_stage[layer]): layer for layer in reversed(range(graph.layers))}
+    opening = model.with_settings(layers=min(graph.layers, max(1, *kinds.values()) + 1))
+    token_ids = spread_ids(graph.vocab_size, min(_TOKENS, graph.context_length))
+    reference, routings = NumpyBackend(opening, "float64"), list(opening.graph.ops(Route))[:1]
+    intact = reference.trace(token_ids, ["logits", *routings])
+    heads = [f"blk.{graph.stage_of(part.tap)}.head.0" for part in opening.graph.parts if part.kind == "head"]
+    experts = [f"blk.{graph.stage_of(tap)}.expert.{intact[tap][0].argmax()}" for tap in routings]
+    branches = select_components(opening.graph, ["blk.0", "blk.0.ffn", *heads[:1], *experts])
     found = sweep(opening, [token_ids], branches, device, budget=budget).effects
 
     expected = log_probabilities(intact["logits"])
@@ -59,26 +60,25 @@ def device_parity(model: Model, device_name: str, budget: int | None = None) -> 
     result.verdict = verdict_of(result.findings, complete=True)
     result.headline = f"device_parity on {device.name}: {result.verdict}"
     result.summary = [
-        f"Unpacked {', '.join(of_each_type)}, and swept {len(branches)} components through {opening.spec.layers} "
+        f"Unpacked {', '.join(of_each_type)}, and swept {len(branches)} components through {opening.extent.layers} "
         f"blocks and the head; the worst value is at {max(result.metrics.values()):.2g} of its limit."
     ]
     return result
 
 
 def _ablated_logits(reference: NumpyBackend, token_ids: Sequence[int], branch: Component) -> Array:
-    spec, seen = reference.model.spec, {}
+    graph, seen = reference.model.graph, {}
 
     def visit(tap: str, values: Array) -> Array:
-        seen[role_of(tap)] = values = values.copy()
-        for site in branch.sites:
-            role = {"head": "context", "expert": "act"}.get(site.kind, f"{site.kind}_out")
-            if tap == f"blk.{site.layer}.{role}":
-                if site.kind == "expert":
-                    chosen = largest(seen["routing"], spec.experts_used)
-                    values[(chosen == site.index).repeat(spec.ffn_width, axis=1)] = 0
-                else:
-                    size = spec.head_size if site.kind == "head" else spec.width
-                    values[:, site.index * size : (site.index + 1) * size] = 0
+        seen[tap] = values = values.copy()
+        for site in (site for site in branch.sites if site.tap == tap):
+            reader = graph.readers[tap][0]
+            if isinstance(reader.op, Routed):
+                chosen = largest(seen[reader.inputs[1]], reader.op.used)
+                values.reshape(*chosen.shape, -1)[chosen == site.index] = 0
+            else:
+                count = next(part.count or 1 for part in graph.parts if part.tap == tap)
+                values.reshape(len(values), count, -1)[:, site.index] = 0
         return values
 
     reference.forward(token_ids, visit)

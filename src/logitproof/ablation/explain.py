@@ -8,12 +8,12 @@ import safetensors.numpy
 
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 POSITIONS, TOKENS = "positions", "tokens"
 
 
-def explain(folder: Path, swept: Result, prompt: int, position: int, top: int) -> Result:
+def explain(folder: Path, swept: CheckResult, prompt: int, position: int, top: int) -> CheckResult:
     if not (folder / f"{POSITIONS}.safetensors").is_file():
         raise InputError("that run is no ablation sweep")
     prompts = json.loads((folder / "prompts.json").read_bytes())
@@ -39,7 +39,7 @@ def explain(folder: Path, swept: Result, prompt: int, position: int, top: int) -
         (row["name"], f"{row['kl']:.3g}", f"{row['top_change']:+.3g}", "yes" if row["flipped"] else "no")
         for row in rows[:top]
     ]
-    return Result(
+    return CheckResult(
         headline=f"After {shown[0]} at position {position} of {prompts[prompt]['name']!r}, the model predicts "
         f"{shown[1]} with log-probability {column['top_logprob']:.3g}.",
         table=[("component", "KL", "change of that log-probability", "flips it"), *listed],

@@ -11,7 +11,7 @@ from logitproof.formats.hashes import content_hash
 from logitproof.model.model import model_from_gguf
 from logitproof.model.stores import Found, side_file_problem
 from logitproof.progress import progress_bar
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Member:
     """Why it was not swept."""
     aliases: list[str] = field(default_factory=list)
     run_id: str | None = None
-    result: Result | None = None
+    result: CheckResult | None = None
 
 
 def distinct_models(found: Sequence[Found]) -> list[Member]:
@@ -54,7 +54,7 @@ def _content(path: Path) -> tuple[tuple[str, ...], str | None]:
         return (), f"unreadable: {error}"
 
 
-def compare_members(members: Sequence[Member]) -> Result:
+def compare_members(members: Sequence[Member]) -> CheckResult:
     models = [_described(member) for member in members]
     swept = [each for each in models if each["status"] == "swept"]
     rows = [
@@ -67,7 +67,7 @@ def compare_members(members: Sequence[Member]) -> Result:
         )
         for each in swept
     ]
-    return Result(
+    return CheckResult(
         headline=f"swept {len(swept)} of {len(models)} models",
         table=[("model", "blocks", "matters most (KL)", "least", "median KL", "run"), *rows] if rows else [],
         summary=[

@@ -18,7 +18,7 @@ from logitproof.formats.prompts import prompt_from
 from logitproof.model.subject import Subject
 from logitproof.verify.trace import select_taps
 
-Tap = NDArray[np.floating[Any]]
+TapValues = NDArray[np.floating[Any]]
 
 _REFERENCES: dict[str, BackendSettings] = {
     "numpy": NumpySettings(name="numpy", dtype="float32"),
@@ -34,12 +34,12 @@ class Model:
 
     @property
     def layers(self) -> int:
-        return self._model.spec.layers
+        return self._model.extent.layers
 
     @property
     def taps(self) -> tuple[str, ...]:
         """In the order of computation."""
-        return self._model.spec.taps()
+        return self._model.graph.taps()
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
         """Takes raw text, or messages with `role` and `content`, which go through the chat template."""
@@ -52,9 +52,9 @@ class Model:
         prompt: str | Iterable[int],
         *,
         taps: str | Sequence[str] = "logits",
-        edits: Mapping[str, Callable[[Tap], ArrayLike]] | None = None,
+        edits: Mapping[str, Callable[[TapValues], ArrayLike]] | None = None,
         backend: Literal["numpy", "torch"] = "numpy",
-    ) -> dict[str, Tap]:
+    ) -> dict[str, TapValues]:
         """Runs text or token ids, and returns the `taps`, each as it is after its own edit.
 
         A tap is chosen by its name, its role or a pattern: "blk.0.q", "resid_post", "blk.3.*". An edit is given a copy
@@ -63,7 +63,7 @@ class Model:
         if backend not in _REFERENCES:
             raise InputError(f"unknown backend {backend!r}; choose numpy or torch")
         token_ids = self.tokenize(prompt) if isinstance(prompt, str) else _token_ids(prompt)
-        changes: dict[str, Callable[[Tap], Tap]] = {}
+        changes: dict[str, Callable[[TapValues], TapValues]] = {}
         for pattern, edit in (edits or {}).items():
             for tap in select_taps(self.taps, [pattern]):
                 if tap in changes:
@@ -85,7 +85,7 @@ def _token_ids(prompt: Iterable[int]) -> list[int]:
         raise InputError("a prompt is text or one row of integer token ids; `tokenize` takes messages") from None
 
 
-def _edited(name: str, edit: Callable[[Tap], ArrayLike], values: Tap) -> Tap:
+def _edited(name: str, edit: Callable[[TapValues], ArrayLike], values: TapValues) -> TapValues:
     # NumPy would turn None into NaN.
     if (new := edit(values.copy())) is None:
         raise InputError(f"the edit of {name} returned nothing; it must return the new values")

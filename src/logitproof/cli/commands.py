@@ -48,10 +48,10 @@ _ALLOW = "Turn findings of this cause into warnings; 'inconclusive' exits 0 on t
 
 @app.command()
 def verify(
-    model: o.Model,
+    model: o.ModelArgument,
     source: Annotated[str | None, Option(metavar="SRC", help=_SOURCE)] = None,
     engine: Annotated[str, Option(metavar="E", help=_ENGINES)] = "llamacpp",
-    prompts: o.Prompts = None,
+    prompts: o.PromptsOption = None,
     max_tokens: o.MaxTokens = None,
     allow: Annotated[list[str] | None, Option(metavar="CAUSE", help=_ALLOW)] = None,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on a warning too.")] = False,
@@ -89,10 +89,10 @@ def convert(
 
 @app.command()
 def trace(
-    model: o.Model,
+    model: o.ModelArgument,
     out: Annotated[str, Option(metavar="FILE", help="The .safetensors or .npz file to write.")],
     backend: Annotated[str, Option(help="numpy, torch, transformers or llamacpp.")] = "numpy",
-    prompts: o.Prompts = None,
+    prompts: o.PromptsOption = None,
     index: Annotated[int, Option(min=0, help="Which prompt to trace, counting from 0.")] = 0,
     tap: Annotated[list[str] | None, Option(help="Keep only this tap, role or pattern. May be repeated.")] = None,
     max_tokens: o.MaxTokens = None,
@@ -106,14 +106,14 @@ def trace(
 
 @app.command()
 def ablate(
-    model: o.Model,
+    model: o.ModelArgument,
     components: o.Components = "layer,attn,ffn",
-    prompts: o.Prompts = None,
+    prompts: o.PromptsOption = None,
     ablation: o.Ablation = "zero",
-    device: o.Device = "cpu",
+    device: o.DeviceOption = "cpu",
     tf32: o.Tf32 = False,
     memory: o.Memory = None,
-    source: o.Tokenizer = None,
+    source: o.TokenizerOption = None,
     max_tokens: o.MaxTokens = None,
     html: o.Html = None,
     no_replay: o.NoReplay = False,
@@ -127,7 +127,7 @@ def ablate(
 
 @app.command()
 def explain(
-    run: o.Run,
+    run: o.RunArgument,
     prompt: Annotated[int, Option(min=0, help="Which prompt, counting from 0.")],
     position: Annotated[int, Option(min=0, help="The token after which the prediction is made, counting from 0.")],
     top: Annotated[int, Option(min=1, help="How many components to list.")] = 20,
@@ -144,9 +144,9 @@ def fleet(
     folders: Annotated[list[str] | None, Argument(metavar="[DIR]...", help="Folders to search.")] = None,
     stores: Annotated[bool, Option(help="Also search the stores of Ollama, LM Studio, llama.cpp and the Hub.")] = True,
     components: o.Components = "layer",
-    prompts: o.Prompts = None,
+    prompts: o.PromptsOption = None,
     ablation: o.Ablation = "zero",
-    device: o.Device = "cpu",
+    device: o.DeviceOption = "cpu",
     tf32: o.Tf32 = False,
     memory: o.Memory = None,
     no_replay: o.NoReplay = False,
@@ -162,7 +162,7 @@ def fleet(
 
 @app.command()
 def calibrate(
-    model: o.Model,
+    model: o.ModelArgument,
     positive: Annotated[str, Option(metavar="FILE", help="Prompts that show the wanted trait, or: french, capitals.")],
     negative: Annotated[str, Option(metavar="FILE", help="Their partners without it, line by line, or: english.")],
     out: Annotated[str, Option(metavar="FILE", help="The vector to write.")],
@@ -173,7 +173,7 @@ def calibrate(
     mode: Annotated[str, Option(metavar="add|project", help="Add the direction, or project it out.")] = "add",
     method: Annotated[str, Option(metavar="mean|pca", help="How to derive the direction.")] = "mean",
     per_stream: Annotated[bool, Option("--per-stream", help="One direction for each residual stream.")] = False,
-    source: o.Tokenizer = None,
+    source: o.TokenizerOption = None,
     max_tokens: o.MaxTokens = None,
     new_tokens: o.NewTokens = None,
     html: o.Html = None,
@@ -189,13 +189,13 @@ def calibrate(
 
 @app.command()
 def steer(
-    model: o.Model,
+    model: o.ModelArgument,
     vector: Annotated[list[str], Option(metavar="FILE", help="A GLP file or control vector. May be repeated.")],
     prompt: Annotated[str, Option(metavar="TEXT", help="What to ask, through the chat template if there is one.")],
     alpha: Annotated[float | None, Option(help="Replaces the vector's own.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
     any_model: Annotated[bool, Option("--any-model", help="Allow a vector of another model of this shape.")] = False,
-    source: o.Tokenizer = None,
+    source: o.TokenizerOption = None,
     new_tokens: o.NewTokens = None,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
@@ -232,7 +232,7 @@ def runs(
 
 
 @app.command()
-def diff(before: o.Run, after: o.Run, json: o.Json = False) -> None:
+def diff(before: o.RunArgument, after: o.RunArgument, json: o.Json = False) -> None:
     """Show what changed between two runs, and what held."""
     from logitproof.cli.stored_runs import diff_runs
 

@@ -8,10 +8,10 @@ CHECKPOINT_NAMES = "checkpoint folder, Hugging Face id[@revision], or name in co
 GGUF_NAMES = "GGUF file or its first shard, Ollama name, or GGUF on Hugging Face such as owner/repo:Q4_K_M"
 _RUN = "A run's id, its first digits, or a result folder."
 
-Model = Annotated[str, Argument(metavar="MODEL", help=f"A {GGUF_NAMES}; or a {CHECKPOINT_NAMES}.")]
-Run = Annotated[str, Argument(metavar="RUN", help=_RUN)]
-Prompts = Annotated[str | None, Option(metavar="FILE", help="A .txt, .jsonl or .json file of your own prompts.")]
-Tokenizer = Annotated[str | None, Option("--source", metavar="SRC", help="A checkpoint whose tokenizer to use.")]
+ModelArgument = Annotated[str, Argument(metavar="MODEL", help=f"A {GGUF_NAMES}; or a {CHECKPOINT_NAMES}.")]
+RunArgument = Annotated[str, Argument(metavar="RUN", help=_RUN)]
+PromptsOption = Annotated[str | None, Option(metavar="FILE", help="A .txt, .jsonl or .json file of your own prompts.")]
+TokenizerOption = Annotated[str | None, Option("--source", metavar="SRC", help="A checkpoint whose tokenizer to use.")]
 NewTokens = Annotated[int | None, Option(min=1, help="The most tokens to generate.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="The longest prompt accepted.")]
 Html = Annotated[str | None, Option(metavar="FILE", help="Also write the HTML report here.")]
@@ -22,7 +22,7 @@ Components = Annotated[
     str, Option(metavar="LIST", help="Of layer, attn, head, ffn, expert, and names such as blk.3.head.2.")
 ]
 Ablation = Annotated[str, Option(metavar="zero|mean", help="What takes a component's place.")]
-Device = Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")]
+DeviceOption = Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")]
 Tf32 = Annotated[bool, Option("--tf32", help="Allow TF32 products on a GPU: faster, and not exact.")]
 Memory = Annotated[
     str | None, Option(metavar="SIZE", help="The most that the process, or the GPU, may hold, as in 2G.")

@@ -20,12 +20,12 @@ from logitproof.formats.files import to_json, write_json
 from logitproof.locations import workspace
 from logitproof.report.printable import printable
 from logitproof.report.terminal import render
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 @dataclass(frozen=True)
 class Outcome:
-    result: Result
+    result: CheckResult
     run_id: str | None = None
     replayed: bool = False
     withdrawn_inputs: list[dict[str, str]] = field(default_factory=list)
@@ -40,17 +40,17 @@ def run_logged(settings: Settings, parent: str | None = None) -> Outcome:
     return _logged(lambda folder, replay: perform(settings, folder, replay), settings.replay, parent)
 
 
-def log_job(job: Job, run: Callable[[], Result], replay: bool = True) -> Outcome:
+def log_job(job: Job, run: Callable[[], CheckResult], replay: bool = True) -> Outcome:
     """For a run that has no model of its own."""
 
-    def fill(folder: Path, replayer: Replay | None) -> Result:
+    def fill(folder: Path, replayer: Replay | None) -> CheckResult:
         identity = identify(job)
         return (replayer and replayer(identity, [], folder, False)) or record(job, run, folder, identity)
 
     return _logged(fill, replay, None)
 
 
-def _logged(fill: Callable[[Path, Replay | None], Result], replay: bool, parent: str | None) -> Outcome:
+def _logged(fill: Callable[[Path, Replay | None], CheckResult], replay: bool, parent: str | None) -> Outcome:
     replayer = Replayer(store := Store(workspace()))
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         result = fill(Path(folder), replayer if replay else None)

@@ -22,7 +22,7 @@ from logitproof.formats.conf import read_conf
 from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, user_path
 from logitproof.model.model import ModelFiles
 from logitproof.model.subject import Subject
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 _EXAMPLE = "smollm2-135m"
 _OFFLINE = {"DVC_NO_ANALYTICS": "1", "CI": "1"}
@@ -63,7 +63,7 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
     with (folder / ".gitignore").open("a") as ignored:
         print("", *_IGNORED, sep="\n", file=ignored)
     summary = [f"It runs {', '.join(names['swept'])}. See params.yaml, then run `dvc repro` in that folder."]
-    return show(Outcome(Result(f"made a project in {folder}", summary=summary, details=names)), as_json)
+    return show(Outcome(CheckResult(f"made a project in {folder}", summary=summary, details=names)), as_json)
 
 
 def write_code_hashes(folder: Path) -> int:

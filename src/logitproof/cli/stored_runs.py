@@ -19,7 +19,7 @@ from logitproof.evidence.selection import Selection
 from logitproof.evidence.store import PARENT_TAG, Store, state_of
 from logitproof.formats.files import sha256_file
 from logitproof.locations import user_path, workspace
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 def list_runs(selection: Selection, limit: int, as_json: bool) -> int:
@@ -30,7 +30,7 @@ def list_runs(selection: Selection, limit: int, as_json: bool) -> int:
         for run in runs
     ]
     more = "; raise --limit for older ones" * (len(runs) == limit)
-    result = Result(f"{len(runs)} run{'s' * (len(runs) != 1)}{more}", details={"runs": runs})
+    result = CheckResult(f"{len(runs)} run{'s' * (len(runs) != 1)}{more}", details={"runs": runs})
     result.table = [("run", "started (UTC)", "name", "verdict", "state"), *rows] if rows else []
     return show(Outcome(result), as_json)
 

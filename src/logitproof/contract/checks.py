@@ -12,7 +12,7 @@ from logitproof.evidence.identity import identify_environment, identify_shipped_
 from logitproof.formats.conf import read_conf
 from logitproof.locations import user_path
 from logitproof.model.subject import Subject
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 _ON_REAL = Literal[
     "provenance_complete",
@@ -55,7 +55,7 @@ class _OwnCheck(Check):
 class ContractSettings(_OwnCheck):
     name: ContractCheck
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.contract import injection, microcases, oracles, real, records, regeneration, tokenization
         from logitproof.contract.claims import Claims
 
@@ -81,7 +81,7 @@ class CorpusSettings(_OwnCheck):
     def decisive(self, context: Context) -> None:
         return None
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.contract.claims import Claims
         from logitproof.contract.malformed import malformed_corpus
 
@@ -95,7 +95,7 @@ class PlantingSettings(_OwnCheck):
     seed: NonNegativeInt
     families: list[str] | None
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.contract.planting.trials import planted_faults
 
         return planted_faults(self)

@@ -6,16 +6,16 @@ from typing import Any
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
 from logitproof.results.comparison import Comparison
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 from logitproof.verify.file.forward import compare_free
 from logitproof.verify.tolerances import forward_profile, step_profile
 
-Trace = Mapping[str, Array]
+Taps = Mapping[str, Array]
 
 
 class Claims:
     def __init__(self) -> None:
-        self.result = Result()
+        self.result = CheckResult()
         self._claims: list[tuple[str, bool]] = []
 
     def require(self, holds: object, claim: str) -> None:
@@ -29,7 +29,7 @@ class Claims:
         else:
             self.require(False, claim)
 
-    def agree(self, label: str, expected: Trace, actual: Trace, deep: bool = False) -> None:
+    def agree(self, label: str, expected: Taps, actual: Taps, deep: bool = False) -> None:
         """At every expected tap. Only a `deep` model, whose error builds up, gets more room than a single step."""
         if missing := [tap for tap in expected if tap not in actual or actual[tap].shape != expected[tap].shape]:
             return self.require(False, f"{label}: {missing[0]} is there, in its shape")
@@ -38,7 +38,7 @@ class Claims:
         first = first_difference(comparisons)
         return self.require(comparisons and not first, f"{label}: {first or f'{len(comparisons)} taps'} within limits")
 
-    def finish(self, name: str) -> Result:
+    def finish(self, name: str) -> CheckResult:
         """A check that claimed nothing has shown nothing."""
         result, broken = self.result, [claim for claim, holds in self._claims if not holds]
         result.verdict = "fail" if broken else "inconclusive" if result.not_checked or not self._claims else "pass"
@@ -53,7 +53,7 @@ class Claims:
         return result
 
 
-def compare_traces(label: str, expected: Trace, actual: Trace, deep: bool = False) -> list[Comparison]:
+def compare_traces(label: str, expected: Taps, actual: Taps, deep: bool = False) -> list[Comparison]:
     profile, limit = ("forward", forward_profile().tap_limit) if deep else ("float32", step_profile("float32").limit)
     return [compare_free(tap, label, values, actual[tap], profile, limit) for tap, values in expected.items()]
 

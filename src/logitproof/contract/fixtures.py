@@ -10,7 +10,7 @@ from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.gguf_writer import Plain, typed, write_gguf
 from logitproof.formats.stored import Array
 from logitproof.model.json_tokenizer import JsonTokenizer
-from logitproof.model.model import Model, open_model
+from logitproof.model.model import NativeModel, open_model
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.synthetic import write_weights
 from logitproof.publish.convert import convert, convertible_vocabulary
@@ -19,29 +19,31 @@ SYNTHETIC = "synthetic"
 REAL = "smollm2-135m"
 
 
-def full_prompt(model: Model) -> list[int]:
-    return spread_ids(model.spec.vocab_size, model.spec.context_length)
+def full_prompt(model: NativeModel) -> list[int]:
+    return spread_ids(model.extent.vocab_size, model.extent.context_length)
 
 
-def converted(source: Model, path: Path, type_name: str = "f32") -> Model:
+def converted(source: NativeModel, path: Path, type_name: str = "f32") -> NativeModel:
     convert(source, path, type_name)
     return open_model(path)
 
 
-def variant(model: Model, folder: Path, changes: Mapping[str, Array]) -> Model:
+def variant(model: NativeModel, folder: Path, changes: Mapping[str, Array]) -> NativeModel:
     """A copy of a checkpoint with some weights replaced or added."""
-    write_weights({name: model.weights[name] for name in model.stored_weights()} | dict(changes), folder)
+    write_weights(
+        {name: model.weights[name] for name in model.stored_weights()} | dict(changes), model.settings, folder
+    )
     shutil.copy(model.path / "config.json", folder)
     return open_model(folder)
 
 
-def tokenizer_of(source: Model) -> JsonTokenizer:
+def tokenizer_of(source: NativeModel) -> JsonTokenizer:
     if isinstance(tokenizer := source_tokenizer(source), JsonTokenizer):
         return tokenizer
     raise InputError("this check needs a model with a tokenizer.json")
 
 
-def vocabulary_file(source: Model, path: Path, **changes: Plain) -> GGUFFile:
+def vocabulary_file(source: NativeModel, path: Path, **changes: Plain) -> GGUFFile:
     """A GGUF with the keys that `convert` would write for the tokenizer, and no weights."""
     metadata = convertible_vocabulary(source).model_copy(update=changes).metadata()
     metadata[ARCHITECTURE] = source.family.architecture

@@ -3,7 +3,6 @@
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 from gguf import TokenType
 
 from logitproof.contract.claims import Claims, compare_traces, first_difference
@@ -12,11 +11,11 @@ from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.stored import Array
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from logitproof.model.subject import Subject
 from logitproof.verify.diagnosis.catalogue import attention, norms, positions, tensors
 from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.engine.spans import Span, rerun
+from logitproof.verify.engine.spans import rerun, whole_pass
 from logitproof.verify.file.tokenizer.vocabularies import compare_vocabularies
 
 # Not <|im_end|>, which llama.cpp repairs by name when it loads a file.
@@ -26,18 +25,18 @@ _CONTROL_TOKEN = "<repo_name>"
 def fault_injection(claims: Claims, subject: Subject, scratch: Path) -> None:
     model = subject.model
     untied = variant(model, scratch / "untied", {"logits": model.weights["embed"][::-1]})
-    planted: list[tuple[Model, Fault, str | None]] = [
+    planted: list[tuple[NativeModel, Fault, str | None]] = [
         (model, Fault("no fault", "", lambda *_: None), None),
         (model, attention.no_mask(), "blk.0.scores"),
-        (model, norms.changed_epsilon(frozenset(model.spec.norms), 1e-6), "blk.0.attn_norm"),
+        (model, norms.changed_epsilon(None, 1e-6), "blk.0.attn_norm"),
         (untied, tensors.ignored_head(), "logits"),
     ]
-    for layer in range(model.spec.layers):
+    for layer in range(model.extent.layers):
         planted += [
             (model, tensors.transposed("q").within(layer), f"blk.{layer}.q"),
-            (model, positions.shifted_positions("q", 1).within(layer), f"blk.{layer}.q_rope"),
+            (model, positions.shifted_positions("q_rope", 1).within(layer), f"blk.{layer}.q_rope"),
             (model, positions.adjacent_pairing().within(layer), f"blk.{layer}.q_rope"),
-            (model, attention.swapped_cache_write().within(layer), f"blk.{layer}.cache_k"),
+            (model, attention.swapped_cache_write(model.graph).within(layer), f"blk.{layer}.cache_k"),
         ]
     token_ids = full_prompt(model)
     for sound, fault, checkpoint in planted:
@@ -71,8 +70,8 @@ def _mistyped_control_token(claims: Claims, scratch: Path) -> None:
     claims.result.attachments["control_token"] = {"origin": real.origin and real.origin.model_dump(), "token_ids": ids}
 
 
-def _faulty_trace(model: Model, fault: Fault, token_ids: list[int]) -> dict[str, Array]:
+def _faulty_trace(model: NativeModel, fault: Fault, token_ids: list[int]) -> dict[str, Array]:
     trace: dict[str, Array] = {}
-    whole = Span("", model.spec.stages, np.array(token_ids), {})
-    rerun(NumpyBackend(model), whole, lambda tap, value, _: trace.setdefault(tap, value), [fault])
+    whole = whole_pass(model.graph, token_ids)
+    rerun(NumpyBackend(model), whole, lambda call, value: trace.setdefault(call.step.tap, value), [fault])
     return trace

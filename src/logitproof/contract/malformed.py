@@ -10,7 +10,7 @@ from logitproof.contract.malformed_cases import cases, control
 from logitproof.formats.files import replacing, write_json
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import read_gguf
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from logitproof.progress import progress_bar
 from logitproof.publish.inspection import inspect
 
@@ -18,7 +18,7 @@ _SECONDS = 3
 _TRY_GGUF = "import gguf, sys; gguf.GGUFReader(sys.argv[1])"
 
 
-def malformed_corpus(claims: Claims, model: Model, folder: Path) -> None:
+def malformed_corpus(claims: Claims, model: NativeModel, folder: Path) -> None:
     valid = control(model)
     path = _write(folder / "control.gguf", valid.packed())
     claims.require(inspect(path).obstacle is None and gguf_reader_outcome(path) == "accepts", "the control is valid")

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from logitproof.families.decoder.gguf import gguf_values
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 
 _UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 5, 6, 7, 8, 9
 _Q8_0 = 8
@@ -18,7 +17,7 @@ Stage = Literal["reader", "model"]
 
 
 @dataclass(frozen=True)
-class Case:
+class MalformedCase:
     name: str
     data: bytes
     stage: Stage
@@ -39,7 +38,7 @@ class _Tensor:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackedFile:
     keys: tuple[tuple[bytes, bytes], ...]
     tensors: tuple[_Tensor, ...]
     data: bytes
@@ -88,22 +87,22 @@ def _array(kind: int, length: int, payload: bytes = b"") -> bytes:
     return _typed(_ARRAY, struct.pack("<IQ", kind, length) + payload)
 
 
-def control(model: Model) -> Layout:
-    size = model.spec.vocab_size
+def control(model: NativeModel) -> PackedFile:
+    size = model.extent.vocab_size
     keys = [(b"general.architecture", _typed(_STRING, _string(b"llama")))]
     keys += [
-        (f"llama.{key}".encode(), _number(value)) for key, value in gguf_values(model.family, model.spec)[0].items()
+        (f"llama.{key}".encode(), _number(value)) for key, value in model.family.gguf_values(model.settings)[0].items()
     ]
     keys.append((b"tokenizer.ggml.tokens", _array(_STRING, size, b"".join(_string(b"t%d" % n) for n in range(size)))))
     tensors, data = [], b""
     for name, weight in model.stored_weights().items():
         data += bytes(-len(data) % _ALIGNMENT)
-        tensors.append(_Tensor(model.family.gguf_name(name).encode(), weight.shape[::-1], 0, len(data)))
+        tensors.append(_Tensor(model.gguf_map.name(name).encode(), weight.shape[::-1], 0, len(data)))
         data += weight.values().tobytes()
-    return Layout(tuple(keys), tuple(tensors), data)
+    return PackedFile(tuple(keys), tuple(tensors), data)
 
 
-def cases(valid: Layout) -> Iterator[Case]:
+def cases(valid: PackedFile) -> Iterator[MalformedCase]:
     yield from _headers(valid)
     yield from _truncations(valid)
     yield from _keys(valid)
@@ -111,10 +110,12 @@ def cases(valid: Layout) -> Iterator[Case]:
     yield from _contradictions(valid)
 
 
-def _headers(valid: Layout) -> Iterator[Case]:
+def _headers(valid: PackedFile) -> Iterator[MalformedCase]:
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"5e" * 32 + b"\nsize 24768\n"
-    yield Case("git-lfs-pointer", pointer, "reader", "magic.*Git LFS pointer")
-    yield Case("html-page", b"\n<!DOCTYPE html>\n<html><body>401</body></html>\n", "reader", "magic.*HTML page")
+    yield MalformedCase("git-lfs-pointer", pointer, "reader", "magic.*Git LFS pointer")
+    yield MalformedCase(
+        "html-page", b"\n<!DOCTYPE html>\n<html><body>401</body></html>\n", "reader", "magic.*HTML page"
+    )
     changes: dict[str, tuple[dict[str, Any], str]] = {
         "bad-magic": ({"magic": b"GGML"}, "magic.*not a GGUF"),
         "version-1": ({"version": 1}, "version 1 is not read"),
@@ -126,20 +127,20 @@ def _headers(valid: Layout) -> Iterator[Case]:
         "duplicate-key": ({"keys": (*valid.keys, valid.keys[1])}, "key .*duplicate"),
     }
     for name, (change, message) in changes.items():
-        yield Case(name, replace(valid, **change).packed(), "reader", message)
+        yield MalformedCase(name, replace(valid, **change).packed(), "reader", message)
 
 
-def _truncations(valid: Layout) -> Iterator[Case]:
+def _truncations(valid: PackedFile) -> Iterator[MalformedCase]:
     whole, start = valid.packed(), 0
     for section, content in valid.sections().items():
         cuts = {"before": start, "inside": start + len(content) // 2} if len(content) > 1 else {}
         for place, length in cuts.items():
-            yield Case(f"cut-{place}-{section.replace(' ', '-')}", whole[:length], "reader", "cut download")
+            yield MalformedCase(f"cut-{place}-{section.replace(' ', '-')}", whole[:length], "reader", "cut download")
         start += len(content)
-    yield Case("cut-last-byte", whole[:-1], "reader", "tensor .*cut download")
+    yield MalformedCase("cut-last-byte", whole[:-1], "reader", "tensor .*cut download")
 
 
-def _keys(valid: Layout) -> Iterator[Case]:
+def _keys(valid: PackedFile) -> Iterator[MalformedCase]:
     nested = _array(_ARRAY, 1, struct.pack("<IQ", _ARRAY, 1) * 2000)
     changes = {
         "huge-string": (b"x", _typed(_STRING, struct.pack("<Q", _HUGE)), "key 'x'.*over the limit"),
@@ -158,10 +159,10 @@ def _keys(valid: Layout) -> Iterator[Case]:
         "architecture-not-text": (b"general.architecture", _number(1), "architecture'.*not a string"),
     }
     for name, (key, value, message) in changes.items():
-        yield Case(name, valid.with_key(key, value), "reader", message)
+        yield MalformedCase(name, valid.with_key(key, value), "reader", message)
 
 
-def _tensors(valid: Layout) -> Iterator[Case]:
+def _tensors(valid: PackedFile) -> Iterator[MalformedCase]:
     last = valid.tensors[-1]
     changes: dict[str, tuple[dict[str, Any], str]] = {
         "bad-tensor-type": ({"type": 999}, "type of tensor.*999"),
@@ -178,10 +179,10 @@ def _tensors(valid: Layout) -> Iterator[Case]:
         "offset-overflow": ({"offset": 2**64 - _ALIGNMENT}, "tensor .*past the file"),
     }
     for name, (change, message) in changes.items():
-        yield Case(name, valid.with_tensor(-1, **change), "reader", message)
+        yield MalformedCase(name, valid.with_tensor(-1, **change), "reader", message)
 
 
-def _contradictions(valid: Layout) -> Iterator[Case]:
+def _contradictions(valid: PackedFile) -> Iterator[MalformedCase]:
     changes = {
         "width-contradicts-shapes": (b"llama.embedding_length", _number(24), "token_embd.*its shape is"),
         "ffn-contradicts-shapes": (b"llama.feed_forward_length", _number(48), "ffn_gate.*its shape is"),
@@ -196,7 +197,7 @@ def _contradictions(valid: Layout) -> Iterator[Case]:
         "missing-block-count": (b"llama.block_count", None, "block_count'.*missing"),
     }
     for name, (key, value, message) in changes.items():
-        yield Case(name, valid.with_key(key, value), "model", message)
-    yield Case(
+        yield MalformedCase(name, valid.with_key(key, value), "model", message)
+    yield MalformedCase(
         "swapped-dimensions", valid.with_tensor(0, dimensions=valid.tensors[0].dimensions[::-1]), "model", "shape is"
     )

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from logitproof.contract import scalar
-from logitproof.contract.claims import Claims, Trace
+from logitproof.contract.claims import Claims, Taps
 from logitproof.contract.fixtures import converted, full_prompt, variant
 from logitproof.contract.microcases import synthetic_operator_microcases
 from logitproof.engines.base import Backend
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.torch_backend import TorchBackend
-from logitproof.graph.taps import HEAD_ROLES, role_of
+from logitproof.families.decoder.settings import Decoder
+from logitproof.graph.taps import role_of
 from logitproof.model.subject import Subject
 from logitproof.results.logits import greedy
 from logitproof.verify.tolerances import step_profile
@@ -29,16 +30,20 @@ def synthetic_layer_taps(claims: Claims, subject: Subject, scratch: Path) -> Non
     future = [[key > query for key in range(len(token_ids))] for query in range(len(token_ids))]
     for name, trace in traces.items():
         claims.require(len(trace) == 37, f"{name} shows 37 taps")
-        for layer in range(model.spec.layers):
+        for layer in range(model.extent.layers):
             masked = np.isneginf(trace[f"blk.{layer}.scores"]) == future
             claims.require(masked.all(), f"{name} has -inf at exactly the future keys of block {layer}")
 
 
 def three_way_oracle_independence(claims: Claims, subject: Subject, scratch: Path) -> None:
     synthetic_operator_microcases(claims, subject, scratch)
-    model, spec, token_ids = subject.model, subject.model.spec, full_prompt(subject.model)
+    model, token_ids = subject.model, full_prompt(subject.model)
+    settings = model.settings
+    assert isinstance(settings, Decoder)
     weights = {name: model.weights[name].tolist() for name in model.weights.lazy}
-    by_hand = scalar.forward(weights, token_ids, spec.layers, spec.head_size, spec.norm_epsilon, spec.rotary.base)
+    by_hand = scalar.forward(
+        weights, token_ids, settings.layers, settings.head_size, settings.norm_epsilon, settings.rope.base
+    )
     traces = {"scalar arithmetic": {tap: np.array(rows) for tap, rows in by_hand.items()}}
     with LlamaCppBackend(converted(model, scratch / "model.gguf")) as engine:
         traces |= {each.name: each.trace(token_ids) for each in (NumpyBackend(model), TorchBackend(model), engine)}
@@ -71,7 +76,7 @@ def cache_equivalence(claims: Claims, subject: Subject, scratch: Path) -> None:
                 claims.refused(attempt, f"{backend.name} refuses to start at {start} after 3 tokens")
 
 
-def _prefill_and_decode(backend: Backend, token_ids: list[int], split: int) -> Trace:
+def _prefill_and_decode(backend: Backend, token_ids: list[int], split: int) -> Taps:
     """The pieces joined into the shapes of one whole pass."""
     taps, total = backend.taps(), len(token_ids)
     pieces = [backend.trace(token_ids[:split], taps, start=0)]
@@ -79,7 +84,7 @@ def _prefill_and_decode(backend: Backend, token_ids: list[int], split: int) -> T
     joined = {}
     for tap in taps:
         parts = [piece[tap] for piece in pieces]
-        if role_of(tap) in HEAD_ROLES:
+        if parts[0].ndim == 3:
             unseen = -np.inf if role_of(tap) == "scores" else 0
             parts = [
                 np.pad(part, ((0, 0), (0, 0), (0, total - part.shape[2])), constant_values=unseen) for part in parts
@@ -93,7 +98,7 @@ def near_tie_logits(claims: Claims, subject: Subject, scratch: Path) -> None:
     trace = NumpyBackend(model, "float64").trace(token_ids)
     hidden, top = trace["final_norm"][-1], 1 + float(np.abs(trace["logits"][-1]).max())
     # The head is tied, so only tokens that are not in the prompt can be changed without changing `hidden`.
-    low, *_, high = sorted(set(range(model.spec.vocab_size)) - set(token_ids))
+    low, *_, high = sorted(set(range(model.extent.vocab_size)) - set(token_ids))
     axis = int(np.abs(hidden).argmax())
     ties = {"exact tie": (0.0, low, high), "near tie, high id ahead": (_NEAR_TIE, high, low)}
     ties["near tie, low id ahead"] = (_NEAR_TIE, low, high)

@@ -5,16 +5,16 @@ from typing import get_args
 
 from logitproof.contract.checks import ContractCheck
 from logitproof.evidence.store import Standing
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 CHECKS: tuple[str, ...] = get_args(ContractCheck)
 
 
-def contract_result(runs: Iterable[Standing]) -> Result:
+def contract_result(runs: Iterable[Standing]) -> CheckResult:
     found = {run.check: run for run in runs}
     rows = {check: found.get(check, Standing(None, "missing")) for check in CHECKS}
     passed = sum(run.verdict == "pass" for run in rows.values())
-    return Result(
+    return CheckResult(
         headline=f"contract: {passed} of {len(CHECKS)} checks pass",
         verdict="pass" if passed == len(CHECKS) else "fail",
         table=[(run.verdict, check, run.run_id or "") for check, run in rows.items()],

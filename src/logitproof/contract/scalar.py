@@ -5,44 +5,44 @@ from collections.abc import Mapping
 from typing import Any
 
 Row = list[float]
-Rows = list[Row]
+ScalarMatrix = list[Row]
 
 
 def dot(a: Row, b: Row) -> float:
     return math.fsum(x * y for x, y in zip(a, b, strict=True))
 
 
-def lookup(table: Rows, token_ids: list[int]) -> Rows:
+def lookup(table: ScalarMatrix, token_ids: list[int]) -> ScalarMatrix:
     return [table[token] for token in token_ids]
 
 
-def matmul(rows: Rows, weight: Rows) -> Rows:
+def matmul(rows: ScalarMatrix, weight: ScalarMatrix) -> ScalarMatrix:
     return [[dot(row, output) for output in weight] for row in rows]
 
 
-def add(a: Rows, b: Rows) -> Rows:
+def add(a: ScalarMatrix, b: ScalarMatrix) -> ScalarMatrix:
     return [[x + y for x, y in zip(*pair, strict=True)] for pair in zip(a, b, strict=True)]
 
 
-def multiply(a: Rows, b: Rows) -> Rows:
+def multiply(a: ScalarMatrix, b: ScalarMatrix) -> ScalarMatrix:
     return [[x * y for x, y in zip(*pair, strict=True)] for pair in zip(a, b, strict=True)]
 
 
-def silu(rows: Rows) -> Rows:
+def silu(rows: ScalarMatrix) -> ScalarMatrix:
     return [[x * (1 + math.tanh(x / 2)) / 2 for x in row] for row in rows]
 
 
-def rms_norm(rows: Rows, gains: Row, epsilon: float) -> Rows:
+def rms_norm(rows: ScalarMatrix, gains: Row, epsilon: float) -> ScalarMatrix:
     sizes = [math.sqrt(dot(row, row) / len(row) + epsilon) for row in rows]
     return multiply([[x / size for x in row] for row, size in zip(rows, sizes, strict=True)], [gains] * len(rows))
 
 
-def softmax(rows: Rows) -> Rows:
+def softmax(rows: ScalarMatrix) -> ScalarMatrix:
     powers = [[math.exp(x - max(row)) for x in row] for row in rows]
     return [[power / math.fsum(row) for power in row] for row in powers]
 
 
-def rope(rows: Rows, head_size: int, base: float, start: int = 0) -> Rows:
+def rope(rows: ScalarMatrix, head_size: int, base: float, start: int = 0) -> ScalarMatrix:
     half = head_size // 2
     turned = [list(row) for row in rows]
     for position, row in enumerate(turned, start):
@@ -55,7 +55,7 @@ def rope(rows: Rows, head_size: int, base: float, start: int = 0) -> Rows:
     return turned
 
 
-def masked_scores(queries: Rows, keys: Rows, head_size: int) -> list[Rows]:
+def masked_scores(queries: ScalarMatrix, keys: ScalarMatrix, head_size: int) -> list[ScalarMatrix]:
     """The queries stand at the last positions of the keys."""
     group, start = len(queries[0]) // len(keys[0]), len(keys) - len(queries)
     return [
@@ -72,7 +72,7 @@ def masked_scores(queries: Rows, keys: Rows, head_size: int) -> list[Rows]:
     ]
 
 
-def mix(probs: list[Rows], values: Rows, head_size: int) -> Rows:
+def mix(probs: list[ScalarMatrix], values: ScalarMatrix, head_size: int) -> ScalarMatrix:
     group = len(probs) * head_size // len(values[0])
     return [
         [
@@ -100,7 +100,9 @@ def forward(
     return taps
 
 
-def _block(stream: Rows, weights: Mapping[str, Any], head_size: int, epsilon: float, base: float) -> dict[str, Any]:
+def _block(
+    stream: ScalarMatrix, weights: Mapping[str, Any], head_size: int, epsilon: float, base: float
+) -> dict[str, Any]:
     taps: dict[str, Any] = {"attn_norm": rms_norm(stream, weights["attn_norm"], epsilon)}
     taps |= {role: matmul(taps["attn_norm"], weights[role]) for role in ("q", "k", "v")}
     taps |= {f"{role}_rope": rope(taps[role], head_size, base) for role in ("q", "k")}

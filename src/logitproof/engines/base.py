@@ -3,13 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
-from logitproof.model.model import Model
+from logitproof.graph.runner import Call, Table, run_steps
+from logitproof.graph.step import Step
+from logitproof.graph.taps import TOKENS
+from logitproof.graph.weights import Weights
+from logitproof.model.model import NativeModel
 
 Visit = Callable[[str, Array], Array]
 """Sees a tap, and returns it or what replaces it. It never changes the array in place."""
@@ -34,15 +38,17 @@ class Backend(ABC):
     has_cache_taps: ClassVar[bool] = False
     taps_change_graph: ClassVar[bool] = False
     """Whether reading taps makes it run other kernels than it would for a user."""
-    shows_each_step: ClassVar[bool] = True
-    """Whether its taps are exactly what it computed with, and close enough together to be judged step by step."""
+    computes_here: ClassVar[bool] = True
+    """Whether it runs on this machine's cores while its taps are read."""
+    has_exact_taps = True
+    """Whether its taps are exactly the numbers that it went on to compute with."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: NativeModel) -> None:
         self.model = model
         self._cached_tokens = 0
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
-        return self.model.spec.taps(cached and self.has_cache_taps)
+        return self.model.graph.taps(cached and self.has_cache_taps)
 
     def precision(self, tap: str) -> Precision:
         return "float32"
@@ -135,20 +141,49 @@ class Backend(ABC):
             raise InputError(f"the {self.name} backend has no KV cache")
         if start not in (None, self._cached_tokens):
             raise InputError(f"start position {start} disagrees with the {self._cached_tokens} tokens in the cache")
-        if problem := self.model.spec.token_problem(token_ids, start or 0):
+        if problem := self.model.extent.token_problem(token_ids, start or 0):
             raise InputError(f"the prompt {problem}")
 
 
 class Reference(Backend):
-    """A backend of our own, which takes edits and can run one stage alone."""
+    """A backend of our own, which runs the model's steps with one table of arithmetic, and takes edits."""
 
-    editable = True
+    editable = has_cache = has_cache_taps = True
+    table: ClassVar[Table]
 
-    @abstractmethod
-    def run_stage(self, stage: int, entering: Array, visit: Visit, start: int | None = None) -> Array:
-        """Takes token ids or the residual stream, shows `visit` every tap, and returns the last."""
+    def __init__(self, model: NativeModel, dtype: str = "float32") -> None:
+        super().__init__(model)
+        self._dtype = np.dtype(dtype)
+        self._states: dict[str, Any] = {}
+
+    def reset(self) -> None:
+        super().reset()
+        self._states.clear()
+
+    def run(
+        self,
+        steps: Sequence[Step],
+        weights: Weights,
+        values: dict[str, Array],
+        positions: Array,
+        visit: Callable[[Call[Weights], Array], Array],
+        states: dict[str, Any] | None = None,
+    ) -> dict[str, Array]:
+        """Runs one stage's steps on `values`, and returns the values that later stages read."""
+
+        def typed(call: Call[Weights], value: Array) -> Array:
+            return visit(call, value.astype(self._dtype, copy=False)).astype(self._dtype, copy=False)
+
+        values = dict(values)
+        # NaN and infinity are results to report, not warnings to print.
+        with np.errstate(all="ignore"):
+            run_steps(steps, self.table, weights, values, positions, states, typed)
+        return {tap: values[tap] for tap in self.model.graph.live_after[steps[-1].tap]}
 
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
-        values = np.asarray(token_ids)
-        for stage in self.model.spec.stages:
-            values = self.run_stage(stage, values, visit, start)
+        values, positions = {TOKENS: np.asarray(token_ids)}, np.arange(len(token_ids)) + (start or 0)
+        states = None if start is None else self._states
+        for steps in self.model.graph.by_stage.values():
+            values = self.run(
+                steps, self.model.weights, values, positions, lambda call, x: visit(call.step.tap, x), states
+            )

@@ -2,8 +2,8 @@
 
 from logitproof.engines.base import Precision
 from logitproof.formats.tensor_types import block_size
-from logitproof.graph.taps import role_of
-from logitproof.model.model import Model
+from logitproof.graph.operators import Activate, Attend, Product
+from logitproof.model.model import NativeModel
 
 _FLOAT_PRECISION: dict[str, Precision] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -13,13 +13,13 @@ def product_precision(type_name: str) -> Precision:
     return _FLOAT_PRECISION.get(type_name) or ("int8_block256" if block_size(type_name) == 256 else "int8_block32")
 
 
-def ggml_precision(model: Model, tap: str, cache_type: str) -> Precision:
-    role, spec = role_of(tap), model.spec
-    if role in ("scores", "context"):
-        return _FLOAT_PRECISION[cache_type]
-    if role == "act" and spec.activation == "gelu_tanh":
-        # It looks GELU up in a table of all float16 numbers.
-        return "float16"
-    if role not in spec.products:
-        return "float32"
-    return product_precision(model.weights.lazy[f"{tap}.0" if spec.is_expert_role(role) else tap].stored.type)
+def ggml_precision(model: NativeModel, tap: str, cache_type: str) -> Precision:
+    match (step := model.graph[tap]).op:
+        case Attend():
+            return _FLOAT_PRECISION[cache_type]
+        case Activate(function="gelu_tanh"):
+            # It looks GELU up in a table of all float16 numbers.
+            return "float16"
+        case Product():
+            return product_precision(model.weights.lazy[step.weights[0]].stored.type)
+    return "float32"

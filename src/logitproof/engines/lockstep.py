@@ -41,7 +41,7 @@ def streamed(
 
     items = iter(handed.get, None)
     # Both sides compute at once, and BLAS threads without a core of their own only get in the way.
-    threads = max(1, usable_cores() // 2) if backend.shows_each_step else None
+    threads = max(1, usable_cores() // 2) if backend.computes_here else None
     with threadpool_limits(threads, "blas"), ThreadPoolExecutor(max_workers=1) as pool:
         running = pool.submit(run)
         try:

@@ -70,13 +70,13 @@ def contrast_file(name: str) -> Path:
 def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | None, max_tokens: int) -> Probes:
     """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
     path, built_in = prompt_file(setting), setting is None
-    room = min(max_tokens, model.spec.context_length, (source or model).spec.context_length)
+    room = min(max_tokens, model.extent.context_length, (source or model).extent.context_length)
     probes = Probes(read_prompts(path), users_own=not built_in, room=room)
     with ExitStack() as stack:
         needs_text = any(prompt.token_ids is None for prompt in probes.prompts)
         tokenizer = open_tokenizer(model, source, stack) if needs_text else None
         if built_in and tokenizer is None:
-            ids = spread_ids(model.spec.vocab_size, min(room, _MOST_SPREAD_IDS))
+            ids = spread_ids(model.extent.vocab_size, min(room, _MOST_SPREAD_IDS))
             probes.prompts = [Prompt("spread ids", "", token_ids=ids)]
             probes.left_out.append("The built-in texts: the model has no tokenizer, so it was given plain ids.")
         for prompt in probes.prompts:
@@ -90,7 +90,7 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
             if built_in and len(ids) > room:
                 probes.left_out.append(f"Probe {prompt.name!r} was cut from {len(ids)} tokens to {room}.")
                 ids = ids[:room]
-            problem = model.spec.token_problem(ids) or (source or model).spec.token_problem(ids)
+            problem = model.extent.token_problem(ids) or (source or model).extent.token_problem(ids)
             if not problem and len(ids) > max_tokens:
                 problem = f"has {len(ids)} tokens, more than this check's limit of {max_tokens}"
             if problem:
@@ -102,7 +102,7 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
 
 def plain_id_probes(model: ModelFiles, max_tokens: int, refused: LoadError) -> Probes:
     """For a file whose tokenizer llama.cpp refuses, which leaves all else to be judged."""
-    ids = spread_ids(model.spec.vocab_size, min(max_tokens, model.spec.context_length, _MOST_SPREAD_IDS))
+    ids = spread_ids(model.extent.vocab_size, min(max_tokens, model.extent.context_length, _MOST_SPREAD_IDS))
     prompt, note = Prompt("spread ids", "", token_ids=ids), "The prompts: without a tokenizer, plain ids were run."
     return Probes([prompt], {prompt.name: ids}, [note], [identity(prompt, None, ids)], refused=refused)
 

@@ -12,37 +12,39 @@ from logitproof.engines.base import Backend, Precision, Sample, Visit
 from logitproof.engines.ggml_rounding import ggml_precision
 from logitproof.errors import InputError
 from logitproof.formats.traces import FLOAT_TYPES, read_trace
-from logitproof.graph.taps import HEAD_ROLES, role_of
-from logitproof.model.model import Model
+from logitproof.graph.operators import Attend
+from logitproof.model.model import NativeModel
 
 _COARSEST_FIRST: tuple[Precision, ...] = ("int8_block256", "int8_block32", "bfloat16", "float16", "float32")
 
 
 class RecordedBackend(Backend):
     name = "recorded"
-    shows_each_step = False
+    computes_here = False
 
-    def __init__(self, model: Model, path: Path) -> None:
+    def __init__(self, model: NativeModel, path: Path) -> None:
         super().__init__(model)
         self.path, self._trace = path, read_trace(path)
         self.token_ids = self._trace.token_ids
-        entries, known = self._trace.entries, model.spec.taps(cached=True)
-        if problem := model.spec.token_problem(self.token_ids):
+        entries, known = self._trace.entries, model.graph.taps(cached=True)
+        if problem := model.extent.token_problem(self.token_ids):
             raise InputError(f"{path}: its prompt {problem}")
         self._taps = tuple(tap for tap in known if tap in entries)
         self._others = sorted(entries.keys() - set(known))
         for name in self._others:
-            if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) >= model.spec.layers:
-                raise InputError(f"{path}: it has {name!r}, but the model's last block is {model.spec.layers - 1}")
+            if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) >= model.extent.layers:
+                raise InputError(f"{path}: it has {name!r}, but the model's last block is {model.extent.layers - 1}")
         if not self._taps:
             near = [(name, *difflib.get_close_matches(name, known, 1)) for name in self._others[:1]]
             hint = f"; is {near[0][0]!r} meant to be {near[0][1]!r}?" if near and len(near[0]) > 1 else ""
             raise InputError(f"{path}: it holds none of this model's taps, such as blk.0.resid_post or logits{hint}")
         self._last_logits_only = False
+        self._head_sizes = {op.head_size for op in model.graph.ops(Attend).values()}
         for tap in self._taps:
             self._require_fitting(tap)
         # Values that were stored in 16 bits cannot be judged more finely than that.
         self._precisions = {entries[tap].dtype for tap in self._taps} | {self._trace.declared.precision, "float32"}
+        self.has_exact_taps = self._precisions <= {"float32", "float64"}
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
         return self._taps
@@ -69,23 +71,22 @@ class RecordedBackend(Backend):
         if list(token_ids) != self.token_ids:
             raise InputError(f"{self.path}: a trace can only repeat its own token ids")
         for tap in filter(wanted.__contains__, self._taps):
-            role = role_of(tap)
-            shape = self.model.spec.tap_shape(role, 1 if tap == "logits" and self._last_logits_only else len(token_ids))
+            shape = self.model.graph.tap_shape(tap, 1 if tap == "logits" and self._last_logits_only else len(token_ids))
             with np.errstate(over="ignore"):
                 values = self._trace.entries[tap].read().astype(np.float32, copy=False).reshape(shape)
-            order = self.model.family.gguf_order(self.model.spec, role)
+            order = self.model.gguf_order(tap)
             visit(tap, values if order is None or self._trace.declared.row_order == "source" else values[:, order])
 
     def _require_fitting(self, tap: str) -> None:
-        entry, spec, role = self._trace.entries[tap], self.model.spec, role_of(tap)
+        entry, graph = self._trace.entries[tap], self.model.graph
         if entry.dtype not in FLOAT_TYPES.values():
             raise InputError(f"{self.path}: {tap} is {entry.dtype}, but a tap must be of a float type")
-        wanted = spec.tap_shape(role, len(self.token_ids))
+        wanted = graph.tap_shape(tap, len(self.token_ids))
         # A batch axis of one, and heads on an axis of their own, change no byte.
-        shapes = [wanted] if role in HEAD_ROLES else [wanted, (wanted[0], wanted[1] // spec.head_size, spec.head_size)]
+        shapes = [wanted, *((wanted[0], wanted[1] // size, size) for size in self._head_sizes if len(wanted) == 2)]
         if math.prod(entry.shape) == math.prod(wanted) and _squeezed(entry.shape) in map(_squeezed, shapes):
             return
-        if tap != "logits" or _squeezed(entry.shape) != (spec.vocab_size,):
+        if tap != "logits" or _squeezed(entry.shape) != (graph.vocab_size,):
             tokens = len(self.token_ids)
             raise InputError(f"{self.path}: {tap} has shape {entry.shape}, but {tokens} tokens give {wanted}")
         self._last_logits_only = True

@@ -10,7 +10,7 @@ from logitproof.formats.conf import conf_files
 from logitproof.formats.traces import SUFFIXES
 from logitproof.formats.validation import Closed
 from logitproof.locations import user_path
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 
 
 class NumpySettings(Closed):
@@ -54,7 +54,7 @@ def engine_choice(engine: str) -> tuple[str, dict[str, str]]:
     return engine, {}
 
 
-def open_backend(settings: BackendSettings, model: Model) -> Backend:
+def open_backend(settings: BackendSettings, model: NativeModel) -> Backend:
     if settings.name == "numpy":
         from logitproof.engines.numpy_backend import NumpyBackend
 

@@ -14,9 +14,9 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from logitproof.engines.base import Backend, Precision, Sample, Visit
 from logitproof.engines.ggml_rounding import ggml_precision
 from logitproof.errors import InputError
-from logitproof.formats.validation import Shape, validated
-from logitproof.graph.taps import role_of
-from logitproof.model.model import Model
+from logitproof.formats.validation import Schema, validated
+from logitproof.graph.operators import Product
+from logitproof.model.model import NativeModel
 
 _MAX_ANSWER_BYTES = 2**28
 
@@ -63,15 +63,15 @@ class _Completion(BaseModel):
 
 class ServerBackend(Backend):
     name = "server"
-    shows_each_step = False
+    computes_here = has_exact_taps = False
 
-    def __init__(self, model: Model, url: str, top: int, positions: int, timeout: float) -> None:
+    def __init__(self, model: NativeModel, url: str, top: int, positions: int, timeout: float) -> None:
         super().__init__(model)
         self._url, self._timeout = server_address(url), timeout
-        self._top, self._positions = min(top, model.spec.vocab_size), positions
+        self._top, self._positions = min(top, model.extent.vocab_size), positions
         self._sample: Sample | None = None
         facts = self._ask(_Models, "/v1/models").data[0].meta
-        if (facts.n_vocab, facts.n_embd) != (model.spec.vocab_size, model.spec.width):
+        if (facts.n_vocab, facts.n_embd) != (model.extent.vocab_size, model.extent.width):
             raise InputError(
                 f"{self._url} serves another model than {model.path}: "
                 f"it has {facts.n_vocab} tokens and width {facts.n_embd}"
@@ -86,7 +86,7 @@ class ServerBackend(Backend):
     def precision(self, tap: str) -> Precision:
         """Its cache is float16 by default, and on a GPU so are its products with float32 weights."""
         precision = ggml_precision(self.model, tap, "F16")
-        return "float16" if precision == "float32" and role_of(tap) in self.model.spec.products else precision
+        return "float16" if precision == "float32" and isinstance(self.model.graph[tap].op, Product) else precision
 
     def logits_sample(self) -> Sample | None:
         return self._sample
@@ -118,12 +118,12 @@ class ServerBackend(Backend):
         }
         answer = self._ask(_Completion, "/completion", request)
         top = answer.completion_probabilities[0].top_logprobs
-        fitting = len(top) == self._top and max(each.id for each in top) < self.model.spec.vocab_size
+        fitting = len(top) == self._top and max(each.id for each in top) < self.model.extent.vocab_size
         if answer.tokens_evaluated != len(token_ids) or not fitting:
             raise InputError(f"{self._url} did not give {self._top} log-probabilities for {len(token_ids)} tokens")
         return top
 
-    def _ask(self, shape: type[Shape], route: str, body: dict[str, Any] | None = None) -> Shape:
+    def _ask(self, schema: type[Schema], route: str, body: dict[str, Any] | None = None) -> Schema:
         data = None if body is None else json.dumps(body).encode()
         request = Request(self._url + route, data, {"Content-Type": "application/json"})
         try:
@@ -137,7 +137,7 @@ class ServerBackend(Backend):
             raise InputError(f"{self._url} did not answer: {getattr(error, 'reason', error)}") from error
         except ValueError as error:
             raise InputError(f"{self._url}{route} did not answer in JSON; is it a llama-server?") from error
-        return validated(shape, answer, f"{self._url}{route} did not answer as a llama-server does")
+        return validated(schema, answer, f"{self._url}{route} did not answer as a llama-server does")
 
 
 def server_address(url: str) -> str:

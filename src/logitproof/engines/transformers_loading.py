@@ -13,14 +13,11 @@ import transformers
 
 from logitproof.errors import EngineError, InputError
 from logitproof.families import FAMILIES
-from logitproof.families.decoder.config import config_values, read_config
-from logitproof.families.decoder.settings import Spec
-from logitproof.families.tensor_map import stacks
+from logitproof.families.tensor_map import TensorMap
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import ScaledTensor
-from logitproof.graph.rope import single
-from logitproof.graph.taps import role_of
-from logitproof.model.model import Model
+from logitproof.model.checkpoint import text_model_name
+from logitproof.model.model import NativeModel
 
 
 def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
@@ -71,9 +68,9 @@ def _decoded_weights(folder: Path) -> dict[str, Any] | None:
     return weights
 
 
-def load_gguf(model: Model, attention: str) -> Any:
+def load_gguf(model: NativeModel, attention: str) -> Any:
     """Filled from our reader, because transformers' GGUF loader misreads some models."""
-    values = _config_for(model, frozenset(role_of(name) for name in model.weights.lazy if name.endswith(".bias")))
+    values = _config_for(model)
     with _loading(model.path):
         config = transformers.AutoConfig.for_model(**values, pad_token_id=None, bos_token_id=None, eos_token_id=None)
         network = transformers.AutoModelForCausalLM.from_config(config, **_options(attention))
@@ -81,30 +78,35 @@ def load_gguf(model: Model, attention: str) -> Any:
         return network.eval()
 
 
-def fill(network: Any, model: Model) -> None:
+def network_map(network: Any, model: NativeModel) -> TensorMap:
+    """Where the network holds each weight."""
+    return model.family.tensor_map(
+        model.settings, in_gguf=False, present=set(map(text_model_name, network.state_dict()))
+    )
+
+
+def fill(network: Any, model: NativeModel) -> None:
     """Gives the network the model's weights."""
-    family, weights = model.family, model.stored_weights()
-    for name, stack in stacks({name: each.shape for name, each in weights.items()}, family.parameter_name).items():
-        rows = np.concatenate([weights[member].values() for member in stack.members]).reshape(stack.shape)
-        is_gain = role_of(next(iter(stack.members))) in model.spec.norms
-        network.get_parameter(name).data = torch.from_numpy(rows - family.norm_offset if is_gain else rows)
+    held = network.state_dict(keep_vars=True)
+    for name, stack in model.stacks(network_map(network, model)).items():
+        held[name].data = torch.from_numpy(stack.join(model.weights.lazy, lambda rows, _: rows).reshape(stack.shape))
 
 
-def _config_for(model: Model, biased_roles: frozenset[str]) -> dict[str, Any]:
-    for family in FAMILIES:
-        if (family.architecture, family.has_experts) == (model.family.architecture, model.family.has_experts):
-            values = config_values(family, model.spec, biased_roles)
-            config = read_config(family, values, model.path)
-            if _rounded(config.spec) == _rounded(model.spec) and biased_roles <= config.biased_roles:
+def _config_for(model: NativeModel) -> dict[str, Any]:
+    kin = (
+        each
+        for each in FAMILIES
+        if each.architecture == model.family.architecture and each.suits(model.gguf_map.present)
+    )
+    for family in kin:
+        if values := family.config_values(model.settings):
+            graph = family.graph(family.read_config(values, model.path)[0])
+            same = all(
+                step.tap in graph and not any(step.op.mismatches(graph[step.tap].op)) for step in model.graph.steps
+            )
+            if same and model.graph.weight_shapes.keys() <= graph.weight_shapes.keys():
                 return values
-    raise InputError(f"{model.path}: transformers has no config that computes what this file describes")
-
-
-def _rounded(spec: Spec) -> tuple[Any, ...]:
-    rotaries = [spec.rotary_at(layer) for layer in range(spec.layers)]
-    tables = [[single(factor) for factor in each.factors + each.long_factors] for each in rotaries]
-    rest = [replace(each, factors=(), long_factors=()) for each in rotaries]
-    return replace(spec, rotary=rest[0], local_rotary=None), tables, rest
+    raise InputError(f"{model.path}: no config of transformers is known to compute this file; give it the checkpoint")
 
 
 def _options(attention: str) -> dict[str, Any]:

@@ -6,17 +6,17 @@ from typing import Any
 from logitproof.evidence.identity import content_of
 from logitproof.evidence.manifest import Manifest
 from logitproof.results.findings import Finding
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-5
 """A sweep is exact to this, so a smaller change is none."""
 _OF_THE_MACHINE = ("peak_memory_bytes", "waves", "resumed_share")
 _LISTED_COMPONENTS = 30
 
-Stored = tuple[Manifest, Result]
+Stored = tuple[Manifest, CheckResult]
 
 
-def changes(before: Stored, after: Stored) -> Result:
+def changes(before: Stored, after: Stored) -> CheckResult:
     facts = [_facts(*each) for each in (before, after)]
     values: list[dict[str, Any]] = [
         {
@@ -39,7 +39,7 @@ def changes(before: Stored, after: Stored) -> Result:
         held = [sum(each[f"{what}_held"] for each in components) for what in ("value", "rank")]
         summary.append(f"Of {len(components)} components, {held[0]} kept their KL and {held[1]} their rank.")
     changed = sum(not each["held"] for each in values) + sum(not each["value_held"] for each in components)
-    return Result(
+    return CheckResult(
         headline=f"{changed} of {len(values) + len(components)} values changed",
         table=list(table),
         summary=summary,
@@ -47,7 +47,7 @@ def changes(before: Stored, after: Stored) -> Result:
     )
 
 
-def _facts(manifest: Manifest, result: Result) -> dict[str, Any]:
+def _facts(manifest: Manifest, result: CheckResult) -> dict[str, Any]:
     def listed(findings: list[Finding]) -> str:
         return (
             "; ".join(f"{each.blame}: {each.cause}" + f" at {each.tap}" * bool(each.tap) for each in findings) or "none"
@@ -66,7 +66,7 @@ def _facts(manifest: Manifest, result: Result) -> dict[str, Any]:
     }
 
 
-def _components(before: Result, after: Result) -> list[dict[str, Any]]:
+def _components(before: CheckResult, after: CheckResult) -> list[dict[str, Any]]:
     """The highest rank on either side comes first."""
     sides = []
     for result in (before, after):

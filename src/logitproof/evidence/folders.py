@@ -9,13 +9,13 @@ from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, read_manifest
 from logitproof.formats.files import read_json_object, sha256_file, to_json
 from logitproof.report.html import render_html
 from logitproof.report.terminal import render
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 RESULT_FILE = "result.json"
 HTML_FILE = "report.html"
 
 
-def write_artifacts(title: str, result: Result, folder: Path) -> list[Path]:
+def write_artifacts(title: str, result: CheckResult, folder: Path) -> list[Path]:
     texts = {RESULT_FILE: to_json(result.as_dict() | {"table": result.table}, indent=2), "report.txt": render(result)}
     texts |= {f"{name}.json": to_json(value, indent=2) for name, value in result.attachments.items()}
     images = {}
@@ -35,7 +35,7 @@ def write_artifacts(title: str, result: Result, folder: Path) -> list[Path]:
     return [folder / name for name in contents]
 
 
-def read_folder(folder: Path, label: object = None) -> tuple[Manifest, Result]:
+def read_folder(folder: Path, label: object = None) -> tuple[Manifest, CheckResult]:
     if not (folder / MANIFEST_FILE).is_file():
         raise InputError(f"{label or folder}: not a whole result: it has no {MANIFEST_FILE}")
     manifest = read_manifest(folder)
@@ -44,4 +44,4 @@ def read_folder(folder: Path, label: object = None) -> tuple[Manifest, Result]:
     for name in dict.fromkeys([RESULT_FILE, *listed]):
         if name not in present or sha256_file(present[name]) != listed.get(name):
             raise InputError(f"{label or folder}: {name!r} is missing or was altered since the run")
-    return manifest, Result.from_dict(read_json_object(folder / RESULT_FILE))
+    return manifest, CheckResult.from_dict(read_json_object(folder / RESULT_FILE))

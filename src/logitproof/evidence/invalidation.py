@@ -16,7 +16,7 @@ from logitproof.evidence.runs import record
 from logitproof.evidence.store import Store, state_of
 from logitproof.formats.files import read_json_object
 from logitproof.locations import enclosing_project
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 MAX_REASON = 2000
 _HASHES = ("key", "manifest_sha256", "code_sha256", "model_sha256")
@@ -25,7 +25,7 @@ _NOT_RESULTS = ("invalidate", "grid")
 
 def invalidate(
     store: Store, chosen: Sequence[Any], reason: str, replacement: Any = None, dry_run: bool = False
-) -> tuple[Result, str | None]:
+) -> tuple[CheckResult, str | None]:
     """The record, and its run unless there is nothing to record. Repeating it completes one that was cut off."""
     if not 0 < len(reason.strip()) <= MAX_REASON:
         raise InputError(f"a reason is needed, of at most {MAX_REASON:,} characters")
@@ -37,7 +37,7 @@ def invalidate(
         affected = _with_derived(jobs, everything) | affected
     receipts, now = list(_receipts(store.workspace, affected)), datetime.now(UTC)
     fresh = [run for run, _ in affected.values() if "invalidated" not in run.data.tags]
-    result = _compared(store, chosen, replacement, affected) if replacement else Result()
+    result = _compared(store, chosen, replacement, affected) if replacement else CheckResult()
     verb = "would withdraw" if dry_run else "withdrew"
     result.headline = f"{verb} {len(fresh)} run{'s' * (len(fresh) != 1)}: {reason}"
     entries = [
@@ -94,7 +94,7 @@ def _with_derived(roots: Sequence[Any], everything: Sequence[Any]) -> dict[str, 
     return found
 
 
-def _compared(store: Store, chosen: Sequence[Any], replacement: Any, affected: Collection[str]) -> Result:
+def _compared(store: Store, chosen: Sequence[Any], replacement: Any, affected: Collection[str]) -> CheckResult:
     if len(chosen) != 1:
         raise InputError(f"a replacement is for one run, and {len(chosen)} were chosen")
     if replacement.info.run_id in affected or state_of(replacement) != "valid":

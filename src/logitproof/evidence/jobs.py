@@ -17,9 +17,11 @@ from logitproof.evidence.settings import Settings
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.tensor_types import block_size
+from logitproof.graph.operators import Route
+from logitproof.graph.rope import Rope
 from logitproof.locations import user_path
 from logitproof.model.hub import Origin
-from logitproof.model.model import Model, ModelFiles
+from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.report.printable import printable
 
@@ -65,7 +67,7 @@ def describe(settings: Settings, context: Context) -> Job:
         for key, value in values.items()
     }
     name = " ".join(str(flat[key]) for key in ("check.name", "model.name", "model.type", "backend.name") if key in flat)
-    family = model.family.architecture if isinstance(model, Model) else None
+    family = model.family.architecture if isinstance(model, NativeModel) else None
     return Job(
         name=name,
         command=_command(settings, subject, flat),
@@ -100,15 +102,15 @@ def _decisive(check: Check, context: Context, flat: dict[str, Setting]) -> dict[
 
 
 def _properties(model: ModelFiles) -> tuple[str, ...]:
-    if not isinstance(model, Model):
+    if not isinstance(model, NativeModel):
         return ()
-    spec, weights = model.spec, model.weights.lazy
+    graph, weights = model.graph, model.weights.lazy
     facts = (
-        spec.tied_head,
-        not spec.tied_head,
-        spec.experts,
-        spec.window,
-        set(spec.rotary.factors + spec.rotary.long_factors) != {1},
+        model.settings.tied_head,
+        not model.settings.tied_head,
+        graph.ops(Route),
+        graph.window,
+        any(op != op.unscaled() for op in graph.ops(Rope).values()),
         any(name.endswith(".bias") for name in weights),
         any(block_size(weight.stored.type) > 1 for weight in weights.values()),
     )

@@ -10,7 +10,7 @@ from logitproof.evidence.store import Store, state_of
 from logitproof.formats.files import replacing, sha256_file
 from logitproof.formats.hashes import content_hash
 from logitproof.report.printable import printable
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 class Replayer:
@@ -19,7 +19,7 @@ class Replayer:
         self.run: Any = None
         """The one that was replayed."""
 
-    def __call__(self, identity: Identity, outputs: list[Path], folder: Path, page: bool) -> Result | None:
+    def __call__(self, identity: Identity, outputs: list[Path], folder: Path, page: bool) -> CheckResult | None:
         for run in self._candidates(identity.key) if identity.key else ():
             # The key leaves out the report's code, but a page that is asked for must be the one that it would draw.
             if page and run.data.tags.get("report_sha256") != identity.code.report_sha256:

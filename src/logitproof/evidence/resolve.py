@@ -15,7 +15,7 @@ from logitproof.locations import user_path, workspace
 from logitproof.model.generic_family import open_generic, without_extent
 from logitproof.model.hub import Origin, download_model, fetch_pinned
 from logitproof.model.hub_names import hub_name_of
-from logitproof.model.model import Model, ModelFiles, open_model
+from logitproof.model.model import ModelFiles, NativeModel, open_model
 from logitproof.model.profile import ModelSettings
 from logitproof.model.stores import ollama_model
 from logitproof.model.subject import GenericSubject, Subject
@@ -58,8 +58,8 @@ def resolve(settings: Settings) -> Context:
         raise source_obstacle
     if obstacle := obstacle or source_obstacle:
         return Context(GenericSubject(name, model, original, origin, obstacle), settings.backend, given.type)
-    assert isinstance(model, Model)
-    assert original is None or isinstance(original, Model)
+    assert isinstance(model, NativeModel)
+    assert original is None or isinstance(original, NativeModel)
     return Context(Subject(name, model, original, origin, place.profile), settings.backend, given.type)
 
 

@@ -28,7 +28,7 @@ from logitproof.evidence.settings import Settings
 from logitproof.formats.files import replacing, require_replaceable, sha256_text, write_json
 from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path, workspace
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Identity:
     """The one name under which a run is both stored and looked up."""
 
 
-Replay = Callable[[Identity, list[Path], Path, bool], Result | None]
+Replay = Callable[[Identity, list[Path], Path, bool], CheckResult | None]
 """Fills the folder from a stored run, if any. It is told where the outputs belong and if the page is wanted."""
 
 
@@ -49,7 +49,7 @@ def identify(job: Job) -> Identity:
     return Identity(inputs, code, None if job.decisive is None else sha256_text(json.dumps(facts, sort_keys=True)))
 
 
-def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> Result:
+def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> CheckResult:
     check = settings.check
     # A bad file should not wait for a download, or for gigabytes of hashing.
     check.require_inputs()
@@ -78,7 +78,7 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> R
     return result
 
 
-def record(job: Job, run: Callable[[], Result], folder: Path, identity: Identity | None = None) -> Result:
+def record(job: Job, run: Callable[[], CheckResult], folder: Path, identity: Identity | None = None) -> CheckResult:
     """Fills `folder` with a self-contained result. The manifest comes last, so it marks a whole one."""
     started, identity = datetime.now(UTC), identity or identify(job)
     result = run()

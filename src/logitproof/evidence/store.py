@@ -16,7 +16,7 @@ from logitproof.evidence.folders import read_folder
 from logitproof.evidence.identity import code_hash, code_paths, content_of
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
 from logitproof.formats.files import sha256_file
-from logitproof.results.result import EXIT_CODES, Result
+from logitproof.results.result import EXIT_CODES, CheckResult
 
 OUTPUTS = "outputs"
 LARGEST_KEPT_OUTPUT = 2**28
@@ -109,7 +109,7 @@ class Store:
                 return found[0]
         raise InputError(f"there is no run {name!r}; `logitproof runs` lists them")
 
-    def fetch(self, run: Any, folder: Path) -> tuple[Manifest, Result]:
+    def fetch(self, run: Any, folder: Path) -> tuple[Manifest, CheckResult]:
         """Copies its folder, and holds that to the hash that the database has of its manifest."""
         run_id = run.info.run_id
         if run.info.status != "FINISHED" or "manifest_sha256" not in run.data.tags:
@@ -187,7 +187,7 @@ def _hashes(tags: Mapping[str, str | None], key: str) -> set[str]:
     return set((tags.get(key) or "").split())
 
 
-def _tags(manifest: Manifest, result: Result) -> dict[str, str | None]:
+def _tags(manifest: Manifest, result: CheckResult) -> dict[str, str | None]:
     return {
         "check": str(manifest.settings.get("check.name")),
         "verdict": result.verdict,

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from logitproof.families import llama
-from logitproof.families.family import Family, block_names
+from logitproof.families.decoder.family import DecoderFamily
 from logitproof.families.gguf_keys import LOCAL_BASE, LOGIT_CAP, PATTERN, SCALE, SCORE_CAP, WINDOW
-from logitproof.families.qwen import HEAD_NORMS
+from logitproof.families.places import HEAD_NORMS
 
 _DEFAULTS = {
     "vocab_size": 256000,
@@ -21,18 +21,16 @@ _DEFAULTS = {
     "layer_types": None,
 }
 
-GEMMA2 = Family(
+GEMMA2 = DecoderFamily(
     architecture="gemma2",
     model_type="gemma2",
-    names={
-        **llama.NAMES,
-        **block_names(
-            attn_proj=("self_attn.o_proj", "attn_output"),
-            attn_out=("post_attention_layernorm", "post_attention_norm"),
-            ffn_norm=("pre_feedforward_layernorm", "ffn_norm"),
-            ffn_proj=("mlp.down_proj", "ffn_down"),
-            ffn_out=("post_feedforward_layernorm", "post_ffw_norm"),
-        ),
+    block={
+        **llama.BLOCK,
+        "attn_proj": ("self_attn.o_proj", "attn_output"),
+        "attn_out": ("post_attention_layernorm", "post_attention_norm"),
+        "ffn_norm": ("pre_feedforward_layernorm", "ffn_norm"),
+        "ffn_proj": ("mlp.down_proj", "ffn_down"),
+        "ffn_out": ("post_feedforward_layernorm", "post_ffw_norm"),
     },
     defaults={
         **_DEFAULTS,
@@ -50,12 +48,13 @@ GEMMA2 = Family(
     ignored_keys=frozenset({SCALE}),
     gguf_defaults={WINDOW: 4096, SCORE_CAP: 50.0, LOGIT_CAP: 30.0},
     scaled_by_width_at=46,
+    llamacpp_labels={"embed": "inp_scaled", "scores": "kq_scaled_2"},
 )
 GEMMA3 = replace(
     GEMMA2,
     architecture="gemma3",
     model_type="gemma3_text",
-    names={**GEMMA2.names, **HEAD_NORMS},
+    block={**GEMMA2.block, **HEAD_NORMS},
     defaults={
         **_DEFAULTS,
         "vocab_size": 262208,
@@ -69,4 +68,5 @@ GEMMA3 = replace(
     llamacpp_keys=GEMMA2.llamacpp_keys - {SCORE_CAP},
     gguf_defaults={LOCAL_BASE: 10000.0},
     scaled_by_width_at=62,
+    llamacpp_labels={"embed": "inp_scaled"},
 )

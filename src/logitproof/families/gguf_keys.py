@@ -7,12 +7,14 @@ from typing import Any
 from logitproof.errors import VariantError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.graph.graph import Extent
 
 MAX_COUNT = 4096
 """Of blocks, of heads, of experts, and of a head's elements."""
 ROPE_FACTORS = "rope_freqs.weight"
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+RMS_EPSILON = "attention.layer_norm_rms_epsilon"
 LOCAL_BASE = "rope.freq_base_swa"
 SCALE, SCORE_CAP, LOGIT_CAP = "attention.scale", "attn_logit_softcapping", "final_logit_softcapping"
 EXPERT_WIDTH, EXPERT_NORM = "expert_feed_forward_length", "expert_weights_norm"
@@ -25,16 +27,39 @@ def is_neutral(value: Any) -> bool:
     return not (any(value) if isinstance(value, list) else value)
 
 
+def extent_keys(extent: Extent) -> dict[str, int]:
+    return {
+        "vocab_size": extent.vocab_size,
+        "block_count": extent.layers,
+        "context_length": extent.context_length,
+        "embedding_length": extent.width,
+    }
+
+
 class ArchitectureKeys:
-    def __init__(self, file: GGUFFile, defaults: Mapping[str, float], hidden: Collection[str] = ()) -> None:
-        """The `hidden` keys are read as absent."""
-        self._file, self._defaults, self._hidden = file, defaults, hidden
-        self._metadata = file.metadata
+    def __init__(self, file: GGUFFile) -> None:
+        self.file, self._metadata = file, file.metadata
         self._prefix = self._metadata[ARCHITECTURE] + "."
         self._read: set[str] = set()
+        self._defaults: Mapping[str, float] = {}
+        self._hidden: Collection[str] = ()
+
+    def assume(self, defaults: Mapping[str, float], hidden: Collection[str]) -> None:
+        """From now on, absent keys have these defaults, and the `hidden` keys are read as absent."""
+        self._defaults, self._hidden = defaults, hidden
+
+    def extent(self) -> dict[str, Any]:
+        """The settings that every family has."""
+        return {
+            "width": self.size("embedding_length"),
+            "layers": self.count("block_count"),
+            "context_length": self.size("context_length"),
+            "vocab_size": self.vocab_size(),
+            "tied_head": "output.weight" not in self.file.tensors,
+        }
 
     def error(self, key: str, problem: str) -> MalformedGGUF:
-        return self._file.key_error(self._prefix + key, problem)
+        return self.file.key_error(self._prefix + key, problem)
 
     def size(self, key: str, default: int | None = None, limit: int = 2**32 - 1) -> int:
         value: int = self._get(key, int, default)
@@ -65,11 +90,24 @@ class ArchitectureKeys:
         return bool(self._get(key, bool, default))
 
     def require(self, key: str, *supported: int, default: int | None = None) -> None:
-        if (value := self._get(key, int, supported[0] if default is None else default)) not in supported:
+        if (value := self._get(key, type(supported[0]), supported[0] if default is None else default)) not in supported:
             raise self.variant(f"{self._prefix}{key} is {value}")
 
+    def require_head_size(self, size: int) -> None:
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            self.require(key, size)
+
+    def require_no_experts(self) -> None:
+        self.require("expert_count", 0)
+        self.require("expert_used_count", 0)
+
+    def require_plain(self, width: int) -> None:
+        """llama.cpp reads these for every architecture."""
+        self.require("nextn_predict_layers", 0)
+        self.require("embedding_length_out", 0, width)
+
     def variant(self, what: str) -> VariantError:
-        return VariantError(f"{self._file.paths[0]}: {what}, which the built-in reference does not implement")
+        return VariantError(f"{self.file.paths[0]}: {what}, which the built-in reference does not implement")
 
     def vocab_size(self) -> int:
         tokens = self._metadata.get("tokenizer.ggml.tokens")
@@ -88,6 +126,16 @@ class ArchitectureKeys:
         if len(flags) != layers:
             raise self.error(key, f"{len(flags)} values for {layers} blocks")
         return frozenset(layer for layer, flag in enumerate(flags) if flag)
+
+    def counts_by_block(self, key: str, default: int) -> tuple[int, ...]:
+        """Each may be zero."""
+        values, blocks = self._metadata.get(self._prefix + key), self.count("block_count")
+        if not isinstance(values, list):
+            return (self.count(key, default),) * blocks
+        self._read.add(self._prefix + key)
+        if len(values) != blocks or not all(type(value) is int and 0 <= value <= MAX_COUNT for value in values):
+            raise self.error(key, f"expected a count for each of {blocks} blocks, found {len(values)} values")
+        return tuple(values)
 
     def unread(self) -> dict[str, Any]:
         """Without the architecture's name, and without those that switch nothing on."""

@@ -2,25 +2,12 @@
 
 from dataclasses import replace
 
-from logitproof.families.family import Family, block_names
+from logitproof.families.decoder.family import DecoderFamily
 from logitproof.families.gguf_keys import LONG_FACTORS, ROPE_FACTORS, SHORT_FACTORS, WINDOW
+from logitproof.families.places import ATTENTION, FFN, NORMS, expert_places
 
-NAMES = {
-    "embed": ("model.embed_tokens", "token_embd"),
-    **block_names(
-        attn_norm=("input_layernorm", "attn_norm"),
-        q=("self_attn.q_proj", "attn_q"),
-        k=("self_attn.k_proj", "attn_k"),
-        v=("self_attn.v_proj", "attn_v"),
-        attn_out=("self_attn.o_proj", "attn_output"),
-        ffn_norm=("post_attention_layernorm", "ffn_norm"),
-        gate=("mlp.gate_proj", "ffn_gate"),
-        up=("mlp.up_proj", "ffn_up"),
-        ffn_out=("mlp.down_proj", "ffn_down"),
-    ),
-    "final_norm": ("model.norm", "output_norm"),
-    "logits": ("lm_head", "output"),
-}
+BLOCK = {**NORMS, **ATTENTION, **FFN}
+
 DEFAULTS = {
     "num_key_value_heads": None,
     "head_dim": None,
@@ -30,10 +17,10 @@ DEFAULTS = {
     "tie_word_embeddings": False,
 }
 
-LLAMA = Family(
+LLAMA = DecoderFamily(
     architecture="llama",
     model_type="llama",
-    names=NAMES,
+    block=BLOCK,
     defaults=DEFAULTS | {"max_position_embeddings": 2048, "attention_bias": False, "mlp_bias": False},
     adjacent_rope=True,
     ignored_keys=frozenset({WINDOW}),
@@ -47,15 +34,7 @@ MISTRAL = replace(
 MIXTRAL = replace(
     LLAMA,
     model_type="mixtral",
-    names={
-        **NAMES,
-        **block_names(
-            router=("block_sparse_moe.gate", "ffn_gate_inp"),
-            gate=("block_sparse_moe.experts.{expert}.w1", "ffn_gate_exps"),
-            up=("block_sparse_moe.experts.{expert}.w3", "ffn_up_exps"),
-            ffn_out=("block_sparse_moe.experts.{expert}.w2", "ffn_down_exps"),
-        ),
-    },
+    block={**BLOCK, **expert_places("ffn_out", "block_sparse_moe", ("w1", "w3", "w2"))},
     defaults={
         **MISTRAL.defaults,
         "rms_norm_eps": 1e-5,

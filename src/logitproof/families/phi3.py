@@ -1,15 +1,17 @@
 """Phi-3 and Phi-4, which fuse Q, K and V, and the gate with up."""
 
 from logitproof.families import llama
-from logitproof.families.family import Family, block_names
+from logitproof.families.decoder.family import DecoderFamily
 from logitproof.families.gguf_keys import LONG_FACTORS, SHORT_FACTORS, WINDOW
+from logitproof.families.tensor_map import Place
 
-_QKV, _GATE_UP = ("self_attn.qkv_proj", "attn_qkv"), ("mlp.gate_up_proj", "ffn_up")
+_QKV = {role: ("self_attn.qkv_proj", Place("attn_qkv", otherwise=Place(f"attn_{role}"))) for role in "qkv"}
+_GATE_UP = dict.fromkeys(("gate", "up"), ("mlp.gate_up_proj", "ffn_up"))
 
-PHI3 = Family(
+PHI3 = DecoderFamily(
     architecture="phi3",
     model_type="phi3",
-    names={**llama.NAMES, **block_names(q=_QKV, k=_QKV, v=_QKV, gate=_GATE_UP, up=_GATE_UP)},
+    block={**llama.BLOCK, **_QKV, **_GATE_UP},
     defaults={
         **llama.DEFAULTS,
         "rms_norm_eps": 1e-5,

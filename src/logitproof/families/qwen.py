@@ -1,39 +1,31 @@
 """Qwen2 and 2.5, Qwen3, and Qwen3 with experts."""
 
 from logitproof.families import llama
-from logitproof.families.family import Family, block_names
+from logitproof.families.decoder.family import DecoderFamily
 from logitproof.families.gguf_keys import EXPERT_NORM, EXPERT_WIDTH, PATTERN, WINDOW
+from logitproof.families.places import HEAD_NORMS, expert_places
 
-HEAD_NORMS = block_names(q_norm=("self_attn.q_norm", "attn_q_norm"), k_norm=("self_attn.k_norm", "attn_k_norm"))
 _DEFAULTS = llama.DEFAULTS | {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
 
-QWEN2 = Family(
+QWEN2 = DecoderFamily(
     architecture="qwen2",
     model_type="qwen2",
-    names=llama.NAMES,
+    block=llama.BLOCK,
     defaults=_DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28, "layer_types": None},
     always_biased=frozenset({"q", "k", "v"}),
     ignored_keys=frozenset({WINDOW, PATTERN}),
 )
-QWEN3 = Family(
+QWEN3 = DecoderFamily(
     architecture="qwen3",
     model_type="qwen3",
-    names={**llama.NAMES, **HEAD_NORMS},
+    block={**llama.BLOCK, **HEAD_NORMS},
     defaults={**QWEN2.defaults, "head_dim": 128, "attention_bias": False},
     ignored_keys=QWEN2.ignored_keys,
 )
-QWEN3_MOE = Family(
+QWEN3_MOE = DecoderFamily(
     architecture="qwen3moe",
     model_type="qwen3_moe",
-    names={
-        **QWEN3.names,
-        **block_names(
-            router=("mlp.gate", "ffn_gate_inp"),
-            gate=("mlp.experts.{expert}.gate_proj", "ffn_gate_exps"),
-            up=("mlp.experts.{expert}.up_proj", "ffn_up_exps"),
-            ffn_out=("mlp.experts.{expert}.down_proj", "ffn_down_exps"),
-        ),
-    },
+    block={**QWEN3.block, **expert_places("ffn_out")},
     defaults={
         **_DEFAULTS,
         "num_key_value_heads": 4,
@@ -48,4 +40,6 @@ QWEN3_MOE = Family(
     inert_keys=("max_window_layers", "use_qk_norm"),
     llamacpp_keys=frozenset({EXPERT_WIDTH}),
     ignored_keys=frozenset({WINDOW, EXPERT_NORM}),
+    # llama.cpp normalizes the shares whatever the file says.
+    llamacpp_labels={"routing": "ffn_moe_weights_norm"},
 )

@@ -1,21 +1,24 @@
 """The RoPE settings of `config.json`, read as transformers reads them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from logitproof.graph.rope import Rotary, Yarn, single
+from logitproof.errors import InputError, VariantError
+from logitproof.families.config_keys import Positive, Size, validated_keys
+from logitproof.graph.rope import Rope, Yarn, single
+from logitproof.layers.attention import head_problem
 
-# Within float32's range, which is what GGUF stores.
-Positive = Annotated[float, Field(gt=1e-37, lt=1e38)]
-Size = Annotated[int, Field(gt=0, lt=2**32)]
-KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
-class _Settings(BaseModel):
+class _Scaling(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     rope_theta: Positive
@@ -23,28 +26,28 @@ class _Settings(BaseModel):
     original_max_position_embeddings: Size
 
 
-class Unscaled(_Settings):
+class Unscaled(_Scaling):
     rope_type: Literal["default"]
 
-    def rotary(self, pairs: int, context: int) -> Rotary:
-        return Rotary(single(self.rope_theta), (1.0,) * pairs)
+    def rope(self, pairs: int, context: int) -> Rope:
+        return Rope(base=single(self.rope_theta), factors=(1.0,) * pairs)
 
 
-class Linear(_Settings):
+class LinearScaled(_Scaling):
     rope_type: Literal["linear"]
     factor: Positive
 
-    def rotary(self, pairs: int, context: int) -> Rotary:
-        return Rotary(single(self.rope_theta), (single(self.factor),) * pairs)
+    def rope(self, pairs: int, context: int) -> Rope:
+        return Rope(base=single(self.rope_theta), factors=(single(self.factor),) * pairs)
 
 
-class Llama3(_Settings):
+class Llama3(_Scaling):
     rope_type: Literal["llama3"]
     factor: Positive
     low_freq_factor: Positive
     high_freq_factor: Positive
 
-    def rotary(self, pairs: int, context: int) -> Rotary:
+    def rope(self, pairs: int, context: int) -> Rope:
         """Fast pairs keep their frequency, slow ones are divided by `factor`, and those between blend."""
         frequencies = 1 / self.rope_theta ** (np.arange(pairs, dtype=np.float32) / pairs)
         # Reciprocals first, which rounds as llama.cpp's converter does.
@@ -52,10 +55,10 @@ class Llama3(_Settings):
         turns = 1 / wavelengths * self.original_max_position_embeddings
         with np.errstate(divide="ignore"):
             kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
-        return Rotary(single(self.rope_theta), tuple((1 / ((1 - kept) / self.factor + kept)).tolist()))
+        return Rope(base=single(self.rope_theta), factors=tuple((1 / ((1 - kept) / self.factor + kept)).tolist()))
 
 
-class YarnScaled(_Settings):
+class YarnScaled(_Scaling):
     rope_type: Literal["yarn"]
     factor: Positive | None
     attention_factor: Positive | None = None
@@ -66,49 +69,90 @@ class YarnScaled(_Settings):
     truncate: Literal[True] = True
     finetuned: bool = False
 
-    def rotary(self, pairs: int, context: int) -> Rotary:
+    def rope(self, pairs: int, context: int) -> Rope:
         base, original = single(self.rope_theta), self.original_max_position_embeddings
         yarn = Yarn(single(self.factor or context / original), original, self.beta_fast or 32.0, self.beta_slow or 1.0)
         magnitude, gain = yarn.magnitude, yarn.magnitude - 1
         if self.mscale and self.mscale_all_dim:
             magnitude = (1 + gain * self.mscale) / (1 + gain * self.mscale_all_dim)
-        return Rotary(base, yarn.factors(base, pairs), self.attention_factor or magnitude, yarn=yarn)
+        return Rope(
+            base=base, factors=yarn.factors(base, pairs), magnitude=self.attention_factor or magnitude, yarn=yarn
+        )
 
 
-class LongRope(_Settings):
+class LongRope(_Scaling):
     rope_type: Literal["longrope"]
     short_factor: list[Positive]
     long_factor: list[Positive]
     factor: Positive | None = None
     attention_factor: Positive | None = None
 
-    def rotary(self, pairs: int, context: int) -> Rotary:
+    def rope(self, pairs: int, context: int) -> Rope:
         if not len(self.short_factor) == len(self.long_factor) == pairs:
             raise ValueError(f"short_factor and long_factor must each have {pairs} values")
         original = self.original_max_position_embeddings
         stretch = max(self.factor or context / original, 1)
         magnitude = self.attention_factor or math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
         short, long = (tuple(map(single, table)) for table in (self.short_factor, self.long_factor))
-        rotary = Rotary(single(self.rope_theta), short, magnitude)
-        return rotary if short == long else replace(rotary, long_factors=long, long_after=original)
+        rope = Rope(base=single(self.rope_theta), factors=short, magnitude=magnitude)
+        return rope if short == long else replace(rope, long_factors=long, long_after=original)
 
 
-Rope = Annotated[Unscaled | Linear | Llama3 | YarnScaled | LongRope, Field(discriminator="rope_type")]
+RopeParameters = Annotated[Unscaled | LinearScaled | Llama3 | YarnScaled | LongRope, Field(discriminator="rope_type")]
 
 
-def rope_parameters(rotary: Rotary, head_size: int, context: int) -> dict[str, Any]:
+class _Gathered(BaseModel):
+    rope_parameters: RopeParameters
+
+
+def config_rope(values: Mapping[str, Any], path: Path, head_size: int, context: int, base: float) -> Rope:
+    """For a family that rotates whole heads. `base` is its default."""
+    given = values.get("rope_scaling") or values.get("rope_parameters") or {}
+    config = {"rope_theta": values.get("rope_theta", base), "max_position_embeddings": context}
+    return head_rope(given, config, path, head_size)
+
+
+def head_rope(given: Any, config: Mapping[str, Any], path: Path, head_size: int) -> Rope:
+    """`given` are one kind of block's parameters. Before version 5, transformers spread them over `config`."""
+    if isinstance(given, dict):
+        given = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": config["rope_theta"],
+            "partial_rotary_factor": config.get("partial_rotary_factor", 1.0),
+            "original_max_position_embeddings": config["max_position_embeddings"],
+        } | {key: value for key, value in given.items() if key != "type" and (value is not None or key == "factor")}
+        # Only Phi-3 has this key outside, where it wins, and its first releases gave LongRoPE other names.
+        if "original_max_position_embeddings" in config:
+            given["original_max_position_embeddings"] = config["original_max_position_embeddings"]
+            given["rope_type"] = "longrope" if given["rope_type"] in ("su", "yarn") else given["rope_type"]
+        if given["rope_type"] not in _KINDS:
+            raise VariantError(f"{path}: RoPE scaling {given['rope_type']!r} has no native reference")
+    parameters = validated_keys(_Gathered, {"rope_parameters": given}, path).rope_parameters
+    rotated = int(head_size * parameters.partial_rotary_factor)
+    if rotated != head_size and "partial_rotary_factor" not in config:
+        raise VariantError(f"{path}: partial_rotary_factor has no native reference in this family")
+    try:
+        if problem := head_problem(1, 1, head_size, rotated):
+            raise ValueError(problem)
+        rope = parameters.rope(rotated // 2, config["max_position_embeddings"])
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+    return replace(rope, unrotated=head_size - rotated)
+
+
+def rope_parameters(rope: Rope, context: int) -> dict[str, Any]:
     """The other direction. LongRoPE's tables can hold the factors of any kind."""
-    shared = {"rope_theta": rotary.base}
-    if rotary.size < head_size:
+    shared = {"rope_theta": rope.base}
+    if rope.unrotated:
         # transformers rounds the product down.
-        shared["partial_rotary_factor"] = (rotary.size + 0.5) / head_size
-    if rotary == Rotary(rotary.base, (1.0,) * len(rotary.factors)):
+        shared["partial_rotary_factor"] = (rope.size + 0.5) / rope.head_size
+    if rope == replace(rope.unscaled(), magnitude=1.0):
         return shared | {"rope_type": "default"}
     return shared | {
         "rope_type": "longrope",
-        "short_factor": list(rotary.factors),
-        "long_factor": list(rotary.long_factors or rotary.factors),
+        "short_factor": list(rope.factors),
+        "long_factor": list(rope.long_factors or rope.factors),
         "factor": 1.0,
-        "attention_factor": rotary.magnitude,
-        "original_max_position_embeddings": rotary.long_after or context,
+        "attention_factor": rope.magnitude,
+        "original_max_position_embeddings": rope.long_after or context,
     }

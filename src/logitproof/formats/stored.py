@@ -57,6 +57,34 @@ class StoredTensor:
         return replace(self, shape=shape, offset=self.offset + first * step, nbytes=count * step)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TensorView(StoredTensor):
+    """Some rows of another tensor, or of its transpose. Of a vector, some elements."""
+
+    whole: StoredTensor
+    chosen: Array
+    transposed: bool = False
+
+    @classmethod
+    def of(cls, whole: StoredTensor, chosen: Array, transposed: bool = False) -> Self:
+        """Only a type without blocks can be transposed."""
+        is_vector, columns = len(whole.shape) == 1, whole.row_count if transposed else whole.shape[-1]
+        shape = (len(chosen),) if is_vector else (len(chosen), columns)
+        nbytes = whole.nbytes * math.prod(shape) // math.prod(whole.shape)
+        stored = (whole.name, whole.type, shape, whole.path, whole.offset, nbytes, whole.converted_from)
+        return cls(*stored, whole=whole, chosen=chosen, transposed=transposed)
+
+    def raw(self, rows: Rows = ALL_ROWS) -> Array:
+        if len(self.shape) > 1 and not self.transposed:
+            return self.whole.raw(self.chosen[rows])
+        elements = self.whole.raw().view(f"u{TYPE_BY_NAME[self.type].block_bytes}")
+        picked = elements.T[self.chosen[rows]] if self.transposed else elements[rows][:, self.chosen]
+        return np.ascontiguousarray(picked).view(np.uint8)
+
+    def part(self, first: int, count: int) -> Self:
+        return self.of(self.whole, self.chosen[first : first + count], self.transposed)
+
+
 class InterleavedTensor(StoredTensor):
     """One of a retired type, read as the ordinary type that it was woven from."""
 

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from logitproof.errors import InputError, suggestion
 
-Shape = TypeVar("Shape", bound=BaseModel)
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Closed(BaseModel):
@@ -49,9 +49,9 @@ def first_problem(error: ValidationError) -> str:
     return f"{place}: {message}" if place else message
 
 
-def validated(shape: type[Shape], values: object, origin: object) -> Shape:
+def validated(schema: type[Schema], values: object, origin: object) -> Schema:
     try:
-        return shape.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{origin}: {first_problem(error)}") from error
 

@@ -1,10 +1,40 @@
-"""The arithmetic of the NumPy reference. Each function keeps the float type of its input."""
+"""The arithmetic of the NumPy reference, written to be read beside the equations.
+
+Each function keeps the float type of its input.
+"""
 
 import math
 
 import numpy as np
 
 from logitproof.formats.stored import Array
+from logitproof.graph import operators as ops
+from logitproof.graph.rope import Rope
+from logitproof.graph.runner import Call, Table
+from logitproof.graph.weights import Weights
+
+NumpyCall = Call[Weights]
+
+
+def embed(op: ops.Embed, call: NumpyCall, token_ids: Array) -> Array:
+    tokens, *positions = (call.weights.lazy[name] for name in call.step.weights)
+    rows = tokens.rows(token_ids) * op.scale
+    return rows + positions[0].rows(call.positions) if positions else rows
+
+
+def norm(op: ops.Norm, call: NumpyCall, x: Array) -> Array:
+    gain = call.weights[call.step.tap]
+    return _biased(rms_norm(norm_rows(op, x, len(gain)), gain, op.epsilon), call).reshape(x.shape)
+
+
+def norm_rows(op: ops.Norm, x: Array, size: int) -> Array:
+    rows = x.reshape(-1, size)
+    return rows - rows.mean(axis=1, keepdims=True) if isinstance(op, ops.LayerNorm) else rows
+
+
+def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
+    result: Array = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
+    return result
 
 
 def product(x: Array, weight: Array) -> Array:
@@ -13,8 +43,27 @@ def product(x: Array, weight: Array) -> Array:
     return result
 
 
-def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
-    result: Array = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
+def multiplied(x: Array, weights: Weights, name: str) -> Array:
+    parts = [product(x, slab) for slab in weights.slabs(name)]
+    return parts[0] if len(parts) == 1 else np.hstack(parts)
+
+
+def linear(op: ops.Linear, call: NumpyCall, x: Array) -> Array:
+    return _biased(multiplied(x, call.weights, call.step.tap), call)
+
+
+def _biased(x: Array, call: NumpyCall) -> Array:
+    name = f"{call.step.tap}.bias"
+    return x + call.weights[name] if name in call.weights else x
+
+
+def head_product(op: ops.HeadProduct, call: NumpyCall, x: Array) -> Array:
+    heads = zip(np.hsplit(x, len(call.step.weights)), call.step.weights, strict=True)
+    return np.hstack([multiplied(head, call.weights, name) for head, name in heads])
+
+
+def activate(op: ops.Activate, call: NumpyCall, x: Array, up: Array | float = 1.0) -> Array:
+    result: Array = {"silu": silu, "gelu_tanh": gelu_tanh, "gelu_erf": gelu_erf}[op.function](x) * up
     return result
 
 
@@ -24,12 +73,36 @@ def rope_angles(positions: Array, base: float, factors: tuple[float, ...]) -> Ar
     return np.outer(positions, base ** (-np.arange(pairs) / pairs) / np.array(factors))
 
 
-def rope(x: Array, angles: Array, head_size: int, magnitude: float = 1) -> Array:
-    """Turns element i of each head together with element i + pairs, and leaves any beyond those."""
-    pairs = angles.shape[1]
-    first, second, rest = np.split(x.reshape(len(x), -1, head_size), [pairs, 2 * pairs], axis=2)
-    cos, sin = ((magnitude * wave(angles)).astype(x.dtype)[:, None] for wave in (np.cos, np.sin))
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2).reshape(x.shape)
+def rope(op: Rope, x: Array, positions: Array, length: int) -> Array:
+    """`length` counts the tokens of the sequence so far."""
+    angles = rope_angles(positions, op.base, op.factors_for(length))
+    cos, sin = ((op.magnitude * wave(angles)).astype(x.dtype)[:, None] for wave in (np.cos, np.sin))
+    heads, (first, second) = x.reshape(len(x), -1, op.head_size), op.partners
+    turned = heads.copy()
+    turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    turned[..., second] = heads[..., second] * cos + heads[..., first] * sin
+    return turned.reshape(x.shape)
+
+
+def join_heads(op: ops.JoinHeads, call: NumpyCall, *inputs: Array) -> Array:
+    return np.concatenate([x.reshape(len(x), op.heads, -1) for x in inputs], axis=2).reshape(len(inputs[0]), -1)
+
+
+def cache(op: ops.Cache, call: NumpyCall, rows: Array) -> tuple[Array, Array]:
+    held = rows if call.state is None else np.concatenate([call.state, rows])
+    return held, held
+
+
+def scores(op: ops.Scores, call: NumpyCall, queries: Array, keys: Array) -> Array:
+    keys = split_heads(keys, op.head_size)[list(op.head_map)]
+    values = soft_cap(split_heads(queries, op.head_size) @ keys.transpose(0, 2, 1) * op.scale, op.cap)
+    values = mask_distant(values, op.window) if op.window else values
+    return mask_future(values) if op.causal else values
+
+
+def context(op: ops.WeightedSum, call: NumpyCall, probs: Array, values: Array) -> Array:
+    sums: Array = probs @ split_heads(values, op.head_size)[list(op.head_map)]
+    return sums.transpose(1, 0, 2).reshape(sums.shape[1], -1)
 
 
 def split_heads(x: Array, head_size: int) -> Array:
@@ -37,8 +110,69 @@ def split_heads(x: Array, head_size: int) -> Array:
     return x.reshape(len(x), -1, head_size).transpose(1, 0, 2)
 
 
-def join_heads(x: Array) -> Array:
-    return x.transpose(1, 0, 2).reshape(x.shape[1], -1)
+def causal_convolution(op: ops.CausalConvolution, call: NumpyCall, x: Array) -> tuple[Array, Array]:
+    kernel = call.weights[call.step.tap].T
+    earlier = np.zeros((len(kernel) - 1, x.shape[1]), x.dtype) if call.state is None else call.state
+    rows = np.concatenate([earlier, x])
+    sums = [(rows[token : token + len(kernel)] * kernel).sum(axis=0) for token in range(len(x))]
+    return np.stack(sums), rows[len(x) :]
+
+
+def route(op: ops.Route, call: NumpyCall, logits: Array) -> Array:
+    return shares(op, logits, choose_experts(op, call, logits)[0])
+
+
+def choose_experts(op: ops.Route, call: NumpyCall, logits: Array) -> tuple[Array, Array]:
+    """Each token's experts, and how far two of its logits must at least move apart to change that choice."""
+    if op.groups == 1 and f"{call.step.tap}.bias" not in call.weights:
+        return largest(logits, op.used), _lead(logits, op.used)
+    merits, margin = _biased(_gates(op, logits), call), np.full(len(logits), np.inf)
+    if op.groups > 1:
+        grouped = merits.reshape(len(merits), op.groups, -1)
+        by_group = np.sort(grouped, axis=2)[..., -op.group_leaders :].sum(axis=2)
+        allowed = np.zeros(by_group.shape, bool)
+        np.put_along_axis(allowed, largest(by_group, op.groups_used), True, axis=1)
+        merits = np.where(allowed[..., None], grouped, -np.inf).reshape(merits.shape)
+        margin = _lead(by_group, op.groups_used) / op.group_leaders
+    # A sigmoid's slope is at most a quarter, and a softmax's at most its largest value.
+    slope = 1 / 4 if op.gating == "sigmoid" else _gates(op, logits).max(axis=1)
+    return largest(merits, op.used), np.minimum(_lead(merits, op.used), margin) / slope
+
+
+def shares(op: ops.Route, logits: Array, chosen: Array) -> Array:
+    routing = np.zeros_like(logits)
+    np.put_along_axis(routing, chosen, np.take_along_axis(_gates(op, logits), chosen, axis=1), axis=1)
+    return routing / (routing.sum(axis=1, keepdims=True) if op.normalized else 1) * op.scale
+
+
+def _gates(op: ops.Route, logits: Array) -> Array:
+    return softmax(logits) if op.gating == "softmax" else sigmoid(logits)
+
+
+def _lead(x: Array, count: int) -> Array:
+    """Of each row's last chosen value over the first that is not chosen."""
+    ranked = np.sort(x, axis=1)
+    return ranked[:, -count] - ranked[:, -count - 1] if count < x.shape[1] else np.full(len(x), np.inf)
+
+
+def expert_product(op: ops.ExpertProduct, call: NumpyCall, x: Array, routing: Array) -> Array:
+    chosen = largest(routing, op.used)
+    return _through_experts(call, np.broadcast_to(x[:, None], (*chosen.shape, x.shape[1])), chosen).reshape(len(x), -1)
+
+
+def expert_sum(op: ops.ExpertSum, call: NumpyCall, x: Array, routing: Array) -> Array:
+    chosen = largest(routing, op.used)
+    outputs = _through_experts(call, x.reshape(*chosen.shape, -1), chosen)
+    return np.asarray((outputs * np.take_along_axis(routing, chosen, axis=1)[..., None]).sum(axis=1))
+
+
+def _through_experts(call: NumpyCall, rows: Array, chosen: Array) -> Array:
+    """`rows` and the result are `[tokens, chosen experts, width]`."""
+    names = call.step.weights
+    result = np.empty((*chosen.shape, call.weights.lazy[names[0]].shape[0]), rows.dtype)
+    for expert in np.unique(chosen):
+        result[chosen == expert] = multiplied(rows[chosen == expert], call.weights, names[expert])
+    return result
 
 
 def mask_future(scores: Array) -> Array:
@@ -86,3 +220,26 @@ def gelu_erf(x: Array) -> Array:
 def largest(x: Array, count: int) -> Array:
     """The columns of each row's largest values, in ascending order. The lowest column wins a tie."""
     return np.sort(np.argsort(-x, axis=1, kind="stable")[:, :count], axis=1)
+
+
+TABLE: Table = {
+    ops.Embed: embed,
+    ops.RmsNorm: norm,
+    ops.LayerNorm: norm,
+    ops.Linear: linear,
+    ops.Unembed: lambda op, call, x: soft_cap(linear(op, call, x), op.cap),
+    ops.HeadProduct: head_product,
+    ops.Add: lambda op, call, x, y: x + y,
+    ops.Multiply: lambda op, call, x, y: x * y,
+    ops.Activate: activate,
+    Rope: lambda op, call, x: rope(op, x, call.positions, call.positions[-1] + 1),
+    ops.JoinHeads: join_heads,
+    ops.Cache: cache,
+    ops.Scores: scores,
+    ops.Softmax: lambda op, call, x: softmax(x),
+    ops.WeightedSum: context,
+    ops.CausalConvolution: causal_convolution,
+    ops.Route: route,
+    ops.ExpertProduct: expert_product,
+    ops.ExpertSum: expert_sum,
+}

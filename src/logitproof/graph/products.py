@@ -1,18 +1,17 @@
-"""Takes a step that is a product apart into one product for each weight, so that experts need no other rules."""
+"""Takes a step that is a product apart into one product for each matrix, so that its rounding needs no other rules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from logitproof.families.decoder.settings import Spec
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import largest
-from logitproof.graph.taps import role_of
+from logitproof.graph.numpy_ops import NumpyCall, largest
+from logitproof.graph.operators import ExpertSum, Routed
 
 
 @dataclass(frozen=True)
-class Product:
+class MatrixUse:
     weight: str
     tokens: Array | slice
     x: Array
@@ -22,17 +21,16 @@ class Product:
     """Which of the tap's equal runs of columns it is added to."""
 
 
-def products_of(spec: Spec, tap: str, seen: Mapping[str, Array]) -> Iterator[Product]:
-    role = role_of(tap)
-    x = seen[spec.products[role]]
-    if not spec.is_expert_role(role):
-        yield Product(tap, slice(None), x, np.ones(len(x), np.float32))
+def matrix_uses(call: NumpyCall) -> Iterator[MatrixUse]:
+    op, names, x = call.step.op, call.step.unbiased_weights, call.inputs[0]
+    if not isinstance(op, Routed):
+        for slot, (name, columns) in enumerate(zip(names, np.hsplit(x, len(names)), strict=True)):
+            yield MatrixUse(name, slice(None), columns, np.ones(len(x), np.float32), slot)
         return
-    chosen = largest(seen["routing"], spec.experts_used)
+    chosen = largest(routing := call.inputs[1], op.used)
     for expert in np.unique(chosen):
         tokens, slots = np.nonzero(chosen == expert)
-        if role == "ffn_out":
-            rows = x.reshape(*chosen.shape, -1)[tokens, slots]
-            yield Product(f"{tap}.{expert}", tokens, rows, seen["routing"][tokens, expert])
+        if isinstance(op, ExpertSum):
+            yield MatrixUse(names[expert], tokens, x.reshape(*chosen.shape, -1)[tokens, slots], routing[tokens, expert])
         else:
-            yield Product(f"{tap}.{expert}", tokens, x[tokens], np.ones(len(tokens), np.float32), slots)
+            yield MatrixUse(names[expert], tokens, x[tokens], np.ones(len(tokens), np.float32), slots)

@@ -1,9 +1,13 @@
 """RoPE of every kind, as one divisor for each frequency and one magnitude."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
+
+from logitproof.graph.step import Mismatch, Op, setting
 
 
 @dataclass(frozen=True)
@@ -29,28 +33,64 @@ class Yarn:
         return tuple((1 / (divided / self.factor + 1 - divided)).tolist())
 
 
-@dataclass(frozen=True)
-class Rotary:
-    base: float
-    factors: tuple[float, ...]
-    """What each frequency is divided by. Elements beyond these pairs are not rotated."""
-    magnitude: float = 1.0
+# Converters compute the factors and the magnitude in float32, each in its own order.
+_ROUNDING = 1e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope(Op):
+    base: float = setting("rope_base", "The RoPE base")
+    factors: tuple[float, ...] = setting("rope_scaling", "The divisor of frequency", rounding=_ROUNDING)
+    """What each pair's frequency is divided by."""
+    magnitude: float = setting("rope_scaling", "RoPE's magnitude", 1.0, rounding=_ROUNDING)
     """Multiplies the rotated elements."""
-    long_factors: tuple[float, ...] = ()
-    long_after: int = 0
+    long_factors: tuple[float, ...] = setting(
+        "rope_scaling", "On a long prompt, the divisor of frequency", (), rounding=_ROUNDING
+    )
+    long_after: int = setting("rope_scaling", "LongRoPE's original context", 0)
     """LongRoPE uses `long_factors` throughout a sequence that has more tokens than this."""
+    unrotated: int = setting("rotary_dim", "The part of a head that is not rotated", 0)
+    adjacent: bool = setting("rope_pairing", "Rotating neighbours together", False)
+    """Otherwise, element i is paired with element i + pairs."""
     yarn: Yarn | None = field(default=None, compare=False)
     """What `factors` were made from, which is what GGUF stores."""
 
     @property
     def size(self) -> int:
+        """How many elements of a head are rotated."""
         return 2 * len(self.factors)
+
+    @property
+    def head_size(self) -> int:
+        return self.size + self.unrotated
+
+    @property
+    def partners(self) -> tuple[slice, slice]:
+        """Where in a head the first and the second elements of the pairs are."""
+        if self.adjacent:
+            return slice(0, self.size, 2), slice(1, self.size, 2)
+        return slice(self.size // 2), slice(self.size // 2, self.size)
 
     def factors_for(self, tokens: int) -> tuple[float, ...]:
         return self.long_factors if self.long_factors and tokens > self.long_after else self.factors
 
-    def with_base(self, base: float) -> "Rotary":
+    def with_base(self, base: float) -> Self:
         return replace(self, base=base, factors=self.yarn.factors(base, self.size // 2) if self.yarn else self.factors)
+
+    def unscaled(self, factor: float = 1.0) -> Self:
+        return replace(self, factors=(factor,) * len(self.factors), long_factors=(), long_after=0, yarn=None)
+
+    def mismatches(self, found: Self) -> Iterator[Mismatch]:
+        # YaRN's factors follow from the base, and all factors from the size. Neither is to be reported twice.
+        rebased = self.with_base(found.base)
+        if self.base != found.base:
+            changes = {"base": found.base, "factors": rebased.factors}
+            yield Mismatch("rope_base", "The RoPE base", self.base, found.base, changes)
+        if self.size != found.size:
+            changes = {name: getattr(found, name) for name in ("factors", "long_factors", "unrotated")}
+            yield Mismatch("rotary_dim", "The rotated part of a head", self.size, found.size, changes)
+        else:
+            yield from Op.mismatches(rebased, found)
 
 
 def single(value: float) -> float:

@@ -1,15 +1,21 @@
-"""The arithmetic that the PyTorch reference and the sweep share."""
+"""The arithmetic of the PyTorch reference and of the sweep. It shares none with NumPy's, so a slip in either shows.
+
+Every value may have leading axes, over which a sweep runs its branches and prompts.
+"""
 
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from logitproof.families.decoder.settings import Spec
-from logitproof.graph.rope import Rotary
+from logitproof.formats.stored import Array
+from logitproof.graph import operators as ops
+from logitproof.graph.rope import Rope
+from logitproof.graph.runner import Call, Table
 
 # Weights are read-only maps of the file, and nothing here writes to them.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module="logitproof")
@@ -21,29 +27,168 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class TorchWeights(Protocol):
+    def product(self, name: str, x: Tensor) -> Tensor:
+        """Without a bias."""
+
+    def values(self, name: str) -> Tensor | None:
+        """Of a small weight. None if the model has no such weight."""
+
+    def rows(self, name: str, numbers: Array) -> Tensor: ...
+
+
+TorchCall = Call[TorchWeights]
+
+
+def embed(op: ops.Embed, call: TorchCall, token_ids: Array) -> Tensor:
+    rows = op.scale * call.weights.rows(call.step.weights[0], token_ids)
+    return rows + call.weights.rows(call.step.weights[1], call.positions) if call.step.weights[1:] else rows
+
+
+def norm(op: ops.Norm, call: TorchCall, x: Tensor) -> Tensor:
+    gain = call.weights.values(call.step.tap)
+    assert gain is not None
+    rows = x.unflatten(-1, (-1, len(gain)))
+    if isinstance(op, ops.LayerNorm):
+        return functional.layer_norm(rows, gain.shape, gain, _bias(call), op.epsilon).flatten(-2)
+    return functional.rms_norm(rows, gain.shape, gain, op.epsilon).flatten(-2)
+
+
+def linear(op: ops.Linear, call: TorchCall, x: Tensor) -> Tensor:
+    product, bias = call.weights.product(call.step.tap, x), _bias(call)
+    return product if bias is None else product + bias
+
+
+def _bias(call: TorchCall) -> Tensor | None:
+    return call.weights.values(f"{call.step.tap}.bias")
+
+
 def capped(x: Tensor, cap: float | None) -> Tensor:
     return x.div(cap).tanh_().mul_(cap) if cap else x
 
 
-def phases(rotary: Rotary, tokens: int) -> Tensor:
+def head_product(op: ops.HeadProduct, call: TorchCall, x: Tensor) -> Tensor:
+    names = call.step.weights
+    return torch.cat(list(map(call.weights.product, names, x.chunk(len(names), dim=-1))), dim=-1)
+
+
+def activate(op: ops.Activate, call: TorchCall, x: Tensor, up: Tensor | float = 1.0) -> Tensor:
+    return ACTIVATIONS[op.function](x) * up
+
+
+def phases(op: Rope, positions: Tensor) -> Tensor:
     """`[tokens, 1, pairs]`: the complex numbers by which RoPE multiplies each pair."""
-    exponent = torch.arange(0, rotary.size, 2, dtype=torch.float64) / rotary.size
-    period = rotary.base**exponent * torch.tensor(rotary.factors_for(tokens), dtype=torch.float64)
-    turns = torch.exp(1j * torch.arange(tokens, dtype=torch.float64)[:, None, None] / period)
-    return (rotary.magnitude * turns).to(torch.complex64)
+    exponent = torch.arange(0, op.size, 2, dtype=torch.float64) / op.size
+    period = op.base**exponent * torch.tensor(op.factors_for(int(positions[-1]) + 1), dtype=torch.float64)
+    return (op.magnitude * torch.exp(1j * positions.double()[:, None, None] / period)).to(torch.complex64)
 
 
-def hidden_keys(spec: Spec, layer: int, queries: Tensor, keys: Tensor) -> Tensor:
+def rope(op: Rope, call: TorchCall, x: Tensor) -> Tensor:
+    """The two elements of a pair are the real and the imaginary part of a number, which is multiplied by a phase."""
+    moving, still = x.unflatten(-1, (-1, op.head_size)).tensor_split([op.size], dim=-1)
+    shape, axis = ((-1, 2), -1) if op.adjacent else ((2, -1), -2)
+    turns = phases(op, torch.from_numpy(call.positions)).to(x.device)
+    turned = torch.complex(*moving.unflatten(-1, shape).unbind(axis)) * turns
+    return torch.cat([torch.stack([turned.real, turned.imag], dim=axis).flatten(-2), still], dim=-1).flatten(-2)
+
+
+def join_heads(op: ops.JoinHeads, call: TorchCall, *inputs: Tensor) -> Tensor:
+    return torch.cat([x.unflatten(-1, (op.heads, -1)) for x in inputs], dim=-1).flatten(-2)
+
+
+def cache(op: ops.Cache, call: TorchCall, rows: Tensor) -> tuple[Tensor, Tensor]:
+    held = rows if call.state is None else torch.cat([call.state, rows], dim=-2)
+    return held, held
+
+
+def hidden_keys(op: ops.Scores, queries: Tensor, keys: Tensor) -> Tensor:
     """Takes the positions of both."""
     age = queries[:, None] - keys
-    return (age < 0) & spec.causal | (age >= (spec.window_at(layer) or 2**62))
+    return (age < 0) & op.causal | (age >= (op.window or 2**62))
 
 
-def chosen_experts(spec: Spec, values: Tensor) -> Tensor:
-    rank = values.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-    return rank < spec.experts_used
+def scores(op: ops.Scores, call: TorchCall, queries: Tensor, keys: Tensor) -> Tensor:
+    affinity = torch.einsum("...thd,...shd->...hts", queries.unflatten(-1, (-1, op.head_size)), _by_query(op, keys))
+    position = torch.arange(keys.shape[-2], device=keys.device)
+    hidden = hidden_keys(op, position[-queries.shape[-2] :], position)
+    return capped(affinity * op.scale, op.cap).masked_fill(hidden, -torch.inf)
 
 
-def routing_of(spec: Spec, router: Tensor) -> Tensor:
-    shares = (router.softmax(dim=1) if spec.gating == "softmax" else router.sigmoid()) * chosen_experts(spec, router)
-    return functional.normalize(shares, p=1, eps=0) if spec.routing_normalized else shares
+def context(op: ops.WeightedSum, call: TorchCall, probs: Tensor, values: Tensor) -> Tensor:
+    return torch.einsum("...hts,...shd->...thd", probs, _by_query(op, values)).flatten(-2)
+
+
+def _by_query(op: ops.Attend, x: Tensor) -> Tensor:
+    """The key or value head of each query head."""
+    heads = x.unflatten(-1, (-1, op.head_size))
+    if heads.shape[-2] == 1:
+        return heads
+    return heads.index_select(-2, torch.tensor(op.head_map, device=x.device))
+
+
+def causal_convolution(op: ops.CausalConvolution, call: TorchCall, x: Tensor) -> tuple[Tensor, Tensor]:
+    kernel = call.weights.values(call.step.tap)
+    assert kernel is not None
+    tail = kernel.shape[1] - 1
+    rows = functional.pad(x, (0, 0, tail, 0)) if call.state is None else torch.cat([call.state, x], dim=-2)
+    return torch.linalg.vecdot(rows.unfold(-2, tail + 1, 1), kernel), rows[..., x.shape[-2] :, :].clone()
+
+
+def is_among_largest(values: Tensor, count: int) -> Tensor:
+    return values.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1) < count
+
+
+def route(op: ops.Route, call: TorchCall, logits: Tensor) -> Tensor:
+    gates, bias = logits.softmax(dim=-1) if op.gating == "softmax" else logits.sigmoid(), _bias(call)
+    merits = gates + bias if bias is not None else gates if op.groups > 1 else logits
+    if op.groups > 1:
+        grouped = merits.unflatten(-1, (op.groups, -1))
+        allowed = is_among_largest(grouped.topk(op.group_leaders).values.sum(dim=-1), op.groups_used)
+        merits = grouped.masked_fill(~allowed[..., None], -torch.inf).flatten(-2)
+    shares = gates * is_among_largest(merits, op.used)
+    return op.scale * (functional.normalize(shares, p=1, dim=-1, eps=0) if op.normalized else shares)
+
+
+def expert_uses(op: ops.Routed, routing: Tensor) -> Tensor:
+    """The expert of each use, by token and then by expert."""
+    return is_among_largest(routing, op.used).nonzero()[:, -1]
+
+
+def expert_product(op: ops.ExpertProduct, call: TorchCall, x: Tensor, routing: Tensor) -> Tensor:
+    rows = x.flatten(0, -2).repeat_interleave(op.used, dim=0)
+    return _by_expert(call, rows, expert_uses(op, routing)).view(*x.shape[:-1], -1)
+
+
+def expert_sum(op: ops.ExpertSum, call: TorchCall, x: Tensor, routing: Tensor) -> Tensor:
+    experts = expert_uses(op, routing)
+    outputs = _by_expert(call, x.reshape(len(experts), -1), experts).view(*x.shape[:-1], op.used, -1)
+    return torch.einsum("...e,...ed->...d", routing.gather(-1, experts.view(*x.shape[:-1], -1)), outputs)
+
+
+def _by_expert(call: TorchCall, rows: Tensor, experts: Tensor) -> Tensor:
+    uses = {int(each): (experts == each).nonzero().flatten() for each in experts.unique()}
+    products = [call.weights.product(call.step.weights[each], rows[use]) for each, use in uses.items()]
+    return torch.cat(products)[torch.cat(list(uses.values())).argsort()]
+
+
+TABLE: Table = {
+    ops.Embed: embed,
+    ops.RmsNorm: norm,
+    ops.LayerNorm: norm,
+    ops.Linear: linear,
+    ops.Unembed: lambda op, call, x: capped(linear(op, call, x), op.cap),
+    ops.HeadProduct: head_product,
+    ops.Add: lambda op, call, x, y: torch.add(x, y),
+    ops.Multiply: lambda op, call, x, y: torch.mul(x, y),
+    ops.Activate: activate,
+    Rope: rope,
+    ops.JoinHeads: join_heads,
+    ops.Cache: cache,
+    ops.Scores: scores,
+    ops.Softmax: lambda op, call, x: x.softmax(dim=-1),
+    ops.WeightedSum: context,
+    ops.CausalConvolution: causal_convolution,
+    ops.Route: route,
+    ops.ExpertProduct: expert_product,
+    ops.ExpertSum: expert_sum,
+}

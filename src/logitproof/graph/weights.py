@@ -1,7 +1,7 @@
 """A model's weights, decoded when asked for and always as the source computes with them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -44,18 +44,13 @@ class Weight:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SomeRows(Weight):
-    """One of the weights in a tensor that fuses several."""
+class HeldWeight(Weight):
+    """Stands in for a weight after a change that is not row by row."""
 
-    whole: StoredTensor
-    chosen: Array
-
-    @classmethod
-    def of(cls, whole: StoredTensor, chosen: Array, shape: tuple[int, ...]) -> "SomeRows":
-        return cls(replace(whole, shape=shape), whole=whole, chosen=chosen)
+    held: Array
 
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
-        return self.whole.rows(self.chosen[rows])
+        return self.held[rows]
 
 
 @dataclass

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.errors import UnsupportedError
-from logitproof.families.decoder.settings import Extent
 from logitproof.families.gguf_keys import ArchitectureKeys
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.graph.graph import Extent
 from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config
 from logitproof.model.dialects import as_text_model
 from logitproof.model.model import ModelFiles, require_model
@@ -25,13 +25,13 @@ def open_generic(path: Path) -> ModelFiles:
 
 
 def without_extent(file: GGUFFile) -> ModelFiles:
-    return ModelFiles(path=file.paths[0], spec=NO_EXTENT, files=file.paths, gguf=file)
+    return ModelFiles(path=file.paths[0], extent=NO_EXTENT, files=file.paths, gguf=file)
 
 
 def _open_gguf(path: Path) -> ModelFiles:
     file = as_text_model(read_gguf(path))
     require_model(file)
-    architecture, keys = file.metadata[ARCHITECTURE], ArchitectureKeys(file, {})
+    architecture, keys = file.metadata[ARCHITECTURE], ArchitectureKeys(file)
     if not {f"{architecture}.block_count", f"{architecture}.context_length"} & file.fields.keys():
         return without_extent(file)
     if not (vocab_size := len(read_vocabulary(file).tokens) or keys.optional_size("vocab_size")):
@@ -43,7 +43,7 @@ def _open_gguf(path: Path) -> ModelFiles:
         layers=keys.count("block_count") - (keys.optional_size("nextn_predict_layers") or 0),
         context_length=keys.size("context_length"),
     )
-    return ModelFiles(path=path, spec=extent, files=file.paths, gguf=file, pooling=gguf_pooling(file))
+    return ModelFiles(path=path, extent=extent, files=file.paths, gguf=file, pooling=gguf_pooling(file))
 
 
 def _open_checkpoint(folder: Path) -> ModelFiles:
@@ -64,7 +64,7 @@ def _open_checkpoint(folder: Path) -> ModelFiles:
         context_length=size("max_position_embeddings", UNLIMITED_CONTEXT),
     )
     files = checkpoint_files(folder, read_checkpoint_tensors(folder))
-    return ModelFiles(path=folder, spec=extent, files=files, pooling=checkpoint_pooling(folder))
+    return ModelFiles(path=folder, extent=extent, files=files, pooling=checkpoint_pooling(folder))
 
 
 def _transformers_config(folder: Path, model_type: object) -> Any:

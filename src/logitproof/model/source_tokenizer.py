@@ -9,7 +9,7 @@ from logitproof.model.tokenizer import SourceTokenizer
 
 def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
     """None for a checkpoint that has no tokenizer at all."""
-    folder, vocab_size = checkpoint.path, checkpoint.spec.vocab_size
+    folder, vocab_size = checkpoint.path, checkpoint.extent.vocab_size
     if (folder / "tokenizer.json").is_file():
         return JsonTokenizer(folder, vocab_size)
     if (folder / "tokenizer.model").is_file():

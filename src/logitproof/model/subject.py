@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from logitproof.errors import NoReferenceError, VariantError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.model.hub import Origin
-from logitproof.model.model import Model, ModelFiles
+from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.profile import ModelSettings
 
 
 @dataclass(frozen=True)
 class Subject:
     name: str
-    model: Model
-    source: Model | None
+    model: NativeModel
+    source: NativeModel | None
     origin: Origin | None
     """Where the source came from, or without one, the model."""
     profile: ModelSettings | None

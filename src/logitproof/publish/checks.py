@@ -9,7 +9,7 @@ from logitproof.locations import user_path
 from logitproof.model.profile import ModelSettings
 from logitproof.publish.convert import convert, file_type
 from logitproof.publish.fetch import fetch, profile_folder
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 def gguf_path(profile: ModelSettings, type_name: str) -> Path:
@@ -24,7 +24,7 @@ class FetchSettings(Check):
         profile = context.subject.profile
         return {"pin": profile and profile.model_dump(include={"hub"})}
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         return fetch(context.native)
 
 
@@ -45,5 +45,5 @@ class ConvertSettings(Check):
     def decisive(self, context: Context) -> dict[str, Any]:
         return {"model.type": context.type_name.lower()}
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         return convert(context.native.model, self.outputs(context)[0], context.type_name)

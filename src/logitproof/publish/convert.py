@@ -1,7 +1,6 @@
 """Converts a checkpoint to GGUF. The bytes depend only on the checkpoint's contents and the type."""
 
 import os
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,23 +10,21 @@ from gguf import GGMLQuantizationType
 
 from logitproof.engines.llamacpp.process import Worker, require_llamacpp
 from logitproof.errors import InputError
-from logitproof.families.decoder.gguf import gguf_values
-from logitproof.families.tensor_map import stacks
+from logitproof.families.tensor_map import Stack
 from logitproof.formats.files import replacing
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import FILE_TYPES, block_size
-from logitproof.graph.taps import role_of
 from logitproof.graph.weights import Weight
-from logitproof.model.model import Model, open_model
+from logitproof.model.model import NativeModel, open_model
 from logitproof.model.pooling import GGUF_POOLINGS
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PHI3_NAME, SENTENCEPIECE, Vocabulary
 from logitproof.progress import progress_bar
-from logitproof.results.result import Result
-from logitproof.verify.file.steps import compare_specs
+from logitproof.results.result import CheckResult
+from logitproof.verify.file.steps import compare_steps
 
 _OWN_TYPES = ("F32", "F16", "BF16", "Q8_0")
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -39,7 +36,7 @@ def file_type(type_name: str) -> int:
     return FILE_TYPES[type_name.upper()]
 
 
-def convert(source: Model, out: Path, type_name: str) -> Result:
+def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
     if source.gguf:
         raise InputError(f"{source.path} is already a GGUF file; convert takes a checkpoint")
     kind = file_type(type_name)
@@ -58,7 +55,7 @@ def convert(source: Model, out: Path, type_name: str) -> Result:
     notes = [f"config.json: {key!r} was not read." for key in source.unread_keys]
     if source.pooling and not _pooling(source):
         notes.append(f"GGUF cannot record the source's pooling, {source.pooling}, so the file has none.")
-    return Result(
+    return CheckResult(
         headline=f"wrote a GGUF: {type_name}, {size / 1e6:,.1f} MB",
         summary=[f"SHA-256 {sha256}", *notes],
         metrics={"bytes": size},
@@ -67,12 +64,12 @@ def convert(source: Model, out: Path, type_name: str) -> Result:
     )
 
 
-def write_weights_alone(source: Model, path: Path) -> None:
+def write_weights_alone(source: NativeModel, path: Path) -> None:
     """A float32 GGUF that runs on token ids."""
     _write(source, Vocabulary.model_construct(), path, "F32")
 
 
-def convertible_vocabulary(source: Model) -> Vocabulary:
+def convertible_vocabulary(source: NativeModel) -> Vocabulary:
     tokenizer = source_tokenizer(source)
     if tokenizer is None:
         return Vocabulary.model_construct()
@@ -83,25 +80,25 @@ def convertible_vocabulary(source: Model) -> Vocabulary:
     return tokenizer.vocabulary
 
 
-def _name(source: Model, vocabulary: Vocabulary) -> dict[str, Plain]:
+def _name(source: NativeModel, vocabulary: Vocabulary) -> dict[str, Plain]:
     """llama.cpp lets special tokens swallow the white space after them only in a file of this name."""
     tokenizer = source_tokenizer(source) if "<unk>" in vocabulary.tokens else None
     return {NAME: PHI3_NAME} if tokenizer and tokenizer.strips_like_phi3() else {}
 
 
-def _pooling(source: Model) -> dict[str, Plain]:
+def _pooling(source: NativeModel) -> dict[str, Plain]:
     return {"pooling_type": GGUF_POOLINGS[source.pooling]} if source.pooling in GGUF_POOLINGS else {}
 
 
-def _exact_type(source: Model) -> str:
+def _exact_type(source: NativeModel) -> str:
     """The smallest type that loses nothing on the way to llama.cpp's quantizer."""
     types = {weight.stored.type for weight in source.weights.lazy.values()}
     return types.pop() if types in ({"BF16"}, {"F16"}) else "F32"
 
 
-def _write(source: Model, vocabulary: Vocabulary, path: Path, type_name: str) -> None:
-    family, weights = source.family, source.stored_weights()
-    keys, tables = gguf_values(family, source.spec)
+def _write(source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str) -> None:
+    family = source.family
+    keys, tables = family.gguf_values(source.settings)
     metadata: dict[str, Plain] = {
         ARCHITECTURE: family.architecture,
         "general.type": "model",
@@ -112,33 +109,25 @@ def _write(source: Model, vocabulary: Vocabulary, path: Path, type_name: str) ->
         **vocabulary.metadata(),
     }
     tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
-    for name, stack in stacks({name: weight.shape for name, weight in weights.items()}, family.gguf_name).items():
-        role = role_of(next(iter(stack.members)))
-        order = family.gguf_order(source.spec, role)
-        parts = [replace(weights[each], order=None if order is None else np.argsort(order)) for each in stack.members]
-        stored_type = _tensor_type(role, stack.shape, type_name)
-        tensors.append(PendingTensor(name, stored_type, stack.shape, partial(_encode, parts, stored_type)))
+    for name, stack in source.stacks(source.gguf_map).items():
+        stored_type = _tensor_type(stack, type_name)
+        made = partial(stack.join, source.weights.lazy, partial(_encode, stored_type))
+        tensors.append(PendingTensor(name, stored_type, stack.shape, made))
     write_gguf(path, {key: typed(value) for key, value in metadata.items()}, tensors)
-    if lost := compare_specs(source, open_model(path)):
+    if lost := compare_steps(source, open_model(path)):
         raise InputError(f"{source.path}: GGUF cannot describe this model. {lost[0].finding.detail}")
 
 
-def _tensor_type(role: str, shape: tuple[int, ...], type_name: str) -> str:
-    """llama.cpp keeps vectors and routers in float32, and falls back to float16 for rows that are not whole blocks."""
-    if len(shape) == 1 or role == "router":
+def _tensor_type(stack: Stack, type_name: str) -> str:
+    """llama.cpp keeps vectors in float32, and falls back to float16 for rows that are not whole blocks."""
+    if len(stack.shape) == 1 or stack.place.float32:
         return "F32"
-    return "F16" if shape[-1] % block_size(type_name) else type_name
+    return "F16" if stack.shape[-1] % block_size(type_name) else type_name
 
 
-def _encode(parts: list[Weight], type_name: str) -> Array:
-    largest = {"F16": _FLOAT16_MAX, "Q8_0": 127 * _FLOAT16_MAX}.get(type_name, np.inf)
-    encoded = []
-    for weight in parts:
-        for chunk in weight.chunks():
-            peak, stored = np.abs(chunk).max(), weight.stored
-            if not np.isfinite(peak) or peak > largest:
-                raise InputError(
-                    f"{stored.path}: tensor {stored.name!r} holds {peak}, which {type_name} must not store"
-                )
-            encoded.append(gguf.quantize(chunk, GGMLQuantizationType[type_name]))
-    return np.concatenate(encoded)
+def _encode(type_name: str, rows: Array, weight: Weight) -> Array:
+    largest, peak = {"F16": _FLOAT16_MAX, "Q8_0": 127 * _FLOAT16_MAX}.get(type_name, np.inf), np.abs(rows).max()
+    if not np.isfinite(peak) or peak > largest:
+        stored = weight.stored
+        raise InputError(f"{stored.path}: tensor {stored.name!r} holds {peak}, which {type_name} must not store")
+    return gguf.quantize(np.ascontiguousarray(rows), GGMLQuantizationType[type_name])

@@ -6,18 +6,18 @@ from logitproof.errors import InputError
 from logitproof.locations import workspace
 from logitproof.model.profile import ModelSettings
 from logitproof.model.subject import Subject
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 def profile_folder(profile: ModelSettings) -> Path:
     return workspace() / "data" / "models" / str(profile.name)
 
 
-def fetch(subject: Subject) -> Result:
+def fetch(subject: Subject) -> CheckResult:
     pin = subject.profile.hub if subject.profile else None
     if pin is None:
         raise InputError("fetch needs a model of conf/model/ with a hub pin")
-    return Result(
+    return CheckResult(
         headline=f"fetched {pin.repository}@{pin.revision}",
         summary=[f"{name}: {pin.licence}, SHA-256 {sha256}" for name, sha256 in pin.files.items()],
         metrics={"files": len(pin.files)},

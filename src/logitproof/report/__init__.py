@@ -1,1 +1,1 @@
-"""A Result, for people."""
+"""A result, for people."""

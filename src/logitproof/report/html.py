@@ -1,17 +1,18 @@
-"""A Result as one HTML page, with no script and nothing to fetch."""
+"""A result as one HTML page, with no script and nothing to fetch."""
 
 import base64
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import jinja2
 
-from logitproof.graph.taps import BLOCK_ROLES, layer_of, role_of
+from logitproof.graph.taps import layer_of, role_of
 from logitproof.report.printable import printable
 from logitproof.results.comparison import Comparison, share
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 from logitproof.verify.tolerances import noise_floor
 
 _MAPS = {
@@ -34,7 +35,7 @@ class _Cell:
     hint: str
 
 
-def render_html(title: str, result: Result, images: Mapping[str, bytes]) -> str:
+def render_html(title: str, result: CheckResult, images: Mapping[str, bytes]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("logitproof.report", ""),
         autoescape=True,
@@ -63,8 +64,11 @@ def _error_map(comparisons: Iterable[Comparison]) -> dict[str, Any] | None:
         layer, role = layer_of(each.tap), role_of(each.tap)
         place = _OUTSIDE.get(role, "other") if layer is None else f"blk.{layer}", role
         worst[place] = max(worst.get(place, each), each, key=lambda one: (not one.within_limit, one.share_of_limit))
-    known = ("embed", *BLOCK_ROLES, "final_norm", "logits")
-    roles = sorted(dict.fromkeys(role for _, role in worst), key=lambda role: known.index(role) if role in known else 0)
+    # Comparisons come in the order of computation. A role that only a later block has follows its neighbour there.
+    roles: list[str] = []
+    for before, role in pairwise(["", *(role for _, role in worst)]):
+        if role not in roles:
+            roles.insert(roles.index(before) + 1 if before and role not in _OUTSIDE else len(roles), role)
     rows = sorted(dict.fromkeys(row for row, _ in worst), key=_row_order)
     cells = {row: [_cell(worst[row, role]) if (row, role) in worst else None for role in roles] for row in rows}
     return {"roles": roles, "rows": cells} if worst else None

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from logitproof.report.printable import printable
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
-Rows = Sequence[dict[str, Any]]
+Records = Sequence[dict[str, Any]]
 
 _KL = "KL (nats)"
 _LEAST_KL = 1e-7
@@ -21,7 +21,7 @@ _LEAST_KL = 1e-7
 _LABELS = {"layer": "whole block", "attn": "attention", "ffn": "FFN", "head": "top head", "expert": "top expert"}
 
 
-def pictures(result: Result) -> dict[str, bytes]:
+def pictures(result: CheckResult) -> dict[str, bytes]:
     """By file name."""
     rows = [row for row in result.details.get("components", ()) if row["kind"] in _LABELS]
     models = [each for each in result.details.get("models", ()) if each.get("by_layer")]
@@ -49,7 +49,7 @@ def _plain_decades(axis: Any) -> None:
     axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
 
 
-def _by_layer(rows: Rows) -> Figure:
+def _by_layer(rows: Records) -> Figure:
     figure, axes = _axes("Effect of ablation by block, with 95% intervals", "block", _KL)
     for kind, label in _LABELS.items():
         top = {row["layer"]: row for row in sorted(rows, key=lambda row: row["kl"]) if row["kind"] == kind}
@@ -64,7 +64,7 @@ def _by_layer(rows: Rows) -> Figure:
     return figure
 
 
-def _heat_map(rows: Rows, kind: str) -> Figure:
+def _heat_map(rows: Records, kind: str) -> Figure:
     grid = np.full([1 + max(row[key] for row in rows) for key in ("index", "layer")], np.nan)
     for row in rows:
         grid[row["index"], row["layer"]] = max(row["kl"], _LEAST_KL)
@@ -77,7 +77,7 @@ def _heat_map(rows: Rows, kind: str) -> Figure:
     return figure
 
 
-def _fleet(models: Rows) -> Figure:
+def _fleet(models: Records) -> Figure:
     title = f"{models[0]['measure']} by relative depth"
     figure, axes = _axes(title, "first block to last", _KL, 4 + len(models) / 5)
     lines = []
@@ -90,7 +90,7 @@ def _fleet(models: Rows) -> Figure:
     return figure
 
 
-def _doses(doses: Rows) -> Figure:
+def _doses(doses: Records) -> Figure:
     figure, axes = _axes(
         "Effect against cost, by strength", f"{_KL} on neutral text", "share of the held-out gap closed"
     )

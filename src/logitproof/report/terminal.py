@@ -1,13 +1,13 @@
-"""A Result as plain text."""
+"""A result as plain text."""
 
 import textwrap
 
 from logitproof.report.printable import printable, table
 from logitproof.results.findings import Finding
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
-def render(result: Result, width: int = 100) -> str:
+def render(result: CheckResult, width: int = 100) -> str:
     def wrapped(text: str, first: str = "", rest: str = "  ") -> str:
         return textwrap.fill(
             printable(text),

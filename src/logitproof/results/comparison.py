@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.taps import HEAD_ROLES, role_of
+from logitproof.graph.taps import role_of
 from logitproof.results.difference import Difference, Meter, measure, ratio
 
 Kind = Literal["weight", "step", "span", "forward"]
@@ -73,7 +73,7 @@ def compare_tap(
     meter = measure(expected, actual, masks=role_of(tap) == "scores")
     rows = expected.shape[:-1]
     errors = ratio(meter.row_errors.reshape(rows), np.maximum(meter.row_norms.reshape(rows), least_scale) * growth)
-    by_token = errors.max(axis=0) if role_of(tap) in HEAD_ROLES else errors
+    by_token = errors.max(axis=0) if expected.ndim == 3 else errors
     return compare_rows(kind, tap, prompt, meter, (expected.dtype.name, actual.dtype.name), by_token, profile, limit)
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
-from logitproof.graph.taps import EMBED_STAGE, layer_of, order_of, tap_of
+from logitproof.graph.graph import Extent
+from logitproof.graph.step import Op
+from logitproof.graph.taps import EMBED_STAGE, layer_of, tap_of
 from logitproof.results import causes
 
 Blame = Literal["file", "engine"]
@@ -31,10 +33,10 @@ def finding(
     return Finding(blame, cause, layer_of(tap) if tap else None, tap, position, detail, remedy)
 
 
-def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:
+def root_cause_first(findings: Iterable[Finding], extent: Extent) -> list[Finding]:
     """The file's before the engine's, each in the order of computation, which starts with the tokenizer."""
     return sorted(
-        findings, key=lambda each: (each.blame != "file", order_of(each.tap) if each.tap else (EMBED_STAGE, -1))
+        findings, key=lambda each: (each.blame != "file", extent.order_of(each.tap) if each.tap else (EMBED_STAGE, -1))
     )
 
 
@@ -43,7 +45,8 @@ class FileFault:
     """A difference that the file leg found, with what it takes to give the source this fault alone."""
 
     finding: Finding
-    spec: Mapping[str, Any] = field(default_factory=dict)
+    ops: Mapping[str, Op] = field(default_factory=dict)
+    """The steps that it changes, by tap."""
     weights: tuple[str, ...] = ()
     """To be taken from the file."""
     token_ids: tuple[list[int], list[int]] | None = None

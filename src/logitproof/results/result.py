@@ -15,7 +15,7 @@ EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
 
 @dataclass
-class Result:
+class CheckResult:
     headline: str = ""
     verdict: Verdict | None = None
     """None for a check that makes something instead of judging it."""
@@ -63,7 +63,7 @@ class Result:
         }
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Result":
+    def from_dict(cls, stored: dict[str, Any]) -> "CheckResult":
         details = dict(stored)
         plain = ("headline", "verdict", "not_checked", "summary", "metrics", "layer_metrics")
         return cls(

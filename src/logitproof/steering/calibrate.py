@@ -16,7 +16,7 @@ from logitproof.formats.vectors import Vector, read_vector, write_vector
 from logitproof.locations import PROMPTS, user_path
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.progress import progress_bar
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 from logitproof.steering.canaries import run_canaries
 from logitproof.steering.checks import CalibrateSettings
 from logitproof.steering.directions import differences, direction, random_like, separation
@@ -52,7 +52,7 @@ class _Recipe:
         return Vector({layer: tensor}, self.settings.mode, self.hook, 1.0 if adds else strength, self.site)
 
 
-def calibrate(subject: Subject | GenericSubject, settings: CalibrateSettings) -> Result:
+def calibrate(subject: Subject | GenericSubject, settings: CalibrateSettings) -> CheckResult:
     steerable = open_steerable(subject)
     facts = steerable.facts
     hook = facts.site(settings.hook or settings.site or facts.default_hook)
@@ -62,7 +62,7 @@ def calibrate(subject: Subject | GenericSubject, settings: CalibrateSettings) ->
         raise InputError("a direction for each stream needs a residual of several streams as both site and hook")
     out, files = user_path(settings.out), [contrast_file(each) for each in (settings.positive, settings.negative)]
     inputs = (*subject.model.files, *(subject.source.files if subject.source else ()), *files)
-    result = Result()
+    result = CheckResult()
     with suppress(_Rejected), replacing(out, inputs) as scratch:
         positive, negative = _pairs(subject, settings, result)
         neutral = list(load_probes(None, subject.model, subject.source, _NEUTRAL_TOKENS).token_ids.values())[:2]
@@ -87,7 +87,9 @@ def calibrate(subject: Subject | GenericSubject, settings: CalibrateSettings) ->
     return result
 
 
-def _pairs(subject: Subject | GenericSubject, settings: CalibrateSettings, result: Result) -> tuple[Prompts, Prompts]:
+def _pairs(
+    subject: Subject | GenericSubject, settings: CalibrateSettings, result: CheckResult
+) -> tuple[Prompts, Prompts]:
     sides = []
     for side, name in (("positive", settings.positive), ("negative", settings.negative)):
         probes = load_probes(str(contrast_file(name)), subject.model, subject.source, settings.max_tokens)
@@ -111,7 +113,7 @@ def _pairs(subject: Subject | GenericSubject, settings: CalibrateSettings, resul
 
 
 def _fitted(
-    steerable: Steerable, recipe: _Recipe, positive: Prompts, negative: Prompts, neutral: Prompts, result: Result
+    steerable: Steerable, recipe: _Recipe, positive: Prompts, negative: Prompts, neutral: Prompts, result: CheckResult
 ) -> Vector:
     settings, depth, count = recipe.settings, steerable.facts.layers, len(positive)
     # Early blocks hold little but the token, and in the last ones a vector only bends the logits.
@@ -174,7 +176,12 @@ def _findings(metrics: dict[str, float], shown: bool, recipe: _Recipe) -> list[s
 
 
 def _openings(
-    subject: Subject | GenericSubject, steerable: Steerable, vector: Vector, spare: Prompts, count: int, result: Result
+    subject: Subject | GenericSubject,
+    steerable: Steerable,
+    vector: Vector,
+    spare: Prompts,
+    count: int,
+    result: CheckResult,
 ) -> list[dict[str, str]]:
     """Greedy replies to questions that are no part of the contrast."""
     with ExitStack() as stack:
@@ -199,7 +206,7 @@ def _storable(name: str) -> str:
 
 
 def _provenance(
-    subject: Subject | GenericSubject, steerable: Steerable, settings: CalibrateSettings, result: Result
+    subject: Subject | GenericSubject, steerable: Steerable, settings: CalibrateSettings, result: CheckResult
 ) -> dict[str, Plain]:
     names = (_storable(contrast_file(each).name) for each in (settings.positive, settings.negative))
     keys: dict[str, Plain] = {

@@ -13,13 +13,14 @@ from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
 from logitproof.formats.vectors import RESIDUAL, Vector
-from logitproof.model.model import Model, ModelFiles, open_model
+from logitproof.graph.step import Step
+from logitproof.model.model import ModelFiles, NativeModel, open_model
 from logitproof.publish.convert import write_weights_alone
 from logitproof.results.logits import logit_distance
 from logitproof.steering.steerable import Steerable
 from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.spans import spans_of
-from logitproof.verify.engine.step_judge import StepJudge
 from logitproof.verify.tolerances import forward_profile
 
 LEAST_CHANGE = 1e-3
@@ -67,7 +68,7 @@ def llamacpp_canary(model: ModelFiles, vector: Vector, token_ids: Sequence[int],
 
     if (vector.mode, vector.hook) != ("add", RESIDUAL):
         return skipped("it ignores GLP's keys, and would wrongly add this one to the residual.")
-    if not isinstance(model, Model) or not llamacpp_installed():
+    if not isinstance(model, NativeModel) or not llamacpp_installed():
         return skipped("that needs a native family and the `llamacpp` extra.")
     if model.gguf:
         return _judged(model, vector, token_ids, ours) or skipped("it computes this model wrongly even without one.")
@@ -81,15 +82,16 @@ def llamacpp_canary(model: ModelFiles, vector: Vector, token_ids: Sequence[int],
         return llamacpp_canary(open_model(path), vector, token_ids, ours)
 
 
-def _judged(model: Model, vector: Vector, token_ids: Sequence[int], ours: Array) -> Canary | None:
+def _judged(model: NativeModel, vector: Vector, token_ids: Sequence[int], ours: Array) -> Canary | None:
     """Step by step, which holds for a quantized file too; in float32, also over the whole pass."""
 
-    def added(_: Model, stage: int, __: float) -> Change | None:
-        shift = vector.directions.get(stage)
-        return None if shift is None else Change(edits={"resid_post": lambda x, _: x + vector.alpha * shift})
+    def added(step: Step, *_: object) -> Change | None:
+        shift = vector.directions.get(stage := model.graph.stage_of(step.tap))
+        is_last = step is model.graph.by_stage[stage][-1]
+        return Change(rework=lambda _, x: x + vector.alpha * shift) if is_last and shift is not None else None
 
     def agrees(engine: LlamaCppBackend, *faults: Fault) -> bool:
-        judge, reference = StepJudge(engine), NumpyBackend(model)
+        judge, reference = Judge(engine), NumpyBackend(model)
         spans = spans_of(engine, "", token_ids)
         return all([each.within_limit for span in spans for each in judge.judge(reference, span, faults)])  # noqa: C419
 

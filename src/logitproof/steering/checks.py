@@ -8,7 +8,7 @@ from logitproof.check import Check, Context, Inputs
 from logitproof.engines.probes import contrast_file
 from logitproof.errors import InputError
 from logitproof.locations import user_path
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 class CalibrateSettings(Check):
@@ -32,7 +32,7 @@ class CalibrateSettings(Check):
     def inputs(self) -> Inputs:
         return {"positive": (contrast_file(self.positive),), "negative": (contrast_file(self.negative),)}
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.steering.calibrate import calibrate
 
         return calibrate(context.subject, self)
@@ -56,7 +56,7 @@ class SteerSettings(Check):
         if absent := [path for path in self.inputs()["vectors"] if not path.is_file()]:
             raise InputError(f"{absent[0]}: no such file")
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.steering.steer import steer
 
         return steer(context.subject, self)

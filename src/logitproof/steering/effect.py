@@ -14,7 +14,7 @@ from logitproof.steering.directions import random_like
 from logitproof.steering.models import Conversation
 from logitproof.steering.steerable import Prompts, Steerable
 
-Choice = TypeVar("Choice")
+Candidate = TypeVar("Candidate")
 
 
 class Gauge:
@@ -36,7 +36,7 @@ class Gauge:
             return _mean_kl(self._calm, self._steerable.probe(self._neutral, every_position=True))
 
 
-def first_near_best(effects: Mapping[Choice, float], share: float) -> Choice:
+def first_near_best(effects: Mapping[Candidate, float], share: float) -> Candidate:
     """The first whose effect is at least that share of the best. One that is not finite counts as the worst."""
     values = np.nan_to_num(list(effects.values()), nan=-np.inf)
     enough = values.max() * share if values.max() > 0 else values.max()

@@ -2,15 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from logitproof.errors import InputError
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.formats.stored import Array
 from logitproof.formats.vectors import ATTENTION_WRITER, FFN_WRITER, HOOKS, RESIDUAL, Vector
-from logitproof.model.model import Model, ModelFiles
+from logitproof.graph.operators import Norm
+from logitproof.model.model import ModelFiles, NativeModel
 
 FINGERPRINT = "logitproof.model_fingerprint"
 _BY_TAP = {"resid_post": RESIDUAL, "residual": RESIDUAL, "ffn_out": FFN_WRITER, "attn_out": ATTENTION_WRITER}
@@ -64,16 +67,30 @@ class Facts:
                     raise InputError(f"direction.{layer} is zero, so there is nothing to project out")
 
 
-def native_facts(model: Model) -> Facts:
-    return Facts(model.family.architecture, model.spec.layers, model.spec.width)
+def native_facts(model: NativeModel) -> Facts:
+    return Facts(model.family.architecture, model.extent.layers, model.extent.width)
 
 
 def fingerprint(model: ModelFiles) -> str:
     """Of the norms' gains, which no quantization changes and a full fine-tune does."""
-    if isinstance(model, Model):
-        names = ("final_norm", *(f"blk.{layer}.attn_norm" for layer in range(model.spec.layers)))
-        gains = [model.weights.lazy[name].values() for name in names]
-    else:
-        tensors = sorted(read_checkpoint_tensors(model.path).items())
-        gains = [tensor.rows() for name, tensor in tensors if "norm" in name and len(tensor.shape) == 1]
+    if not isinstance(model, NativeModel):
+        return _checkpoint_fingerprint(model.path)
+    norms = [step.tap for steps in model.graph.by_stage.values() for step in steps if isinstance(step.op, Norm)]
+    # The final norm comes first, and then the first of each block.
+    firsts = {model.graph.stage_of(tap): tap for tap in reversed(norms)}
+    names = [firsts[stage] for stage in (model.graph.layers, *range(model.graph.layers))]
+    return _hash(model.weights.lazy[name].values() for name in names)
+
+
+def has_fingerprint(model: ModelFiles, found: object) -> bool:
+    """A vector may have been made before the model's family had a native reference."""
+    return found == fingerprint(model) or (not model.gguf and found == _checkpoint_fingerprint(model.path))
+
+
+def _checkpoint_fingerprint(folder: Path) -> str:
+    tensors = sorted(read_checkpoint_tensors(folder).items())
+    return _hash(tensor.rows() for name, tensor in tensors if "norm" in name and len(tensor.shape) == 1)
+
+
+def _hash(gains: Iterable[Array]) -> str:
     return hashlib.sha256(b"".join(gain.tobytes() for gain in gains)).hexdigest()

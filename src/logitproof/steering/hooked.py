@@ -31,7 +31,7 @@ class HookedSteerable(Steerable):
             raise InputError(f"{model.path}: transformers builds no language model of it: {error}") from error
         text, blocks = config.get_text_config(), self._blocks(outline)
         sites = tuple(site for site in HOOKS if all(_module_at(block, site) is not None for block in blocks))
-        super().__init__(Facts(text.model_type, len(blocks), model.spec.width, getattr(text, "hc_mult", 1), sites))
+        super().__init__(Facts(text.model_type, len(blocks), model.extent.width, getattr(text, "hc_mult", 1), sites))
 
     @cached_property
     def network(self) -> Any:
@@ -74,7 +74,7 @@ class HookedSteerable(Steerable):
 
     def _blocks(self, network: Any) -> list[Any]:
         lists = (each for each in network.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
-        if blocks := next((list(each) for each in lists if len(each) == self._model.spec.layers), None):
+        if blocks := next((list(each) for each in lists if len(each) == self._model.extent.layers), None):
             return blocks
         raise InputError(f"{self._model.path}: transformers shows no list of its blocks to hook")
 

@@ -8,7 +8,7 @@ from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.prompts import Message, Prompt
 from logitproof.model.chat import render_chat
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.model.vocabulary import Vocabulary
 from logitproof.steering.native import NativeSteerable
@@ -18,7 +18,7 @@ from logitproof.steering.steerable import Steerable
 def open_steerable(subject: Subject | GenericSubject) -> Steerable:
     """Loads no weight."""
     model = subject.model
-    if isinstance(model, Model):
+    if isinstance(model, NativeModel):
         return NativeSteerable(model)
     if model.gguf:
         name = model.gguf.metadata[ARCHITECTURE]
@@ -30,7 +30,7 @@ def open_steerable(subject: Subject | GenericSubject) -> Steerable:
 
 class Conversation:
     def __init__(self, subject: Subject | GenericSubject, stack: ExitStack) -> None:
-        self._extent, self.tokenizer = subject.model.spec, open_tokenizer(subject.model, subject.source, stack)
+        self._extent, self.tokenizer = subject.model.extent, open_tokenizer(subject.model, subject.source, stack)
         self._vocabulary = vocabulary = self.tokenizer.vocabulary if self.tokenizer else Vocabulary.model_construct()
         listed = getattr(self.tokenizer, "stop_tokens", ())
         self.stop = {*vocabulary.stop_tokens, *listed, *vocabulary.stops_by_spelling()}

@@ -9,38 +9,43 @@ from torch import Tensor
 
 from logitproof.ablation.components import Site
 from logitproof.ablation.sweep.device import Device
-from logitproof.ablation.sweep.matrices import Matrix, PackedWeight, vector
+from logitproof.ablation.sweep.matrices import SweepWeights
 from logitproof.ablation.sweep.plan import grouped, sizes_for
-from logitproof.ablation.sweep.sublayers import embedded, normalized, sublayer_at
-from logitproof.ablation.sweep.tiles import KeyValueCache, Tile, slices
+from logitproof.ablation.sweep.sublayers import embedded, run_alone, sublayers_of
+from logitproof.ablation.sweep.terms import Workbench
+from logitproof.ablation.sweep.tiles import DecodingCache, Pack, Tile, slices
 from logitproof.formats.stored import Array
 from logitproof.formats.vectors import ATTENTION_WRITER, FFN_WRITER, RESIDUAL
+from logitproof.graph.graph import Graph
+from logitproof.graph.operators import Unembed
+from logitproof.graph.taps import layer_of
 from logitproof.graph.torch_ops import capped
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from logitproof.progress import progress_bar
 from logitproof.steering.facts import native_facts
 from logitproof.steering.steerable import Prompts, Steerable, next_tokens
 
 Watch = Callable[[str, int, Tensor], None]
 
-_WRITERS = {"attn": ATTENTION_WRITER, "ffn": FFN_WRITER}
 _TOKENS_AT_ONCE = 2048
 
 
 class _AtWriters:
-    def __init__(self, visit: Watch) -> None:
-        self._visit = visit
+    def __init__(self, graph: Graph, visit: Callable[[str, int, Tensor, Tensor | None], None]) -> None:
+        writers = {"attn": ATTENTION_WRITER, "ffn": FFN_WRITER}
+        self._visit, self._sites = visit, {part.tap: writers[part.kind] for part in graph.parts if part.kind in writers}
 
     def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None:
-        if site.kind in _WRITERS:
-            self._visit(_WRITERS[site.kind], site.layer, values)
+        if site.tap in self._sites:
+            self._visit(self._sites[site.tap], layer_of(site.tap) or 0, values, rows)
 
 
 class NativeSteerable(Steerable):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: NativeModel) -> None:
         super().__init__(native_facts(model))
         self._model, self._device = model, Device("cpu")
-        self._sizes = sizes_for(model, self._device.matrix_elements, _TOKENS_AT_ONCE)
+        self._sublayers = sublayers_of(model.graph)
+        self._sizes = sizes_for(model.graph, self._sublayers, self._device.matrix_elements, _TOKENS_AT_ONCE)
 
     def capture(self, prompts: Prompts, site: str, layers: Collection[int]) -> dict[int, Array]:
         found: dict[int, list[Array]] = {layer: [] for layer in layers}
@@ -58,7 +63,7 @@ class NativeSteerable(Steerable):
         return self._logits(torch.cat([stream if every_position else stream[last] for stream, last in streams]))
 
     def generate(self, prompts: Prompts, count: int, stop: Collection[int]) -> list[list[int]]:
-        cache, fed, made = KeyValueCache(len(prompts)), prompts, [list[int]() for _ in prompts]
+        cache, fed, made = DecodingCache(len(prompts)), prompts, [list[int]() for _ in prompts]
         with progress_bar("Generating", count) as advance:
             while len(made[0]) < count and not all(set(stop).intersection(each) for each in made):
                 tokens = next_tokens(self._logits(self._stream(fed, cache=cache)[_last_rows(fed)]))
@@ -71,33 +76,46 @@ class NativeSteerable(Steerable):
         return [[prompts[number] for number in group] for group in groups]
 
     def _stream(
-        self, prompts: Prompts, watch: Watch | None = None, depth: int | None = None, cache: KeyValueCache | None = None
+        self, prompts: Prompts, watch: Watch | None = None, depth: int | None = None, cache: DecodingCache | None = None
     ) -> Tensor:
-        def visit(site: str, layer: int, values: Tensor) -> None:
+        graph, written = self._model.graph, dict[tuple[str, int], Tensor]()
+
+        def visit(site: str, layer: int, values: Tensor, rows: Tensor | None = None) -> None:
             values.copy_(self._steer(site, layer, values))
-            if watch:
+            if watch and rows is not None:
+                # Steps that are run one by one show a few prompts at a time.
+                whole = written.setdefault((site, layer), torch.empty_like(pack.stream[0]))
+                whole[rows] = values
+                values = whole
+            if watch and (rows is None or rows[-1] == pack.tokens - 1):
                 watch(site, layer, values)
 
-        place = self._device.place
         with self._device.computing(0):
-            pack = embedded(self._model, prompts, 1, self._sizes, place)
-            pack.cache = cache
-            for step in range(2 * (depth or self.facts.layers)):
-                sublayer_at(self._model, step, self._sizes, place, _AtWriters(visit)).run([Tile(pack, slice(0, 1))])
-                if step % 2:
-                    visit(RESIDUAL, step // 2, pack.stream[0])
+            pack = Pack(list(map(len, prompts)), 1, graph.width, self._device.place, self._sizes.in_parts)
+            pack.cache, edits = cache, _AtWriters(graph, visit)
+            embedded(graph, self._weights(), prompts, pack)
+            for sublayer in self._sublayers:
+                if (layer := graph.stage_of(sublayer.name)) == depth:
+                    break
+                sublayer.run(Workbench(self._weights(), edits, self._sizes.matrix_rows), [Tile(pack, slice(0, 1))])
+                if sublayer.name == graph.by_stage[layer][-1].tap:
+                    visit(RESIDUAL, layer, pack.stream[0])
             if cache:
                 cache.advance(pack.lengths)
             return pack.stream[0]
 
     def _logits(self, stream: Tensor) -> Array:
-        spec, weights, place = self._model.spec, self._model.weights, self._device.place
+        graph, weights = self._model.graph, self._weights()
         with self._device.computing(0):
-            normed = normalized(stream, vector(weights, "final_norm", place), spec.norm_epsilon)
-            slabs = slices(spec.vocab_size, self._sizes.vocabulary_rows)
-            parts = [Matrix(PackedWeight(weights, "logits", place, slab).values())(normed) for slab in slabs]
-            logits: Array = capped(torch.cat(parts, dim=1), spec.logit_cap).numpy()
+            normed = run_alone(graph["final_norm"], weights, stream)
+            parts = [
+                weights.matrix("logits", slab)(normed) for slab in slices(graph.vocab_size, self._sizes.vocabulary_rows)
+            ]
+            logits: Array = capped(torch.cat(parts, dim=1), graph.ops(Unembed)["logits"].cap).numpy()
         return logits
+
+    def _weights(self) -> SweepWeights:
+        return SweepWeights(self._model.weights, self._device.place)
 
 
 def _last_rows(prompts: Prompts) -> list[int]:

@@ -8,28 +8,32 @@ from itertools import zip_longest
 from logitproof.errors import InputError
 from logitproof.formats.vectors import read_vector
 from logitproof.locations import user_path
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from logitproof.model.subject import GenericSubject, Subject
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 from logitproof.steering.checks import SteerSettings
-from logitproof.steering.facts import FINGERPRINT, fingerprint
+from logitproof.steering.facts import FINGERPRINT, has_fingerprint
 from logitproof.steering.models import Conversation, open_steerable
 
 
-def steer(subject: Subject | GenericSubject, settings: SteerSettings) -> Result:
+def steer(subject: Subject | GenericSubject, settings: SteerSettings) -> CheckResult:
     vectors = [read_vector(user_path(name)) for name in settings.vectors]
     vectors = [each if settings.alpha is None else replace(each, alpha=settings.alpha) for each in vectors]
-    steerable, result = open_steerable(subject), Result()
+    steerable, result = open_steerable(subject), CheckResult()
     steerable.facts.require_fitting(vectors)
     for vector in vectors:
         # Other families have no one name that every writer of vectors would use.
-        hint = vector.metadata.get("controlvector.model_hint") if isinstance(subject.model, Model) else None
-        if vector.metadata.get(FINGERPRINT) not in (None, fingerprint(subject.model)):
+        hint = vector.metadata.get("controlvector.model_hint")
+        if FINGERPRINT in vector.metadata and not has_fingerprint(subject.model, vector.metadata[FINGERPRINT]):
             if not settings.any_model:
                 name = vector.metadata.get("general.base_model.0.name")
                 raise InputError(f"the vector is for another model, {name!r}; --any-model applies it regardless")
             result.summary.append("Warning: the vector was calibrated on another model.")
-        elif hint not in (None, steerable.facts.family):
+        elif (
+            hint
+            and isinstance(subject.model, NativeModel)
+            and hint not in (steerable.facts.family, subject.model.family.model_type)
+        ):
             result.summary.append(f"Warning: the vector says it is for {hint!r}, and this is {steerable.facts.family}.")
         if vector.derived_at not in (None, vector.hook):
             result.summary.append(f"Warning: the vector was captured at {vector.derived_at} and acts at {vector.hook}.")

@@ -10,7 +10,7 @@ from logitproof.engines.registry import BackendSettings
 from logitproof.errors import suggestion
 from logitproof.formats.validation import comma_separated
 from logitproof.results.causes import CAUSES
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 
 def _allowable(given: list[str]) -> list[str]:
@@ -41,7 +41,7 @@ class TraceSettings(_EngineCheck):
     def decisive(self, context: Context) -> dict[str, Any]:
         return {"format": Path(self.out).suffix.lower()}
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.verify.trace import trace
 
         return trace(context.native, context.backend, self)
@@ -57,7 +57,7 @@ class VerifySettings(_EngineCheck):
     takes_generic_family = True
     judges_files = True
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.verify.verify import verify
 
         return verify(context.subject, context.backend, self)
@@ -66,7 +66,7 @@ class VerifySettings(_EngineCheck):
 class ParitySettings(_EngineCheck):
     name: Literal["parity"]
 
-    def run(self, context: Context) -> Result:
+    def run(self, context: Context) -> CheckResult:
         from logitproof.verify.parity import parity
 
         return parity(context.native, context.backend, self)

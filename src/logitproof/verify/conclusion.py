@@ -2,18 +2,21 @@
 
 from collections.abc import Collection, Sequence
 
+from logitproof.graph.graph import Extent
 from logitproof.results.findings import root_cause_first
-from logitproof.results.result import EXIT_CODES, Result, verdict_of
+from logitproof.results.result import EXIT_CODES, CheckResult, verdict_of
 from logitproof.verify.legs import Legs, joined
 
 
-def conclude(legs: Legs, left_out: Sequence[str] = (), allow: Collection[str] = (), strict: bool = False) -> Result:
+def conclude(
+    legs: Legs, extent: Extent, left_out: Sequence[str] = (), allow: Collection[str] = (), strict: bool = False
+) -> CheckResult:
     """A leg fails if a finding blames its side, whichever leg found it. `left_out` is what was cut from the inputs."""
     both, ran, sides = joined(legs.file, legs.engine), legs.ran, {"engine": legs.engine, "file": legs.file}
-    found = root_cause_first(each.finding for each in both.faults if not each.warning)
+    found = root_cause_first((each.finding for each in both.faults if not each.warning), extent)
     findings = [each for each in found if each.cause not in allow]
     allowed = [each for each in found if each.cause in allow]
-    warnings = root_cause_first([*(each.finding for each in both.faults if each.warning), *allowed])
+    warnings = root_cause_first([*(each.finding for each in both.faults if each.warning), *allowed], extent)
 
     verdicts = {name: verdict_of([], leg.complete) if leg.judged else "not checked" for name, leg in sides.items()}
     verdict = verdict_of(findings, complete="pass" in verdicts.values() and "inconclusive" not in verdicts.values())
@@ -28,7 +31,7 @@ def conclude(legs: Legs, left_out: Sequence[str] = (), allow: Collection[str] = 
     elif verdict == "inconclusive" and "inconclusive" in allow:
         exit_code = EXIT_CODES["pass"]
         summary.append("--allow inconclusive makes the exit code 0.")
-    return Result(
+    return CheckResult(
         headline="; ".join(f"{name}: {each}" for name, each in verdicts.items()),
         verdict=verdict,
         findings=findings,

@@ -13,7 +13,7 @@ from logitproof.errors import InputError, LoadError, UnsupportedError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.model.generic_family import NO_EXTENT
-from logitproof.model.model import Model, ModelFiles
+from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.verify.checks import VerifySettings
@@ -31,7 +31,7 @@ def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettin
         start = f"{subject.obstacle}. The model has no"
         if not (subject.is_variant or (file.gguf and backend.name in ("llamacpp", "none"))):
             raise UnsupportedError(f"{start} built-in reference, so it can only be verified as a GGUF in llama.cpp")
-        if file.spec == NO_EXTENT:
+        if file.extent == NO_EXTENT:
             raise UnsupportedError(f"{start} sizes of a language model, so it needs a GGUF as its source")
 
 
@@ -52,7 +52,7 @@ def open_probes(subject: Subject | GenericSubject, engine: Backend | None, setti
     file, source, room = subject.model, subject.source, settings.max_tokens
     if isinstance(engine, RecordedBackend) and len(engine.token_ids) > room:
         raise InputError(f"{engine.path} has {len(engine.token_ids)} tokens; raise --max-tokens to judge it")
-    can_run = isinstance(subject, Subject) or (file.gguf and NO_EXTENT not in (file.spec, source and source.spec))
+    can_run = isinstance(subject, Subject) or (file.gguf and NO_EXTENT not in (file.extent, source and source.extent))
     if not can_run or (isinstance(engine, RecordedBackend) and not source):
         return Probes([])
     room = min(room, engine.max_tokens) if isinstance(engine, ServerBackend) else room
@@ -63,17 +63,17 @@ def open_probes(subject: Subject | GenericSubject, engine: Backend | None, setti
 
 
 def _other_model(source: ModelFiles, file: ModelFiles) -> str | None:
-    sizes = [f"{each.spec.layers} blocks of width {each.spec.width}" for each in (source, file)]
-    if sizes[0] != sizes[1] and NO_EXTENT not in (source.spec, file.spec):
+    sizes = [f"{each.extent.layers} blocks of width {each.extent.width}" for each in (source, file)]
+    if sizes[0] != sizes[1] and NO_EXTENT not in (source.extent, file.extent):
         return " against ".join(sizes)
     names = [repr(each.gguf.metadata[ARCHITECTURE]) for each in (source, file) if each.gguf]
     return " against ".join(names) if len(set(names)) > 1 else None
 
 
-def _without_padding(source: Model, file: Model) -> tuple[Model, list[str]]:
+def _without_padding(source: NativeModel, file: NativeModel) -> tuple[NativeModel, list[str]]:
     """Converters may leave out embedding rows that no text reaches, as llama.cpp's does for Gemma 3."""
-    size = file.spec.vocab_size
-    tokenizer = source_tokenizer(source) if size < source.spec.vocab_size and not source.gguf else None
+    size = file.extent.vocab_size
+    tokenizer = source_tokenizer(source) if size < source.extent.vocab_size and not source.gguf else None
     if tokenizer is None:
         return source, []
     # The token that stands for an image is no text either.
@@ -83,4 +83,4 @@ def _without_padding(source: Model, file: Model) -> tuple[Model, list[str]]:
     lazy = source.weights.lazy
     cut = {name: replace(lazy[name], stored=lazy[name].stored.part(0, size)) for name in ("embed", "logits")}
     note = f"The source's embedding rows from {size} on, which no text reaches and the file leaves out."
-    return replace(source.respecified(vocab_size=size), weights=source.weights.changed(cut)), [note]
+    return replace(source.with_settings(vocab_size=size), weights=source.weights.changed(cut)), [note]

@@ -10,24 +10,24 @@ from logitproof.model.subject import Subject
 from logitproof.progress import progress_bar
 from logitproof.results.findings import finding, root_cause_first
 from logitproof.results.logits import describe_logits, logit_distance, logit_metrics
-from logitproof.results.result import Result, verdict_of, worst_by_layer
+from logitproof.results.result import CheckResult, verdict_of, worst_by_layer
 from logitproof.verify.checks import ParitySettings
 from logitproof.verify.file.forward import compare_forward
-from logitproof.verify.file.steps import compare_specs, require_same_shape
+from logitproof.verify.file.steps import compare_steps, require_same_shape
 from logitproof.verify.file.weights.pairing import compare_weights
 from logitproof.verify.tolerances import forward_profile
 
 
-def parity(subject: Subject, backend: BackendSettings, settings: ParitySettings) -> Result:
+def parity(subject: Subject, backend: BackendSettings, settings: ParitySettings) -> CheckResult:
     model, source = subject.model, subject.source
     if source is None or any(weight.stored.type != "F32" for weight in model.weights.lazy.values()):
         raise InputError("parity needs a float32 GGUF and its source; use verify for other files")
     require_same_shape(source, model)
     probes = load_probes(settings.prompts, model, source, forward_profile().max_tokens)
     # Otherwise a fault of the file would be held against the backend.
-    if faults := compare_specs(source, model) + compare_weights(source, model).faults:
-        ordered = root_cause_first(fault.finding for fault in faults)
-        return Result("parity: fail", "fail", ordered, not_checked=["The backend, because the file is wrong."])
+    if faults := compare_steps(source, model) + compare_weights(source, model).faults:
+        ordered = root_cause_first((fault.finding for fault in faults), model.graph)
+        return CheckResult("parity: fail", "fail", ordered, not_checked=["The backend, because the file is wrong."])
     with (
         open_backend(backend, model) as other,
         open_backend(PlainSettings(name="transformers"), source) as reference,
@@ -35,11 +35,11 @@ def parity(subject: Subject, backend: BackendSettings, settings: ParitySettings)
         return compare_backends(reference, other, probes)
 
 
-def compare_backends(reference: Backend, other: Backend, probes: Probes) -> Result:
+def compare_backends(reference: Backend, other: Backend, probes: Probes) -> CheckResult:
     profile = forward_profile()
-    result = Result(not_checked=list(probes.left_out), attachments={"prompts": probes.identities})
+    result = CheckResult(not_checked=list(probes.left_out), attachments={"prompts": probes.identities})
     distances = {}
-    with progress_bar("Running prompts", probes.tokens * len(other.model.spec.stages)) as advance:
+    with progress_bar("Running prompts", probes.tokens * len(other.model.extent.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
             comparisons, *logits = compare_forward(reference, other, prompt, token_ids, advance, every_tap=True)
             result.comparisons += comparisons

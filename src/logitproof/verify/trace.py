@@ -13,11 +13,11 @@ from logitproof.graph.taps import role_of
 from logitproof.locations import user_path
 from logitproof.model.subject import Subject
 from logitproof.progress import progress_bar
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 from logitproof.verify.checks import TraceSettings
 
 
-def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -> Result:
+def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -> CheckResult:
     out, model = user_path(settings.out), subject.model
     require_trace_suffix(out)
     probes = load_probes(settings.prompts, model, subject.source, settings.max_tokens)
@@ -39,7 +39,7 @@ def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -
         # llama.cpp's own rounding is all within what this declaration allows for.
         exact = all(runner.precision(tap) == "float32" for tap in runner.taps())
         write_trace(scratch, token_ids, taps, "float32" if exact else "ggml")
-    return Result(
+    return CheckResult(
         headline=f"wrote a trace: {len(taps)} taps of {len(token_ids)} tokens, by {backend.name}",
         summary=[
             f"Traced {name!r}, of {probes.described}.",

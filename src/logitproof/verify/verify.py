@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from logitproof.engines.registry import BackendSettings, open_backend
 from logitproof.model.subject import GenericSubject, Subject
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 from logitproof.verify.checks import VerifySettings
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.file.leg import compare_stored, contradiction
@@ -14,10 +14,12 @@ from logitproof.verify.with_reference import run_with_reference
 from logitproof.verify.without_reference import run_without_reference
 
 
-def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> Result:
+def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> CheckResult:
     require_verifiable(subject, backend, settings)
     if broken := contradiction(subject):
-        return conclude(Legs(broken, LegReport(judged=False)), [], settings.allow, settings.strict)
+        return conclude(
+            Legs(broken, LegReport(judged=False)), subject.model.extent, [], settings.allow, settings.strict
+        )
     subject, notes = comparable(subject)
     native = subject if isinstance(subject, Subject) else None
     with open_backend(backend, native.model) if native and backend.name != "none" else nullcontext() as engine:
@@ -27,4 +29,4 @@ def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings
             legs = run_with_reference(native, engine, probes, stored)
         else:
             legs = run_without_reference(subject.model, subject.source, backend, probes, stored)
-    return conclude(legs, probes.left_out + notes, settings.allow, settings.strict)
+    return conclude(legs, subject.model.extent, probes.left_out + notes, settings.allow, settings.strict)

@@ -9,7 +9,7 @@ from logitproof.engines.recorded import RecordedBackend
 from logitproof.formats.prompts import Prompt
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import role_of
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from logitproof.model.subject import Subject
 from logitproof.progress import Advance, progress_bar
 from logitproof.results.logits import logit_distance
@@ -28,7 +28,7 @@ def run_with_reference(subject: Subject, engine: Backend | None, probes: Probes,
     traced = {engine.path.name: engine.token_ids} if isinstance(engine, RecordedBackend) else {}
     prose, perplexity = prose_ids(model, probes.room) if probes.room and not source else [], None
     work = probes.tokens * bool(source) + (sum(map(len, traced.values())) or probes.tokens) * bool(engine)
-    with progress_bar("Running prompts", work * len(model.spec.stages)) as advance:
+    with progress_bar("Running prompts", work * len(model.extent.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
             logits = passes.run(prompt, token_ids, advance) if passes else None
             if token_ids == prose and not perplexity:
@@ -54,7 +54,7 @@ def run_with_reference(subject: Subject, engine: Backend | None, probes: Probes,
 class _ForwardPasses:
     """Runs the source beside the file, to show where they first differ and what each fault costs."""
 
-    def __init__(self, source: Model, file: Model) -> None:
+    def __init__(self, source: NativeModel, file: NativeModel) -> None:
         self._source, self._file, self._seen = source, file, LegReport()
 
     def run(self, prompt: str, token_ids: list[int], advance: Advance) -> Array:

@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,10 +8,11 @@ import torch
 
 from logitproof import api
 from logitproof.ablation.components import KINDS, Component, select_components
-from logitproof.ablation.sweep import engine, matrices, plan, sublayers
+from logitproof.ablation.sweep import engine, fused, matrices, plan, sublayers
 from logitproof.ablation.sweep import resume_state as resume_state
 from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.engine import sweep
+from logitproof.ablation.sweep.terms import PlainSteps
 from logitproof.errors import InputError
 from logitproof.formats.sizes import parse_size
 from logitproof.model.model import open_model
@@ -32,8 +34,8 @@ def device(device_name):
 def in_small_pieces(monkeypatch, device):
     """Makes a small model take the paths of a large one."""
     device.matrix_elements, device.tile_rows = 1, 16
-    monkeypatch.setattr(plan, "_BLOCK", 48)
-    monkeypatch.setattr(sublayers, "QUERY_ROWS", 5)
+    monkeypatch.setattr(fused, "_BLOCK", 48)
+    monkeypatch.setattr(fused, "QUERY_ROWS", 5)
 
 
 def in_waves(monkeypatch, rows):
@@ -42,7 +44,9 @@ def in_waves(monkeypatch, rows):
 
 
 def assert_exact(model, device, wanted=(*KINDS, *JOINT), prompts=PROMPTS, **options):
-    branches = [NO_OP, *select_components(model.spec, wanted)]
+    # Some families have no heads in their first block.
+    wanted = [each for each in wanted if "blk.0.context" in model.graph or "blk.0.head" not in each]
+    branches = [NO_OP, *select_components(model.graph, wanted)]
     outcome = sweep(model, prompts, branches, device, **options)
     expected = plain_effects(model, prompts, [each.name for each in branches], options.get("by_mean", False))
     found = outcome.effects
@@ -64,6 +68,25 @@ def test_each_family_equals_a_plain_float64_run_from_a_checkpoint(family_checkpo
 def test_each_family_in_parts_by_the_mean_from_a_quantized_gguf(tmp_path, family_checkpoint, device, model_type):
     api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q5_1")
     assert_exact(open_model(tmp_path / "m.gguf"), device, by_mean=True)
+
+
+@pytest.mark.parametrize("by_mean", [False, True])
+@pytest.mark.parametrize("model_type", ["gemma3_text", "mixtral", "gpt2"])
+def test_the_fast_paths_are_optional(family_checkpoint, monkeypatch, device, model_type, by_mean):
+    model = open_model(family_checkpoint(model_type))
+    assert not any(isinstance(term, PlainSteps) for each in sublayers.sublayers_of(model.graph) for term in each.terms)
+    monkeypatch.setattr(sublayers, "fused_term", lambda *_: None)
+    assert_exact(model, device, by_mean=by_mean)
+
+
+def test_a_block_of_another_form_is_swept_step_by_step(checkpoint, device):
+    """Its FFN reads the block's input, as GPT-NeoX's does."""
+    model = open_model(checkpoint)
+    entering = {"blk.0.ffn_norm": ("embed",), "blk.1.ffn_norm": ("blk.0.resid_post",)}
+    steps = tuple(replace(step, inputs=entering.get(step.tap, step.inputs)) for step in model.graph.steps)
+    parallel = replace(model, extent=replace(model.graph, steps=steps))
+    assert len(parallel.graph.sublayers) == 2
+    assert_exact(parallel, device)
 
 
 @pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
@@ -91,7 +114,7 @@ def test_each_weight_is_unpacked_once(converted, monkeypatch, device, by_mean):
         return real(raw, type_name)
 
     monkeypatch.setattr(matrices, "unpack", counting)
-    sweep(model, PROMPTS, select_components(model.spec, KINDS), device, by_mean=by_mean)
+    sweep(model, PROMPTS, select_components(model.graph, KINDS), device, by_mean=by_mean)
     stored = {name: each.stored.nbytes for name, each in model.weights.lazy.items() if len(each.shape) == 2}
     assert counted["bytes"] == sum(stored.values()) - stored["embed"] + 2 * 64 * sum(map(len, PROMPTS))
 
@@ -101,7 +124,7 @@ def test_an_interrupted_sweep_goes_on_where_it_was(tmp_path, checkpoint, monkeyp
     monkeypatch.setattr(resume_state, "SECONDS_BETWEEN_SAVES", -1e9)
     in_waves(monkeypatch, rows)
     model, real, taken = open_model(checkpoint), engine._Sweep._step, []
-    branches = select_components(model.spec, KINDS)
+    branches = select_components(model.graph, KINDS)
 
     def run(stop=None):
         def step(*arguments):
@@ -143,9 +166,9 @@ def test_a_budget_that_cannot_work_is_refused_with_one_that_does(checkpoint, dev
 def test_what_is_not_finite_is_an_error_with_its_place(tmp_path, converted, device):
     def swept(keys, tensors):
         model = open_model(rewrite_gguf(converted(), tmp_path / "m.gguf", keys, tensors))
-        sweep(model, PROMPTS, select_components(model.spec, ["attn"]), device)
+        sweep(model, PROMPTS, select_components(model.graph, ["attn"]), device)
 
-    with pytest.raises(InputError, match=r"intact model is not finite from blk\.1\.ffn on"):
+    with pytest.raises(InputError, match=r"intact model is not finite from blk\.1\.resid_post on"):
         swept({}, {"blk.1.ffn_up.weight": assigned((0, 0), np.nan)})
     with pytest.raises(InputError, match="not finite from the logits on"):
         swept({}, {"output.weight": assigned((300, 0), np.nan)})

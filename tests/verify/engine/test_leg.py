@@ -1,4 +1,5 @@
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from logitproof.engines.probes import Probes
 from logitproof.engines.torch_backend import TorchBackend
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.errors import LogitproofError
-from logitproof.graph.rope import Rotary
+from logitproof.graph.rope import Rope
 from logitproof.model.model import open_model
 from logitproof.model.subject import Subject
 from logitproof.verify.conclusion import conclude
@@ -23,7 +24,9 @@ PROBES = Probes([], {"ids": TOKEN_IDS})
 def judged(engine):
     subject = Subject("m", engine.model, None, None, None)
     with engine:
-        return conclude(run_with_reference(subject, engine, PROBES, compare_stored(subject, PROBES)))
+        return conclude(
+            run_with_reference(subject, engine, PROBES, compare_stored(subject, PROBES)), engine.model.extent
+        )
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "numpy", "torch", "transformers"])
@@ -53,20 +56,33 @@ def test_two_faults_planted_in_transformers_are_found_as_two_and_nothing_else(ch
 @pytest.mark.parametrize(
     ("change", "cause", "tap", "position"),
     [
-        ({"rotary": Rotary(50100.0, (1.0,) * 8)}, "rope_base", "blk.0.q_rope", 1),
+        ({"rope": Rope(base=50100.0, factors=(1.0,) * 8)}, "rope_base", "blk.0.q_rope", 1),
         ({"causal": False}, "causal_mask", "blk.0.scores", 0),
-        ({"head_map": (0, 1, 0, 1)}, "gqa_mapping", "blk.0.scores", 0),
     ],
 )
-def test_an_engine_that_computes_another_spec_is_named_and_placed(checkpoint, change, cause, tap, position):
+def test_an_engine_that_computes_other_settings_is_named_and_placed(checkpoint, change, cause, tap, position):
     model = open_model(checkpoint)
 
     class Misreads(TorchBackend):
         def _forward(self, *arguments):
-            TorchBackend(model.respecified(**change))._forward(*arguments)
+            TorchBackend(model.with_settings(**change))._forward(*arguments)
 
     (found,) = judged(Misreads(model)).findings
     assert (found.blame, found.cause, found.layer, found.tap, found.position) == ("engine", cause, 0, tap, position)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "lfm2", "deepseek_v3"])
+def test_each_mistake_that_an_operator_lists_is_named(family_checkpoint, model_type):
+    model = open_model(family_checkpoint(model_type))
+    steps = model.graph.by_stage[1] + model.graph.by_stage[model.graph.layers]
+    mistakes = [(step, mistake) for step in steps for mistake in step.op.mistakes() if not mistake.reshapes]
+    assert mistakes
+    for step, mistake in mistakes:
+        wrong = {mistake.fitted: 0.7 * mistake.guesses[0]} if mistake.fitted else mistake.settings
+        engine = TorchBackend(model)
+        engine._forward = TorchBackend(model.with_ops({step.tap: replace(step.op, **wrong)}))._forward
+        (found,) = judged(engine).findings
+        assert (found.cause, found.tap) == (mistake.cause, step.tap), mistake.claim
 
 
 def test_an_overflowing_float16_cache_is_the_engines_fault(tmp_path):

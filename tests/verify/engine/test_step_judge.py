@@ -5,8 +5,8 @@ from logitproof import api
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.model.model import open_model
+from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.spans import spans_of
-from logitproof.verify.engine.step_judge import StepJudge
 from logitproof.verify.tolerances import step_profile
 from tests.tiny import TOKEN_IDS, write_checkpoint
 
@@ -24,7 +24,7 @@ class OverstatesOneTap(LlamaCppBackend):
 
 
 def wrong_taps(engine):
-    judge, reference = StepJudge(engine), NumpyBackend(engine.model)
+    judge, reference = Judge(engine), NumpyBackend(engine.model)
     comparisons = [each for span in spans_of(engine, "ids", TOKEN_IDS) for each in judge.judge(reference, span)]
     suspects = [each for each in comparisons if each.doubtful or not each.within_limit]
     return [(each.tap, "doubtful" if each.doubtful else "wrong") for each in suspects]

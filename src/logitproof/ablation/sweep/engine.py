@@ -9,20 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitproof.ablation.components import Component, Site
+from logitproof.ablation.components import Component
 from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.edits import Edits, Means
-from logitproof.ablation.sweep.matrices import Matrix, PackedWeight, vector
+from logitproof.ablation.sweep.matrices import SweepWeights
 from logitproof.ablation.sweep.plan import NoRoom, Plan, Wave, make_plan
 from logitproof.ablation.sweep.readout import Effects, Readout
-from logitproof.ablation.sweep.resume_state import Place, ResumeState
-from logitproof.ablation.sweep.sublayers import embedded, normalized, sublayer_at
+from logitproof.ablation.sweep.resume_state import ResumePoint, ResumeState
+from logitproof.ablation.sweep.sublayers import Sublayer, embedded, run_alone, sublayers_of
+from logitproof.ablation.sweep.terms import Workbench
 from logitproof.ablation.sweep.tile_pool import ForEach, in_turn, tile_pool
 from logitproof.ablation.sweep.tiles import Pack, slices
 from logitproof.errors import InputError
 from logitproof.formats.sizes import format_size
 from logitproof.formats.stored import Array
-from logitproof.model.model import Model
+from logitproof.graph.operators import Unembed
+from logitproof.model.model import NativeModel
 from logitproof.progress import Advance, progress_bar
 
 # A process's own size varies by about this much from one start to the next.
@@ -30,7 +32,7 @@ _JITTER = 20_000_000
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SweepOutcome:
     effects: Effects
     """With the prompts' tokens end to end."""
     waves: int
@@ -40,7 +42,7 @@ class Outcome:
 
 
 def sweep(
-    model: Model,
+    model: NativeModel,
     prompts: Sequence[Sequence[int]],
     branches: Sequence[Component],
     device: Device,
@@ -48,31 +50,32 @@ def sweep(
     by_mean: bool = False,
     budget: int | None = None,
     resume_path: Path | None = None,
-) -> Outcome:
+) -> SweepOutcome:
     """`branches` must be in the order of their first edits."""
     overhead, resume_state = device.overhead(), ResumeState(resume_path)
     budget = budget or device.default_budget()
     place = resume_state.place()
     if place is None or place.room > budget - overhead + _JITTER:
-        place = Place(budget - overhead)
-    lengths = [len(prompt) for prompt in prompts]
+        place = ResumePoint(budget - overhead)
+    lengths, sublayers = [len(prompt) for prompt in prompts], sublayers_of(model.graph)
     try:
-        plan = make_plan(model, lengths, len(branches), place.room, device.matrix_elements, device.tile_rows)
+        plan = make_plan(model, sublayers, lengths, len(branches), place.room, device.matrix_elements, device.tile_rows)
     except NoRoom as lack:
         needed = format_size(overhead + lack.needed + _JITTER)
         raise InputError(f"a memory budget of {format_size(budget)} is too small: this sweep needs {needed}") from None
     # Each thread has a heap of its own, with its own slack.
     spare_tiles = 0 if device.is_cuda else (budget - overhead - plan.room) // (2 * plan.tile_bytes)
     with device.computing(budget), tile_pool(spare_tiles) as for_each:
-        run = _Sweep(model, prompts, branches, plan, device.place, resume_state, for_each)
+        run = _Sweep(model, sublayers, prompts, branches, plan, device.place, resume_state, for_each)
         resumed_share = run.run(replace(place, room=min(place.room, plan.room)), by_mean)
-        return Outcome(run.effects, len(plan.waves), resumed_share, device.peak())
+        return SweepOutcome(run.effects, len(plan.waves), resumed_share, device.peak())
 
 
 class _Sweep:
     def __init__(
         self,
-        model: Model,
+        model: NativeModel,
+        sublayers: Sequence[Sublayer],
         prompts: Sequence[Sequence[int]],
         branches: Sequence[Component],
         plan: Plan,
@@ -83,10 +86,10 @@ class _Sweep:
         self._model, self._prompts, self._branches, self._plan = model, prompts, branches, plan
         self._device, self._resume_state, self._for_each = place, resume_state, for_each
         self._starts = np.cumsum([0, *map(len, prompts)])
-        self._steps = 2 * model.spec.layers
+        self._sublayers, self._steps = sublayers, len(sublayers)
         self.effects = Effects.blank(len(branches), self._starts[-1])
 
-    def run(self, start: Place, by_mean: bool) -> float:
+    def run(self, start: ResumePoint, by_mean: bool) -> float:
         """Returns the share of the work that lay before `start`."""
         waves = self._plan.waves
         work = np.array([self._work(wave) for wave in waves])
@@ -96,7 +99,7 @@ class _Sweep:
             for number, wave in list(enumerate(waves))[start.wave :]:
                 branches = self._branches[wave.branches]
                 own = Means({site for branch in branches for site in branch.sites}) if by_mean else None
-                place = start if number == start.wave else Place(start.room, number)
+                place = start if number == start.wave else ResumePoint(start.room, number)
                 packs = self._embedded(wave, len(branches))
                 if place.step:
                     self._resume_state.restore(self._state(packs, branches, place.step))
@@ -104,7 +107,7 @@ class _Sweep:
                 for step in range(place.step, self._steps):
                     self._step(step, packs, branches, edits)
                     advance(work[number, step])
-                    after = Place(start.room, number, step + 1)
+                    after = ResumePoint(start.room, number, step + 1)
                     self._resume_state.save_if_due(after, self._state(packs, branches, step + 1))
                 self._read_out(wave, packs, advance, work[number, -1])
                 del packs
@@ -124,33 +127,42 @@ class _Sweep:
         return means
 
     def _embedded(self, wave: Wave, branches: int) -> list[Pack]:
-        groups = ([self._prompts[number] for number in numbers] for numbers in wave.packs)
-        return [embedded(self._model, prompts, 1 + branches, self._plan.sizes, self._device) for prompts in groups]
+        graph, packs = self._model.graph, []
+        for prompts in ([self._prompts[number] for number in numbers] for numbers in wave.packs):
+            pack = Pack(list(map(len, prompts)), 1 + branches, graph.width, self._device, self._plan.sizes.in_parts)
+            packs.append(embedded(graph, self._weights(), prompts, pack))
+        return packs
+
+    def _weights(self) -> SweepWeights:
+        return SweepWeights(self._model.weights, self._device)
 
     def _step(self, step: int, packs: list[Pack], branches: Sequence[Component], edits: Edits) -> None:
         forked, running, rows = _slots(branches, step - 1), _slots(branches, step), self._plan.sizes.tile_rows
         for pack in packs:
             pack.stream[forked:running] = pack.stream[0]
-        sublayer = sublayer_at(self._model, step, self._plan.sizes, self._device, edits)
-        while edits.bypasses(running - 1, Site(step // 2, sublayer.kind)):
+        sublayer = self._sublayers[step]
+        while sublayer.output and edits.bypasses(running - 1, sublayer.output):
             running -= 1
         stretches = ((0, 1), (1, running)) if edits.observing else ((0, running),)
         tiles = [tile for stretch in stretches for pack in packs for tile in pack.tiles(*stretch, rows)]
-        sublayer.run(tiles, in_turn if edits.observing else self._for_each)
+        sublayer.run(
+            Workbench(self._weights(), edits, self._plan.sizes.matrix_rows),
+            tiles,
+            in_turn if edits.observing else self._for_each,
+        )
         for pack in packs:
-            self._require_finite(bool(pack.stream[0].isfinite().all()), f"blk.{step // 2}.{sublayer.kind}")
+            self._require_finite(bool(pack.stream[0].isfinite().all()), sublayer.name)
 
     def _read_out(self, wave: Wave, packs: list[Pack], advance: Advance, work: float) -> None:
-        spec, weights, sizes = self._model.spec, self._model.weights, self._plan.sizes
-        gain = vector(weights, "final_norm", self._device)
+        graph, weights, sizes = self._model.graph, self._weights(), self._plan.sizes
         for pack in packs:
             for tile in pack.tiles(0, len(pack.stream), sizes.tile_rows):
-                normalized(tile.stream, gain, spec.norm_epsilon, out=tile.stream)
+                run_alone(graph["final_norm"], weights, tile.stream, out=tile.stream)
             pack.stream[1:] -= pack.stream[0]
-        readouts = [Readout(pack, spec.logit_cap, sizes.tile_rows) for pack in packs]
-        slabs = slices(spec.vocab_size, sizes.vocabulary_rows)
+        readouts = [Readout(pack, graph.ops(Unembed)["logits"].cap, sizes.tile_rows) for pack in packs]
+        slabs = slices(graph.vocab_size, sizes.vocabulary_rows)
         for slab in slabs:
-            head = Matrix(PackedWeight(weights, "logits", self._device, slab).values())
+            head = weights.matrix("logits", slab)
             for readout in readouts:
                 readout.add(head, slab.start, self._for_each)
             advance(work / len(slabs))
@@ -179,13 +191,12 @@ class _Sweep:
 
     def _work(self, wave: Wave) -> list[int]:
         """The multiplications of each step, and then of the head."""
-        spec, branches = self._model.spec, self._branches[wave.branches]
+        graph, branches = self._model.graph, self._branches[wave.branches]
         tokens = sum(len(self._prompts[number]) for pack in wave.packs for number in pack)
-        widths = 2 * (spec.heads + spec.kv_heads) * spec.head_size, 3 * spec.ffn_width * (spec.experts_used or 1)
-        by_step = [*widths * spec.layers, spec.vocab_size]
-        return [tokens * spec.width * width * _slots(branches, step) for step, width in enumerate(by_step)]
+        by_step = [*(sublayer.multiplications for sublayer in self._sublayers), graph.vocab_size * graph.width]
+        return [tokens * each * _slots(branches, step) for step, each in enumerate(by_step)]
 
 
 def _slots(branches: Sequence[Component], step: int) -> int:
     """The intact run and the branches that have forked by that step."""
-    return 1 + bisect_right(branches, step, key=lambda branch: branch.first_step)
+    return 1 + bisect_right(branches, step, key=lambda branch: branch.first_sublayer)

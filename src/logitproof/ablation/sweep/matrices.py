@@ -8,6 +8,7 @@ from torch.nn import functional
 from logitproof.formats.blocks import unpack
 from logitproof.formats.stored import ALL_ROWS, Rows
 from logitproof.formats.tensor_types import block_size
+from logitproof.graph.taps import expert_of
 from logitproof.graph.torch_ops import ACTIVATIONS
 from logitproof.graph.weights import Weights
 
@@ -78,5 +79,44 @@ class PackedWeight:
         return values[:, part.start - first * self._block : part.stop - first * self._block]
 
 
-def vector(weights: Weights, name: str, place: torch.device) -> Tensor | None:
-    return torch.from_numpy(np.array(weights.lazy[name].values())).to(place) if name in weights else None
+class SweepWeights:
+    """A model's weights on the device. It keeps the small ones and whole matrices, so each sublayer gets a new one."""
+
+    def __init__(self, weights: Weights, place: torch.device) -> None:
+        self._weights, self.place = weights, place
+        self._small: dict[str, Tensor] = {}
+        self._whole: dict[str, Matrix] = {}
+
+    def packed(self, name: str, rows: Rows = ALL_ROWS) -> PackedWeight:
+        return PackedWeight(self._weights, name, self.place, rows)
+
+    def matrix(self, name: str, rows: Rows) -> Matrix:
+        """With its bias."""
+        bias = self.values(f"{name}.bias")
+        return Matrix(self.rows(name, rows), None if bias is None else bias[rows])
+
+    def rows(self, name: str, numbers: Rows) -> Tensor:
+        return self.packed(name, numbers).values()
+
+    def needed(self, name: str) -> Tensor:
+        if name not in self._small:
+            self._small[name] = torch.from_numpy(np.array(self._weights.lazy[name].values())).to(self.place)
+        return self._small[name]
+
+    def values(self, name: str) -> Tensor | None:
+        return self.needed(name) if name in self._weights else None
+
+    def product(self, name: str, x: Tensor) -> Tensor:
+        matrix = self._whole.get(name) or Matrix(self.rows(name, ALL_ROWS))
+        # All of a block's experts together might not fit.
+        if expert_of(name) is None:
+            self._whole[name] = matrix
+        return matrix(x.flatten(0, -2).contiguous()).unflatten(0, x.shape[:-1])
+
+
+def normalized(x: Tensor, gain: Tensor, epsilon: float, out: Tensor | None = None) -> Tensor:
+    """RMSNorm, in fewer passes over the rows than PyTorch's own."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    # The last term turns a square that overflowed into NaN, where it would give a quiet zero.
+    scale = length.square().div_(x.shape[-1]).add_(epsilon).rsqrt_().add_(length * 0)
+    return torch.mul(x, scale, out=out).mul_(gain)

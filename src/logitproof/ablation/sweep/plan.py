@@ -1,25 +1,34 @@
 """Fits a sweep into its memory: the sizes of parts and tiles, and waves where not all branches fit at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from logitproof.ablation.sweep.fused import QUERY_ROWS, whole_blocks
+from logitproof.ablation.sweep.sublayers import Sublayer
+from logitproof.ablation.sweep.terms import Demand
 from logitproof.ablation.sweep.tiles import even_slices
-from logitproof.graph.taps import role_of
-from logitproof.model.model import Model
+from logitproof.graph.graph import Graph
+from logitproof.graph.operators import ExpertProduct
+from logitproof.graph.rope import Rope
+from logitproof.model.model import NativeModel
 
-QUERY_ROWS = 128
-"""Attention takes this many queries of a prompt at a time, so its memory does not grow with the square."""
-_BLOCK = 256
 _LEAST_TILE_ROWS, _LEAST_MATRIX_ELEMENTS = 64, 2**20
 
 
 @dataclass(frozen=True)
 class Sizes:
-    key_heads: int
-    ffn_units: int
+    matrix_rows: int
     vocabulary_rows: int
     tile_rows: int
-    in_parts: bool
+    demands: tuple[Demand, ...]
+
+    @property
+    def in_parts(self) -> bool:
+        return any(demand.in_parts for demand in self.demands)
+
+    @property
+    def part_width(self) -> int:
+        return max(self.vocabulary_rows, *(demand.part_width for demand in self.demands))
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Plan:
     sizes: Sizes
     waves: list[Wave]
     room: int
-    """A room that gives this same plan: where all fits at ease, only what it takes."""
+    """Bytes that this plan needs. Resuming with at least this much gives the same plan."""
     tile_bytes: int
 
 
@@ -44,18 +53,27 @@ class NoRoom(Exception):
 
 
 def make_plan(
-    model: Model, lengths: Sequence[int], branches: int, room: int, matrix_elements: int, tile_rows: int
+    model: NativeModel,
+    sublayers: Sequence[Sublayer],
+    lengths: Sequence[int],
+    branches: int,
+    room: int,
+    matrix_elements: int,
+    tile_rows: int,
 ) -> Plan:
     """The last two are what the device likes best. They shrink until half of the room is left for the branches."""
-    spec, longest, tokens = model.spec, max(lengths), sum(lengths)
+    graph, longest, tokens = model.graph, max(lengths), sum(lengths)
+    routed = [(step, step.op.used) for step in graph.steps if isinstance(step.op, ExpertProduct)]
+    used = max((used for _, used in routed), default=0)
     # Each expert sees only its share of a tile.
-    tile_rows *= min(4, spec.experts // spec.experts_used) if spec.experts else 1
-    results = 16 * (branches + 1) * tokens + 16 * branches * max(spec.width, spec.ffn_width * bool(spec.experts))
+    tile_rows *= min([4, *(len(step.weights) // used for step, used in routed)]) if routed else 1
+    widest_mean = max([graph.width, *(graph.widths[step.tap] // used for step, used in routed)])
+    results = 16 * (branches + 1) * tokens + 16 * branches * widest_mean
     options = []
     while True:
-        sizes = sizes_for(model, matrix_elements, min(tile_rows, (branches + 1) * tokens))
+        sizes = sizes_for(graph, sublayers, matrix_elements, min(tile_rows, (branches + 1) * tokens))
         fixed = results + _weight_bytes(model, sizes) + _tile_bytes(model, sizes, lengths)
-        row = 4 * spec.width * (3 if sizes.in_parts else 1) + 12 * spec.experts_used + 100
+        row = 4 * graph.width * (3 if sizes.in_parts else 1) + 12 * used + 100
         least = fixed + 2 * longest * row
         options.append((least, sizes, (room - fixed) // row))
         if least <= room and (2 * fixed <= room or fixed + (branches + 1) * tokens * row <= room):
@@ -95,37 +113,26 @@ def grouped(prompts: Sequence[int], lengths: Sequence[int], most: int) -> list[l
     return groups
 
 
-def sizes_for(model: Model, matrix_elements: int, tile_rows: int) -> Sizes:
-    spec = model.spec
-    rows, group_rows = matrix_elements // spec.width, spec.heads // spec.kv_heads * spec.head_size
-    units = max(_BLOCK, rows // _BLOCK * _BLOCK)
-    sizes = Sizes(
-        key_heads=min(spec.kv_heads, max(1, rows // group_rows)),
-        ffn_units=min(spec.ffn_width, units),
-        # Several passes go over the logits of a tile.
-        vocabulary_rows=min(spec.vocab_size, units, max(1024, tile_rows // 2)),
-        tile_rows=tile_rows,
-        in_parts=bool(spec.experts),
+def sizes_for(graph: Graph, sublayers: Sequence[Sublayer], matrix_elements: int, tile_rows: int) -> Sizes:
+    rows = matrix_elements // graph.width
+    # Several passes go over the logits of a tile.
+    vocabulary_rows = min(graph.vocab_size, whole_blocks(rows), max(1024, tile_rows // 2))
+    return Sizes(
+        rows, vocabulary_rows, tile_rows, tuple(term.demand(rows) for each in sublayers for term in each.terms)
     )
-    return replace(sizes, in_parts=True) if sizes.key_heads < spec.kv_heads or units < spec.ffn_width else sizes
 
 
-def _part_width(model: Model, sizes: Sizes) -> int:
-    spec = model.spec
-    return max(sizes.key_heads * spec.heads // spec.kv_heads * spec.head_size, sizes.ffn_units, sizes.vocabulary_rows)
+def _weight_bytes(model: NativeModel, sizes: Sizes) -> int:
+    """A term's last matrix as it is stored, and one part's four, with what it takes to unpack and pack one."""
+    packed = (model.weights.lazy[name].stored.nbytes for demand in sizes.demands for name in demand.packed)
+    floats = max(8 * model.graph.width * sizes.part_width, *(demand.weight_floats for demand in sizes.demands))
+    return max(packed, default=0) + 4 * floats
 
 
-def _weight_bytes(model: Model, sizes: Sizes) -> int:
-    """A sublayer's last matrix as it is stored, and one part's four, with what it takes to unpack and pack one."""
-    last = ("attn_out", "attn_proj", "ffn_out", "ffn_proj")
-    resting = max(weight.stored.nbytes for name, weight in model.weights.lazy.items() if role_of(name) in last)
-    return resting + 8 * 4 * model.spec.width * _part_width(model, sizes)
-
-
-def _tile_bytes(model: Model, sizes: Sizes, lengths: Sequence[int]) -> int:
-    spec, longest = model.spec, max(lengths)
-    rows, heads = max(sizes.tile_rows, longest), sizes.key_heads * spec.heads // spec.kv_heads
+def _tile_bytes(model: NativeModel, sizes: Sizes, lengths: Sequence[int]) -> int:
+    rows = max(sizes.tile_rows, longest := max(lengths))
     queries = rows if rows > longest else min(longest, QUERY_ROWS)
-    turns = 4 * spec.head_size * sum(set(lengths))
-    per_row = 4 * spec.width + 8 * _part_width(model, sizes) + 8 * spec.experts
-    return turns + 4 * (rows * per_row + 4 * queries * heads * longest)
+    turns = 4 * max((op.head_size for op in model.graph.ops(Rope).values()), default=0) * sum(set(lengths))
+    per_row = 4 * model.graph.width + 8 * sizes.part_width + max(demand.row_floats for demand in sizes.demands)
+    scores = max(4 * queries * demand.score_heads + 2 * rows * demand.whole_score_heads for demand in sizes.demands)
+    return turns + 4 * (rows * per_row + scores * longest)

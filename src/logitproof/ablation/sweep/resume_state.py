@@ -18,7 +18,7 @@ _WORK_PER_SAVE = 50
 
 
 @dataclass(frozen=True)
-class Place:
+class ResumePoint:
     room: int
     """The memory that the plan was made for."""
     wave: int = 0
@@ -31,14 +31,14 @@ class ResumeState:
         """The path must stand for the model, the prompts, the settings and the code."""
         self._path, self._due = path, time.monotonic() + SECONDS_BETWEEN_SAVES
 
-    def place(self) -> Place | None:
+    def place(self) -> ResumePoint | None:
         """None also for a file that was cut, as by a loss of power."""
         with suppress(OSError, EOFError, ValueError):
             if self._path and self._path.stat().st_size == (header := np.load(self._path))[0]:
-                return Place(*header[1:].tolist())
+                return ResumePoint(*header[1:].tolist())
         return None
 
-    def save_if_due(self, place: Place, tensors: Iterable[Tensor]) -> None:
+    def save_if_due(self, place: ResumePoint, tensors: Iterable[Tensor]) -> None:
         if self._path is None or (start := time.monotonic()) < self._due:
             return
         # A full disk costs the chance to resume, which is no reason to give up the sweep.

@@ -1,6 +1,6 @@
 """How the tokens of all branches lie in memory. Prompts lie end to end, so there is no padding."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 
-class KeyValueCache:
+class DecodingCache:
+    """For each prompt, its length so far and the state of each step that has one."""
+
     def __init__(self, prompts: int) -> None:
         self.lengths = [0] * prompts
-        self._held: dict[Hashable, Tensor] = {}
+        self.states: list[dict[str, Tensor]] = [{} for _ in range(prompts)]
 
-    def extended(self, key: Hashable, new: Tensor) -> Tensor:
-        self._held[key] = torch.cat([self._held[key], new], dim=2) if key in self._held else new.clone()
-        return self._held[key]
+    def extended(self, prompt: int, key: str, new: Tensor) -> Tensor:
+        held = self.states[prompt]
+        held[key] = torch.cat([held[key], new], dim=2) if key in held else new.clone()
+        return held[key]
 
     def advance(self, lengths: Sequence[int]) -> None:
         self.lengths = [old + new for old, new in zip(self.lengths, lengths, strict=True)]
@@ -29,7 +32,7 @@ class Pack:
         self.stream = torch.empty((slots, self.tokens, width), dtype=torch.float32, device=place)
         self.spare = self.stream.new_empty((2, *self.stream.shape)) if spare else None
         """For a sublayer's input and its sum, where it is worked in parts."""
-        self.cache: KeyValueCache | None = None
+        self.cache: DecodingCache | None = None
 
     def runs(self) -> Iterator[tuple[slice, int]]:
         """The tokens of each run of prompts that have one length, and that length. With a cache, each is a run."""

@@ -26,7 +26,7 @@ from logitproof.formats.traces import write_trace
 from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
 from logitproof.publish.convert import convert, file_type
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")
 _WIDE_TYPES = ("f32", "q4_k_m", "q6_k")
@@ -135,7 +135,7 @@ class _Trials:
         seen_by: str,
         names: Sequence[str],
         planted: dict[str, int | None],
-        result: Result,
+        result: CheckResult,
         blame: str,
         observable: bool = True,
     ) -> Case:
@@ -178,7 +178,7 @@ class _Trials:
         return path
 
 
-def _verified(path: Path, source: Path | None, backend: dict[str, str]) -> Result:
+def _verified(path: Path, source: Path | None, backend: dict[str, str]) -> CheckResult:
     settings = Settings.model_validate(
         {
             "model": read_conf("model", "local") | {"path": str(path), "source": source and str(source)},

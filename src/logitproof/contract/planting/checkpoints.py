@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -36,6 +37,13 @@ def random_config(model_type: str, random: Random, wide: bool = False) -> dict[s
     own_heads = {"head_dim": 2 * head_size}
     gemma = {**own_heads, "query_pre_attn_scalar": 2 * head_size, "sliding_window": window}
     pairs = head_size // 4
+    latent = {
+        **{"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": head_size, "v_head_dim": 48},
+        **{"first_k_dense_replace": 1, "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+        "rope_parameters": yarn | {"mscale": 0.707, "mscale_all_dim": 0.707},
+        # transformers has no other choice for these two.
+        **{"num_key_value_heads": heads, "rms_norm_eps": 1e-6},
+    }
     by_family: dict[str, dict[str, Any]] = {
         "llama": {"rope_parameters": llama3, "attention_bias": True},
         "mistral": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}, "sliding_window": None, **own_heads},
@@ -55,6 +63,15 @@ def random_config(model_type: str, random: Random, wide: bool = False) -> dict[s
         },
         "gemma2": {**gemma, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 8.0},
         "gemma3_text": {**gemma, "num_hidden_layers": 6},
+        "gpt2": {},
+        "lfm2": {
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", "full_attention", "conv"],
+            "conv_L_cache": 3 + heads % 4,
+            "block_multiple_of": 32,
+        },
+        "deepseek_v3": {**latent, "q_lora_rank": 32, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5},
+        "deepseek_v2": {**latent, "q_lora_rank": None, "n_shared_experts": 2},
     }
     ffn_width = 256 if wide else random.choice([64, 96])
     config: dict[str, Any] = {
@@ -71,6 +88,11 @@ def random_config(model_type: str, random: Random, wide: bool = False) -> dict[s
         **by_family[model_type],
     }
     rope = {"rope_type": "default", "rope_theta": theta} | config.get("rope_parameters", {})
+    if model_type == "gpt2":
+        others = {"intermediate_size": "n_inner", "rms_norm_eps": "layer_norm_epsilon"}
+        return {others.get(key, key): value for key, value in config.items() if key != "num_key_value_heads"}
+    if model_type == "lfm2":
+        config["norm_eps"] = config.pop("rms_norm_eps")
     if model_type == "gemma3_text":
         scaled = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
         return config | {"rope_parameters": {"full_attention": scaled, "sliding_attention": rope}}
@@ -80,8 +102,9 @@ def random_config(model_type: str, random: Random, wide: bool = False) -> dict[s
 def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
     network = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in network.named_parameters():
-        usual_gain = "norm" in name and not config["model_type"].startswith("gemma")
+    routers_biases = [each for each in network.named_buffers() if each[0].endswith("correction_bias")]
+    for name, parameter in (*network.named_parameters(), *routers_biases):
+        usual_gain = bool(re.search(r"(norm|ln_.)\.weight", name)) and not config["model_type"].startswith("gemma")
         spread = 0.8 / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 0.15
         parameter.data = torch.randn(parameter.shape, generator=generator) * spread + usual_gain
     transformers.logging.disable_progress_bar()

@@ -16,15 +16,16 @@ from torch import Tensor
 from logitproof.contract.planting.in_files import NOWHERE
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.engines.transformers_loading import fill
-from logitproof.model.model import Model
+from logitproof.families.decoder.settings import Decoder
+from logitproof.model.model import NativeModel
 
 
 @dataclass
 class Bench:
     """transformers with the source's config and the GGUF's weights. Change `config` before touching `engine`."""
 
-    source: Model
-    file: Model
+    source: NativeModel
+    file: NativeModel
     random: Random
     patches: ExitStack = field(default_factory=ExitStack)
 
@@ -37,6 +38,11 @@ class Bench:
         engine = TransformersBackend(self.source, self.config)
         fill(engine.network.requires_grad_(False), self.file)
         return engine
+
+    @property
+    def settings(self) -> Decoder:
+        assert isinstance(self.source.settings, Decoder)
+        return self.source.settings
 
     @property
     def rope(self) -> tuple[dict[str, Any], int]:
@@ -80,13 +86,13 @@ class Bench:
         return first
 
 
-Planter = Callable[[Bench], int | None]
+EnginePlanter = Callable[[Bench], int | None]
 """Returns the first block affected, or None where the family cannot have the fault."""
-PLANTERS: list[tuple[str, Planter]] = []
+PLANTERS: list[tuple[str, EnginePlanter]] = []
 
 
-def _plants(cause: str) -> Callable[[Planter], Planter]:
-    def register(planter: Planter) -> Planter:
+def _plants(cause: str) -> Callable[[EnginePlanter], EnginePlanter]:
+    def register(planter: EnginePlanter) -> EnginePlanter:
         PLANTERS.append((cause, planter))
         return planter
 
@@ -112,12 +118,12 @@ def neighbours_rotated(bench: Bench) -> int:
 
 @_plants("rope_pairing")
 def rows_left_in_gguf_order(bench: Bench) -> int:
-    (blocks, first), spec = bench.blocks(), bench.source.spec
-    counts = {"q_proj": spec.heads, "k_proj": spec.kv_heads, "qkv_proj": spec.heads + spec.kv_heads}
+    (blocks, first), settings = bench.blocks(), bench.settings
+    counts = {"q_proj": settings.heads, "k_proj": settings.kv_heads, "qkv_proj": settings.heads + settings.kv_heads}
     for block in blocks:
         for name, values in block.self_attn.named_parameters():
             if heads := counts.get(name.partition(".")[0]):
-                order = torch.arange(heads * spec.head_size).view(heads, 2, -1).transpose(1, 2).flatten()
+                order = torch.arange(heads * settings.head_size).view(heads, 2, -1).transpose(1, 2).flatten()
                 values[: len(order)] = values[order]
     return first
 
@@ -216,7 +222,7 @@ def no_mask(bench: Bench) -> int:
 
 @_plants("sliding_window")
 def another_window(bench: Bench) -> int:
-    if size := bench.source.spec.window:
+    if size := bench.settings.window:
         bench.config.sliding_window = bench.random.choice([size + 1, size - 1, 10**6])
         return 0
     size = bench.random.randint(4, 24)
@@ -227,7 +233,7 @@ def another_window(bench: Bench) -> int:
 
 @_plants("gqa_mapping")
 def heads_taken_in_turn(bench: Bench) -> int:
-    turns = torch.arange(bench.source.spec.heads) % bench.source.spec.kv_heads
+    turns = torch.arange(bench.settings.heads) % bench.settings.kv_heads
     return bench.attention(lambda key, value, mask: (key[:, turns], value[:, turns], mask))
 
 
@@ -238,7 +244,7 @@ def keys_and_values_exchanged(bench: Bench) -> int:
 
 @_plants("softcap")
 def the_scores_cap_lost_or_changed(bench: Bench) -> int | None:
-    if not bench.source.spec.score_cap:
+    if not bench.settings.score_cap:
         return None
     bench.config.attn_logit_softcapping = bench.random.choice([None, 7.0, 50.0])
     return 0
@@ -254,7 +260,7 @@ def the_logits_cap_changed(bench: Bench) -> int | None:
 
 @_plants("activation")
 def another_activation(bench: Bench) -> int:
-    key = "hidden_act" if bench.source.spec.activation == "silu" else "hidden_activation"
+    key = "hidden_act" if bench.settings.activation == "silu" else "hidden_activation"
     others = sorted({"silu", "gelu", "gelu_pytorch_tanh"} - {getattr(bench.config, key)})
     setattr(bench.config, key, bench.random.choice(others))
     return 0
@@ -263,12 +269,12 @@ def another_activation(bench: Bench) -> int:
 @_plants("output_head")
 def the_embedding_as_head(bench: Bench) -> int | None:
     bench.engine.network.lm_head.weight = bench.engine.decoder.embed_tokens.weight
-    return None if bench.source.spec.tied_head else NOWHERE
+    return None if bench.settings.tied_head else NOWHERE
 
 
 @_plants("expert_order")
 def experts_in_text_order(bench: Bench) -> int | None:
-    if not bench.source.spec.experts:
+    if not bench.settings.experts:
         return None
     blocks, first = bench.blocks()
     for values in (each for block in blocks for each in block.mlp.experts.parameters()):
@@ -278,7 +284,7 @@ def experts_in_text_order(bench: Bench) -> int | None:
 
 @_plants("router")
 def other_shares(bench: Bench) -> int | None:
-    if not bench.source.spec.experts:
+    if not bench.settings.experts:
         return None
     (blocks, first), by_sigmoid = bench.blocks(), bench.random.random() < 0.5
 
@@ -300,7 +306,7 @@ def a_square_matrix_transposed(bench: Bench) -> int | None:
 
 @_plants("tensor_swapped")
 def two_blocks_matrices_exchanged(bench: Bench) -> int:
-    first, second = sorted(bench.random.sample(range(bench.source.spec.layers), 2))
+    first, second = sorted(bench.random.sample(range(bench.settings.layers), 2))
     ours, theirs = (bench.engine.decoder.layers[layer].self_attn.o_proj for layer in (first, second))
     ours.weight, theirs.weight = theirs.weight, ours.weight
     return first
@@ -310,7 +316,7 @@ def two_blocks_matrices_exchanged(bench: Bench) -> int:
 def a_matrix_scaled(bench: Bench) -> int | None:
     """Not Q or K, which would be an attention scale, nor one whose result a norm scales back."""
     factor = bench.random.choice([0.5, 1.05, 3])
-    if bench.source.spec.post_norms:
+    if "blk.0.attn_proj" in bench.source.graph:
         bench.engine.decoder.embed_tokens.embed_scale.fill_(1)
         return NOWHERE
     picked = bench.matrix(lambda name, _: name.split(".")[-2] in ("v_proj", "o_proj", "gate_proj", "down_proj"))
@@ -326,7 +332,7 @@ def biases_dropped(bench: Bench) -> int | None:
 
 @_plants("tensor_corrupt")
 def a_row_damaged(bench: Bench) -> int | None:
-    row = torch.tensor([bench.random.randrange(bench.source.spec.width)])
+    row = torch.tensor([bench.random.randrange(bench.settings.width)])
     return _changed(bench.matrix(lambda name, _: "down" in name), lambda values: values.index_fill(0, row, 0.1))
 
 

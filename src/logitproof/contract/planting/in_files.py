@@ -72,14 +72,14 @@ class Draft:
         (self.source / name).write_text(json.dumps(content))
 
 
-Planter = Callable[[Draft], int | None]
+FilePlanter = Callable[[Draft], int | None]
 """Returns the first block affected."""
-PLANTERS: list[tuple[str, Planter]] = []
+PLANTERS: list[tuple[str, FilePlanter]] = []
 _MATRIX = r"blk\.\d+\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down)(_exps)?)\.weight"
 
 
-def _plants(cause: str) -> Callable[[Planter], Planter]:
-    def register(planter: Planter) -> Planter:
+def _plants(cause: str) -> Callable[[FilePlanter], FilePlanter]:
+    def register(planter: FilePlanter) -> FilePlanter:
         PLANTERS.append((cause, planter))
         return planter
 

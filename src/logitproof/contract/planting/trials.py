@@ -14,17 +14,19 @@ from logitproof.contract.planting.cases import Case, family_cases
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError
 from logitproof.families import FAMILIES
+from logitproof.families.decoder.family import DecoderFamily
 from logitproof.progress import progress_bar
 from logitproof.results.causes import CAUSES
-from logitproof.results.result import Result
+from logitproof.results.result import CheckResult
 
 _LEAST_NAMED = 0.95
 _OUTCOMES = ("named", "unknown", "misnamed", "misplaced", "missed", "unobservable")
 _NO_FAULT = "no fault"
 
 
-def planted_faults(settings: PlantingSettings) -> Result:
-    native = [family.model_type for family in FAMILIES]
+def planted_faults(settings: PlantingSettings) -> CheckResult:
+    # The planters change transformers' Llama-like modules.
+    native = [family.model_type for family in FAMILIES if isinstance(family, DecoderFamily)]
     families = list(dict.fromkeys(native if settings.families == ["all"] else settings.families or native))
     if strangers := set(families) - set(native):
         raise InputError(f"unknown family {min(strangers)!r}; choose among {', '.join(native)}")
@@ -40,7 +42,7 @@ def planted_faults(settings: PlantingSettings) -> Result:
     return scored(cases, every_cause=len(families) == len(native))
 
 
-def scored(cases: list[Case], every_cause: bool) -> Result:
+def scored(cases: list[Case], every_cause: bool) -> CheckResult:
     outcomes: dict[str, Counter[str]] = defaultdict(Counter)
     confusion: dict[str, Counter[str]] = defaultdict(Counter)
     problems, controls = [], [case for case in cases if not case.planted]
@@ -59,7 +61,7 @@ def scored(cases: list[Case], every_cause: bool) -> Result:
     problems += [f"never named: {cause}" for cause in CAUSES if every_cause and not outcomes[cause]["named"]]
     passed = not problems and named_rate >= _LEAST_NAMED
     rows = [(cause, *(str(outcomes[cause][outcome]) for outcome in _OUTCOMES)) for cause in CAUSES if outcomes[cause]]
-    return Result(
+    return CheckResult(
         headline=(
             f"planted_faults: {'pass' if passed else 'fail'}; {total['named']} of {observable} observable faults "
             f"named ({named_rate:.1%}), {total['false alarm']} false alarms in {len(controls)} controls"

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from logitproof.engines.base import Backend, Precision, Visit
 from logitproof.engines.ggml_rounding import ggml_precision
-from logitproof.engines.llamacpp.nodes import TapFinder
+from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
 from logitproof.engines.llamacpp.runner import Runner
 from logitproof.errors import InputError, LogitproofError
 from logitproof.formats.stored import Array
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 
 CACHE_CAPACITY = 2048
 
@@ -18,9 +18,12 @@ class LlamaCppBackend(Backend):
     has_cache = True
     taps_change_graph = True
 
-    def __init__(self, model: Model, cache_type: str = "f32") -> None:
+    def __init__(self, model: NativeModel, cache_type: str = "f32") -> None:
         super().__init__(model)
-        self.runner = Runner(model, cache_type)
+        self.runner, self._nodes = Runner(model, cache_type), Nodes(model)
+
+    def taps(self, cached: bool = False) -> tuple[str, ...]:
+        return (*self._nodes.keys, "logits")
 
     def precision(self, tap: str) -> Precision:
         return ggml_precision(self.model, tap, self.runner.cache_type.name)
@@ -35,14 +38,14 @@ class LlamaCppBackend(Backend):
             raise InputError(f"the llamacpp backend caches at most {CACHE_CAPACITY} tokens")
         if not start:
             self.reset()
-            self.runner.empty_context(keys if start is None else min(CACHE_CAPACITY, self.model.spec.context_length))
+            self.runner.empty_context(keys if start is None else min(CACHE_CAPACITY, self.model.extent.context_length))
         unseen = set(wanted)
 
         def show(tap: str, values: Array) -> None:
             unseen.discard(tap)
             visit(tap, values)
 
-        finder = TapFinder(self.model, wanted, len(token_ids), keys, show)
+        finder = TapFinder(self._nodes, wanted, len(token_ids), keys, show)
         show("logits", self.runner.decode(token_ids, start or 0, finder.watched, finder.take))
         if unseen:
             raise LogitproofError(f"this build of llama.cpp has no node for {min(unseen)}; install the pinned one")

@@ -47,15 +47,16 @@ class Node(ctypes.Structure):
     def keys(self) -> set[tuple[str, str | None]]:
         """What the node can be asked for by. Labels differ between architectures, and weights' names do not."""
         operation = self.operation
-        keys = {(self.label, None), (self.label, operation)}
-        if weight := self._weight():
-            return keys | {(weight, operation)}
-        if operation == "ADD":
-            addend = Node.from_address(self.sources[0])
-            # The last block first picks the rows whose logits are wanted.
-            addend = Node.from_address(addend.sources[0]) if addend.operation == "GET_ROWS" else addend
-            keys.add((addend._weight(), "ADD_TO_STREAM"))
+        keys: set[tuple[str, str | None]] = {(self.label, None), (self._weight(), operation)}
+        if operation in ("ADD", "MUL", "ROPE", "SWIGLU", "GEGLU", "GELU") and not self._weight():
+            inputs = (Node.from_address(address) for address in self.sources[:2] if address)
+            keys |= {(each._maker()._weight(), f"then {operation}") for each in inputs}
         return keys
+
+    def _maker(self) -> "Node":
+        """The node that computed these numbers. The last block first picks the rows whose logits are wanted."""
+        moves = self.operation in ("VIEW", "RESHAPE", "GET_ROWS") and not self._weight()
+        return Node.from_address(self.sources[0])._maker() if moves else self
 
     def _weight(self) -> str:
         labels = (Node.from_address(address).label for address in self.sources[:2] if address)

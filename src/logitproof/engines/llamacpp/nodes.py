@@ -1,107 +1,144 @@
-"""Finds the taps among the nodes of llama.cpp's graph."""
+"""Finds the taps among the nodes of llama.cpp's graph, by the weights that they use or follow, or else by label."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import cached_property
 
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.taps import layer_of, role_of, tap_name
-from logitproof.model.model import Model
+from logitproof.graph import operators as ops
+from logitproof.graph.rope import Rope
+from logitproof.graph.step import Op, Step
+from logitproof.graph.taps import layer_of
+from logitproof.model.model import NativeModel
 
 Key = tuple[str, str | None]
-"""A node's label or the weight that it uses, and its operation; None stands for any."""
-Softmax = tuple[float, Array]
+"""A node's label and None, or a weight and the operation of a node that uses it or that follows its use."""
+ScaleAndMask = tuple[float, Array]
 
-_LABELS: dict[str, Key] = {
-    "q_rope": ("Qcur", "ROPE"),
-    "k_rope": ("Kcur", "ROPE"),
-    "probs": ("kq_soft_max", None),
-    "context": ("kqv_out", None),
-    "resid_post": ("l_out", None),
+_WITH_A_WEIGHT: dict[type[Op], str] = {
+    ops.RmsNorm: "MUL",
+    ops.Linear: "MUL_MAT",
+    ops.HeadProduct: "MUL_MAT",
+    ops.ExpertProduct: "MUL_MAT_ID",
+    ops.CausalConvolution: "SSM_CONV",
 }
-_CHOICE = "choice"
+_AFTER_A_WEIGHT: dict[type[Op], str] = {ops.Add: "ADD", ops.Multiply: "MUL", Rope: "ROPE"}
+_ACTIVATIONS = {("silu", 2): "SWIGLU", ("gelu_tanh", 2): "GEGLU", ("gelu_tanh", 1): "GELU"}
+_LABELS: dict[type[Op], str] = {
+    ops.Embed: "embd",
+    ops.Scores: "kq",
+    ops.Softmax: "kq_soft_max",
+    ops.WeightedSum: "kqv",
+    ops.ExpertSum: "ffn_moe_out",
+}
+_CHOICE = "ffn_moe_argsort"
+
+
+class Nodes:
+    """Where llama.cpp computes each tap of a model. It has none for a step that only copies."""
+
+    def __init__(self, model: NativeModel) -> None:
+        self.model = model
+        self.keys = {step.tap: key for step in model.graph.steps if (key := self._key(step))}
+
+    @cached_property
+    def fused_columns(self) -> dict[str, Array]:
+        """For each tap that is only a part of its node."""
+        columns: dict[str, Array] = {}
+        for stack in self.model.stacks(self.model.gguf_map).values():
+            # Each expert has the same columns as the first.
+            firsts = {name: rows for name, rows in stack.rows().items() if name in self._first_weights}
+            columns |= {self._first_weights[name]: rows for name, rows in firsts.items() if len(firsts) > 1}
+        return columns
+
+    @cached_property
+    def _first_weights(self) -> dict[str, str]:
+        return {step.weights[0]: step.tap for step in self.model.graph.steps if step.weights}
+
+    def _key(self, step: Step) -> Key | None:
+        op, layer, graph = step.op, layer_of(step.tap), self.model.graph
+        label = self.model.family.llamacpp_labels.get(step.role) or _LABELS.get(type(op))
+        if isinstance(op, ops.Route) and not label:
+            label = "ffn_moe_weights" + ("_scaled" if op.scale != 1 else "_norm" if op.normalized else "")
+        if layer is not None and step is graph.by_stage[layer][-1]:
+            # A control vector is added before this label.
+            label = "l_out"
+        if label:
+            return (label if layer is None else f"{label}-{layer}"), None
+        if step.weights:
+            operation = "ADD" if step.weights[-1].endswith(".bias") else _WITH_A_WEIGHT.get(type(op))
+            return (self.model.gguf_map.name(step.weights[-1]), operation) if operation else None
+        operation = _AFTER_A_WEIGHT.get(type(op))
+        operation = _ACTIVATIONS.get((op.function, len(step.inputs))) if isinstance(op, ops.Activate) else operation
+        weights = [name for tap in step.inputs for name in graph[tap].weights[-1:]]
+        return (self.model.gguf_map.name(weights[-1]), f"then {operation}") if weights and operation else None
 
 
 class TapFinder:
     """Turns the nodes of one decoded batch into taps, in the source's row order."""
 
     def __init__(
-        self, model: Model, wanted: Collection[str], tokens: int, keys: int, show: Callable[[str, Array], None]
+        self, nodes: Nodes, wanted: Collection[str], tokens: int, keys: int, show: Callable[[str, Array], None]
     ) -> None:
-        self._model, self._tokens, self._keys, self._show = model, tokens, keys, show
-        self._held: dict[str, Array] = {}
-        needed = set(wanted) - {"logits"}
-        for tap in wanted:
-            role, layer = role_of(tap), layer_of(tap)
-            if role == "scores":
-                # The softmax node holds the scale and the mask that complete them.
-                needed.add(tap_name(layer, "probs"))
-            elif self._by_expert(role) or role == "routing":
-                needed.add(tap_name(layer, _CHOICE))
+        self._nodes, self._graph, self._tokens, self._keys, self._show = nodes, nodes.model.graph, tokens, keys, show
+        self._scores: Array | None = None
+        self._choice = np.empty(0, int)
+        steps = [self._graph[tap] for tap in wanted if tap in nodes.keys]
+        # The softmax node holds the scale and the mask that complete the scores.
+        steps += [self._graph.readers[step.tap][0] for step in steps if isinstance(step.op, ops.Scores)]
+        needed = {nodes.keys[step.tap] for step in steps}
         self.watched: dict[Key, list[str]] = defaultdict(list)
-        for tap in needed:
-            self.watched[self._key(tap)].append(tap)
+        for tap, key in nodes.keys.items():
+            if key in needed:
+                self.watched[key].append(tap)
+        for step in filter(self._routed, steps):
+            self.watched[f"{_CHOICE}-{layer_of(step.tap)}", None] = []
 
-    def take(self, key: Key, values: Array, softmax: Softmax | None) -> None:
-        for tap in self.watched[key]:
-            role = role_of(tap)
-            if role in ("scores", _CHOICE):
-                self._held[role] = values
-            elif role == "probs":
-                self._show_attention(tap, values, softmax)
+    def take(self, key: Key, values: Array, softmax: ScaleAndMask | None) -> None:
+        taps = self.watched[key]
+        if key[0].startswith(_CHOICE):
+            self._choice = values[0]
+        elif (key[1] or "").startswith("then"):
+            # Several nodes may follow one fused weight, and they come in the order of the steps.
+            taps, self.watched[key] = taps[:1], taps[1:]
+        for step in (self._graph[tap] for tap in taps):
+            if isinstance(step.op, ops.Scores):
+                self._scores = values
+            elif isinstance(step.op, ops.Softmax):
+                self._show_attention(step, values, softmax)
             else:
-                self._show(tap, self._columns(tap, values.reshape(self._tokens, -1)))
+                self._show(step.tap, self._columns(step, values))
 
-    def _show_attention(self, tap: str, probs: Array, softmax: Softmax | None) -> None:
-        if softmax and (product := self._held.pop("scores", None)) is not None:
+    def _show_attention(self, step: Step, probs: Array, softmax: ScaleAndMask | None) -> None:
+        if softmax and self._scores is not None:
             scale, mask = softmax
             with np.errstate(all="ignore"):
-                scores = product[..., : self._keys] * scale + mask[:, : self._tokens, : self._keys]
-            self._show(tap_name(layer_of(tap), "scores"), scores)
-        self._show(tap, probs[..., : self._keys])
+                scores = self._scores[..., : self._keys] * scale + mask[:, : self._tokens, : self._keys]
+            self._scores = None
+            self._show(step.inputs[0], scores)
+        self._show(step.tap, probs[..., : self._keys])
 
-    def _columns(self, tap: str, rows: Array) -> Array:
-        model, role, spec = self._model, role_of(tap), self._model.spec
-        if role == "routing" or self._by_expert(role):
+    def _routed(self, step: Step) -> ops.Routed | None:
+        """The operator whose choice of experts orders the tap's columns."""
+        op = self._graph[step.inputs[0]].op if isinstance(step.op, ops.Activate) else step.op
+        return op if isinstance(op, ops.Route | ops.ExpertProduct) else None
+
+    def _columns(self, step: Step, values: Array) -> Array:
+        heads_first, routed = isinstance(step.op, ops.WeightedSum | ops.HeadProduct), self._routed(step)
+        slots = (values.swapaxes(0, 1) if heads_first else values).reshape(
+            self._tokens, routed.used if routed else 1, -1
+        )
+        if step.tap in self._nodes.fused_columns:
+            slots = slots[..., self._nodes.fused_columns[step.tap]]
+        if routed:
             # llama.cpp keeps a token's experts in the order of their shares.
-            chosen = self._held[_CHOICE][0, :, : spec.experts_used]
-            if role != "routing":
-                slots = rows.reshape(*chosen.shape, -1)
-                return np.take_along_axis(slots, chosen.argsort(axis=1)[..., None], axis=1).reshape(rows.shape)
-            routing = np.zeros((self._tokens, spec.experts), rows.dtype)
-            np.put_along_axis(routing, chosen, rows, axis=1)
-            return routing
-        if tap in model.weights and rows.shape != spec.tap_shape(role, self._tokens):
-            assert model.gguf
-            part = model.weights.lazy[tap].stored
-            first = (part.offset - model.gguf.tensors[part.name].offset) * part.row_count // part.nbytes
-            rows = rows[:, first : first + part.row_count]
-        order = model.family.gguf_order(spec, role)
+            chosen = self._choice[:, : routed.used]
+            if isinstance(routed, ops.Route):
+                routing = np.zeros(self._graph.tap_shape(step.tap, self._tokens), slots.dtype)
+                np.put_along_axis(routing, chosen, slots[..., 0], axis=1)
+                return routing
+            slots = np.take_along_axis(slots, chosen.argsort(axis=1)[..., None], axis=1)
+        rows, order = slots.reshape(self._tokens, -1), self._nodes.model.gguf_order(step.tap)
         return rows if order is None else rows.take(order, axis=1)
-
-    def _by_expert(self, role: str) -> bool:
-        return bool(self._model.spec.experts) and role in ("gate", "up", "act")
-
-    def _key(self, tap: str) -> Key:
-        model, spec, role, layer = self._model, self._model.spec, role_of(tap), layer_of(tap)
-        if role == "embed":
-            return ("inp_scaled" if model.family.scales_embedding else "embd"), None
-        if role == "resid_mid":
-            return self._key(tap_name(layer, "attn_out"))[0], "ADD_TO_STREAM"
-        if f"{tap}.bias" in model.weights:
-            return model.family.gguf_name(f"{tap}.bias"), "ADD"
-        if tap in model.weights:
-            return model.family.gguf_name(tap), "MUL" if role in spec.norms else "MUL_MAT"
-        if role in ("gate", "up"):
-            return model.family.gguf_name(tap), "MUL_MAT_ID"
-        labels = {
-            # Only this architecture caps its scores.
-            "scores": "kq_scaled_2" if "attn_logit_softcapping" in model.family.gguf_defaults else "kq",
-            "act": "ffn_moe_swiglu" if spec.experts else "ffn_swiglu" if spec.activation == "silu" else "ffn_geglu",
-            _CHOICE: "ffn_moe_argsort",
-            "routing": "ffn_moe_weights_norm",
-            "ffn_out": "ffn_moe_out",
-        }
-        label, operation = _LABELS.get(role) or (labels[role], None)
-        return f"{label}-{layer}", operation

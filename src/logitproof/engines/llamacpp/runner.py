@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType
 
 from logitproof.engines.cores import usable_cores
 from logitproof.engines.llamacpp.loading import load
-from logitproof.engines.llamacpp.nodes import Key, Softmax
+from logitproof.engines.llamacpp.nodes import Key, ScaleAndMask
 from logitproof.engines.llamacpp.process import Worker, require_llamacpp
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
@@ -30,7 +30,7 @@ class Runner:
     def empty_context(self, capacity: int) -> None:
         self._running().call("empty_context", capacity, int(self.cache_type), usable_cores())
         # llama.cpp's buffer starts at block 1.
-        rows = np.zeros((self._model.spec.layers - 1 if self.control else 0, self._model.spec.width), np.float32)
+        rows = np.zeros((self._model.extent.layers - 1 if self.control else 0, self._model.extent.width), np.float32)
         for layer, direction in self.control.items():
             rows[layer - 1] = direction
         self._running().call("control", rows)
@@ -40,7 +40,7 @@ class Runner:
         token_ids: Sequence[int],
         start: int,
         watched: Collection[Key],
-        take: Callable[[Key, Array, Softmax | None], None],
+        take: Callable[[Key, Array, ScaleAndMask | None], None],
     ) -> Array:
         """Hands each watched node to `take`, and returns the logits."""
         logits: list[Array] = []

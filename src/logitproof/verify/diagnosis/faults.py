@@ -1,24 +1,24 @@
-"""A fault is a changed spec, weight or edit, so the reference has no branch for any."""
+"""A fault changes a step, a weight or a step's value, so the reference has no branch for any."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from logitproof.formats.stored import Array
-from logitproof.graph.weights import Weight
-from logitproof.model.model import Model
+from logitproof.graph.numpy_ops import NumpyCall
+from logitproof.graph.step import Step
+from logitproof.graph.weights import Weight, Weights
+from logitproof.model.model import NativeModel
 
-Edit = Callable[[Array, Mapping[str, Array]], Array]
-"""Takes a tap, and the stage's earlier taps by role. It assumes a pass that starts at position 0."""
+Rework = Callable[[NumpyCall, Array], Array]
+"""Takes all that a step was run with, and its value. It assumes a pass that starts at position 0."""
 
 
 @dataclass(frozen=True)
 class Change:
-    spec: Mapping[str, Any] = field(default_factory=dict)
+    step: Step | None = None
     weights: Mapping[str, Weight | Array | None] = field(default_factory=dict)
-    edits: Mapping[str, Edit] = field(default_factory=dict)
-    """By role."""
+    rework: Rework | None = None
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,19 @@ class Fault:
     cause: str
     claim: str
     """What the engine does, as a sentence in which `{}` is the value."""
-    change: Callable[[Model, int, float], Change | None]
-    """What it does to one stage of a model, given its value. None where it does nothing."""
+    change: Callable[[Step, Weights, float], Change | None]
+    """What it does to one step, given its value. None where it does nothing."""
     value: float = 0.0
     guesses: tuple[float, ...] = ()
     """Where to start fitting the value. A fault without any has nothing to fit."""
     stages: frozenset[int] | None = None
     """None for all."""
-    part: str = ""
-    """Tells it from a fault with the same claim at other steps of a block."""
+    roles: frozenset[str] | None = None
+    """Of the steps that it may change. None for all."""
     reads_ahead: bool = False
     """Whether a token's result then depends on later ones."""
+    shifts_positions: bool = False
+    """Whether it adds its value to RoPE's positions."""
 
     @property
     def statement(self) -> str:
@@ -45,27 +47,31 @@ class Fault:
     def within(self, *stages: int) -> "Fault":
         return replace(self, stages=frozenset(stages))
 
-    def at(self, model: Model, stage: int) -> Change | None:
-        return self.change(model, stage, self.value) if self.stages is None or stage in self.stages else None
+    def at(self, step: Step, weights: Weights, stage: int) -> Change | None:
+        reaches = (self.stages is None or stage in self.stages) and (self.roles is None or step.role in self.roles)
+        return self.change(step, weights, self.value) if reaches else None
+
+    def changes(self, model: NativeModel, stage: int) -> bool:
+        return any(self.at(step, model.weights, stage) for step in model.graph.by_stage[stage])
 
 
-def planted(model: Model, faults: Sequence[Fault], stage: int) -> tuple[Model, dict[str, list[Edit]]]:
-    edits = defaultdict(list)
+def planted(
+    model: NativeModel, faults: Sequence[Fault], stage: int
+) -> tuple[list[Step], Weights, dict[str, list[Rework]]]:
+    """The stage's steps and the weights with these faults in them, and what is then done to each tap."""
+    steps, weights = list(model.graph.by_stage[stage]), model.weights
+    reworks: dict[str, list[Rework]] = defaultdict(list)
     for fault in faults:
-        if change := fault.at(model, stage):
-            if change.spec:
-                model = model.respecified(**change.spec)
-            if change.weights:
-                model = replace(model, weights=model.weights.changed(change.weights))
-            for role, edit in change.edits.items():
-                edits[role].append(edit)
-    return model, edits
+        exchanged: dict[str, Weight | Array | None] = {}
+        for number, step in enumerate(steps):
+            if change := fault.at(step, weights, stage):
+                steps[number] = change.step or step
+                exchanged |= change.weights
+                reworks[step.tap] += filter(None, [change.rework])
+        weights = weights.changed(exchanged) if exchanged else weights
+    return steps, weights, reworks
 
 
-def respecifying(cause: str, claim: str, **fields: Any) -> Fault:
-    return Fault(cause, claim, lambda *_: Change(fields))
-
-
-def setting(cause: str, claim: str, name: str, guesses: tuple[float, ...]) -> Fault:
-    """A field of the Spec, with a value to be fitted."""
-    return Fault(cause, claim, lambda _, __, value: Change({name: value}), guesses=guesses)
+def with_settings(step: Step, **settings: object) -> Change | None:
+    op = replace(step.op, **settings)
+    return None if op == step.op else Change(replace(step, op=op))

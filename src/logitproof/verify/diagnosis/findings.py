@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from logitproof.graph.taps import layer_of, order_of, role_of
+from logitproof.graph.graph import Graph
+from logitproof.graph.taps import layer_of, role_of
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Finding, finding
-from logitproof.verify.diagnosis.catalogue.positions import shifted_alike
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.search import Explanation
 
@@ -16,40 +16,38 @@ _LOCAL_CAUSES = ("unknown", "transposed", "tensor_scaled", "tensor_corrupt")
 
 
 def harmful(explanations: Sequence[Explanation]) -> list[Explanation]:
-    def has_twin(one: Explanation) -> bool:
+    """Attention sees only the distance between two positions, so Q and K may be shifted alike."""
+    shifts = [each.fault for each in explanations if each.fault and each.fault.shifts_positions]
+
+    def has_twin(fault: Fault) -> bool:
         return any(
-            one.fault
-            and other.fault
-            and one.fault.stages == other.fault.stages
-            and shifted_alike(one.fault, other.fault)
-            for other in explanations
-            if other.cause == one.cause == "position_offset"
+            (fault.value, fault.stages) == (each.value, each.stages) and fault.roles != each.roles for each in shifts
         )
 
-    return [each for each in explanations if not has_twin(each)]
+    return [each for each in explanations if not (each.fault in shifts and each.fault and has_twin(each.fault))]
 
 
-def engine_findings(explanations: Iterable[Explanation], layers: int) -> list[tuple[Finding, list[Fault]]]:
+def engine_findings(explanations: Iterable[Explanation], graph: Graph) -> list[tuple[Finding, list[Fault]]]:
     """Each finding, with the faults that reproduce it."""
     groups = defaultdict(list)
     for each in explanations:
         kind = each.fault.claim if each.fault else role_of(each.comparison.tap)
         groups[each.cause, kind if each.cause in _LOCAL_CAUSES else ""].append(each)
-    return [(_finding(group, layers), _faults(group)) for group in groups.values()]
+    return [(_finding(group, graph), _faults(group)) for group in groups.values()]
 
 
 def _faults(group: list[Explanation]) -> list[Fault]:
     """Prompts repeat a fault, but each must be planted once."""
-    stages: dict[tuple[str, str], dict[int, Fault]] = defaultdict(dict)
+    stages: dict[object, dict[int, Fault]] = defaultdict(dict)
     for each in group:
         for stage in each.fault.stages or () if each.fault else ():
             assert each.fault
-            stages[each.fault.claim, each.fault.part].setdefault(stage, each.fault.within(stage))
+            stages[each.fault.claim, each.fault.roles].setdefault(stage, each.fault.within(stage))
     return [fault for planted in stages.values() for fault in planted.values()]
 
 
-def _finding(group: list[Explanation], layers: int) -> Finding:
-    first = min(group, key=lambda each: (order_of(each.comparison.tap), each.comparison.position or 0))
+def _finding(group: list[Explanation], graph: Graph) -> Finding:
+    first = min(group, key=lambda each: (graph.order_of(each.comparison.tap), each.comparison.position or 0))
     comparison = first.comparison
     statements = list(dict.fromkeys(each.statement for each in (first, *group)))[: 3 if first.fault else 1]
     sentences = [
@@ -62,7 +60,7 @@ def _finding(group: list[Explanation], layers: int) -> Finding:
         sentences.append(
             "The steps before the tap were not shown, so a change that computes the same would look alike."
         )
-    planted = {stage for each in group if each.fault for stage in each.fault.stages or () if 0 <= stage < layers}
+    planted = {stage for each in group if each.fault for stage in each.fault.stages or () if 0 <= stage < graph.layers}
     blocks = planted or {layer_of(each.comparison.tap) for each in group} - {None}
     if len(blocks) > 1:
         sentences.append(f"It is so in {len(blocks)} blocks.")

@@ -8,8 +8,9 @@ import numpy as np
 
 from logitproof.engines.base import Reference
 from logitproof.formats.stored import Array
+from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.engine.spans import Seen, Span, rerun
+from logitproof.verify.engine.spans import Span, rerun
 
 Faults = tuple[Fault, ...]
 
@@ -91,11 +92,12 @@ class Target:
         return faults
 
     def _rerun(self, faults: Faults) -> Array:
-        def meet(tap: str, value: Array, _: Seen) -> Array:
+        def observe(call: NumpyCall, value: Array) -> Array:
+            tap = call.step.tap
             return self._span.as_shown(tap, value) if tap == self._tap else self._span.carried(tap, value)
 
         self._tries.spend(self._price)
-        return rerun(self._reference, self._span, meet, faults, self._tap)
+        return rerun(self._reference, self._span, observe, faults, self._tap)
 
     def _residual(self, faults: Faults) -> Array:
         expected = self._rerun(faults)

@@ -8,15 +8,17 @@ from itertools import chain
 import numpy as np
 
 from logitproof.engines.base import Reference
+from logitproof.graph.rope import Rope
 from logitproof.graph.taps import role_of
-from logitproof.model.model import Model
+from logitproof.model.model import NativeModel
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue import rare_faults, usual_faults
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.direct_causes import damaged_rows, not_finite
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, OutOfTries, Target, Tries
-from logitproof.verify.engine.spans import Judge, Span, is_spoiled
+from logitproof.verify.engine.judge import Judge
+from logitproof.verify.engine.spans import Span, is_spoiled
 
 _TOKENS_PAST_THE_FIRST_ERROR = 24
 _FAILED_SEARCHES = 2
@@ -75,14 +77,14 @@ class Diagnosis:
         faults, again = found
         general = tuple(replace(fault, stages=None) for fault in faults)
         self._known = [general, *(each for each in self._known if each != general)]
-        stages = {reference.model.spec.stage_of(step) for step in search.symptom.steps}
-        indirect = len({step for step in search.symptom.steps if "cache" not in step}) > 1
+        stages = {reference.model.graph.stage_of(step.tap) for step in search.symptom.steps}
+        indirect = sum(not step.op.copies for step in search.symptom.steps) > 1
         for fault in faults:
-            placed = fault.within(*(stage for stage in stages if fault.at(reference.model, stage)))
+            placed = fault.within(*(stage for stage in stages if fault.changes(reference.model, stage)))
             yield Explanation(wrong, fault.cause, fault.statement, placed, again.relative_error, indirect)
 
 
-Found = tuple[Faults, Comparison]
+Reproduction = tuple[Faults, Comparison]
 
 
 class _Search:
@@ -90,9 +92,9 @@ class _Search:
 
     def __init__(self, reference: Reference, judge: Judge, span: Span, wrong: Comparison) -> None:
         self._reference, self._judge, self._span, self._wrong = reference, judge, span, wrong
-        model, tokens = reference.model, len(span.entering)
+        model, graph, tokens = reference.model, reference.model.graph, len(span.token_ids)
         short = min(tokens, (wrong.position or 0) + _TOKENS_PAST_THE_FIRST_ERROR)
-        effort = sum(short * _multiplications(model, stage) + _STAGE_OVERHEAD for stage in span.stages)
+        effort = sum(short * graph.multiplications(graph.by_stage[stage]) + _STAGE_OVERHEAD for stage in span.stages)
         self._tries = Tries(max(_EFFORT / effort, min(_LEAST_TRIES, _MOST_EFFORT / effort), 20 * tokens / short))
         self.whole = Target(reference, span, wrong.tap, self._tries, tokens / short)
         self._opening = self.whole
@@ -100,12 +102,12 @@ class _Search:
             self._opening = Target(
                 type(reference)(_as_if_long(model, tokens)), span.opening(short), wrong.tap, self._tries
             )
-        steps = frozenset(span.untapped_steps(model, wrong.tap))
-        self.symptom = Symptom(model, wrong.tap, steps, wrong.position or 0, self.whole.expected, self.whole.actual)
+        steps = span.untapped_steps(graph, wrong.tap)
+        self.symptom = Symptom(model, steps, wrong.position or 0, self.whole.expected, self.whole.actual)
         self._before = {target: target.misfit(()) for target in {self.whole, self._opening}}
         self._partial: list[tuple[float, Faults]] = []
 
-    def among_known(self, known: Sequence[Faults]) -> Found | None:
+    def among_known(self, known: Sequence[Faults]) -> Reproduction | None:
         singles = list(dict.fromkeys(fault for faults in known for fault in faults))
         for faults in dict.fromkeys([*known, *((fault,) for fault in singles), tuple(singles)]):
             target = self._target(faults)
@@ -113,7 +115,7 @@ class _Search:
                 return found
         return None
 
-    def in_catalogue(self, known: Sequence[Faults]) -> Found | None:
+    def in_catalogue(self, known: Sequence[Faults]) -> Reproduction | None:
         """One fault; then one on top of those that explain a part; then the rare ones; then each block alone."""
         usual, layers = list(usual_faults(self.symptom)), self.symptom.layers
         each_block = (fault.within(layer) for layer in layers for fault in usual) if len(layers) > 1 else iter(())
@@ -140,10 +142,10 @@ class _Search:
                 return found
         return None
 
-    def among(self, candidates: Iterable[Fault], base: Faults) -> Found | None:
+    def among(self, candidates: Iterable[Fault], base: Faults) -> Reproduction | None:
         near: list[tuple[float, Faults]] = []
         for fault in candidates:
-            if not fault.guesses and not any(fault.at(self.symptom.model, stage) for stage in self._span.stages):
+            if not fault.guesses and not any(fault.changes(self.symptom.model, stage) for stage in self._span.stages):
                 continue
             target = self._target((*base, fault))
             faults, misfit = target.fitted(base, fault)
@@ -161,7 +163,7 @@ class _Search:
     def _target(self, faults: Faults) -> Target:
         return self.whole if any(fault.reads_ahead for fault in faults) else self._opening
 
-    def _confirmed(self, faults: Faults, share: float) -> Found | None:
+    def _confirmed(self, faults: Faults, share: float) -> Reproduction | None:
         """`share` is how much of the error remained in the screening."""
         # Nudging a marginal error under its limit explains nothing.
         if share > 1 / 2 or 30 < share * self._wrong.share_of_limit < np.inf:
@@ -182,21 +184,12 @@ class _Search:
                 return others
         return faults
 
-    def _passes(self, faults: Faults) -> Found | None:
+    def _passes(self, faults: Faults) -> Reproduction | None:
         (again,) = self._judge.judge(self._reference, self._span, faults, self._wrong.tap)
         return (faults, again) if again.within_limit and not again.unsure else None
 
 
-def _multiplications(model: Model, stage: int) -> int:
-    """For one token."""
-    spec = model.spec
-    if stage == spec.layers:
-        return spec.vocab_size * spec.width
-    heads, ffn = (spec.heads + spec.kv_heads) * spec.head_size, spec.ffn_width * (spec.experts_used or 1)
-    return spec.width * (2 * heads + 3 * ffn) * (stage >= 0)
-
-
-def _as_if_long(model: Model, tokens: int) -> Model:
+def _as_if_long(model: NativeModel, tokens: int) -> NativeModel:
     """LongRoPE chooses its table by the whole prompt's length, which its opening must not change."""
-    rotary = model.spec.rotary
-    return model.respecified(rotary=replace(rotary, long_after=0)) if 0 < rotary.long_after < tokens else model
+    ropes = model.graph.ops(Rope).items()
+    return model.with_ops({tap: replace(op, long_after=0) for tap, op in ropes if 0 < op.long_after < tokens})

@@ -46,7 +46,7 @@ class BlockJudge:
         for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
             for seed in seeds:
                 for tap, value in self._run(token_ids, shown, Noise(seed)).items():
-                    energies[tap].append(token_energy(tap, value - clean[tap]))
+                    energies[tap].append(token_energy(value - clean[tap]))
             comparisons = [compare_to_noise(tap, prompt, *sides[tap], np.mean(energies[tap], axis=0)) for tap in clean]
             if not any(map(could_be_chance, comparisons)):
                 break

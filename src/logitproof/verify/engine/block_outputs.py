@@ -12,7 +12,7 @@ from logitproof.engines.probes import Probes
 from logitproof.errors import EngineError
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import Array
-from logitproof.graph.taps import order_of, tap_name
+from logitproof.graph.taps import tap_name
 from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
 from logitproof.results.causes import key_remedy
@@ -74,10 +74,10 @@ class BlockOutputs:
         wrong = [each for each in blocks.comparisons if not each.within_limit]
         cost, config = blocks.metrics["engine.mean_kl"], judge.config
         report.faults = [
-            fault.costing(cost if fault.weights else tokenization_cost(judge.logits, self._source.spec, fault))
+            fault.costing(cost if fault.weights else tokenization_cost(judge.logits, self._source.extent, fault))
             for fault in report.faults
         ]
-        shown = min(filter(self._is_fault, wrong), key=lambda each: order_of(each.tap), default=None)
+        shown = min(filter(self._is_fault, wrong), key=lambda each: self._file.extent.order_of(each.tap), default=None)
         # llama.cpp may give a block's name to another value. After coarse rounding, the logits hide much more.
         if shown and shown.relative_error > (1 / 2 if coarse else 1 / 20) and shown.tap != "logits":
             token_ids = self._probes.token_ids[shown.prompt or ""]
@@ -98,7 +98,7 @@ class BlockOutputs:
         return report
 
     def _shown(self, runner: Runner, token_ids: Sequence[int]) -> dict[str, Array]:
-        taps = {(f"l_out-{layer}", None): tap_name(layer, "resid_post") for layer in range(self._file.spec.layers)}
+        taps = {(f"l_out-{layer}", None): tap_name(layer, "resid_post") for layer in range(self._file.extent.layers)}
         shown: dict[str, Array] = {}
         runner.empty_context(len(token_ids))
         logits = runner.decode(token_ids, 0, taps, lambda key, values, _: shown.update({taps[key[0], None]: values[0]}))
@@ -109,11 +109,11 @@ class BlockOutputs:
         from logitproof.verify.engine.block_judge import BlockJudge
 
         network, importance = load_checkpoint(self._source.path, "eager", config), has_importance_matrix(self._file)
-        return BlockJudge(network, self._source.spec.layers, self._types, self._rounded_types, importance)
+        return BlockJudge(network, self._source.extent.layers, self._types, self._rounded_types, importance)
 
     def _compare(self, judge: Any, runner: Runner) -> LegReport:
         report = LegReport()
-        columns = min(self._source.spec.vocab_size, self._file.spec.vocab_size)
+        columns = min(self._source.extent.vocab_size, self._file.extent.vocab_size)
         with progress_bar("Running prompts", self._probes.tokens) as advance:
             for prompt, token_ids in self._probes.token_ids.items():
                 shown = self._shown(runner, token_ids)
@@ -124,7 +124,7 @@ class BlockOutputs:
                     report.add_curve("engine.share_of_limit", prompt, each.by_position / each.limit)
                 advance(len(token_ids))
         report = summarized(report, "block outputs and logits", "llama.cpp", "transformers")
-        if unseen := self._file.spec.layers + 1 - len({each.tap for each in report.comparisons}):
+        if unseen := self._file.extent.layers + 1 - len({each.tap for each in report.comparisons}):
             report.skip(f"{unseen} blocks on their own: llama.cpp and transformers show no common output of them.")
         report.skip(hidden_by_noise(report.comparisons)[0])
         report.skip(f"The engine's cached decoding, its other kernels, and positions from {self._probes.longest} on.")

@@ -19,9 +19,8 @@ from logitproof.results.findings import FileFault, Finding, finding
 from logitproof.results.logits import LogitDistance, logit_distance, top_distance
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
 from logitproof.verify.diagnosis.search import Diagnosis, Explanation
-from logitproof.verify.engine.noise_judge import NoiseJudge
-from logitproof.verify.engine.spans import Judge, Span, free_logits, is_spoiled, rerun, spans_of
-from logitproof.verify.engine.step_judge import StepJudge
+from logitproof.verify.engine.judge import Judge
+from logitproof.verify.engine.spans import Span, free_logits, is_spoiled, rerun, spans_of
 from logitproof.verify.engine.summary import hidden_by_noise, summarized
 from logitproof.verify.file.alone import refusal
 from logitproof.verify.file.blame import ignored_window
@@ -34,7 +33,7 @@ class EngineLeg:
     def __init__(self, engine: Backend) -> None:
         self._engine, self._seen = engine, LegReport()
         self._reference = _reference_for(engine)
-        self._judge: Judge = StepJudge(engine) if engine.shows_each_step else NoiseJudge(engine)
+        self._judge = Judge(engine)
         self._diagnosis = Diagnosis(self._reference, self._judge)
         self._explanations: list[Explanation] = []
         self._prompts: list[Sequence[int]] = []
@@ -98,8 +97,8 @@ class EngineLeg:
     def _distance(self, last: Span, reference_logits: Array) -> LogitDistance:
         if "logits" not in last.taps:
             # The logits that the engine's taps lead to, if its later steps are right.
-            rest = replace(last, stages=range(last.stages.start, self._engine.model.spec.stages.stop))
-            logits = rerun(self._reference, rest, lambda tap, x, _: last.carried(tap, x))
+            rest = replace(last, stages=range(last.stages.start, self._engine.model.extent.stages.stop))
+            logits = rerun(self._reference, rest, lambda call, x: last.carried(call.step.tap, x))
             return logit_distance(reference_logits, logits)
         if last.sample and last.sample.token_ids is not None:
             return top_distance(reference_logits[last.sample.positions], last.sample.token_ids, last.taps["logits"])
@@ -107,7 +106,7 @@ class EngineLeg:
 
     def _with_costs(self, explanations: list[Explanation], whole_kl: float) -> list[Finding]:
         """A fault that cannot be planted in the reference gets the engine's whole KL."""
-        found = engine_findings(explanations, self._engine.model.spec.layers)
+        found = engine_findings(explanations, self._engine.model.graph)
         runs = [partial(free_logits, self._reference, faults=faults) for _, faults in found if faults]
         costs = iter(mean_kls(self._reference.logits, runs, self._prompts))
         return [replace(each, kl=next(costs) if faults else whole_kl) for each, faults in found]
@@ -145,8 +144,8 @@ def _unseen_window(engine: Backend) -> Finding | None:
     """Warns of a sliding window that the prompts were too short to test."""
     if not isinstance(engine, RecordedBackend):
         return ignored_window(engine.model) if engine.name in ("llamacpp", "server") else None
-    window, tokens = engine.model.spec.window, len(engine.token_ids)
-    if not window or not tokens <= window < engine.model.spec.context_length:
+    window, tokens = engine.model.graph.window, len(engine.token_ids)
+    if not window or not tokens <= window < engine.model.extent.context_length:
         return None
     detail = f"The trace has {tokens:,} tokens, so it cannot show whether the engine applies the window of {window:,}."
     return finding("engine", "sliding_window", detail, remedy=f"Trace a prompt of more than {window:,} tokens.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from logitproof.engines.base import Precision
 from logitproof.formats.stored import Array
-from logitproof.graph.taps import HEAD_ROLES, role_of
+from logitproof.graph.taps import role_of
 from logitproof.results.comparison import Comparison, compare_rows
 from logitproof.results.difference import measure, ratio
 from logitproof.verify.tolerances import span_profile, step_profile
@@ -55,12 +55,10 @@ def could_be_chance(comparison: Comparison) -> bool:
     return bool(comparison.left_out) or (not comparison.within_limit and comparison.share_of_limit < 100)
 
 
-def token_energy(tap: str, values: Array) -> Array:
+def token_energy(values: Array) -> Array:
     """The sum of squares of each token's finite values."""
     finite = np.where(np.isfinite(values), values, 0)
-    return np.asarray(
-        np.einsum("htk,htk->t" if role_of(tap) in HEAD_ROLES else "tk,tk->t", finite, finite, dtype=float)
-    )
+    return np.asarray(np.einsum("htk,htk->t" if values.ndim == 3 else "tk,tk->t", finite, finite, dtype=float))
 
 
 def compare_to_noise(
@@ -70,7 +68,7 @@ def compare_to_noise(
     profile = span_profile()
     meter = measure(expected, actual, masks=role_of(tap) == "scores")
     errors = np.linalg.norm(meter.row_errors.reshape(-1, len(noise_energy)), axis=0)
-    lengths, noise = np.sqrt(token_energy(tap, expected)), np.sqrt(noise_energy)
+    lengths, noise = np.sqrt(token_energy(expected)), np.sqrt(noise_energy)
     # A few draws can all come out small, so no token's noise is taken to be below the usual.
     usual = np.median(np.nan_to_num(ratio(noise, lengths), posinf=0))
     multiples = ratio(errors, np.maximum(noise, usual * lengths))

@@ -3,25 +3,24 @@
 The reference can run a span alone, on the engine's own inputs, as it is or with faults.
 """
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
 from logitproof.engines.base import Backend, Reference, Sample
 from logitproof.engines.lockstep import streamed
 from logitproof.formats.stored import Array
-from logitproof.graph.taps import BLOCK_ROLES, EMBED_STAGE, HEAD_ROLES, STREAM, order_of, role_of
-from logitproof.model.model import Model
-from logitproof.results.comparison import Comparison
+from logitproof.graph.graph import Graph
+from logitproof.graph.numpy_ops import NumpyCall
+from logitproof.graph.step import Step
+from logitproof.graph.taps import EMBED_STAGE, TOKENS, role_of
 from logitproof.results.logits import log_probabilities
 from logitproof.verify.diagnosis.faults import Fault, planted
 
-Seen = Mapping[str, Array]
-"""The stage's earlier taps by role, as the reference went on with them."""
-Meet = Callable[[str, Array, Seen], Array]
+Observe = Callable[[NumpyCall, Array], Array]
+"""Sees a step's value, and returns what the reference goes on with."""
 
 # A server's float32 probabilities underflow not far below this.
 _LEAST_LOG_PROBABILITY = -80.0
@@ -32,14 +31,15 @@ _MASKED_BELOW = -1e4
 class Span:
     prompt: str
     stages: range
-    entering: Array
-    """Token ids, or the engine's residual stream."""
+    token_ids: Array
+    entering: dict[str, Array]
+    """The engine's values that these stages read from earlier ones: usually just the residual stream."""
     taps: dict[str, Array]
     """In the order of computation."""
     sample: Sample | None = None
 
     def positions(self, tap: str) -> Array:
-        return self.sample.positions if self.sample and tap == "logits" else np.arange(len(self.entering))
+        return self.sample.positions if self.sample and tap == "logits" else np.arange(len(self.token_ids))
 
     def as_shown(self, tap: str, value: Array) -> Array:
         """A tap of the reference, in the form in which the engine shows its own."""
@@ -67,33 +67,23 @@ class Span:
     def opening(self, tokens: int) -> "Span":
         """The first tokens alone, which later ones cannot reach."""
         taps = {
-            tap: values[:, :tokens, :tokens] if role_of(tap) in HEAD_ROLES else values[self.positions(tap) < tokens]
+            tap: values[:, :tokens, :tokens] if values.ndim == 3 else values[self.positions(tap) < tokens]
             for tap, values in self.taps.items()
         }
         sample = self.sample
         if sample:
             kept = sample.positions < tokens
             sample = Sample(sample.positions[kept], None if sample.token_ids is None else sample.token_ids[kept])
-        return replace(self, entering=self.entering[:tokens], taps=taps, sample=sample)
+        entering = {tap: values[:tokens] for tap, values in self.entering.items()}
+        return replace(self, token_ids=self.token_ids[:tokens], entering=entering, taps=taps, sample=sample)
 
-    def untapped_steps(self, model: Model, tap: str) -> set[str]:
-        """The tap and the steps behind it that the engine did not show, where its error must have arisen."""
-        spec, found, pending = model.spec, set(), [tap]
-        while pending:
-            found.add(step := pending.pop())
-            stage = spec.stage_of(step)
-            for role in spec.inputs[role_of(step)]:
-                stream = "embed" if stage == 0 else spec.tap_in(stage - 1, "resid_post")
-                source = stream if role == STREAM else spec.tap_in(stage, role)
-                if source not in self.taps and source not in found and spec.stage_of(source) in self.stages:
-                    pending.append(source)
-        return found
+    def untapped_steps(self, graph: Graph, tap: str) -> list[Step]:
+        """The steps behind the tap that the engine did not show, and then its own. Its error arose among them."""
+        return graph.behind(tap, self.taps.keys() | self.entering.keys())
 
 
-class Judge(Protocol):
-    def judge(
-        self, reference: Reference, span: Span, faults: Sequence[Fault] = (), only: str | None = None
-    ) -> list[Comparison]: ...
+def whole_pass(graph: Graph, token_ids: Sequence[int]) -> Span:
+    return Span("", graph.stages, np.asarray(token_ids), {}, {})
 
 
 class _Done(Exception):
@@ -101,44 +91,44 @@ class _Done(Exception):
 
 
 def spans_of(engine: Backend, prompt: str, token_ids: Sequence[int]) -> Generator[Span]:
-    spec, last = engine.model.spec, engine.taps()[-1]
-    first, entering, taps = EMBED_STAGE, np.asarray(token_ids), {}
-    with closing(streamed(engine, token_ids, engine.taps(), ahead=len(BLOCK_ROLES) // 2)) as shown:
+    graph, offered = engine.model.graph, engine.taps()
+    ends = {steps[-1].tap for steps in graph.by_stage.values()}
+    first, entering, taps = EMBED_STAGE, dict[str, Array](), {}
+    with closing(streamed(engine, token_ids, offered, ahead=len(graph.by_stage[0]) // 2)) as shown:
         for tap, values in shown:
             taps[tap] = values
-            if role_of(tap) in ("embed", "resid_post") or tap == last:
-                stages = range(first, spec.stage_of(tap) + 1)
-                ordered = {name: taps[name] for name in sorted(taps, key=order_of)}
-                yield Span(prompt, stages, entering, ordered, engine.logits_sample())
-                first, entering, taps = stages.stop, values, {}
+            known, live = entering | taps, graph.live_after[tap]
+            if (tap in ends and live <= known.keys()) or tap == offered[-1]:
+                stages = range(first, graph.stage_of(tap) + 1)
+                ordered = {name: taps[name] for name in sorted(taps, key=graph.order_of)}
+                yield Span(prompt, stages, np.asarray(token_ids), entering, ordered, engine.logits_sample())
+                first, entering, taps = stages.stop, {name: known[name] for name in live & known.keys()}, {}
 
 
 def rerun(
-    reference: Reference, span: Span, meet: Meet, faults: Sequence[Fault] = (), until: str | None = None
+    reference: Reference, span: Span, observe: Observe, faults: Sequence[Fault] = (), until: str | None = None
 ) -> Array:
-    """Runs the span as far as `until`, or to its end. `meet` sees each tap and says what to go on with."""
-    latest = span.entering
+    """Runs the span as far as `until`, or to its end, and returns the last value."""
+    latest, values = span.token_ids, {TOKENS: span.token_ids} | span.entering
 
-    def visit(tap: str, value: Array) -> Array:
+    def visit(call: NumpyCall, value: Array) -> Array:
         nonlocal latest
-        for edit in edits.get(role_of(tap), ()):
-            value = edit(value, seen)
-        latest = seen[role_of(tap)] = meet(tap, value, seen)
-        if tap == until:
+        for rework in reworks.get(call.step.tap, ()):
+            value = rework(call, value)
+        latest = observe(call, value)
+        if call.step.tap == until:
             raise _Done
         return latest
 
-    with suppress(_Done), np.errstate(all="ignore"):
+    with suppress(_Done):
         for stage in span.stages:
-            model, edits = planted(reference.model, faults, stage)
-            seen = {STREAM: latest}
-            (reference if model is reference.model else type(reference)(model)).run_stage(stage, latest, visit, start=0)
+            steps, weights, reworks = planted(reference.model, faults, stage)
+            values = reference.run(steps, weights, values, np.arange(len(span.token_ids)), visit)
     return latest
 
 
 def free_logits(reference: Reference, token_ids: Sequence[int], faults: Sequence[Fault] = ()) -> Array:
-    whole = Span("", reference.model.spec.stages, np.asarray(token_ids), {})
-    return rerun(reference, whole, lambda _, value, __: value, faults)
+    return rerun(reference, whole_pass(reference.model.graph, token_ids), lambda _, value: value, faults)
 
 
 def is_spoiled(tap: str, values: Array) -> bool:
@@ -146,5 +136,7 @@ def is_spoiled(tap: str, values: Array) -> bool:
     return not np.isfinite(values.max()) or (role_of(tap) != "scores" and bool(np.isinf(values.min())))
 
 
-def last_judgeable(span: Span) -> str:
-    return next((tap for tap, values in span.taps.items() if is_spoiled(tap, values)), list(span.taps)[-1])
+def judgeable_taps(span: Span) -> list[str]:
+    """Up to the first that is not finite."""
+    spoiled = (number for number, item in enumerate(span.taps.items(), 1) if is_spoiled(*item))
+    return list(span.taps)[: next(spoiled, None)]

@@ -12,15 +12,16 @@ import numpy as np
 
 from logitproof.engines.base import Backend, Reference
 from logitproof.formats.stored import Array
-from logitproof.graph import numpy_ops as op
-from logitproof.graph.products import products_of
-from logitproof.graph.taps import role_of
-from logitproof.graph.weights import Weight
-from logitproof.model.model import Model
+from logitproof.graph import numpy_ops
+from logitproof.graph.numpy_ops import NumpyCall
+from logitproof.graph.operators import Product, Route, Scores, Unembed, WeightedSum
+from logitproof.graph.products import matrix_uses
+from logitproof.graph.rope import Rope
+from logitproof.graph.weights import Weight, Weights
 from logitproof.results.comparison import Comparison, compare_tap
-from logitproof.verify.diagnosis.faults import Fault, planted
+from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.engine.int8_rounding import rounding_shift, row_lengths, unexplained_error
-from logitproof.verify.engine.spans import Seen, Span, last_judgeable, rerun
+from logitproof.verify.engine.spans import Span, rerun
 from logitproof.verify.tolerances import Emulation, StepProfile, step_profile
 
 # Router logits this close can give equal float32 probabilities, and then either expert is right.
@@ -32,91 +33,90 @@ class StepJudge:
         self._engine = engine
         self._column_energies: dict[Weight, Array] = {}
 
-    def judge(
-        self, reference: Reference, span: Span, faults: Sequence[Fault] = (), only: str | None = None
-    ) -> list[Comparison]:
-        """Of every tap, or `only` one, up to the first that is not finite."""
-        model, _ = planted(reference.model, faults, span.stages[0])
+    def judge(self, reference: Reference, span: Span, faults: Sequence[Fault], taps: Sequence[str]) -> list[Comparison]:
         pending: list[Future[Comparison]] = []
 
-        def meet(tap: str, expected: Array, seen: Seen) -> Array:
-            if tap in span.taps and only in (None, tap):
+        def observe(call: NumpyCall, expected: Array) -> Array:
+            if (tap := call.step.tap) in taps:
                 # Comparing costs as much as computing, and the reference need not wait for it.
-                pending.append(pool.submit(self.compare, model, tap, span.prompt, expected, span.taps[tap], dict(seen)))
+                pending.append(pool.submit(self.compare, call, span.prompt, expected, span.shown(tap, expected)))
             return span.carried(tap, expected)
 
         with ThreadPoolExecutor(max_workers=1) as pool:
-            rerun(reference, span, meet, faults, only or last_judgeable(span))
+            rerun(reference, span, observe, faults, taps[-1])
         return [each.result() for each in pending]
 
-    def compare(self, model: Model, tap: str, prompt: str, expected: Array, actual: Array, seen: Seen) -> Comparison:
-        name, role = self._engine.precision(tap), role_of(tap)
-        profile = step_profile(name)
+    @np.errstate(all="ignore")
+    def compare(self, call: NumpyCall, prompt: str, expected: Array, actual: Array) -> Comparison:
+        tap, op = call.step.tap, call.step.op
+        profile = step_profile(name := self._engine.precision(tap))
         growth: Array | float = 1.0
-        if role in ("q_rope", "k_rope") and profile.rope_doubles_at:
-            growth = 1 + np.arange(len(actual)) / profile.rope_doubles_at
-        if role == "routing":
-            expected = _with_ties_as(actual, expected, seen["router"])
-        scale = np.sqrt(self._uncancelled_energy(model, tap, seen, profile))
+        if isinstance(op, Rope) and profile.rope_doubles_at:
+            growth = 1 + call.positions / profile.rope_doubles_at
+        if isinstance(op, Route):
+            tied = numpy_ops.choose_experts(op, call, *call.inputs)[1] <= _ROUTER_TIE
+            as_chosen = numpy_ops.shares(op, call.inputs[0], numpy_ops.largest(actual, op.used))
+            expected = np.where(tied[:, None], as_chosen, expected)
+        scale = np.sqrt(self._uncancelled_energy(call, profile))
         comparison = compare_tap(
             "step", tap, prompt, expected, actual, profile=name, limit=profile.limit, least_scale=scale, growth=growth
         )
         if profile.emulation is None:
             return comparison
-        error = self._beyond_rounding(model, tap, expected, actual, seen, profile.block, profile.emulation)
+        error = self._beyond_rounding(call, expected, actual, profile.block, profile.emulation)
         if error <= profile.emulation.limit:
             # Known rounding accounts for all of it, however unlikely its size.
             comparison = replace(comparison, within_limit=True, position=None)
         return replace(comparison, emulated_error=error, emulated_limit=profile.emulation.limit)
 
     def _beyond_rounding(
-        self, model: Model, tap: str, expected: Array, actual: Array, seen: Seen, block: int, emulation: Emulation
+        self, call: NumpyCall, expected: Array, actual: Array, block: int, emulation: Emulation
     ) -> float:
-        spec, tokens = model.spec, len(actual)
-        slots = spec.experts_used if spec.experts and role_of(tap) in ("gate", "up") else 1
-        shifts = np.zeros_like(actual).reshape(tokens, slots, -1)
+        op, weights, tokens = call.step.op, call.weights, len(actual)
+        shifts = np.zeros(actual.shape, actual.dtype).reshape(tokens, -1, weights.lazy[call.step.weights[0]].shape[0])
         slacks, energy = np.zeros(tokens), np.zeros(tokens)
-        for each in products_of(spec, tap, seen):
-            columns = self._column_energy(model, each.weight)
-            shift, slack = rounding_shift(each.x, model.weights, each.weight, columns, block, emulation.scale_type)
-            if tap == "logits" and spec.logit_cap:
-                uncapped = np.hstack([op.product(each.x, slab) for slab in model.weights.slabs(tap)])
-                shift = op.soft_cap(uncapped + shift, spec.logit_cap) - op.soft_cap(uncapped, spec.logit_cap)
+        for each in matrix_uses(call):
+            columns = self._column_energy(weights, each.weight)
+            shift, slack = rounding_shift(each.x, weights, each.weight, columns, block, emulation.scale_type)
+            if isinstance(op, Unembed) and op.cap:
+                uncapped = numpy_ops.multiplied(each.x, weights, each.weight)
+                shift = numpy_ops.soft_cap(uncapped + shift, op.cap) - numpy_ops.soft_cap(uncapped, op.cap)
             shifts[each.tokens, each.slot] += shift * each.share[:, None]
             slacks[each.tokens] += slack * each.share
             energy[each.tokens] += np.square(each.x, dtype=np.float64) @ columns * each.share**2
         scale = np.maximum(row_lengths(expected), np.sqrt(energy))
         return unexplained_error(actual - expected, shifts.reshape(actual.shape), slacks, scale)
 
-    def _uncancelled_energy(self, model: Model, tap: str, seen: Seen, profile: StepProfile) -> Array | float:
+    def _uncancelled_energy(self, call: NumpyCall, profile: StepProfile) -> Array | float:
         """For each row, the sum of the squares of all the terms that were added to make it."""
-        role, spec = role_of(tap), model.spec
 
-        def heads(role: str) -> Array:
-            return _rounded_energy(seen[role], profile).reshape(len(seen[role]), -1, spec.head_size)
+        def heads(x: Array, size: int) -> Array:
+            return _rounded_energy(x, profile).reshape(len(x), -1, size)
 
-        if role in spec.products:
-            energy = np.zeros(len(seen[spec.products[role]]))
-            for each in products_of(spec, tap, seen):
-                columns = self._column_energy(model, each.weight)
-                energy[each.tokens] += _rounded_energy(each.x, profile) @ columns * each.share**2
-            return energy
-        if role == "scores":
-            keys = heads("k_rope")
-            visible = np.cumsum(keys, axis=0) if spec.causal else np.broadcast_to(keys.sum(axis=0), keys.shape)
-            if window := spec.window_at(spec.stage_of(tap)):
-                visible = np.concatenate([visible[:window], visible[window:] - np.cumsum(keys, axis=0)[:-window]])
-            terms = np.einsum("thd,thd->ht", heads("q_rope"), visible[:, list(spec.head_map)])
-            return np.asarray(np.abs(terms) * spec.attention_scale**2)
-        if role == "context":
-            values = heads("v").sum(axis=2).T[list(spec.head_map)]
-            return np.asarray(np.einsum("hts,hs->t", _rounded_energy(seen["probs"], profile), values))
+        match op := call.step.op:
+            case Product():
+                energy = np.zeros(len(call.positions))
+                for each in matrix_uses(call):
+                    columns = self._column_energy(call.weights, each.weight)
+                    energy[each.tokens] += _rounded_energy(each.x, profile) @ columns * each.share**2
+                return energy
+            case Scores():
+                queries, keys = (heads(x, op.head_size) for x in call.inputs)
+                visible = np.cumsum(keys, axis=0) if op.causal else np.broadcast_to(keys.sum(axis=0), keys.shape)
+                if window := op.window:
+                    visible = np.concatenate([visible[:window], visible[window:] - np.cumsum(keys, axis=0)[:-window]])
+                return np.asarray(
+                    np.abs(np.einsum("thd,thd->ht", queries, visible[:, list(op.head_map)])) * op.scale**2
+                )
+            case WeightedSum():
+                values = heads(call.inputs[1], op.head_size).sum(axis=2).T[list(op.head_map)]
+                return np.asarray(np.einsum("hts,hs->t", _rounded_energy(call.inputs[0], profile), values))
         return 0.0
 
-    def _column_energy(self, model: Model, name: str) -> Array:
-        weight = model.weights.lazy[name]
+    def _column_energy(self, weights: Weights, name: str) -> Array:
+        weight = weights.lazy[name]
         if weight not in self._column_energies:
-            parts = [np.einsum("ij,ij->j", slab, slab, dtype=np.float64) for slab in model.weights.slabs(name)]
+            parts = [np.einsum("ij,ij->j", slab, slab, dtype=np.float64) for slab in weights.slabs(name)]
             self._column_energies[weight] = np.sum(parts, axis=0)
         return self._column_energies[weight]
 
@@ -127,13 +127,3 @@ def _rounded_energy(x: Array, profile: StepProfile) -> Array:
     if profile.block > 1:
         energy = energy.reshape(len(x), -1, profile.block).max(axis=2).repeat(profile.block, axis=1)
     return np.maximum(energy, profile.smallest_normal**2, out=energy)
-
-
-def _with_ties_as(actual: Array, expected: Array, router: Array) -> Array:
-    """Moves a share to the expert that the engine chose, where the router could not tell the two apart."""
-    dropped, taken = (expected != 0) & (actual == 0), (expected == 0) & (actual != 0)
-    expected = expected.copy()
-    for token in np.flatnonzero(dropped.any(axis=1) & (dropped.sum(axis=1) == taken.sum(axis=1))):
-        if np.ptp(router[token, dropped[token] | taken[token]]) <= _ROUTER_TIE:
-            expected[token, taken[token]], expected[token, dropped[token]] = expected[token, dropped[token]], 0
-    return expected

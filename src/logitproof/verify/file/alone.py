@@ -8,7 +8,7 @@ from logitproof.errors import LoadError, UnsupportedError
 from logitproof.families.config_keys import sounds_mathematical
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.model.loadability import load_obstacles
-from logitproof.model.model import Model, ModelFiles
+from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.vocabulary import read_vocabulary
 from logitproof.results.findings import Blame, Differences, FileFault, Finding, finding
@@ -36,12 +36,12 @@ def header_faults(file: ModelFiles, contradiction: MalformedGGUF | None = None) 
 
 def refusal(error: LoadError, file: ModelFiles) -> Finding:
     """It is the file's fault, unless llama.cpp only lacks a place for tensors that the reference can run."""
-    has_biases = isinstance(file, Model) and any(name.endswith(".bias") for name in file.weights.lazy)
+    has_biases = isinstance(file, NativeModel) and any(name.endswith(".bias") for name in file.weights.lazy)
     blame: Blame = "engine" if has_biases and "wrong number of tensors" in str(error) else "file"
     return finding(blame, "metadata", f"{error}".rstrip(".") + ".")
 
 
-def unread_key_warnings(model: Model) -> Differences:
+def unread_key_warnings(model: NativeModel) -> Differences:
     """Such a key changes nothing here, but it may show that the model's authors compute something else."""
     differences, owner = Differences(), "file" if model.gguf else "source's config.json"
     notable = [key for key in model.unread_keys if model.gguf or sounds_mathematical(key)]

@@ -6,20 +6,20 @@ from dataclasses import replace
 import numpy as np
 
 from logitproof.engines.numpy_backend import NumpyBackend
-from logitproof.families.decoder.settings import Extent
 from logitproof.formats.stored import Array
-from logitproof.model.model import Model
+from logitproof.graph.graph import Extent
+from logitproof.model.model import NativeModel
 from logitproof.progress import progress_bar
 from logitproof.results.findings import FileFault
 from logitproof.results.logits import logit_distance
 
 _TOKENS_BEFORE_A_PREDICTION = 256
 
-Run = Callable[[Sequence[int]], Array]
+LogitsOf = Callable[[Sequence[int]], Array]
 """Gives the logits of a prompt."""
 
 
-def mean_kls(sound: Run, faulty: Sequence[Run], prompts: Collection[Sequence[int]]) -> list[float]:
+def mean_kls(sound: LogitsOf, faulty: Sequence[LogitsOf], prompts: Collection[Sequence[int]]) -> list[float]:
     """For each faulty model, over all positions of all prompts."""
     kls: list[list[Array]] = [[] for _ in faulty]
     with progress_bar("Measuring the cost", len(prompts)) as advance:
@@ -32,28 +32,28 @@ def mean_kls(sound: Run, faulty: Sequence[Run], prompts: Collection[Sequence[int
 
 
 def file_costs(
-    source: Model, file: Model, faults: Sequence[FileFault], prompts: Collection[Sequence[int]]
+    source: NativeModel, file: NativeModel, faults: Sequence[FileFault], prompts: Collection[Sequence[int]]
 ) -> list[FileFault]:
     """Each fault is given to the source alone, so that neither rounding nor another fault adds to its cost.
 
     A warning gets no cost, because the prompts do not show it.
     """
     sound = NumpyBackend(source).logits
-    planted = [fault for fault in faults if (fault.spec or fault.weights) and not fault.warning]
+    planted = [fault for fault in faults if (fault.ops or fault.weights) and not fault.warning]
     costs = iter(mean_kls(sound, [NumpyBackend(_given(source, file, fault)).logits for fault in planted], prompts))
     return [
-        fault.costing(next(costs) if fault in planted else tokenization_cost(sound, source.spec, fault))
+        fault.costing(next(costs) if fault in planted else tokenization_cost(sound, source.extent, fault))
         for fault in faults
     ]
 
 
-def _given(source: Model, file: Model, fault: FileFault) -> Model:
-    names = {*fault.weights, *(("logits",) if "embed" in fault.weights and file.spec.tied_head else ())}
+def _given(source: NativeModel, file: NativeModel, fault: FileFault) -> NativeModel:
+    names = {*fault.weights, *(("logits",) if "embed" in fault.weights and file.settings.tied_head else ())}
     weights = source.weights.changed({name: file.weights.lazy.get(name) for name in names})
-    return replace(source.respecified(**fault.spec), weights=weights)
+    return replace(source.with_ops(fault.ops), weights=weights)
 
 
-def tokenization_cost(run: Run, extent: Extent, fault: FileFault) -> float | None:
+def tokenization_cost(run: LogitsOf, extent: Extent, fault: FileFault) -> float | None:
     """Of the next token, just after the last place where the two tokenizations differ."""
     if fault.token_ids is None or fault.warning:
         return None

@@ -14,7 +14,7 @@ _LEAST_CONTEXT = 16
 def compare_declared(source: ModelFiles, file: ModelFiles) -> Differences:
     assert file.gguf
     differences, architecture = Differences(), file.gguf.metadata[ARCHITECTURE]
-    wanted, found = source.spec.context_length, file.spec.context_length
+    wanted, found = source.extent.context_length, file.extent.context_length
     lengths = f"The context length is {found:,} tokens in the file and {wanted:,} in the source."
     if found < wanted < UNLIMITED_CONTEXT:
         remedy = key_remedy({f"{architecture}.context_length": wanted})

@@ -10,7 +10,7 @@ from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import is_decodable
 from logitproof.graph.weights import Weight
-from logitproof.model.model import MissingWeight, Model
+from logitproof.model.model import MissingWeight, NativeModel
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.findings import Differences, finding
 from logitproof.results.result import worst_by_layer
@@ -18,7 +18,7 @@ from logitproof.verify.file.alone import chat_faults, header_faults, refusal, un
 from logitproof.verify.file.blame import blamed
 from logitproof.verify.file.declared import compare_declared
 from logitproof.verify.file.parent_keys import compare_keys
-from logitproof.verify.file.steps import compare_specs
+from logitproof.verify.file.steps import compare_steps
 from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
 from logitproof.verify.file.weights.generic_family import compare_generic_weights
 from logitproof.verify.file.weights.pairing import WeightsReport, compare_weights
@@ -61,18 +61,18 @@ def contradiction(subject: Subject | GenericSubject) -> LegReport | None:
     report = LegReport(not_checked=["All else, because the file cannot be run."], complete=False)
     blocks = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.block_count")
     # Only a source can tell a tensor that was lost from a file that miscounts its blocks.
-    if isinstance(error, MissingWeight) and source and source.spec.layers == blocks:
+    if isinstance(error, MissingWeight) and source and source.extent.layers == blocks:
         report.fail(finding("file", "tensor_missing", f"The file lacks a tensor: {subject.reason}.", error.weight))
     else:
         report.add(header_faults(subject.model, error))
     return report
 
 
-def _compare_native(source: Model | None, file: Model, probes: Probes) -> LegReport:
+def _compare_native(source: NativeModel | None, file: NativeModel, probes: Probes) -> LegReport:
     """Compares the settings and the weights by what they mean in the family."""
     if source is None:
-        return joined(scan_weights(file.stored_weights()), unread_key_warnings(file))
-    settings = Differences([blamed(fault, source, file, probes.longest) for fault in compare_specs(source, file)])
+        return joined(scan_weights(file.stored_weights(), file.extent), unread_key_warnings(file))
+    settings = Differences([blamed(fault, source, file, probes.longest) for fault in compare_steps(source, file)])
     report = joined(settings, _measured(compare_weights(source, file)))
     if not source.gguf:
         report.add(unread_key_warnings(source))
@@ -94,7 +94,8 @@ def _compare_generic(subject: GenericSubject) -> LegReport:
     tensors = file.gguf.tensors if file.gguf else {}
     decodable = {name: Weight(each) for name, each in tensors.items() if is_decodable(each.type)}
     # A source says whether zeros are right.
-    report.faults += [each for each in scan_weights(decodable, boundary_after).faults if not (source and each.warning)]
+    scanned = scan_weights(decodable, file.extent, boundary_after)
+    report.faults += [each for each in scanned.faults if not (source and each.warning)]
     return joined(report, _measured(compare_generic_weights(source, file))) if source else report
 
 

@@ -1,130 +1,85 @@
-"""Compares a GGUF's Spec with its source's."""
+"""Compares a GGUF's steps with its source's, setting by setting."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from logitproof.errors import InputError
-from logitproof.families.decoder.settings import Spec
-from logitproof.graph.rope import Rotary
-from logitproof.graph.taps import tap_name
-from logitproof.model.model import Model
+from logitproof.graph.graph import Graph
+from logitproof.graph.step import Mismatch, Op
+from logitproof.model.model import NativeModel
 from logitproof.results.findings import FileFault, finding
 
-# Converters compute RoPE's factors and magnitude in float32, each in its own order.
-_ROUNDING = 1e-5
-
-_SHAPE_FIELDS = ("layers", "width", "ffn_width", "vocab_size", "experts", "qk_norm", "post_norms")
-# The cause that a difference shows, and the first tap it reaches. The head is judged by its weights.
-_FIELDS = {
-    "embed_scale": ("tensor_scaled", "embed"),
-    "norm_epsilon": ("norm_epsilon", "blk.0.attn_norm"),
-    "attention_scale": ("attention_scale", "blk.0.scores"),
-    "causal": ("causal_mask", "blk.0.scores"),
-    "score_cap": ("softcap", "blk.0.scores"),
-    "gating": ("router", "blk.0.routing"),
-    "experts_used": ("router", "blk.0.routing"),
-    "routing_normalized": ("router", "blk.0.routing"),
-    "activation": ("activation", "blk.0.act"),
-    "logit_cap": ("softcap", "logits"),
+# Within a block, other settings follow from the number of heads, and from whether it has a window at all.
+_FOLLOWERS = {
+    "gqa_mapping": ("attention_scale", "rotary_dim", "rope_scaling"),
+    "sliding_window": ("rope_base", "rope_scaling"),
 }
 
 
-def require_same_shape(source: Model, file: Model) -> None:
-    pairs = [(field, getattr(source.spec, field), getattr(file.spec, field)) for field in _SHAPE_FIELDS]
-    for role, label in (("q", "query width"), ("k", "key width")):
-        pairs.append((label, source.spec.tap_shape(role, 1)[1], file.spec.tap_shape(role, 1)[1]))
-    if source.spec.qk_norm:
-        pairs.append(("head_size", source.spec.head_size, file.spec.head_size))
-    if differing := [f"{field} {wanted} against {found}" for field, wanted, found in pairs if wanted != found]:
+def require_same_shape(source: NativeModel, file: NativeModel) -> None:
+    """The two must have the same steps, with weights of the same shapes."""
+    sizes = [
+        (name, getattr(source.graph, name), getattr(file.graph, name)) for name in ("layers", "width", "vocab_size")
+    ]
+    differing = [f"{name} {wanted} against {found}" for name, wanted, found in sizes if wanted != found]
+    ours, theirs = _outline(source.graph), _outline(file.graph)
+    odd = next((tap for tap in ours | theirs if ours.get(tap) != theirs.get(tap)), None)
+    if odd and not differing:
+        wanted, found = (side[odd][0] if odd in side else "absent" for side in (ours, theirs))
+        differing = [f"{odd} is {wanted} against {found}"]
+    if differing:
         raise InputError(f"{source.path} is another model than {file.path}: {', '.join(differing)}")
 
 
-def compare_specs(source: Model, file: Model) -> list[FileFault]:
-    wanted, found = source.spec, file.spec
-    faults = [
-        _fault(cause, _both(field, getattr(found, field), getattr(wanted, field)), tap, {field: getattr(found, field)})
-        for field, (cause, tap) in _FIELDS.items()
-        if not _same(getattr(wanted, field), getattr(found, field))
-    ]
-    if wanted.heads != found.heads:
-        changes = {field: getattr(found, field) for field in ("heads", "kv_heads", "head_size", "head_map", "rotary")}
-        others = [fault for fault in faults if fault.finding.cause != "attention_scale"]
-        return [*others, _fault("gqa_mapping", _both("heads", found.heads, wanted.heads), "blk.0.q_rope", changes)]
-    return _merged([*faults, *_windows(wanted, found), *_rotaries(wanted, found)])
+def _outline(graph: Graph) -> dict[str, tuple[str, tuple[str, ...]]]:
+    """Each step's operator and weights in words, and its inputs. A table of positions is as long as the context."""
+    outline = {}
+    for step in graph.steps:
+        shapes = [" x ".join(map(str, graph.weight_shapes[name])) for name in step.unbiased_weights]
+        sizes = f" of {len(shapes)} times {shapes[0]}" if len(shapes) > 2 else f" of {' and '.join(shapes)}"
+        outline[step.tap] = type(step.op).__name__ + sizes * bool(shapes), step.inputs
+    return outline
 
 
-def _windows(wanted: Spec, found: Spec) -> Iterator[FileFault]:
-    """A window that holds the whole context is none."""
+def compare_steps(source: NativeModel, file: NativeModel) -> list[FileFault]:
+    """One fault for each cause, placed at the first step that it changes."""
+    by_cause: dict[str, list[tuple[str, Mismatch]]] = {}
+    for cause, tap, mismatch in _mismatches(source.graph, file.graph):
+        by_cause.setdefault(cause, []).append((tap, mismatch))
+    faults = []
+    for cause, found in by_cause.items():
+        ops: dict[str, Op] = {}
+        for tap, mismatch in found:
+            ops[tap] = replace(ops.get(tap, source.graph[tap].op), **mismatch.changes)
+        own = [(tap, mismatch) for tap, mismatch in found if mismatch.cause == cause]
+        detail = " ".join(list(dict.fromkeys(_in_words(mismatch) for _, mismatch in own))[:3])
+        # A window first shows at its own length.
+        windows = [size for size in (own[0][1].wanted, own[0][1].found) if size and cause == "sliding_window"]
+        position = min((size for size in windows if isinstance(size, int)), default=None)
+        faults.append(FileFault(finding("file", cause, detail, own[0][0] if windows else found[0][0], position), ops))
+    return faults
+
+
+def _mismatches(wanted: Graph, found: Graph) -> Iterator[tuple[str, str, Mismatch]]:
+    """Each with the cause that it is counted under, and its tap."""
     context = min(wanted.context_length, found.context_length)
-    for layer in range(wanted.layers):
-        ours, theirs = (spec.window_at(layer) for spec in (wanted, found))
-        sizes = [min(size or context, context) for size in (ours, theirs)]
-        # Which blocks are local also decides their RoPE.
-        if sizes[0] != sizes[1] or (bool(ours) != bool(theirs) and wanted.local_rotary):
-            changes = {"window": found.window, "local_layers": found.local_layers}
-            fault = _fault("sliding_window", _both("The window", theirs, ours), tap_name(layer, "scores"), changes)
-            yield replace(fault, finding=replace(fault.finding, position=min(sizes) if sizes[0] != sizes[1] else None))
-            return
+    for steps in wanted.by_stage.values():
+        ops = [(step.tap, step.op, found[step.tap].op) for step in steps]
+        listed = [(tap, mismatch) for tap, ours, theirs in ops for mismatch in ours.mismatches(theirs)]
+        leading = [each.cause for _, each in listed if each.cause == "gqa_mapping" or None in (each.wanted, each.found)]
+        leaders = {follower: cause for cause in leading for follower in _FOLLOWERS.get(cause, ())}
+        # A window that holds the whole context changes nothing, unless it also chooses the block's RoPE.
+        felt = (ours.for_context(context).mismatches(theirs.for_context(context)) for _, ours, theirs in ops)
+        causes = {leaders.get(mismatch.cause, mismatch.cause) for each in felt for mismatch in each}
+        counted = ((leaders.get(mismatch.cause, mismatch.cause), tap, mismatch) for tap, mismatch in listed)
+        yield from (each for each in counted if each[0] in causes)
 
 
-def _rotaries(wanted: Spec, found: Spec) -> Iterator[FileFault]:
-    alike = [layer for layer in range(wanted.layers) if bool(wanted.window_at(layer)) == bool(found.window_at(layer))]
-    split = wanted.local_rotary or found.local_rotary
-    kinds = {bool(split) and layer in wanted.local_layers: layer for layer in reversed(alike if split else [0])}
-    for local, layer in sorted(kinds.items(), key=lambda kind: kind[1]):
-        for cause, detail, changed in _rotary_faults(wanted.rotary_at(layer), found.rotary_at(layer)):
-            place = "In the blocks with a window: " if local else ""
-            changes = {"local_rotary" if local else "rotary": changed}
-            yield _fault(cause, place + detail, tap_name(layer, "q_rope"), changes)
-
-
-def _rotary_faults(wanted: Rotary, found: Rotary) -> Iterator[tuple[str, str, Rotary]]:
-    if wanted.base != found.base:
-        yield "rope_base", _both("The RoPE base", found.base, wanted.base), wanted.with_base(found.base)
-    rescaled = replace(found, base=wanted.base)
-    if wanted.size != found.size:
-        yield "rotary_dim", _both("The rotated part of a head", found.size, wanted.size), rescaled
-        return
-    # YaRN's factors follow from the base, which is not to be reported twice.
-    wanted = wanted.with_base(found.base)
-    for label, tokens in (("", 0), (" on a long prompt", 2**32)):
-        ours, theirs = (np.array(each.factors_for(tokens)) for each in (wanted, found))
-        if not np.allclose(theirs, ours, rtol=_ROUNDING, atol=0):
-            pair = int(np.abs(theirs / ours - 1).argmax())
-            yield "rope_scaling", _both(f"The divisor of frequency {pair}{label}", theirs[pair], ours[pair]), rescaled
-            return
-    if wanted.long_factors and found.long_factors and wanted.long_after != found.long_after:
-        yield "rope_scaling", _both("LongRoPE's original context", found.long_after, wanted.long_after), rescaled
-    elif not np.isclose(wanted.magnitude, found.magnitude, rtol=_ROUNDING, atol=0):
-        yield "rope_scaling", _both("RoPE's magnitude", found.magnitude, wanted.magnitude), rescaled
-
-
-def _merged(faults: list[FileFault]) -> list[FileFault]:
-    """One for each cause."""
-    merged: dict[str, FileFault] = {}
-    for fault in faults:
-        if (first := merged.setdefault(fault.finding.cause, fault)) is not fault:
-            both = replace(first.finding, detail=f"{first.finding.detail} {fault.finding.detail}")
-            merged[both.cause] = FileFault(both, {**first.spec, **fault.spec})
-    return list(merged.values())
-
-
-def _fault(cause: str, detail: str, tap: str, changes: dict[str, Any]) -> FileFault:
-    return FileFault(finding("file", cause, detail, tap), changes)
-
-
-def _same(wanted: object, found: object) -> bool:
-    """Floats may differ in float32's last place."""
-    if isinstance(wanted, float) and isinstance(found, float):
-        return bool(np.isclose(wanted, found, rtol=2.0**-22, atol=0))
-    return wanted == found
-
-
-def _both(name: str, found: object, wanted: object) -> str:
-    shown = [
-        "none" if each is None else np.float32(each) if isinstance(each, float) else each for each in (found, wanted)
-    ]
-    return f"{name} is {shown[0]!s} in the file and {shown[1]!s} in the source."
+def _in_words(mismatch: Mismatch) -> str:
+    found, wanted = (
+        "none" if each is None else np.float32(each) if isinstance(each, float) else each
+        for each in (mismatch.found, mismatch.wanted)
+    )
+    return f"{mismatch.label} is {found!s} in the file and {wanted!s} in the source."

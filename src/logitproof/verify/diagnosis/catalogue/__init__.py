@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 
-from logitproof.verify.diagnosis.catalogue import attention, feed_forward, norms, positions, tensors
+from logitproof.verify.diagnosis.catalogue import attention, experts, norms, positions, settings, tensors
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Fault
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     """Those that could cause the symptom. Of two that compute the same, the likelier comes first."""
-    faults = [
-        fault for part in (attention, positions, norms, feed_forward, tensors) for fault in part.usual_faults(symptom)
-    ]
+    parts = (settings, attention, positions, norms, experts, tensors)
+    faults = [fault for part in parts for fault in part.usual_faults(symptom)]
     # A fitted value can imitate a fault that has none.
     yield from sorted(faults, key=lambda fault: bool(fault.guesses))
 
 
 def rare_faults(symptom: Symptom) -> Iterator[Fault]:
     """The long tail, which is tried last and only as far as time allows."""
-    for part in (attention, feed_forward, tensors):
+    for part in (attention, experts, tensors):
         yield from part.rare_faults(symptom)

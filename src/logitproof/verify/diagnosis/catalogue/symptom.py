@@ -1,32 +1,40 @@
 """What is known of a wrong tap before any fault is tried."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.taps import layer_of, role_of
-from logitproof.model.model import Model
+from logitproof.graph.step import Op, Step
+from logitproof.graph.taps import layer_of
+from logitproof.model.model import NativeModel
 
 
 @dataclass(frozen=True)
 class Symptom:
-    model: Model
-    tap: str
-    steps: frozenset[str]
-    """Where the fault can be: the tap, and the untapped steps behind it."""
+    model: NativeModel
+    steps: Sequence[Step]
+    """Where the fault can be: the untapped steps behind the wrong tap, and last its own."""
     position: int
     expected: Array
     actual: Array
 
+    @property
+    def step(self) -> Step:
+        return self.steps[-1]
+
     @cached_property
     def roles(self) -> frozenset[str]:
-        return frozenset(map(role_of, self.steps))
+        return frozenset(step.role for step in self.steps)
 
     @cached_property
     def layers(self) -> list[int]:
-        return sorted({layer for step in self.steps if (layer := layer_of(step)) is not None})
+        return sorted({layer for step in self.steps if (layer := layer_of(step.tap)) is not None})
+
+    def steps_of(self, *kinds: type[Op]) -> list[Step]:
+        return [step for step in self.steps if isinstance(step.op, kinds)]
 
     def column_order(self) -> Array | None:
         """Which expected column each of the engine's is, if that makes a reordering."""

@@ -13,7 +13,7 @@ _SHOWN_TOKENS = 3
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class TokenMismatch:
     text: str
     wanted: list[int]
     found: list[int]
@@ -46,7 +46,7 @@ class Mismatch:
 class Limit:
     cause: str
     reason: str
-    mismatch: Mismatch
+    mismatch: TokenMismatch
     disputed: bool = False
     """Whether another of the source's own files takes llama.cpp's side."""
 
@@ -55,18 +55,18 @@ class Limits:
     def __init__(self, source: SourceTokenizer, file: LlamaCppTokenizer) -> None:
         self._source, self._file = source, file
 
-    def shown_by(self, mismatch: Mismatch) -> list[Limit]:
+    def shown_by(self, mismatch: TokenMismatch) -> list[Limit]:
         """Empty unless known limits account for all of the mismatch."""
         source, text = self._source, mismatch.text
         if (normalized := source.normalized(text)) != text:
-            rest = Mismatch(normalized, mismatch.wanted, self._file.encode(normalized, False))
+            rest = TokenMismatch(normalized, mismatch.wanted, self._file.encode(normalized, False))
             if rest.distance < mismatch.distance:
                 others = self._on_normal_text(rest) if rest.distance else []
                 reason = "The source normalizes text first, and llama.cpp does not run its normalizer."
                 return [Limit("normalization", reason, mismatch), *others] if others or not rest.distance else []
         return self._on_normal_text(mismatch)
 
-    def _on_normal_text(self, mismatch: Mismatch) -> list[Limit]:
+    def _on_normal_text(self, mismatch: TokenMismatch) -> list[Limit]:
         source, vocabulary = self._source, self._source.vocabulary
         if mismatch.found == source.encode_as_sentencepiece(mismatch.text):
             reason = (

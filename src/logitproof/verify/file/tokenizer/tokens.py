@@ -27,7 +27,7 @@ from logitproof.model.vocabulary import (
 )
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Blame, Differences, FileFault, finding
-from logitproof.verify.file.tokenizer.limits import Limits, Mismatch
+from logitproof.verify.file.tokenizer.limits import Limits, TokenMismatch
 from logitproof.verify.file.tokenizer.vocabularies import VocabularyFault, loosely_typed
 
 _WORDS_IN_A_TEXT = 2000
@@ -110,11 +110,11 @@ class TokenizationComparison:
                 chosen = words[first : first + _WORDS_IN_A_TEXT]
                 yield from (_Text("the vocabulary's own words", gap.join(chosen)) for gap in ("\n", "1", "a"))
 
-    def _mismatches(self, change: Overrides | None = None, texts: Sequence[_Text] = ()) -> dict[_Text, Mismatch]:
+    def _mismatches(self, change: Overrides | None = None, texts: Sequence[_Text] = ()) -> dict[_Text, TokenMismatch]:
         self._file.override({**self._mended, **(change or {})})
         found = {each: self._file.encode(each.text, False) for each in texts or self._wanted}
         return {
-            each: Mismatch(each.text, self._wanted[each], ids)
+            each: TokenMismatch(each.text, self._wanted[each], ids)
             for each, ids in found.items()
             if ids != self._wanted[each]
         }
@@ -143,7 +143,7 @@ class TokenizationComparison:
             )
             yield _KeyChange("special_token", NAME, PHI3_NAME if strips else "model", reason)
 
-    def _try(self, change: _KeyChange, before: dict[_Text, Mismatch]) -> dict[_Text, Mismatch]:
+    def _try(self, change: _KeyChange, before: dict[_Text, TokenMismatch]) -> dict[_Text, TokenMismatch]:
         if not before:
             return before
         try:
@@ -160,7 +160,7 @@ class TokenizationComparison:
         self._mended = {**self._mended, change.key: change.value}
         return after
 
-    def _try_every_pretokenizer(self, before: dict[_Text, Mismatch]) -> dict[_Text, Mismatch]:
+    def _try_every_pretokenizer(self, before: dict[_Text, TokenMismatch]) -> dict[_Text, TokenMismatch]:
         """For a source whose way of splitting we do not recognize."""
         sample = list(self._wanted)[:_TEXTS_FOR_A_SEARCH]
         names = dict.fromkeys(each.name for each in PRETOKENIZERS)
@@ -173,7 +173,7 @@ class TokenizationComparison:
         reason = f"With {best!r} as {PRETOKENIZER_KEY}, llama.cpp follows the source better."
         return self._try(_KeyChange("pretokenizer", PRETOKENIZER_KEY, best, reason), before)
 
-    def _explain(self, mismatches: dict[_Text, Mismatch]) -> None:
+    def _explain(self, mismatches: dict[_Text, TokenMismatch]) -> None:
         limits = Limits(self._source, self._file)
         for text, mismatch in mismatches.items():
             touched = next((each for each in self._stored if each.tokens & mismatch.tokens), None)
@@ -190,7 +190,7 @@ class TokenizationComparison:
             else:
                 self._note_unexplained(text, mismatch, mostly=2 * len(mismatches) > len(self._wanted))
 
-    def _note_unexplained(self, text: _Text, mismatch: Mismatch, mostly: bool) -> None:
+    def _note_unexplained(self, text: _Text, mismatch: TokenMismatch, mostly: bool) -> None:
         wanted, found = self._source.vocabulary, self._file.vocabulary
         if wanted.kind == SENTENCEPIECE and not (self._source.has_own_scores or found.merges):
             self._note(text, mismatch, "file", "vocabulary", "The file's scores do not give the order of the merges.")
@@ -205,7 +205,7 @@ class TokenizationComparison:
             self._note(text, mismatch, "engine", "pretokenizer", reason)
 
     def _note(
-        self, text: _Text, mismatch: Mismatch, blame: Blame, cause: str, reason: str = "", disputed: bool = False
+        self, text: _Text, mismatch: TokenMismatch, blame: Blame, cause: str, reason: str = "", disputed: bool = False
     ) -> None:
         """Keeps one fault for each cause. The user's own texts come first, so theirs is the one that is kept."""
         detail = f"{mismatch.describe(text.name, self._source.vocabulary)} {reason}".rstrip()
@@ -216,5 +216,5 @@ class TokenizationComparison:
         self._faults[blame, cause] = replace(kept, token_ids=kept.token_ids or (mismatch.wanted, mismatch.found))
 
 
-def _distance(mismatches: dict[_Text, Mismatch]) -> int:
+def _distance(mismatches: dict[_Text, TokenMismatch]) -> int:
     return sum(each.distance for each in mismatches.values())

@@ -18,8 +18,8 @@ import numpy as np
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.stored import Array, StoredTensor, is_decodable
-from logitproof.graph.weights import SomeRows, Weight
+from logitproof.formats.stored import Array, StoredTensor, TensorView, is_decodable
+from logitproof.graph.weights import HeldWeight, Weight
 from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
@@ -29,7 +29,7 @@ from logitproof.verify.file.weights.pairing import (
     rounded_source,
     within_both_roundings,
 )
-from logitproof.verify.file.weights.relations import Partners, Rearranged, explain, nearest_rows
+from logitproof.verify.file.weights.relations import Partners, explain, nearest_rows
 from logitproof.verify.file.weights.rounding import WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, boundary_after, weight_faults
 
@@ -77,7 +77,7 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
     paired, matching = sum(map(len, kinds)), sum(each.within_limit for each in report.comparisons)
     if paired > 3 and not matching:
         raise InputError(f"{source.path} is another model than {file.path}: none of {paired} tensors is the same")
-    report.faults = weight_faults(suspects)
+    report.faults = weight_faults(suspects, file.extent)
     outcome = "all match" if matching == len(report.comparisons) else f"{matching} match"
     report.summary.append(
         f"{len(report.comparisons)} tensors were compared with the source, and {outcome} within rounding."
@@ -96,7 +96,7 @@ def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
     if (architecture := architectures.get(file.gguf.metadata[ARCHITECTURE])) not in gguf.MODEL_TENSORS:
         return []
     assert architecture is not None
-    names, sources = gguf.get_tensor_name_map(architecture, file.spec.layers), defaultdict(list)
+    names, sources = gguf.get_tensor_name_map(architecture, file.extent.layers), defaultdict(list)
     for name, tensor in read_checkpoint_tensors(source.path).items():
         if fused := _FUSED_EXPERTS.fullmatch(name):
             for part in fused[2].split("_"):
@@ -161,7 +161,7 @@ def _transposed(source: StoredTensor, stored: StoredTensor) -> Weight | None:
     if len(source.shape) < 2 or (*source.shape[:-2], *source.shape[:-3:-1]) != stored.shape:
         return None
     held = Weight(source).values().swapaxes(-1, -2).reshape(-1, stored.shape[-1])
-    return Rearranged(replace(source, shape=stored.shape), held=held)
+    return HeldWeight(replace(source, shape=stored.shape), held=held)
 
 
 def _half(side: int, interleaved: bool, source: StoredTensor, stored: StoredTensor) -> Weight | None:
@@ -170,7 +170,7 @@ def _half(side: int, interleaved: bool, source: StoredTensor, stored: StoredTens
         return None
     rows = np.arange(source.row_count)
     chosen = rows[side::2] if interleaved else rows.reshape(stored.shape[0], 2, -1)[:, side].ravel()
-    return SomeRows.of(source, chosen, stored.shape)
+    return Weight(replace(TensorView.of(source, chosen), shape=stored.shape))
 
 
 def _reordered(order: Array, source: StoredTensor, stored: StoredTensor) -> Weight | None:

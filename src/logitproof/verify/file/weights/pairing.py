@@ -9,7 +9,7 @@ from logitproof.errors import InputError
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.tensor_types import block_size
 from logitproof.graph.weights import Weight
-from logitproof.model.model import Model, ModelFiles
+from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.progress import progress_bar
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Differences
@@ -43,9 +43,9 @@ class Pairing:
     """The evidence, where only one side reuses its embedding as the output head."""
 
 
-def compare_weights(source: Model, file: Model) -> WeightsReport:
+def compare_weights(source: NativeModel, file: NativeModel) -> WeightsReport:
     def suspect(name: str, cause: str, evidence: str) -> Suspect:
-        return Suspect(name, file.family.gguf_name(name), cause, evidence)
+        return Suspect(name, file.gguf_map.name(name), cause, evidence)
 
     pairs, unpaired = [], []
     for name in source.stored_weights() | file.stored_weights():
@@ -55,8 +55,10 @@ def compare_weights(source: Model, file: Model) -> WeightsReport:
             unpaired.append(suspect(name, "tensor_missing", "The source has this bias and the file does not."))
         elif name in file.weights and file.weights[name].any():
             unpaired.append(suspect(name, "unknown", "The file has this bias and the source does not."))
-    orders = [order for role in "qk" if (order := file.family.gguf_order(file.spec, role)) is not None]
-    head = other_head(source.spec.tied_head, file.spec.tied_head)
+    orders = list(
+        {len(each.order): each.order for each in file.weights.lazy.values() if each.order is not None}.values()
+    )
+    head = other_head(source.settings.tied_head, file.settings.tied_head)
     return compare_pairs(Pairing(pairs, source.stored_weights(), suspect, unpaired, orders, head), source, file)
 
 
@@ -82,7 +84,7 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Wei
     for name in sorted({match.comparison.difference.actual.type for match in matches.values() if not match.conclusive}):
         report.skip(f"Damage to single {name} rows: that type's honest error is as large.", needed=True)
     report.faults = weight_faults(
-        [*(pairing.suspect(name, *cause) for name, cause in causes.items()), *pairing.unpaired]
+        [*(pairing.suspect(name, *cause) for name, cause in causes.items()), *pairing.unpaired], file.extent
     )
     report.comparisons = [match.comparison for match in matches.values()]
     types = Counter(each.difference.actual.type for each in report.comparisons)

@@ -7,8 +7,8 @@ from itertools import accumulate
 import numpy as np
 
 from logitproof.errors import InputError
-from logitproof.formats.stored import StoredTensor, is_decodable
-from logitproof.graph.weights import SomeRows, Weight
+from logitproof.formats.stored import StoredTensor, TensorView, is_decodable
+from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import finding
 from logitproof.verify.file.weights.pairing import Pairing, WeightsReport, compare_pairs, other_head
@@ -98,7 +98,9 @@ def _unfused(tensors: Mapping[str, StoredTensor], others: Mapping[str, StoredTen
         for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
             if axis:
                 rows = np.arange(tensor.row_count).reshape(tensor.shape[:-1])[..., end - size : end]
-                weights[part.name] = SomeRows.of(tensor, rows.ravel(), (*rows.shape, tensor.shape[-1]))
+                weights[part.name] = Weight(
+                    replace(TensorView.of(tensor, rows.ravel()), shape=(*rows.shape, tensor.shape[-1]))
+                )
             else:
                 weights[part.name] = Weight(tensor.part(end - size, size))
     return weights

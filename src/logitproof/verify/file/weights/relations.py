@@ -2,35 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from logitproof.formats.stored import ALL_ROWS, Array, Rows
+from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import block_size
 from logitproof.graph.taps import expert_of, role_of, tap_of
-from logitproof.graph.weights import Weight
+from logitproof.graph.weights import HeldWeight, Weight
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 
 SIXTEEN_BIT_ERROR = 2.5e-3
 """The relative error of a tensor that went through bfloat16 is about 1.7e-3, and at worst near this."""
 
-Explanation = tuple[str, str]
+NamedCause = tuple[str, str]
 """A cause and its evidence."""
 
 
 # Values that are in their right places correlate by about 0.95 even at two bits, and unrelated ones hardly at all.
 _SAME_VALUES = 0.6
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Rearranged(Weight):
-    """Stands in for a source weight after a change that is not row by row."""
-
-    held: Array
-
-    def rows(self, rows: Rows = ALL_ROWS) -> Array:
-        return self.held[rows]
 
 
 class Partners:
@@ -56,7 +46,7 @@ class Partners:
                 yield names[index], self._source[names[index]]
 
 
-def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: list[Array]) -> Explanation:
+def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: list[Array]) -> NamedCause:
     """`orders` are the permutations that a converter applies to some weights of this file."""
     seen, role = match.comparison.difference.actual, role_of(pair.name)
     if count := seen.nan_count + seen.inf_count:
@@ -91,7 +81,7 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     return "unknown", f"It differs by {error:.3g} of its length, {beyond}.{hint}"
 
 
-def nonfinite(count: int) -> Explanation:
+def nonfinite(count: int) -> NamedCause:
     return "nonfinite", f"{count} of its weights decode to NaN or infinity."
 
 
@@ -104,7 +94,7 @@ def _fits(pair: WeightPair, gain: float = 1, offset: float = 0) -> bool:
     return comparison.within_limit or (changed and near)
 
 
-def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> Explanation | None:
+def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> NamedCause | None:
     usable = [order for order in orders if len(order) == pair.stored.shape[0]]
     for name, other in partners.nearest(pair):
         if any(_fits(replace(pair, source=other, stored=replace(pair.stored, order=each))) for each in (None, *usable)):
@@ -141,7 +131,7 @@ def _is_transposed(pair: WeightPair) -> bool:
     if order is not None:
         tried += [(each, replace(pair.stored, order=None)) for each in (values, values[np.argsort(order)])]
     return any(
-        _fits(replace(pair, source=Rearranged(pair.source.stored, held=each.T.reshape(each.shape)), stored=stored))
+        _fits(replace(pair, source=HeldWeight(pair.source.stored, held=each.T.reshape(each.shape)), stored=stored))
         for each, stored in tried
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from logitproof.graph.graph import Extent
 from logitproof.graph.taps import expert_of
 from logitproof.graph.weights import Weight
 from logitproof.progress import progress_bar
@@ -12,7 +13,7 @@ from logitproof.verify.file.weights.relations import nonfinite
 from logitproof.verify.file.weights.suspects import Suspect, weight_faults
 
 
-def scan_weights(weights: Mapping[str, Weight], place: Callable[[str], str] = str) -> Differences:
+def scan_weights(weights: Mapping[str, Weight], extent: Extent, place: Callable[[str], str] = str) -> Differences:
     """A value that is not finite is a fault. A tensor of zeros is a warning, because a few models have them."""
     suspects, zeros = [], []
     with progress_bar("Scanning weights", len(weights)) as advance:
@@ -23,7 +24,7 @@ def scan_weights(weights: Mapping[str, Weight], place: Callable[[str], str] = st
             elif not counts[1] and not name.endswith(".bias"):
                 zeros.append(name)
             advance(1)
-    differences = Differences(weight_faults(suspects))
+    differences = Differences(weight_faults(suspects, extent))
     if zeros:
         expert = "" if expert_of(zeros[0]) is None else f", expert {expert_of(zeros[0])},"
         others = f" So do {len(zeros) - 1} more." * (len(zeros) > 1)

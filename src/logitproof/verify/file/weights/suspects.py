@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from logitproof.graph.taps import expert_of, layer_of, order_of, tap_name, tap_of
+from logitproof.graph.graph import Extent
+from logitproof.graph.taps import expert_of, layer_of, tap_name
 from logitproof.results.findings import FileFault, finding
 
 _LOCAL_CAUSES = ("transposed", "tensor_scaled", "tensor_corrupt", "nonfinite")
@@ -28,7 +29,7 @@ def boundary_after(tensor: str) -> str:
     return "logits" if tensor.startswith("output") else "embed"
 
 
-def weight_faults(suspects: Sequence[Suspect]) -> list[FileFault]:
+def weight_faults(suspects: Sequence[Suspect], extent: Extent) -> list[FileFault]:
     """One for each cause, except that a few tensors which are each wrong on their own are each a fault."""
     by_cause = defaultdict(list)
     swapped = {suspect.weight for suspect in suspects if suspect.cause == "tensor_swapped"}
@@ -42,11 +43,11 @@ def weight_faults(suspects: Sequence[Suspect]) -> list[FileFault]:
         tensors = list(dict.fromkeys(each.tensor for each in group))
         apart = cause in _LOCAL_CAUSES and len(tensors) <= _FEW
         groups += [[each for each in group if each.tensor == tensor] for tensor in tensors] if apart else [group]
-    return [_fault(group) for group in groups]
+    return [_fault(group, extent) for group in groups]
 
 
-def _fault(group: list[Suspect]) -> FileFault:
-    first = min(group, key=lambda each: order_of(tap_of(each.weight)))
+def _fault(group: list[Suspect], extent: Extent) -> FileFault:
+    first = min(group, key=lambda each: extent.order_of(each.weight))
     others = list(dict.fromkeys(each.tensor for each in group if each.tensor != first.tensor))
     expert = "" if expert_of(first.weight) is None else f", expert {expert_of(first.weight)}"
     detail = f"{first.tensor}{expert}: {first.evidence}"

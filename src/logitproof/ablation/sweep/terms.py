@@ -1,0 +1,131 @@
+"""A sublayer's output is a sum of terms, such as routed experts and a shared one, and each term is a sum of parts.
+
+Only one part's weights are unpacked at a time, and every tile passes through them before the next are. Any steps can be
+run as one part. `fused` has faster ways, in smaller parts, for the commonest.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitproof.ablation.components import Site
+from logitproof.ablation.sweep.matrices import SweepWeights
+from logitproof.ablation.sweep.tiles import Tile
+from logitproof.graph import torch_ops
+from logitproof.graph.graph import Graph, Part
+from logitproof.graph.operators import Routed
+from logitproof.graph.runner import run_steps
+from logitproof.graph.step import Step
+
+Share = Callable[[Tile, Tensor, Tensor | None], Tensor]
+"""One part. It takes a tile, its normalized stream and the sum so far, if any, and returns the sum with its own."""
+
+
+class Editor(Protocol):
+    def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None: ...
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """What a sublayer is run with."""
+
+    weights: SweepWeights
+    edits: Editor
+    matrix_rows: int
+    """How many rows of a matrix may be unpacked at a time."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a term needs of the memory plan."""
+
+    in_parts: bool = False
+    part_width: int = 0
+    """The rows of the widest matrix in a part."""
+    packed: tuple[str, ...] = ()
+    """The weights, one at a time, that stay on the device in their stored type while their parts run."""
+    weight_floats: int = 0
+    row_floats: int = 0
+    """These two count what is held besides that: of the weights, and for each row of a tile."""
+    score_heads: int = 0
+    """For how many heads the scores of a few queries are held at a time."""
+    whole_score_heads: int = 0
+    """Likewise, for all queries."""
+
+
+class Term(ABC):
+    bias: str | None = None
+    """A weight that is still to be added to the sum of the parts."""
+    adds_by_row = False
+    """Whether it adds into chosen rows of the sum, which must then lie in memory row by row."""
+
+    @abstractmethod
+    def demand(self, matrix_rows: int) -> Demand: ...
+
+    @abstractmethod
+    def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]: ...
+
+
+class PlainSteps(Term):
+    """Runs the steps one by one with the PyTorch table, so that a new layer can be swept with no code of its own."""
+
+    def __init__(self, graph: Graph, steps: Sequence[Step], entering: str, parts: Sequence[Part]) -> None:
+        """`parts` are those that are edited here."""
+        self._graph, self._steps, self._entering = graph, steps, entering
+        self._parts = {part.tap: part for part in parts}
+
+    def demand(self, matrix_rows: int) -> Demand:
+        graph, heads, floats, weights = self._graph, 0, 0, 0
+        for step in self._steps:
+            # An expert's matrix is unpacked for one product, and any other is kept, in a second layout too.
+            names = step.weights[:1] if isinstance(step.op, Routed) else step.weights
+            weights += 3 * sum(math.prod(graph.weight_shapes[name]) for name in names)
+            heads += graph.widths[step.tap] * step.op.per_head
+            floats += 2 * graph.widths[step.tap] + (
+                2 * step.op.used * graph.width if isinstance(step.op, Routed) else 0
+            )
+        return Demand(weight_floats=weights, row_floats=floats, whole_score_heads=heads)
+
+    def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]:
+        yield partial(self._run, bench)
+
+    def _run(self, bench: Workbench, tile: Tile, x: Tensor, total: Tensor | None) -> Tensor:
+        pack, outputs = tile.pack, []
+        by_slot, numbers = (
+            x.view(-1, pack.tokens, x.shape[1]),
+            torch.arange(len(x), device=x.device).view(-1, pack.tokens),
+        )
+        for number, (tokens, length) in enumerate(pack.runs()):
+            values = {self._entering: by_slot[:, tokens].unflatten(1, (-1, length))}
+            start, states = (pack.cache.lengths[number], pack.cache.states[number]) if pack.cache else (0, None)
+            edit = partial(self._edit, bench.edits, tile, numbers[:, tokens].flatten(), values)
+            run_steps(self._steps, torch_ops.TABLE, bench.weights, values, np.arange(length) + start, states, edit)
+            outputs.append(values[self._steps[-1].tap].flatten(1, 2))
+        output = torch.cat(outputs, dim=1).flatten(0, 1)
+        return output if total is None else total.add_(output)
+
+    def _edit(
+        self, edits: Editor, tile: Tile, rows: Tensor, values: dict[str, Any], call: Any, value: Tensor
+    ) -> Tensor:
+        if (part := self._parts.get(call.step.tap)) is None:
+            return value
+        flat = (value := value.contiguous()).view(len(rows), -1)
+        if part.kind != "expert":
+            for index, columns in enumerate(flat.chunk(part.count or 1, dim=1)):
+                edits.apply(Site(part.tap, index), tile, columns, rows=rows)
+            return value
+        (reader,) = self._graph.readers[part.tap]
+        assert isinstance(reader.op, Routed)
+        experts = torch_ops.expert_uses(reader.op, values[reader.inputs[1]])
+        uses, rows = flat.view(len(experts), -1), rows.repeat_interleave(reader.op.used)
+        for expert in experts.unique().tolist():
+            edits.apply(Site(part.tap, expert), tile, own := uses[experts == expert], rows=rows[experts == expert])
+            uses[experts == expert] = own
+        return value

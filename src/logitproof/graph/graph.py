@@ -1,0 +1,162 @@
+"""A model's steps, and what can be read off them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self, TypeVar
+
+from logitproof.graph.operators import Add, Cache, Product, Routed, Scores
+from logitproof.graph.step import Op, Shape, Step
+from logitproof.graph.taps import EMBED_STAGE, TOKENS, layer_of, tap_of
+
+OpKind = TypeVar("OpKind", bound=Op)
+PartKind = Literal["attn", "head", "ffn", "expert"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extent:
+    """What can be said of a model of any family."""
+
+    vocab_size: int
+    width: int
+    layers: int
+    context_length: int
+
+    def token_problem(self, token_ids: Sequence[int], start: int = 0) -> str | None:
+        """Why the model cannot run these tokens, worded to follow a prompt's name."""
+        if len(token_ids) == 0:
+            return "has no tokens"
+        if (end := start + len(token_ids)) > self.context_length:
+            return f"has {end} tokens, more than the model's context of {self.context_length}"
+        for token in token_ids:
+            if not 0 <= token < self.vocab_size:
+                return f"has token {token}, outside the vocabulary of {self.vocab_size}"
+        return None
+
+    @property
+    def stages(self) -> range:
+        return range(EMBED_STAGE, self.layers + 1)
+
+    def stage_of(self, tap: str) -> int:
+        layer = layer_of(tap)
+        return layer if layer is not None else EMBED_STAGE if tap in (TOKENS, "embed") else self.layers
+
+    def order_of(self, name: str) -> tuple[int, int]:
+        """Sorts taps, and the weights that make them, in the order of computation."""
+        return self.stage_of(tap_of(name)), 0
+
+
+@dataclass(frozen=True)
+class Part:
+    """What an ablation can replace: a whole tap, or one of the `count` heads or experts in it."""
+
+    kind: PartKind
+    tap: str
+    count: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Graph(Extent):
+    steps: tuple[Step, ...]
+    weight_shapes: Mapping[str, Shape]
+    parts: tuple[Part, ...]
+
+    def __getitem__(self, tap: str) -> Step:
+        return self.steps[self._numbers[tap]]
+
+    def __contains__(self, tap: str) -> bool:
+        return tap in self._numbers
+
+    def order_of(self, name: str) -> tuple[int, int]:
+        return self.stage_of(tap := tap_of(name)), self._numbers.get(tap, len(self.steps))
+
+    def taps(self, cached: bool = False) -> tuple[str, ...]:
+        """In the order of computation. A KV cache shows nothing new unless it holds earlier tokens."""
+        return tuple(step.tap for step in self.steps if cached or not isinstance(step.op, Cache))
+
+    def ops(self, kind: type[OpKind]) -> dict[str, OpKind]:
+        return {step.tap: step.op for step in self.steps if isinstance(step.op, kind)}
+
+    def with_ops(self, ops: Mapping[str, Op]) -> Self:
+        return replace(self, steps=tuple(replace(step, op=ops.get(step.tap, step.op)) for step in self.steps))
+
+    @cached_property
+    def window(self) -> int | None:
+        """Of the first block that has one."""
+        return next((op.window for op in self.ops(Scores).values() if op.window), None)
+
+    @cached_property
+    def widths(self) -> dict[str, int]:
+        widths = {TOKENS: 1}
+        for step in self.steps:
+            shapes = [self.weight_shapes[name] for name in step.unbiased_weights]
+            widths[step.tap] = step.op.width([widths[tap] for tap in step.inputs], shapes)
+        return widths
+
+    def tap_shape(self, tap: str, tokens: int) -> Shape:
+        return (self.widths[tap], tokens, tokens) if self[tap].op.per_head else (tokens, self.widths[tap])
+
+    def multiplications(self, steps: Sequence[Step]) -> int:
+        """Of their matrices, for one token."""
+        total = 0
+        for step in steps:
+            if isinstance(step.op, Product):
+                rows, columns = self.weight_shapes[step.weights[0]]
+                total += rows * columns * (step.op.used if isinstance(step.op, Routed) else len(step.unbiased_weights))
+        return total
+
+    @cached_property
+    def by_stage(self) -> dict[int, list[Step]]:
+        stages = defaultdict(list)
+        for step in self.steps:
+            stages[self.stage_of(step.tap)].append(step)
+        return dict(stages)
+
+    @cached_property
+    def readers(self) -> dict[str, list[Step]]:
+        readers: dict[str, list[Step]] = {tap: [] for tap in (TOKENS, *self._numbers)}
+        for step in self.steps:
+            for tap in step.inputs:
+                readers[tap].append(step)
+        return readers
+
+    @cached_property
+    def live_after(self) -> dict[str, frozenset[str]]:
+        """For each step, the values made so far that a later step still reads."""
+        live, after = set[str](), {}
+        for step in self.steps:
+            live = {tap for tap in live if self.readers[tap][-1] is not step}
+            live |= {step.tap} if self.readers[step.tap] else set()
+            after[step.tap] = frozenset(live)
+        return after
+
+    @cached_property
+    def sublayers(self) -> list[list[Step]]:
+        """The blocks' steps, cut after each addition that leaves nothing but the residual stream."""
+        sublayers: list[list[Step]] = []
+        for layer in range(self.layers):
+            sublayers.append([])
+            for step in (steps := self.by_stage[layer]):
+                sublayers[-1].append(step)
+                if isinstance(step.op, Add) and len(self.live_after[step.tap]) == 1 and step is not steps[-1]:
+                    sublayers.append([])
+        return sublayers
+
+    def behind(self, tap: str, known: Collection[str]) -> list[Step]:
+        """The tap's step, and those that it takes to compute its inputs from the `known` values."""
+        found, pending = set(), [tap]
+        while pending:
+            found.add(current := pending.pop())
+            pending += [each for each in self[current].inputs if not (each in known or each in found or each == TOKENS)]
+        return [self[each] for each in sorted(found, key=self._numbers.__getitem__)]
+
+    def origins(self, tap: str) -> Iterator[Step]:
+        """The tap's step, then the step of its first input, and so on back to the embedding."""
+        while tap in self:
+            yield self[tap]
+            tap = self[tap].inputs[0]
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {step.tap: number for number, step in enumerate(self.steps)}

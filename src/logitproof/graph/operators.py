@@ -1,0 +1,212 @@
+"""The settings of each operator but RoPE, and the wrong settings that engines are known to use."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Literal, Self, get_args
+
+from logitproof.graph.step import Mistake, Op, Shape, setting
+
+Function = Literal["silu", "gelu_tanh", "gelu_erf"]
+Gating = Literal["softmax", "sigmoid"]
+
+_FUNCTION_NAMES = {"silu": "SiLU", "gelu_tanh": "GELU in its tanh form", "gelu_erf": "GELU in its erf form"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(Op):
+    """Looks up each token's row. A second weight has a row for each position, which is added."""
+
+    scale: float = setting("tensor_scaled", "The embedding's scale", 1.0)
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return weights[0][1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Op):
+    """Normalizes the whole row, or each head where the gain is that short."""
+
+    epsilon: float = setting("norm_epsilon", "The norm's epsilon")
+
+
+class RmsNorm(Norm):
+    pass
+
+
+class LayerNorm(Norm):
+    """Takes the mean off first, and adds a bias last."""
+
+
+class Product(Op):
+    """Multiplies its first input with matrices that have a row for each output."""
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return weights[0][0]
+
+
+class Linear(Product):
+    """One matrix, and perhaps a bias."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unembed(Linear):
+    cap: float | None = setting("softcap", "The cap on the logits", None)
+
+    def mistakes(self) -> Iterator[Mistake]:
+        return _wrong_caps("logits", self.cap)
+
+
+class HeadProduct(Product):
+    """Each head has a matrix of its own."""
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return len(weights) * weights[0][0]
+
+
+class Add(Op):
+    pass
+
+
+class Multiply(Op):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activate(Op):
+    """Applies the function to its first input, and multiplies by the second where there is one."""
+
+    function: Function = setting("activation", "The activation", shared=True)
+
+    def mistakes(self) -> Iterator[Mistake]:
+        for function in get_args(Function):
+            if function != self.function:
+                yield Mistake("activation", f"Its activation is {_FUNCTION_NAMES[function]}.", {"function": function})
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinHeads(Op):
+    """Makes each head of its inputs' heads, end to end."""
+
+    copies = True
+    heads: int = setting("gqa_mapping", "The number of heads")
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return sum(inputs)
+
+
+class Cache(Op):
+    """The KV cache: the rows of all earlier calls, and then this call's."""
+
+    copies = stateful = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attend(Op):
+    head_size: int = setting("gqa_mapping", "The size of a head")
+    head_map: tuple[int, ...] = setting("gqa_mapping", "The key head of query head", shared=True)
+    """The key and value head that each query head reads."""
+
+    def mistakes(self) -> Iterator[Mistake]:
+        heads, kv_heads = range(len(self.head_map)), max(self.head_map) + 1
+        maps = {tuple(head % kv_heads for head in heads): f"key head h mod {kv_heads}"}
+        for group in range(1, len(heads) + 1):
+            wrapped = tuple(head // group % kv_heads for head in heads)
+            for head_map in (wrapped, tuple(min(head // group, kv_heads - 1) for head in heads)):
+                maps.setdefault(head_map, f"a key head by groups of {group}")
+        maps.setdefault(tuple(kv_heads - 1 - head for head in self.head_map), "the key heads in reverse order")
+        for head_map, description in maps.items():
+            if head_map != self.head_map:
+                yield Mistake("gqa_mapping", f"Its query head h reads {description}.", {"head_map": head_map})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(Attend):
+    """Takes queries and keys. A key that a query may not see gets minus infinity."""
+
+    per_head = True
+    scale: float = setting("attention_scale", "The attention scale")
+    cap: float | None = setting("softcap", "The cap on the scores", None)
+    causal: bool = setting("causal_mask", "The causal mask", True)
+    window: int | None = setting("sliding_window", "The window", None)
+    """How many keys a query sees, its own included."""
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return len(self.head_map)
+
+    def for_context(self, tokens: int) -> Self:
+        return replace(self, window=None) if (self.window or 0) >= tokens else self
+
+    def mistakes(self) -> Iterator[Mistake]:
+        scales = (self.scale, self.head_size**-0.5, 1 / self.head_size, 1)
+        yield Mistake("attention_scale", "It scales the scores by {}.", fitted="scale", guesses=scales)
+        yield from _wrong_caps("scores", self.cap)
+        yield from super().mistakes()
+
+
+class Softmax(Op):
+    per_head = True
+
+
+class WeightedSum(Attend):
+    """Takes the probabilities and the values, and gives each head's weighted sum."""
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return len(self.head_map) * self.head_size
+
+
+class CausalConvolution(Op):
+    """Each channel is a weighted sum of its own last few values. The state holds those that later tokens need."""
+
+    stateful = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routed(Op):
+    used: int = setting("router", "The number of experts for each token", shared=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route(Routed):
+    """From the router's logits to each expert's share, which is zero unless it is chosen.
+
+    A bias changes which experts are chosen, but not their shares.
+    """
+
+    gating: Gating = setting("router", "The gating function", "softmax")
+    normalized: bool = setting("router", "Normalizing the experts' shares", True)
+    scale: float = setting("router", "The scale of the experts' shares", 1.0)
+    groups: int = setting("router", "The number of expert groups", 1)
+    groups_used: int = setting("router", "The number of expert groups for each token", 1)
+    group_leaders: int = setting("router", "The number of experts that make a group's score", 2)
+
+    def mistakes(self) -> Iterator[Mistake]:
+        for gating, normalized in product(get_args(Gating), (True, False)):
+            if (gating, normalized) != (self.gating, self.normalized):
+                claim = f"It takes the experts' shares from a {gating}, {'' if normalized else 'not '}normalized."
+                yield Mistake("router", claim, {"gating": gating, "normalized": normalized})
+        for used in sorted({1, self.used - 1, self.used + 1} - {0, self.used}):
+            yield Mistake("router", f"It uses {used} experts for each token.", {"used": used}, reshapes=True)
+        if self.groups > 1:
+            yield Mistake("router", "It ignores the expert groups.", {"groups": 1, "groups_used": 1})
+            claim = f"It scores a group of experts by its best {3 - self.group_leaders}."
+            yield Mistake("router", claim, {"group_leaders": 3 - self.group_leaders})
+        if self.scale != 1:
+            yield Mistake("router", "It scales the experts' shares by {}.", fitted="scale", guesses=(1, self.scale))
+
+
+class ExpertProduct(Routed, Product):
+    """Takes rows and their routing, and gives each chosen expert's product, in the order of the experts' numbers."""
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return self.used * weights[0][0]
+
+
+class ExpertSum(Routed, Product):
+    """Takes a row for each chosen expert and the routing, and sums the experts' products by their shares."""
+
+
+def _wrong_caps(what: str, cap: float | None) -> Iterator[Mistake]:
+    if cap:
+        yield Mistake("softcap", f"It does not cap the {what}.", {"cap": None})
+    yield Mistake("softcap", f"It caps the {what} at {{}}.", fitted="cap", guesses=(cap or 10, 3, 30, 50))

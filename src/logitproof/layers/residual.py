@@ -1,0 +1,20 @@
+"""How a sublayer writes to the residual stream."""
+
+from typing import Literal
+
+from logitproof.graph.builder import Builder, Tap
+from logitproof.graph.operators import Norm
+
+SublayerKind = Literal["attn", "ffn"]
+"""A block's first sublayer is `attn` even where it mixes the tokens in some other way."""
+
+
+def project(g: Builder, kind: SublayerKind, x: Tap, post_norm: Norm | None = None) -> Tap:
+    """A sublayer's last product, back to the stream's width."""
+    if post_norm is None:
+        return g.linear(f"{kind}_out", x, g.extent.width)
+    return g.norm(f"{kind}_out", g.linear(f"{kind}_proj", x, g.extent.width), post_norm)
+
+
+def write(g: Builder, kind: SublayerKind, stream: Tap, output: Tap) -> Tap:
+    return g.add("resid_mid" if kind == "attn" else "resid_post", stream, g.part(kind, output))

@@ -1,0 +1,46 @@
+"""Faults in the order of the experts."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from logitproof.graph.operators import ExpertProduct, ExpertSum, Route
+from logitproof.graph.step import Step
+from logitproof.graph.weights import Weights
+from logitproof.verify.diagnosis.catalogue.symptom import Symptom
+from logitproof.verify.diagnosis.faults import Change, Fault
+
+
+def usual_faults(symptom: Symptom) -> Iterator[Fault]:
+    if count := _suspected_experts(symptom):
+        as_text, experts = sorted(range(count), key=str), np.arange(count)
+        yield _reordered(as_text, "It has the experts in the order of their names as text: 0, 1, 10, 11, 2.")
+        for order in (np.argsort(as_text), experts[::-1], np.roll(experts, 1), np.roll(experts, -1)):
+            yield _reordered(order.tolist(), "It has the experts in another order.")
+    is_router = any(isinstance(step.op, Route) for step in symptom.model.graph.readers[symptom.step.tap])
+    if is_router and (found := symptom.column_order()) is not None:
+        change, roles = Change(rework=lambda _, value: value[:, found]), frozenset({symptom.step.role})
+        yield Fault("expert_order", "It has the router's rows in another order.", lambda *_: change, roles=roles)
+
+
+def rare_faults(symptom: Symptom) -> Iterator[Fault]:
+    count = _suspected_experts(symptom)
+    for first, second in combinations(range(min(count, 16)), 2):
+        order = [{first: second, second: first}.get(expert, expert) for expert in range(count)]
+        yield _reordered(order, f"It exchanges experts {first} and {second}.")
+
+
+def _suspected_experts(symptom: Symptom) -> int:
+    return next((len(step.weights) for step in symptom.steps_of(ExpertProduct, ExpertSum)), 0)
+
+
+def _reordered(order: Sequence[int], claim: str) -> Fault:
+    def change(step: Step, weights: Weights, _: float) -> Change | None:
+        if not isinstance(step.op, ExpertProduct | ExpertSum) or list(order) == sorted(order):
+            return None
+        return Change(
+            weights={step.weights[place]: weights.lazy[step.weights[each]] for place, each in enumerate(order)}
+        )
+
+    return Fault("expert_order", claim, change)

@@ -1,0 +1,18 @@
+import numpy as np
+import pytest
+
+from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.model.model import open_model
+from tests.tiny import MODEL_TYPES
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_writing_the_weights_gives_back_the_tensors_that_transformers_saved(family_checkpoint, model_type):
+    model = open_model(family_checkpoint(model_type))
+    saved = read_checkpoint_tensors(model.path)
+    stacks = model.stacks(model.family.tensor_map(model.settings, in_gguf=False, present=saved))
+    assert stacks.keys() == saved.keys()
+    for name, stack in stacks.items():
+        written = stack.join(model.weights.lazy, lambda rows, _: rows)
+        assert stack.shape == saved[name].shape
+        np.testing.assert_array_equal(written.ravel(), saved[name].rows().ravel(), err_msg=name)
