@@ -43,7 +43,12 @@ def validated_keys(schema: type[Schema], values: Mapping[str, Any], path: Path) 
         return schema.model_validate(values)
     except ValidationError as error:
         # A choice or a RoPE setting that is not listed here may well be one that transformers has.
-        if all(each["type"] in ("literal_error", "extra_forbidden") for each in error.errors()):
+        # So may a null for a key that has a default.
+        optional = {(name,) for name, field in schema.model_fields.items() if not field.is_required()}
+        if all(
+            each["type"] in ("literal_error", "extra_forbidden") or (each["input"] is None and each["loc"] in optional)
+            for each in error.errors()
+        ):
             name = next(part for part in reversed(error.errors()[0]["loc"]) if isinstance(part, str))
             raise VariantError(f"{path}: this value of {name} has no native reference") from error
         raise InputError(f"{path}: {first_problem(error)}") from error

@@ -66,7 +66,7 @@ class _DeepSeekV3Config(BaseModel):
     topk_group: Count | None = 4
     norm_topk_prob: bool | None = True
     topk_method: str | None = None
-    num_nextn_predict_layers: Annotated[int, Field(ge=0, le=64)] = 1
+    num_nextn_predict_layers: Annotated[int, Field(ge=0, le=64)] | None = 1
     rope_interleave: Literal[True] = True
     moe_layer_freq: Literal[1] = 1
 
@@ -128,7 +128,7 @@ class DeepSeekFamily(Family[DeepSeek]):
             context_length=config.max_position_embeddings,
             tied_head=config.tie_word_embeddings,
             biased=frozenset(() if is_v2 else {"routing"}),
-            prediction_layers=config.num_nextn_predict_layers,
+            prediction_layers=config.num_nextn_predict_layers or 0,
             attention=attention,
             norm_epsilon=single(config.rms_norm_eps),
             activation=activation_function(config.hidden_act, path),
@@ -144,8 +144,8 @@ class DeepSeekFamily(Family[DeepSeek]):
 
     def read_keys(self, keys: ArchitectureKeys) -> DeepSeek:
         extent, epsilon = keys.extent(), keys.real(RMS_EPSILON, zero_allowed=True)
-        if not (keys.optional_size("attention.key_length_mla") and keys.optional_size("expert_shared_count")):
-            raise keys.variant("attn_kv_b is in one piece, or there is no shared expert")
+        if not (all(map(keys.optional_size, ("attention.key_length_mla", "expert_count", "expert_shared_count")))):
+            raise keys.variant("attn_kv_b is in one piece, or there are no routed or no shared experts")
         if keys.optional_real("attention.temperature_scale"):
             raise keys.variant("the queries are scaled by their position")
         keys.require("attention.causal", True)
@@ -177,11 +177,12 @@ class DeepSeekFamily(Family[DeepSeek]):
     def gguf_values(self, settings: DeepSeek) -> GGUFValues:
         layer, route, rope = settings.attention, settings.route, settings.attention.rope
         head_size, growth = layer.unrotated_size + rope.size, {}
-        stretch = math.log(rope.yarn.factor) if rope.yarn else 0
-        if stretch > 0 and (gain := math.sqrt(layer.scale * head_size**0.5) - 1) > 1e-6:
+        gain = math.sqrt(layer.scale * head_size**0.5) / rope.magnitude - 1
+        if rope.yarn and rope.yarn.factor > 1 and abs(gain) > 1e-6:
+            exact = gain / math.log(rope.yarn.factor)
+            growth = {_SCALE_GROWTH: round(exact, 5) if abs(round(exact, 5) - exact) < 3e-8 else exact}
             # With this key, llama.cpp leaves YaRN's own magnitude out.
-            growth = {_SCALE_GROWTH: round(gain / stretch, 6)}
-            rope = replace(rope, magnitude=rope.magnitude * (rope.yarn.magnitude if rope.yarn else 1))
+            rope = replace(rope, magnitude=rope.magnitude * rope.yarn.magnitude)
         return {
             **extent_keys(settings),
             "feed_forward_length": settings.ffn_width,
@@ -263,7 +264,7 @@ def _read_attention(keys: ArchitectureKeys, extent: Mapping[str, int], norm: Rms
     keys.require("attention.head_count_kv", 1)
     keys.require("attention.key_length", size + rotated)
     keys.require("attention.value_length", size)
-    rope, growth = read_rope(keys, rotated, extent["context_length"]), keys.optional_real(_SCALE_GROWTH) or 0.0
+    rope, growth = read_rope(keys, rotated, extent["context_length"]), keys.signed_real(_SCALE_GROWTH)
     if rope != rope.unscaled() and not rope.yarn:
         raise keys.variant("RoPE is scaled in another way than YaRN")
     if rope.yarn and growth:
@@ -277,16 +278,16 @@ def _read_attention(keys: ArchitectureKeys, extent: Mapping[str, int], norm: Rms
         unrotated_size=unrotated,
         value_size=keys.count("attention.value_length_mla"),
         # llama.cpp puts RoPE's magnitude into the scale as well.
-        scale=single(_scale(rope, unrotated, growth) * rope.magnitude**2),
+        scale=_scale(rope, unrotated, growth, rope.magnitude),
         rope=replace(rope, adjacent=True),
         norm=norm,
     )
 
 
-def _scale(rope: Rope, unrotated: int, growth: float) -> float:
+def _scale(rope: Rope, unrotated: int, growth: float, magnitude: float = 1.0) -> float:
     """YaRN sharpens the attention by `growth` for each unit of the logarithm of its factor."""
     stretch = math.log(max(rope.yarn.factor, 1)) if rope.yarn else 0
-    return single((1 + single(growth) * stretch) ** 2 / math.sqrt(unrotated + rope.size))
+    return single((magnitude * (1 + single(growth) * stretch)) ** 2 / math.sqrt(unrotated + rope.size))
 
 
 def _grouped(route: Route, groups: int, used: int, leaders: int) -> Route:

@@ -83,6 +83,12 @@ class ArchitectureKeys:
     def optional_real(self, key: str) -> float | None:
         return self.real(key, 0.0, zero_allowed=True) or None
 
+    def signed_real(self, key: str) -> float:
+        """Zero if it is absent."""
+        if not math.isfinite(value := self._get(key, float, 0.0)):
+            raise self.error(key, f"{value} is not a finite number")
+        return float(value)
+
     def text(self, key: str, default: str) -> str:
         return str(self._get(key, str, default))
 

@@ -40,11 +40,22 @@ def comparable(subject: Subject | GenericSubject) -> tuple[Subject | GenericSubj
     notes: list[str] = []
     if isinstance(subject, Subject) and subject.source:
         source, notes = _without_padding(subject.source, subject.model)
+        source = _within_context(source, subject.model)
         require_same_shape(source, subject.model)
         subject = replace(subject, source=source)
     elif subject.source and (difference := _other_model(subject.source, subject.model)):
         raise InputError(f"{subject.source.path} is another model than {subject.model.path}: {difference}")
     return subject, notes
+
+
+def _within_context(source: NativeModel, file: NativeModel) -> NativeModel:
+    """A file with a shorter context has only the first rows of a table of learned positions."""
+    name, rows = "embed.positions", file.graph.context_length
+    if name not in source.weights or rows >= source.graph.context_length:
+        return source
+    cut = replace(table := source.weights.lazy[name], stored=table.stored.part(0, rows))
+    graph = replace(source.graph, weight_shapes={**source.graph.weight_shapes, name: cut.shape})
+    return replace(source, extent=graph, weights=source.weights.changed({name: cut}))
 
 
 def open_probes(subject: Subject | GenericSubject, engine: Backend | None, settings: VerifySettings) -> Probes:

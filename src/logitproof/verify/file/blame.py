@@ -1,5 +1,6 @@
 """Decides who can mend a setting that differs from the source's, and which keys would do it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from logitproof.families.gguf_keys import WINDOW
 from logitproof.formats.gguf_writer import Plain, typed
 from logitproof.graph.operators import Scores
 from logitproof.graph.rope import single
+from logitproof.graph.step import Op
 from logitproof.model.model import NativeModel
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import FileFault, Finding, finding
@@ -22,21 +24,43 @@ _KEEP_WITHIN = "No GGUF can change this. With llama.cpp, keep the prompt and the
 _OTHER_ENGINE = "No GGUF can change this. Run this model with an engine that has the setting."
 
 
-def blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_prompt: int) -> FileFault:
-    """The engine is at fault where no key mends it, and where llama.cpp would ignore the keys that the file lacks."""
-    found, changes = fault.finding, _key_changes(fault.finding.cause, source, file)
-    architecture, ignored = file.family.architecture, file.family.ignored_keys | _IGNORED_EVERYWHERE
-    if changes == {} or (changes is None and (source.gguf or not _same_tables(source, file))):
+def setting_faults(source: NativeModel, file: NativeModel, longest_prompt: int) -> list[FileFault]:
+    """What even the best keys leave wrong is a limit of llama.cpp. The rest is the file's, whatever its cause."""
+    if not compare_steps(source, file):
+        return []
+    best = None if source.gguf or not _same_tables(source, file) else _with_keys(source, file, _differing(source, file))
+    attainable = source.with_ops(dict(_limited_ops(source, best, file))) if best else source
+    faults = [_as_limit(fault, file, longest_prompt) for fault in compare_steps(source, attainable)]
+    return faults + [_blamed(fault, attainable, file, longest_prompt) for fault in compare_steps(attainable, file)]
+
+
+def _limited_ops(source: NativeModel, best: NativeModel, file: NativeModel) -> Iterator[tuple[str, Op]]:
+    """The source's operators, with the best keys' values for the settings that neither those nor the file get right."""
+    for step in source.graph.steps:
+        op, wrong = step.op, {each.label for each in step.op.mismatches(file.graph[step.tap].op)}
+        for mismatch in step.op.mismatches(best.graph[step.tap].op):
+            op = replace(op, **mismatch.changes) if mismatch.label in wrong else op
+        yield step.tap, op
+
+
+def _as_limit(fault: FileFault, file: NativeModel, longest_prompt: int) -> FileFault:
+    found, is_window = fault.finding, fault.finding.cause == "sliding_window"
+    detail = f"{found.detail} llama.cpp has no such setting for the {file.family.architecture} architecture."
+    limit = replace(found, blame="engine", detail=detail, remedy=_KEEP_WITHIN if is_window else _OTHER_ENGINE)
+    return replace(fault, finding=limit, warning=is_window and longest_prompt <= (found.position or 0))
+
+
+def _blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_prompt: int) -> FileFault:
+    """A file that says nothing of a setting is not at fault where llama.cpp would ignore whatever it said."""
+    changes, ignored = _key_changes(fault.finding.cause, source, file), file.family.ignored_keys | _IGNORED_EVERYWHERE
+    if not changes:
         return fault
-    if changes is None or (not source.gguf and all(key in ignored and not _states(file, key) for key in changes)):
-        is_window = found.cause == "sliding_window"
-        detail = f"{found.detail} llama.cpp has no such setting for the {architecture} architecture."
-        limit = replace(found, blame="engine", detail=detail, remedy=_KEEP_WITHIN if is_window else _OTHER_ENGINE)
-        return replace(fault, finding=limit, warning=is_window and longest_prompt <= (found.position or 0))
+    if not source.gguf and all(key in ignored and not _states(file, key) for key in changes):
+        return _as_limit(fault, file, longest_prompt)
+    remedy = key_remedy({f"{file.family.architecture}.{key}": value for key, value in changes.items()})
     # Between two GGUF files, such a key changes nothing in llama.cpp.
-    fault = replace(fault, warning=bool(source.gguf) and changes.keys() <= ignored)
-    remedy = key_remedy({f"{architecture}.{key}": value for key, value in changes.items()})
-    return replace(fault, finding=replace(found, remedy=remedy))
+    is_idle = bool(source.gguf) and changes.keys() <= ignored
+    return replace(fault, finding=replace(fault.finding, remedy=remedy), warning=is_idle)
 
 
 def ignored_window(file: NativeModel) -> Finding | None:
@@ -57,42 +81,44 @@ def _states(file: NativeModel, key: str) -> bool:
     return value is not None and (key != WINDOW or bool(value))
 
 
-def _key_changes(cause: str, source: NativeModel, file: NativeModel) -> KeyChanges | None:
-    """The fewest that mend the cause, found by trying them on the file's header. None if keys alone do not."""
+def _differing(source: NativeModel, file: NativeModel) -> KeyChanges:
+    """What would give the file the keys that `convert` writes for the source. The context length is compared apart."""
     assert file.gguf
     prefix, (wanted, _) = f"{file.family.architecture}.", file.family.gguf_values(source.settings)
     found = {key.removeprefix(prefix): value for key, value in file.gguf.metadata.items() if key.startswith(prefix)}
-    differing = {
-        key: _short(wanted.get(key)) for key in wanted | found if _short(wanted.get(key)) != _short(found.get(key))
-    }
+    values = {key: _short(wanted.get(key)) for key in wanted | found if key != "context_length"}
+    return {key: value for key, value in values.items() if value != _short(found.get(key))}
+
+
+def _key_changes(cause: str, source: NativeModel, file: NativeModel) -> KeyChanges:
+    """The fewest that mend the cause, found by trying them on the file's header. Empty if keys alone do not."""
 
     def causes(changes: KeyChanges) -> set[str]:
-        try:
-            changed = _with_keys(file, {prefix + key: value for key, value in changes.items()})
-            require_same_shape(source, changed)
-        except InputError:
-            return {cause}
-        return {each.finding.cause for each in compare_steps(source, changed)}
+        changed = _with_keys(source, file, changes)
+        return {each.finding.cause for each in compare_steps(source, changed)} if changed else {cause}
 
-    if cause in (left := causes(differing)):
-        return None
+    if cause in (left := causes(needed := _differing(source, file))):
+        return {}
     tolerated = (left | causes({})) - {cause}
-    for key in list(differing):
-        if causes(fewer := {other: value for other, value in differing.items() if other != key}) <= tolerated:
-            differing = fewer
-    return differing
+    for key in list(needed):
+        if causes(fewer := {other: value for other, value in needed.items() if other != key}) <= tolerated:
+            needed = fewer
+    return needed
 
 
-def _with_keys(file: NativeModel, changes: KeyChanges) -> NativeModel:
+def _with_keys(source: NativeModel, file: NativeModel, changes: KeyChanges) -> NativeModel | None:
+    """None if the file would then contradict itself, or have other steps than its source."""
     assert file.gguf
-    fields = {key: field for key, field in file.gguf.fields.items() if key not in changes}
-    fields |= {
-        key: typed(single(each) if isinstance(each, float) else each)
-        for key, each in changes.items()
-        if each is not None
-    }
-    settings, _ = file.family.read_gguf(replace(file.gguf, fields=fields))
-    return replace(file, extent=file.family.graph(settings))
+    fields = dict(file.gguf.fields)
+    for key, value in changes.items():
+        fields.pop(name := f"{file.family.architecture}.{key}", None)
+        fields |= {} if value is None else {name: typed(single(value) if isinstance(value, float) else value)}
+    try:
+        settings, _ = file.family.read_gguf(replace(file.gguf, fields=fields))
+        require_same_shape(source, changed := replace(file, extent=file.family.graph(settings)))
+    except InputError:
+        return None
+    return changed
 
 
 def _same_tables(source: NativeModel, file: NativeModel) -> bool:

@@ -15,10 +15,9 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.findings import Differences, finding
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.file.alone import chat_faults, header_faults, refusal, unread_key_warnings
-from logitproof.verify.file.blame import blamed
+from logitproof.verify.file.blame import setting_faults
 from logitproof.verify.file.declared import compare_declared
 from logitproof.verify.file.parent_keys import compare_keys
-from logitproof.verify.file.steps import compare_steps
 from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
 from logitproof.verify.file.weights.generic_family import compare_generic_weights
 from logitproof.verify.file.weights.pairing import WeightsReport, compare_weights
@@ -72,7 +71,7 @@ def _compare_native(source: NativeModel | None, file: NativeModel, probes: Probe
     """Compares the settings and the weights by what they mean in the family."""
     if source is None:
         return joined(scan_weights(file.stored_weights(), file.extent), unread_key_warnings(file))
-    settings = Differences([blamed(fault, source, file, probes.longest) for fault in compare_steps(source, file)])
+    settings = Differences(setting_faults(source, file, probes.longest))
     report = joined(settings, _measured(compare_weights(source, file)))
     if not source.gguf:
         report.add(unread_key_warnings(source))

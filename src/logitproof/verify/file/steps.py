@@ -34,7 +34,7 @@ def require_same_shape(source: NativeModel, file: NativeModel) -> None:
 
 
 def _outline(graph: Graph) -> dict[str, tuple[str, tuple[str, ...]]]:
-    """Each step's operator and weights in words, and its inputs. A table of positions is as long as the context."""
+    """Each step's operator and weights in words, and its inputs."""
     outline = {}
     for step in graph.steps:
         shapes = [" x ".join(map(str, graph.weight_shapes[name])) for name in step.unbiased_weights]
