@@ -3,7 +3,7 @@ import pytest
 from logitproof.check import Context
 from logitproof.cli.composition import compose_contract_check
 from logitproof.evidence.resolve import resolve, resolve_name
-from logitproof.publish import convert
+from logitproof.families.tensor_map import PairNeighbours
 
 
 @pytest.fixture
@@ -31,4 +31,4 @@ def assert_broken(run_check):
 @pytest.fixture
 def forget_to_permute(monkeypatch):
     """Makes the converter leave Q and K in source order."""
-    return lambda: monkeypatch.setattr(convert, "replace", lambda weight, order: weight)
+    return lambda: monkeypatch.setattr(PairNeighbours, "apply", lambda self, weight: weight)

@@ -9,6 +9,7 @@ from logitproof.engines.base import Backend
 from logitproof.engines.llamacpp.process import Worker
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.graph import numpy_ops as numpy_operators
+from logitproof.graph.operators import Cache
 from logitproof.graph.rope import Rope
 from logitproof.results.logits import greedy
 
@@ -37,14 +38,10 @@ def test_three_ways_fail_when_only_llama_cpp_dissents(assert_broken, forget_to_p
 
 
 def test_cache_fails_when_it_forgets_old_keys(monkeypatch, assert_broken):
-    real = NumpyBackend._append
+    def forgetful(op, call, rows):
+        return numpy_operators.cache(op, replace(call, state=None if call.state is None else call.state * 0), rows)
 
-    def forgetful(self, tap, name, *rest):
-        if name in self._cache:
-            self._cache[name] = self._cache[name] * 0
-        return real(self, tap, name, *rest)
-
-    monkeypatch.setattr(NumpyBackend, "_append", forgetful)
+    monkeypatch.setitem(NumpyBackend.table, Cache, forgetful)
     assert_broken("cache_equivalence", "numpy, prefill of 15: blk.0.scores")
 
 

@@ -11,7 +11,11 @@ RECIPE = read_conf("model", "synthetic")["generated"]
 def test_the_pinned_recipe_gives_the_contracts_model(tmp_path):
     generate(Recipe(**RECIPE), tmp_path)
     model = open_model(tmp_path)
-    assert (model.extent.head_map, model.extent.tied_head, model.extent.context_length) == ((0, 0, 1, 1), True, 16)
+    assert (model.graph["blk.0.scores"].op.head_map, model.settings.tied_head, model.extent.context_length) == (
+        (0, 0, 1, 1),
+        True,
+        16,
+    )
     assert model.weights["blk.1.gate"].std() == pytest.approx(0.1, abs=0.01)
 
 

@@ -67,3 +67,19 @@ def test_activations_too_small_for_float16_are_no_false_alarm(tmp_path, type_nam
     with LlamaCppBackend(open_model(tmp_path / "m.gguf")) as engine:
         assert np.abs(engine.trace(TOKEN_IDS)["blk.0.act"]).mean() < 1e-5
         assert wrong_taps(engine) == []
+
+
+def test_activations_of_one_sign_are_no_doubt_in_a_type_with_minima(tmp_path):
+    """The kernel's two large sums then nearly cancel, as after GPT-2's GELU."""
+
+    def lift(weights):
+        for role in ("gate", "up"):
+            weights[f"model.layers.0.mlp.{role}_proj.bias"] += 20
+
+    sizes = {"hidden_size": 256, "intermediate_size": 8192, "num_hidden_layers": 1}
+    api.convert(
+        write_checkpoint(tmp_path / "m", change=lift, mlp_bias=True, **sizes), tmp_path / "m.gguf", type="q4_k_s"
+    )
+    with LlamaCppBackend(open_model(tmp_path / "m.gguf")) as engine:
+        assert engine.model.weights.lazy["blk.0.ffn_out"].stored.type in ("Q4_K", "Q5_K")
+        assert wrong_taps(engine) == []

@@ -8,6 +8,9 @@ from logitproof.results.difference import ratio
 
 # Kernels divide in different orders, so one may round the other way this close to a tie.
 _NEAR_TIE = 1e-4
+_FLOAT32_ROUNDING = 2.0**-24
+# The least of 32 normally distributed weights lies this many standard deviations below zero.
+_MINIMUM_IN_DEVIATIONS = 2
 
 
 def rounding_shift(
@@ -23,7 +26,12 @@ def rounding_shift(
         shift = np.hstack([rounding @ slab.T for slab in weights.slabs(name)])
         near_tie = np.abs(np.abs(steps) % 1 - 0.5) < _NEAR_TIE
         slack = (near_tie * step).reshape(x.shape) @ np.sqrt(column_energy)
-        if (weight := weights.lazy[name]).stored.type in ("Q4_1", "Q5_1"):
+        if (weight := weights.lazy[name]).stored.type in ("Q2_K", "Q4_K", "Q5_K"):
+            # These kernels sum the levels and the blocks' minima apart, in float32. Where activations have one sign,
+            # both sums are far larger than their difference, and each block rounds them.
+            sums_length = _MINIMUM_IN_DEVIATIONS * np.abs(x @ np.sqrt(column_energy))
+            slack += _FLOAT32_ROUNDING * np.sqrt(blocks.shape[1]) * sums_length
+        if weight.stored.type in ("Q4_1", "Q5_1"):
             # These kernels multiply a weight block's minimum by the activations' sum, which is kept in float16.
             minima, sums = _block_minima(weight, block), whole.sum(axis=2)
             kept_sums = (sums * step[..., 0]).astype(np.float16)
