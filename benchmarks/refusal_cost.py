@@ -23,7 +23,8 @@ def measure(benchmark: Benchmark) -> None:
         path = Path(folder, "malformed.gguf")
         for case in cases(control(resolve_name("synthetic").model)):
             path.write_bytes(case.data)
-            for name in ("inspect", "verify"):
+            # A GGUF that only contradicts itself gets a verdict from `verify`.
+            for name in ("inspect", "verify") if case.stage == "reader" else ("inspect",):
                 command = [sys.executable, "-S", "-c", _PARENT, LOGITPROOF, name, path]
                 done = subprocess.run(command, capture_output=True, text=True, check=True)
                 code, seconds, peak = done.stdout.split()

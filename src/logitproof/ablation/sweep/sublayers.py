@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -73,7 +74,8 @@ class Sublayer:
                 )
 
     def run(self, bench: Workbench, tiles: Sequence[Tile], for_each: ForEach = in_turn) -> None:
-        shares = (share for term in self.terms for share in term.shares(bench, tiles))
+        # A loop's variable would hold one part's weights while the next are unpacked, and a chain does not.
+        shares = chain.from_iterable(term.shares(bench, tiles) for term in self.terms)
         if self.output is None or not tiles or tiles[0].pack.spare is None:
             for_each(partial(self._run_whole, bench, list(shares)), tiles)
             return
