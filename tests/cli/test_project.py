@@ -64,7 +64,7 @@ def wrong_head(tmp_path, monkeypatch):
     for name in ("conf", "data", ".logitproof", "constraints.txt", "pyproject.toml"):
         (code.parent / name).symlink_to(CHECKOUT / name)
     engine = code / "logitproof" / "ablation" / "sweep" / "engine.py"
-    engine.write_text(engine.read_text().replace('PackedWeight(weights, "logits"', 'PackedWeight(weights, "embed"'))
+    engine.write_text(engine.read_text().replace('weights.matrix("logits"', 'weights.matrix("embed"'))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(code))
         yield patch

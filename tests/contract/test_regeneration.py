@@ -13,7 +13,8 @@ def test_two_processes_agree(run_check):
 
 def test_fails_when_the_order_of_a_set_reaches_the_file(monkeypatch, assert_broken):
     script = (
-        "import sys, pathlib; from logitproof.model.model import Model; from logitproof.contract import bundle\n"
+        "import sys, pathlib; from logitproof.contract import bundle\n"
+        "from logitproof.model.model import NativeModel as Model\n"
         "real = Model.stored_weights\n"
         "Model.stored_weights = lambda self: {name: real(self)[name] for name in set(real(self))}\n"
         "bundle.write_bundle(pathlib.Path(sys.argv[1]))"

@@ -7,7 +7,7 @@ import transformers
 from logitproof import api
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
-from tests.tiny import CONFIG, as_architecture, assigned, quantized, rewrite_gguf, warned, write_checkpoint
+from tests.tiny import CONFIG, as_architecture, assigned, edit_json, quantized, rewrite_gguf, warned, write_checkpoint
 
 
 def test_a_sound_file_passes_and_what_was_not_seen_is_listed(granite, ids_file):
@@ -103,6 +103,8 @@ def gpt2(tmp_path_factory, converted):
 
 def test_tensors_that_a_converter_transposes_are_compared_too(tmp_path, gpt2, ids_file):
     source, path = gpt2
+    # This name for the same GELU has no native reference, so the layout must be learned.
+    edit_json(source / "config.json", activation_function="gelu_fast")
     result = api.verify(path, source=source, prompts=ids_file)
     assert (result.verdict, result.metrics["file.tensors"]) == ("pass", len(read_gguf(path).tensors))
     damaged = rewrite_gguf(path, tmp_path / "m.gguf", tensors={"blk.0.ffn_up.weight": assigned(np.s_[:64], 0)})
