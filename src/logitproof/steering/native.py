@@ -84,7 +84,9 @@ class NativeSteerable(Steerable):
             values.copy_(self._steer(site, layer, values))
             if watch and rows is not None:
                 # Steps that are run one by one show a few prompts at a time.
-                whole = written.setdefault((site, layer), torch.empty_like(pack.stream[0]))
+                if (site, layer) not in written:
+                    written[site, layer] = torch.empty_like(pack.stream[0])
+                whole = written[site, layer]
                 whole[rows] = values
                 values = whole
             if watch and (rows is None or rows[-1] == pack.tokens - 1):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -63,7 +64,7 @@ class Attention(Term):
         self._group = len(head_map) // self._kv_heads
         # Each of Q, K and V must go from the same input through its own steps alone.
         ends = (steps[-4].inputs[0], steps[-4].inputs[1], steps[-2].inputs[1])
-        paths = [[step for step in graph.origins(tap) if step in steps] for tap in ends]
+        paths = [list(takewhile(lambda step: step in steps, graph.origins(tap))) for tap in ends]
         self.is_usual = (
             [path[-1] for path in paths] == list(steps[:3])
             and [len(path) for path in paths] == [(len(steps) - 7) // 2, (len(steps) - 5) // 2, 2]

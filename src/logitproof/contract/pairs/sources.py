@@ -1,12 +1,8 @@
 """The checkpoint of each pair."""
 
 import copy
-import re
 from pathlib import Path
 from typing import Any
-
-import safetensors.torch
-import torch
 
 from logitproof.contract.planting import checkpoints
 from logitproof.formats.files import read_json_object, write_json
@@ -92,7 +88,6 @@ CONFIGS: dict[str, dict[str, Any]] = {
 def write_source(folder: Path, config: dict[str, Any]) -> Path:
     # transformers writes into the RoPE settings that it is given.
     checkpoints.write_checkpoint(folder, _TOKENS | copy.deepcopy(config), seed=0)
-    _make_every_weight_matter(folder / "model.safetensors")
     # Every pair has the same byte-level vocabulary, to which transformers must add none of its family's tokens.
     (folder / "tokenizer.model").unlink(missing_ok=True)
     checkpoints.write_tokenizer(folder, with_sentencepiece=False)
@@ -100,14 +95,3 @@ def write_source(folder: Path, config: dict[str, Any]) -> Path:
     plain = {"tokenizer_class": "TokenizersBackend", "unk_token": None, "pad_token": None}
     write_json(settings, read_json_object(settings) | plain)
     return folder
-
-
-def _make_every_weight_matter(path: Path) -> None:
-    """GPT-2's norm gains would stay near 0, and a router's selection bias, which is no parameter, at exactly 0."""
-    tensors, generator = safetensors.torch.load(path.read_bytes()), torch.Generator().manual_seed(0)
-    for name, tensor in sorted(tensors.items()):
-        if re.search(r"\.ln_\w\.weight$", name):
-            tensors[name] = tensor + 1
-        elif name.endswith("e_score_correction_bias"):
-            tensors[name] = (0.1 * torch.randn(tensor.shape, generator=generator)).to(tensor.dtype)
-    safetensors.torch.save_file(tensors, path, {"format": "pt"})

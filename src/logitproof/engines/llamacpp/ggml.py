@@ -46,9 +46,9 @@ class Node(ctypes.Structure):
 
     def keys(self) -> set[tuple[str, str | None]]:
         """What the node can be asked for by. Labels differ between architectures, and weights' names do not."""
-        operation = self.operation
-        keys: set[tuple[str, str | None]] = {(self.label, None), (self._weight(), operation)}
-        if operation in ("ADD", "MUL", "ROPE", "SWIGLU", "GEGLU", "GELU") and not self._weight():
+        operation, weight = self.operation, self._weight()
+        keys: set[tuple[str, str | None]] = {(self.label, None), (weight, operation)}
+        if operation in ("ADD", "MUL", "ROPE", "SWIGLU", "GEGLU", "GELU") and not weight:
             inputs = (Node.from_address(address) for address in self.sources[:2] if address)
             keys |= {(each._maker()._weight(), f"then {operation}") for each in inputs}
         return keys

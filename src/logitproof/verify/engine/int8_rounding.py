@@ -5,10 +5,10 @@ import numpy as np
 from logitproof.formats.stored import Array
 from logitproof.graph.weights import Weight, Weights
 from logitproof.results.difference import ratio
+from logitproof.verify.engine.noise import FLOAT32_STEP
 
 # Kernels divide in different orders, so one may round the other way this close to a tie.
 _NEAR_TIE = 1e-4
-_FLOAT32_ROUNDING = 2.0**-24
 # The least of 32 normally distributed weights lies this many standard deviations below zero.
 _MINIMUM_IN_DEVIATIONS = 2
 
@@ -30,7 +30,7 @@ def rounding_shift(
             # These kernels sum the levels and the blocks' minima apart, in float32. Where activations have one sign,
             # both sums are far larger than their difference, and each block rounds them.
             sums_length = _MINIMUM_IN_DEVIATIONS * np.abs(x @ np.sqrt(column_energy))
-            slack += _FLOAT32_ROUNDING * np.sqrt(blocks.shape[1]) * sums_length
+            slack += FLOAT32_STEP * np.sqrt(blocks.shape[1]) * sums_length
         if weight.stored.type in ("Q4_1", "Q5_1"):
             # These kernels multiply a weight block's minimum by the activations' sum, which is kept in float16.
             minima, sums = _block_minima(weight, block), whole.sum(axis=2)
