@@ -20,8 +20,8 @@ from logitproof.formats.tensor_types import FILE_TYPES, block_size
 from logitproof.graph.weights import Weight
 from logitproof.model.model import NativeModel, open_model
 from logitproof.model.pooling import GGUF_POOLINGS
-from logitproof.model.source_tokenizer import source_tokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PHI3_NAME, SENTENCEPIECE, Vocabulary
+from logitproof.model.source_tokenizer import convertible_vocabulary, source_tokenizer
+from logitproof.model.vocabulary import NAME, PHI3_NAME, Vocabulary
 from logitproof.progress import progress_bar
 from logitproof.results.result import CheckResult
 from logitproof.verify.file.steps import compare_steps
@@ -67,17 +67,6 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
 def write_weights_alone(source: NativeModel, path: Path) -> None:
     """A float32 GGUF that runs on token ids."""
     _write(source, Vocabulary.model_construct(), path, "F32")
-
-
-def convertible_vocabulary(source: NativeModel) -> Vocabulary:
-    tokenizer = source_tokenizer(source)
-    if tokenizer is None:
-        return Vocabulary.model_construct()
-    if tokenizer.vocabulary.kind not in (BYTE_LEVEL_BPE, SENTENCEPIECE):
-        raise InputError(f"{tokenizer.path}: only byte-level BPE and SentencePiece vocabularies are converted")
-    if tokenizer.vocabulary.pretokenizer is None:
-        raise InputError(f"{tokenizer.path}: its pre-tokenizer is none that we know llama.cpp's name for")
-    return tokenizer.vocabulary
 
 
 def _name(source: NativeModel, vocabulary: Vocabulary) -> dict[str, Plain]:
