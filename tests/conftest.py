@@ -7,14 +7,26 @@ from random import Random
 import platformdirs
 import pytest
 import torch
+import transformers
 from filelock import FileLock
 
 from logitproof import api
 from logitproof.contract.pairs.__main__ import write_pairs
+from logitproof.contract.pairs.converter import convert_all, source_package
 from logitproof.contract.planting import checkpoints
+from logitproof.contract.planting.wordpiece import write_wordpiece
 from logitproof.formats.files import sha256_file, sha256_text
 from logitproof.locations import PROMPTS
-from tests.tiny import TOKEN_IDS, as_architecture, edit_json, keys_of, rewrite_gguf, write_checkpoint, write_jsonl
+from tests.tiny import (
+    TOKEN_IDS,
+    as_architecture,
+    edit_json,
+    keys_of,
+    rewrite_gguf,
+    write_checkpoint,
+    write_gemma4_tokenizer,
+    write_jsonl,
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,6 +92,30 @@ def pairs(tmp_path_factory):
             write_pairs(kept)
     # A test that changed the cached files would mislead every later session.
     return shutil.copytree(kept, tmp_path_factory.mktemp("independent") / "pairs")
+
+
+@pytest.fixture(scope="session")
+def berts(tmp_path_factory):
+    """`uncased` and `cased`, each a BERT with its conversion by llama.cpp's own converter."""
+    folder = tmp_path_factory.mktemp("berts")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=512, type_vocab_size=3, pad_token_id=1, **sizes)
+    for name in ("uncased", "cased"):
+        transformers.BertModel(config).save_pretrained(folder / name)
+        write_wordpiece(folder / name, lowercase=name == "uncased")
+    convert_all(source_package(), [folder / "uncased", folder / "cased"])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gemma4_vocabulary(tmp_path_factory):
+    """A checkpoint with a tokenizer like Gemma 4's, and its conversion by llama.cpp's own converter."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "hidden_size_per_layer_input": 0}
+    config = {"model_type": "gemma4_text", "vocab_size": 512, "head_dim": 16, "global_head_dim": 32, **sizes}
+    source = checkpoints.write_checkpoint(tmp_path_factory.mktemp("gemma4") / "source", config, seed=0)
+    write_gemma4_tokenizer(source)
+    convert_all(source_package(), [source])
+    return source, source.with_suffix(".gguf")
 
 
 @pytest.fixture

@@ -11,9 +11,10 @@ import gguf
 import numpy as np
 import safetensors.torch
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from logitproof.engines.llamacpp.process import Worker
+from logitproof.engines.probes import tokenizer_probes
 from logitproof.families import FAMILIES
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
@@ -92,6 +93,28 @@ def make_tokenizer():
     tokenizer.train_from_iterator([text] * 4, trainer)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), byte_level])
     return tokenizer
+
+
+def write_gemma4_tokenizer(folder):
+    """It has 512 tokens: special ones, bytes, and pieces that mark their spaces and are joined by merges."""
+    named = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk", "mask")}
+    others = ["<|turn>", "<turn|>", "<|channel>", "<channel|>"]
+    special, spaces = [*named.values(), *others], normalizers.Replace(" ", "▁")
+    trained = Tokenizer(models.BPE())
+    trained.normalizer = spaces
+    reserved = [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=512, special_tokens=reserved, show_progress=False)
+    texts = [each.text.encode("ascii", "ignore").decode() for each in tokenizer_probes() if each.text]
+    trained.train_from_iterator([line for text in texts for line in text.splitlines()], trainer)
+    merges = [tuple(pair) for pair in json.loads(trained.to_str())["model"]["merges"]]
+    tokenizer = Tokenizer(models.BPE(trained.get_vocab(), merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = spaces
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 2)])
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "GemmaTokenizer", "extra_special_tokens": others, **named}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def make_weights(config, seed):

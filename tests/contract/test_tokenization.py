@@ -10,7 +10,7 @@ def test_passes_on_the_real_model(run_check, name):
 
 
 def test_agreement_fails_on_another_pretokenizer(monkeypatch, assert_broken):
-    monkeypatch.setattr(json_tokenizer, "pretokenizer_name", lambda _: "gpt-2")
+    monkeypatch.setattr(json_tokenizer, "pretokenizer_name", lambda *_: "gpt-2")
     assert_broken("tokenizer_dual_source_agreement", "spaces before digits (line 1), parsed: the ids")
 
 

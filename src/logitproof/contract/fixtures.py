@@ -11,9 +11,9 @@ from logitproof.formats.gguf_writer import Plain, typed, write_gguf
 from logitproof.formats.stored import Array
 from logitproof.model.json_tokenizer import JsonTokenizer
 from logitproof.model.model import NativeModel, open_model
-from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.source_tokenizer import convertible_vocabulary, source_tokenizer
 from logitproof.model.synthetic import write_weights
-from logitproof.publish.convert import convert, convertible_vocabulary
+from logitproof.publish.convert import convert
 
 SYNTHETIC = "synthetic"
 REAL = "smollm2-135m"

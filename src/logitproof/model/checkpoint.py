@@ -16,6 +16,7 @@ CHECKPOINT_SIDE_FILES = (
     "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer.model",
+    "vocab.txt",
     "tokenizer_config.json",
     "added_tokens.json",
     "special_tokens_map.json",

@@ -1,4 +1,4 @@
-"""The tokenizer of a checkpoint that has a `tokenizer.json`."""
+"""The tokenizer of a checkpoint that has a `tokenizer.json`, or BERT's `vocab.txt`."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from logitproof.model.pretokenizers import is_byte_level_bpe, pretokenizer_name
 from logitproof.model.sentencepiece_tokenizer import load_model, pieces_of
 from logitproof.model.tokenizer import ADDED_SCORE, SPACE_MARK, AddedToken, SourceTokenizer
 from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE, WORDPIECE
+from logitproof.model.wordpiece import CONTINUATION, VOCAB_FILE, from_vocab_file, marked, wordpiece_facts
 
 OTHER_KIND = "other"
 
@@ -20,11 +21,11 @@ OTHER_KIND = "other"
 class JsonTokenizer(SourceTokenizer):
     """Not AutoTokenizer, which replaces the file's pre-tokenizer for some model types."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, name: str = "tokenizer.json") -> None:
         super().__init__(folder, vocab_size)
-        self.path = folder / "tokenizer.json"
+        self.path = folder / name
         try:
-            self.library = tokenizers.Tokenizer.from_file(str(self.path))
+            self.library = self._load()
             self.library.no_truncation()
             self.library.no_padding()
             sample = self.library.encode("a")
@@ -40,23 +41,22 @@ class JsonTokenizer(SourceTokenizer):
         description = json.loads(self.library.to_str())
         model, texts = description["model"], self.library.get_vocab(with_added_tokens=False)
         pieces = {index: (text, TokenType.NORMAL, ADDED_SCORE) for text, index in texts.items()}
+        first, last = (sample.special_tokens_mask[end] == 1 if sample.ids else False for end in (0, -1))
         facts: dict[str, Any] = {"kind": OTHER_KIND}
         if is_byte_level_bpe(description):
             merges = [" ".join(pair) for pair in model["merges"]]
-            facts = {"kind": BYTE_LEVEL_BPE, "pretokenizer": pretokenizer_name(self.library), "merges": merges}
+            rule = pretokenizer_name(self.library, self.model_type)
+            facts = {"kind": BYTE_LEVEL_BPE, "pretokenizer": rule, "merges": merges}
         elif model["type"] == "BPE" and model.get("byte_fallback"):
             prefixed = self.library.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE_MARK)
             facts = {"kind": SENTENCEPIECE, "pretokenizer": "default", "add_space_prefix": prefixed}
             pieces, self.merges = self._scored(texts, model), [" ".join(pair) for pair in model["merges"]]
-        elif model["type"] == "WordPiece" and model["continuing_subword_prefix"] == "##":
-            facts = {"kind": WORDPIECE}
-            # GGUF marks the pieces that start a word, where WordPiece marks those that continue one.
-            pieces = {
-                index: (text[2:] if text.startswith("##") else SPACE_MARK + text, kind, score)
-                for index, (text, kind, score) in pieces.items()
-            }
-        first, last = (sample.special_tokens_mask[end] == 1 if sample.ids else False for end in (0, -1))
+        elif model["type"] == "WordPiece" and model["continuing_subword_prefix"] == CONTINUATION:
+            facts = wordpiece_facts(self.library, sample.ids[-1] if last else None)
+            pieces = {index: (marked(text), kind, score) for index, (text, kind, score) in pieces.items()}
         self._describe(pieces, **facts, bos=sample.ids[0] if first else None, add_bos=first, add_eos=last)
+        if facts["kind"] == WORDPIECE:
+            self._mark_further_words()
 
     def encode(self, text: str, add_special: bool) -> list[int]:
         return list(self.library.encode(text, add_special_tokens=add_special).ids)
@@ -69,17 +69,32 @@ class JsonTokenizer(SourceTokenizer):
             return text
         if self.vocabulary.kind != SENTENCEPIECE:
             return str(normalizer.normalize_str(text))
-        marked = str(normalizer.normalize_str(text)).removeprefix(normalizer.normalize_str("a").removesuffix("a"))
-        return marked.replace(SPACE_MARK, " ")
+        plain = str(normalizer.normalize_str(text)).removeprefix(normalizer.normalize_str("a").removesuffix("a"))
+        return plain.replace(SPACE_MARK, " ")
 
     def encode_as_sentencepiece(self, text: str) -> list[int]:
         def encode_run(run: str) -> list[int]:
-            marked = f" {run}".replace(" ", SPACE_MARK) if run else ""
-            return [token.id for token in self.library.model.tokenize(marked)]
+            spelled = f" {run}".replace(" ", SPACE_MARK) if run else ""
+            return [token.id for token in self.library.model.tokenize(spelled)]
 
         if not self.vocabulary.add_space_prefix or self.normalized(text) != text:
             return self.encode(text, False)
         return self._around_added_tokens(text, encode_run)
+
+    def _load(self) -> Any:
+        if self.path.name != VOCAB_FILE:
+            return tokenizers.Tokenizer.from_file(str(self.path))
+        spellings = {f"{kind}_token": self._spelling(kind) for kind in ("unk", "sep", "cls", "pad", "mask")}
+        return from_vocab_file(self.path, self.config, {key: text for key, text in spellings.items() if text})
+
+    def _mark_further_words(self) -> None:
+        """llama.cpp's converter marks every added token, but llama.cpp then finds only those that are plain words."""
+        tokens = self.vocabulary.tokens
+        for index, kind in enumerate(self.vocabulary.token_types):
+            text = tokens[index]
+            is_word = kind == TokenType.USER_DEFINED and text.isalnum() and self.normalized(text).strip() == text
+            if is_word or kind == TokenType.UNUSED:
+                tokens[index] = marked(text)
 
     def _add_configured_tokens(self) -> None:
         """transformers also adds the tokens that only `tokenizer_config.json` lists."""

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
 from gguf import GGUFValueType
 
 from logitproof.families.gguf_keys import PER_BLOCK_KEYS
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.model.vocabulary import key_of
 
 _COUNTS = (
     *("context_length", "embedding_length", "block_count", "pooling_type", "expert_count", *PER_BLOCK_KEYS),
     *("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.scaling.original_context_length"),
 )
 _REALS = ("rope.freq_base", "rope.scaling.factor", "rope.scaling.attn_factor", "attention.layer_norm_rms_epsilon")
-_SPECIAL_TOKENS = ("bos", "eos", "eot", "eom", "unknown", "padding")
+_SPECIAL_TOKENS = ("bos", "eos", "eot", "eom", "unknown", "padding", "seperator", "mask")
+_SEGMENT_EMBEDDING = "token_types.weight"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ def load_obstacles(file: GGUFFile) -> Iterator[Obstacle]:
             found, wanted = field.type.name.lower(), expected[key].name.lower()
             problem = f"{key} is stored as {found}, and llama.cpp takes it only as {wanted}."
             yield Obstacle(problem, f"Store {key} as {wanted}, or convert again.")
+    if segments := file.tensors.get(_SEGMENT_EMBEDDING):
+        key, rows = key_of("segment_types"), prod(segments.shape[:-1])
+        if (count := file.metadata.get(key, "absent")) != rows:
+            yield Obstacle(f"{key} is {count}, but {_SEGMENT_EMBEDDING} has {rows} rows.", f"Set {key} to {rows}.")
     if retired := next((tensor for tensor in file.tensors.values() if tensor.converted_from), None):
         yield Obstacle(
             f"{retired.name} has the type {retired.converted_from}, which llama.cpp no longer loads.",

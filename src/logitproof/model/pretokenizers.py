@@ -35,15 +35,21 @@ def _words(number: str, word: str = f"{_SUFFIX}|{_WORD}", signs: str = _SIGNS + 
     return "|".join((word, number, signs, _SPACES))
 
 
+def _cased_word(suffix: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
+
+
 def _cased_words(number: str, suffix: str = "") -> str:
-    word = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return _words(number, word, _SIGNS + r"[\r\n/]*")
+    return _words(number, _cased_word(suffix), _SIGNS + r"[\r\n/]*")
+
+
+_KIMI_WORD = r"\p{Han}+|" + _cased_word(_SUFFIX + "?", *(rf"[{each}&&[^\p{{Han}}]]" for each in (_UPPER, _LOWER)))
 
 
 @dataclass(frozen=True)
 class Pretokenizer:
     names: str
-    """Those under which llama.cpp splits alike, with spaces between them. `convert` writes the first."""
+    """Those under which llama.cpp splits alike, with spaces between them. The first is the usual one."""
     patterns: tuple[str, ...]
     """As the publisher's `tokenizer.json` has them. llama.cpp only approximates some."""
     whole_words: bool = False
@@ -80,6 +86,7 @@ PRETOKENIZERS = (
     ),
     Pretokenizer("tekken", (_cased_words(_DIGIT),), whole_words=True),
     Pretokenizer("gpt-4o llama4 kanana2 talkie minimax-m2", (_cased_words(_THREE_DIGITS, _SUFFIX + "?"),)),
+    Pretokenizer("kimi-k2", (_words(_THREE_DIGITS, _KIMI_WORD),)),
     Pretokenizer("deepseek-v3 hunyuan-dense hy_v4 joyai-llm", _DEEPSEEK_V3),
     Pretokenizer("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)),
     # Its vocabulary merges no digits, so the two forms give the same ids.
@@ -94,6 +101,15 @@ PRETOKENIZERS = (
     Pretokenizer("falcon", (_PUNCTUATION, _GPT2, _TO_BYTES, _DIGITS, "[0-9]{3}")),
     Pretokenizer("falcon3", (_PUNCTUATION, _GPT2, _TO_BYTES, _DIGIT)),
 )
+# Among the names of one rule, those that llama.cpp's converter gives a family, by the start of its `model_type`.
+# They also choose defaults, such as that GLM has no BOS.
+_FAMILY_NAMES = {
+    "glm4": ("glm4",),
+    "lfm2": ("lfm2",),
+    "granite": ("refact", "dbrx"),
+    "olmo": ("olmo", "dbrx"),
+    "gpt_neox": ("olmo",),
+}
 
 _FRAGMENTS = (
     *("a", "word", "Word", "WORD", "camelCase", "é", "É", "e\u0301", "ж", "Ж", "水", "か", "カ", "한", "ب", "कि"),
@@ -109,11 +125,14 @@ def is_byte_level_bpe(description: dict[str, Any]) -> bool:
     return description["model"].get("type", "BPE") == "BPE" and any(step["type"] == "ByteLevel" for step in steps)
 
 
-def pretokenizer_name(tokenizer: Any) -> str | None:
+def pretokenizer_name(tokenizer: Any, model_type: str = "") -> str | None:
     pieces = _pieces(tokenizer.pre_tokenizer)
     alike = [each for each in PRETOKENIZERS if _known_pieces(each) == pieces]
     alike.sort(key=lambda each: each.whole_words != tokenizer.model.ignore_merges)
-    return alike[0].name if alike else None
+    if not alike:
+        return None
+    own = (name for family, names in _FAMILY_NAMES.items() if model_type.startswith(family) for name in names)
+    return next((name for name in own if name in alike[0].names.split()), alike[0].name)
 
 
 def split_alike(first: str | None, second: str | None) -> bool:

@@ -1,11 +1,17 @@
-"""Chooses among a checkpoint's tokenizer files."""
+"""Chooses among a checkpoint's tokenizer files, and says which vocabulary a GGUF is to hold for them."""
+
+import re
+from pathlib import Path
+
+from gguf import TokenType
 
 from logitproof.errors import InputError, UnsupportedError
-from logitproof.model.json_tokenizer import JsonTokenizer
+from logitproof.model.json_tokenizer import OTHER_KIND, JsonTokenizer
 from logitproof.model.model import ModelFiles
 from logitproof.model.sentencepiece_tokenizer import SentencePieceTokenizer
-from logitproof.model.tokenizer import SourceTokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE, Vocabulary
+from logitproof.model.tokenizer import ADDED_SCORE, SourceTokenizer, optional_json, segment_types
+from logitproof.model.vocabulary import GEMMA4_BPE, GEMMA4_VISIBLE, Vocabulary
+from logitproof.model.wordpiece import VOCAB_FILE
 
 
 def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
@@ -15,18 +21,57 @@ def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
         return JsonTokenizer(folder, vocab_size)
     if (folder / "tokenizer.model").is_file():
         return SentencePieceTokenizer(folder, vocab_size)
+    if _has_plain_vocab_file(folder):
+        return JsonTokenizer(folder, vocab_size, VOCAB_FILE)
+    if tiktoken := next((path for name in ("tiktoken.model", "*.tiktoken") for path in folder.glob(name)), None):
+        raise UnsupportedError(
+            f"{folder}: its tokenizer is {tiktoken.name}, which only the model's own code can run; "
+            "put a tokenizer.json beside it, such as transformers' convert_tiktoken_to_fast writes"
+        )
     for name in ("vocab.json", "tokenizer_config.json"):
         if (folder / name).is_file():
             raise UnsupportedError(f"{folder}: has {name} but neither tokenizer.json nor tokenizer.model")
     return None
 
 
+def _has_plain_vocab_file(folder: Path) -> bool:
+    """Other tokenizers have a file of this name too, and split text in ways of their own."""
+    if not (folder / VOCAB_FILE).is_file():
+        return False
+    config = optional_json(folder / "tokenizer_config.json")
+    if optional_json(folder / "added_tokens.json") and not config.get("added_tokens_decoder"):
+        return False
+    named = config.get("tokenizer_class") or optional_json(folder / "config.json").get("model_type")
+    return bool(re.fullmatch("(nomic_)?bert|BertTokenizer(Fast)?", str(named)))
+
+
+def bare_vocabulary(source: ModelFiles) -> Vocabulary:
+    """For a GGUF that runs on token ids. llama.cpp loads no BERT without its count of segment types."""
+    return Vocabulary.model_construct(segment_types=segment_types(source.path))
+
+
 def convertible_vocabulary(source: ModelFiles) -> Vocabulary:
     tokenizer = source_tokenizer(source)
     if tokenizer is None:
-        return Vocabulary.model_construct()
-    if tokenizer.vocabulary.kind not in (BYTE_LEVEL_BPE, SENTENCEPIECE):
-        raise InputError(f"{tokenizer.path}: only byte-level BPE and SentencePiece vocabularies are converted")
-    if tokenizer.vocabulary.pretokenizer is None:
+        return bare_vocabulary(source)
+    vocabulary = tokenizer.vocabulary
+    if vocabulary.kind == OTHER_KIND:
+        kinds = "byte-level BPE, SentencePiece and WordPiece"
+        raise InputError(f"{tokenizer.path}: only {kinds} vocabularies are converted")
+    if vocabulary.pretokenizer is None:
         raise InputError(f"{tokenizer.path}: its pre-tokenizer is none that we know llama.cpp's name for")
-    return tokenizer.vocabulary
+    # With merges, llama.cpp never puts a space before a text.
+    if tokenizer.model_type.startswith("gemma4") and tokenizer.merges and not vocabulary.add_space_prefix:
+        return _with_merges(vocabulary, list(tokenizer.merges))
+    return vocabulary
+
+
+def _with_merges(vocabulary: Vocabulary, merges: list[str]) -> Vocabulary:
+    def gemma4_type(text: str, kind: int) -> int:
+        if kind not in (TokenType.CONTROL, TokenType.UNKNOWN):
+            return kind
+        return int(TokenType.USER_DEFINED if text in GEMMA4_VISIBLE else TokenType.CONTROL)
+
+    types = list(map(gemma4_type, vocabulary.tokens, vocabulary.token_types))
+    changes = {"kind": GEMMA4_BPE, "pretokenizer": None, "merges": merges, "token_types": types, "add_bos": True}
+    return vocabulary.model_copy(update=changes | {"scores": [ADDED_SCORE] * len(types)})

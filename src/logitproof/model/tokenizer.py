@@ -43,11 +43,14 @@ class _NamedTemplate(BaseModel):
     template: str
 
 
-class _TokenizerConfig(BaseModel):
+class TokenizerConfig(BaseModel):
     added_tokens_decoder: dict[int, AddedToken] | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     chat_template: str | list[_NamedTemplate] | None = None
+    do_lower_case: bool | None = None
+    strip_accents: bool | None = None
+    tokenize_chinese_chars: bool | None = None
 
 
 class SourceTokenizer(ABC):
@@ -69,7 +72,7 @@ class SourceTokenizer(ABC):
         self._named = {
             key: value for name in names for key, value in optional_json(folder / name).items() if value is not None
         }
-        self.config = validated(_TokenizerConfig, self._named, folder / "tokenizer_config.json")
+        self.config = validated(TokenizerConfig, self._named, folder / "tokenizer_config.json")
 
     @abstractmethod
     def encode(self, text: str, add_special: bool) -> list[int]: ...
@@ -90,6 +93,13 @@ class SourceTokenizer(ABC):
         others = [token.rstrip for token in self.added_tokens.values() if token.content not in PHI3_KEEPS_SPACE]
         has_its_tokens = {"</s>", *PHI3_KEEPS_SPACE} <= set(self.vocabulary.tokens)
         return has_its_tokens and 2 * sum(others) > len(others)
+
+    @property
+    def model_type(self) -> str:
+        """Of the text model, where the checkpoint holds more."""
+        config = optional_json(self._folder / "config.json")
+        inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+        return str(inner.get("model_type") or config.get("model_type"))
 
     def _around_added_tokens(self, text: str, encode_run: Callable[[str], list[int]]) -> list[int]:
         ids = {token.content: index for index, token in self.added_tokens.items() if token.content}
@@ -123,7 +133,7 @@ class SourceTokenizer(ABC):
                 entries[index] = text, TokenType.USER_DEFINED, ADDED_SCORE
         tokens, types, scores = (list(column) for column in zip(*entries.values(), strict=True))
         ids = {text: index for index, (text, kind, _) in entries.items() if kind != TokenType.UNUSED}
-        named = {kind: self._special_ids(kind, ids) for kind in ("bos", "eos", "unk", "pad")}
+        named = {kind: self._special_ids(kind, ids) for kind in ("bos", "eos", "unk", "pad", "mask")}
         first = {kind: next(iter(own + config + generation), None) for kind, (own, config, generation) in named.items()}
         own, config, generation = named["eos"]
         templates = self._chat_templates()
@@ -132,23 +142,30 @@ class SourceTokenizer(ABC):
         self.stop_tokens = list(dict.fromkeys(own + (generation or [each for each in config if each not in spare])))
         self.stale_stop_tokens = [token for token in config if token not in self.stop_tokens]
         special: dict[str, Any] = {"bos": first["bos"], "unknown": first["unk"], "padding": first["pad"]}
+        special["mask"] = first["mask"]
         self.vocabulary = Vocabulary.model_construct(
             **special | {key: value for key, value in facts.items() if value is not None},
             tokens=tokens,
             token_types=[int(kind) for kind in types],
             scores=scores if marks_spaces else [],
+            segment_types=segment_types(self._folder),
             suppressed=self._suppressed_tokens(),
             chat_template=templates.pop(DEFAULT_TEMPLATE, None),
             named_templates=templates,
         )
-        keys = self.vocabulary.keys_to_stop_at(self.stop_tokens)
+        # A BERT's EOS is the token that ends a text, whatever its config names.
+        keys = self.vocabulary.keys_to_stop_at([facts["eos"]] if "eos" in facts else self.stop_tokens)
         self.vocabulary.eos, self.vocabulary.end_of_turn, self.vocabulary.end_of_message = map(keys.get, STOP_KEYS)
+
+    def _spelling(self, kind: str) -> str | None:
+        named = self._named.get(f"{kind}_token")
+        text = named.get("content") if isinstance(named, dict) else named
+        return text if isinstance(text, str) else None
 
     def _special_ids(self, kind: str, ids: dict[str, int]) -> list[list[int]]:
         """Those that the tokenizer names, those of `config.json`, and those of `generation_config.json`."""
-        named = self._named.get(f"{kind}_token")
-        text = named.get("content") if isinstance(named, dict) else named
-        found: list[list[Any]] = [[ids.get(text)] if isinstance(text, str) else []]
+        text = self._spelling(kind)
+        found: list[list[Any]] = [[] if text is None else [ids.get(text)]]
         for name in ("config.json", "generation_config.json"):
             config = optional_json(self._folder / name)
             inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
@@ -174,6 +191,13 @@ class SourceTokenizer(ABC):
         elif not templates and isinstance(configured, str):
             templates = {DEFAULT_TEMPLATE: configured}
         return {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in sorted(templates.items()) if name and text}
+
+
+def segment_types(folder: Path) -> int | None:
+    """GGUF keeps this setting of a BERT among the tokenizer's keys."""
+    config = optional_json(folder / "config.json")
+    count = config.get("type_vocab_size", 2) if config.get("model_type") in ("bert", "nomic_bert") else None
+    return count if type(count) is int and count > 0 else None
 
 
 def _read_template(path: Path) -> str:

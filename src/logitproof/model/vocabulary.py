@@ -12,6 +12,8 @@ from logitproof.formats.gguf_writer import Plain
 BYTE_LEVEL_BPE = "gpt2"
 SENTENCEPIECE = "llama"
 WORDPIECE = "bert"
+GEMMA4_BPE = "gemma4"
+"""SentencePiece's pieces, joined by a list of merges instead of by scores."""
 NO_VOCABULARY = "none"
 DEFAULT_TEMPLATE = "default"
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -31,6 +33,10 @@ STOP_SPELLINGS = frozenset(
         "<|tool_response>",
     }
 )
+GEMMA4_VISIBLE = frozenset(
+    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
+)
+"""llama.cpp parses Gemma 4's replies by these special tokens, so they must not have the type that it hides."""
 # Byte-level BPE spells a printable byte as itself, and each other as the next letter from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -58,8 +64,15 @@ class Vocabulary(BaseModel):
     """Tokens that are never generated."""
     unknown: int | None = Field(None, alias="tokenizer.ggml.unknown_token_id")
     padding: int | None = Field(None, alias="tokenizer.ggml.padding_token_id")
+    separator: int | None = Field(None, alias="tokenizer.ggml.seperator_token_id")
+    mask: int | None = Field(None, alias="tokenizer.ggml.mask_token_id")
+    segment_types: int | None = Field(None, alias="tokenizer.ggml.token_type_count")
+    """The rows of BERT's embedding of segments."""
     add_bos: bool | None = Field(None, alias="tokenizer.ggml.add_bos_token")
     add_eos: bool | None = Field(None, alias="tokenizer.ggml.add_eos_token")
+    add_sep: bool | None = Field(None, alias="tokenizer.ggml.add_sep_token")
+    lowercase: bool | None = Field(None, alias="tokenizer.ggml.normalizer.lowercase")
+    strip_accents: bool | None = Field(None, alias="tokenizer.ggml.normalizer.strip_accents")
     add_space_prefix: bool | None = Field(None, alias="tokenizer.ggml.add_space_prefix")
     chat_template: str | None = Field(None, alias="tokenizer.chat_template")
     named_templates: dict[str, str] = Field({}, exclude=True)
@@ -71,6 +84,13 @@ class Vocabulary(BaseModel):
     @property
     def is_empty(self) -> bool:
         return self.kind in (NO_VOCABULARY, "no_vocab")
+
+    @property
+    def forced_ends(self) -> tuple[str, ...]:
+        """The ends of a text at which llama.cpp adds a token, whatever the keys say."""
+        if self.kind == WORDPIECE:
+            return "bos", "eos"
+        return ("bos",) if GEMMA4_BPE in (self.kind, self.pretokenizer) and self.kind != SENTENCEPIECE else ()
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -133,6 +153,10 @@ class Vocabulary(BaseModel):
         keys = self.model_dump(by_alias=True) | {f"{TEMPLATE_KEY}s": sorted(self.named_templates)}
         keys |= {template_key(name): template for name, template in sorted(self.named_templates.items())}
         return {key: value for key, value in keys.items() if value not in (None, [])}
+
+
+def key_of(field: str) -> str:
+    return str(Vocabulary.model_fields[field].alias)
 
 
 def template_key(name: str) -> str:

@@ -13,13 +13,18 @@ def main(converter: str, *checkpoints: str) -> None:
         config = json.loads(Path(checkpoint, "config.json").read_bytes())
         family = script.get_model_class(config["architectures"][0])
         # The converter knows only published vocabularies, by their hashes, so it is told what kind ours is.
-        family.set_vocab = family._set_vocab_gpt2
         family.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+        if _is_byte_level(Path(checkpoint)):
+            family.set_vocab = family._set_vocab_gpt2
         # llama.cpp tokenizes differently if a model's name contains "phi3".
         sys.argv[1:] = [checkpoint, "--outfile", f"{checkpoint}.gguf", "--outtype", "f32", "--model-name", "tiny"]
         # transformers builds no blocks for multi-token prediction, and the converter would look for them.
         sys.argv += ["--no-mtp"] * family.supports_mtp_export
         script.main()
+
+
+def _is_byte_level(checkpoint: Path) -> bool:
+    return "ByteLevel" in str(json.loads((checkpoint / "tokenizer.json").read_bytes())["pre_tokenizer"])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.vocabulary import read_vocabulary
 from logitproof.results.findings import Blame, Differences, FileFault, Finding, finding
-from logitproof.verify.file.tokenizer.stops import unheeded_end_of_turn, unusable_special_tokens
+from logitproof.verify.file.tokenizer.stops import only_embeds, unheeded_end_of_turn, unusable_special_tokens
 from logitproof.verify.file.tokenizer.templates import broken_templates
 
 
@@ -56,10 +56,10 @@ def unread_key_warnings(model: NativeModel) -> Differences:
 
 def chat_faults(file: ModelFiles, source: ModelFiles | None = None, compared: Differences | None = None) -> Differences:
     """`compared` is what the source showed. A flaw that the file only took over from it is a warning."""
-    if file.gguf is None or (vocabulary := read_vocabulary(file.gguf)).is_empty:
+    if file.gguf is None or (vocabulary := read_vocabulary(file.gguf)).is_empty or only_embeds(file):
         return Differences()
     flaws = list(broken_templates(vocabulary, [each for each in tokenizer_probes() if each.messages]))
-    if not (flaws or file.pooling):
+    if not flaws:
         flaws += map(FileFault, filter(None, [unusable_special_tokens(vocabulary) or unheeded_end_of_turn(vocabulary)]))
     if not flaws or (compared and compared.failed("bos", "eos", "chat_template", "vocabulary", "special_token")):
         return Differences()

@@ -103,10 +103,13 @@ def test_an_engine_that_was_given_ids_is_not_blamed_for_llama_cpps_tokenizer(tmp
     assert (result.verdict, set(warned(result))) == ("pass", QWEN_LIMITS)
 
 
-def test_a_pattern_that_llama_cpp_only_approximates_converts_and_passes_with_a_warning(tmp_path, verify_own, mended):
-    source = with_trained_tokenizer(tmp_path / "m", RULES["tekken"].built(), whole_words=True)
+@pytest.mark.parametrize("name", ["tekken", "kimi-k2"])
+def test_a_pattern_that_llama_cpp_only_approximates_converts_and_passes_with_a_warning(
+    tmp_path, verify_own, mended, name
+):
+    source = with_trained_tokenizer(tmp_path / "m", RULES[name].built(), RULES[name].whole_words)
     result = verify_own(source)
-    assert read_gguf(tmp_path / "own.gguf").metadata["tokenizer.ggml.pre"] == "tekken"
+    assert read_gguf(tmp_path / "own.gguf").metadata["tokenizer.ggml.pre"] == name
     assert result.verdict == "pass"
     assert ("engine", "pretokenizer") in warned(result)
     wrong = verify_own(source, {"tokenizer.ggml.pre": "llama-bpe"})
@@ -114,7 +117,8 @@ def test_a_pattern_that_llama_cpp_only_approximates_converts_and_passes_with_a_w
 
 
 @pytest.mark.parametrize(
-    "name", sorted(RULES.keys() - {"tekken", "gpt-4o", "falcon", "falcon3", "deepseek-llm", "deepseek-coder"})
+    "name",
+    sorted(RULES.keys() - {"tekken", "kimi-k2", "gpt-4o", "falcon", "falcon3", "deepseek-llm", "deepseek-coder"}),
 )
 def test_under_each_name_of_a_rule_llama_cpp_splits_as_that_rule_does(tmp_path, verify_own, name):
     source = with_trained_tokenizer(tmp_path / "m", RULES[name].built(), RULES[name].whole_words)

@@ -19,7 +19,7 @@ from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.tokenizer.framing import compare_framing
 from logitproof.verify.file.tokenizer.parent import compare_with_parent
-from logitproof.verify.file.tokenizer.stops import compare_stops, compare_suppressed
+from logitproof.verify.file.tokenizer.stops import NO_GENERATION, compare_stops, compare_suppressed, only_embeds
 from logitproof.verify.file.tokenizer.templates import compare_templates
 from logitproof.verify.file.tokenizer.tokens import TokenizationComparison
 from logitproof.verify.file.tokenizer.vocabularies import compare_vocabularies, is_same_kind
@@ -29,7 +29,7 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
     assert file.gguf
     differences, prompts = Differences(), [*tokenizer_probes(), *probes.prompts]
     if source.gguf:
-        return compare_with_parent(source.gguf, file.gguf, prompts, llamacpp_installed())
+        return compare_with_parent(source.gguf, file.gguf, prompts, llamacpp_installed(), only_embeds(file, source))
     try:
         original = source_tokenizer(source)
     except UnsupportedError:
@@ -48,9 +48,27 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
     if stops is None:
         differences.faults += compare_vocabularies(original, found)
         differences.add(compare_framing(original, found, None))
+    if only_embeds(file, source):
+        differences.skip(NO_GENERATION)
+    else:
+        _compare_generation(original, found, stops, prompts, bool(file.gguf.adaptation), differences)
+    if wanted.kind == OTHER_KIND:
+        differences.skip("Tokens that no probe uses: only BPE, SentencePiece and WordPiece are compared in full.")
+    return differences
+
+
+def _compare_generation(
+    original: SourceTokenizer,
+    found: Vocabulary,
+    stops: set[int] | None,
+    prompts: list[Prompt],
+    for_ollama: bool,
+    differences: Differences,
+) -> None:
+    wanted = original.vocabulary
     differences.add(compare_stops(original.stop_tokens, found, stops or found.stops(), original.stale_stop_tokens))
     differences.add(compare_suppressed(wanted.suppressed, found))
-    if file.gguf.adaptation and wanted.templates and not found.templates:
+    if for_ollama and wanted.templates and not found.templates:
         detail = "The file has no chat template. Ollama keeps its own beside the file, and that one was not compared."
         remedy = f"To use it outside Ollama, copy the source's template into {TEMPLATE_KEY}."
         differences.warn(finding("file", "chat_template", detail, remedy=remedy))
@@ -59,9 +77,6 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
         # One wrong key shows both in where generation stops and in what the template writes.
         templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]
         differences.add(templates)
-    if wanted.kind == OTHER_KIND:
-        differences.skip("Tokens that no probe uses: only BPE, SentencePiece and WordPiece are compared in full.")
-    return differences
 
 
 def _compare_in_llamacpp(

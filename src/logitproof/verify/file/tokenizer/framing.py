@@ -1,9 +1,12 @@
 """Compares the BOS and EOS tokens that a GGUF and its source put around a text."""
 
+from collections.abc import Iterator
+
 from logitproof.model.tokenizer import SourceTokenizer, Tokenizer
-from logitproof.model.vocabulary import WORDPIECE, Vocabulary
+from logitproof.model.vocabulary import WORDPIECE, Vocabulary, key_of
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, FileFault, finding
+from logitproof.verify.file.parent_keys import both_values
 
 _BOS_KEY = "tokenizer.ggml.bos_token_id"
 
@@ -12,7 +15,7 @@ def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenize
     """`running` is the file's tokenizer in llama.cpp, which alone knows what an absent key means."""
     wanted, differences = source.vocabulary, Differences()
     ids = running and (source.encode("a", True), running.encode("a", True))
-    adds = {"bos": file.add_bos, "eos": None if wanted.kind == WORDPIECE else file.add_eos}
+    adds = {"bos": file.add_bos, "eos": file.add_eos} | dict.fromkeys(file.forced_ends, True)
     if running and ids and (plain := running.encode("a", False)):
         adds = {"bos": ids[1][:1] != plain[:1], "eos": ids[1][-1:] != plain[-1:]}
     for end, added in adds.items():
@@ -25,7 +28,7 @@ def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenize
             differences.warn(finding("file", end, detail, remedy=remedy))
         elif added not in (None, by_tokenizer):
             detail = f"The {'file' if added else 'source'} adds {name} to a text, and the other does not."
-            if getattr(file, f"add_{end}") == by_tokenizer:
+            if getattr(file, f"add_{end}") == by_tokenizer or end in file.forced_ends:
                 differences.warn(finding("engine", end, f"{detail} llama.cpp overrules {key} for this tokenizer."))
             else:
                 differences.fail(finding("file", end, detail, remedy=key_remedy({key: by_tokenizer})), ids or None)
@@ -35,9 +38,36 @@ def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenize
         detail = f"BOS is token {first} in the file and {wanted.bos} in the source."
         found = finding("file", "bos", detail, remedy=key_remedy({_BOS_KEY: wanted.bos}))
         differences.fail(found, ids if ids and ids[0] != ids[1] else None)
+    if wanted.kind == WORDPIECE:
+        _compare_separator(wanted, file, ids or None, differences)
     if running and ids and not differences.faults and ids[0] != ids[1] and source.encode("a", False) == plain:
         differences.faults.append(_other_frame(source, *ids))
+    if wanted.kind == WORDPIECE:
+        differences.faults += _unheeded_keys(wanted, file)
     return differences
+
+
+def _compare_separator(
+    wanted: Vocabulary, file: Vocabulary, ids: tuple[list[int], list[int]] | None, differences: Differences
+) -> None:
+    """For WordPiece, llama.cpp ends a text with the separator instead of EOS."""
+    last = ids[1][-1] if ids else file.separator
+    if wanted.add_eos and last not in (None, wanted.separator):
+        detail = f"A text ends with token {last} in the file and {wanted.separator} in the source."
+        remedy = key_remedy({key_of("separator"): wanted.separator})
+        differences.fail(finding("file", "eos", detail, remedy=remedy), ids)
+
+
+def _unheeded_keys(wanted: Vocabulary, file: Vocabulary) -> Iterator[FileFault]:
+    """Wrong keys of a WordPiece that llama.cpp does not use when it tokenizes one text."""
+    # Older converters ask for the separator in place of EOS, which comes to the same.
+    ends = {"add_eos": "eos"} if file.add_sep is False else {}
+    causes = {"add_bos": "bos", **ends, "eos": "eos", "padding": "special_token", "mask": "special_token"}
+    for name, cause in causes.items():
+        values = getattr(wanted, name), getattr(file, name)
+        if None not in values and values[0] != values[1] and values[0] is not False:
+            detail = f"{both_values(key_of(name), *values)} It changes no text's ids in llama.cpp, but may elsewhere."
+            yield FileFault(finding("file", cause, detail, remedy=key_remedy({key_of(name): values[0]})), warning=True)
 
 
 def _other_frame(source: SourceTokenizer, wanted: list[int], found: list[int]) -> FileFault:
@@ -46,5 +76,5 @@ def _other_frame(source: SourceTokenizer, wanted: list[int], found: list[int]) -
     if len(wanted) != len(found):
         limit = finding("engine", "bos", f"{detail} A GGUF can add only one token at each end.")
         return FileFault(limit, token_ids=(wanted, found), warning=True)
-    key = f"tokenizer.ggml.{'seperator' if source.vocabulary.kind == WORDPIECE else 'eos'}_token_id"
+    key = key_of("eos")
     return FileFault(finding("file", "eos", detail, remedy=key_remedy({key: wanted[-1]})), token_ids=(wanted, found))

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.model.tokenizer import PHI3_KEEPS_SPACE, SourceTokenizer
-from logitproof.model.vocabulary import SENTENCEPIECE, Vocabulary
+from logitproof.model.vocabulary import SENTENCEPIECE, WORDPIECE, Vocabulary
 from logitproof.verify.file.tokenizer.vocabularies import first_mismatch
 
 _SHOWN_TOKENS = 3
@@ -62,7 +62,8 @@ class Limits:
             rest = TokenMismatch(normalized, mismatch.wanted, self._file.encode(normalized, False))
             if rest.distance < mismatch.distance:
                 others = self._on_normal_text(rest) if rest.distance else []
-                reason = "The source normalizes text first, and llama.cpp does not run its normalizer."
+                runs = "only approximates" if source.vocabulary.kind == WORDPIECE else "does not run"
+                reason = f"The source normalizes text first, and llama.cpp {runs} its normalizer."
                 return [Limit("normalization", reason, mismatch), *others] if others or not rest.distance else []
         return self._on_normal_text(mismatch)
 

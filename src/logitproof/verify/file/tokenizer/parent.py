@@ -11,11 +11,21 @@ from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.prompts import Prompt
 from logitproof.model.chat import renderable_chats
 from logitproof.model.pretokenizers import split_alike, splitting_sample
-from logitproof.model.vocabulary import FIM_STOP_KEYS, NAME, PRETOKENIZER_KEY, STOP_KEYS, TEMPLATE_KEY, Vocabulary
+from logitproof.model.vocabulary import (
+    FIM_STOP_KEYS,
+    GEMMA4_BPE,
+    NAME,
+    PRETOKENIZER_KEY,
+    STOP_KEYS,
+    TEMPLATE_KEY,
+    WORDPIECE,
+    Vocabulary,
+    key_of,
+)
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.parent_keys import both_values, differing_keys
-from logitproof.verify.file.tokenizer.stops import compare_stops, compare_suppressed
+from logitproof.verify.file.tokenizer.stops import NO_GENERATION, compare_stops, compare_suppressed
 from logitproof.verify.file.tokenizer.templates import compare_templates
 from logitproof.verify.file.tokenizer.vocabularies import first_mismatch
 
@@ -31,8 +41,10 @@ _SWITCHES = {
 }
 
 
-def compare_with_parent(parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prompt], can_run: bool) -> Differences:
-    """`can_run` says whether llama.cpp is installed."""
+def compare_with_parent(
+    parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prompt], can_run: bool, embeds: bool
+) -> Differences:
+    """`can_run` says whether llama.cpp is installed, and `embeds` whether the model only makes embeddings."""
     differences = Differences()
     with closing(LlamaCppTokenizer(parent)) as source, closing(LlamaCppTokenizer(file)) as stored:
         wanted, found = source.vocabulary, stored.vocabulary
@@ -43,19 +55,20 @@ def compare_with_parent(parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prom
         # llama.cpp loads a tokenizer only under an architecture that it knows, though any of them will do.
         for tokenizer in (source, stored):
             tokenizer.override({ARCHITECTURE: "llama"})
+        switches = _switches(wanted, embeds)
         for key in keys:
             values, name = (parent.metadata.get(key), file.metadata.get(key)), key.removeprefix(_PREFIX)
             if name == "scores":
                 values = _merge_scores(wanted), _merge_scores(found)
             if name in _LISTS and values[0] != values[1]:
                 differences.fail(finding("file", _LISTS[name], _list_difference(key, *values)))
-            elif (
+            elif key not in switches and (
                 name in (*_LISTS, "suppress_tokens") or key in STOP_KEYS + FIM_STOP_KEYS or key.startswith(TEMPLATE_KEY)
             ):
                 continue
-            elif name in _SWITCHES and _matters(key, values, source, stored, prompts, can_run):
+            elif key in switches and _matters(key, values, source, stored, prompts, can_run):
                 remedy = "" if isinstance(values[0], list) else key_remedy({key: values[0]})
-                differences.fail(finding("file", _SWITCHES[name], both_values(key, *values), remedy=remedy))
+                differences.fail(finding("file", switches[key], both_values(key, *values), remedy=remedy))
             else:
                 detail = f"{both_values(key, *values)} No text is known to be tokenized otherwise for it."
                 differences.warn(finding("file", "metadata", detail, remedy=key_remedy({key: values[0]})))
@@ -63,6 +76,9 @@ def compare_with_parent(parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prom
             names = parent.metadata.get(NAME), file.metadata.get(NAME)
             detail = f"{both_values(NAME, *names)} With 'phi3' or 'phi-3' in it, special tokens swallow white space."
             differences.fail(finding("file", "special_token", detail, remedy=key_remedy({NAME: names[0]})))
+    if embeds:
+        differences.skip(NO_GENERATION)
+        return differences
     if set(keys) & {*STOP_KEYS, *FIM_STOP_KEYS}:
         listed = [token for key, token in wanted.stops_by_key().items() if key in STOP_KEYS]
         differences.add(compare_stops(listed, found, found.stops()))
@@ -71,6 +87,20 @@ def compare_with_parent(parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prom
     templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]
     differences.add(templates)
     return differences
+
+
+def _switches(vocabulary: Vocabulary, embeds: bool) -> dict[str, str]:
+    """The keys that change this vocabulary's ids, each with the cause that it shows."""
+    causes = {_PREFIX + name: cause for name, cause in _SWITCHES.items()}
+    if vocabulary.kind == WORDPIECE:
+        causes[key_of("unknown")] = "special_token"
+    elif embeds and vocabulary.add_eos:
+        causes[key_of("eos")] = "eos"
+    if vocabulary.kind in (WORDPIECE, GEMMA4_BPE):
+        del causes[PRETOKENIZER_KEY]
+    for end in vocabulary.forced_ends:
+        del causes[key_of(f"add_{end}")]
+    return causes
 
 
 def _merge_scores(vocabulary: Vocabulary) -> list[float]:

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 from gguf import TokenType
 
+from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.prompts import prompt_from
 from logitproof.model.chat import renderable_chats
+from logitproof.model.model import ModelFiles
 from logitproof.model.vocabulary import FIM_STOP_KEYS, STOP_KEYS, Vocabulary
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, Finding, finding
 
+NO_GENERATION = "Where generation stops, and chat templates: this model only makes embeddings."
 _LISTED = 5
 _REPLY, _NEXT = "Green", "Another"
 _LOOKS_LIKE_A_TOKEN = re.compile(r"\s*(<[^\s<>]+>)")
@@ -26,6 +29,13 @@ class EndOfTurn:
     """None where the vocabulary has no such token."""
     before_next_turn: str
     """All that it writes between those words and the user's next ones."""
+
+
+def only_embeds(file: ModelFiles, source: ModelFiles | None = None) -> bool:
+    """Whether the model never generates or chats. The source decides, so a stray pooling key hides no fault."""
+    # llama.cpp computes no logits for any of its BERTs, with or without pooling.
+    is_bert = file.gguf is not None and "bert" in file.gguf.metadata[ARCHITECTURE]
+    return is_bert or bool((source or file).pooling)
 
 
 def compare_stops(

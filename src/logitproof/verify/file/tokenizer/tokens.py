@@ -19,11 +19,13 @@ from logitproof.model.pretokenizers import PRETOKENIZERS, split_alike, splitting
 from logitproof.model.tokenizer import SPACE_MARK, SourceTokenizer
 from logitproof.model.vocabulary import (
     BYTE_LEVEL_BPE,
+    GEMMA4_BPE,
     NAME,
     PHI3_NAME,
     PRETOKENIZER_KEY,
     SENTENCEPIECE,
     WORDPIECE,
+    key_of,
 )
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Blame, Differences, FileFault, finding
@@ -32,6 +34,7 @@ from logitproof.verify.file.tokenizer.vocabularies import VocabularyFault, loose
 
 _WORDS_IN_A_TEXT = 2000
 _TEXTS_FOR_A_SEARCH = 64
+_RARE_LETTER = "\N{EGYPTIAN HIEROGLYPH A001}"
 _SPACE_PREFIX_KEY = "tokenizer.ggml.add_space_prefix"
 
 
@@ -46,7 +49,7 @@ class _Text:
 class _KeyChange:
     cause: str
     key: str
-    value: bool | str
+    value: bool | int | str
     reason: str
 
 
@@ -97,6 +100,8 @@ class TokenizationComparison:
         yield _Text("added tokens", "".join(f"a {text} b{text}\n" for text in spelled))
         if merged := [vocabulary.text_of(each) for each in sorted(self._loose - source.added_tokens.keys())]:
             yield _Text("tokens of another type", "".join(f"a{text} b ".replace(SPACE_MARK, " ") for text in merged))
+        if vocabulary.kind == WORDPIECE:
+            yield _Text("an unknown word", _RARE_LETTER)
         for each in self._stored:
             yield from (_Text("a changed token", source.decode(token)) for token in sorted(each.tokens)[:1])
         if self._file.vocabulary.pretokenizer != vocabulary.pretokenizer and vocabulary.kind == BYTE_LEVEL_BPE:
@@ -131,11 +136,18 @@ class TokenizationComparison:
         if wanted.kind == SENTENCEPIECE and wanted.add_space_prefix != prefixed:
             reason = f"Only the {'file' if prefixed else 'source'} puts a space before a text."
             yield _KeyChange("pretokenizer", _SPACE_PREFIX_KEY, not prefixed, reason)
+        if self._source.merges and found.merges and found.kind != GEMMA4_BPE:
+            reason = f"As {found.kind!r}, llama.cpp does not apply the file's merges to SentencePiece's pieces."
+            yield _KeyChange("vocabulary", key_of("kind"), GEMMA4_BPE, reason)
         if wanted.kind == WORDPIECE:
-            for name, text, plain in (("lowercase", "A", "a"), ("strip_accents", "é", "e")):
-                key, value = f"tokenizer.ggml.normalizer.{name}", self._source.normalized(text) == plain
-                if self._file.file.metadata.get(key) != value:
-                    yield _KeyChange("normalization", key, value, "The file declares another normalizer.")
+            strips = wanted.lowercase if wanted.strip_accents is None else wanted.strip_accents
+            for name, value in (("lowercase", wanted.lowercase), ("strip_accents", strips)):
+                if getattr(found, name) != value:
+                    reason = "The file declares another normalizer."
+                    yield _KeyChange("normalization", key_of(name), bool(value), reason)
+            if wanted.unknown is not None and wanted.unknown != found.unknown:
+                reason = "The file has another token for unknown words."
+                yield _KeyChange("special_token", key_of("unknown"), wanted.unknown, reason)
         if (strips := self._source.strips_like_phi3()) != self._file.strips_like_phi3:
             reason = (
                 f"In the source, special tokens {'swallow' if strips else 'keep'} the white space after them. "

@@ -9,7 +9,7 @@ from gguf import TokenType
 
 from logitproof.model.json_tokenizer import OTHER_KIND
 from logitproof.model.tokenizer import SPACE_MARK, SourceTokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE, WORDPIECE, Vocabulary
+from logitproof.model.vocabulary import BYTE_LEVEL_BPE, GEMMA4_VISIBLE, SENTENCEPIECE, WORDPIECE, Vocabulary
 from logitproof.results.findings import FileFault, finding
 
 # llama.cpp's converter marks these as control tokens even where the source does not.
@@ -94,6 +94,8 @@ def _entries(source: SourceTokenizer, found: Vocabulary) -> Iterator[tuple[int, 
 def _spelled_alike(wanted: Vocabulary, token: int, stored: str) -> bool:
     text = wanted.text_of(token)
     if wanted.type_of(token) == TokenType.USER_DEFINED:
+        if wanted.kind == WORDPIECE:
+            return text == SPACE_MARK + stored
         return stored.replace(SPACE_MARK, " ") == text.replace(SPACE_MARK, " ")
     # Converters differ on whether WordPiece's spare tokens, such as [unused0], get the mark that starts a word.
     return wanted.kind == WORDPIECE and bool(re.fullmatch(r"\[\w+\]", stored)) and text == SPACE_MARK + stored
@@ -111,4 +113,6 @@ def _types(wanted: Vocabulary, found: Vocabulary) -> Iterator[tuple[int, str]]:
 def _same_effect(kind: int, stored: int, text: str) -> bool:
     if (kind, stored) == (TokenType.USER_DEFINED, TokenType.CONTROL):
         return bool(_LOOKS_SPECIAL.fullmatch(text))
+    if (kind, stored) == (TokenType.CONTROL, TokenType.USER_DEFINED):
+        return text in GEMMA4_VISIBLE
     return kind == TokenType.UNUSED or {kind, stored} == {TokenType.CONTROL, TokenType.UNKNOWN}
