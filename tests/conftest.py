@@ -1,3 +1,4 @@
+import inspect
 import shutil
 from functools import cache
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from logitproof import api
 from logitproof.contract.pairs.__main__ import write_pairs
 from logitproof.contract.pairs.converter import convert_all, source_package
 from logitproof.contract.planting import checkpoints
+from logitproof.contract.planting.configs import random_config
 from logitproof.contract.planting.wordpiece import write_wordpiece
 from logitproof.formats.files import sha256_file, sha256_text
 from logitproof.locations import PROMPTS
@@ -60,7 +62,7 @@ def family_checkpoint(tmp_path_factory):
 
     @cache
     def write(model_type):
-        config = checkpoints.random_config(model_type, Random(0))
+        config = random_config(model_type, Random(0))
         return checkpoints.write_checkpoint(tmp_path_factory.mktemp(model_type) / "source", config, seed=0)
 
     return write
@@ -81,7 +83,10 @@ def ids_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     """Checkpoints with their conversions by llama.cpp's own converter, made once for all workers and sessions."""
-    code = [*Path(write_pairs.__code__.co_filename).parent.glob("*.py"), Path(checkpoints.__file__)]
+    code = [
+        *Path(write_pairs.__code__.co_filename).parent.glob("*.py"),
+        *(Path(inspect.getfile(each)) for each in (checkpoints, random_config, write_wordpiece)),
+    ]
     # The tokenizer is trained on the built-in prompts.
     files = sorted(map(sha256_file, [*code, *PROMPTS.glob("*.jsonl")]))
     libraries = map(version, ("numpy", "safetensors", "tokenizers", "torch", "transformers"))

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from logitproof.engines.llamacpp.process import Worker
 from logitproof.engines.probes import tokenizer_probes
-from logitproof.families import FAMILIES
+from logitproof.families import MODEL_TYPES
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.publish.convert import file_type
@@ -73,7 +73,7 @@ SOUND_PAIRS = (
     "deepseek2",
     "deepseek2-lite",
 )
-MODEL_TYPES = [family.model_type for family in FAMILIES]
+DECODER_TYPES = [each for each in MODEL_TYPES if not each.endswith("bert")]
 TOKEN_IDS = np.random.default_rng(1).integers(3, 300, 24).tolist()
 
 

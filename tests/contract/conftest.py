@@ -3,7 +3,7 @@ import pytest
 from logitproof.check import Context
 from logitproof.cli.composition import compose_contract_check
 from logitproof.evidence.resolve import resolve, resolve_name
-from logitproof.families.tensor_map import PairNeighbours
+from logitproof.families.transforms import PairNeighbours
 
 
 @pytest.fixture

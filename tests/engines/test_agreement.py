@@ -8,8 +8,9 @@ from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.torch_backend import TorchBackend
 from logitproof.engines.transformers_backend import TransformersBackend
+from logitproof.families import MODEL_TYPES
 from logitproof.model.model import open_model
-from tests.tiny import MODEL_TYPES, TOKEN_IDS, VARIANTS, write_checkpoint
+from tests.tiny import TOKEN_IDS, VARIANTS, write_checkpoint
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -3,7 +3,8 @@ from random import Random
 import pytest
 
 from logitproof import api
-from logitproof.contract.planting.checkpoints import random_config, write_checkpoint
+from logitproof.contract.planting.checkpoints import write_checkpoint
+from logitproof.contract.planting.configs import random_config
 from logitproof.errors import VariantError
 from logitproof.model.model import open_model
 from tests.tiny import edit_json, keys_of, rewrite_gguf

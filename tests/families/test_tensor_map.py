@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from logitproof.families import MODEL_TYPES
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.model.model import open_model
-from tests.tiny import MODEL_TYPES
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)

@@ -6,9 +6,10 @@ import pytest
 
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.torch_backend import TorchBackend
+from logitproof.families import MODEL_TYPES
 from logitproof.graph import numpy_ops, torch_ops
 from logitproof.model.model import open_model
-from tests.tiny import MODEL_TYPES, TOKEN_IDS
+from tests.tiny import TOKEN_IDS
 
 
 def test_the_families_use_every_operator_and_both_tables_have_it(family_checkpoint):

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from logitproof import api
+from logitproof.families import MODEL_TYPES
 from logitproof.graph import weights
-from tests.tiny import MODEL_TYPES, SOUND_PAIRS, edit_json, places, quantized, warned, write_checkpoint, write_jsonl
+from tests.tiny import SOUND_PAIRS, edit_json, places, quantized, warned, write_checkpoint, write_jsonl
 
 BOTH_PASS = "engine: pass; file: pass"
 

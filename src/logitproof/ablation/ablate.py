@@ -1,13 +1,14 @@
 """An ablation sweep, and what each component comes to over all positions."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from logitproof.ablation.checks import AblateSettings
-from logitproof.ablation.components import KINDS, Component, select_components
+from logitproof.ablation.components import KINDS, PLURALS, Component, select_components
 from logitproof.ablation.device_parity import device_parity
 from logitproof.ablation.explain import POSITIONS, TOKENS
 from logitproof.ablation.sweep.device import Device
@@ -20,6 +21,7 @@ from logitproof.model.model import NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import Subject
 from logitproof.model.vocabulary import read_vocabulary
+from logitproof.results.measures import MEASURE_NAMES, measure_of
 from logitproof.results.result import CheckResult
 
 BUILT_IN_TOKENS = 64
@@ -46,58 +48,69 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
     outcome = sweep(model, prompts, components, device, by_mean=by_mean, budget=budget, resume_path=resume_path)
 
     rows = component_rows(components, outcome.effects, [len(prompt) for prompt in prompts])
-    ranked = sorted(rows, key=lambda row: -row["kl"])
+    measures = [measure for measure in MEASURE_NAMES if measure in rows[0]]
+    ranked = sorted(rows, key=lambda row: -row[measures[0]])
     result.headline = f"{settings.ablation} ablation of {len(rows):,} components; {ranked[0]['name']} matters most"
-    result.details = {"components": rows, "device": device.name}
-    result.table = [("component", "KL", "95% interval", "logit L2", "flips"), *map(_listed, ranked[:_LISTED])]
+    result.details = {"components": rows, "device": device.name, "measure": measures[0]}
+    columns = ("component", MEASURE_NAMES[measures[0]], "95% interval", *("logit L2", "flips") * (measures[0] == "kl"))
+    result.table = [columns, *map(_listed, ranked[:_LISTED])]
     result.arrays[POSITIONS] = outcome.effects.arrays()
     result.attachments[TOKENS] = _token_texts(subject.source or model, prompts, outcome.effects)
     result.metrics |= {
         "components": len(rows),
         "tokens": probes.tokens,
-        "max_kl": ranked[0]["kl"],
+        **{f"max_{measure}": max(row[measure] for row in rows) for measure in measures},
         "waves": outcome.waves,
         "resumed_share": outcome.resumed_share,
         "peak_memory_bytes": outcome.peak_bytes,
     }
-    for kind in KINDS:
+    for kind, measure in product(KINDS, measures):
         if own := [row for row in rows if row["kind"] == kind]:
-            result.metrics[f"{kind}.mean_kl"] = float(np.mean([row["kl"] for row in own]))
-            by_layer = [[row["kl"] for row in own if row["layer"] == layer] for layer in range(model.extent.layers)]
-            result.layer_metrics[f"{kind}.kl"] = [max(values, default=np.nan) for values in by_layer]
+            result.metrics[f"{kind}.mean_{measure}"] = float(np.mean([row[measure] for row in own]))
+            by_layer = [[row[measure] for row in own if row["layer"] == layer] for layer in range(model.extent.layers)]
+            result.layer_metrics[f"{kind}.{measure}"] = [max(values, default=np.nan) for values in by_layer]
     notes = {
         f"These are the {_LISTED} largest; --json has all.": len(rows) > _LISTED,
         f"Ran {probes.described} on {device.name}, with at most {format_size(outcome.peak_bytes)} of memory.": True,
         f"It took {outcome.waves} waves, each of which read the weights again.": outcome.waves > 1,
         f"Resumed an interrupted sweep at {outcome.resumed_share:.0%}.": outcome.resumed_share > 0,
         "An interval needs more than one prompt.": len(prompts) == 1,
-        "The model has no experts.": "expert" in settings.components and all(row["kind"] != "expert" for row in rows),
+        **{
+            f"The model has no {PLURALS[kind]}.": kind in settings.components and all(x["kind"] != kind for x in rows)
+            for kind in KINDS
+        },
     }
     result.summary += [note for note, applies in notes.items() if applies] + probes.left_out
     return result
 
 
 def component_rows(components: Sequence[Component], effects: Effects, lengths: Sequence[int]) -> list[dict[str, Any]]:
-    """Every position counts alike. An interval resamples whole prompts, whose positions are not independent."""
-    starts, count = np.cumsum([0, *lengths[:-1]]), len(lengths)
+    """Every position counts alike, and so does every prompt's vector.
+
+    An interval resamples whole prompts, whose positions are not independent.
+    """
+    count, by_token = len(lengths), {"kl": effects.kl, "logit_l2": effects.logit_l2, "flip_rate": effects.flipped}
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES).astype(np.float64)
-    draws /= (draws @ lengths)[:, None]
-    rows = []
-    for number, component in enumerate(components):
-        site = component.sites[0]
-        row: dict[str, Any] = {"name": component.name, "kind": component.kind, "layer": component.layer}
-        row["index"] = site.index if component.kind in ("head", "expert") else None
-        for key, values in (("kl", effects.kl), ("logit_l2", effects.logit_l2), ("flip_rate", effects.flipped)):
-            sums = np.add.reduceat(values[number], starts, dtype=np.float64)
-            row[key] = float(sums.sum() / sum(lengths))
-            row[f"{key}_interval"] = np.quantile(draws @ sums, [0.025, 0.975]).tolist() if count > 1 else None
-        rows.append(row)
+    rows: list[dict[str, Any]] = [
+        {"name": each.name, "kind": each.kind, "layer": each.layer}
+        | {"index": each.sites[0].index if each.kind in ("head", "expert") else None}
+        for each in components
+    ]
+    for key, values in (by_token | {"cosine_distance": effects.cosine_distance}).items():
+        sizes = lengths if key in by_token else [1] * count
+        starts, weights = np.cumsum([0, *sizes[:-1]]), draws / (draws @ sizes)[:, None]
+        for row, own in zip(rows, values, strict=True) if values.size else ():
+            sums = np.add.reduceat(own, starts, dtype=np.float64)
+            row[key] = float(sums.sum() / sum(sizes))
+            row[f"{key}_interval"] = np.quantile(weights @ sums, [0.025, 0.975]).tolist() if count > 1 else None
     return rows
 
 
 def _listed(row: dict[str, Any]) -> tuple[str, ...]:
-    interval = "{:.3g} to {:.3g}".format(*row["kl_interval"]) if row["kl_interval"] else ""
-    return row["name"], f"{row['kl']:.3g}", interval, f"{row['logit_l2']:.4g}", f"{row['flip_rate']:.1%}"
+    measure = measure_of(row)
+    interval = "{:.3g} to {:.3g}".format(*ends) if (ends := row[f"{measure}_interval"]) else ""
+    of_logits = (f"{row['logit_l2']:.4g}", f"{row['flip_rate']:.1%}") if measure == "kl" else ()
+    return row["name"], f"{row[measure]:.3g}", interval, *of_logits
 
 
 def _token_texts(model: NativeModel, prompts: Sequence[Sequence[int]], effects: Effects) -> dict[int, str]:

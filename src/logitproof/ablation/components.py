@@ -11,7 +11,8 @@ from logitproof.graph.graph import Graph, PartKind
 
 KINDS = ("layer", *get_args(PartKind))
 
-_NAME = re.compile(r"blk\.(\d{1,9})(?:\.(attn|ffn)|\.(head|expert)\.(\d{1,9}))?", re.ASCII)
+PLURALS = {kind: f"{kind}s" for kind in KINDS} | {"conv": "convolutions", "shared": "shared experts"}
+_NAME = re.compile(r"blk\.(\d{1,9})(?:\.(attn|ffn|conv|shared)|\.(head|expert)\.(\d{1,9}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def select_components(graph: Graph, wanted: Sequence[str]) -> list[Component]:
             named = _joined([_named(graph, known, part.strip()) for part in item.split("+")])
             components[named.name] = named
     if not components:
-        raise InputError(f"nothing to ablate: the model has no {' and no '.join(f'{kind}s' for kind in wanted)}")
+        absent = " and no ".join(PLURALS[kind] for kind in require_known(list(wanted)))
+        raise InputError(f"nothing to ablate: the model has no {absent}")
     order = (*KINDS, "joint")
     return sorted(
         components.values(), key=lambda each: (each.first_sublayer, order.index(each.kind), each.sites[0].index)
@@ -68,10 +70,11 @@ def _all_components(graph: Graph) -> dict[str, Component]:
         block = f"blk.{(layer := graph.stage_of(part.tap))}"
         for index in range(part.count or 1):
             name = f"{block}.{part.kind}" + f".{index}" * (part.count is not None)
-            components[name] = Component(name, part.kind, (Site(part.tap, index),), layer, sublayers[part.tap])
-        if part.kind in ("attn", "ffn"):
+            component = Component(name, part.kind or "layer", (Site(part.tap, index),), layer, sublayers[part.tap])
+            components |= {name: component} if part.kind else {}
+        if part.kind in ("attn", "ffn", None):
             earlier = [components[block]] if block in components else []
-            components[block] = replace(_joined([*earlier, components[name]]), name=block, kind="layer")
+            components[block] = replace(_joined([*earlier, component]), name=block, kind="layer")
     return components
 
 

@@ -8,6 +8,7 @@ from logitproof.ablation.components import Component, select_components
 from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.sweep.matrices import PackedWeight
+from logitproof.ablation.sweep.sublayers import carried_taps
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import spread_ids
 from logitproof.formats.stored import Array
@@ -17,6 +18,7 @@ from logitproof.model.model import NativeModel
 from logitproof.results.findings import finding
 from logitproof.results.logits import log_probabilities
 from logitproof.results.result import CheckResult, verdict_of
+from logitproof.results.vectors import cosine_distance
 from logitproof.verify.tolerances import sweep_profile
 
 _TOKENS, _ROWS = 24, 64
@@ -33,30 +35,36 @@ def device_parity(model: NativeModel, device_name: str, budget: int | None = Non
 
     # Far enough to reach a block of each kind, such as one with a window and one without.
     kinds = {tuple(step.op for step in graph.by_stage[layer]): layer for layer in reversed(range(graph.layers))}
-    opening = model.with_settings(layers=min(graph.layers, max(1, *kinds.values()) + 1))
+    # Where blocks read values from outside them, the number of blocks is part of the shapes.
+    depth = graph.layers if carried_taps(graph) else min(graph.layers, max(1, *kinds.values()) + 1)
+    opening = model.with_settings(layers=depth)
     token_ids = spread_ids(graph.vocab_size, min(_TOKENS, graph.context_length))
     reference, routings = NumpyBackend(opening, "float64"), list(opening.graph.ops(Route))[:1]
-    intact = reference.trace(token_ids, ["logits", *routings])
-    heads = [f"blk.{graph.stage_of(part.tap)}.head.0" for part in opening.graph.parts if part.kind == "head"]
+    intact = reference.trace(token_ids, [*graph.outputs, *routings])
+    firsts = {part.kind: graph.stage_of(part.tap) for part in reversed(opening.graph.parts)}
+    parts = [f"blk.{firsts[kind]}.{kind}" + ".0" * (kind == "head") for kind in ("ffn", "head") if kind in firsts]
     experts = [f"blk.{graph.stage_of(tap)}.expert.{intact[tap][0].argmax()}" for tap in routings]
-    branches = select_components(opening.graph, ["blk.0", "blk.0.ffn", *heads[:1], *experts])
+    branches = select_components(opening.graph, ["blk.0", *parts, *experts])
     found = sweep(opening, [token_ids], branches, device, budget=budget).effects
-
-    expected = log_probabilities(intact["logits"])
-    ablated = np.array([_ablated_logits(reference, token_ids, branch) for branch in branches])
-    kl = (np.exp(expected) * (expected - log_probabilities(ablated))).sum(axis=2)
-    measures = {
-        "kl": (found.kl, kl, profile.kl_limit),
-        "logit_l2": (found.logit_l2, np.linalg.norm(ablated - intact["logits"], axis=2), profile.logprob_limit),
-        "top_logprob": (found.top_logprob, expected.max(axis=1), profile.logprob_limit),
-    }
+    ablated = [ablated_outputs(reference, token_ids, branch) for branch in branches]
+    measures = {}
+    if "logits" in graph:
+        expected, logits = log_probabilities(intact["logits"]), np.array([each["logits"] for each in ablated])
+        measures = {
+            "kl": (found.kl, (np.exp(expected) * (expected - log_probabilities(logits))).sum(axis=2), profile.kl_limit),
+            "logit_l2": (found.logit_l2, np.linalg.norm(logits - intact["logits"], axis=2), profile.logprob_limit),
+            "top_logprob": (found.top_logprob, expected.max(axis=1), profile.logprob_limit),
+        }
+    if "pooled" in graph:
+        distances = np.array([[cosine_distance(intact["pooled"], each["pooled"])] for each in ablated])
+        measures["cosine_distance"] = found.cosine_distance, distances, profile.kl_limit
     for name, (ours, exact, limit) in measures.items():
         # Each token alone may round a KL further than a component's mean may be off.
         gap = np.abs(ours - exact).mean(axis=-1) / (limit + profile.relative_limit * np.abs(exact).mean(axis=-1))
         result.metrics[f"device.{name}.share_of_limit"] = worst = float(gap.max())
         if not worst <= 1:
             detail = f"On {device.name}, {name} is off NumPy's by {worst:.2g} times its limit."
-            result.findings.append(finding("engine", "unknown", detail, "logits"))
+            result.findings.append(finding("engine", "unknown", detail, graph.output))
     result.verdict = verdict_of(result.findings, complete=True)
     result.headline = f"device_parity on {device.name}: {result.verdict}"
     result.summary = [
@@ -66,7 +74,7 @@ def device_parity(model: NativeModel, device_name: str, budget: int | None = Non
     return result
 
 
-def _ablated_logits(reference: NumpyBackend, token_ids: Sequence[int], branch: Component) -> Array:
+def ablated_outputs(reference: NumpyBackend, token_ids: Sequence[int], branch: Component) -> dict[str, Array]:
     graph, seen = reference.model.graph, {}
 
     def visit(tap: str, values: Array) -> Array:
@@ -82,4 +90,4 @@ def _ablated_logits(reference: NumpyBackend, token_ids: Sequence[int], branch: C
         return values
 
     reference.forward(token_ids, visit)
-    return seen["logits"]
+    return {tap: seen[tap] for tap in graph.outputs}

@@ -24,7 +24,9 @@ def explain(folder: Path, swept: CheckResult, prompt: int, position: int, top: i
         raise InputError(f"there is no position {position}: that prompt has {len(token_ids)}, counted from 0")
     at = sum(len(each["token_ids"]) for each in prompts[:prompt]) + position
     stored = safetensors.numpy.load_file(folder / f"{POSITIONS}.safetensors")
-    column = {name: values[..., at].tolist() for name, values in stored.items()}
+    if "kl" not in stored:
+        raise InputError("that run swept an encoder, which makes one vector of a whole prompt and predicts no token")
+    column = {name: values[..., at].tolist() for name, values in stored.items() if name != "cosine_distance"}
     texts = read_json_object(folder / f"{TOKENS}.json")
     rows: list[dict[str, Any]] = [
         {"name": component["name"], **{key: column[key][number] for key in ("kl", "logit_l2", "flipped", "top_change")}}

@@ -1,5 +1,6 @@
 """Sorts the files that were found into distinct models and skips, and compares their sweeps."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from logitproof.formats.hashes import content_hash
 from logitproof.model.model import model_from_gguf
 from logitproof.model.stores import Found, side_file_problem
 from logitproof.progress import progress_bar
+from logitproof.results.measures import MEASURE_NAMES, measure_of
 from logitproof.results.result import CheckResult
 
 
@@ -61,16 +63,18 @@ def compare_members(members: Sequence[Member]) -> CheckResult:
         (
             each["name"],
             str(each["layers"]),
-            *(f"{each[end]['name']} ({each[end]['kl']:.3g})" for end in ("most", "least")),
-            f"{each['median_kl']:.3g}",
+            *(f"{each[end]['name']} ({each[end][measure]:.3g})" for end in ("most", "least")),
+            f"{each[f'median_{measure}']:.3g}",
             each["run_id"][:8],
         )
-        for each in swept
+        for each, measure in ((each, measure_of(each["most"])) for each in swept)
     ]
+    embedding = [each["name"] for each in swept if measure_of(each["most"]) != "kl"]
     return CheckResult(
         headline=f"swept {len(swept)} of {len(models)} models",
         table=[("model", "blocks", "matters most (KL)", "least", "median KL", "run"), *rows] if rows else [],
         summary=[
+            *(f"The figures of {name} are cosine distances of its pooled vector, and not KLs." for name in embedding),
             *(f"{each['name']} is also {', '.join(each['aliases'])}." for each in models if each["aliases"]),
             *(f"Skipped {each['name']}. {each['reason']}" for each in models if each["reason"]),
         ],
@@ -83,16 +87,18 @@ def _described(member: Member) -> dict[str, Any]:
     facts = {"name": member.name, "status": "skipped", "reason": member.reason, "aliases": member.aliases}
     if member.result is None:
         return facts
-    ranked = sorted(member.result.details["components"], key=lambda row: row["kl"])
+    rows = member.result.details["components"]
+    measures = [measure for measure in MEASURE_NAMES if measure in rows[0]]
+    ranked = sorted(rows, key=lambda row: row[measures[0]])
     # The coarsest kind that was swept.
     kind, by_layer = next(iter(member.result.layer_metrics.items()), (None, []))
     return facts | {
         "status": "swept",
         "run_id": member.run_id,
         "layers": len(by_layer),
-        "most": {key: ranked[-1][key] for key in ("name", "kl")},
-        "least": {key: ranked[0][key] for key in ("name", "kl")},
-        "median_kl": (ranked[len(ranked) // 2]["kl"] + ranked[~(len(ranked) // 2)]["kl"]) / 2,
+        "most": {key: ranked[-1][key] for key in ("name", *measures)},
+        "least": {key: ranked[0][key] for key in ("name", *measures)},
+        **{f"median_{measure}": statistics.median(row[measure] for row in rows) for measure in measures},
         "measure": kind,
         "by_layer": by_layer,
     }

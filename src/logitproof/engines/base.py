@@ -139,6 +139,8 @@ class Backend(ABC):
     def _require_runnable(self, token_ids: Sequence[int], start: int | None) -> None:
         if start is not None and not self.has_cache:
             raise InputError(f"the {self.name} backend has no KV cache")
+        if start is not None and "logits" not in self.model.graph:
+            raise InputError("an encoder takes its whole prompt at once, and has no KV cache")
         if start not in (None, self._cached_tokens):
             raise InputError(f"start position {start} disagrees with the {self._cached_tokens} tokens in the cache")
         if problem := self.model.extent.token_problem(token_ids, start or 0):

@@ -58,7 +58,7 @@ class RecordedBackend(Backend):
 
     def limits(self) -> list[str]:
         limits = ["Anything that the engine does other than in this trace."]
-        if self._taps[-1] != "logits":
+        if self._taps[-1] != self.model.graph.output:
             limits.append(f"The steps after {self._taps[-1]}, the trace's last tap.")
         if self._last_logits_only:
             limits.append("The logits of all but the last position.")

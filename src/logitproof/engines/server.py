@@ -1,4 +1,4 @@
-"""A running llama-server, seen through the log-probabilities of its likeliest tokens."""
+"""A running llama-server, seen through the log-probabilities of its likeliest tokens, or an encoder's vector."""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt, RootModel
 
 from logitproof.engines.base import Backend, Precision, Sample, Visit
 from logitproof.engines.ggml_rounding import ggml_precision
@@ -61,6 +61,11 @@ class _Completion(BaseModel):
     tokens_evaluated: int
 
 
+class _Embedding(BaseModel):
+    embedding: tuple[list[float | None]]
+    """A server that does not pool gives a vector for each token."""
+
+
 class ServerBackend(Backend):
     name = "server"
     computes_here = has_exact_taps = False
@@ -81,7 +86,7 @@ class ServerBackend(Backend):
         self._letter = self._ask(_Tokens, "/tokenize", {"content": "a"}).tokens[-1]
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
-        return ("logits",)
+        return (self.model.graph.output,)
 
     def precision(self, tap: str) -> Precision:
         """Its cache is float16 by default, and on a GPU so are its products with float32 weights."""
@@ -92,12 +97,23 @@ class ServerBackend(Backend):
         return self._sample
 
     def limits(self) -> list[str]:
+        if "logits" not in self.model.graph:
+            return ["The server's tokenizer: it was sent token ids."]
         return [
             f"All but the server's {self._top} likeliest tokens, at up to {self._positions} positions of a prompt.",
             "The server's tokenizer, chat template and sampling: it was sent token ids.",
         ]
 
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
+        if "logits" not in self.model.graph:
+            request = {"content": [int(token) for token in token_ids], "embd_normalize": -1}
+            (vector,) = self._ask(RootModel[tuple[_Embedding]], "/embedding", request).root[0].embedding
+            if len(vector) != self.model.extent.width:
+                raise InputError(
+                    f"{self._url} gave a vector of {len(vector)} values, and not of {self.model.extent.width}"
+                )
+            visit("pooled", np.array([vector], np.float32))
+            return
         count, first = len(token_ids), self._positions // 2
         spread = np.linspace(count - 1, min(first, count - 1), self._positions - first).round().astype(int)
         positions = np.union1d(np.arange(min(first, count)), spread)

@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers.masking_utils import eager_mask
 
 from logitproof.engines.base import Backend, Visit
-from logitproof.engines.transformers_loading import load_checkpoint, load_gguf, network_map
+from logitproof.engines.transformers_loading import by_own_name, load_checkpoint, load_gguf, network_map
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Step
-from logitproof.graph.taps import layer_of
+from logitproof.graph.taps import layer_of, tap_name
 from logitproof.model.model import NativeModel
 
 Show = Callable[[str, Tensor], None]
@@ -35,86 +35,105 @@ class TransformersBackend(Backend):
         transformers.AttentionMaskInterface.register(_WATCHED, eager_mask)
         self.network = load_gguf(model, _WATCHED) if model.gguf else load_checkpoint(model.path, _WATCHED, config)
         self.decoder = self.network.get_decoder()
-        self._map, self._offered = network_map(self.network, model), {"logits"}
+        self._map, self._offered = network_map(self.network, model), {model.graph.output}
+        self._modules = by_own_name(model, dict(self.network.named_modules()), ending=".")
         self._visit: Show = lambda tap, value: None
-        self._hooks: list[Callable[[], Any]] = []
+        self._tokens, self._hooks = 0, list[Callable[[], Any]]()
         self._watch()
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
         """The others are local variables there, such as what happens inside an expert."""
         return tuple(tap for tap in super().taps() if tap in self._offered)
 
+    def module(self, weight: str, parent: bool = False) -> Any:
+        """The one that holds the weight, or that one's parent. A bare parameter has only a parent."""
+        name = self._map.module(weight)
+        return self._modules.get((name.rpartition(".")[0] if parent else name) + ".")
+
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
         def show(tap: str, value: Tensor) -> None:
             if tap in wanted:
                 visit(tap, value.float().numpy())
 
-        self._visit = show
+        self._visit, self._tokens = show, len(token_ids)
         with ExitStack() as hooks, torch.inference_mode():
             # Registered last, they see what any other hook has made of a value.
             for register in self._hooks:
                 hooks.enter_context(register())
-            show("logits", self.network(torch.tensor([token_ids]), use_cache=False).logits[0])
-
-    def _module(self, weight: str, parent: bool = False) -> Any:
-        names = self._map.module(weight).split(".")[1 : -1 if parent else None]
-        return self.decoder.get_submodule(".".join(names))
+            if "logits" in self.model.graph:
+                show("logits", self.network(torch.tensor([token_ids]), use_cache=False).logits[0])
+                return
+            # transformers leaves the pooling to its caller.
+            rows, kind = (
+                self.network(torch.tensor([token_ids])).last_hidden_state[0],
+                self.model.graph.ops(ops.Pool)["pooled"].kind,
+            )
+            show("pooled", {"mean": rows.mean(dim=0), "cls": rows[0], "last": rows[-1]}[kind][None])
 
     def _watch(self) -> None:
         graph, stacks = self.model.graph, self.model.stacks(self._map).values()
         columns = {name: rows for stack in stacks if len(stack.members) > 1 for name, rows in stack.rows().items()}
-        modules = [step for step in graph.steps[:-1] if isinstance(step.op, ops.Linear | ops.Norm)]
-        for step in modules:
-            module, reader = self._module(step.tap), graph.readers[step.tap][0]
-            if isinstance(reader.op, ops.Route):
-                self._hook(module, _show_routing, step.tap, reader.tap)
-                block_output = graph.by_stage[layer_of(step.tap) or 0][-1].inputs[1]
-                self._hook(self._module(step.tap, parent=True), partial(_show_output, None), block_output)
+        weighted = (step for step in graph.steps[:-1] if step.weights and isinstance(step.op, ops.Linear | ops.Norm))
+        modules = {step: module for step in weighted if (module := self.module(step.tap))}
+        entering = {step: step.inputs[0] for step in modules}
+        for step, module in modules.items():
+            if "Gated" in type(module).__name__:
+                # A recurrent layer's norm and its gate are one module, whichever comes first.
+                entering[step], context = (tap_name(layer_of(step.tap), role) for role in ("scan", "context"))
+                self._hook(module, partial(self._show_output, None), context)
+            elif step.role == "router" and not isinstance(module, torch.nn.Linear):
+                self._hook(module, self._show_routing, step.tap, graph.readers[step.tap][0].tap)
             else:
-                self._hook(module, partial(_show_output, columns.get(step.tap)), step.tap)
-        # A value that is no module's output may be the input of one.
-        for step in modules:
-            if step.inputs[0] not in self._offered:
-                self._offered.add(step.inputs[0])
-                hook = partial(_show_input, self._show, step.inputs[0])
-                self._hooks.append(partial(self._module(step.tap).register_forward_pre_hook, hook))
+                self._hook(module, partial(self._show_output, columns.get(step.tap)), step.tap)
         for step in graph.steps:
             if isinstance(step.op, ops.Scores):
                 self._watch_attention(step)
+            elif isinstance(step.op, ops.ExpertSum):
+                self._watch_experts(step)
+        # A value that is no module's output may be the input of one.
+        for step, tap in entering.items():
+            tap = graph[tap].inputs[0] if isinstance(graph[tap].op, ops.Columns) else tap
+            if tap not in self._offered:
+                self._offered.add(tap)
+                self._hooks.append(partial(modules[step].register_forward_pre_hook, partial(self._show_input, tap)))
 
     def _watch_attention(self, scores: Step) -> None:
-        graph = self.model.graph
-        queries, keys = scores.inputs[0], graph[scores.inputs[1]].inputs[0]
-        taps = {"scores": scores.tap, "probs": graph.readers[scores.tap][0].tap}
-        taps |= {"queries": queries, "keys": keys} if isinstance(graph[queries].op, Rope) else {}
+        graph, op = self.model.graph, scores.op
+        assert isinstance(op, ops.Scores)
+        queries, keys, probs = scores.inputs[0], graph[scores.inputs[1]].inputs[0], graph.readers[scores.tap][0]
+        # With sinks, the softmax is given other numbers than the scores.
+        taps = {"probs": probs.tap} | ({} if probs.weights else {"scores": scores.tap})
+        if isinstance(graph[queries].op, Rope):
+            taps |= {} if op.growth else {"queries": queries}
+            taps |= {"keys": keys} if layer_of(keys) == layer_of(queries) else {}
         self._offered |= set(taps.values())
         projection = next(step for step in graph.origins(queries) if isinstance(step.op, ops.Linear))
-        attention = self._module(projection.tap, parent=True)
-        attention.show_value = lambda name, value: self._show(taps.get(name, ""), value)
+        self.module(projection.tap, parent=True).show_value = lambda name, value: self._visit(taps.get(name, ""), value)
+
+    def _watch_experts(self, total: Step) -> None:
+        self._hook(self.module(total.weights[0], parent=True), partial(self._show_output, None), total.tap)
+        output, shared, router = (tap_name(layer_of(total.tap), role) for role in ("ffn_out", "shared_up", "router"))
+        owner = self._map.module(router).rpartition(".")[0]
+        if output not in self._offered and self._map.module(shared).startswith(f"{owner}."):
+            self._hook(self.module(router, parent=True), partial(self._show_output, None), output)
 
     def _hook(self, module: Any, hook: Callable[..., None], *taps: str) -> None:
         self._offered |= set(taps)
-        self._hooks.append(partial(module.register_forward_hook, partial(hook, self._show, *taps)))
+        self._hooks.append(partial(module.register_forward_hook, partial(hook, *taps)))
 
-    def _show(self, tap: str, value: Tensor) -> None:
-        self._visit(tap, value)
+    def _show_output(self, columns: Array | None, tap: str, module: Any, inputs: Any, output: Tensor) -> None:
+        # By the time of a norm over each head, Gemma 3 has turned the view to put the heads first, and Qwen has not.
+        turned = output.ndim == 4 and inputs[0].stride(1) < inputs[0].stride(2)
+        rows = (output.transpose(1, 2) if turned else output).reshape(self._tokens, -1)
+        self._visit(tap, rows if columns is None else rows[:, columns])
 
+    def _show_input(self, tap: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
+        self._visit(tap, inputs[0].reshape(self._tokens, -1))
 
-def _show_output(columns: Array | None, show: Show, tap: str, module: Any, inputs: Any, output: Tensor) -> None:
-    # By the time of a norm over each head, Gemma has turned the view to put the heads first, and Qwen has not.
-    turned = output.ndim == 4 and inputs[0].stride(1) < inputs[0].stride(2)
-    rows = (output.transpose(1, 2) if turned else output)[0].flatten(1)
-    show(tap, rows if columns is None else rows[:, columns])
-
-
-def _show_input(show: Show, tap: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
-    show(tap, inputs[0][0])
-
-
-def _show_routing(show: Show, router: str, routing: str, module: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
-    logits, shares, chosen = output
-    show(router, logits)
-    show(routing, torch.zeros_like(logits).scatter(1, chosen, shares.to(logits.dtype)))
+    def _show_routing(self, router: str, routing: str, module: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
+        logits, shares, chosen = output
+        self._visit(router, logits)
+        self._visit(routing, torch.zeros_like(logits).scatter(1, chosen, shares.to(logits.dtype)))
 
 
 def _watched_attention(module: Any, query: Tensor, key: Tensor, *arguments: Any, **options: Any) -> Any:

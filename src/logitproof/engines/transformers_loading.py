@@ -1,7 +1,7 @@
 """Gets a float32 network from transformers, for a checkpoint or for a GGUF of a native family."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +13,10 @@ import transformers
 
 from logitproof.errors import EngineError, InputError
 from logitproof.families import FAMILIES
+from logitproof.families.bert import BERT, NOMIC_BERT
 from logitproof.families.tensor_map import TensorMap
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.scaled_tensors import ScaledTensor
+from logitproof.formats.scaled_tensors import ScaledTensor, is_packed_by_row
 from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import NativeModel
 
@@ -40,13 +41,15 @@ def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
             **_options(attention),
         )
         # transformers would fill these with random numbers.
-        if absent := report["missing_keys"]:
+        if absent := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
             raise ValueError(f"it has no {min(absent)}")
         return network.eval()
 
 
 def _network_class(config: Any) -> Any:
     """A multimodal model is loaded whole, and runs text when it is given no image."""
+    if config.model_type in (BERT.model_type, NOMIC_BERT.model_type):
+        return transformers.MODEL_MAPPING[type(config)]
     for classes in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(config) in classes:
             return classes[type(config)]
@@ -62,9 +65,7 @@ def _decoded_weights(folder: Path) -> dict[str, Any] | None:
     for name, tensor in tensors.items():
         values = torch.from_numpy(np.array((tensor if tensor.shape else replace(tensor, shape=(1,))).rows()))
         values = values.reshape(tensor.shape)
-        # gpt-oss stores its packed experts with a row for each output, and computes with their transpose.
-        is_transposed = isinstance(tensor, ScaledTensor) and tensor.levels.name.endswith("_blocks")
-        weights[name] = values.transpose(-1, -2).contiguous() if is_transposed else values
+        weights[name] = values.transpose(-1, -2).contiguous() if is_packed_by_row(tensor) else values
     return weights
 
 
@@ -80,14 +81,17 @@ def load_gguf(model: NativeModel, attention: str) -> Any:
 
 def network_map(network: Any, model: NativeModel) -> TensorMap:
     """Where the network holds each weight."""
-    return model.family.tensor_map(
-        model.settings, in_gguf=False, present=set(map(text_model_name, network.state_dict()))
-    )
+    return model.family.tensor_map(model.settings, in_gguf=False, present=by_own_name(model, network.state_dict()))
+
+
+def by_own_name(model: NativeModel, held: Mapping[str, Any], ending: str = "") -> dict[str, Any]:
+    """A network's tensors by the names that the family knows. Its modules need a dot as the `ending`."""
+    return {model.family.own_name(text_model_name(name + ending), model.settings): each for name, each in held.items()}
 
 
 def fill(network: Any, model: NativeModel) -> None:
     """Gives the network the model's weights."""
-    held = network.state_dict(keep_vars=True)
+    held = by_own_name(model, network.state_dict(keep_vars=True))
     for name, stack in model.stacks(network_map(network, model)).items():
         held[name].data = torch.from_numpy(stack.join(model.weights.lazy, lambda rows, _: rows).reshape(stack.shape))
 

@@ -32,12 +32,12 @@ def changes(before: Stored, after: Stored) -> CheckResult:
     table += [(each["name"], _shown(each["before"]), _shown(each["after"]), _word(each["held"])) for each in values]
     summary = []
     if components:
-        table += [("",) * 4, ("component", "KL and rank before", "after", "")]
+        table += [("",) * 4, ("component", "effect and rank before", "after", "")]
         for each in components[:_LISTED_COMPONENTS]:
             sides = [f"{_shown(each[f'kl_{side}'])}  #{each[f'rank_{side}'] or '-'}" for side in ("before", "after")]
             table.append((each["name"], *sides, f"value {_word(each['value_held'])}, rank {_word(each['rank_held'])}"))  # type: ignore[arg-type]
         held = [sum(each[f"{what}_held"] for each in components) for what in ("value", "rank")]
-        summary.append(f"Of {len(components)} components, {held[0]} kept their KL and {held[1]} their rank.")
+        summary.append(f"Of {len(components)} components, {held[0]} kept their effect and {held[1]} their rank.")
     changed = sum(not each["held"] for each in values) + sum(not each["value_held"] for each in components)
     return CheckResult(
         headline=f"{changed} of {len(values) + len(components)} values changed",
@@ -70,8 +70,12 @@ def _components(before: CheckResult, after: CheckResult) -> list[dict[str, Any]]
     """The highest rank on either side comes first."""
     sides = []
     for result in (before, after):
-        ranked = sorted(result.details.get("components", ()), key=lambda row: -row["kl"])
-        sides.append({row["name"]: (row["kl"], rank) for rank, row in enumerate(ranked, 1)})
+        # An encoder's cosine distance stands in for the KL that it does not have.
+        effects = {
+            row["name"]: row.get("kl", row.get("cosine_distance")) for row in result.details.get("components", ())
+        }
+        ranked = sorted(effects, key=lambda name: -effects[name])
+        sides.append({name: (effects[name], rank) for rank, name in enumerate(ranked, 1)})
     rows = []
     for name in sides[0] | sides[1]:
         (old, old_rank), (new, new_rank) = (side.get(name, (None, None)) for side in sides)

@@ -1,7 +1,7 @@
 """Validates the keys of `config.json` that a family reads, and decides what to do with the others."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,14 +18,17 @@ Epsilon = Annotated[float, Field(ge=0, lt=1e38)]
 Size = Annotated[int, Field(gt=0, lt=2**32)]
 Count = Annotated[int, Field(gt=0, le=MAX_COUNT)]
 
+PredictionLayers = Annotated[int, Field(ge=0, le=64)] | None
 FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(("swish", "silu"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "gelu_tanh"),
     "gelu": "gelu_erf",
+    "relu2": "relu2",
+    "relu": "relu",
 }
 
 _NO_EFFECT_ON_LOGITS = re.compile(
-    r"_.*|.*_token_id|.*_version|.*dropout|(torch_)?dtype|output_.*|architectures|model_type|use_cache"
+    r"_.*|.*_token_id|.*_version|.*dropout(_prob)?|gradient_checkpointing|(torch_)?dtype|output_.*|architectures|model_type|use_cache"
     r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|attn_implementation"
     r"|return_dict|id2label|label2id|chunk_size_feed_forward|no_repeat_ngram_size|use_flash_att.*"
     r"|.*_pdrop|cache_implementation|router_aux_loss_coef|router_jitter_noise|quantization_config"
@@ -58,6 +61,17 @@ def activation_function(name: str, path: Path) -> Function:
     if name not in FUNCTIONS:
         raise VariantError(f"{path}: the activation {name!r} has no native reference")
     return FUNCTIONS[name]
+
+
+def require_no_problem(problem: str | None, path: Path) -> None:
+    if problem:
+        raise InputError(f"{path}: {problem}")
+
+
+def layers_of_type(layer_types: Sequence[str], layers: int, path: Path, *kinds: str) -> frozenset[int]:
+    if len(layer_types) != layers:
+        raise InputError(f"{path}: layer_types has {len(layer_types)} entries for {layers} blocks")
+    return frozenset(layer for layer, kind in enumerate(layer_types) if kind in kinds)
 
 
 def unread_keys(

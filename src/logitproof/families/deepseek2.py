@@ -1,47 +1,53 @@
-"""DeepSeek-V2 and V3: latent attention, a few dense blocks first, and then routed experts beside shared ones."""
+"""DeepSeek-V2 and V3, Kimi K2 and GLM-4.7-Flash.
+
+They have latent attention, a few dense blocks first, and then routed experts beside shared ones.
+"""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from gguf import ExpertGatingFuncType
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
-from logitproof.errors import InputError, VariantError
+from logitproof.errors import VariantError
+from logitproof.families.approximations import has_near_epsilon
 from logitproof.families.config_keys import (
     Count,
     Epsilon,
     Positive,
+    PredictionLayers,
     Size,
     activation_function,
     unread_keys,
     validated_keys,
 )
+from logitproof.families.experts import GroupedExpertsConfig, grouped_expert_keys, read_grouped_experts
 from logitproof.families.family import Family, GGUFValues, Hyperparameters, Places
-from logitproof.families.gguf_keys import EXPERT_NORM, EXPERT_WIDTH, RMS_EPSILON, ArchitectureKeys, extent_keys
-from logitproof.families.places import FFN, NORMS, OUTSIDE, expert_places
-from logitproof.families.rope_config import ROPE_KEYS, config_rope
+from logitproof.families.gguf_keys import RMS_EPSILON, ArchitectureKeys, extent_keys
+from logitproof.families.places import FFN, NORMS, OUTSIDE, PREDICTION, expert_places, shared_expert_places
+from logitproof.families.rope_config import ROPE_KEYS, config_rope, given_rope
 from logitproof.families.rope_keys import read_rope, rope_values
-from logitproof.families.tensor_map import Place, Transpose
+from logitproof.families.tensor_map import Place
+from logitproof.families.transforms import Transpose
 from logitproof.graph.builder import Builder
 from logitproof.graph.graph import Graph
-from logitproof.graph.operators import Function, Gating, RmsNorm, Route
+from logitproof.graph.operators import Activate, Function, RmsNorm
 from logitproof.graph.rope import Rope, single
-from logitproof.layers.ffn import experts, gated_ffn
+from logitproof.graph.step import Op
+from logitproof.layers.ffn import Experts, experts, ffn
 from logitproof.layers.latent_attention import LatentAttention, latent_attention
 from logitproof.layers.residual import project, write
 
-_GATINGS: dict[int, Gating] = {ExpertGatingFuncType.SOFTMAX: "softmax", ExpertGatingFuncType.SIGMOID: "sigmoid"}
 _QUERY_RANK, _SCALE_GROWTH = "attention.q_lora_rank", "rope.scaling.yarn_log_multiplier"
 _INERT_KEYS = (
     *("auto_map", "aux_loss_alpha", "seq_aux", "ep_size", "head_dim", "qk_head_dim", "num_key_value_heads"),
-    *("scoring_func", "num_mtp_layers"),
+    *("scoring_func", "num_mtp_layers", "mlp_layer_types"),
 )
 
 
-class _DeepSeekV3Config(BaseModel):
+class _DeepSeekV3Config(GroupedExpertsConfig):
     vocab_size: Size = 129280
     hidden_size: Size = 7168
     intermediate_size: Size = 18432
@@ -58,15 +64,13 @@ class _DeepSeekV3Config(BaseModel):
     qk_nope_head_dim: Count = 128
     v_head_dim: Count = 128
     first_k_dense_replace: NonNegativeInt = 3
-    n_shared_experts: Count = 1
     n_routed_experts: Count = 256
     num_experts_per_tok: Count = 8
     routed_scaling_factor: Positive = 2.5
     n_group: Count | None = 8
     topk_group: Count | None = 4
-    norm_topk_prob: bool | None = True
     topk_method: str | None = None
-    num_nextn_predict_layers: Annotated[int, Field(ge=0, le=64)] | None = 1
+    num_nextn_predict_layers: PredictionLayers = 1
     rope_interleave: Literal[True] = True
     moe_layer_freq: Literal[1] = 1
 
@@ -76,6 +80,12 @@ _V2_DEFAULTS = {
     **{"num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048, "first_k_dense_replace": 0},
     **{"n_shared_experts": 2, "n_routed_experts": 64, "routed_scaling_factor": 1.0, "topk_method": "greedy"},
 }
+_GLM_DEFAULTS = {
+    **{"vocab_size": 154880, "hidden_size": 2048, "intermediate_size": 10240, "moe_intermediate_size": 1536},
+    **{"num_hidden_layers": 47, "num_attention_heads": 20, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5},
+    **{"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "n_group": 1, "topk_group": 1},
+    **{"n_routed_experts": 64, "num_experts_per_tok": 4, "routed_scaling_factor": 1.8},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,32 +94,29 @@ class DeepSeek(Hyperparameters):
     norm_epsilon: float
     activation: Function = "silu"
     ffn_width: int
-    dense_layers: int
-    experts: int
-    shared_experts: int
-    expert_width: int
-    route: Route
+    experts: Experts
 
 
+@dataclass(frozen=True, kw_only=True)
 class DeepSeekFamily(Family[DeepSeek]):
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Those of `config.json` that are not DeepSeek-V3's."""
+
     def read_config(self, values: Mapping[str, Any], path: Path) -> tuple[DeepSeek, tuple[str, ...]]:
-        is_v2 = self.model_type == "deepseek_v2"
-        config = validated_keys(_DeepSeekV3Config, {**(_V2_DEFAULTS if is_v2 else {}), **values}, path)
-        route = Route(
-            used=config.num_experts_per_tok,
-            gating="softmax" if is_v2 else "sigmoid",
+        is_v2, given = self.model_type == "deepseek_v2", {**self.defaults, **values}
+        if is_v2:
             # transformers never normalizes V2's shares.
-            normalized=bool(config.norm_topk_prob) and not is_v2,
-            scale=single(config.routed_scaling_factor),
-        )
-        if not is_v2 or config.topk_method == "group_limited_greedy":
-            route = _grouped(route, config.n_group or 1, config.topk_group or 1, leaders=1 if is_v2 else 2)
-        if problem := _route_problem(route, config.n_routed_experts):
-            raise InputError(f"{path}: {problem}")
+            given |= {"norm_topk_prob": False} | (
+                {} if given["topk_method"] == "group_limited_greedy" else {"n_group": 1}
+            )
+        if self.model_type == GLM4_MOE_LITE.model_type:
+            given["first_k_dense_replace"] = _leading_dense_layers(values.get("mlp_layer_types") or ["dense"], path)
+        config = validated_keys(_DeepSeekV3Config, given, path)
+        routed = config.experts(path, "softmax", group_leaders=1) if is_v2 else config.experts(path)
         rope = config_rope(values, path, config.qk_rope_head_dim, config.max_position_embeddings, base=1e4)
         if rope != rope.unscaled() and not rope.yarn:
             raise VariantError(f"{path}: this family has a native reference for no RoPE scaling but YaRN")
-        growth = (values.get("rope_scaling") or values.get("rope_parameters") or {}).get("mscale_all_dim") or 0
+        growth = given_rope(values).get("mscale_all_dim") or 0
         attention = LatentAttention(
             heads=config.num_attention_heads,
             query_rank=config.q_lora_rank,
@@ -133,11 +140,7 @@ class DeepSeekFamily(Family[DeepSeek]):
             norm_epsilon=single(config.rms_norm_eps),
             activation=activation_function(config.hidden_act, path),
             ffn_width=config.intermediate_size,
-            dense_layers=config.first_k_dense_replace,
-            experts=config.n_routed_experts,
-            shared_experts=config.n_shared_experts,
-            expert_width=config.moe_intermediate_size,
-            route=route,
+            experts=routed,
         )
         known = {*_DeepSeekV3Config.model_fields, *ROPE_KEYS, *_INERT_KEYS}
         return settings, unread_keys(values, path, known, variants=("attention_bias", "mlp_bias"))
@@ -149,33 +152,18 @@ class DeepSeekFamily(Family[DeepSeek]):
         if keys.optional_real("attention.temperature_scale"):
             raise keys.variant("the queries are scaled by their position")
         keys.require("attention.causal", True)
-        count = keys.count("expert_count")
         # llama.cpp tells GLM-4.7-Flash by its sizes, where a file does not name its gating function.
-        usual = 2 if (extent["layers"], extent["vocab_size"]) in ((47, 154880), (48, 154880)) else 1
-        keys.require("expert_gating_func", 0, *_GATINGS)
-        route = Route(
-            used=keys.count("expert_used_count"),
-            gating=_GATINGS[keys.optional_size("expert_gating_func") or usual],
-            normalized=keys.flag(EXPERT_NORM, False),
-            scale=keys.optional_real("expert_weights_scale") or 1.0,
-        )
-        groups, used = (keys.optional_size(key) or 1 for key in ("expert_group_count", "expert_group_used_count"))
-        if problem := _route_problem(route := _grouped(route, groups, used, leaders=2), count):
-            raise keys.error("expert_used_count", problem)
+        is_glm = (extent["layers"], extent["vocab_size"]) in ((47, 154880), (48, 154880))
         return DeepSeek(
             **extent,
             attention=_read_attention(keys, extent, RmsNorm(epsilon=epsilon)),
             norm_epsilon=epsilon,
             ffn_width=keys.size("feed_forward_length"),
-            dense_layers=keys.optional_size("leading_dense_block_count") or 0,
-            experts=count,
-            shared_experts=keys.count("expert_shared_count"),
-            expert_width=keys.size(EXPERT_WIDTH),
-            route=route,
+            experts=read_grouped_experts(keys, "sigmoid" if is_glm else "softmax"),
         )
 
     def gguf_values(self, settings: DeepSeek) -> GGUFValues:
-        layer, route, rope = settings.attention, settings.route, settings.attention.rope
+        layer, rope = settings.attention, settings.attention.rope
         head_size, growth = layer.unrotated_size + rope.size, {}
         gain = math.sqrt(layer.scale * head_size**0.5) / rope.magnitude - 1
         if rope.yarn and rope.yarn.factor > 1 and abs(gain) > 1e-6:
@@ -184,7 +172,7 @@ class DeepSeekFamily(Family[DeepSeek]):
             # With this key, llama.cpp leaves YaRN's own magnitude out.
             rope = replace(rope, magnitude=rope.magnitude * rope.yarn.magnitude)
         return {
-            **extent_keys(settings),
+            **extent_keys(settings, settings.prediction_layers),
             "feed_forward_length": settings.ffn_width,
             "attention.head_count": layer.heads,
             "attention.head_count_kv": 1,
@@ -197,31 +185,23 @@ class DeepSeekFamily(Family[DeepSeek]):
             RMS_EPSILON: settings.norm_epsilon,
             **rope_values(rope)[0],
             **growth,
-            "leading_dense_block_count": settings.dense_layers,
-            EXPERT_WIDTH: settings.expert_width,
-            "expert_count": settings.experts,
-            "expert_shared_count": settings.shared_experts,
-            "expert_used_count": route.used,
-            "expert_group_count": route.groups,
-            "expert_group_used_count": route.groups_used,
-            "expert_gating_func": next(int(number) for number, name in _GATINGS.items() if name == route.gating),
-            "expert_weights_scale": route.scale,
-            EXPERT_NORM: route.normalized,
+            **grouped_expert_keys(settings.experts),
         }, {}
 
+    def approximates(self, wanted: Op, found: Op) -> bool:
+        return isinstance(wanted, RmsNorm) and has_near_epsilon(wanted, found)
+
     def build(self, g: Builder, settings: DeepSeek) -> Graph:
-        norm, function, units = RmsNorm(epsilon=settings.norm_epsilon), settings.activation, settings.expert_width
+        norm, activation = RmsNorm(epsilon=settings.norm_epsilon), Activate(function=settings.activation)
         stream = g.embed()
         for layer in g.blocks():
             heads = latent_attention(g, g.norm("attn_norm", stream, norm), settings.attention)
             stream = write(g, "attn", stream, project(g, "attn", heads))
             x = g.norm("ffn_norm", stream, norm)
-            if layer < settings.dense_layers:
-                output = project(g, "ffn", gated_ffn(g, x, settings.ffn_width, function))
+            if layer < settings.experts.dense_layers:
+                output = project(g, "ffn", ffn(g, x, settings.ffn_width, activation))
             else:
-                routed = experts(g, "routed_out", x, settings.experts, units, function, settings.route)
-                shared = gated_ffn(g, x, settings.shared_experts * units, function, prefix="shared_")
-                output = g.add("ffn_out", routed, g.linear("shared_out", shared, settings.width))
+                output = experts(g, x, settings.experts, activation)
             stream = write(g, "ffn", stream, output)
         return g.finish(stream, norm)
 
@@ -245,16 +225,16 @@ class DeepSeekFamily(Family[DeepSeek]):
             "context": (both, "attn_v_b"),
             "attn_out": ("self_attn.o_proj", "attn_output"),
         }
-        if layer < settings.dense_layers:
+        if layer < settings.experts.dense_layers:
             return {**attention, **FFN}
-        return {
-            **attention,
-            **expert_places("routed_out"),
-            "routing": (Place("mlp.gate.e_score_correction_bias", suffix=False), "exp_probs_b"),
-            "shared_gate": ("mlp.shared_experts.gate_proj", "ffn_gate_shexp"),
-            "shared_up": ("mlp.shared_experts.up_proj", "ffn_up_shexp"),
-            "shared_out": ("mlp.shared_experts.down_proj", "ffn_down_shexp"),
-        }
+        return {**PREDICTION, **attention, **expert_places("routed_out"), **shared_expert_places("mlp.shared_experts")}
+
+
+def _leading_dense_layers(kinds: Any, path: Path) -> int:
+    count = kinds.count("dense") if isinstance(kinds, list) else -1
+    if count < 0 or "dense" in kinds[count:]:
+        raise VariantError(f"{path}: dense blocks among blocks of experts have no native reference")
+    return count
 
 
 def _read_attention(keys: ArchitectureKeys, extent: Mapping[str, int], norm: RmsNorm) -> LatentAttention:
@@ -290,19 +270,7 @@ def _scale(rope: Rope, unrotated: int, growth: float, magnitude: float = 1.0) ->
     return single((magnitude * (1 + single(growth) * stretch)) ** 2 / math.sqrt(unrotated + rope.size))
 
 
-def _grouped(route: Route, groups: int, used: int, leaders: int) -> Route:
-    """Groups change nothing if all of them are used."""
-    return route if used >= groups else replace(route, groups=groups, groups_used=used, group_leaders=leaders)
-
-
-def _route_problem(route: Route, count: int) -> str | None:
-    size = count // route.groups
-    if count % route.groups or (route.groups > 1 and size < route.group_leaders):
-        return f"{count} experts do not make {route.groups} groups"
-    if route.used > size * route.groups_used:
-        return f"a token is to use {route.used} experts, but can choose among {size * route.groups_used}"
-    return None
-
-
-DEEPSEEK_V3 = DeepSeekFamily(architecture="deepseek2", model_type="deepseek_v3")
-DEEPSEEK_V2 = replace(DEEPSEEK_V3, model_type="deepseek_v2")
+DEEPSEEK_V3 = DeepSeekFamily(architecture="deepseek2", model_type="deepseek_v3", prediction_blocks="dropped")
+# llama.cpp scores a group of experts as V3 does.
+DEEPSEEK_V2 = replace(DEEPSEEK_V3, model_type="deepseek_v2", defaults=_V2_DEFAULTS, usual_limits=frozenset({"router"}))
+GLM4_MOE_LITE = replace(DEEPSEEK_V3, model_type="glm4_moe_lite", defaults=_GLM_DEFAULTS, prediction_blocks="kept")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from logitproof.families import llama
 from logitproof.families.decoder.family import DecoderFamily
 from logitproof.families.gguf_keys import LOCAL_BASE, LOGIT_CAP, PATTERN, SCALE, SCORE_CAP, WINDOW
-from logitproof.families.places import HEAD_NORMS
+from logitproof.families.places import HEAD_NORMS, POST_NORMS
 
 _DEFAULTS = {
     "vocab_size": 256000,
@@ -26,11 +26,8 @@ GEMMA2 = DecoderFamily(
     model_type="gemma2",
     block={
         **llama.BLOCK,
-        "attn_proj": ("self_attn.o_proj", "attn_output"),
-        "attn_out": ("post_attention_layernorm", "post_attention_norm"),
+        **POST_NORMS,
         "ffn_norm": ("pre_feedforward_layernorm", "ffn_norm"),
-        "ffn_proj": ("mlp.down_proj", "ffn_down"),
-        "ffn_out": ("post_feedforward_layernorm", "post_ffw_norm"),
     },
     defaults={
         **_DEFAULTS,
@@ -65,6 +62,7 @@ GEMMA3 = replace(
         "final_logit_softcapping": None,
     },
     local_period=6,
+    scales_local_rope=False,
     llamacpp_keys=GEMMA2.llamacpp_keys - {SCORE_CAP},
     gguf_defaults={LOCAL_BASE: 10000.0},
     scaled_by_width_at=62,

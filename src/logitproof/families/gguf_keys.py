@@ -14,11 +14,13 @@ MAX_COUNT = 4096
 ROPE_FACTORS = "rope_freqs.weight"
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
-RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+RMS_EPSILON, LAYER_NORM_EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+HEADS, KV_HEADS, FFN_WIDTH = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
+PREDICTION_LAYERS = "nextn_predict_layers"
 LOCAL_BASE = "rope.freq_base_swa"
 SCALE, SCORE_CAP, LOGIT_CAP = "attention.scale", "attn_logit_softcapping", "final_logit_softcapping"
 EXPERT_WIDTH, EXPERT_NORM = "expert_feed_forward_length", "expert_weights_norm"
-PER_BLOCK_KEYS = ("attention.head_count", "attention.head_count_kv", "feed_forward_length", "expert_used_count")
+PER_BLOCK_KEYS = (HEADS, KV_HEADS, FFN_WIDTH, "expert_used_count")
 """llama.cpp takes these as one value, or as an array with a value for each block."""
 
 
@@ -27,13 +29,13 @@ def is_neutral(value: Any) -> bool:
     return not (any(value) if isinstance(value, list) else value)
 
 
-def extent_keys(extent: Extent) -> dict[str, int]:
+def extent_keys(extent: Extent, prediction_layers: int = 0) -> dict[str, int]:
     return {
         "vocab_size": extent.vocab_size,
-        "block_count": extent.layers,
+        "block_count": extent.layers + prediction_layers,
         "context_length": extent.context_length,
         "embedding_length": extent.width,
-    }
+    } | ({PREDICTION_LAYERS: prediction_layers} if prediction_layers else {})
 
 
 class ArchitectureKeys:
@@ -43,6 +45,7 @@ class ArchitectureKeys:
         self._read: set[str] = set()
         self._defaults: Mapping[str, float] = {}
         self._hidden: Collection[str] = ()
+        self._sparse: set[str] = set()
 
     def assume(self, defaults: Mapping[str, float], hidden: Collection[str]) -> None:
         """From now on, absent keys have these defaults, and the `hidden` keys are read as absent."""
@@ -50,9 +53,13 @@ class ArchitectureKeys:
 
     def extent(self) -> dict[str, Any]:
         """The settings that every family has."""
+        blocks, predicting = self.count("block_count"), self.optional_size(PREDICTION_LAYERS) or 0
+        if predicting >= blocks:
+            raise self.variant("all of its blocks predict further tokens")
         return {
             "width": self.size("embedding_length"),
-            "layers": self.count("block_count"),
+            "layers": blocks - predicting,
+            "prediction_layers": predicting,
             "context_length": self.size("context_length"),
             "vocab_size": self.vocab_size(),
             "tied_head": "output.weight" not in self.file.tensors,
@@ -107,10 +114,13 @@ class ArchitectureKeys:
         self.require("expert_count", 0)
         self.require("expert_used_count", 0)
 
-    def require_plain(self, width: int) -> None:
-        """llama.cpp reads these for every architecture."""
-        self.require("nextn_predict_layers", 0)
-        self.require("embedding_length_out", 0, width)
+    def require_absent(self, key: str) -> None:
+        if not is_neutral(self._metadata.get(self._prefix + key)):
+            raise self.variant(f"{self._prefix}{key} is set")
+
+    def skip(self, *keys: str) -> None:
+        """For keys that converters write and that decide nothing for this architecture."""
+        self._read |= {self._prefix + key for key in keys}
 
     def variant(self, what: str) -> VariantError:
         return VariantError(f"{self.file.paths[0]}: {what}, which the built-in reference does not implement")
@@ -123,25 +133,35 @@ class ArchitectureKeys:
             raise self.error("vocab_size", f"{size} contradicts the vocabulary's {listed} tokens")
         return size
 
-    def pattern(self, key: str, layers: int, default: int) -> int | frozenset[int]:
+    def pattern(self, key: str, default: int) -> int | frozenset[int]:
         """A period, or the blocks whose flag is set."""
-        flags = self._metadata.get(self._prefix + key)
-        if not isinstance(flags, list) or key in self._hidden:
+        if (flags := self.array(key)) is None:
             return int(self._get(key, int, default))
-        self._read.add(self._prefix + key)
-        if len(flags) != layers:
-            raise self.error(key, f"{len(flags)} values for {layers} blocks")
-        return frozenset(layer for layer, flag in enumerate(flags) if flag)
+        return frozenset(layer for layer, flag in enumerate(self._by_block(key, flags)) if flag)
 
-    def counts_by_block(self, key: str, default: int) -> tuple[int, ...]:
-        """Each may be zero."""
-        values, blocks = self._metadata.get(self._prefix + key), self.count("block_count")
-        if not isinstance(values, list):
-            return (self.count(key, default),) * blocks
-        self._read.add(self._prefix + key)
-        if len(values) != blocks or not all(type(value) is int and 0 <= value <= MAX_COUNT for value in values):
-            raise self.error(key, f"expected a count for each of {blocks} blocks, found {len(values)} values")
-        return tuple(values)
+    def sizes_by_block(self, key: str, default: int | None = None, limit: int = 2**32 - 1) -> tuple[int, ...]:
+        """In an array, each may be zero."""
+        if (values := self.array(key)) is None:
+            return (self.size(key, default, limit),) * self.count("block_count")
+        if not all(type(value) is int and 0 <= value <= limit for value in values):
+            raise self.error(key, f"expected whole numbers between 0 and {limit}")
+        return tuple(self._by_block(key, values))
+
+    def blocks_without(self, key: str) -> frozenset[int]:
+        """Those for which an array has zero. From now on, the key is read as the value of the others."""
+        self._sparse.add(key)
+        values = self.array(key)
+        return frozenset(
+            layer for layer, value in enumerate(self._by_block(key, values) if values else ()) if not value
+        )
+
+    def array(self, key: str) -> list[Any] | None:
+        """None if the key is absent or has a single value."""
+        values = self._metadata.get(self._prefix + key)
+        if not isinstance(values, list) or key in self._hidden:
+            return None
+        self.skip(key)
+        return values
 
     def unread(self) -> dict[str, Any]:
         """Without the architecture's name, and without those that switch nothing on."""
@@ -158,14 +178,18 @@ class ArchitectureKeys:
         if value is None:
             raise self.error(key, "missing")
         if isinstance(value, list) and key != "block_count":
-            value = self._of_every_block(key, value)
+            value = self._of_every_block(key, value, default)
         if type(value) is not kind:
             raise self.error(key, f"expected one {kind.__name__}, found a {type(value).__name__}")
         return value
 
-    def _of_every_block(self, key: str, values: list[Any]) -> Any:
+    def _by_block(self, key: str, values: list[Any]) -> list[Any]:
         if len(values) != (blocks := self.count("block_count")):
             raise self.error(key, f"{len(values)} values for {blocks} blocks")
-        if any(value != values[0] for value in values):
+        return values
+
+    def _of_every_block(self, key: str, values: list[Any], default: object) -> Any:
+        counted = [value for value in self._by_block(key, values) if value or key not in self._sparse]
+        if any(value != counted[0] for value in counted):
             raise self.variant(f"{self._prefix}{key} differs from block to block")
-        return values[0]
+        return counted[0] if counted else default

@@ -34,7 +34,7 @@ MISTRAL = replace(
 MIXTRAL = replace(
     LLAMA,
     model_type="mixtral",
-    block={**BLOCK, **expert_places("ffn_out", "block_sparse_moe", ("w1", "w3", "w2"))},
+    block={**BLOCK, **expert_places("ffn_out", "block_sparse_moe", ("w1", "w3", "w2"), held="mlp")},
     defaults={
         **MISTRAL.defaults,
         "rms_norm_eps": 1e-5,

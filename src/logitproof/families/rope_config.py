@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from logitproof.errors import InputError, VariantError
 from logitproof.families.config_keys import Positive, Size, validated_keys
-from logitproof.graph.rope import Rope, Yarn, single
+from logitproof.graph.rope import STILL, Rope, Yarn, single
 from logitproof.layers.attention import head_problem
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
-_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 class _Scaling(BaseModel):
@@ -66,12 +66,13 @@ class YarnScaled(_Scaling):
     beta_slow: Positive | None = None
     mscale: Positive | None = None
     mscale_all_dim: Positive | None = None
-    truncate: Literal[True] = True
+    truncate: bool = True
     finetuned: bool = False
 
     def rope(self, pairs: int, context: int) -> Rope:
         base, original = single(self.rope_theta), self.original_max_position_embeddings
-        yarn = Yarn(single(self.factor or context / original), original, self.beta_fast or 32.0, self.beta_slow or 1.0)
+        betas = self.beta_fast or 32.0, self.beta_slow or 1.0
+        yarn = Yarn(single(self.factor or context / original), original, *betas, whole_bounds=self.truncate)
         magnitude, gain = yarn.magnitude, yarn.magnitude - 1
         if self.mscale and self.mscale_all_dim:
             magnitude = (1 + gain * self.mscale) / (1 + gain * self.mscale_all_dim)
@@ -98,7 +99,21 @@ class LongRope(_Scaling):
         return rope if short == long else replace(rope, long_factors=long, long_after=original)
 
 
-RopeParameters = Annotated[Unscaled | LinearScaled | Llama3 | YarnScaled | LongRope, Field(discriminator="rope_type")]
+class Proportional(_Scaling):
+    """Gemma 4's. The whole head is paired, and only the fastest pairs turn."""
+
+    rope_type: Literal["proportional"]
+    factor: Positive = 1.0
+
+    def rope(self, pairs: int, context: int) -> Rope:
+        turning = int(self.partial_rotary_factor * pairs)
+        factors = (single(self.factor),) * turning + (STILL,) * (pairs - turning)
+        return Rope(base=single(self.rope_theta), factors=factors)
+
+
+RopeParameters = Annotated[
+    Unscaled | LinearScaled | Llama3 | YarnScaled | LongRope | Proportional, Field(discriminator="rope_type")
+]
 
 
 class _Gathered(BaseModel):
@@ -107,9 +122,20 @@ class _Gathered(BaseModel):
 
 def config_rope(values: Mapping[str, Any], path: Path, head_size: int, context: int, base: float) -> Rope:
     """For a family that rotates whole heads. `base` is its default."""
-    given = values.get("rope_scaling") or values.get("rope_parameters") or {}
     config = {"rope_theta": values.get("rope_theta", base), "max_position_embeddings": context}
-    return head_rope(given, config, path, head_size)
+    return head_rope(given_rope(values), config, path, head_size)
+
+
+def given_rope(values: Mapping[str, Any]) -> Any:
+    return values.get("rope_scaling") or values.get("rope_parameters") or {}
+
+
+def split_rope_keys(values: Mapping[str, Any], *names: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config without those keys of its RoPE settings, and the whole of its RoPE settings."""
+    if not isinstance(given := given_rope(values), dict):
+        return dict(values), {}
+    rest = {key: value for key, value in given.items() if key not in names}
+    return {**values, "rope_scaling": None, "rope_parameters": rest}, given
 
 
 def head_rope(given: Any, config: Mapping[str, Any], path: Path, head_size: int) -> Rope:
@@ -128,7 +154,7 @@ def head_rope(given: Any, config: Mapping[str, Any], path: Path, head_size: int)
         if given["rope_type"] not in _KINDS:
             raise VariantError(f"{path}: RoPE scaling {given['rope_type']!r} has no native reference")
     parameters = validated_keys(_Gathered, {"rope_parameters": given}, path).rope_parameters
-    rotated = int(head_size * parameters.partial_rotary_factor)
+    rotated = head_size if isinstance(parameters, Proportional) else int(head_size * parameters.partial_rotary_factor)
     if rotated != head_size and "partial_rotary_factor" not in config:
         raise VariantError(f"{path}: partial_rotary_factor has no native reference in this family")
     try:

@@ -45,7 +45,7 @@ def rope_values(rope: Rope) -> GGUFValues:
     tables, magnitude = {}, rope.magnitude
     if yarn := rope.yarn:
         keys = {"type": "yarn", "factor": yarn.factor, "original_context_length": yarn.original_context}
-        if yarn != Yarn(yarn.factor, yarn.original_context):
+        if yarn != Yarn(yarn.factor, yarn.original_context, whole_bounds=yarn.whole_bounds):
             keys |= {"yarn_beta_fast": yarn.beta_fast, "yarn_beta_slow": yarn.beta_slow}
         magnitude /= yarn.magnitude
     elif rope.long_factors:

@@ -1,65 +1,21 @@
-"""Where a checkpoint or a GGUF stores each weight, and how. Every change on the way can be undone."""
+"""Where a checkpoint or a GGUF stores each weight, and how."""
 
 import re
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
+from itertools import dropwhile, groupby
 
 import numpy as np
 
+from logitproof.families.transforms import Transform, Transpose
 from logitproof.formats.stored import Array, StoredTensor, TensorView
 from logitproof.graph.step import Shape
 from logitproof.graph.taps import expert_of, layer_of, role_of, tap_name
-from logitproof.graph.weights import HeldWeight, Weight
+from logitproof.graph.weights import Weight
 
-
-class Transform(ABC):
-    """From the weight that a step computes with to the one that is stored."""
-
-    @abstractmethod
-    def apply(self, weight: Weight) -> Weight: ...
-
-    @abstractmethod
-    def undo(self, stored: StoredTensor) -> Weight: ...
-
-
-@dataclass(frozen=True)
-class PairNeighbours(Transform):
-    """Puts the two rows that RoPE turns together side by side, where they were half a head apart."""
-
-    heads: int
-
-    def order(self, rows: int) -> Array:
-        """Where each row is stored."""
-        return np.arange(rows).reshape(self.heads, -1, 2).swapaxes(1, 2).ravel()
-
-    def apply(self, weight: Weight) -> Weight:
-        back = np.argsort(self.order(weight.shape[0]))
-        return replace(weight, order=back if weight.order is None else weight.order[back])
-
-    def undo(self, stored: StoredTensor) -> Weight:
-        return Weight(stored, self.order(stored.shape[0]))
-
-
-@dataclass(frozen=True)
-class Shift(Transform):
-    amount: float
-
-    def apply(self, weight: Weight) -> Weight:
-        return replace(weight, offset=weight.offset + self.amount)
-
-    def undo(self, stored: StoredTensor) -> Weight:
-        return Weight(stored, offset=-self.amount)
-
-
-class Transpose(Transform):
-    def apply(self, weight: Weight) -> Weight:
-        return HeldWeight(replace(weight.stored, shape=weight.shape[::-1]), held=weight.values().T)
-
-    def undo(self, stored: StoredTensor) -> Weight:
-        return Weight(TensorView.of(stored, np.arange(stored.shape[1]), transposed=True))
+_NUMBER = re.compile(r"\.(?:head)?(\d+)(?=(?:\.bias)?$)")
 
 
 @dataclass(frozen=True)
@@ -70,9 +26,9 @@ class Place:
     """After the block's prefix, and without `.weight` or `.bias`. `{}` stands for an expert's number."""
     transform: Transform | None = None
     groups: int = 1
-    """The stacked weights take turns this many times, as where each head has some rows of each."""
+    """The weights of one matrix take turns this many times, as where each head has some rows of each."""
     by_column: bool = False
-    """Whether the whole tensor has a column for each output."""
+    """Whether each matrix of the tensor has a column for each output."""
     shape: Shape | None = None
     """Of the whole tensor, where its rows are arranged on other axes than usual."""
     suffix: bool = True
@@ -83,50 +39,77 @@ class Place:
     """It takes this one's place in a model that has a tensor of its name."""
 
 
+def transformed(place: str | Place, transform: Transform) -> Place:
+    return replace(Place(place) if isinstance(place, str) else place, transform=transform)
+
+
 @dataclass(frozen=True)
 class Stack:
-    """One stored tensor."""
+    """One stored tensor. It has a matrix for each expert or head that its weights belong to, and otherwise one."""
 
     place: Place
     members: dict[str, tuple[Shape, Transform | None]]
     """Each weight's shape as it is stored."""
 
     @property
+    def holds_vectors(self) -> bool:
+        return not self._columns
+
+    @property
     def shape(self) -> Shape:
-        shapes = [shape for shape, _ in self.members.values()]
-        rows, columns = sum(shape[0] for shape in shapes), shapes[0][1:]
-        count = len(set(map(_number, self.members)))
-        usual = (count, rows // count, *columns) if count > 1 else (rows, *columns)
-        return self.place.shape or (usual[::-1] if self.place.by_column else usual)
+        count, matrix = len(self._matrices), (self._height, *self._columns)
+        return self.place.shape or (count,) * (count > 1) + (matrix[::-1] if self.place.by_column else matrix)
+
+    def fits(self, tensor: StoredTensor) -> bool:
+        """llama.cpp's quantizer drops leading axes of length 1."""
+        ours, theirs = (tuple(dropwhile(lambda size: size == 1, shape)) for shape in (self.shape, tensor.shape))
+        return ours == theirs
 
     def rows(self) -> dict[str, Array]:
-        """Of each weight in the tensor. They are also its columns in the tensor's product."""
-        groups, sizes = self.place.groups, [shape[0] for shape, _ in self.members.values()]
-        parts = np.hsplit(np.arange(sum(sizes)).reshape(groups, -1), np.cumsum(sizes[:-1], dtype=int) // groups)
-        return {name: part.ravel() for name, part in zip(self.members, parts, strict=True)}
+        """Of each weight in its matrix. They are also its columns in that matrix's product."""
+        groups, sizes = self.place.groups, [self.members[name][0][0] for name in self._matrices[0]]
+        parts = np.hsplit(np.arange(self._height).reshape(groups, -1), np.cumsum(sizes[:-1], dtype=int) // groups)
+        return {name: part.ravel() for names in self._matrices for name, part in zip(names, parts, strict=True)}
 
     def split(self, tensor: StoredTensor) -> dict[str, Weight]:
-        if self.place.by_column and len(tensor.shape) > 1:
-            tensor = Transpose().undo(tensor).stored
-        weights = {}
-        for name, rows in self.rows().items():
-            part = tensor.part(int(rows[0]), len(rows)) if self.place.groups == 1 else TensorView.of(tensor, rows)
-            transform = self.members[name][1]
-            weights[name] = transform.undo(part) if transform else Weight(part)
+        weights, rows, is_turned = {}, self.rows(), self.place.by_column and not self.holds_vectors
+        height, *rest = (*self._columns, self._height) if is_turned else (self._height, *self._columns)
+        tensor = replace(tensor, shape=(len(self._matrices) * height, *rest))
+        for number, names in enumerate(self._matrices):
+            matrix = tensor.part(number * height, height)
+            matrix = Transpose().undo(matrix).stored if is_turned else matrix
+            for name, own in ((name, rows[name]) for name in names):
+                part = matrix.part(int(own[0]), len(own)) if self.place.groups == 1 else TensorView.of(matrix, own)
+                transform = self.members[name][1]
+                weights[name] = transform.undo(part) if transform else Weight(part)
         return weights
 
     def join(self, weights: Mapping[str, Weight], encode: Callable[[Array, Weight], Array]) -> Array:
         """The tensor's rows. `encode` sees them a few at a time."""
         chunks = []
-        for name, (shape, transform) in self.members.items():
+        for name, (_, transform) in self.members.items():
             stored = transform.apply(weights[name]) if transform else weights[name]
             chunks += [
-                encode(chunk, stored) if len(shape) > 1 else encode(chunk, stored).T for chunk in stored.chunks()
+                encode(chunk, stored).T if self.holds_vectors else encode(chunk, stored) for chunk in stored.chunks()
             ]
-        rows = np.concatenate(chunks)
+        matrices = np.concatenate(chunks).reshape(len(self._matrices), self._height, -1)
         if self.place.groups > 1:
-            rows = rows[np.argsort(np.concatenate(list(self.rows().values())))]
-        return np.ascontiguousarray(rows.T) if self.place.by_column or len(self.shape) == 1 else rows
+            rows = self.rows()
+            matrices = matrices[:, np.argsort(np.concatenate([rows[name] for name in self._matrices[0]]))]
+        matrices = matrices.swapaxes(1, 2) if self.place.by_column or self.holds_vectors else matrices
+        return np.ascontiguousarray(matrices).reshape(-1, matrices.shape[2])
+
+    @cached_property
+    def _matrices(self) -> list[list[str]]:
+        return [list(names) for _, names in groupby(self.members, _number)]
+
+    @cached_property
+    def _height(self) -> int:
+        return sum(self.members[name][0][0] for name in self._matrices[0])
+
+    @property
+    def _columns(self) -> Shape:
+        return next(iter(self.members.values()))[0][1:]
 
 
 class TensorMap:
@@ -136,7 +119,9 @@ class TensorMap:
 
     def place(self, weight: str) -> Place:
         places, within = self._places(layer := layer_of(weight)), weight.removeprefix(tap_name(layer_of(weight), ""))
-        place = places.get(within) or places[role_of(weight)]
+        place = places.get(_NUMBER.sub("", within)) or places[role_of(weight)]
+        if weight.endswith(".bias") and place.shape:
+            return replace(place, shape=None)
         if other := place.otherwise:
             stem = self._stem(other, layer, weight)
             if any(stem + suffix in self.present for suffix in ("", ".weight", ".bias")):
@@ -150,8 +135,8 @@ class TensorMap:
         return self.module(weight) + (".bias" if weight.endswith(".bias") else ".weight") * self.place(weight).suffix
 
     def biased_taps(self, layers: int) -> frozenset[str]:
-        taps = (tap_name(layer, role) for layer in range(layers) for role in self._places(layer))
-        return frozenset(tap for tap in taps if self.name(f"{tap}.bias") in self.present)
+        taps = (tap_name(layer, role) for layer in range(layers) for role in self._places(layer) if "." not in role)
+        return frozenset(tap for tap in taps if f"{self.module(tap)}.bias" in self.present)
 
     def stacks(self, shapes: Mapping[str, Shape]) -> dict[str, Stack]:
         names = defaultdict(list)
@@ -159,10 +144,11 @@ class TensorMap:
             names[self.name(weight)].append(weight)
         stacks = {}
         for name, weights in names.items():
-            stacks[name] = stack = Stack(self.place(weights[0]), {})
+            members = {}
             for weight in sorted(weights, key=_number):
                 transform, shape = self.place(weight).transform, shapes[weight]
-                stack.members[weight] = shape[::-1] if isinstance(transform, Transpose) else shape, transform
+                members[weight] = shape[::-1] if isinstance(transform, Transpose) else shape, transform
+            stacks[name] = Stack(self.place(weights[0]), members)
         return stacks
 
     def _stem(self, place: Place, layer: int | None, weight: str) -> str:
@@ -171,5 +157,5 @@ class TensorMap:
 
 def _number(weight: str) -> int:
     """Of the expert or the head that it belongs to."""
-    found = re.search(r"\.(?:head)?(\d+)$", weight)
+    found = _NUMBER.search(weight)
     return int(found[1]) if found else 0

@@ -63,6 +63,11 @@ class ScaledTensor(StoredTensor):
         return np.where(exponents == 255, np.nan, np.ldexp(1.0, exponents - 127)).astype(np.float32)
 
 
+def is_packed_by_row(tensor: StoredTensor) -> bool:
+    """gpt-oss stores its packed experts with a row for each output, and computes with their transpose."""
+    return isinstance(tensor, ScaledTensor) and tensor.levels.name.endswith("_blocks")
+
+
 def with_scales_applied(tensors: Mapping[str, StoredTensor], quantization: Any) -> dict[str, StoredTensor]:
     """`quantization` is the config's `quantization_config`. Weights of other schemes stay as they are stored."""
     joined = dict(tensors)

@@ -1,7 +1,7 @@
 """A tensor that stays on disk until its rows are asked for."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -83,6 +83,25 @@ class TensorView(StoredTensor):
 
     def part(self, first: int, count: int) -> Self:
         return self.of(self.whole, self.chosen[first : first + count], self.transposed)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ColumnView(StoredTensor):
+    """Another matrix with its columns in another order. Only a type without blocks allows that."""
+
+    whole: StoredTensor
+    order: Array
+
+    @classmethod
+    def of(cls, whole: StoredTensor, order: Array) -> Self:
+        return cls(*(getattr(whole, each.name) for each in fields(StoredTensor)), whole=whole, order=order)
+
+    def raw(self, rows: Rows = ALL_ROWS) -> Array:
+        elements = self.whole.raw(rows).view(f"u{TYPE_BY_NAME[self.type].block_bytes}")
+        return elements.take(self.order, axis=1).view(np.uint8)
+
+    def part(self, first: int, count: int) -> Self:
+        return self.of(self.whole.part(first, count), self.order)
 
 
 class InterleavedTensor(StoredTensor):

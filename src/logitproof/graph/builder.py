@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
 
 from logitproof.graph.graph import Extent, Graph, Part, PartKind
-from logitproof.graph.operators import Add, Embed, LayerNorm, Linear, Norm, Unembed
+from logitproof.graph.operators import Add, Embed, LayerNorm, Linear, Norm, Pool, Pooling, Unembed
 from logitproof.graph.step import Op, Shape, Step
 from logitproof.graph.taps import TOKENS, tap_name
 
@@ -12,9 +12,9 @@ Tap = str
 
 
 class Builder:
-    def __init__(self, extent: Extent, biased: Collection[str]) -> None:
+    def __init__(self, extent: Extent, biased: Collection[str], pooling: Pooling | None = None) -> None:
         """`biased` holds the roles, or the single taps, that have a bias."""
-        self.extent, self._biased = extent, biased
+        self.extent, self._biased, self._pooling = extent, biased, pooling
         self._layer: int | None = None
         self._steps: list[Step] = []
         self._shapes: dict[str, Shape] = {}
@@ -41,15 +41,16 @@ class Builder:
         """For `weights`: a bias if this model has one there."""
         return {".bias": (width,)} if role in self._biased or tap_name(self._layer, role) in self._biased else {}
 
-    def part(self, kind: PartKind, tap: Tap, count: int | None = None) -> Tap:
+    def part(self, kind: PartKind | None, tap: Tap, count: int | None = None) -> Tap:
         """Marks a tap as one that can be ablated."""
         self._parts.append(Part(kind, tap, count))
         return tap
 
-    def embed(self, scale: float = 1.0, learned_positions: bool = False) -> Tap:
+    def embed(self, scale: float = 1.0, learned_positions: bool = False, token_types: int = 0) -> Tap:
         extent = self.extent
         weights = {"": (extent.vocab_size, extent.width)}
         weights |= {".positions": (extent.context_length, extent.width)} if learned_positions else {}
+        weights |= {".types": (token_types, extent.width)} if token_types else {}
         return self.step("embed", Embed(scale=scale), TOKENS, weights=weights)
 
     def linear(self, role: str, x: Tap, width: int) -> Tap:
@@ -59,12 +60,16 @@ class Builder:
         endings = ("", ".bias") if isinstance(op, LayerNorm) else ("",)
         return self.step(role, op, x, weights=dict.fromkeys(endings, (head_size or self.widths[x],)))
 
-    def add(self, role: str, first: Tap, second: Tap) -> Tap:
-        return self.step(role, Add(), first, second)
+    def add(self, role: str, first: Tap, second: Tap, scale: float = 1.0) -> Tap:
+        return self.step(role, Add(scale=scale), first, second)
 
-    def finish(self, stream: Tap, norm: Norm, cap: float | None = None) -> Graph:
-        """Adds the final norm and the output head."""
-        head = {"": (self.extent.vocab_size, self.extent.width)}
-        self.step("logits", Unembed(cap=cap), self.norm("final_norm", stream, norm), weights=head)
+    def finish(self, stream: Tap, norm: Norm | None, head: Unembed | None = Unembed()) -> Graph:  # noqa: B008
+        """Adds the final norm, the pooling and the output head, each if the model has one."""
+        last = self.norm("final_norm", stream, norm) if norm else stream
+        if self._pooling:
+            self.step("pooled", Pool(kind=self._pooling), last)
+        if head:
+            self.step("logits", head, last, weights={"": (self.extent.vocab_size, self.extent.width)})
         sizes = {each.name: getattr(self.extent, each.name) for each in fields(Extent)}
-        return Graph(**sizes, steps=tuple(self._steps), weight_shapes=self._shapes, parts=tuple(self._parts))
+        steps, parts = tuple(self._steps), tuple(self._parts)
+        return Graph(**sizes, steps=steps, weight_shapes=self._shapes, widths=self.widths, parts=parts)

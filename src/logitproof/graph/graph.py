@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self, TypeVar
 
-from logitproof.graph.operators import Add, Cache, Product, Routed, Scores
+from logitproof.graph.operators import Cache, Pool, Product, Routed, Scores
 from logitproof.graph.step import Op, Shape, Step
 from logitproof.graph.taps import EMBED_STAGE, TOKENS, layer_of, tap_of
 
 OpKind = TypeVar("OpKind", bound=Op)
-PartKind = Literal["attn", "head", "ffn", "expert"]
+PartKind = Literal["attn", "head", "conv", "ffn", "expert", "shared"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +39,9 @@ class Extent:
         return range(EMBED_STAGE, self.layers + 1)
 
     def stage_of(self, tap: str) -> int:
-        layer = layer_of(tap)
-        return layer if layer is not None else EMBED_STAGE if tap in (TOKENS, "embed") else self.layers
+        if (layer := layer_of(tap)) is not None:
+            return layer
+        return EMBED_STAGE if tap.startswith((TOKENS, "embed")) else self.layers
 
     def order_of(self, name: str) -> tuple[int, int]:
         """Sorts taps, and the weights that make them, in the order of computation."""
@@ -51,7 +52,8 @@ class Extent:
 class Part:
     """What an ablation can replace: a whole tap, or one of the `count` heads or experts in it."""
 
-    kind: PartKind
+    kind: PartKind | None
+    """None for what a block adds to the stream besides, which goes only when the whole block is ablated."""
     tap: str
     count: int | None = None
 
@@ -60,6 +62,7 @@ class Part:
 class Graph(Extent):
     steps: tuple[Step, ...]
     weight_shapes: Mapping[str, Shape]
+    widths: Mapping[str, int]
     parts: tuple[Part, ...]
 
     def __getitem__(self, tap: str) -> Step:
@@ -81,21 +84,28 @@ class Graph(Extent):
     def with_ops(self, ops: Mapping[str, Op]) -> Self:
         return replace(self, steps=tuple(replace(step, op=ops.get(step.tap, step.op)) for step in self.steps))
 
+    @property
+    def output(self) -> str:
+        """The logits, or for an encoder the pooled vector."""
+        return self.steps[-1].tap
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """A decoder with pooling has both."""
+        return tuple(tap for tap in ("pooled", "logits") if tap in self)
+
+    @cached_property
+    def is_causal(self) -> bool:
+        return all(op.causal for op in self.ops(Scores).values())
+
     @cached_property
     def window(self) -> int | None:
         """Of the first block that has one."""
         return next((op.window for op in self.ops(Scores).values() if op.window), None)
 
-    @cached_property
-    def widths(self) -> dict[str, int]:
-        widths = {TOKENS: 1}
-        for step in self.steps:
-            shapes = [self.weight_shapes[name] for name in step.unbiased_weights]
-            widths[step.tap] = step.op.width([widths[tap] for tap in step.inputs], shapes)
-        return widths
-
     def tap_shape(self, tap: str, tokens: int) -> Shape:
-        return (self.widths[tap], tokens, tokens) if self[tap].op.per_head else (tokens, self.widths[tap])
+        op, width = self[tap].op, self.widths[tap]
+        return (width, tokens, tokens) if op.per_head else (1 if isinstance(op, Pool) else tokens, width)
 
     def multiplications(self, steps: Sequence[Step]) -> int:
         """Of their matrices, for one token."""
@@ -133,15 +143,12 @@ class Graph(Extent):
 
     @cached_property
     def sublayers(self) -> list[list[Step]]:
-        """The blocks' steps, cut after each addition that leaves nothing but the residual stream."""
-        sublayers: list[list[Step]] = []
-        for layer in range(self.layers):
-            sublayers.append([])
-            for step in (steps := self.by_stage[layer]):
-                sublayers[-1].append(step)
-                if isinstance(step.op, Add) and len(self.live_after[step.tap]) == 1 and step is not steps[-1]:
-                    sublayers.append([])
-        return sublayers
+        """The blocks' steps, cut after each that makes a new residual stream."""
+        sublayers: list[list[Step]] = [[]]
+        for step in (step for layer in range(self.layers) for step in self.by_stage[layer]):
+            sublayers[-1].append(step)
+            sublayers += [[]] * step.role.startswith("resid_")
+        return sublayers[:-1]
 
     def behind(self, tap: str, known: Collection[str]) -> list[Step]:
         """The tap's step, and those that it takes to compute its inputs from the `known` values."""

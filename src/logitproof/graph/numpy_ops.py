@@ -4,32 +4,38 @@ Each function keeps the float type of its input.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from logitproof.formats.stored import Array
+from logitproof.graph import numpy_scans
 from logitproof.graph import operators as ops
 from logitproof.graph.rope import Rope
 from logitproof.graph.runner import Call, Table
 from logitproof.graph.weights import Weights
 
 NumpyCall = Call[Weights]
+Normalize = Callable[[Array, Array, float], Array]
+"""Takes the rows, the gain and the epsilon."""
 
 
 def embed(op: ops.Embed, call: NumpyCall, token_ids: Array) -> Array:
-    tokens, *positions = (call.weights.lazy[name] for name in call.step.weights)
-    rows = tokens.rows(token_ids) * op.scale
-    return rows + positions[0].rows(call.positions) if positions else rows
+    tap, tables = call.step.tap, call.weights.lazy
+    rows = tables[tap].rows(token_ids) * op.scale
+    for name, numbers in ((f"{tap}.types", slice(0, 1)), (f"{tap}.positions", call.positions)):
+        rows = rows + tables[name].rows(numbers) if name in call.step.weights else rows
+    return rows
 
 
-def norm(op: ops.Norm, call: NumpyCall, x: Array) -> Array:
-    gain = call.weights[call.step.tap]
-    return _biased(rms_norm(norm_rows(op, x, len(gain)), gain, op.epsilon), call).reshape(x.shape)
-
-
-def norm_rows(op: ops.Norm, x: Array, size: int) -> Array:
-    rows = x.reshape(-1, size)
-    return rows - rows.mean(axis=1, keepdims=True) if isinstance(op, ops.LayerNorm) else rows
+def norm(op: ops.Norm, call: NumpyCall, x: Array, normalize: Normalize | None = None) -> Array:
+    """`normalize` stands in for the usual arithmetic."""
+    gain = call.weights[call.step.tap] if call.step.weights else np.ones(op.size or x.shape[1], x.dtype)
+    gain = gain.reshape(-1, op.size or len(gain))
+    rows = x.reshape(-1, *gain.shape)
+    rows = rows - rows.mean(axis=-1, keepdims=True) if isinstance(op, ops.LayerNorm) else rows
+    normalized = (normalize or rms_norm)(rows, gain * op.scale, op.epsilon)
+    return _biased(normalized.reshape(-1, gain.size), call).reshape(x.shape)
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
@@ -57,14 +63,33 @@ def _biased(x: Array, call: NumpyCall) -> Array:
     return x + call.weights[name] if name in call.weights else x
 
 
+def _times(x: Array, factor: float) -> Array:
+    return x if factor == 1 else x * factor
+
+
 def head_product(op: ops.HeadProduct, call: NumpyCall, x: Array) -> Array:
     heads = zip(np.hsplit(x, len(call.step.weights)), call.step.weights, strict=True)
     return np.hstack([multiplied(head, call.weights, name) for head, name in heads])
 
 
 def activate(op: ops.Activate, call: NumpyCall, x: Array, up: Array | float = 1.0) -> Array:
-    result: Array = {"silu": silu, "gelu_tanh": gelu_tanh, "gelu_erf": gelu_erf}[op.function](x) * up
+    result: Array = _FUNCTIONS[op.function](x) * up
     return result
+
+
+def clamped_glu(op: ops.ClampedGlu, call: NumpyCall, x: Array, up: Array) -> Array:
+    if op.limit:
+        x, up = np.minimum(x, op.limit), up.clip(-op.limit, op.limit)
+    return activate(op, call, x * op.sharpness, (up + op.offset) / op.sharpness)
+
+
+def scale(op: ops.Scale, call: NumpyCall, x: Array) -> Array:
+    return x * op.factor * (call.weights[call.step.tap] if call.step.weights else 1)
+
+
+def pool(op: ops.Pool, call: NumpyCall, x: Array) -> Array:
+    rows = {"mean": x, "cls": x[:1], "last": x[-1:]}[op.kind]
+    return np.asarray(rows.mean(axis=0, keepdims=True, dtype=np.float64), x.dtype)
 
 
 def rope_angles(positions: Array, base: float, factors: tuple[float, ...]) -> Array:
@@ -75,6 +100,8 @@ def rope_angles(positions: Array, base: float, factors: tuple[float, ...]) -> Ar
 
 def rope(op: Rope, x: Array, positions: Array, length: int) -> Array:
     """`length` counts the tokens of the sequence so far."""
+    if not op.applied:
+        return x
     angles = rope_angles(positions, op.base, op.factors_for(length))
     cos, sin = ((op.magnitude * wave(angles)).astype(x.dtype)[:, None] for wave in (np.cos, np.sin))
     heads, (first, second) = x.reshape(len(x), -1, op.head_size), op.partners
@@ -95,9 +122,18 @@ def cache(op: ops.Cache, call: NumpyCall, rows: Array) -> tuple[Array, Array]:
 
 def scores(op: ops.Scores, call: NumpyCall, queries: Array, keys: Array) -> Array:
     keys = split_heads(keys, op.head_size)[list(op.head_map)]
+    if op.growth:
+        queries = queries * (1 + op.growth * np.log(1 + call.positions // op.growth_period))[:, None].astype(keys.dtype)
     values = soft_cap(split_heads(queries, op.head_size) @ keys.transpose(0, 2, 1) * op.scale, op.cap)
     values = mask_distant(values, op.window) if op.window else values
     return mask_future(values) if op.causal else values
+
+
+def probabilities(op: ops.Softmax, call: NumpyCall, scores: Array) -> Array:
+    if call.step.tap not in call.weights:
+        return softmax(scores)
+    sinks = np.broadcast_to(call.weights[call.step.tap][:, None, None], (*scores.shape[:2], 1))
+    return softmax(np.concatenate([scores, sinks], axis=2))[..., :-1]
 
 
 def context(op: ops.WeightedSum, call: NumpyCall, probs: Array, values: Array) -> Array:
@@ -115,7 +151,7 @@ def causal_convolution(op: ops.CausalConvolution, call: NumpyCall, x: Array) -> 
     earlier = np.zeros((len(kernel) - 1, x.shape[1]), x.dtype) if call.state is None else call.state
     rows = np.concatenate([earlier, x])
     sums = [(rows[token : token + len(kernel)] * kernel).sum(axis=0) for token in range(len(x))]
-    return np.stack(sums), rows[len(x) :]
+    return _biased(np.stack(sums), call), rows[len(x) :]
 
 
 def route(op: ops.Route, call: NumpyCall, logits: Array) -> Array:
@@ -160,10 +196,10 @@ def expert_product(op: ops.ExpertProduct, call: NumpyCall, x: Array, routing: Ar
     return _through_experts(call, np.broadcast_to(x[:, None], (*chosen.shape, x.shape[1])), chosen).reshape(len(x), -1)
 
 
-def expert_sum(op: ops.ExpertSum, call: NumpyCall, x: Array, routing: Array) -> Array:
-    chosen = largest(routing, op.used)
+def expert_sum(op: ops.ExpertSum, call: NumpyCall, x: Array, *routings: Array) -> Array:
+    chosen = largest(routings[0], op.used)
     outputs = _through_experts(call, x.reshape(*chosen.shape, -1), chosen)
-    return np.asarray((outputs * np.take_along_axis(routing, chosen, axis=1)[..., None]).sum(axis=1))
+    return np.asarray((outputs * np.take_along_axis(routings[-1], chosen, axis=1)[..., None]).sum(axis=1))
 
 
 def _through_experts(call: NumpyCall, rows: Array, chosen: Array) -> Array:
@@ -171,7 +207,8 @@ def _through_experts(call: NumpyCall, rows: Array, chosen: Array) -> Array:
     names = call.step.weights
     result = np.empty((*chosen.shape, call.weights.lazy[names[0]].shape[0]), rows.dtype)
     for expert in np.unique(chosen):
-        result[chosen == expert] = multiplied(rows[chosen == expert], call.weights, names[expert])
+        name, uses = names[expert], chosen == expert
+        result[uses] = multiplied(rows[uses], call.weights, name) + call.weights.bias_of(name)
     return result
 
 
@@ -222,24 +259,38 @@ def largest(x: Array, count: int) -> Array:
     return np.sort(np.argsort(-x, axis=1, kind="stable")[:, :count], axis=1)
 
 
+_FUNCTIONS: dict[ops.Function, Callable[[Array], Array]] = {
+    "silu": silu,
+    "gelu_tanh": gelu_tanh,
+    "gelu_erf": gelu_erf,
+    "relu2": lambda x: np.square(np.maximum(x, 0)),
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": sigmoid,
+}
 TABLE: Table = {
+    **numpy_scans.TABLE,
     ops.Embed: embed,
     ops.RmsNorm: norm,
     ops.LayerNorm: norm,
     ops.Linear: linear,
-    ops.Unembed: lambda op, call, x: soft_cap(linear(op, call, x), op.cap),
+    ops.Unembed: lambda op, call, x: soft_cap(_times(linear(op, call, x), op.scale), op.cap),
     ops.HeadProduct: head_product,
-    ops.Add: lambda op, call, x, y: x + y,
+    ops.Add: lambda op, call, x, y: x + _times(y, op.scale),
+    ops.Scale: scale,
+    ops.Columns: lambda op, call, x: x[:, list(op.chosen)],
     ops.Multiply: lambda op, call, x, y: x * y,
     ops.Activate: activate,
+    ops.Gate: activate,
+    ops.ClampedGlu: clamped_glu,
     Rope: lambda op, call, x: rope(op, x, call.positions, call.positions[-1] + 1),
     ops.JoinHeads: join_heads,
     ops.Cache: cache,
     ops.Scores: scores,
-    ops.Softmax: lambda op, call, x: softmax(x),
+    ops.Softmax: probabilities,
     ops.WeightedSum: context,
     ops.CausalConvolution: causal_convolution,
     ops.Route: route,
     ops.ExpertProduct: expert_product,
     ops.ExpertSum: expert_sum,
+    ops.Pool: pool,
 }

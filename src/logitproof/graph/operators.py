@@ -1,21 +1,26 @@
-"""The settings of each operator but RoPE, and the wrong settings that engines are known to use."""
+"""The settings of the common operators, and the wrong settings that engines are known to use."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Literal, Self, get_args
 
-from logitproof.graph.step import Mistake, Op, Shape, setting
+from logitproof.graph.step import Copy, Mistake, Op, Shape, setting
 
-Function = Literal["silu", "gelu_tanh", "gelu_erf"]
+Function = Literal["silu", "gelu_tanh", "gelu_erf", "relu2", "relu", "sigmoid"]
 Gating = Literal["softmax", "sigmoid"]
 
-_FUNCTION_NAMES = {"silu": "SiLU", "gelu_tanh": "GELU in its tanh form", "gelu_erf": "GELU in its erf form"}
+Pooling = Literal["mean", "cls", "last"]
+
+_FUNCTION_NAMES = {
+    **{"silu": "SiLU", "gelu_tanh": "GELU in its tanh form", "gelu_erf": "GELU in its erf form"},
+    **{"relu2": "squared ReLU", "relu": "ReLU", "sigmoid": "a sigmoid"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Embed(Op):
-    """Looks up each token's row. A second weight has a row for each position, which is added."""
+    """Looks up each token's row. It may add the position's row of `.positions`, and the first of `.types`."""
 
     scale: float = setting("tensor_scaled", "The embedding's scale", 1.0)
 
@@ -25,9 +30,12 @@ class Embed(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Norm(Op):
-    """Normalizes the whole row, or each head where the gain is that short."""
+    """Normalizes the whole row, or each head where the gain is that short. It may have no gain."""
 
     epsilon: float = setting("norm_epsilon", "The norm's epsilon")
+    size: int | None = setting("gqa_mapping", "The number of elements that are normalized together", None)
+    """Where that is not the length of the gain."""
+    scale: float = setting("tensor_scaled", "The norm's scale", 1.0)
 
 
 class RmsNorm(Norm):
@@ -52,6 +60,7 @@ class Linear(Product):
 @dataclass(frozen=True, kw_only=True)
 class Unembed(Linear):
     cap: float | None = setting("softcap", "The cap on the logits", None)
+    scale: float = setting("tensor_scaled", "The scale of the logits", 1.0)
 
     def mistakes(self) -> Iterator[Mistake]:
         return _wrong_caps("logits", self.cap)
@@ -64,12 +73,42 @@ class HeadProduct(Product):
         return len(weights) * weights[0][0]
 
 
+@dataclass(frozen=True, kw_only=True)
 class Add(Op):
-    pass
+    barely_rounds = True
+    scale: float = setting("tensor_scaled", "The scale of what is added to the residual stream", 1.0)
+    """Multiplies the second input."""
+
+    def mistakes(self) -> Iterator[Mistake]:
+        if self.scale != 1:
+            claim = "It scales what it adds to the residual stream by {}."
+            yield Mistake("tensor_scaled", claim, fitted="scale", guesses=(1, self.scale))
 
 
 class Multiply(Op):
-    pass
+    barely_rounds = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Op):
+    """Multiplies by a number, and by its weight if it has one: a vector, or a single number."""
+
+    barely_rounds = True
+    factor: float = setting("tensor_scaled", "The factor", 1.0)
+
+    def mistakes(self) -> Iterator[Mistake]:
+        if self.factor != 1:
+            yield Mistake("tensor_scaled", "It scales by {}.", fitted="factor", guesses=(1, self.factor))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns(Copy):
+    """Picks some columns, or puts them in another order."""
+
+    chosen: tuple[int, ...] = setting("gqa_mapping", "The source of column")
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return len(self.chosen)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +117,9 @@ class Activate(Op):
 
     function: Function = setting("activation", "The activation", shared=True)
 
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return inputs[-1]
+
     def mistakes(self) -> Iterator[Mistake]:
         for function in get_args(Function):
             if function != self.function:
@@ -85,20 +127,47 @@ class Activate(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JoinHeads(Op):
+class Gate(Activate):
+    """The same outside an FFN, where the function is not the one that the model's config names."""
+
+    function: Function = setting("activation", "The gate's function")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClampedGlu(Activate):
+    """Holds the gate below the limit, and the other input within it on both sides."""
+
+    limit: float | None = setting("activation", "The activation's clamp", shared=True)
+    sharpness: float = setting("activation", "The slope inside the activation", 1.0)
+    """The result is `function(sharpness * gate) / sharpness * (up + offset)`."""
+    offset: float = setting("activation", "What the activation adds to its linear input", 0.0)
+
+    def mistakes(self) -> Iterator[Mistake]:
+        yield Mistake("activation", "It does not clamp the activation's inputs.", {"limit": None})
+        yield Mistake("activation", "It clamps the activation's inputs at {}.", fitted="limit", guesses=(1, 3, 7, 10))
+        if (self.sharpness, self.offset) != (1, 0):
+            plain = {"sharpness": 1.0, "offset": 0.0}
+            yield Mistake("activation", "Its activation is a plain SwiGLU.", plain | {"limit": None})
+            yield Mistake("activation", "Its activation is a clamped SwiGLU with no slope and no offset.", plain)
+            yield Mistake("activation", "It does not add 1 to the activation's linear input.", {"offset": 0.0})
+            yield Mistake("activation", "The slope inside its activation is {}.", fitted="sharpness", guesses=(1,))
+        yield from super().mistakes()
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinHeads(Copy):
     """Makes each head of its inputs' heads, end to end."""
 
-    copies = True
     heads: int = setting("gqa_mapping", "The number of heads")
 
     def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
         return sum(inputs)
 
 
-class Cache(Op):
+class Cache(Copy):
     """The KV cache: the rows of all earlier calls, and then this call's."""
 
-    copies = stateful = True
+    stateful = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +199,9 @@ class Scores(Attend):
     causal: bool = setting("causal_mask", "The causal mask", True)
     window: int | None = setting("sliding_window", "The window", None)
     """How many keys a query sees, its own included."""
+    growth: float = setting("attention_scale", "The growth of the attention scale with the position", 0.0)
+    growth_period: int = setting("attention_scale", "The period of the attention scale's growth", 1)
+    """A query's scale is multiplied by `1 + growth * log(1 + position // growth_period)`."""
 
     def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
         return len(self.head_map)
@@ -140,11 +212,15 @@ class Scores(Attend):
     def mistakes(self) -> Iterator[Mistake]:
         scales = (self.scale, self.head_size**-0.5, 1 / self.head_size, 1)
         yield Mistake("attention_scale", "It scales the scores by {}.", fitted="scale", guesses=scales)
+        if self.growth:
+            yield Mistake("attention_scale", "It does not scale the queries by their position.", {"growth": 0.0})
         yield from _wrong_caps("scores", self.cap)
         yield from super().mistakes()
 
 
 class Softmax(Op):
+    """Its weight, if it has one, gives each head a sink: one more score, whose share goes to no value."""
+
     per_head = True
 
 
@@ -203,7 +279,22 @@ class ExpertProduct(Routed, Product):
 
 
 class ExpertSum(Routed, Product):
-    """Takes a row for each chosen expert and the routing, and sums the experts' products by their shares."""
+    """Takes a row for each chosen expert and the routing, and sums the experts' products by their shares.
+
+    A third input gives other shares for the same choice of experts.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool(Op):
+    """Makes one row of all the tokens' rows: an embedding model's vector."""
+
+    kind: Pooling = field(compare=False)
+    """The file leg compares it for every family, native or not."""
+
+    def mistakes(self) -> Iterator[Mistake]:
+        for kind in get_args(Pooling):
+            yield Mistake("pooling", f"It pools the tokens' vectors by {kind}.", {"kind": kind})
 
 
 def _wrong_caps(what: str, cap: float | None) -> Iterator[Mistake]:

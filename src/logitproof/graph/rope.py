@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from logitproof.graph.step import Mismatch, Op, setting
+from logitproof.graph.step import Mismatch, Mistake, Op, setting
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Yarn:
     original_context: int
     beta_fast: float = 32.0
     beta_slow: float = 1.0
+    whole_bounds: bool = True
+    """Whether the blend begins and ends at a whole pair."""
 
     @property
     def magnitude(self) -> float:
@@ -27,14 +29,18 @@ class Yarn:
         def pair_turning(times: float) -> float:
             return pairs * math.log(self.original_context / (2 * math.pi * times)) / (math.log(base) or 1e-9)
 
-        first = max(math.floor(pair_turning(self.beta_fast)), 0)
-        last = min(math.ceil(pair_turning(self.beta_slow)), 2 * pairs - 1)
+        first, last = pair_turning(self.beta_fast), pair_turning(self.beta_slow)
+        if self.whole_bounds:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
         divided = np.clip((np.arange(pairs) - first) / ((last - first) or 1e-3), 0, 1)
         return tuple((1 / (divided / self.factor + 1 - divided)).tolist())
 
 
 # Converters compute the factors and the magnitude in float32, each in its own order.
 _ROUNDING = 1e-5
+STILL = float(np.float32(1e30))
+"""The factor of a pair that does not turn."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +58,13 @@ class Rope(Op):
     unrotated: int = setting("rotary_dim", "The part of a head that is not rotated", 0)
     adjacent: bool = setting("rope_pairing", "Rotating neighbours together", False)
     """Otherwise, element i is paired with element i + pairs."""
+    applied: bool = setting("rotary_dim", "Using RoPE in this block", True)
     yarn: Yarn | None = field(default=None, compare=False)
     """What `factors` were made from, which is what GGUF stores."""
+
+    @property
+    def copies(self) -> bool:
+        return not self.applied
 
     @property
     def size(self) -> int:
@@ -81,16 +92,29 @@ class Rope(Op):
         return replace(self, factors=(factor,) * len(self.factors), long_factors=(), long_after=0, yarn=None)
 
     def mismatches(self, found: Self) -> Iterator[Mismatch]:
+        if not (self.applied and found.applied):
+            yield from Op.mismatches(self, replace(self, applied=found.applied))
+            return
         # YaRN's factors follow from the base, and all factors from the size. Neither is to be reported twice.
-        rebased = self.with_base(found.base)
+        rebased = self if self.base == found.base else self.with_base(found.base)
         if self.base != found.base:
             changes = {"base": found.base, "factors": rebased.factors}
             yield Mismatch("rope_base", "The RoPE base", self.base, found.base, changes)
         if self.size != found.size:
             changes = {name: getattr(found, name) for name in ("factors", "long_factors", "unrotated")}
             yield Mismatch("rotary_dim", "The rotated part of a head", self.size, found.size, changes)
-        else:
-            yield from Op.mismatches(rebased, found)
+            return
+        for each in Op.mismatches(rebased, found):
+            yield self._of_factors(each, found) if "factors" in each.changes else each
+
+    def mistakes(self) -> Iterator[Mistake]:
+        if not self.applied:
+            yield Mistake("rotary_dim", "It uses RoPE in a block that has none.", {"applied": True})
+
+    def _of_factors(self, mismatch: Mismatch, found: Self) -> Mismatch:
+        if self.yarn and found.yarn == replace(self.yarn, whole_bounds=True) != self.yarn:
+            mismatch = replace(mismatch, label=f"With YaRN's bounds rounded to whole pairs, t{mismatch.label[1:]}")
+        return replace(mismatch, changes={**mismatch.changes, "yarn": found.yarn})
 
 
 def single(value: float) -> float:

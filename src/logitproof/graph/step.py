@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -55,12 +56,17 @@ class Mistake:
 class Op:
     """An operator's settings. Its arithmetic is written twice, in `numpy_ops` and in `torch_ops`."""
 
-    copies: ClassVar[bool] = False
-    """Whether it only moves its inputs' numbers, so that it cannot round."""
+    barely_rounds: ClassVar[bool] = False
+    """Whether it makes each number by one addition or product, so that the next step can be judged without it."""
     stateful: ClassVar[bool] = False
     """Whether it carries something from one call's tokens to the next's. It then returns its value and its state."""
     per_head: ClassVar[bool] = False
     """Whether its value is `[heads, tokens, keys]`, with the heads as its width, and not `[tokens, width]`."""
+
+    @property
+    def copies(self) -> bool:
+        """Whether it only moves its inputs' numbers."""
+        return False
 
     def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
         """Of its value, given the widths of its inputs and the shapes of its weights."""
@@ -97,6 +103,12 @@ def _same(ours: Any, theirs: Any, rounding: float) -> bool:
     return comparable and np.asarray(ours).dtype.kind == "f" and bool(np.allclose(theirs, ours, rtol=rounding, atol=0))
 
 
+class Copy(Op):
+    @property
+    def copies(self) -> bool:
+        return True
+
+
 @dataclass(frozen=True)
 class Step:
     tap: str
@@ -109,6 +121,6 @@ class Step:
     def role(self) -> str:
         return role_of(self.tap)
 
-    @property
+    @cached_property
     def unbiased_weights(self) -> tuple[str, ...]:
         return tuple(name for name in self.weights if not name.endswith(".bias"))

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
+from logitproof.graph import torch_scans
 from logitproof.graph.rope import Rope
 from logitproof.graph.runner import Call, Table
 
@@ -24,6 +26,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "gelu_erf": functional.gelu,
+    "relu2": lambda x: x.relu().square(),
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -41,17 +46,22 @@ TorchCall = Call[TorchWeights]
 
 
 def embed(op: ops.Embed, call: TorchCall, token_ids: Array) -> Tensor:
-    rows = op.scale * call.weights.rows(call.step.weights[0], token_ids)
-    return rows + call.weights.rows(call.step.weights[1], call.positions) if call.step.weights[1:] else rows
+    tap = call.step.tap
+    rows = op.scale * call.weights.rows(tap, token_ids)
+    if f"{tap}.types" in call.step.weights:
+        rows = rows + call.weights.rows(f"{tap}.types", np.zeros(1, int))
+    if f"{tap}.positions" in call.step.weights:
+        rows = rows + call.weights.rows(f"{tap}.positions", call.positions)
+    return rows
 
 
 def norm(op: ops.Norm, call: TorchCall, x: Tensor) -> Tensor:
-    gain = call.weights.values(call.step.tap)
-    assert gain is not None
-    rows = x.unflatten(-1, (-1, len(gain)))
-    if isinstance(op, ops.LayerNorm):
-        return functional.layer_norm(rows, gain.shape, gain, _bias(call), op.epsilon).flatten(-2)
-    return functional.rms_norm(rows, gain.shape, gain, op.epsilon).flatten(-2)
+    gain, bias = call.weights.values(call.step.tap), _bias(call)
+    size = op.size or (x if gain is None else gain).shape[-1]
+    normalize = functional.layer_norm if isinstance(op, ops.LayerNorm) else functional.rms_norm
+    rows = normalize(x.unflatten(-1, (-1, size)), (size,), eps=op.epsilon).flatten(-2) * op.scale
+    rows = rows if gain is None else rows * gain.repeat(x.shape[-1] // len(gain))
+    return rows if bias is None else rows + bias
 
 
 def linear(op: ops.Linear, call: TorchCall, x: Tensor) -> Tensor:
@@ -76,6 +86,21 @@ def activate(op: ops.Activate, call: TorchCall, x: Tensor, up: Tensor | float = 
     return ACTIVATIONS[op.function](x) * up
 
 
+def clamped_glu(op: ops.ClampedGlu, _: object, x: Tensor, up: Tensor) -> Tensor:
+    limit = op.limit or torch.inf
+    gate = ACTIVATIONS[op.function](x.clamp(max=limit) * op.sharpness) / op.sharpness
+    return gate * (up.clamp(-limit, limit) + op.offset)
+
+
+def scale(op: ops.Scale, call: TorchCall, x: Tensor) -> Tensor:
+    weight = call.weights.values(call.step.tap)
+    return x * (op.factor if weight is None else op.factor * weight)
+
+
+def pool(op: ops.Pool, _: object, x: Tensor) -> Tensor:
+    return x.mean(dim=-2, keepdim=True) if op.kind == "mean" else x.narrow(-2, 0 if op.kind == "cls" else -1, 1)
+
+
 def phases(op: Rope, positions: Tensor) -> Tensor:
     """`[tokens, 1, pairs]`: the complex numbers by which RoPE multiplies each pair."""
     exponent = torch.arange(0, op.size, 2, dtype=torch.float64) / op.size
@@ -85,6 +110,8 @@ def phases(op: Rope, positions: Tensor) -> Tensor:
 
 def rope(op: Rope, call: TorchCall, x: Tensor) -> Tensor:
     """The two elements of a pair are the real and the imaginary part of a number, which is multiplied by a phase."""
+    if not op.applied:
+        return x
     moving, still = x.unflatten(-1, (-1, op.head_size)).tensor_split([op.size], dim=-1)
     shape, axis = ((-1, 2), -1) if op.adjacent else ((2, -1), -2)
     turns = phases(op, torch.from_numpy(call.positions)).to(x.device)
@@ -107,11 +134,23 @@ def hidden_keys(op: ops.Scores, queries: Tensor, keys: Tensor) -> Tensor:
     return (age < 0) & op.causal | (age >= (op.window or 2**62))
 
 
+def grown(op: ops.Scores, positions: Tensor) -> Tensor:
+    """What each query is multiplied by."""
+    return positions.div(op.growth_period, rounding_mode="floor").log1p() * op.growth + 1
+
+
 def scores(op: ops.Scores, call: TorchCall, queries: Tensor, keys: Tensor) -> Tensor:
+    if op.growth:
+        queries = queries * grown(op, torch.from_numpy(call.positions).to(queries.device))[:, None]
     affinity = torch.einsum("...thd,...shd->...hts", queries.unflatten(-1, (-1, op.head_size)), _by_query(op, keys))
     position = torch.arange(keys.shape[-2], device=keys.device)
     hidden = hidden_keys(op, position[-queries.shape[-2] :], position)
     return capped(affinity * op.scale, op.cap).masked_fill(hidden, -torch.inf)
+
+
+def probabilities(op: ops.Softmax, call: TorchCall, scores: Tensor) -> Tensor:
+    probs, sinks = scores.softmax(dim=-1), call.weights.values(call.step.tap)
+    return probs if sinks is None else probs * (scores.logsumexp(dim=-1, keepdim=True) - sinks[:, None, None]).sigmoid()
 
 
 def context(op: ops.WeightedSum, call: TorchCall, probs: Tensor, values: Tensor) -> Tensor:
@@ -131,7 +170,8 @@ def causal_convolution(op: ops.CausalConvolution, call: TorchCall, x: Tensor) ->
     assert kernel is not None
     tail = kernel.shape[1] - 1
     rows = functional.pad(x, (0, 0, tail, 0)) if call.state is None else torch.cat([call.state, x], dim=-2)
-    return torch.linalg.vecdot(rows.unfold(-2, tail + 1, 1), kernel), rows[..., x.shape[-2] :, :].clone()
+    sums, bias = torch.linalg.vecdot(rows.unfold(-2, tail + 1, 1), kernel), _bias(call)
+    return sums if bias is None else sums + bias, rows[..., x.shape[-2] :, :].clone()
 
 
 def is_among_largest(values: Tensor, count: int) -> Tensor:
@@ -159,36 +199,45 @@ def expert_product(op: ops.ExpertProduct, call: TorchCall, x: Tensor, routing: T
     return _by_expert(call, rows, expert_uses(op, routing)).view(*x.shape[:-1], -1)
 
 
-def expert_sum(op: ops.ExpertSum, call: TorchCall, x: Tensor, routing: Tensor) -> Tensor:
-    experts = expert_uses(op, routing)
+def expert_sum(op: ops.ExpertSum, call: TorchCall, x: Tensor, *routings: Tensor) -> Tensor:
+    experts = expert_uses(op, routings[0])
     outputs = _by_expert(call, x.reshape(len(experts), -1), experts).view(*x.shape[:-1], op.used, -1)
-    return torch.einsum("...e,...ed->...d", routing.gather(-1, experts.view(*x.shape[:-1], -1)), outputs)
+    return torch.einsum("...e,...ed->...d", routings[-1].gather(-1, experts.view(*x.shape[:-1], -1)), outputs)
 
 
 def _by_expert(call: TorchCall, rows: Tensor, experts: Tensor) -> Tensor:
     uses = {int(each): (experts == each).nonzero().flatten() for each in experts.unique()}
-    products = [call.weights.product(call.step.weights[each], rows[use]) for each, use in uses.items()]
+    products = []
+    for name, use in ((call.step.weights[each], use) for each, use in uses.items()):
+        product, bias = call.weights.product(name, rows[use]), call.weights.values(f"{name}.bias")
+        products.append(product if bias is None else product + bias)
     return torch.cat(products)[torch.cat(list(uses.values())).argsort()]
 
 
 TABLE: Table = {
+    **torch_scans.TABLE,
     ops.Embed: embed,
     ops.RmsNorm: norm,
     ops.LayerNorm: norm,
     ops.Linear: linear,
-    ops.Unembed: lambda op, call, x: capped(linear(op, call, x), op.cap),
+    ops.Unembed: lambda op, call, x: capped(linear(op, call, x).mul_(op.scale), op.cap),
     ops.HeadProduct: head_product,
-    ops.Add: lambda op, call, x, y: torch.add(x, y),
+    ops.Add: lambda op, call, x, y: torch.add(x, y, alpha=op.scale),
+    ops.Scale: scale,
+    ops.Columns: lambda op, call, x: x.index_select(-1, torch.tensor(op.chosen, device=x.device)),
     ops.Multiply: lambda op, call, x, y: torch.mul(x, y),
     ops.Activate: activate,
+    ops.Gate: activate,
+    ops.ClampedGlu: clamped_glu,
     Rope: rope,
     ops.JoinHeads: join_heads,
     ops.Cache: cache,
     ops.Scores: scores,
-    ops.Softmax: lambda op, call, x: x.softmax(dim=-1),
+    ops.Softmax: probabilities,
     ops.WeightedSum: context,
     ops.CausalConvolution: causal_convolution,
     ops.Route: route,
     ops.ExpertProduct: expert_product,
     ops.ExpertSum: expert_sum,
+    ops.Pool: pool,
 }

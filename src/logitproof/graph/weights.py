@@ -53,6 +53,14 @@ class HeldWeight(Weight):
         return self.held[rows]
 
 
+class ExponentiatedWeight(Weight):
+    """A recurrent layer's rate of decay, which a checkpoint stores as the logarithm of its size."""
+
+    def rows(self, rows: Rows = ALL_ROWS) -> Array:
+        with np.errstate(over="ignore"):
+            return np.asarray(-np.exp(super().rows(rows), dtype=np.float64), np.float32)
+
+
 @dataclass
 class _Kept:
     values: dict[Weight, Array] = field(default_factory=dict)

@@ -1,24 +1,39 @@
 """Attention with grouped key and value heads."""
 
 from logitproof.graph.builder import Builder, Tap
-from logitproof.graph.operators import Cache, Norm, Scores, Softmax, WeightedSum
+from logitproof.graph.operators import Cache, Gate, Norm, Scores, Softmax, WeightedSum
 from logitproof.graph.rope import Rope
 
 
-def attention(g: Builder, x: Tap, scores: Scores, rope: Rope | None, head_norm: Norm | None = None) -> Tap:
+def attention(
+    g: Builder,
+    x: Tap,
+    scores: Scores,
+    rope: Rope | None,
+    head_norm: Norm | None = None,
+    *,
+    norms_span_heads: bool = False,
+    gated: bool = False,
+    sinks: bool = False,
+) -> Tap:
     """Gives the heads' outputs, before the output projection."""
     size, heads, kv_heads = scores.head_size, len(scores.head_map), max(scores.head_map) + 1
-    q, k, v = (g.linear(role, x, count * size) for role, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)))
+    q = g.linear("q", x, heads * size)
+    gate = g.linear("attn_gate", x, heads * size) if gated else None
+    k, v = (g.linear(role, x, kv_heads * size) for role in "kv")
     if head_norm:
-        q, k = g.norm("q_norm", q, head_norm, size), g.norm("k_norm", k, head_norm, size)
+        span = None if norms_span_heads else size
+        q, k = g.norm("q_norm", q, head_norm, span), g.norm("k_norm", k, head_norm, span)
     if rope:
         q, k = g.step("q_rope", rope, q), g.step("k_rope", rope, k)
-    return g.part("head", attend(g, "context", scores, q, k, v, size), heads)
+    context = attend(g, "ungated_context" if gate else "context", scores, q, k, v, size, sinks)
+    return g.part("head", g.step("context", Gate(function="sigmoid"), gate, context) if gate else context, heads)
 
 
-def attend(g: Builder, role: str, scores: Scores, q: Tap, k: Tap, v: Tap, value_size: int) -> Tap:
+def attend(g: Builder, role: str, scores: Scores, q: Tap, k: Tap, v: Tap, value_size: int, sinks: bool = False) -> Tap:
     keys, values = g.step("cache_k", Cache(), k), g.step("cache_v", Cache(), v)
-    probs = g.step("probs", Softmax(), g.step("scores", scores, q, keys))
+    weights = {"": (len(scores.head_map),)} if sinks else {}
+    probs = g.step("probs", Softmax(), g.step("scores", scores, q, keys), weights=weights)
     return g.step(role, WeightedSum(head_size=value_size, head_map=scores.head_map), probs, values)
 
 

@@ -1,26 +1,80 @@
 """Feed-forward networks: a plain one, a gated one, and experts."""
 
+from dataclasses import dataclass
+
 from logitproof.graph.builder import Builder, Tap
-from logitproof.graph.operators import Activate, ExpertProduct, ExpertSum, Function, Linear, Route
+from logitproof.graph.operators import Activate, ExpertProduct, ExpertSum, Route, Scale
+from logitproof.graph.step import Shape
 
 
-def plain_ffn(g: Builder, x: Tap, units: int, function: Function) -> Tap:
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    units: int
+    route: Route
+    shared_units: int = 0
+    """Of the FFN beside the experts that every token goes through."""
+    dense_layers: int = 0
+    """How many of the first blocks have an ordinary FFN instead."""
+
+    @property
+    def problem(self) -> str | None:
+        route, size = self.route, self.count // self.route.groups
+        if self.count % route.groups or (route.groups > 1 and size < route.group_leaders):
+            return f"{self.count} experts do not make {route.groups} groups"
+        if route.used > size * route.groups_used:
+            return f"a token is to use {route.used} experts, but can choose among {size * route.groups_used}"
+        return None
+
+
+def ffn(g: Builder, x: Tap, units: int, activation: Activate, prefix: str = "", gated: bool = True) -> Tap:
     """Gives the activations, before the down projection."""
-    return g.step("act", Activate(function=function), g.linear("up", x, units))
+    inward = [g.linear(prefix + role, x, units) for role in _inward_roles(gated)]
+    return g.step(f"{prefix}act", activation, *inward)
 
 
-def gated_ffn(g: Builder, x: Tap, units: int, function: Function, prefix: str = "") -> Tap:
-    """Gives the activations, before the down projection."""
-    gate, up = g.linear(f"{prefix}gate", x, units), g.linear(f"{prefix}up", x, units)
-    return g.step(f"{prefix}act", Activate(function=function), gate, up)
+def routing(g: Builder, x: Tap, layer: Experts) -> Tap:
+    return g.step("routing", layer.route, g.linear("router", x, layer.count), weights=g.bias("routing", layer.count))
 
 
-def experts(g: Builder, role: str, x: Tap, count: int, units: int, function: Function, route: Route) -> Tap:
-    """Gives the sum of the chosen experts' outputs."""
-    width = g.widths[x]
-    inward, outward = ({f".{each}": shape for each in range(count)} for shape in ((units, width), (width, units)))
-    router = g.step("router", Linear(), x, weights={"": (count, width)})
-    routing = g.step("routing", route, router, weights=g.bias("routing", count))
-    gate, up = (g.step(each, ExpertProduct(used=route.used), x, routing, weights=inward) for each in ("gate", "up"))
-    act = g.part("expert", g.step("act", Activate(function=function), gate, up), count)
-    return g.step(role, ExpertSum(used=route.used), act, routing, weights=outward)
+def routed_experts(
+    g: Builder,
+    role: str,
+    x: Tap,
+    chosen: Tap,
+    layer: Experts,
+    activation: Activate,
+    gated: bool = True,
+    scaled: bool = False,
+) -> Tap:
+    """Gives the sum of the chosen experts' outputs. If they are `scaled`, each has a learned factor."""
+    width, used = g.widths[x], layer.route.used
+
+    def weights(role: str, shape: Shape) -> dict[str, Shape]:
+        endings = {"": shape} | g.bias(role, shape[0])
+        return {f".{each}{ending}": size for ending, size in endings.items() for each in range(layer.count)}
+
+    inward = [
+        g.step(each, ExpertProduct(used=used), x, chosen, weights=weights(each, (layer.units, width)))
+        for each in _inward_roles(gated)
+    ]
+    act = g.part("expert", g.step("act", activation, *inward), layer.count)
+    shares = [g.step("shares", Scale(), chosen, weights={"": (layer.count,)})] if scaled else []
+    return g.step(role, ExpertSum(used=used), act, chosen, *shares, weights=weights(role, (width, layer.units)))
+
+
+def shared_expert(g: Builder, x: Tap, units: int, activation: Activate, gated: bool = True) -> Tap:
+    return g.part("shared", g.linear("shared_out", ffn(g, x, units, activation, "shared_", gated), g.widths[x]))
+
+
+def experts(g: Builder, x: Tap, layer: Experts, activation: Activate) -> Tap:
+    """Gives the FFN's output: the routed experts', and the shared one's if there is one."""
+    role = "routed_out" if layer.shared_units else "ffn_out"
+    routed = routed_experts(g, role, x, routing(g, x, layer), layer, activation)
+    return (
+        g.add("ffn_out", routed, shared_expert(g, x, layer.shared_units, activation)) if layer.shared_units else routed
+    )
+
+
+def _inward_roles(gated: bool) -> tuple[str, ...]:
+    return ("gate", "up") if gated else ("up",)

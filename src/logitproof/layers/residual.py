@@ -16,5 +16,6 @@ def project(g: Builder, kind: SublayerKind, x: Tap, post_norm: Norm | None = Non
     return g.norm(f"{kind}_out", g.linear(f"{kind}_proj", x, g.extent.width), post_norm)
 
 
-def write(g: Builder, kind: SublayerKind, stream: Tap, output: Tap) -> Tap:
-    return g.add("resid_mid" if kind == "attn" else "resid_post", stream, g.part(kind, output))
+def write(g: Builder, kind: SublayerKind, stream: Tap, output: Tap, scale: float = 1.0, role: str = "") -> Tap:
+    """Gives the new stream. Its role begins with `resid_`, and that of a block's last is `resid_post`."""
+    return g.add(role or ("resid_mid" if kind == "attn" else "resid_post"), stream, g.part(kind, output), scale)

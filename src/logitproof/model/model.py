@@ -1,40 +1,47 @@
 """Opens a checkpoint folder or a GGUF file as one kind of model."""
 
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from logitproof.errors import InputError, NoReferenceError, VariantError
-from logitproof.families import FAMILIES
+from logitproof.families import FAMILIES, MODEL_TYPES
 from logitproof.families.family import Family, Hyperparameters
-from logitproof.families.tensor_map import PairNeighbours, Stack, TensorMap
+from logitproof.families.tensor_map import Stack, TensorMap
+from logitproof.families.transforms import Reorder
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.formats.scaled_tensors import is_packed_by_row
 from logitproof.formats.stored import Array, StoredTensor, is_decodable
 from logitproof.graph.graph import Extent, Graph
-from logitproof.graph.operators import Cache
+from logitproof.graph.operators import Cache, Gate, Norm
 from logitproof.graph.rope import Rope
+from logitproof.graph.scans import Scan
 from logitproof.graph.step import Op
 from logitproof.graph.taps import layer_of
 from logitproof.graph.weights import Weight, Weights
 from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config, text_model_name
 from logitproof.model.dialects import as_text_model
-from logitproof.model.pooling import checkpoint_pooling, gguf_pooling
+from logitproof.model.pooling import checkpoint_pooling, gguf_pooling, known_pooling
+from logitproof.model.prediction_blocks import prediction_weights
 from logitproof.model.vocabulary import read_vocabulary
 
-_NATIVE = "native: " + ", ".join(family.model_type for family in FAMILIES)
+_NATIVE = "native: " + ", ".join(MODEL_TYPES)
 # Multimodal models that run text through their `text_config` unchanged, with the family that it has by default.
 _WRAPPERS = {
     "gemma3": "gemma3_text",
+    **{name: f"{name}_text" for name in ("gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
+    "kimi_k25": "deepseek_v3",
     "mistral3": "mistral",
     **dict.fromkeys(("llava", "llava_next", "idefics3", "smolvlm", "voxtral"), "llama"),
     **dict.fromkeys(("llava_onevision", "internvl", "qwen2_audio"), "qwen2"),
 }
-_OF_THE_TEXT = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
+_OF_THE_TEXT = ("model.embed_tokens", "model.per_layer_", "model.layers.", "model.norm.", "lm_head.")
 
 
 class MissingWeight(MalformedGGUF):
@@ -62,6 +69,8 @@ class NativeModel(ModelFiles):
     unread_keys: tuple[str, ...] = ()
     """Of the config or the GGUF. They are set, but neither transformers nor llama.cpp computes with them."""
     multimodal: bool = False
+    prediction_weights: Mapping[str, Weight] = field(default_factory=dict)
+    """Of the blocks that predict further tokens. Empty unless all of them are stored as we know them."""
 
     @property
     def graph(self) -> Graph:
@@ -82,9 +91,12 @@ class NativeModel(ModelFiles):
 
     def gguf_order(self, tap: str) -> Array | None:
         """Where an engine that keeps GGUF's order of rows has each column of a tap."""
-        maker = next(step for step in self.graph.origins(tap) if not isinstance(step.op, Rope | Cache))
-        transform = self.gguf_map.place(maker.weights[0]).transform if maker.weights else None
-        return transform.order(self.graph.widths[tap]) if isinstance(transform, PairNeighbours) else None
+        step = self.graph[tap]
+        if step.weights and isinstance(transform := self.gguf_map.place(step.weights[0]).transform, Reorder):
+            return transform.order(self.graph.widths[tap])
+        if isinstance(step.op, Scan) and (heads := self.gguf_order(step.inputs[1])) is not None:
+            return np.ravel(heads[:, None] * step.op.value_size + np.arange(step.op.value_size))
+        return self.gguf_order(step.inputs[0]) if isinstance(step.op, Rope | Cache | Gate | Norm) else None
 
     def with_settings(self, **changes: Any) -> "NativeModel":
         settings = replace(self.settings, **changes)
@@ -114,6 +126,13 @@ def _open_checkpoint(folder: Path) -> NativeModel:
     stored, pooling = read_checkpoint_tensors(folder), checkpoint_pooling(folder)
     tensors = _text_tensors(stored, family, settings, multimodal)
     tensor_map = family.tensor_map(settings, in_gguf=False, present=tensors)
+    predicting = prediction_weights(family, settings, tensor_map, tensors)
+    # transformers does not load the blocks that predict further tokens.
+    further = tuple(f"{family.blocks}.{settings.layers + each}." for each in range(settings.prediction_layers))
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(further)}
+    settings = replace(
+        settings, prediction_layers=settings.prediction_layers * bool(predicting), pooling=known_pooling(pooling)
+    )
     # A stored head is used even where the config ties it, as in transformers. An embedding model may have none.
     may_tie = settings.tied_head or bool(pooling) or (multimodal and values.get("tie_word_embeddings", True))
     settings = replace(settings, tied_head=may_tie and tensor_map.name("logits") not in tensors)
@@ -134,6 +153,7 @@ def _open_checkpoint(folder: Path) -> NativeModel:
         pooling=pooling,
         unread_keys=unread_keys,
         multimodal=multimodal,
+        prediction_weights=predicting,
     )
 
 
@@ -145,12 +165,14 @@ def _read_family(
         if not isinstance(values.get("text_config"), dict):
             raise InputError(f"{path}: text_config is missing")
         values = {"model_type": _WRAPPERS[values["model_type"]]} | values["text_config"]
-    kind = values.get("model_type")
+    # Kimi K2 is DeepSeek-V3 under another name.
+    kind = "deepseek_v3" if values.get("model_type") == "kimi_k2" else values.get("model_type")
     family = next((family for family in FAMILIES if kind == family.model_type), None)
     if family is None:
         raise NoReferenceError(f"{folder}: unsupported architecture {kind!r}; {_NATIVE}")
     try:
-        return family, *family.read_config(values, path)
+        settings, unread_keys = family.read_config(values, path)
+        return family.for_settings(settings), settings, unread_keys
     except InputError as error:
         # transformers leaves out of a text_config the sizes that equal its defaults, and only it knows those.
         raise VariantError(str(error)) if multimodal else error from None
@@ -159,19 +181,17 @@ def _read_family(
 def _text_tensors(
     stored: dict[str, StoredTensor], family: Family[Any], settings: Hyperparameters, multimodal: bool
 ) -> dict[str, StoredTensor]:
-    tensors = {text_model_name(name): tensor for name, tensor in stored.items()}
+    # gpt-oss turns its experts where it packs them, so their name must tell the two forms apart.
+    named = {name + "_blocks" * is_packed_by_row(tensor): tensor for name, tensor in stored.items()}
+    tensors = {family.own_name(text_model_name(name), settings): tensor for name, tensor in named.items()}
     base, _, embedding = family.tensor_map(settings, in_gguf=False).name("embed").partition(".")
     if embedding in tensors:
         # Some models are saved without the wrapper that holds the output head.
         tensors = {name if name.startswith("lm_head.") else f"{base}.{name}": each for name, each in tensors.items()}
-    skipped = re.compile(family.buffers)
-    # Blocks that predict further tokens are stored after the others. transformers does not load them.
-    further = tuple(f"{family.blocks}.{settings.layers + each}." for each in range(settings.prediction_layers))
     return {
         name: tensor
         for name, tensor in tensors.items()
-        if not (skipped.fullmatch(name) or name.startswith(further))
-        and (name.startswith(_OF_THE_TEXT) or not multimodal)
+        if not family.is_idle(name, settings) and (name.startswith(_OF_THE_TEXT) or not multimodal)
     }
 
 
@@ -188,11 +208,16 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
         raise VariantError(f"{path}: tensor {odd.name!r} has type {odd.type}, which cannot be decoded")
     settings, unread_keys = family.read_gguf(file)
     read_vocabulary(file)
-    tensor_map = family.tensor_map(settings, in_gguf=True, present=tensors)
-    settings = replace(settings, biased=tensor_map.biased_taps(settings.layers))
+    tensor_map, pooling = family.tensor_map(settings, in_gguf=True, present=tensors), gguf_pooling(file)
+    blocks = settings.layers + settings.prediction_layers
+    settings = replace(settings, biased=tensor_map.biased_taps(blocks), pooling=known_pooling(pooling))
     graph = family.graph(settings)
     stacks = _expected_stacks(graph, settings, tensor_map)
-    unused = sorted(tensors.keys() - stacks.keys())
+    unused = sorted(
+        name
+        for name in tensors.keys() - stacks.keys()
+        if not (family.is_idle(name, settings) or layer_of(name) in range(settings.layers, blocks))
+    )
     # This comes before the shapes, which mean something else in a variant with other tensors.
     if strange := next((name for name in unused if (layer_of(name) or 0) < settings.layers), None):
         raise VariantError(f"{path}: the built-in reference has no use for tensor {strange!r}")
@@ -206,7 +231,7 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
 
     weights = _weights(graph, stacks, tensors, error)
     if unused:
-        raise file.tensor_error(unused[0], f"block_count is {settings.layers}, which leaves no use for it")
+        raise file.tensor_error(unused[0], f"block_count is {blocks}, which leaves no use for it")
     return NativeModel(
         path=path,
         family=family,
@@ -215,8 +240,9 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
         weights=weights,
         files=file.paths,
         gguf=file,
-        pooling=gguf_pooling(file),
+        pooling=pooling,
         unread_keys=unread_keys,
+        prediction_weights=prediction_weights(family, settings, tensor_map, tensors),
     )
 
 
@@ -237,7 +263,7 @@ def _weights(
         first = next(iter(stack.members))
         if name not in tensors:
             raise error(name, first, "missing")
-        if tensors[name].shape != stack.shape:
+        if not stack.fits(tensors[name]):
             raise error(name, first, f"its shape is {tensors[name].shape}, but the model's settings give {stack.shape}")
         found |= stack.split(tensors[name])
     # Only a tied head has no tensor of its own.

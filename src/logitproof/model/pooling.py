@@ -1,6 +1,7 @@
 """How an embedding model turns its tokens' vectors into one."""
 
 from pathlib import Path
+from typing import get_args
 
 import pydantic_core
 from gguf import PoolingType
@@ -10,6 +11,7 @@ from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object, read_text
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.validation import validated
+from logitproof.graph.operators import Pooling
 
 MODULES_FILE = "modules.json"
 GGUF_POOLINGS = {kind.name.lower(): int(kind) for kind in PoolingType if kind}
@@ -53,3 +55,8 @@ def gguf_pooling(file: GGUFFile) -> str | None:
     number = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.pooling_type")
     known = (name for name, value in GGUF_POOLINGS.items() if value == number)
     return next(known, f"type {number}") if number else None
+
+
+def known_pooling(name: str | None) -> Pooling | None:
+    """None for one that the reference does not compute, such as a reranker's."""
+    return next((kind for kind in get_args(Pooling) if kind == name), None)

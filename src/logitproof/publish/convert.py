@@ -1,6 +1,7 @@
 """Converts a checkpoint to GGUF. The bytes depend only on the checkpoint's contents and the type."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,11 +21,11 @@ from logitproof.formats.tensor_types import FILE_TYPES, block_size
 from logitproof.graph.weights import Weight
 from logitproof.model.model import NativeModel, open_model
 from logitproof.model.pooling import GGUF_POOLINGS
-from logitproof.model.source_tokenizer import convertible_vocabulary, source_tokenizer
+from logitproof.model.source_tokenizer import bare_vocabulary, convertible_vocabulary, source_tokenizer
 from logitproof.model.vocabulary import NAME, PHI3_NAME, Vocabulary
 from logitproof.progress import progress_bar
 from logitproof.results.result import CheckResult
-from logitproof.verify.file.steps import compare_steps
+from logitproof.verify.file.steps import compare_steps, is_approximation, require_same_shape
 
 _OWN_TYPES = ("F32", "F16", "BF16", "Q8_0")
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -41,18 +42,19 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
         raise InputError(f"{source.path} is already a GGUF file; convert takes a checkpoint")
     kind = file_type(type_name)
     type_name = type_name.upper()
-    vocabulary = convertible_vocabulary(source)
+    vocabulary, source = convertible_vocabulary(source), _as_converted(source)
     with replacing(out, source.files) as scratch:
         if type_name in _OWN_TYPES:
-            _write(source, vocabulary, scratch, type_name)
+            limits = _write(source, vocabulary, scratch, type_name, keeps_mxfp4=True)
         else:
             require_llamacpp(f"converting to {type_name}")
             exact = scratch.with_name(scratch.name + ".exact")
-            _write(source, vocabulary, exact, _exact_type(source))
+            limits = _write(source, vocabulary, exact, _exact_type(source))
             with progress_bar("Quantizing", None), Worker() as worker:
                 worker.call("quantize", os.fsencode(exact), os.fsencode(scratch), kind)
     sha256, size = content_hash(out), out.stat().st_size
     notes = [f"config.json: {key!r} was not read." for key in source.unread_keys]
+    notes += [f"No GGUF can describe this model exactly. {limit}" for limit in limits]
     if source.pooling and not _pooling(source):
         notes.append(f"GGUF cannot record the source's pooling, {source.pooling}, so the file has none.")
     return CheckResult(
@@ -66,7 +68,16 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
 
 def write_weights_alone(source: NativeModel, path: Path) -> None:
     """A float32 GGUF that runs on token ids."""
-    _write(source, Vocabulary.model_construct(), path, "F32")
+    _write(_as_converted(source), bare_vocabulary(source), path, "F32")
+
+
+def _as_converted(source: NativeModel) -> NativeModel:
+    """With the tensors that llama.cpp's converter writes, and that llama.cpp needs."""
+    family, settings = source.family, source.settings
+    settings = replace(settings, tied_head=settings.tied_head and not family.needs_own_head)
+    if family.prediction_blocks == "kept":
+        return replace(source, settings=settings)
+    return replace(source, settings=replace(settings, prediction_layers=0), prediction_weights={})
 
 
 def _name(source: NativeModel, vocabulary: Vocabulary) -> dict[str, Plain]:
@@ -85,8 +96,11 @@ def _exact_type(source: NativeModel) -> str:
     return types.pop() if types in ({"BF16"}, {"F16"}) else "F32"
 
 
-def _write(source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str) -> None:
-    family = source.family
+def _write(
+    source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str, keeps_mxfp4: bool = False
+) -> list[str]:
+    """Returns where the file must differ from the source, as every GGUF of such a model does."""
+    family, weights = source.family, {**source.stored_weights(), **source.prediction_weights}
     keys, tables = family.gguf_values(source.settings)
     metadata: dict[str, Plain] = {
         ARCHITECTURE: family.architecture,
@@ -98,18 +112,28 @@ def _write(source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: s
         **vocabulary.metadata(),
     }
     tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
-    for name, stack in source.stacks(source.gguf_map).items():
-        stored_type = _tensor_type(stack, type_name)
-        made = partial(stack.join, source.weights.lazy, partial(_encode, stored_type))
+    for name, stack in source.gguf_map.stacks({name: weight.shape for name, weight in weights.items()}).items():
+        is_mxfp4 = keeps_mxfp4 and all(weights[each].stored.converted_from == "MXFP4" for each in stack.members)
+        stored_type = "MXFP4" if is_mxfp4 else _tensor_type(stack, type_name)
+        made = partial(stack.join, weights, partial(_encode, stored_type))
         tensors.append(PendingTensor(name, stored_type, stack.shape, made))
     write_gguf(path, {key: typed(value) for key, value in metadata.items()}, tensors)
-    if lost := compare_steps(source, open_model(path)):
-        raise InputError(f"{source.path}: GGUF cannot describe this model. {lost[0].finding.detail}")
+    try:
+        require_same_shape(source, written := open_model(path))
+    except InputError as error:
+        raise InputError(
+            f"{source.path}: the {family.architecture} architecture of GGUF cannot hold these layers"
+        ) from error
+    lost = compare_steps(source, written)
+    for fault in lost:
+        if not (fault.finding.cause in family.usual_limits or is_approximation(source, fault)):
+            raise InputError(f"{source.path}: GGUF cannot describe this model. {fault.finding.detail}")
+    return [fault.finding.detail for fault in lost]
 
 
 def _tensor_type(stack: Stack, type_name: str) -> str:
     """llama.cpp keeps vectors in float32, and falls back to float16 for rows that are not whole blocks."""
-    if len(stack.shape) == 1 or stack.place.float32:
+    if stack.holds_vectors or stack.place.float32:
         return "F32"
     return "F16" if stack.shape[-1] % block_size(type_name) else type_name
 

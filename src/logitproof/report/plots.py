@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from logitproof.report.printable import printable
+from logitproof.results.measures import measure_of
 from logitproof.results.result import CheckResult
 
 Records = Sequence[dict[str, Any]]
@@ -19,6 +20,8 @@ _KL = "KL (nats)"
 _LEAST_KL = 1e-7
 """Stands in for zero on a logarithmic axis."""
 _LABELS = {"layer": "whole block", "attn": "attention", "ffn": "FFN", "head": "top head", "expert": "top expert"}
+_LABELS |= {"conv": "convolution", "shared": "shared expert"}
+_AXES = {"kl": _KL, "cosine_distance": "cosine distance"}
 
 
 def pictures(result: CheckResult) -> dict[str, bytes]:
@@ -50,11 +53,12 @@ def _plain_decades(axis: Any) -> None:
 
 
 def _by_layer(rows: Records) -> Figure:
-    figure, axes = _axes("Effect of ablation by block, with 95% intervals", "block", _KL)
+    key = measure_of(rows[0])
+    figure, axes = _axes("Effect of ablation by block, with 95% intervals", "block", _AXES[key])
     for kind, label in _LABELS.items():
-        top = {row["layer"]: row for row in sorted(rows, key=lambda row: row["kl"]) if row["kind"] == kind}
+        top = {row["layer"]: row for row in sorted(rows, key=lambda row: row[key]) if row["kind"] == kind}
         if layers := sorted(top):
-            values = [[top[at]["kl"], *(top[at]["kl_interval"] or [top[at]["kl"]] * 2)] for at in layers]
+            values = [[top[at][key], *(top[at][f"{key}_interval"] or [top[at][key]] * 2)] for at in layers]
             kl, low, high = np.maximum(values, _LEAST_KL).T
             (line,) = axes.semilogy(layers, kl, marker="o", markersize=3, label=label)
             axes.fill_between(layers, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
@@ -67,19 +71,20 @@ def _by_layer(rows: Records) -> Figure:
 def _heat_map(rows: Records, kind: str) -> Figure:
     grid = np.full([1 + max(row[key] for row in rows) for key in ("index", "layer")], np.nan)
     for row in rows:
-        grid[row["index"], row["layer"]] = max(row["kl"], _LEAST_KL)
+        grid[row["index"], row["layer"]] = max(row[measure_of(row)], _LEAST_KL)
     figure, axes = _axes(f"Effect of ablating one {kind}", "block", kind, min(9, 2.2 + len(grid) / 7))
     top = np.nanmax(grid)
     image = axes.imshow(grid, aspect="auto", norm=LogNorm(np.clip(np.nanmin(grid), top / 1e5, top / 2), top))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    _plain_decades(figure.colorbar(image, label=_KL).long_axis)
+    _plain_decades(figure.colorbar(image, label=_AXES[measure_of(rows[0])]).long_axis)
     return figure
 
 
 def _fleet(models: Records) -> Figure:
-    title = f"{models[0]['measure']} by relative depth"
-    figure, axes = _axes(title, "first block to last", _KL, 4 + len(models) / 5)
+    title = f"{' and '.join(dict.fromkeys(model['measure'] for model in models))} by relative depth"
+    units = " or ".join(dict.fromkeys(_AXES[model["measure"].partition(".")[2]] for model in models))
+    figure, axes = _axes(title, "first block to last", units, 4 + len(models) / 5)
     lines = []
     for number, model in enumerate(models):
         kl = np.maximum(np.array(model["by_layer"], float), _LEAST_KL)

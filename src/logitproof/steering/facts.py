@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +13,12 @@ from logitproof.errors import InputError
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.stored import Array
 from logitproof.formats.vectors import ATTENTION_WRITER, FFN_WRITER, HOOKS, RESIDUAL, Vector
+from logitproof.graph.graph import PartKind
 from logitproof.graph.operators import Norm
 from logitproof.model.model import ModelFiles, NativeModel
 
 FINGERPRINT = "logitproof.model_fingerprint"
+WRITERS: dict[PartKind | None, str] = {"attn": ATTENTION_WRITER, "ffn": FFN_WRITER}
 _BY_TAP = {"resid_post": RESIDUAL, "residual": RESIDUAL, "ffn_out": FFN_WRITER, "attn_out": ATTENTION_WRITER}
 
 
@@ -68,14 +71,25 @@ class Facts:
 
 
 def native_facts(model: NativeModel) -> Facts:
-    return Facts(model.family.architecture, model.extent.layers, model.extent.width)
+    graph = model.graph
+    if "logits" not in graph:
+        raise InputError(f"{model.path}: an encoder generates no text, so it cannot be steered")
+    # Nemotron-H's blocks have one sublayer each, so neither writer is in all of them.
+    counts = Counter(WRITERS.get(part.kind) for part in graph.parts)
+    sites = tuple(site for site in HOOKS if site == RESIDUAL or counts[site] == graph.layers)
+    return Facts(model.family.architecture, graph.layers, graph.width, sites=sites)
 
 
 def fingerprint(model: ModelFiles) -> str:
     """Of the norms' gains, which no quantization changes and a full fine-tune does."""
     if not isinstance(model, NativeModel):
         return _checkpoint_fingerprint(model.path)
-    norms = [step.tap for steps in model.graph.by_stage.values() for step in steps if isinstance(step.op, Norm)]
+    norms = [
+        step.tap
+        for steps in model.graph.by_stage.values()
+        for step in steps
+        if isinstance(step.op, Norm) and step.weights
+    ]
     # The final norm comes first, and then the first of each block.
     firsts = {model.graph.stage_of(tap): tap for tap in reversed(norms)}
     names = [firsts[stage] for stage in (model.graph.layers, *range(model.graph.layers))]

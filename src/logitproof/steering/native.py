@@ -11,18 +11,18 @@ from logitproof.ablation.components import Site
 from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.matrices import SweepWeights
 from logitproof.ablation.sweep.plan import grouped, sizes_for
-from logitproof.ablation.sweep.sublayers import embedded, run_alone, sublayers_of
+from logitproof.ablation.sweep.sublayers import embedded, sublayers_of, to_head
 from logitproof.ablation.sweep.terms import Workbench
 from logitproof.ablation.sweep.tiles import DecodingCache, Pack, Tile, slices
 from logitproof.formats.stored import Array
-from logitproof.formats.vectors import ATTENTION_WRITER, FFN_WRITER, RESIDUAL
+from logitproof.formats.vectors import RESIDUAL
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Unembed
 from logitproof.graph.taps import layer_of
 from logitproof.graph.torch_ops import capped
 from logitproof.model.model import NativeModel
 from logitproof.progress import progress_bar
-from logitproof.steering.facts import native_facts
+from logitproof.steering.facts import WRITERS, native_facts
 from logitproof.steering.steerable import Prompts, Steerable, next_tokens
 
 Watch = Callable[[str, int, Tensor], None]
@@ -32,8 +32,7 @@ _TOKENS_AT_ONCE = 2048
 
 class _AtWriters:
     def __init__(self, graph: Graph, visit: Callable[[str, int, Tensor, Tensor | None], None]) -> None:
-        writers = {"attn": ATTENTION_WRITER, "ffn": FFN_WRITER}
-        self._visit, self._sites = visit, {part.tap: writers[part.kind] for part in graph.parts if part.kind in writers}
+        self._visit, self._sites = visit, {part.tap: WRITERS[part.kind] for part in graph.parts if part.kind in WRITERS}
 
     def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None:
         if site.tap in self._sites:
@@ -109,7 +108,7 @@ class NativeSteerable(Steerable):
     def _logits(self, stream: Tensor) -> Array:
         graph, weights = self._model.graph, self._weights()
         with self._device.computing(0):
-            normed = run_alone(graph["final_norm"], weights, stream)
+            normed = to_head(graph, weights, stream)
             parts = [
                 weights.matrix("logits", slab)(normed) for slab in slices(graph.vocab_size, self._sizes.vocabulary_rows)
             ]

@@ -40,6 +40,9 @@ def comparable(subject: Subject | GenericSubject) -> tuple[Subject | GenericSubj
     notes: list[str] = []
     if isinstance(subject, Subject) and subject.source:
         source, notes = _without_padding(subject.source, subject.model)
+        # The file leg compares the pooling apart from the steps.
+        if source.settings.pooling != subject.model.settings.pooling:
+            source = source.with_settings(pooling=subject.model.settings.pooling)
         source = _within_context(source, subject.model)
         require_same_shape(source, subject.model)
         subject = replace(subject, source=source)
@@ -92,6 +95,9 @@ def _without_padding(source: NativeModel, file: NativeModel) -> tuple[NativeMode
     if not unreached.issuperset(tokenizer.vocabulary.token_types[size:]):
         return source, []
     lazy = source.weights.lazy
-    cut = {name: replace(lazy[name], stored=lazy[name].stored.part(0, size)) for name in ("embed", "logits")}
+    cut = {
+        name: replace(lazy[name], stored=lazy[name].stored.part(0, size))
+        for name in lazy.keys() & {"embed", "embed_layers", "logits"}
+    }
     note = f"The source's embedding rows from {size} on, which no text reaches and the file leaves out."
     return replace(source.with_settings(vocab_size=size), weights=source.weights.changed(cut)), [note]

@@ -1,12 +1,14 @@
 """What the legs of `verify` return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from logitproof.engines.probes import Probes
 from logitproof.formats.stored import Array
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Differences
-from logitproof.results.logits import LogitDistance, describe_logits, logit_metrics
+from logitproof.results.logits import LogitDistance, describe_logits, logit_distance, logit_metrics
+from logitproof.results.vectors import cosine_distance
 
 
 @dataclass
@@ -17,6 +19,8 @@ class LegReport(Differences):
     metrics: dict[str, float] = field(default_factory=dict)
     layer_metrics: dict[str, list[float]] = field(default_factory=dict)
     distances: list[LogitDistance] = field(default_factory=list)
+    cosine_distances: list[float] = field(default_factory=list)
+    """Of each prompt's pooled vector."""
     curves: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
     judged: bool = True
     """False if the leg had nothing to judge its side against. It can then fail, but not pass."""
@@ -37,10 +41,22 @@ class LegReport(Differences):
         self.distances.append(distance)
         self.add_curve(f"{leg}.kl", prompt, distance.kl, positions)
 
+    def add_outputs(self, leg: str, prompt: str, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
+        """Takes each side's logits, its pooled vector, or both, by tap."""
+        if "logits" in actual:
+            self.add_distance(leg, prompt, logit_distance(expected["logits"], actual["logits"]))
+        if "pooled" in actual:
+            self.cosine_distances.append(cosine_distance(expected["pooled"], actual["pooled"]))
+
     def sum_up_distances(self, leg: str, label: str, against: str) -> None:
         if self.distances:
             self.metrics |= logit_metrics(leg, self.distances)
             self.summary.append(f"{label}: {describe_logits(self.metrics, leg, against)}.")
+        if self.cosine_distances:
+            largest = self.metrics[f"{leg}.max_cosine_distance"] = max(self.cosine_distances)
+            self.summary.append(
+                f"{label}: the pooled vectors are within a cosine distance of {largest:.2g} of {against}."
+            )
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,7 @@ def joined(*parts: Differences) -> LegReport:
             whole.metrics |= part.metrics
             whole.layer_metrics |= part.layer_metrics
             whole.distances += part.distances
+            whole.cosine_distances += part.cosine_distances
             whole.curves |= part.curves
             whole.judged &= part.judged
     return whole

@@ -22,7 +22,9 @@ def parity(subject: Subject, backend: BackendSettings, settings: ParitySettings)
     model, source = subject.model, subject.source
     if source is None or any(weight.stored.type != "F32" for weight in model.weights.lazy.values()):
         raise InputError("parity needs a float32 GGUF and its source; use verify for other files")
-    require_same_shape(source, model)
+    if "logits" not in model.graph:
+        raise InputError("parity compares logits, and an encoder has none; use verify")
+    require_same_shape(source := source.with_settings(pooling=model.settings.pooling), model)
     probes = load_probes(settings.prompts, model, source, forward_profile().max_tokens)
     # Otherwise a fault of the file would be held against the backend.
     if faults := compare_steps(source, model) + compare_weights(source, model).faults:
@@ -41,9 +43,11 @@ def compare_backends(reference: Backend, other: Backend, probes: Probes) -> Chec
     distances = {}
     with progress_bar("Running prompts", probes.tokens * len(other.model.extent.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
-            comparisons, *logits = compare_forward(reference, other, prompt, token_ids, advance, every_tap=True)
+            comparisons, expected, actual = compare_forward(
+                reference, other, prompt, token_ids, advance, every_tap=True
+            )
             result.comparisons += comparisons
-            distances[prompt] = logit_distance(*logits)
+            distances[prompt] = logit_distance(expected["logits"], actual["logits"])
 
     if first := next((each for each in result.comparisons if not each.within_limit), None):
         detail = f"On {first.prompt!r} it is {first.error:.2g} from {reference.name}; the limit is {first.limit:.2g}."

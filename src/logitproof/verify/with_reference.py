@@ -12,7 +12,6 @@ from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
 from logitproof.model.subject import Subject
 from logitproof.progress import Advance, progress_bar
-from logitproof.results.logits import logit_distance
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.engine.leg import EngineLeg
 from logitproof.verify.file.costs import file_costs
@@ -26,15 +25,19 @@ def run_with_reference(subject: Subject, engine: Backend | None, probes: Probes,
     model, source = subject.model, subject.source
     passes, engine_leg = source and _ForwardPasses(source, model), engine and EngineLeg(engine)
     traced = {engine.path.name: engine.token_ids} if isinstance(engine, RecordedBackend) else {}
-    prose, perplexity = prose_ids(model, probes.room) if probes.room and not source else [], None
+    prose, perplexity = (
+        prose_ids(model, probes.room) if probes.room and not source and "logits" in model.graph else [],
+        None,
+    )
     work = probes.tokens * bool(source) + (sum(map(len, traced.values())) or probes.tokens) * bool(engine)
     with progress_bar("Running prompts", work * len(model.extent.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
-            logits = passes.run(prompt, token_ids, advance) if passes else None
+            outputs = passes.run(prompt, token_ids, advance) if passes else None
             if token_ids == prose and not perplexity:
-                perplexity = judge_perplexity(prose, logits := NumpyBackend(model).logits(prose))
+                outputs = NumpyBackend(model).trace(prose, model.graph.outputs)
+                perplexity = judge_perplexity(prose, outputs["logits"])
             if engine_leg and not traced:
-                engine_leg.run(prompt, token_ids, advance, logits)
+                engine_leg.run(prompt, token_ids, advance, outputs)
         if engine_leg and traced:
             engine_leg.run(*next(iter(traced.items())), advance)
 
@@ -57,12 +60,12 @@ class _ForwardPasses:
     def __init__(self, source: NativeModel, file: NativeModel) -> None:
         self._source, self._file, self._seen = source, file, LegReport()
 
-    def run(self, prompt: str, token_ids: list[int], advance: Advance) -> Array:
-        """Returns the file's logits, which the engine leg needs too."""
+    def run(self, prompt: str, token_ids: list[int], advance: Advance) -> dict[str, Array]:
+        """Returns the file's outputs, which the engine leg needs too."""
         backends = NumpyBackend(self._source), NumpyBackend(self._file)
         comparisons, expected, actual = compare_forward(*backends, prompt, token_ids, advance, every_tap=False)
         self._seen.comparisons += comparisons
-        self._seen.add_distance("file", prompt, logit_distance(expected, actual))
+        self._seen.add_outputs("file", prompt, expected, actual)
         return actual
 
     def report(self, stored: LegReport, probes: Probes) -> LegReport:

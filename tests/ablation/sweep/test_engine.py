@@ -14,10 +14,11 @@ from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.sweep.terms import PlainSteps
 from logitproof.errors import InputError
+from logitproof.families import MODEL_TYPES
 from logitproof.formats.sizes import parse_size
 from logitproof.model.model import open_model
 from tests.plain_ablation import plain_effects
-from tests.tiny import MODEL_TYPES, TOKEN_IDS, VARIANTS, assigned, rewrite_gguf, write_checkpoint
+from tests.tiny import TOKEN_IDS, VARIANTS, assigned, rewrite_gguf, write_checkpoint
 
 # Of unequal lengths, in no order; longer than any window; and on both sides of LongRoPE's switch.
 PROMPTS = [TOKEN_IDS, TOKEN_IDS[5:8], TOKEN_IDS[3:10], [17], TOKEN_IDS[12:19]]

@@ -10,13 +10,14 @@ from logitproof import api
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
 from logitproof.errors import InputError
+from logitproof.families import MODEL_TYPES
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.graph.numpy_ops import TABLE
 from logitproof.model.model import open_model
 from logitproof.model.subject import Subject
 from logitproof.results.causes import CAUSES
 from logitproof.verify.file.leg import compare_stored
-from tests.tiny import MODEL_TYPES, TOKEN_IDS, keys_of, rewrite_gguf
+from tests.tiny import TOKEN_IDS, keys_of, rewrite_gguf
 
 SETTINGS = [(kind, each) for kind in TABLE for each in fields(kind) if each.compare]
 

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +15,16 @@ from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.edits import Edits, Means
 from logitproof.ablation.sweep.matrices import SweepWeights
 from logitproof.ablation.sweep.plan import NoRoom, Plan, Wave, make_plan
-from logitproof.ablation.sweep.readout import Effects, Readout
+from logitproof.ablation.sweep.readout import Effects, Readout, cosine_distances
 from logitproof.ablation.sweep.resume_state import ResumePoint, ResumeState
-from logitproof.ablation.sweep.sublayers import Sublayer, embedded, run_alone, sublayers_of
+from logitproof.ablation.sweep.sublayers import Sublayer, embedded, sublayers_of, to_head
 from logitproof.ablation.sweep.terms import Workbench
 from logitproof.ablation.sweep.tile_pool import ForEach, in_turn, tile_pool
 from logitproof.ablation.sweep.tiles import Pack, slices
 from logitproof.errors import InputError
 from logitproof.formats.sizes import format_size
 from logitproof.formats.stored import Array
-from logitproof.graph.operators import Unembed
+from logitproof.graph.operators import Pool, Unembed
 from logitproof.model.model import NativeModel
 from logitproof.progress import Advance, progress_bar
 
@@ -87,7 +88,9 @@ class _Sweep:
         self._device, self._resume_state, self._for_each = place, resume_state, for_each
         self._starts = np.cumsum([0, *map(len, prompts)])
         self._sublayers, self._steps = sublayers, len(sublayers)
-        self.effects = Effects.blank(len(branches), self._starts[-1])
+        self.effects = Effects.blank(
+            len(branches), self._starts[-1] * ("logits" in model.graph), len(prompts) * ("pooled" in model.graph)
+        )
 
     def run(self, start: ResumePoint, by_mean: bool) -> float:
         """Returns the share of the work that lay before `start`."""
@@ -139,7 +142,7 @@ class _Sweep:
     def _step(self, step: int, packs: list[Pack], branches: Sequence[Component], edits: Edits) -> None:
         forked, running, rows = _slots(branches, step - 1), _slots(branches, step), self._plan.sizes.tile_rows
         for pack in packs:
-            pack.stream[forked:running] = pack.stream[0]
+            pack.fork(slice(forked, running))
         sublayer = self._sublayers[step]
         while sublayer.output and edits.bypasses(running - 1, sublayer.output):
             running -= 1
@@ -157,7 +160,14 @@ class _Sweep:
         graph, weights, sizes = self._model.graph, self._weights(), self._plan.sizes
         for pack in packs:
             for tile in pack.tiles(0, len(pack.stream), sizes.tile_rows):
-                run_alone(graph["final_norm"], weights, tile.stream, out=tile.stream)
+                to_head(graph, weights, tile.stream)
+        for (numbers, pack), op in product(zip(wave.packs, packs, strict=True), graph.ops(Pool).values()):
+            self.effects.cosine_distance[wave.branches, numbers] = distances = cosine_distances(op, pack)
+            self._require_finite_branches(wave.branches, "the pooled vector is", distances)
+        if "logits" not in graph:
+            advance(work)
+            return
+        for pack in packs:
             pack.stream[1:] -= pack.stream[0]
         readouts = [Readout(pack, graph.ops(Unembed)["logits"].cap, sizes.tile_rows) for pack in packs]
         slabs = slices(graph.vocab_size, sizes.vocabulary_rows)
@@ -172,11 +182,14 @@ class _Sweep:
 
     def _keep(self, found: Effects, branches: slice, tokens: Array) -> None:
         self._require_finite(bool(np.isfinite(found.top_logprob).all()), "the logits")
-        for branch, kl, l2 in zip(self._branches[branches], found.kl, found.logit_l2, strict=True):
-            if not (np.isfinite(kl).all() and np.isfinite(l2).all()):
-                raise InputError(f"{self._model.path}: with {branch.name} ablated, the logits are not finite")
-        for name, kept in self.effects.arrays().items():
-            kept[(branches, tokens) if kept.ndim == 2 else tokens] = getattr(found, name)
+        self._require_finite_branches(branches, "the logits are", found.kl + found.logit_l2)
+        for name, values in found.arrays().items():
+            getattr(self.effects, name)[(branches, tokens) if values.ndim == 2 else tokens] = values
+
+    def _require_finite_branches(self, branches: slice, what: str, effects: Array) -> None:
+        for branch, row in zip(self._branches[branches], effects, strict=True):
+            if not np.isfinite(row).all():
+                raise InputError(f"{self._model.path}: with {branch.name} ablated, {what} not finite")
 
     def _require_finite(self, holds: bool, place: str) -> None:
         if not holds:
@@ -188,12 +201,16 @@ class _Sweep:
             yield from torch.from_numpy(array).view(-1).split(2**20)
         for pack in packs:
             yield from (tile.stream for tile in pack.tiles(0, _slots(branches, step - 1), self._plan.sizes.tile_rows))
+            yield from (slot for values in pack.carried.values() for slot in values[: _slots(branches, step - 1)])
 
     def _work(self, wave: Wave) -> list[int]:
         """The multiplications of each step, and then of the head."""
         graph, branches = self._model.graph, self._branches[wave.branches]
         tokens = sum(len(self._prompts[number]) for pack in wave.packs for number in pack)
-        by_step = [*(sublayer.multiplications for sublayer in self._sublayers), graph.vocab_size * graph.width]
+        by_step = [
+            *(sublayer.multiplications for sublayer in self._sublayers),
+            graph.vocab_size * graph.width * ("logits" in graph),
+        ]
         return [tokens * each * _slots(branches, step) for step, each in enumerate(by_step)]
 
 

@@ -35,12 +35,15 @@ _ATTENTIONS = [
 
 def fused_term(graph: Graph, steps: Sequence[Step], parts: Sequence[Part]) -> Term | None:
     """`parts` are those inside the term, which the fast path must be able to edit."""
-    kinds, edited = [type(step.op) for step in steps], [(part.kind, part.tap) for part in parts]
+    kinds = [ops.Activate if isinstance(step.op, ops.ClampedGlu) else type(step.op) for step in steps]
+    edited = [(part.kind, part.tap) for part in parts]
     if kinds in _ATTENTIONS and edited == [("head", steps[-2].tap)] and (attention := Attention(graph, steps)).is_usual:
         return attention
     if kinds in ([ops.Linear] * inward + [ops.Activate, ops.Linear] for inward in (1, 2)) and not edited:
         return FeedForward(graph, steps) if steps[-2].inputs == tuple(step.tap for step in steps[:-2]) else None
-    if kinds == [ops.Linear, ops.Route, *[ops.ExpertProduct] * 2, ops.Activate, ops.ExpertSum]:
+    if kinds in (
+        [ops.Linear, ops.Route, *[ops.ExpertProduct] * inward, ops.Activate, ops.ExpertSum] for inward in (1, 2)
+    ):
         return Experts(graph, steps) if edited == [("expert", steps[-2].tap)] else None
     return None
 
@@ -58,7 +61,7 @@ class Attention(Term):
         self._scores = next(step.op for step in steps if isinstance(step.op, ops.Scores))
         self._norms = {step.tap: step.op for step in steps if isinstance(step.op, ops.RmsNorm)}
         ropes = {step.op for step in steps if isinstance(step.op, Rope)}
-        self._rope = next(iter(ropes), None)
+        self._rope = next((rope for rope in ropes if rope.applied), None)
         size, head_map = self._scores.head_size, self._scores.head_map
         self._kv_heads = graph.widths[steps[1].tap] // size
         self._group = len(head_map) // self._kv_heads
@@ -70,8 +73,9 @@ class Attention(Term):
             and [len(path) for path in paths] == [(len(steps) - 7) // 2, (len(steps) - 5) // 2, 2]
             and head_map == grouped_heads(len(head_map), self._kv_heads)
             and steps[-2].op == ops.WeightedSum(head_size=size, head_map=head_map)
-            and all(graph.weight_shapes[tap] == (size,) for tap in self._norms)
-            and all(rope == self._rope and rope.head_size == size for rope in ropes)
+            and all(graph.weight_shapes.get(tap) == (size,) and op.scale == 1 for tap, op in self._norms.items())
+            and len(ropes) < 2
+            and all(rope.head_size == size for rope in ropes)
         )
 
     def demand(self, matrix_rows: int) -> Demand:
@@ -90,6 +94,8 @@ class Attention(Term):
         norms = [(weights.needed(tap)[order], op.epsilon) for tap, op in self._norms.items()]
         turns = cache(lambda op, length: torch_ops.phases(op, torch.arange(length)).to(weights.place))
 
+        sinks = weights.values(self._steps[-3].tap)
+
         def run(first_head: int, matrices: list[Matrix], tile: Tile, x: Tensor, total: Tensor | None) -> Tensor:
             slots = len(x) // tile.pack.tokens
             q, k, v = (matrix(x).view(slots, tile.pack.tokens, -1, size) for matrix in matrices[:3])
@@ -105,7 +111,7 @@ class Attention(Term):
                     prompts[1:] = (
                         kept.extended(number, f"{context_tap} {first_head} {at}", prompts[at]) for at in (1, 2)
                     )
-                _attend(self._scores, *prompts)
+                _attend(self._scores, sinks if sinks is None else sinks[first_head:][: q.shape[2]], *prompts)
             context = q.flatten(0, 1)
             for head in range(context.shape[1]):
                 bench.edits.apply(Site(context_tap, first_head + head), tile, context[:, head])
@@ -121,18 +127,21 @@ class Attention(Term):
             yield partial(run, first, [*inward, Matrix(output.columns(slice(first * size, last * size)))])
 
 
-def _attend(op: ops.Scores, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+def _attend(op: ops.Scores, sinks: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor) -> None:
     """Each is `[slots, prompts, tokens, heads, size]`. The context takes the place of the queries."""
     length, start = keys.shape[2], keys.shape[2] - queries.shape[2]
     q, k, v = (each.flatten(0, 1).transpose(1, 2) for each in (queries, keys, values))
     position = torch.arange(length, device=q.device)
+    q = q * torch_ops.grown(op, position[start:])[:, None] if op.growth else q
     for rows in slices(length - start, QUERY_ROWS):
         seen = slice(max(0, start + rows.start + 1 - (op.window or length)), start + rows.stop if op.causal else length)
         hidden = torch_ops.hidden_keys(op, position[rows] + start, position[seen])
-        if op.cap:
+        if op.cap or sinks is not None:
             grouped = q[:, :, rows].unflatten(1, (k.shape[1], -1))
             scores = torch_ops.capped(grouped @ k[:, :, None, seen].mT * op.scale, op.cap)
             context = (scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1) @ v[:, :, None, seen]).flatten(1, 2)
+            if sinks is not None:
+                context *= (scores.logsumexp(dim=-1, keepdim=True).flatten(1, 2) - sinks[:, None, None]).sigmoid()
         else:
             context = functional.scaled_dot_product_attention(
                 q[:, :, rows], k[:, :, seen], v[:, :, seen], ~hidden, scale=op.scale, enable_gqa=True
@@ -158,7 +167,7 @@ class FeedForward(Term):
             [graph[tap] for tap in steps[-2].inputs],
             graph.weight_shapes[steps[-1].weights[0]][1],
         )
-        self._function = next(step.op.function for step in steps if isinstance(step.op, ops.Activate))
+        self._activate = next(step.op for step in steps if isinstance(step.op, ops.Activate))
 
     def demand(self, matrix_rows: int) -> Demand:
         units = whole_blocks(matrix_rows)
@@ -177,7 +186,9 @@ class FeedForward(Term):
             yield partial(run, units.start, [*inward, Matrix(down.columns(units))])
 
     def _activations(self, matrices: list[Matrix], x: Tensor) -> Tensor:
-        activations = matrices[0](x, self._function, by_column=True)
+        if isinstance(op := self._activate, ops.ClampedGlu):
+            return torch_ops.clamped_glu(op, None, *(matrix(x, by_column=True) for matrix in matrices[:2]))
+        activations = matrices[0](x, op.function, by_column=True)
         return activations.mul_(matrices[1](x, by_column=True)) if len(self._inward) > 1 else activations
 
 
@@ -187,7 +198,7 @@ class Experts(FeedForward):
     adds_by_row = True
 
     def demand(self, matrix_rows: int) -> Demand:
-        return replace(super().demand(matrix_rows), in_parts=True, row_floats=8 * len(self._down.weights))
+        return replace(super().demand(matrix_rows), in_parts=True, row_floats=8 * len(self._down.unbiased_weights))
 
     def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]:
         router, route = bench.weights.matrix(self._steps[0].tap, slice(None)), self._steps[1]
@@ -201,9 +212,10 @@ class Experts(FeedForward):
                 return total
             act = self._activations(matrices, x[padded(rows)])
             bench.edits.apply(Site(self._steps[-2].tap, expert), tile, act[: len(rows)], unit, rows)
-            return total.index_add_(0, rows, matrices[-1](act)[: len(rows)].mul_(shares))
+            output, bias = matrices[-1](act)[: len(rows)], bench.weights.values(f"{self._down.weights[expert]}.bias")
+            return total.index_add_(0, rows, (output if bias is None or unit else output.add_(bias)).mul_(shares))
 
-        for expert in range(len(self._down.weights)):
+        for expert in range(len(self._down.unbiased_weights)):
             if any(each.counts[expert] for each in routes.values()):
                 yield from self._stretches(bench, partial(run, expert), expert)
 

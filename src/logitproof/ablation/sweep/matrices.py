@@ -34,8 +34,9 @@ class Matrix:
             self._uses += 1
             if self._uses == USES_THAT_PAY_FOR_PACKING:
                 self._values = torch.ops.mkldnn._reorder_linear_weight(self._values, 256)
-            kind, variant = _FUSED[activation]
-            return torch.ops.mkldnn._linear_pointwise(x, self._values, self._bias, kind, [], variant)
+            kind, variant = _FUSED.get(activation, _FUSED[None])
+            product = torch.ops.mkldnn._linear_pointwise(x, self._values, self._bias, kind, [], variant)
+            return product if activation is None or activation in _FUSED else ACTIVATIONS[activation](product)
         if self._bias is None and (by_column or 8 * len(x) < x.shape[1]):
             product = (self._values @ x.T).T
             product = product if by_column else product.contiguous()

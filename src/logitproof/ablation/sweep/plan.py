@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from logitproof.ablation.sweep.fused import QUERY_ROWS, whole_blocks
-from logitproof.ablation.sweep.sublayers import Sublayer
+from logitproof.ablation.sweep.sublayers import Sublayer, carried_taps
 from logitproof.ablation.sweep.terms import Demand
 from logitproof.ablation.sweep.tiles import even_slices
 from logitproof.graph.graph import Graph
@@ -66,14 +66,15 @@ def make_plan(
     routed = [(step, step.op.used) for step in graph.steps if isinstance(step.op, ExpertProduct)]
     used = max((used for _, used in routed), default=0)
     # Each expert sees only its share of a tile.
-    tile_rows *= min([4, *(len(step.weights) // used for step, used in routed)]) if routed else 1
+    tile_rows *= min([4, *(len(step.unbiased_weights) // used for step, used in routed)]) if routed else 1
     widest_mean = max([graph.width, *(graph.widths[step.tap] // used for step, used in routed)])
     results = 16 * (branches + 1) * tokens + 16 * branches * widest_mean
+    carried = sum(graph.widths[tap] for tap in carried_taps(graph))
     options = []
     while True:
         sizes = sizes_for(graph, sublayers, matrix_elements, min(tile_rows, (branches + 1) * tokens))
         fixed = results + _weight_bytes(model, sizes) + _tile_bytes(model, sizes, lengths)
-        row = 4 * graph.width * (3 if sizes.in_parts else 1) + 12 * used + 100
+        row = 4 * graph.width * (3 if sizes.in_parts else 1) + 4 * carried + 12 * used + 100
         least = fixed + 2 * longest * row
         options.append((least, sizes, (room - fixed) // row))
         if least <= room and (2 * fixed <= room or fixed + (branches + 1) * tokens * row <= room):
@@ -135,4 +136,5 @@ def _tile_bytes(model: NativeModel, sizes: Sizes, lengths: Sequence[int]) -> int
     turns = 4 * max((op.head_size for op in model.graph.ops(Rope).values()), default=0) * sum(set(lengths))
     per_row = 4 * model.graph.width + 8 * sizes.part_width + max(demand.row_floats for demand in sizes.demands)
     scores = max(4 * queries * demand.score_heads + 2 * rows * demand.whole_score_heads for demand in sizes.demands)
-    return turns + 4 * (rows * per_row + scores * longest)
+    states = rows // min(lengths) * max(demand.prompt_floats for demand in sizes.demands)
+    return turns + 4 * (rows * per_row + scores * longest + states)

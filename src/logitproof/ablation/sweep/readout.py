@@ -5,22 +5,28 @@ and a small KL keeps its digits in float32. Sums across slabs are kept in float6
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from logitproof.ablation.sweep.matrices import Matrix
 from logitproof.ablation.sweep.tile_pool import ForEach
 from logitproof.ablation.sweep.tiles import Pack, Tile
 from logitproof.formats.stored import Array
+from logitproof.graph import torch_ops
+from logitproof.graph.operators import Pool
 from logitproof.graph.torch_ops import capped
 
 
 @dataclass(frozen=True)
 class Effects:
-    """`[branches, tokens]`, but for the last two, which are the intact run's and `[tokens]`."""
+    """`[branches, tokens]`, but for `top_token` and `top_logprob`, which are the intact run's and `[tokens]`.
+
+    For an encoder, which has no logits, these arrays have no tokens.
+    """
 
     kl: Array
     logit_l2: Array
@@ -29,14 +35,27 @@ class Effects:
     """In the log-probability of the intact run's top token."""
     top_token: Array
     top_logprob: Array
+    cosine_distance: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    """Of the pooled vector, as `[branches, prompts]`. Empty for a model without pooling."""
 
     @classmethod
-    def blank(cls, branches: int, tokens: int) -> "Effects":
+    def blank(cls, branches: int, tokens: int, prompts: int = 0) -> "Effects":
         kl, l2, change = np.zeros((3, branches, tokens), np.float32)
-        return cls(kl, l2, np.zeros(kl.shape, bool), change, np.zeros(tokens, np.int64), np.zeros(tokens, np.float32))
+        intact = np.zeros(tokens, np.int64), np.zeros(tokens, np.float32)
+        return cls(kl, l2, np.zeros(kl.shape, bool), change, *intact, np.zeros((branches, prompts), np.float32))
 
     def arrays(self) -> dict[str, Array]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: values for name, values in vars(self).items() if values.size}
+
+
+def cosine_distances(op: Pool, pack: Pack) -> Array:
+    """`[branches, prompts]`, from the rows that the output head would take."""
+    vectors = torch.cat(
+        [torch_ops.pool(op, None, rows) for rows in pack.stream.split(list(pack.lengths), dim=1)], dim=1
+    )
+    units = functional.normalize(vectors.double(), dim=-1)
+    # This is 1 less the cosine, without the cancellation.
+    return np.asarray((units[1:] - units[0]).square().sum(dim=-1).div(2).float().cpu())
 
 
 def _exp_in_place(x: Tensor) -> Tensor:

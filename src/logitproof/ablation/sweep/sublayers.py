@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -15,62 +16,87 @@ from logitproof.ablation.sweep.tile_pool import ForEach, in_turn
 from logitproof.ablation.sweep.tiles import Pack, Tile, slices
 from logitproof.graph import torch_ops
 from logitproof.graph.graph import Graph
-from logitproof.graph.operators import Add, Norm, RmsNorm
-from logitproof.graph.runner import Call
+from logitproof.graph.operators import Add, Norm, RmsNorm, Unembed
+from logitproof.graph.runner import Call, run_steps
 from logitproof.graph.step import Step
+from logitproof.graph.taps import EMBED_STAGE, TOKENS
 
 
 def run_alone(step: Step, weights: SweepWeights, x: Tensor, out: Tensor | None = None) -> Tensor:
     """For a norm, or another step that needs no positions."""
-    if isinstance(step.op, RmsNorm):
+    if isinstance(step.op, RmsNorm) and step.op == RmsNorm(epsilon=step.op.epsilon):
         return normalized(x, weights.needed(step.tap), step.op.epsilon, out)
     value = torch_ops.TABLE[type(step.op)](step.op, Call(step, (x,), weights, np.empty(0)), x)
     return value if out is None else out.copy_(value)
 
 
+def carried_taps(graph: Graph) -> list[str]:
+    """The values that a sublayer reads from earlier ones besides the stream, such as keys that blocks share."""
+    taps: dict[str, None] = {}
+    for steps in graph.sublayers:
+        own = {steps[0].inputs[0], *(step.tap for step in steps)}
+        taps |= dict.fromkeys(tap for step in steps for tap in step.inputs if tap not in own)
+    return list(taps)
+
+
 def embedded(graph: Graph, weights: SweepWeights, prompts: Sequence[Sequence[int]], pack: Pack) -> Pack:
-    """Fills the pack's first slot."""
-    step, starts = graph.steps[0], pack.cache.lengths if pack.cache else [0] * len(prompts)
-    token_ids = np.concatenate(prompts)
+    """Fills the pack's first slot, and makes room for the values that are carried."""
+    starts, steps = pack.cache.lengths if pack.cache else [0] * len(prompts), graph.by_stage[EMBED_STAGE]
+    for tap in carried_taps(graph):
+        slots = 1 if graph.stage_of(tap) == EMBED_STAGE else len(pack.stream)
+        pack.carried[tap] = pack.stream.new_zeros((slots, pack.tokens, graph.widths[tap]))
+    kept, token_ids = {graph.by_stage[0][0].inputs[0]: pack.stream, **pack.carried}, np.concatenate(prompts)
     positions = np.concatenate([start + np.arange(len(prompt)) for start, prompt in zip(starts, prompts, strict=True)])
     # A few rows at a time, because the system maps far more of the file than each row.
     for rows in slices(len(token_ids), 16):
-        call = Call(step, (), weights, positions[rows])
-        pack.stream[0, rows] = torch_ops.TABLE[type(step.op)](step.op, call, token_ids[rows])
+        values: dict[str, Any] = {TOKENS: token_ids[rows]}
+        run_steps(steps, torch_ops.TABLE, weights, values, positions[rows], None, lambda _, value: value)
+        for tap in kept.keys() & values.keys():
+            kept[tap][0, rows] = values[tap]
     return pack
 
 
+def to_head(graph: Graph, weights: SweepWeights, stream: Tensor) -> Tensor:
+    """Turns the last residual stream, in place, into the rows that the output head takes, with the head's scale."""
+    if "final_norm" in graph:
+        run_alone(graph["final_norm"], weights, stream, out=stream)
+    scale = next((op.scale for op in graph.ops(Unembed).values()), 1)
+    return stream if scale == 1 else stream.mul_(scale)
+
+
 def sublayers_of(graph: Graph) -> list["Sublayer"]:
-    return [Sublayer(graph, steps) for steps in graph.sublayers]
+    carried = set(carried_taps(graph))
+    return [Sublayer(graph, steps, carried) for steps in graph.sublayers]
 
 
 class Sublayer:
-    """Most are a norm, a sum of terms, perhaps another norm, and an addition to the stream. Any other is one term."""
+    """Most are a sum of terms that joins the stream, perhaps with a norm before or after. Any other is one term."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Step]) -> None:
+    def __init__(self, graph: Graph, steps: Sequence[Step], carried: set[str]) -> None:
         first, last, stream = steps[0], steps[-1], steps[0].inputs[0]
         taps = {step.tap for step in steps}
         parts = [part for part in graph.parts if part.tap in taps]
         self.name, self.multiplications = last.tap, graph.multiplications(steps)
         self.output: Site | None = None
         """What it adds to the stream, if it is of the usual form."""
-        self._norm, self._post_norm = first, None
-        is_usual = isinstance(first.op, Norm) and isinstance(last.op, Add) and graph.readers[stream] == [first, last]
-        if not (is_usual and last.inputs[0] == stream):
+        readers = [step for step in steps if stream in step.inputs]
+        self._norm = first if isinstance(first.op, Norm) and readers == [first, last] else None
+        # One that makes a carried value must run even for a branch that ablates its output.
+        if not isinstance(last.op, Add) or last.inputs[0] != stream or taps & carried:
             self.terms: list[Term] = [PlainSteps(graph, steps, stream, parts)]
             return
-        output = graph[last.inputs[1]]
+        output, entering = graph[last.inputs[1]], first.tap if self._norm else stream
         self.output, self._post_norm = Site(output.tap), output if isinstance(output.op, Norm) else None
-        self.terms, pending = [], [output.inputs[0] if self._post_norm else output.tap]
+        self._scale, self.terms, pending = last.op.scale, [], [output.inputs[0] if self._post_norm else output.tap]
         while pending:
             end = graph[pending.pop(0)]
-            its_steps = graph.behind(end.tap, {first.tap})
+            its_steps = graph.behind(end.tap, {entering, *carried})
             inside = [part for part in parts if graph[part.tap] in its_steps and part.tap != output.tap]
-            if isinstance(end.op, Add) and all(part.tap != end.tap for part in inside):
+            if end.op == Add() and all(part.tap != end.tap for part in inside):
                 pending += end.inputs
             else:
                 self.terms.append(
-                    fused_term(graph, its_steps, inside) or PlainSteps(graph, its_steps, first.tap, inside)
+                    fused_term(graph, its_steps, inside) or PlainSteps(graph, its_steps, entering, inside)
                 )
 
     def run(self, bench: Workbench, tiles: Sequence[Tile], for_each: ForEach = in_turn) -> None:
@@ -80,7 +106,10 @@ class Sublayer:
             for_each(partial(self._run_whole, bench, list(shares)), tiles)
             return
         for tile in tiles:
-            run_alone(self._norm, bench.weights, tile.stream, out=tile.spare(0))
+            if self._norm:
+                run_alone(self._norm, bench.weights, tile.stream, out=tile.spare(0))
+            else:
+                tile.spare(0).copy_(tile.stream)
             tile.spare(1).zero_()
         for share in shares:
             for_each(partial(self._run_part, share), tiles)
@@ -92,7 +121,7 @@ class Sublayer:
         if self.output is None:
             tile.stream.copy_(shares[0](tile, tile.stream, None))
             return
-        x, total = run_alone(self._norm, bench.weights, tile.stream), None
+        x, total = run_alone(self._norm, bench.weights, tile.stream) if self._norm else tile.stream, None
         for share in shares:
             total = share(tile, x, total)
         self._finish(bench, tile, total)
@@ -114,4 +143,4 @@ class Sublayer:
         if self._post_norm:
             run_alone(self._post_norm, bench.weights, output, out=output)
         bench.edits.apply(self.output, tile, output)
-        tile.stream.add_(output)
+        tile.stream.add_(output, alpha=self._scale)

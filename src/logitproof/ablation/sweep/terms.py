@@ -22,7 +22,9 @@ from logitproof.graph import torch_ops
 from logitproof.graph.graph import Graph, Part
 from logitproof.graph.operators import Routed
 from logitproof.graph.runner import run_steps
+from logitproof.graph.scans import Scan
 from logitproof.graph.step import Step
+from logitproof.graph.torch_scans import CHUNK
 
 Share = Callable[[Tile, Tensor, Tensor | None], Tensor]
 """One part. It takes a tile, its normalized stream and the sum so far, if any, and returns the sum with its own."""
@@ -54,6 +56,8 @@ class Demand:
     weight_floats: int = 0
     row_floats: int = 0
     """These two count what is held besides that: of the weights, and for each row of a tile."""
+    prompt_floats: int = 0
+    """What is held for each prompt in a tile, such as a recurrent layer's state."""
     score_heads: int = 0
     """For how many heads the scores of a few queries are held at a time."""
     whole_score_heads: int = 0
@@ -80,6 +84,7 @@ class PlainSteps(Term):
         """`parts` are those that are edited here."""
         self._graph, self._steps, self._entering = graph, steps, entering
         self._parts = {part.tap: part for part in parts}
+        self._taps = {tap for step in steps for tap in (step.tap, *step.inputs)}
 
     def demand(self, matrix_rows: int) -> Demand:
         graph, heads, floats, weights = self._graph, 0, 0, 0
@@ -91,7 +96,10 @@ class PlainSteps(Term):
             floats += 2 * graph.widths[step.tap] + (
                 2 * step.op.used * graph.width if isinstance(step.op, Routed) else 0
             )
-        return Demand(weight_floats=weights, row_floats=floats, whole_score_heads=heads)
+        scans = [step.op for step in self._steps if isinstance(step.op, Scan)]
+        floats += sum(len(op.key_heads) * (6 * op.key_size + 8 * CHUNK) for op in scans)
+        states = sum(4 * op.key_size * op.value_width for op in scans)
+        return Demand(weight_floats=weights, row_floats=floats, prompt_floats=states, whole_score_heads=heads)
 
     def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]:
         yield partial(self._run, bench)
@@ -102,11 +110,18 @@ class PlainSteps(Term):
             x.view(-1, pack.tokens, x.shape[1]),
             torch.arange(len(x), device=x.device).view(-1, pack.tokens),
         )
+        carried = {
+            tap: pack.carried[tap].expand(len(pack.stream), -1, -1)[tile.slots]
+            for tap in self._taps & pack.carried.keys()
+        }
         for number, (tokens, length) in enumerate(pack.runs()):
-            values = {self._entering: by_slot[:, tokens].unflatten(1, (-1, length))}
+            entering = {**carried, self._entering: by_slot}
+            values = {tap: each[:, tokens].unflatten(1, (-1, length)) for tap, each in entering.items()}
             start, states = (pack.cache.lengths[number], pack.cache.states[number]) if pack.cache else (0, None)
             edit = partial(self._edit, bench.edits, tile, numbers[:, tokens].flatten(), values)
             run_steps(self._steps, torch_ops.TABLE, bench.weights, values, np.arange(length) + start, states, edit)
+            for step in (step for step in self._steps if step.tap in carried):
+                carried[step.tap][:, tokens] = values[step.tap].flatten(1, 2)
             outputs.append(values[self._steps[-1].tap].flatten(1, 2))
         output = torch.cat(outputs, dim=1).flatten(0, 1)
         return output if total is None else total.add_(output)

@@ -33,6 +33,13 @@ class Pack:
         self.spare = self.stream.new_empty((2, *self.stream.shape)) if spare else None
         """For a sublayer's input and its sum, where it is worked in parts."""
         self.cache: DecodingCache | None = None
+        self.carried: dict[str, Tensor] = {}
+        """By tap, what later sublayers read besides the stream. One that no edit can reach has a single slot."""
+
+    def fork(self, slots: slice) -> None:
+        """Those slots start as copies of the intact run."""
+        for values in (self.stream, *self.carried.values()):
+            values[slots] = values[0]
 
     def runs(self) -> Iterator[tuple[slice, int]]:
         """The tokens of each run of prompts that have one length, and that length. With a cache, each is a run."""

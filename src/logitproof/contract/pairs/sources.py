@@ -1,13 +1,15 @@
 """The checkpoint of each pair."""
 
-import copy
+import re
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from logitproof.contract.planting import checkpoints
+from logitproof.contract.planting.configs import VOCABULARY, random_config
 from logitproof.formats.files import read_json_object, write_json
 
-_TOKENS = {"vocab_size": checkpoints.VOCABULARY, **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))}
+_TOKENS = {"vocab_size": VOCABULARY, **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
@@ -30,6 +32,10 @@ def _decoder(model_type: str, rope: dict[str, Any] | None = None, /, **settings:
     return {"model_type": model_type, **sizes, **heads, "rope_parameters": rotation, **settings}
 
 
+def _drawn(model_type: str, /, **settings: Any) -> dict[str, Any]:
+    return random_config(model_type, Random(model_type)) | {"max_position_embeddings": 512, **settings}
+
+
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": _decoder("llama", rms_norm_eps=1e-5),
     "llama3-rope": _decoder("llama", {"rope_type": "llama3", **_LLAMA3}, tie_word_embeddings=True),
@@ -46,7 +52,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gemma2": _decoder(
         "gemma2", {"rope_theta": 1e4}, **_GEMMA, attn_logit_softcapping=4.0, final_logit_softcapping=6.0
     ),
-    # The converter would cut the embedding's spare rows but not their tokens, so this one has none.
+    # The converter would cut the embedding's spare rows but not their tokens, so the Gemmas have none.
     "gemma3": _decoder("gemma3_text", **_GEMMA, num_hidden_layers=6, rope_parameters=None, vocab_size=504),
     "granite": _decoder(
         "granite", embedding_multiplier=3.0, residual_multiplier=0.5, attention_multiplier=0.125, logits_scaling=2.0
@@ -82,12 +88,63 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek2-lite": _decoder(
         "deepseek_v2", **_DEEPSEEK, q_lora_rank=None, n_routed_experts=4, n_shared_experts=2, num_hidden_layers=26
     ),
+    "glm4-flash": _drawn("glm4_moe_lite", scoring_func="sigmoid"),
+    "qwen35moe": _drawn("qwen3_5_moe_text"),
+    "gemma4": _drawn("gemma4_text", vocab_size=504, vocab_size_per_layer_input=504),
+    "gemma4-unified": _drawn("gemma4_unified_text", vocab_size=504),
+    "gpt-oss": _drawn("gpt_oss"),
+    "glm4moe": _drawn("glm4_moe"),
+    "ministral3": _drawn("ministral3"),
+    "smollm3": _drawn("smollm3"),
+    "olmo3": _drawn("olmo3"),
+    "nemotron-h-moe": _drawn("nemotron_h", moe_latent_size=32),
+    "nemotron-h": _drawn("nemotron_h", layers_block_type=["linear_attention", "mlp", "full_attention", "mlp"]),
+    "lfm2moe": _drawn("lfm2_moe"),
+    "granitemoe": _drawn("granitemoeshared"),
+    "granite-hybrid": _drawn("granitemoehybrid"),
+    "granite-hybrid-dense": _drawn(
+        "granitemoehybrid",
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        intermediate_size=64,
+        shared_intermediate_size=64,
+    ),
+    # The converter drops any other base.
+    "gptneox": _drawn(
+        "gpt_neox", rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    ),
+    "bert": _drawn("bert"),
+    "nomic-bert": _drawn("nomic_bert"),
 }
 
 
+def _as_published(config: dict[str, Any]) -> dict[str, Any]:
+    """The converter was written for transformers 4, and needs some keys as that version wrote them."""
+    rope = config.get("rope_parameters") or {}
+    match config["model_type"]:
+        case "gpt_neox":
+            return config | {"rotary_pct": rope["partial_rotary_factor"], "rotary_emb_base": rope["rope_theta"]}
+        case "gemma4_unified_text":
+            return config | {"architectures": ["Gemma4UnifiedForConditionalGeneration"], "moe_intermediate_size": None}
+        case "granitemoehybrid":
+            older = {"linear_attention": "mamba", "full_attention": "attention"}
+            return config | {"layer_types": [older[kind] for kind in config["layer_types"]]}
+        case "nemotron_h" if "mlp" in config["layers_block_type"]:
+            pattern = "".join({"linear_attention": "M", "mlp": "-"}.get(x, "*") for x in config["layers_block_type"])
+            dense = {key: x for key, x in config.items() if not re.search("expert|moe|group$|_block_type", key)}
+            return dense | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        case "nomic_bert":
+            switches = ("causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm", "rotary_emb_interleaved")
+            own = {"n_positions": 2048, "activation_function": "swiglu", "rotary_emb_fraction": 1.0}
+            return config | dict.fromkeys(switches, False) | own | {"rotary_emb_scale_base": None}
+    return config
+
+
 def write_source(folder: Path, config: dict[str, Any]) -> Path:
-    # transformers writes into the RoPE settings that it is given.
-    checkpoints.write_checkpoint(folder, _TOKENS | copy.deepcopy(config), seed=0)
+    checkpoints.write_checkpoint(folder, _TOKENS | config, seed=0)
+    write_json(path := folder / "config.json", _as_published(read_json_object(path)))
+    if config["model_type"].endswith("bert"):
+        return folder
     # Every pair has the same byte-level vocabulary, to which transformers must add none of its family's tokens.
     (folder / "tokenizer.model").unlink(missing_ok=True)
     checkpoints.write_tokenizer(folder, with_sentencepiece=False)

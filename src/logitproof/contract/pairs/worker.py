@@ -4,16 +4,19 @@ import importlib
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 
 def main(converter: str, *checkpoints: str) -> None:
     sys.path[:0] = [converter, str(Path(converter, "gguf-py"))]
     script = importlib.import_module("convert_hf_to_gguf")
+    base = importlib.import_module("conversion.base")
+    # The converter knows only published vocabularies, by their hashes, so it is told what kind ours is.
+    base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+    # It would have transformers read the config, and version 5 renames and adds keys that it goes by.
+    base.ModelBase.load_hparams = staticmethod(lambda folder, *_, **__: _config(folder))
     for checkpoint in checkpoints:
-        config = json.loads(Path(checkpoint, "config.json").read_bytes())
-        family = script.get_model_class(config["architectures"][0])
-        # The converter knows only published vocabularies, by their hashes, so it is told what kind ours is.
-        family.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+        family = script.get_model_class(_config(checkpoint)["architectures"][0])
         if _is_byte_level(Path(checkpoint)):
             family.set_vocab = family._set_vocab_gpt2
         # llama.cpp tokenizes differently if a model's name contains "phi3".
@@ -21,6 +24,10 @@ def main(converter: str, *checkpoints: str) -> None:
         # transformers builds no blocks for multi-token prediction, and the converter would look for them.
         sys.argv += ["--no-mtp"] * family.supports_mtp_export
         script.main()
+
+
+def _config(checkpoint: str | Path) -> Any:
+    return json.loads(Path(checkpoint, "config.json").read_bytes())
 
 
 def _is_byte_level(checkpoint: Path) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from logitproof.contract.planting import in_engines, in_files
-from logitproof.contract.planting.checkpoints import VOCABULARY, random_config, write_checkpoint
+from logitproof.contract.planting.checkpoints import write_checkpoint
+from logitproof.contract.planting.configs import VOCABULARY, random_config
 from logitproof.contract.planting.in_engines import Bench
 from logitproof.contract.planting.in_files import NOWHERE, Draft
 from logitproof.engines.llamacpp.process import Worker

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from gguf import PoolingType, TokenType
 
-from logitproof.contract.planting.checkpoints import CONTEXT, END_OF_TURN, SPARE_CONTROL, VOCABULARY
+from logitproof.contract.planting.checkpoints import END_OF_TURN, SPARE_CONTROL
+from logitproof.contract.planting.configs import CONTEXT, VOCABULARY
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.gguf_writer import PendingTensor
 from logitproof.formats.stored import Array

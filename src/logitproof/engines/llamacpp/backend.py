@@ -8,6 +8,7 @@ from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
 from logitproof.engines.llamacpp.runner import Runner
 from logitproof.errors import InputError, LogitproofError
 from logitproof.formats.stored import Array
+from logitproof.graph.operators import Pool
 from logitproof.model.model import NativeModel
 
 CACHE_CAPACITY = 2048
@@ -21,9 +22,11 @@ class LlamaCppBackend(Backend):
     def __init__(self, model: NativeModel, cache_type: str = "f32") -> None:
         super().__init__(model)
         self.runner, self._nodes = Runner(model, cache_type), Nodes(model)
+        if "pooled" in model.graph:
+            self.runner.pool(model.graph.ops(Pool)["pooled"].kind, has_logits="logits" in model.graph)
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
-        return (*self._nodes.keys, "logits")
+        return (*self._nodes.keys, self.model.graph.output)
 
     def precision(self, tap: str) -> Precision:
         return ggml_precision(self.model, tap, self.runner.cache_type.name)
@@ -46,6 +49,6 @@ class LlamaCppBackend(Backend):
             visit(tap, values)
 
         finder = TapFinder(self._nodes, wanted, len(token_ids), keys, show)
-        show("logits", self.runner.decode(token_ids, start or 0, finder.watched, finder.take))
+        show(self.model.graph.output, self.runner.decode(token_ids, start or 0, finder.watched, finder.take))
         if unseen:
             raise LogitproofError(f"this build of llama.cpp has no node for {min(unseen)}; install the pinned one")

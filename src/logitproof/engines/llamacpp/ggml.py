@@ -19,6 +19,9 @@ library.ggml_backend_tensor_get.argtypes = [
     ctypes.c_size_t,
 ]
 
+# The last block first picks the rows whose logits are wanted, and Granite scales what it adds to the stream.
+_MOVES = {"VIEW", "RESHAPE", "CONT", "GET_ROWS", "SCALE"}
+_FUNCTIONS = {"SILU", "GELU", "SIGMOID"}
 _TYPES = {0: np.float32, 1: np.float16, 26: np.int32}
 
 
@@ -48,19 +51,28 @@ class Node(ctypes.Structure):
         """What the node can be asked for by. Labels differ between architectures, and weights' names do not."""
         operation, weight = self.operation, self._weight()
         keys: set[tuple[str, str | None]] = {(self.label, None), (weight, operation)}
-        if operation in ("ADD", "MUL", "ROPE", "SWIGLU", "GEGLU", "GELU") and not weight:
-            inputs = (Node.from_address(address) for address in self.sources[:2] if address)
-            keys |= {(each._maker()._weight(), f"then {operation}") for each in inputs}
+        if weight:
+            return keys
+        inputs = self._inputs()
+        if operation in ("ADD", "MUL", "ROPE"):
+            keys |= {(each._maker(_MOVES)._weight(), f"then {operation}") for each in inputs}
+        gates = [each for each in inputs if operation == "MUL" and each._maker(_MOVES).operation in _FUNCTIONS]
+        for each in inputs[:1] if "GLU" in operation else gates:
+            keys.add((each._maker(_MOVES | _FUNCTIONS)._weight(), "then GATE"))
+        # A squared ReLU is two nodes.
+        if operation in ("SILU", "GELU", "SQR"):
+            keys.add((inputs[0]._maker(_MOVES | {"RELU"})._weight(), "then FUNCTION"))
         return keys
 
-    def _maker(self) -> "Node":
-        """The node that computed these numbers. The last block first picks the rows whose logits are wanted."""
-        moves = self.operation in ("VIEW", "RESHAPE", "GET_ROWS") and not self._weight()
-        return Node.from_address(self.sources[0])._maker() if moves else self
+    def _inputs(self) -> list["Node"]:
+        return [Node.from_address(address) for address in self.sources[:2] if address]
+
+    def _maker(self, passed: set[str]) -> "Node":
+        """The last node before this one whose operation is not among those."""
+        return self._inputs()[0]._maker(passed) if self.operation in passed and not self._weight() else self
 
     def _weight(self) -> str:
-        labels = (Node.from_address(address).label for address in self.sources[:2] if address)
-        return next((label for label in labels if label.endswith((".weight", ".bias"))), "")
+        return next((each.label for each in self._inputs() if each.label.endswith((".weight", ".bias", ".scale"))), "")
 
     def values(self) -> Array:
         """Outermost axis first, without ggml's fourth, which counts sequences."""

@@ -19,19 +19,20 @@ ScaleAndMask = tuple[float, Array]
 
 _WITH_A_WEIGHT: dict[type[Op], str] = {
     ops.RmsNorm: "MUL",
+    ops.Scale: "MUL",
     ops.Linear: "MUL_MAT",
     ops.HeadProduct: "MUL_MAT",
     ops.ExpertProduct: "MUL_MAT_ID",
     ops.CausalConvolution: "SSM_CONV",
 }
 _AFTER_A_WEIGHT: dict[type[Op], str] = {ops.Add: "ADD", ops.Multiply: "MUL", Rope: "ROPE"}
-_ACTIVATIONS = {("silu", 2): "SWIGLU", ("gelu_tanh", 2): "GEGLU", ("gelu_tanh", 1): "GELU"}
 _LABELS: dict[type[Op], str] = {
     ops.Embed: "embd",
     ops.Scores: "kq",
     ops.Softmax: "kq_soft_max",
     ops.WeightedSum: "kqv",
     ops.ExpertSum: "ffn_moe_out",
+    ops.Pool: "result_embd_pooled",
 }
 _CHOICE = "ffn_moe_argsort"
 
@@ -59,20 +60,24 @@ class Nodes:
 
     def _key(self, step: Step) -> Key | None:
         op, layer, graph = step.op, layer_of(step.tap), self.model.graph
-        label = self.model.family.llamacpp_labels.get(step.role) or _LABELS.get(type(op))
+        label = self.model.family.llamacpp_labels.get(step.role)
+        if label == "" or op.copies or step.tap == graph.output:
+            return None
         if isinstance(op, ops.Route) and not label:
             label = "ffn_moe_weights" + ("_scaled" if op.scale != 1 else "_norm" if op.normalized else "")
-        if layer is not None and step is graph.by_stage[layer][-1]:
+        if step.role == "resid_post" and not (label or isinstance(op, ops.Norm)):
             # A control vector is added before this label.
             label = "l_out"
-        if label:
+        if label := label or _LABELS.get(type(op)):
             return (label if layer is None else f"{label}-{layer}"), None
         if step.weights:
-            operation = "ADD" if step.weights[-1].endswith(".bias") else _WITH_A_WEIGHT.get(type(op))
+            adding = "ADD_ID" if isinstance(op, ops.Routed) else "ADD"
+            operation = adding if step.weights[-1].endswith(".bias") else _WITH_A_WEIGHT.get(type(op))
             return (self.model.gguf_map.name(step.weights[-1]), operation) if operation else None
-        operation = _AFTER_A_WEIGHT.get(type(op))
-        operation = _ACTIVATIONS.get((op.function, len(step.inputs))) if isinstance(op, ops.Activate) else operation
-        weights = [name for tap in step.inputs for name in graph[tap].weights[-1:]]
+        operation, inputs = _AFTER_A_WEIGHT.get(type(op)), step.inputs
+        if isinstance(op, ops.Activate):
+            operation, inputs = "GATE" if len(inputs) > 1 else "FUNCTION", inputs[:1]
+        weights = [name for tap in inputs for name in graph[tap].weights[-1:]]
         return (self.model.gguf_map.name(weights[-1]), f"then {operation}") if weights and operation else None
 
 
@@ -106,6 +111,8 @@ class TapFinder:
         for step in (self._graph[tap] for tap in taps):
             if isinstance(step.op, ops.Scores):
                 self._scores = values
+            elif isinstance(step.op, ops.Pool):
+                self._show(step.tap, values.reshape(1, -1))
             elif isinstance(step.op, ops.Softmax):
                 self._show_attention(step, values, softmax)
             else:

@@ -14,6 +14,7 @@ from logitproof.engines.llamacpp.process import Worker, require_llamacpp
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
 from logitproof.model.model import ModelFiles
+from logitproof.model.pooling import GGUF_POOLINGS
 
 
 class Runner:
@@ -24,11 +25,16 @@ class Runner:
         self._model, self._file = model, model.gguf
         self.cache_type = GGMLQuantizationType[cache_type.upper()]
         self.worker: Worker | None = None
+        self._pooling, self._has_logits = 0, True
         self.control: dict[int, Array] = {}
         """A control vector, by block, for the contexts that are emptied from now on."""
 
+    def pool(self, kind: str, has_logits: bool) -> None:
+        """From now on, llama.cpp also makes one vector of a prompt. That is the result of a model without logits."""
+        self._pooling, self._has_logits = GGUF_POOLINGS[kind], has_logits
+
     def empty_context(self, capacity: int) -> None:
-        self._running().call("empty_context", capacity, int(self.cache_type), usable_cores())
+        self._running().call("empty_context", capacity, int(self.cache_type), usable_cores(), self._pooling)
         # llama.cpp's buffer starts at block 1.
         rows = np.zeros((self._model.extent.layers - 1 if self.control else 0, self._model.extent.width), np.float32)
         for layer, direction in self.control.items():
@@ -42,7 +48,7 @@ class Runner:
         watched: Collection[Key],
         take: Callable[[Key, Array, ScaleAndMask | None], None],
     ) -> Array:
-        """Hands each watched node to `take`, and returns the logits."""
+        """Hands each watched node to `take`, and returns the logits or an encoder's vector."""
         logits: list[Array] = []
 
         def on_item(item: tuple[Key | None, Array, Any]) -> None:
@@ -52,7 +58,8 @@ class Runner:
             else:
                 take(key, values, softmax)
 
-        self._running().call("decode", [int(token) for token in token_ids], start, set(watched), on_item=on_item)
+        tokens = [int(token) for token in token_ids]
+        self._running().call("decode", tokens, start, set(watched), self._has_logits, on_item=on_item)
         return logits.pop()
 
     def logits(self, token_ids: Sequence[int]) -> Array:

@@ -70,7 +70,7 @@ class Session:
                 raise Refused(f"could not spell token {token}")
             self._send(buffer.raw[:length])
 
-    def empty_context(self, capacity: int, cache_type: int, threads: int) -> None:
+    def empty_context(self, capacity: int, cache_type: int, threads: int, pooling: int) -> None:
         if self._context and capacity == self._capacity:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
             return
@@ -84,6 +84,8 @@ class Session:
         parameters.type_k = parameters.type_v = cache_type
         parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         parameters.offload_kqv = parameters.op_offload = False
+        if pooling:
+            parameters.embeddings, parameters.pooling_type = True, pooling
         parameters.cb_eval = self._callback
         self._context = llama_cpp.llama_init_from_model(self._model, parameters)
         if not self._context:
@@ -95,8 +97,8 @@ class Session:
         if llama_cpp.llama_set_adapter_cvec(self._context, data, rows.size, rows.shape[1], 1, len(rows)):
             raise Refused("could not apply the control vector")
 
-    def decode(self, token_ids: Sequence[int], start: int, watched: Watched) -> None:
-        """Sends each watched node, and then the logits."""
+    def decode(self, token_ids: Sequence[int], start: int, watched: Watched, has_logits: bool) -> None:
+        """Sends each watched node, and then the logits or the pooled vector."""
         self._watched = watched
         batch = llama_cpp.llama_batch_init(len(token_ids), 0, 1)
         batch.n_tokens = len(token_ids)
@@ -109,9 +111,15 @@ class Session:
         llama_cpp.llama_batch_free(batch)
         if status:
             raise Refused(f"could not decode (status {status})")
-        width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(token_ids), width))
-        self._send((None, logits, None))
+        if has_logits:
+            width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+            result, shape = llama_cpp.llama_get_logits(self._context), (len(token_ids), width)
+        else:
+            result, shape = (
+                llama_cpp.llama_get_embeddings_seq(self._context, 0),
+                (1, llama_cpp.llama_model_n_embd(self._model)),
+            )
+        self._send((None, np.ctypeslib.as_array(result, shape), None))
 
     def quantize(self, source: bytes, target: bytes, file_type: int) -> None:
         parameters = llama_cpp.llama_model_quantize_default_params()

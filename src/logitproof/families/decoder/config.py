@@ -14,15 +14,19 @@ from logitproof.families.config_keys import (
     Positive,
     Size,
     activation_function,
+    layers_of_type,
+    require_no_problem,
     unread_keys,
     validated_keys,
 )
 from logitproof.families.decoder.settings import Decoder, local_layers
 from logitproof.families.decoder.traits import Traits
 from logitproof.families.rope_config import ROPE_KEYS, head_rope, rope_parameters
+from logitproof.graph.operators import Route
 from logitproof.graph.rope import Rope, single
 from logitproof.graph.taps import role_of
 from logitproof.layers.attention import head_problem
+from logitproof.layers.ffn import Experts
 
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 _ALWAYS_READ = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -54,8 +58,8 @@ class _DecoderConfig(BaseModel):
     sliding_window_pattern: Count | None = None
     max_window_layers: int = 0
     layer_types: list[Literal["sliding_attention", "full_attention"]] | None = None
-    num_local_experts: Count | None = None
-    num_experts_per_tok: Count | None = None
+    num_local_experts: Count | Literal[0] | None = None
+    num_experts_per_tok: Count | Literal[0] | None = None
     moe_intermediate_size: Size | None = None
     norm_topk_prob: bool = True
     decoder_sparse_step: int = 1
@@ -69,13 +73,12 @@ def read_config(family: Traits, values: Mapping[str, Any], path: Path) -> tuple[
     keys = validated_keys(_DecoderConfig, known, path)
     if keys.decoder_sparse_step != 1 or keys.mlp_only_layers:
         raise VariantError(f"{path}: dense blocks among blocks of experts have no native reference")
-    if (keys.num_experts_per_tok or 0) > (keys.num_local_experts or 0):
+    if keys.num_local_experts and (keys.num_experts_per_tok or 0) > keys.num_local_experts:
         raise InputError(f"{path}: num_experts_per_tok is more than there are experts")
     heads = keys.num_attention_heads
     kv_heads, head_size = keys.num_key_value_heads or heads, keys.head_dim or keys.hidden_size // heads
     rope, local_rope = _ropes(known | {"max_position_embeddings": keys.max_position_embeddings}, head_size, path)
-    if problem := head_problem(heads, kv_heads, head_size, rope.size):
-        raise InputError(f"{path}: {problem}")
+    require_no_problem(head_problem(heads, kv_heads, head_size, rope.size), path)
     local = _local_layers(family, keys, path)
     attention = ("q", "k", "v", "attn_proj" if "attn_proj" in family.block else "attn_out")
     settings = Decoder(
@@ -100,20 +103,29 @@ def read_config(family: Traits, values: Mapping[str, Any], path: Path) -> tuple[
         score_cap=keys.attn_logit_softcapping and single(keys.attn_logit_softcapping),
         logit_cap=keys.final_logit_softcapping and single(keys.final_logit_softcapping),
         activation=activation_function(keys.hidden_activation or keys.hidden_act, path),
-        experts=keys.num_local_experts or 0,
-        experts_used=keys.num_experts_per_tok or 0,
-        routing_normalized=keys.norm_topk_prob,
+        experts=_experts(keys),
+        head_norms=family.has_head_norms,
     )
-    return settings, unread_keys(given, path, {*read, *family.inert_keys}, family.variant_keys)
+    return settings, unread_keys(given, path, {*read, *family.own_keys, *family.inert_keys}, family.variant_keys)
+
+
+def _experts(keys: _DecoderConfig) -> Experts | None:
+    if not (keys.num_local_experts and keys.num_experts_per_tok):
+        return None
+    route = Route(used=keys.num_experts_per_tok, normalized=keys.norm_topk_prob)
+    return Experts(
+        count=keys.num_local_experts, units=keys.moe_intermediate_size or keys.intermediate_size, route=route
+    )
 
 
 def _local_layers(family: Traits, keys: _DecoderConfig, path: Path) -> frozenset[int]:
-    if keys.layer_types is not None and len(keys.layer_types) != keys.num_hidden_layers:
-        raise InputError(f"{path}: layer_types has {len(keys.layer_types)} entries for {keys.num_hidden_layers} blocks")
+    listed = (
+        None if keys.layer_types is None else layers_of_type(keys.layer_types, keys.num_hidden_layers, path, _LOCAL)
+    )
     if not (keys.use_sliding_window and keys.sliding_window):
         return frozenset()
-    if keys.layer_types is not None:
-        return frozenset(layer for layer, kind in enumerate(keys.layer_types) if kind == _LOCAL)
+    if listed is not None:
+        return listed
     periodic = local_layers(keys.num_hidden_layers, keys.sliding_window_pattern or family.local_period)
     return frozenset(layer for layer in periodic if layer >= keys.max_window_layers)
 
@@ -157,11 +169,11 @@ def config_values(family: Traits, model: Decoder) -> dict[str, Any]:
         # Gemma builds a windowed mask even where no block uses it.
         "sliding_window": model.window or (model.context_length if family.local_period else None),
         "layer_types": [_LOCAL if layer in model.local_layers else _GLOBAL for layer in range(model.layers)],
-        "num_local_experts": model.experts,
-        "num_experts_per_tok": model.experts_used,
-        "moe_intermediate_size": model.ffn_width,
-        "norm_topk_prob": model.routing_normalized,
     }
+    if experts := model.experts:
+        values |= dict.fromkeys(("intermediate_size", "moe_intermediate_size"), experts.units)
+        values |= {"num_local_experts": experts.count, "num_experts_per_tok": experts.route.used}
+        values["norm_topk_prob"] = experts.route.normalized
     ropes = {_GLOBAL: model.rope, _LOCAL: model.local_rope or model.rope}
     nested = {kind: rope_parameters(rope, model.context_length) for kind, rope in ropes.items()}
     return {key: value for key, value in values.items() if key in _ALWAYS_READ or key in family.defaults} | {

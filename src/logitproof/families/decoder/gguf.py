@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from logitproof.families.decoder.settings import Decoder, local_layers
 from logitproof.families.decoder.traits import Traits
+from logitproof.families.experts import expert_keys
 from logitproof.families.gguf_keys import (
     EXPERT_NORM,
     EXPERT_WIDTH,
+    FFN_WIDTH,
     LOCAL_BASE,
     LOGIT_CAP,
     PATTERN,
@@ -43,21 +45,18 @@ def read_keys(family: Traits, keys: ArchitectureKeys, ignored: frozenset[str]) -
     keys.require("attention.key_length_swa", head_size)
     keys.require("attention.value_length_swa", head_size)
     keys.require("rope.dimension_count_swa", rotated)
-    keys.require("expert_group_count", 0, 1)
-    keys.require("expert_group_used_count", 0, 1)
     rope = replace(read_rope(keys, rotated, extent["context_length"]), unrotated=head_size - rotated)
     window = keys.optional_size(WINDOW)
-    pattern = keys.pattern(PATTERN, layers, family.local_period)
+    pattern = keys.pattern(PATTERN, family.local_period)
     local = frozenset() if not window else local_layers(layers, pattern) if isinstance(pattern, int) else pattern
     local_base = keys.optional_real(LOCAL_BASE)
     local_rope = None
-    if local and local_base:
-        # Gemma 3, which has a default for it, also leaves its local blocks unscaled.
-        local_rope = replace(rope.unscaled(), magnitude=1.0) if LOCAL_BASE in family.gguf_defaults else rope
-        local_rope = local_rope.with_base(local_base)
-    model = Decoder(
+    if local and (local_base or not family.scales_local_rope):
+        local_rope = rope if family.scales_local_rope else replace(rope.unscaled(), magnitude=1.0)
+        local_rope = local_rope.with_base(local_base or rope.base)
+    return Decoder(
         **extent,
-        ffn_width=keys.size("feed_forward_length"),
+        ffn_width=keys.size(FFN_WIDTH),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -71,34 +70,19 @@ def read_keys(family: Traits, keys: ArchitectureKeys, ignored: frozenset[str]) -
         score_cap=keys.optional_real(SCORE_CAP),
         logit_cap=keys.optional_real(LOGIT_CAP),
         activation="gelu_tanh" if "hidden_activation" in family.defaults else "silu",
+        head_norms=family.has_head_norms,
     )
-    if family.has_experts:
-        return _with_experts(model, keys, sized_apart="moe_intermediate_size" in family.defaults)
-    keys.require_no_experts()
-    return model
 
 
 def _default_scale(family: Traits, layers: int, width_per_head: int, head_size: int) -> float:
     return single((width_per_head if layers == family.scaled_by_width_at else head_size) ** -0.5)
 
 
-def _with_experts(model: Decoder, keys: ArchitectureKeys, sized_apart: bool) -> Decoder:
-    experts = keys.count("expert_count")
-    used = keys.size("expert_used_count", limit=experts)
-    return replace(
-        model,
-        ffn_width=keys.optional_size(EXPERT_WIDTH) or model.ffn_width // (used if sized_apart else 1),
-        experts=experts,
-        experts_used=used,
-        routing_normalized=keys.flag(EXPERT_NORM, True),
-    )
-
-
 def gguf_keys(family: Traits, model: Decoder, rope_keys: dict[str, Plain]) -> dict[str, Plain]:
     usual_scale = _default_scale(family, model.layers, model.width // model.heads, model.head_size)
     unusual_pattern = model.window and model.local_layers != local_layers(model.layers, family.local_period)
     keys: dict[str, Plain | None] = {
-        **extent_keys(model),
+        **extent_keys(model, model.prediction_layers),
         "feed_forward_length": model.ffn_width,
         "attention.head_count": model.heads,
         "attention.head_count_kv": model.kv_heads,
@@ -109,15 +93,9 @@ def gguf_keys(family: Traits, model: Decoder, rope_keys: dict[str, Plain]) -> di
         LOCAL_BASE: model.local_rope.base if model.local_rope else None,
         SCALE: None if model.attention_scale == usual_scale else model.attention_scale,
         WINDOW: model.window,
-        PATTERN: [layer in model.local_layers for layer in range(model.layers)] if unusual_pattern else None,
+        PATTERN: model.flags(model.local_layers) if unusual_pattern else None,
         SCORE_CAP: model.score_cap,
         LOGIT_CAP: model.logit_cap,
     }
-    if model.experts:
-        keys |= {
-            "expert_count": model.experts,
-            "expert_used_count": model.experts_used,
-            EXPERT_WIDTH: model.ffn_width,
-            EXPERT_NORM: model.routing_normalized,
-        }
+    keys |= expert_keys(model.experts) if model.experts else {}
     return {key: value for key, value in keys.items() if value is not None}

@@ -1,21 +1,18 @@
-"""The settings of Llama and its close kin, and the steps that they make."""
+"""The settings of Llama and its close kin."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from logitproof.families.family import Hyperparameters
-from logitproof.graph.builder import Builder
-from logitproof.graph.graph import Graph
-from logitproof.graph.operators import Function, RmsNorm, Route, Scores
+from logitproof.graph.operators import Activate, ClampedGlu, Function, RmsNorm, Scores
 from logitproof.graph.rope import Rope
-from logitproof.layers.attention import attention, grouped_heads
-from logitproof.layers.ffn import experts, gated_ffn
-from logitproof.layers.residual import project, write
+from logitproof.layers.attention import grouped_heads
+from logitproof.layers.ffn import Experts
+from logitproof.layers.recurrent import Recurrent
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder(Hyperparameters):
     ffn_width: int
-    """Of one expert, where there are experts."""
     heads: int
     kv_heads: int
     head_size: int
@@ -30,36 +27,52 @@ class Decoder(Hyperparameters):
     score_cap: float | None = None
     logit_cap: float | None = None
     activation: Function = "silu"
-    experts: int = 0
-    experts_used: int = 0
-    routing_normalized: bool = True
+    clamp: ClampedGlu | None = None
+    """It takes the place of the plain activation."""
+    experts: Experts | None = None
+    head_norms: bool = False
+    unrotated_layers: frozenset[int] = frozenset()
+    rope_sections: tuple[int, ...] = ()
+    """How many pairs follow each of an image's axes. In a text, all axes have the token's position."""
+    score_growth: float = 0.0
+    score_growth_period: int = 1
+    recurrent: Recurrent | None = None
+    recurrent_layers: frozenset[int] = frozenset()
+    """The blocks that have the recurrent layer in place of attention."""
+    embed_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
 
+    @property
+    def norm(self) -> RmsNorm:
+        return RmsNorm(epsilon=self.norm_epsilon)
 
-def decoder_graph(g: Builder, model: Decoder, embed_scale: float, head_norms: bool, post_norms: bool) -> Graph:
-    norm = RmsNorm(epsilon=model.norm_epsilon)
-    head_norm, post_norm = norm if head_norms else None, norm if post_norms else None
-    stream = g.embed(embed_scale)
-    for layer in g.blocks():
-        is_local = layer in model.local_layers
-        scores = Scores(
-            head_size=model.head_size,
-            head_map=grouped_heads(model.heads, model.kv_heads),
-            scale=model.attention_scale,
-            cap=model.score_cap,
-            causal=model.causal,
-            window=model.window if is_local else None,
+    @property
+    def activate(self) -> Activate:
+        return self.clamp or Activate(function=self.activation)
+
+    def flags(self, layers: frozenset[int]) -> list[bool]:
+        """One for each stored block."""
+        return [layer in layers for layer in range(self.layers + self.prediction_layers)]
+
+    def scores_in(self, layer: int) -> Scores:
+        return Scores(
+            head_size=self.head_size,
+            head_map=grouped_heads(self.heads, self.kv_heads),
+            scale=self.attention_scale,
+            cap=self.score_cap,
+            causal=self.causal,
+            window=self.window if layer in self.local_layers else None,
+            growth=self.score_growth,
+            growth_period=self.score_growth_period,
         )
-        rope = (model.local_rope if is_local else None) or model.rope
-        heads = attention(g, g.norm("attn_norm", stream, norm), scores, rope, head_norm)
-        stream = write(g, "attn", stream, project(g, "attn", heads, post_norm))
-        x = g.norm("ffn_norm", stream, norm)
-        if model.experts:
-            route = Route(used=model.experts_used, normalized=model.routing_normalized)
-            output = experts(g, "ffn_out", x, model.experts, model.ffn_width, model.activation, route)
-        else:
-            output = project(g, "ffn", gated_ffn(g, x, model.ffn_width, model.activation), post_norm)
-        stream = write(g, "ffn", stream, output)
-    return g.finish(stream, norm, model.logit_cap)
+
+    def rope_in(self, layer: int) -> Rope:
+        rope = (self.local_rope if layer in self.local_layers else None) or self.rope
+        return replace(rope, applied=False) if layer in self.unrotated_layers else rope
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer >= self.experts.dense_layers else None
 
 
 def local_layers(layers: int, period: int) -> frozenset[int]:

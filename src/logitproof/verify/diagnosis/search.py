@@ -93,7 +93,8 @@ class _Search:
     def __init__(self, reference: Reference, judge: Judge, span: Span, wrong: Comparison) -> None:
         self._reference, self._judge, self._span, self._wrong = reference, judge, span, wrong
         model, graph, tokens = reference.model, reference.model.graph, len(span.token_ids)
-        short = min(tokens, (wrong.position or 0) + _TOKENS_PAST_THE_FIRST_ERROR)
+        is_local = graph.is_causal and wrong.tap != "pooled"
+        short = min(tokens, (wrong.position or 0) + _TOKENS_PAST_THE_FIRST_ERROR) if is_local else tokens
         effort = sum(short * graph.multiplications(graph.by_stage[stage]) + _STAGE_OVERHEAD for stage in span.stages)
         self._tries = Tries(max(_EFFORT / effort, min(_LEAST_TRIES, _MOST_EFFORT / effort), 20 * tokens / short))
         self.whole = Target(reference, span, wrong.tap, self._tries, tokens / short)

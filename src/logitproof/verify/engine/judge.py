@@ -7,6 +7,7 @@ from logitproof.engines.base import Backend, Reference
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.engine.noise_judge import NoiseJudge
+from logitproof.verify.engine.recurrent_rounding import is_recurrent
 from logitproof.verify.engine.spans import Span, judgeable_taps
 from logitproof.verify.engine.step_judge import StepJudge
 
@@ -23,12 +24,17 @@ class Judge:
         """Of every tap up to the first that is not finite, or of `only` one."""
         taps = [only] if only else judgeable_taps(span)
         alone = list(filter(partial(self._stands_alone, span), taps))
-        comparisons = []
-        for judge, its_taps in ((self._alone, alone), (self._by_noise, [tap for tap in taps if tap not in alone])):
-            comparisons += judge.judge(reference, span, faults, its_taps) if its_taps else []
+        comparisons = self._alone.judge(reference, span, faults, alone) if alone else []
+        # How much a recurrence amplifies rounding depends on its inputs, so one that fails alone has that measured.
+        graph = self._engine.model.graph
+        comparisons = [each for each in comparisons if each.within_limit or not is_recurrent(graph[each.tap].op)]
+        if others := [tap for tap in taps if tap not in {each.tap for each in comparisons}]:
+            comparisons += self._by_noise.judge(reference, span, faults, others)
         return sorted(comparisons, key=lambda each: taps.index(each.tap))
 
     def _stands_alone(self, span: Span, tap: str) -> bool:
         if not self._engine.has_exact_taps or (span.sample and tap == "logits"):
             return False
-        return all(step.op.copies for step in span.untapped_steps(self._engine.model.graph, tap)[:-1])
+        return all(
+            step.op.copies or step.op.barely_rounds for step in span.untapped_steps(self._engine.model.graph, tap)[:-1]
+        )

@@ -15,8 +15,10 @@ from logitproof.formats.stored import Array
 from logitproof.graph.taps import role_of
 from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison
+from logitproof.results.difference import measure
 from logitproof.results.findings import FileFault, Finding, finding
 from logitproof.results.logits import LogitDistance, logit_distance, top_distance
+from logitproof.results.vectors import cosine_distance
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
 from logitproof.verify.diagnosis.search import Diagnosis, Explanation
 from logitproof.verify.engine.judge import Judge
@@ -39,8 +41,8 @@ class EngineLeg:
         self._prompts: list[Sequence[int]] = []
         self._crash: Finding | None = None
 
-    def run(self, prompt: str, token_ids: list[int], advance: Advance, reference_logits: Array | None = None) -> None:
-        """`reference_logits` spares a pass where the file leg has already made them."""
+    def run(self, prompt: str, token_ids: list[int], advance: Advance, outputs: dict[str, Array] | None = None) -> None:
+        """`outputs` are the NumPy reference's, which spare a pass where the file leg has already made them."""
         if self._crash:
             return
         self._prompts.append(token_ids)
@@ -50,15 +52,18 @@ class EngineLeg:
                 self._seen.skip(f"The steps of {prompt!r} after its first value that is not finite.", True)
                 return
             if self._engine.taps_change_graph:
-                self._require_untapped_agreement(prompt, token_ids, last.taps["logits"])
+                self._require_untapped_agreement(prompt, token_ids, last.taps[self._engine.model.graph.output])
         except EngineError as error:
             crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
             self._crash = refusal(error, self._engine.model) if isinstance(error, LoadError) else crash
             self._seen.skip(f"The engine's steps, from {prompt!r} on: {error}", True)
             return
-        if reference_logits is None or self._reference.name != "numpy":
-            reference_logits = self._reference.logits(token_ids)
-        self._seen.add_distance("engine", prompt, self._distance(last, reference_logits), last.positions("logits"))
+        if outputs is None or self._reference.name != "numpy":
+            outputs = self._reference.trace(token_ids, self._engine.model.graph.outputs)
+        if "logits" in outputs:
+            self._seen.add_distance("engine", prompt, self._distance(last, outputs["logits"]), last.positions("logits"))
+        if "pooled" in last.taps:
+            self._seen.cosine_distances.append(cosine_distance(outputs["pooled"], last.taps["pooled"]))
 
     def report(self, file: LegReport) -> LegReport:
         """`file` is the file leg's report, whose findings are not repeated here."""
@@ -107,12 +112,20 @@ class EngineLeg:
     def _with_costs(self, explanations: list[Explanation], whole_kl: float) -> list[Finding]:
         """A fault that cannot be planted in the reference gets the engine's whole KL."""
         found = engine_findings(explanations, self._engine.model.graph)
+        if "logits" not in self._engine.model.graph:
+            return [each for each, _ in found]
         runs = [partial(free_logits, self._reference, faults=faults) for _, faults in found if faults]
         costs = iter(mean_kls(self._reference.logits, runs, self._prompts))
         return [replace(each, kl=next(costs) if faults else whole_kl) for each, faults in found]
 
     def _require_untapped_agreement(self, prompt: str, token_ids: list[int], tapped: Array) -> None:
-        untapped = self._engine.logits(token_ids)
+        (untapped,) = self._engine.trace(token_ids, [output := self._engine.model.graph.output]).values()
+        if output == "pooled":
+            if (moved := measure(tapped, untapped).relative_error) > forward_profile().tap_limit:
+                self._seen.skip(
+                    f"The engine without taps: on {prompt!r}, the vector moves by {moved:.2g} of its length.", True
+                )
+            return
         gap = 0.0 if (untapped == tapped).all() else float(logit_distance(tapped, untapped).logprob_error.max())
         metrics = self._seen.metrics
         metrics["engine.untapped_logprob_gap"] = max(gap, metrics.get("engine.untapped_logprob_gap", 0.0))

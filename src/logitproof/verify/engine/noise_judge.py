@@ -26,6 +26,7 @@ from logitproof.verify.engine.noise import (
     rounding_spread,
     token_energy,
 )
+from logitproof.verify.engine.recurrent_rounding import is_recurrent, roughly
 from logitproof.verify.engine.spans import Span, rerun
 from logitproof.verify.tolerances import span_profile, step_profile
 
@@ -103,6 +104,9 @@ class NoiseJudge:
                 energies[tap + ".input"].append(token_energy(call.inputs[0] - clean[tap + ".input"]))
                 # Another choice is not noise to allow for; those tokens are dealt with apart.
                 value = np.where(((value != 0) == (clean[tap] != 0)).all(axis=1, keepdims=True), value, clean[tap])
+            # A fault that is planted in this step's value would be lost by computing it again.
+            if is_recurrent(call.step.op) and not any(call.step.role in (fault.roles or ()) for fault in faults):
+                value = roughly(call, noise)
             value = noise.of_size(value, self._own_spread(tap, value))
             if tap in clean:
                 energies[tap].append(token_energy(span.as_shown(tap, value) - clean[tap]))
@@ -119,7 +123,7 @@ class NoiseJudge:
         # An 8-bit product rounds its inputs only.
         spread = rounding_spread(value, "float32" if precision.startswith("int8") else precision)
         position = np.arange(len(value), dtype=np.float32)[:, None]
-        if isinstance(op, Rope):
+        if isinstance(op, Rope) and op.applied:
             return np.asarray(spread + np.abs(value) * position * angle_spread())
         if isinstance(op, WeightedSum) and precision == "float16":
             # Flash attention on a CPU adds up the values in float16.

@@ -39,6 +39,8 @@ class Span:
     sample: Sample | None = None
 
     def positions(self, tap: str) -> Array:
+        if tap == "pooled":
+            return np.array([len(self.token_ids) - 1])
         return self.sample.positions if self.sample and tap == "logits" else np.arange(len(self.token_ids))
 
     def as_shown(self, tap: str, value: Array) -> Array:
@@ -92,17 +94,29 @@ class _Done(Exception):
 
 def spans_of(engine: Backend, prompt: str, token_ids: Sequence[int]) -> Generator[Span]:
     graph, offered = engine.model.graph, engine.taps()
-    ends = {steps[-1].tap for steps in graph.by_stage.values()}
-    first, entering, taps = EMBED_STAGE, dict[str, Array](), {}
+    ends = [steps[-1].tap for steps in graph.by_stage.values()]
+    cuts = [tap for tap in ends if tap in offered and graph.live_after[tap] <= set(offered)]
+    first, known, pending = EMBED_STAGE, dict[str, Array](), iter(offered)
     with closing(streamed(engine, token_ids, offered, ahead=len(graph.by_stage[0]) // 2)) as shown:
-        for tap, values in shown:
-            taps[tap] = values
-            known, live = entering | taps, graph.live_after[tap]
-            if (tap in ends and live <= known.keys()) or tap == offered[-1]:
-                stages = range(first, graph.stage_of(tap) + 1)
-                ordered = {name: taps[name] for name in sorted(taps, key=graph.order_of)}
-                yield Span(prompt, stages, np.asarray(token_ids), entering, ordered, engine.logits_sample())
-                first, entering, taps = stages.stop, {name: known[name] for name in live & known.keys()}, {}
+        for cut in dict.fromkeys([*cuts, offered[-1]]):
+            # An engine may compute a value only when a later block needs it.
+            for tap in (own := [*iter(pending.__next__, cut), cut]):
+                while tap not in known:
+                    known.update([next(shown)])
+            stages = range(first, graph.stage_of(cut) + 1)
+            entering = {tap: values for tap, values in known.items() if graph.stage_of(tap) < first}
+            yield Span(
+                prompt,
+                stages,
+                np.asarray(token_ids),
+                entering,
+                {tap: known[tap] for tap in own},
+                engine.logits_sample(),
+            )
+            first = stages.stop
+            known = {tap: x for tap, x in known.items() if tap in graph.live_after[cut] or graph.stage_of(tap) >= first}
+        # The engine's errors are raised once it has ended.
+        known.update(shown)
 
 
 def rerun(

@@ -14,7 +14,7 @@ from logitproof.engines.base import Backend, Reference
 from logitproof.formats.stored import Array
 from logitproof.graph import numpy_ops
 from logitproof.graph.numpy_ops import NumpyCall
-from logitproof.graph.operators import Product, Route, Scores, Unembed, WeightedSum
+from logitproof.graph.operators import Pool, Product, Route, Scores, Unembed, WeightedSum
 from logitproof.graph.products import matrix_uses
 from logitproof.graph.rope import Rope
 from logitproof.graph.weights import Weight, Weights
@@ -111,6 +111,8 @@ class StepJudge:
             case WeightedSum():
                 values = heads(call.inputs[1], op.head_size).sum(axis=2).T[list(op.head_map)]
                 return np.asarray(np.einsum("hts,hs->t", _rounded_energy(call.inputs[0], profile), values))
+            case Pool(kind="mean"):
+                return float(np.square(call.inputs[0], dtype=np.float64).sum()) / len(call.inputs[0]) ** 2
         return 0.0
 
     def _column_energy(self, weights: Weights, name: str) -> Array:

@@ -14,13 +14,15 @@ from logitproof.graph.step import Op
 from logitproof.model.model import NativeModel
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import FileFault, Finding, finding
-from logitproof.verify.file.steps import compare_steps, require_same_shape
+from logitproof.verify.file.steps import compare_steps, is_approximation, require_same_shape
 
 KeyChanges = dict[str, Plain | None]
 """A value of None removes its key."""
 
-_IGNORED_EVERYWHERE = {"rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"}
+_YARN_BETAS = {"rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"}
+_COMPARED_APART = ("context_length", "pooling_type")
 _KEEP_WITHIN = "No GGUF can change this. With llama.cpp, keep the prompt and the reply within the window."
+_NEAR_ENOUGH = "Nothing. No GGUF can change this, and the two compute nearly the same."
 _OTHER_ENGINE = "No GGUF can change this. Run this model with an engine that has the setting."
 
 
@@ -30,7 +32,7 @@ def setting_faults(source: NativeModel, file: NativeModel, longest_prompt: int) 
         return []
     best = None if source.gguf or not _same_tables(source, file) else _with_keys(source, file, _differing(source, file))
     attainable = source.with_ops(dict(_limited_ops(source, best, file))) if best else source
-    faults = [_as_limit(fault, file, longest_prompt) for fault in compare_steps(source, attainable)]
+    faults = [_as_limit(fault, source, file, longest_prompt) for fault in compare_steps(source, attainable)]
     return faults + [_blamed(fault, attainable, file, longest_prompt) for fault in compare_steps(attainable, file)]
 
 
@@ -43,20 +45,23 @@ def _limited_ops(source: NativeModel, best: NativeModel, file: NativeModel) -> I
         yield step.tap, op
 
 
-def _as_limit(fault: FileFault, file: NativeModel, longest_prompt: int) -> FileFault:
+def _as_limit(fault: FileFault, source: NativeModel, file: NativeModel, longest_prompt: int) -> FileFault:
     found, is_window = fault.finding, fault.finding.cause == "sliding_window"
     detail = f"{found.detail} llama.cpp has no such setting for the {file.family.architecture} architecture."
-    limit = replace(found, blame="engine", detail=detail, remedy=_KEEP_WITHIN if is_window else _OTHER_ENGINE)
-    return replace(fault, finding=limit, warning=is_window and longest_prompt <= (found.position or 0))
+    is_near = is_approximation(source, fault)
+    remedy = _KEEP_WITHIN if is_window else _NEAR_ENOUGH if is_near else _OTHER_ENGINE
+    is_harmless = is_near or (is_window and longest_prompt <= (found.position or 0))
+    return replace(fault, finding=replace(found, blame="engine", detail=detail, remedy=remedy), warning=is_harmless)
 
 
 def _blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_prompt: int) -> FileFault:
     """A file that says nothing of a setting is not at fault where llama.cpp would ignore whatever it said."""
-    changes, ignored = _key_changes(fault.finding.cause, source, file), file.family.ignored_keys | _IGNORED_EVERYWHERE
+    changes = _key_changes(fault.finding.cause, source, file)
+    ignored = file.family.ignored_keys | (set() if file.family.reads_yarn_betas else _YARN_BETAS)
     if not changes:
         return fault
     if not source.gguf and all(key in ignored and not _states(file, key) for key in changes):
-        return _as_limit(fault, file, longest_prompt)
+        return _as_limit(fault, source, file, longest_prompt)
     remedy = key_remedy({f"{file.family.architecture}.{key}": value for key, value in changes.items()})
     # Between two GGUF files, such a key changes nothing in llama.cpp.
     is_idle = bool(source.gguf) and changes.keys() <= ignored
@@ -82,11 +87,12 @@ def _states(file: NativeModel, key: str) -> bool:
 
 
 def _differing(source: NativeModel, file: NativeModel) -> KeyChanges:
-    """What would give the file the keys that `convert` writes for the source. The context length is compared apart."""
+    """What would give the file the keys that `convert` writes for the source."""
     assert file.gguf
-    prefix, (wanted, _) = f"{file.family.architecture}.", file.family.gguf_values(source.settings)
+    prefix, predicting = f"{file.family.architecture}.", file.settings.prediction_layers
+    wanted, _ = file.family.gguf_values(replace(source.settings, prediction_layers=predicting))
     found = {key.removeprefix(prefix): value for key, value in file.gguf.metadata.items() if key.startswith(prefix)}
-    values = {key: _short(wanted.get(key)) for key in wanted | found if key != "context_length"}
+    values = {key: _short(wanted.get(key)) for key in wanted | found if key not in _COMPARED_APART}
     return {key: value for key, value in values.items() if value != _short(found.get(key))}
 
 
@@ -115,7 +121,8 @@ def _with_keys(source: NativeModel, file: NativeModel, changes: KeyChanges) -> N
         fields |= {} if value is None else {name: typed(single(value) if isinstance(value, float) else value)}
     try:
         settings, _ = file.family.read_gguf(replace(file.gguf, fields=fields))
-        require_same_shape(source, changed := replace(file, extent=file.family.graph(settings)))
+        graph = file.family.graph(replace(settings, pooling=file.settings.pooling))
+        require_same_shape(source, changed := replace(file, extent=graph))
     except InputError:
         return None
     return changed

@@ -36,8 +36,10 @@ def file_costs(
 ) -> list[FileFault]:
     """Each fault is given to the source alone, so that neither rounding nor another fault adds to its cost.
 
-    A warning gets no cost, because the prompts do not show it.
+    A warning gets no cost, because the prompts do not show it. An encoder has no logits, and so no KL.
     """
+    if "logits" not in source.graph:
+        return list(faults)
     sound = NumpyBackend(source).logits
     planted = [fault for fault in faults if (fault.ops or fault.weights) and not fault.warning]
     costs = iter(mean_kls(sound, [NumpyBackend(_given(source, file, fault)).logits for fault in planted], prompts))

@@ -26,29 +26,29 @@ def compare_forward(
     token_ids: Sequence[int],
     advance: Advance,
     every_tap: bool,
-) -> tuple[list[Comparison], Array, Array]:
-    """The comparisons, and the logits of each side.
+) -> tuple[list[Comparison], dict[str, Array], dict[str, Array]]:
+    """The comparisons, and each side's logits and pooled vector, by tap.
 
     Unless `every_tap`, only the blocks' outputs, the logits and the first difference are recorded.
     """
     limit = forward_profile().tap_limit
     comparisons: list[Comparison] = []
-    logits: list[Array] = []
+    graph, outputs = reference.model.graph, (dict[str, Array](), dict[str, Array]())
     diverged = False
 
     def meet(tap: str, expected: Array, actual: Array) -> Array:
         nonlocal diverged
-        always = every_tap or role_of(tap) in ("resid_post", "logits")
+        always = every_tap or role_of(tap) == "resid_post" or tap in graph.outputs
         # Other heads or experts give some taps another shape.
         if expected.shape == actual.shape and (always or not (diverged or np.array_equal(expected, actual))):
             comparison = compare_free(tap, prompt, expected, actual, "forward", limit)
             diverged |= not comparison.within_limit
             if always or diverged:
                 comparisons.append(comparison)
-        if tap == "logits":
-            logits.extend((expected, actual))
-        advance(len(token_ids) * (role_of(tap) in ("embed", "resid_post", "logits")))
+        if tap in graph.outputs:
+            outputs[0][tap], outputs[1][tap] = expected, actual
+        advance(len(token_ids) * (role_of(tap) in ("embed", "resid_post", graph.output)))
         return expected
 
     lockstep(reference, other, token_ids, set(reference.taps()) & set(other.taps()), meet)
-    return comparisons, logits[0], logits[1]
+    return comparisons, *outputs

@@ -70,7 +70,9 @@ def contradiction(subject: Subject | GenericSubject) -> LegReport | None:
 def _compare_native(source: NativeModel | None, file: NativeModel, probes: Probes) -> LegReport:
     """Compares the settings and the weights by what they mean in the family."""
     if source is None:
-        return joined(scan_weights(file.stored_weights(), file.extent), unread_key_warnings(file))
+        return joined(
+            scan_weights({**file.stored_weights(), **file.prediction_weights}, file.extent), unread_key_warnings(file)
+        )
     settings = Differences(setting_faults(source, file, probes.longest))
     report = joined(settings, _measured(compare_weights(source, file)))
     if not source.gguf:

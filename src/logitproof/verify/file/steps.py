@@ -62,6 +62,10 @@ def compare_steps(source: NativeModel, file: NativeModel) -> list[FileFault]:
     return faults
 
 
+def is_approximation(source: NativeModel, fault: FileFault) -> bool:
+    return all(source.family.approximates(source.graph[tap].op, op) for tap, op in fault.ops.items())
+
+
 def _mismatches(wanted: Graph, found: Graph) -> Iterator[tuple[str, str, Mismatch]]:
     """Each with the cause that it is counted under, and its tap."""
     context = min(wanted.context_length, found.context_length)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from logitproof.verify.diagnosis.catalogue import attention, experts, norms, positions, settings, tensors
+from logitproof.verify.diagnosis.catalogue import attention, experts, norms, positions, recurrent, settings, tensors
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Fault
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     """Those that could cause the symptom. Of two that compute the same, the likelier comes first."""
-    parts = (settings, attention, positions, norms, experts, tensors)
+    parts = (settings, attention, positions, norms, experts, recurrent, tensors)
     faults = [fault for part in parts for fault in part.usual_faults(symptom)]
     # A fitted value can imitate a fault that has none.
     yield from sorted(faults, key=lambda fault: bool(fault.guesses))

@@ -1,15 +1,20 @@
-"""Faults in the order of the experts."""
+"""Faults in the order of the experts, and in a router's bias."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
 
+from logitproof.formats.stored import Array
+from logitproof.graph.numpy_ops import NumpyCall, sigmoid, softmax
 from logitproof.graph.operators import ExpertProduct, ExpertSum, Route
 from logitproof.graph.step import Step
 from logitproof.graph.weights import Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
+from logitproof.verify.diagnosis.catalogue.tensors import without_bias
 from logitproof.verify.diagnosis.faults import Change, Fault
+
+_ROUTING = frozenset({"routing"})
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
@@ -18,6 +23,12 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         yield _reordered(as_text, "It has the experts in the order of their names as text: 0, 1, 10, 11, 2.")
         for order in (np.argsort(as_text), experts[::-1], np.roll(experts, 1), np.roll(experts, -1)):
             yield _reordered(order.tolist(), "It has the experts in another order.")
+    if any(step.weights for step in symptom.steps_of(Route)):
+        yield Fault("router", "It chooses the experts without the router's bias.", without_bias, roles=_ROUTING)
+        claim = "It adds the router's bias to the experts' shares, and not only to the scores that choose them."
+        yield Fault(
+            "router", claim, lambda step, *_: Change(rework=_biased_shares) if step.weights else None, roles=_ROUTING
+        )
     is_router = any(isinstance(step.op, Route) for step in symptom.model.graph.readers[symptom.step.tap])
     if is_router and (found := symptom.column_order()) is not None:
         change, roles = Change(rework=lambda _, value: value[:, found]), frozenset({symptom.step.role})
@@ -31,16 +42,24 @@ def rare_faults(symptom: Symptom) -> Iterator[Fault]:
         yield _reordered(order, f"It exchanges experts {first} and {second}.")
 
 
+def _biased_shares(call: NumpyCall, routing: Array) -> Array:
+    op, logits = call.step.op, call.inputs[0]
+    assert isinstance(op, Route)
+    gates = softmax(logits) if op.gating == "softmax" else sigmoid(logits)
+    shares = np.where(routing != 0, gates + call.weights.bias_of(call.step.tap), 0)
+    return np.asarray(shares / (shares.sum(axis=1, keepdims=True) if op.normalized else 1) * op.scale)
+
+
 def _suspected_experts(symptom: Symptom) -> int:
-    return next((len(step.weights) for step in symptom.steps_of(ExpertProduct, ExpertSum)), 0)
+    return next((len(step.unbiased_weights) for step in symptom.steps_of(ExpertProduct, ExpertSum)), 0)
 
 
 def _reordered(order: Sequence[int], claim: str) -> Fault:
     def change(step: Step, weights: Weights, _: float) -> Change | None:
         if not isinstance(step.op, ExpertProduct | ExpertSum) or list(order) == sorted(order):
             return None
-        return Change(
-            weights={step.weights[place]: weights.lazy[step.weights[each]] for place, each in enumerate(order)}
-        )
+        # Any biases follow the matrices, in the same order.
+        partners = [step.weights[first + each] for first in range(0, len(step.weights), len(order)) for each in order]
+        return Change(weights={ours: weights.lazy[theirs] for ours, theirs in zip(step.weights, partners, strict=True)})
 
     return Fault("expert_order", claim, change)

@@ -23,8 +23,8 @@ _FACTORS = (0.25, 0.5, 1, 2, 4, 8, 16, 32)
 def frequency_faults(graph: Graph) -> Iterator[Fault]:
     windowed = {layer_of(tap) for tap, op in graph.ops(Scores).items() if op.window}
     # The blocks without a window come first, as theirs is the RoPE that an engine is sure to know.
-    ropes = sorted(graph.ops(Rope).items(), key=lambda item: layer_of(item[0]) in windowed)
-    kinds = list(dict.fromkeys(op for _, op in ropes))
+    ropes = sorted(graph.ops(Rope).items(), key=lambda item: (not item[1].applied, layer_of(item[0]) in windowed))
+    kinds = list(dict.fromkeys(op for _, op in ropes if op.applied)) or [ropes[0][1]]
     rope, scaling = kinds[0], partial(_fault, "rope_scaling")
     for size in dict.fromkeys(rope.head_size * eighths // 8 for eighths in range(8, 0, -1)):
         if size and size % 2 == 0 and size != rope.size:
@@ -36,6 +36,9 @@ def frequency_faults(graph: Graph) -> Iterator[Fault]:
         yield scaling("It ignores the RoPE factors.", lambda each, _: each.unscaled())
         yield scaling("It ignores RoPE's magnitude.", lambda each, _: replace(each, magnitude=1.0))
         yield scaling("It applies RoPE's magnitude twice.", lambda each, _: replace(each, magnitude=each.magnitude**2))
+    if rope.yarn:
+        does = "rounds" if not rope.yarn.whole_bounds else "does not round"
+        yield scaling(f"It {does} YaRN's bounds to whole pairs.", _other_bounds)
     if rope.long_factors:
         yield scaling("It uses LongRoPE's long factors on a short prompt.", lambda each, _: replace(each, long_after=0))
         yield scaling("It uses LongRoPE's short factors on a long prompt.", lambda op, _: replace(op, long_factors=()))
@@ -73,6 +76,11 @@ def _stretched(rope: Rope, factor: float) -> Rope:
     slowing = 1 - 1 / np.array(rope.factors)
     divided = slowing / (1 - 1 / rope.yarn.factor if rope.yarn else slowing.max()) if slowing.any() else slowing
     return replace(rope, factors=tuple(1 / (1 - divided + divided / factor)))
+
+
+def _other_bounds(rope: Rope, _: float) -> Rope:
+    yarn = rope.yarn and replace(rope.yarn, whole_bounds=not rope.yarn.whole_bounds)
+    return replace(rope, yarn=yarn).with_base(rope.base)
 
 
 def _other_yarn(rope: Rope, factor: float) -> Rope:

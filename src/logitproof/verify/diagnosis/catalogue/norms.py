@@ -1,20 +1,17 @@
 """Faults of a norm."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import NumpyCall, norm_rows, rms_norm
+from logitproof.graph.numpy_ops import Normalize, NumpyCall, norm, rms_norm
 from logitproof.graph.operators import Norm
 from logitproof.graph.step import Step
 from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
-
-Normalize = Callable[[Array, Array, float], Array]
-"""Takes the rows, the gain and the epsilon."""
 
 _EPSILONS = (1e-12, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 
@@ -22,10 +19,19 @@ _EPSILONS = (1e-12, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     graph, steps = symptom.model.graph, symptom.steps_of(Norm)
     roles = frozenset(step.role for step in steps)
-    of_heads = frozenset(step.role for step in steps if graph.weight_shapes[step.tap] != (graph.widths[step.tap],))
+    of_heads = frozenset(step.role for step in steps if graph.weight_shapes.get(step.tap) != (graph.widths[step.tap],))
     epsilons = [step.op.epsilon or 1e-7 for step in steps if isinstance(step.op, Norm)]
     # Engines tend to share one routine among the norms of the stream, and may have another for the heads.
-    groups = [roles, roles - of_heads, of_heads, roles - {"final_norm"}, *(frozenset({role}) for role in sorted(roles))]
+    # Gains that a checkpoint stores as they are used are not those to which a 1 is wrongly added.
+    shifted = frozenset(step.role for step in steps if step.weights) - {"scan_norm"}
+    groups = [
+        roles,
+        roles - of_heads,
+        of_heads,
+        shifted,
+        roles - {"final_norm"},
+        *(frozenset({role}) for role in sorted(roles)),
+    ]
     for group in filter(None, dict.fromkeys(groups)):
         yield replace(changed_epsilon(group, 0), guesses=(*epsilons, *_EPSILONS))
         yield _fault("norm_offset", "It adds 1 to a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain + 1, e))
@@ -46,8 +52,8 @@ def changed_epsilon(roles: frozenset[str] | None, epsilon: float) -> Fault:
     return Fault("norm_epsilon", "Its epsilon is {}.", change, epsilon, roles=roles)
 
 
-def _left_out(*_: object) -> Change:
-    return Change(rework=lambda call, _: call.inputs[0])
+def _left_out(step: Step, *_: object) -> Change | None:
+    return Change(rework=lambda call, _: call.inputs[0]) if isinstance(step.op, Norm) else None
 
 
 def _epsilon_outside(x: Array, gain: Array, epsilon: float) -> Array:
@@ -60,9 +66,9 @@ def _narrow_square(x: Array, gain: Array, epsilon: float) -> Array:
 
 def _fault(cause: str, claim: str, roles: frozenset[str], normalize: Normalize) -> Fault:
     def rework(call: NumpyCall, value: Array) -> Array:
-        op, gain = call.step.op, call.weights[call.step.tap]
-        assert isinstance(op, Norm)
-        rows = normalize(norm_rows(op, call.inputs[0], len(gain)), gain, op.epsilon)
-        return (rows + call.weights.bias_of(call.step.tap)).reshape(value.shape)
+        assert isinstance(call.step.op, Norm)
+        return norm(call.step.op, call, call.inputs[0], normalize)
 
-    return Fault(cause, claim, lambda *_: Change(rework=rework), roles=roles)
+    return Fault(
+        cause, claim, lambda step, *_: Change(rework=rework) if isinstance(step.op, Norm) else None, roles=roles
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from logitproof.graph.operators import Add
 from logitproof.graph.step import Mistake, Step
 from logitproof.graph.weights import Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
@@ -16,13 +17,19 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         may_reshape = all(reader in symptom.steps for reader in symptom.model.graph.readers[step.tap])
         for mistake in step.op.mistakes():
             if may_reshape or not mistake.reshapes:
-                fault = Fault(mistake.cause, mistake.claim, partial(_made, mistake, step.role), guesses=mistake.guesses)
+                fault = Fault(mistake.cause, mistake.claim, partial(_made, mistake, step), guesses=mistake.guesses)
                 faults.setdefault((mistake.claim, repr(mistake.settings)), fault)
     return iter(faults.values())
 
 
-def _made(mistake: Mistake, role: str, step: Step, _: Weights, value: float) -> Change | None:
+def _made(mistake: Mistake, origin: Step, step: Step, _: Weights, value: float) -> Change | None:
+    """It reaches the steps like `origin` in other blocks, and those that share the setting with it."""
     settings = {mistake.fitted: value} if mistake.fitted else mistake.settings
-    return with_settings(
-        step, **{name: each for name, each in settings.items() if step.role == role or step.op.shares(name)}
+    # Granite's multiplier is one setting for both of a block's additions.
+    is_alike = (
+        step.op == origin.op
+        if isinstance(step.op, Add)
+        else (step.role, type(step.op)) == (origin.role, type(origin.op))
     )
+    reached = (name for name in settings if is_alike or (origin.op.shares(name) and step.op.shares(name)))
+    return with_settings(step, **{name: settings[name] for name in reached})

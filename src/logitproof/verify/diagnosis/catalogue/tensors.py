@@ -8,7 +8,8 @@ import numpy as np
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
-from logitproof.graph.operators import Embed, Product, Unembed
+from logitproof.graph.operators import Embed, HeadProduct, Product, Routed, Softmax, Unembed
+from logitproof.graph.scans import Decay, Scan
 from logitproof.graph.step import Step
 from logitproof.graph.taps import expert_of, layer_of, role_of, tap_name
 from logitproof.graph.weights import Weights
@@ -24,12 +25,16 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         if "embed" in symptom.roles:
             yield _substituted("output_head", "It takes the output head for the embedding.", {"embed": "logits"})
     weighted = {step.role: step for step in symptom.steps if step.unbiased_weights}
-    biased = frozenset(step.role for step in symptom.steps if f"{step.tap}.bias" in step.weights)
+    biased = frozenset(step.role for step in symptom.steps if step.weights != step.unbiased_weights) - {"routing"}
     for group in filter(None, dict.fromkeys([biased, *(frozenset({role}) for role in sorted(biased))])):
-        yield Fault("tensor_missing", "It leaves out a bias.", _without_bias, roles=group)
+        yield Fault("tensor_missing", "It leaves out a bias.", without_bias, roles=group)
     for role, step in weighted.items():
         if isinstance(step.op, Product) and len(set(graph.weight_shapes[step.weights[0]])) == 1:
             yield transposed(role)
+    for step in symptom.steps_of(HeadProduct):
+        yield _misread(step.role)
+    if any(step.weights for step in symptom.steps_of(Softmax)):
+        yield Fault("tensor_missing", "It leaves out the attention sinks.", _without_weight, roles=frozenset({"probs"}))
     blocks = [[step for step in graph.by_stage[layer] if step.unbiased_weights] for layer in symptom.layers]
     alike = (
         (first.role, second.role)
@@ -38,7 +43,7 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         if symptom.roles & {first.role, second.role} and _shapes(graph, first) == _shapes(graph, second)
     )
     yield from (_exchanged_roles(graph, *roles) for roles in dict.fromkeys(alike))
-    for role, step in weighted.items():
+    for role, step in ((role, step) for role, step in weighted.items() if not isinstance(step.op, Softmax | Scan)):
         guesses = (1, graph.width**0.5, graph.width**-0.5) if isinstance(step.op, Embed) else (1, 0.5, 2)
         claim = f"It multiplies the weight of {role} by {{}}."
         yield Fault("tensor_scaled", claim, _scaled, guesses=guesses, roles=frozenset({role}))
@@ -89,23 +94,42 @@ def _exchanged_roles(graph: Graph, first: str, second: str) -> Fault:
 
 def transposed(role: str) -> Fault:
     def change(step: Step, weights: Weights, _: float) -> Change | None:
-        square = [name for name in step.unbiased_weights if len(set(weights.lazy[name].shape)) == 1]
+        square = [
+            name for name in step.unbiased_weights if weights.lazy[name].shape == 2 * weights.lazy[name].shape[:1]
+        ]
         return Change(weights={name: weights[name].T for name in square}) if square else None
 
     return Fault("transposed", f"It has the matrix of {role} transposed.", change, roles=frozenset({role}))
 
 
-def _without_bias(step: Step, weights: Weights, _: float) -> Change | None:
-    return Change(weights={name: None}) if (name := f"{step.tap}.bias") in weights else None
+def _misread(role: str) -> Fault:
+    """Latent attention's key matrices are stored transposed, and its value matrices are not."""
+
+    def change(step: Step, weights: Weights, _: float) -> Change | None:
+        turned = {name: weights[name].T.reshape(weights[name].shape) for name in step.weights}
+        return Change(weights=turned) if isinstance(step.op, HeadProduct) else None
+
+    return Fault("transposed", f"It reads each head's matrix of {role} transposed.", change, roles=frozenset({role}))
 
 
-def _scaled(step: Step, _: Weights, factor: float) -> Change | None:
+def _without_weight(step: Step, *_: object) -> Change:
+    return Change(weights=dict.fromkeys(step.weights))
+
+
+def without_bias(step: Step, *_: object) -> Change | None:
+    biases = [name for name in step.weights if name.endswith(".bias")]
+    return Change(weights=dict.fromkeys(biases)) if biases else None
+
+
+def _scaled(step: Step, weights: Weights, factor: float) -> Change | None:
     def scale(call: NumpyCall, value: Array) -> Array:
         if isinstance(op := call.step.op, Unembed) and op.cap:
             return np.asarray(op.cap * np.tanh(factor * np.arctanh(value.astype(np.float64) / op.cap)), value.dtype)
-        bias = call.weights.bias_of(step.tap)
+        bias = 0 if isinstance(op, Decay) else call.weights.bias_of(step.tap)
         return (value - bias) * factor + bias
 
+    if isinstance(step.op, Routed) and step.weights != step.unbiased_weights:
+        return Change(weights={name: weights[name] * factor for name in step.unbiased_weights})
     return Change(rework=scale) if step.unbiased_weights else None
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.tensor_types import block_size
+from logitproof.graph.taps import role_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.progress import progress_bar
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Differences
-from logitproof.verify.file.weights.relations import SIXTEEN_BIT_ERROR, Partners, explain
+from logitproof.verify.file.weights.relations import SIXTEEN_BIT_ERROR, Partners, explain, lost_cause
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, weight_faults
 from logitproof.verify.tolerances import weight_profile
@@ -52,14 +53,26 @@ def compare_weights(source: NativeModel, file: NativeModel) -> WeightsReport:
         if name in source.weights and name in file.weights:
             pairs.append(WeightPair(name, source.weights.lazy[name], file.weights.lazy[name]))
         elif name in source.weights and source.weights[name].any():
-            unpaired.append(suspect(name, "tensor_missing", "The source has this bias and the file does not."))
+            unpaired.append(suspect(name, lost_cause(role_of(name)), "The source has this bias and the file does not."))
         elif name in file.weights and file.weights[name].any():
             unpaired.append(suspect(name, "unknown", "The file has this bias and the source does not."))
+    predicting = [name for name in file.prediction_weights if name in source.prediction_weights]
+    pairs += [WeightPair(name, source.prediction_weights[name], file.prediction_weights[name]) for name in predicting]
     orders = list(
         {len(each.order): each.order for each in file.weights.lazy.values() if each.order is not None}.values()
     )
     head = other_head(source.settings.tied_head, file.settings.tied_head)
-    return compare_pairs(Pairing(pairs, source.stored_weights(), suspect, unpaired, orders, head), source, file)
+    pairing = Pairing(pairs, {**source.stored_weights(), **source.prediction_weights}, suspect, unpaired, orders, head)
+    report = compare_pairs(pairing, source, file)
+    if file.settings.prediction_layers and not 0 < len(predicting) == len(file.prediction_weights):
+        report.skip(
+            "Some weights of the file's blocks that predict further tokens: none in the source were found for them."
+        )
+    elif source.prediction_weights and not file.settings.prediction_layers:
+        report.summary.append(
+            "The file leaves out the source's blocks that predict further tokens, which no pass needs."
+        )
+    return report
 
 
 def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> WeightsReport:

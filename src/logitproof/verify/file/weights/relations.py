@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import Array, ColumnView
 from logitproof.formats.tensor_types import block_size
 from logitproof.graph.taps import expert_of, role_of, tap_of
 from logitproof.graph.weights import HeldWeight, Weight
@@ -58,16 +58,19 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
         )
     if role.removeprefix("attn_") in ("q", "k", "qkv", "q_norm", "k_norm") and (evidence := _reordering(pair)):
         return "rope_pairing", evidence
+    if found := _of_recurrent_layer(pair, role):
+        return found
     if role in ("router", "ffn_gate_inp") and _reordering(pair):
         return "expert_order", "It holds the source's rows in another order of the experts."
-    if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias"):
+    if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias") and role != "probs":
         for offset in (1, -1):
             if _fits(pair, offset=offset):
                 return "norm_offset", f"It is the gain that the source computes with, {offset:+d}."
     if abs(match.gain) > 1e-9 and _fits(pair, gain=match.gain):
         return "tensor_scaled", f"It is the source's weight times {match.gain:.7g}."
-    if match.comparison.difference.cosine is None and pair.name.endswith(".bias") and match.gain != 1:
-        return "tensor_missing", "It is all zeros, and the source's is not."
+    is_addend = pair.name.endswith(".bias") or role == "probs"
+    if match.comparison.difference.cosine is None and is_addend and match.gain != 1:
+        return lost_cause(role), "It is all zeros, and the source's is not."
     if found := _exchange(pair, partners, orders):
         return found
     if _is_transposed(pair):
@@ -79,6 +82,43 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     error = match.comparison.relative_error
     hint = " Rounding to 16 bits on the way would do that." if error <= SIXTEEN_BIT_ERROR else ""
     return "unknown", f"It differs by {error:.3g} of its length, {beyond}.{hint}"
+
+
+def lost_cause(role: str) -> str:
+    """Of a bias or a sink that the file does not have."""
+    return "router" if role == "routing" else "tensor_missing"
+
+
+def _of_recurrent_layer(pair: WeightPair, role: str) -> NamedCause | None:
+    source, stored = pair.source, pair.stored
+    is_rate = role in ("decay", "scan") and pair.name == tap_of(pair.name)
+    for form, values in _undone_rates(source.rows()) if is_rate else ():
+        if np.allclose(stored.rows(), values, rtol=1e-5, atol=1e-6):
+            return "tensor_scaled", f"It holds {form}, and llama.cpp needs -exp(A_log)."
+    in_source_order = None
+    if isinstance(source.stored, ColumnView):
+        in_source_order = replace(pair, source=Weight(source.stored.whole))
+    elif stored.order is not None and role not in ("q", "k"):
+        in_source_order = replace(pair, stored=replace(stored, order=None))
+    if in_source_order and _fits(in_source_order):
+        return (
+            "gqa_mapping",
+            "Its value heads are grouped by key head, and in a GGUF they must take the key heads in turn.",
+        )
+    if (
+        role == "conv"
+        and len(source.shape) == 2
+        and _fits(replace(pair, source=HeldWeight(source.stored, held=source.values()[:, ::-1])))
+    ):
+        return "transposed", "It is the source's kernel with the tokens in reverse order."
+    return None
+
+
+def _undone_rates(rates: Array) -> Iterator[tuple[str, Array]]:
+    with np.errstate(all="ignore"):
+        logarithms = np.log(-rates)
+    yield from {"A_log itself": logarithms, "-A_log": -logarithms, "exp(A_log)": -rates}.items()
+    yield "-exp(-exp(A_log))", -np.exp(rates)
 
 
 def nonfinite(count: int) -> NamedCause:

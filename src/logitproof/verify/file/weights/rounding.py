@@ -7,7 +7,7 @@ import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import block_size
-from logitproof.graph.weights import Weight
+from logitproof.graph.weights import ExponentiatedWeight, Weight
 from logitproof.results.comparison import Comparison, share
 from logitproof.results.difference import Meter, ratio
 from logitproof.verify.tolerances import weight_profile
@@ -49,6 +49,9 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     for wanted, found in zip(source.chunks(), stored.chunks(), strict=True):
         if (gain, offset) != (1, 0):
             wanted = wanted * np.float32(gain) + np.float32(offset)
+        if isinstance(source, ExponentiatedWeight):
+            # A converter takes the exponential in float32, and the last bit depends on its library.
+            wanted = np.where(np.abs(found - wanted) <= np.abs(np.spacing(wanted)), found, wanted)
         meter.add(wanted, found)
         same = np.array_equal(wanted, found)
         blocks = np.zeros((len(found), 1)) if same else block_errors(wanted, found, type_name, profile.underflow)

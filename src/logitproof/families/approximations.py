@@ -1,0 +1,21 @@
+"""Where llama.cpp stands in for an operator with a near one, whatever the file says. docs/families.md has the costs."""
+
+import math
+from dataclasses import replace
+
+from logitproof.graph.operators import Activate, Norm
+from logitproof.graph.rope import single
+from logitproof.graph.scans import DeltaRule
+from logitproof.graph.step import Op
+
+_LARGEST_USUAL_EPSILON = single(1e-5)
+
+
+def is_gelu_by_tanh(wanted: Op, found: Op) -> bool:
+    return (wanted, found) == (Activate(function="gelu_erf"), Activate(function="gelu_tanh"))
+
+
+def has_near_epsilon(wanted: Norm | DeltaRule, found: Op) -> bool:
+    """For an epsilon that transformers fixes, and that llama.cpp takes from the model's other norms."""
+    epsilon = getattr(found, "epsilon", math.inf)
+    return epsilon <= _LARGEST_USUAL_EPSILON and replace(wanted, epsilon=epsilon) == found

@@ -1,0 +1,34 @@
+"""The weights of the blocks that predict further tokens (MTP). They are converted and compared, and never run."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from logitproof.families.family import Family, Hyperparameters
+from logitproof.families.tensor_map import TensorMap
+from logitproof.formats.stored import StoredTensor
+from logitproof.graph.taps import layer_of, tap_name
+from logitproof.graph.weights import Weight
+
+
+def prediction_weights(
+    family: Family[Any], settings: Hyperparameters, tensor_map: TensorMap, tensors: Mapping[str, StoredTensor]
+) -> dict[str, Weight]:
+    """Empty if any is absent or has another shape. That never keeps a model from being opened."""
+    if not settings.prediction_layers:
+        return {}
+    blocks = range(settings.layers, settings.layers + settings.prediction_layers)
+    longer = family.graph(replace(settings, layers=blocks.stop, prediction_layers=0))
+    shapes = {name: shape for name, shape in longer.weight_shapes.items() if layer_of(name) in blocks}
+    width, table = (settings.width,), (settings.vocab_size, settings.width)
+    needed = {"next_token_norm": width, "next_stream_norm": width, "next_input": (settings.width, 2 * settings.width)}
+    # Without these, the block uses the model's own.
+    optional = {"next_embed": table, "next_final_norm": width, "next_logits": table}
+    for layer, (role, shape) in product(blocks, (needed | optional).items()):
+        if role in needed or tensor_map.name(tap_name(layer, role)) in tensors:
+            shapes[tap_name(layer, role)] = shape
+    stacks = tensor_map.stacks(shapes)
+    if not all(name in tensors and stack.fits(tensors[name]) for name, stack in stacks.items()):
+        return {}
+    return {key: weight for name, stack in stacks.items() for key, weight in stack.split(tensors[name]).items()}

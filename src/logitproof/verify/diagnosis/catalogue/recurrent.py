@@ -1,0 +1,53 @@
+"""Faults in the weights of a convolution or a recurrent layer, each of which a converter must change."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from logitproof.formats.stored import Array
+from logitproof.graph.operators import CausalConvolution, Columns
+from logitproof.graph.scans import Decay, StateSpace
+from logitproof.graph.step import Step
+from logitproof.graph.weights import Weights
+from logitproof.verify.diagnosis.catalogue.symptom import Symptom
+from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
+
+_IN_TURNS = "context_in_turns"
+
+
+def usual_faults(symptom: Symptom) -> Iterator[Fault]:
+    if symptom.steps_of(Decay, StateSpace):
+        yield _of_rates("It takes A_log for the rate of decay, without -exp.", lambda rates: np.log(-rates))
+        yield _of_rates("It takes -A_log for the rate of decay, without exp.", lambda rates: -np.log(-rates))
+        yield _of_rates("It takes -exp of a rate of decay that is already -exp(A_log).", lambda rates: -np.exp(rates))
+        yield _of_rates("Its rate of decay is exp(A_log), without the minus.", np.negative)
+    if symptom.steps_of(StateSpace):
+        yield Fault("tensor_missing", "It leaves out D, the share of the input that skips the state.", _without_skip)
+    if symptom.steps_of(CausalConvolution):
+        yield Fault("transposed", "It applies the convolution's kernel in reverse order.", _reversed_kernel)
+    if _IN_TURNS in symptom.roles:
+        claim = "Its value heads are grouped by key head, and its output projection takes them in turn."
+        yield Fault("gqa_mapping", claim, _heads_unmoved, roles=frozenset({_IN_TURNS}))
+
+
+def _of_rates(claim: str, alter: Callable[[Array], Array]) -> Fault:
+    def change(step: Step, weights: Weights, _: float) -> Change | None:
+        if not isinstance(step.op, Decay | StateSpace):
+            return None
+        with np.errstate(all="ignore"):
+            return Change(weights={step.tap: alter(weights[step.tap])})
+
+    return Fault("tensor_scaled", claim, change)
+
+
+def _without_skip(step: Step, weights: Weights, _: float) -> Change | None:
+    return Change(weights={name: 0 * weights[name]}) if (name := f"{step.tap}.skip") in weights else None
+
+
+def _reversed_kernel(step: Step, weights: Weights, _: float) -> Change | None:
+    return Change(weights={step.tap: weights[step.tap][:, ::-1]}) if isinstance(step.op, CausalConvolution) else None
+
+
+def _heads_unmoved(step: Step, *_: object) -> Change | None:
+    assert isinstance(step.op, Columns)
+    return with_settings(step, chosen=tuple(sorted(step.op.chosen)))
