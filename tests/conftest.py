@@ -17,6 +17,7 @@ from logitproof.contract.pairs.converter import convert_all, source_package
 from logitproof.contract.planting import checkpoints
 from logitproof.contract.planting.configs import random_config
 from logitproof.contract.planting.wordpiece import write_wordpiece
+from logitproof.families import FAMILIES
 from logitproof.formats.files import sha256_file, sha256_text
 from logitproof.locations import PROMPTS
 from tests.tiny import (
@@ -117,6 +118,7 @@ def gemma4_vocabulary(tmp_path_factory):
     """A checkpoint with a tokenizer like Gemma 4's, and its conversion by llama.cpp's own converter."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "hidden_size_per_layer_input": 0}
     config = {"model_type": "gemma4_text", "vocab_size": 512, "head_dim": 16, "global_head_dim": 32, **sizes}
+    config["final_logit_softcapping"] = 30.0
     source = checkpoints.write_checkpoint(tmp_path_factory.mktemp("gemma4") / "source", config, seed=0)
     write_gemma4_tokenizer(source)
     convert_all(source_package(), [source])
@@ -156,9 +158,24 @@ def mended(tmp_path, ids_file):
     return verify
 
 
+@pytest.fixture
+def only_first_families(monkeypatch):
+    """Sends real files of the later families down the path for unknown ones, so that both paths can be compared."""
+    first = [
+        each for each in FAMILIES if each.architecture.startswith(("llama", "qwen2", "qwen3moe", "gemma2", "gpt2"))
+    ]
+    monkeypatch.setattr("logitproof.model.model.FAMILIES", first)
+
+
+@pytest.fixture
+def granite(granite_pair, only_first_families):
+    """A family with no native reference."""
+    return granite_pair
+
+
 @pytest.fixture(scope="session")
-def granite(tmp_path_factory):
-    """A family with no native reference. It is Llama with four multipliers, so its GGUF can be made from Llama's."""
+def granite_pair(tmp_path_factory):
+    """It is Llama with four multipliers, so its GGUF can be made from Llama's."""
     source = write_checkpoint(tmp_path_factory.mktemp("granite") / "source")
     api.convert(source, llama := source.with_name("llama.gguf"))
     scales = {"embedding_scale": 3.0, "residual_scale": 0.5, "attention.scale": 0.2, "logit_scale": 2.0}

@@ -43,7 +43,7 @@ def test_smollm2_matches_transformers_hooks(tmp_path):
 def test_a_sweep_keeps_its_pictures_and_leaves_no_resume_state(tmp_path, home, family_checkpoint):
     result = api.ablate(family_checkpoint("mixtral"), components="layer,attn,head,ffn,expert", folder=tmp_path)
     spec = open_model(family_checkpoint("mixtral")).settings
-    assert len(result.details["components"]) == spec.layers * (3 + spec.heads + spec.experts)
+    assert len(result.details["components"]) == spec.layers * (3 + spec.heads + spec.experts.count)
     assert {path.name for path in tmp_path.glob("*.png")} == {"layers.png", "heads.png", "experts.png"}
     assert (tmp_path / "report.html").read_text().count("data:image/png") == 3
     assert not list(home.glob("cache/unfinished/*/*"))

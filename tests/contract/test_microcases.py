@@ -34,7 +34,7 @@ def test_passes(run_check):
         (op, "rope_angles", lambda real: lambda at, *rest: real(at - at[0], *rest), "RoPE from position 12"),
         (op, "mask_future", lambda _: lambda x: x, "square mask"),
         (op, "mask_future", lambda _: lambda x: np.where(np.tri(*x.shape[1:]), x, -np.inf), "rectangular mask"),
-        (op, "silu", lambda _: lambda x: np.maximum(x, 0), "SiLU in numpy"),
+        (op, "_FUNCTIONS", lambda real: real | {"silu": real["relu"]}, "SiLU in numpy"),
         (torch_operators, "ACTIVATIONS", lambda _: {"silu": torch.nn.functional.gelu}, "multiply in torch"),
         (NumpyBackend, "table", lambda real: real | {Add: lambda _, __, x, y: x + y / 2}, "add after the FFN"),
         (Weight, "rows", sorted_lookup, "embedding lookup"),

@@ -50,8 +50,8 @@ def test_cache_fails_when_llama_cpp_decodes_at_the_wrong_position(monkeypatch, a
 
     def restarting(self, method, *arguments, **options):
         if method == "decode" and arguments[1]:
-            real(self, "empty_context", 16, 0, 1)
-            arguments = (arguments[0], 0, arguments[2])
+            real(self, "empty_context", 16, 0, 1, 0)
+            arguments = (arguments[0], 0, *arguments[2:])
         real(self, method, *arguments, **options)
 
     monkeypatch.setattr(Worker, "call", restarting)

@@ -35,6 +35,5 @@ def test_conversion_fails_on_metadata_that_drifts(monkeypatch, assert_broken, ch
 
 
 def test_logits_fail_when_the_reference_is_wrong(monkeypatch, assert_broken, checkpoint):
-    real = numpy_operators.silu
-    monkeypatch.setattr(numpy_operators, "silu", lambda x: real(x) * 1.01)
+    monkeypatch.setitem(numpy_operators._FUNCTIONS, "silu", lambda x: numpy_operators.silu(x) * 1.01)
     assert_broken("real_candidate_logits", "llamacpp against numpy", checkpoint)

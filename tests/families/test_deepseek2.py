@@ -26,7 +26,7 @@ def test_each_kind_of_yarn_converts_to_keys_that_llama_cpp_computes_rightly(tmp_
 @pytest.mark.parametrize(
     ("model_type", "config", "key", "wrong", "cause"),
     [
-        ("deepseek_v3", {"rms_norm_eps": 1e-5}, "attention.layer_norm_rms_epsilon", 0.01, "norm_epsilon"),
+        ("deepseek_v3", {"rms_norm_eps": 1e-4}, "attention.layer_norm_rms_epsilon", 0.01, "norm_epsilon"),
         ("deepseek_v2", {"topk_method": "group_limited_greedy"}, "expert_weights_scale", 16.0, "router"),
     ],
 )

@@ -9,7 +9,7 @@ from logitproof.engines.torch_backend import TorchBackend
 from logitproof.families import MODEL_TYPES
 from logitproof.graph import numpy_ops, torch_ops
 from logitproof.model.model import open_model
-from tests.tiny import TOKEN_IDS
+from tests.tiny import DECODER_TYPES, TOKEN_IDS
 
 
 def test_the_families_use_every_operator_and_both_tables_have_it(family_checkpoint):
@@ -19,7 +19,7 @@ def test_the_families_use_every_operator_and_both_tables_have_it(family_checkpoi
 
 
 @pytest.mark.parametrize("reference", [NumpyBackend, TorchBackend])
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", DECODER_TYPES)
 def test_a_prompt_in_chunks_gives_the_logits_of_one_call(family_checkpoint, model_type, reference):
     backend = reference(open_model(family_checkpoint(model_type)))
     # The first chunk is past the length at which LongRoPE changes its table.

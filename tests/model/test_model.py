@@ -33,7 +33,7 @@ def test_weights_are_read_only_and_kept_within_a_budget(checkpoint, monkeypatch)
     ("config", "message"),
     [
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
-        ({"hidden_act": "relu"}, "activation 'relu'"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "mscale": 3}}, "mscale"),
         ({"num_key_value_heads": 3}, "do not divide"),

@@ -147,7 +147,7 @@ def test_bad_input_leaves_no_file(tmp_path, calibrate, options, message):
 
 
 def test_a_gguf_without_a_reference_is_refused_by_name(tmp_path, deep, calibrate):
-    keys = {f"qwen35.{key}": 4 for key in ("block_count", "embedding_length", "context_length")}
-    path = rewrite_gguf(deep.with_name("f32.gguf"), tmp_path / "m.gguf", keys | {"general.architecture": "qwen35"})
-    with pytest.raises(InputError, match=r"'qwen35' GGUF .* checkpoint"):
+    keys = {f"rwkv7.{key}": 4 for key in ("block_count", "embedding_length", "context_length")}
+    path = rewrite_gguf(deep.with_name("f32.gguf"), tmp_path / "m.gguf", keys | {"general.architecture": "rwkv7"})
+    with pytest.raises(InputError, match=r"'rwkv7' GGUF .* checkpoint"):
         calibrate(path)

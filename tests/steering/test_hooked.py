@@ -7,8 +7,11 @@ from logitproof import api
 from logitproof.errors import InputError
 from logitproof.formats.vectors import FFN_WRITER, RESIDUAL, Vector, read_vector
 from logitproof.model.generic_family import open_generic
+from logitproof.model.model import open_model
+from logitproof.publish.convert import write_weights_alone
 from logitproof.steering import hooked
 from logitproof.steering.hooked import HookedSteerable
+from logitproof.steering.native import NativeSteerable
 from tests.tiny import write_jsonl
 
 IDS = [5, 9, 33, 2, 60, 17, 41, 8, 23, 11]
@@ -113,6 +116,7 @@ def test_cached_generation_equals_whole_passes(folders, name):
         ("deepseek_v4", {"hook": RESIDUAL, "mode": "project", "per_stream": True}, RESIDUAL, 128),
     ],
 )
+@pytest.mark.usefixtures("only_first_families")
 def test_calibration(tmp_path, folders, monkeypatch, name, options, hook, width):
     sides = {
         side: write_jsonl(tmp_path / f"{side}.jsonl", *({"token_ids": [*IDS[first:], last]} for first in range(6)))
@@ -124,3 +128,32 @@ def test_calibration(tmp_path, folders, monkeypatch, name, options, hook, width)
     monkeypatch.setattr(hooked, "load_checkpoint", None)
     with pytest.raises(InputError, match="blocks 1 to 3"):
         api.calibrate(folders[name], tmp_path / "w.gguf", **sides, **options, layer=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_5_text", {}),
+        ("qwen3_5_text", {"hook": FFN_WRITER}),
+        ("deepseek_v4", {}),
+        ("deepseek_v4", {"hook": RESIDUAL, "mode": "project"}),
+        ("deepseek_v4", {"hook": RESIDUAL, "mode": "project", "per_stream": True}),
+    ],
+)
+def test_a_gguf_gives_the_vector_and_the_steered_tokens_of_the_adapter(tmp_path, folders, request, name, options):
+    sides = {
+        side: write_jsonl(tmp_path / f"{side}.jsonl", *({"token_ids": [*IDS[first:], last]} for first in range(6)))
+        for side, last in (("positive", 7), ("negative", 50))
+    }
+    write_weights_alone(open_model(folders[name]), tmp_path / "m.gguf")
+    native, adapter = NativeSteerable(open_model(tmp_path / "m.gguf")), HookedSteerable(open_generic(folders[name]))
+    api.calibrate(tmp_path / "m.gguf", tmp_path / "native.gguf", **sides, **options)
+    request.getfixturevalue("only_first_families")
+    api.calibrate(folders[name], tmp_path / "adapter.gguf", **sides, **options)
+    ours, theirs = (read_vector(tmp_path / f"{each}.gguf") for each in ("native", "adapter"))
+    assert (ours.hook, ours.mode, ours.directions.keys()) == (theirs.hook, theirs.mode, theirs.directions.keys())
+    for layer, direction in ours.directions.items():
+        np.testing.assert_allclose(direction, theirs.directions[layer], atol=2e-5)
+    with native.steered(ours), adapter.steered(ours):
+        np.testing.assert_allclose(native.probe([IDS], True), adapter.probe([IDS], True), atol=1e-4)
+        assert native.generate([IDS], 9, ()) == adapter.generate([IDS], 9, ())

@@ -47,6 +47,7 @@ def test_only_llama_cpp_is_judged_without_a_reference(granite):
         api.verify(granite[1], source=granite[0], engine="numpy")
 
 
+@pytest.mark.usefixtures("only_first_families")
 @pytest.mark.parametrize("name", ["granite", "olmo2", "qwen35"])
 def test_llama_cpps_own_conversions_pass_and_never_fail_when_quantized(tmp_path, pairs, ids_file, name):
     assert gguf.GGUFReader(pairs / f"{name}.gguf").fields["general.architecture"].contents() == name

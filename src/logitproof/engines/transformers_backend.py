@@ -15,8 +15,10 @@ from logitproof.engines.base import Backend, Visit
 from logitproof.engines.transformers_loading import by_own_name, load_checkpoint, load_gguf, network_map
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
+from logitproof.graph.compression import Compress
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Step
+from logitproof.graph.streams import WriteStreams
 from logitproof.graph.taps import layer_of, tap_name
 from logitproof.model.model import NativeModel
 
@@ -50,6 +52,9 @@ class TransformersBackend(Backend):
         name = self._map.module(weight)
         return self._modules.get((name.rpartition(".")[0] if parent else name) + ".")
 
+    def block(self, layer: int | None) -> Any:
+        return self._modules[f"{self.model.family.blocks}.{layer}."]
+
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
         def show(tap: str, value: Tensor) -> None:
             if tap in wanted:
@@ -75,6 +80,8 @@ class TransformersBackend(Backend):
         columns = {name: rows for stack in stacks if len(stack.members) > 1 for name, rows in stack.rows().items()}
         weighted = (step for step in graph.steps[:-1] if step.weights and isinstance(step.op, ops.Linear | ops.Norm))
         modules = {step: module for step in weighted if (module := self.module(step.tap))}
+        # transformers has a row for each group of tokens there, and not for each token.
+        modules = {step: each for step, each in modules.items() if not isinstance(graph[step.inputs[0]].op, Compress)}
         entering = {step: step.inputs[0] for step in modules}
         for step, module in modules.items():
             if "Gated" in type(module).__name__:
@@ -88,6 +95,8 @@ class TransformersBackend(Backend):
         for step in graph.steps:
             if isinstance(step.op, ops.Scores):
                 self._watch_attention(step)
+            elif isinstance(step.op, WriteStreams) and step.role == "resid_post":
+                self._hook(self.block(layer_of(step.tap)), partial(self._show_output, None), step.tap)
             elif isinstance(step.op, ops.ExpertSum):
                 self._watch_experts(step)
         # A value that is no module's output may be the input of one.
@@ -137,7 +146,9 @@ class TransformersBackend(Backend):
 
 
 def _watched_attention(module: Any, query: Tensor, key: Tensor, *arguments: Any, **options: Any) -> Any:
-    attend, show = sys.modules[type(module).__module__].eager_attention_forward, module.show_value
+    attend, show = sys.modules[type(module).__module__].eager_attention_forward, getattr(module, "show_value", None)
+    if show is None:
+        return attend(module, query, key, *arguments, **options)
     show("queries", query[0].transpose(0, 1).flatten(1))
     show("keys", key[0].transpose(0, 1).flatten(1))
     with _SoftmaxInput() as watcher:

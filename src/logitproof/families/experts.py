@@ -17,6 +17,8 @@ from logitproof.layers.ffn import Experts
 GATING, SHARED_WIDTH = "expert_gating_func", "expert_shared_feed_forward_length"
 SHARED_COUNT, DENSE_LAYERS, EXPERT_SCALE = "expert_shared_count", "leading_dense_block_count", "expert_weights_scale"
 _GATINGS: dict[int, Gating] = {ExpertGatingFuncType.SOFTMAX: "softmax", ExpertGatingFuncType.SIGMOID: "sigmoid"}
+# The pinned gguf package has no name for this one.
+_GATINGS[4] = "sqrt_softplus"
 
 
 class GroupedExpertsConfig(BaseModel):

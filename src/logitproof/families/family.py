@@ -103,6 +103,10 @@ class Family(ABC, Generic[Own]):
             name = re.sub(pattern, replacement.format(layers=settings.layers), name)
         return name
 
+    def output_width(self, settings: Own) -> int:
+        """Of the last block's output."""
+        return settings.width
+
     def is_idle(self, name: str, settings: Own) -> bool:
         """Whether no pass reads that tensor of a checkpoint or a GGUF."""
         return bool(re.fullmatch(self.buffers, name))
@@ -119,7 +123,7 @@ class Family(ABC, Generic[Own]):
         """With the keys that say more than the settings do, and that neither llama.cpp nor transformers would read."""
         settings = self.read_keys(keys := ArchitectureKeys(file))
         # llama.cpp reads these for every architecture.
-        keys.require("embedding_length_out", 0, settings.width)
+        keys.require("embedding_length_out", 0, self.output_width(settings))
         if self.prediction_blocks == "unknown":
             keys.require(PREDICTION_LAYERS, 0)
         implied = self.implied_keys(settings)

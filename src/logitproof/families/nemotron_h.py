@@ -61,10 +61,10 @@ from logitproof.layers.ffn import Experts, ffn, routed_experts, routing, shared_
 from logitproof.layers.recurrent import Recurrent, mamba2
 from logitproof.layers.residual import project, write
 
-Kind = Literal["mamba", "attention", "mlp", "moe"]
-_BY_SIGN: dict[str, Kind] = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
-_BY_NAME: dict[str, Kind] = {"linear_attention": "mamba", "full_attention": "attention"}
-_BY_NAME |= {x: x for x in get_args(Kind)}
+BlockKind = Literal["mamba", "attention", "mlp", "moe"]
+_BY_SIGN: dict[str, BlockKind] = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+_BY_NAME: dict[str, BlockKind] = {"linear_attention": "mamba", "full_attention": "attention"}
+_BY_NAME |= {x: x for x in get_args(BlockKind)}
 _OTHER_NAMES = {
     **{"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel", "mamba_conv_bias": "use_conv_bias"},
     **{"mamba_dt_limit": "time_step_limit", "layer_types": "layers_block_type"},
@@ -108,7 +108,7 @@ class _NemotronConfig(GroupedExpertsConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class NemotronH(Hyperparameters):
-    kinds: tuple[Kind, ...]
+    kinds: tuple[BlockKind, ...]
     """Of each block that runs. One that predicts further tokens has attention, and then experts."""
     heads: int
     kv_heads: int
@@ -122,7 +122,7 @@ class NemotronH(Hyperparameters):
     latent_width: int | None
     """Where the routed experts work on a narrower copy of their input."""
 
-    def sublayers(self, layer: int) -> tuple[Kind, ...]:
+    def sublayers(self, layer: int) -> tuple[BlockKind, ...]:
         return self.kinds[layer : layer + 1] or ("attention", "moe")
 
 
@@ -170,7 +170,7 @@ class NemotronHFamily(Family[NemotronH]):
     def read_keys(self, keys: ArchitectureKeys) -> NemotronH:
         extent, has_experts = keys.extent(), bool(keys.optional_size("expert_count"))
         without_keys, without_ffn = keys.blocks_without(KV_HEADS), keys.blocks_without(FFN_WIDTH)
-        kinds: list[Kind] = [
+        kinds: list[BlockKind] = [
             ("mamba" if layer in without_keys else "attention")
             if layer in without_ffn
             else "moe"
@@ -269,7 +269,7 @@ class NemotronHFamily(Family[NemotronH]):
         }
 
 
-def _feed(g: Builder, x: Tap, settings: NemotronH, kind: Kind) -> Tap:
+def _feed(g: Builder, x: Tap, settings: NemotronH, kind: BlockKind) -> Tap:
     activation, layer = Activate(function=settings.activation), settings.experts
     if kind == "mlp" or layer is None:
         return project(g, "ffn", ffn(g, x, settings.ffn_width, activation, gated=False))

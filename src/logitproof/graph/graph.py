@@ -90,6 +90,16 @@ class Graph(Extent):
         return self.steps[-1].tap
 
     @property
+    def entering_stream(self) -> str:
+        """The residual stream that the first block reads."""
+        return self.by_stage[0][0].inputs[0]
+
+    @property
+    def streams(self) -> int:
+        """How many the residual has, side by side."""
+        return self.widths[self.entering_stream] // self.width
+
+    @property
     def outputs(self) -> tuple[str, ...]:
         """A decoder with pooling has both."""
         return tuple(tap for tap in ("pooled", "logits") if tap in self)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph import numpy_scans
+from logitproof.graph import numpy_compression, numpy_scans, numpy_streams
 from logitproof.graph import operators as ops
 from logitproof.graph.rope import Rope
 from logitproof.graph.runner import Call, Table
@@ -102,7 +102,7 @@ def rope(op: Rope, x: Array, positions: Array, length: int) -> Array:
     """`length` counts the tokens of the sequence so far."""
     if not op.applied:
         return x
-    angles = rope_angles(positions, op.base, op.factors_for(length))
+    angles = rope_angles((positions - op.lag) * (-1 if op.backward else 1), op.base, op.factors_for(length))
     cos, sin = ((op.magnitude * wave(angles)).astype(x.dtype)[:, None] for wave in (np.cos, np.sin))
     heads, (first, second) = x.reshape(len(x), -1, op.head_size), op.partners
     turned = heads.copy()
@@ -154,15 +154,17 @@ def causal_convolution(op: ops.CausalConvolution, call: NumpyCall, x: Array) -> 
     return _biased(np.stack(sums), call), rows[len(x) :]
 
 
-def route(op: ops.Route, call: NumpyCall, logits: Array) -> Array:
-    return shares(op, logits, choose_experts(op, call, logits)[0])
+def route(op: ops.Route, call: NumpyCall, *inputs: Array) -> Array:
+    return shares(op, inputs[0], choose_experts(op, call, *inputs)[0])
 
 
-def choose_experts(op: ops.Route, call: NumpyCall, logits: Array) -> tuple[Array, Array]:
+def choose_experts(op: ops.Route, call: NumpyCall, logits: Array, named: Array | None = None) -> tuple[Array, Array]:
     """Each token's experts, and how far two of its logits must at least move apart to change that choice."""
+    if named is not None:
+        return named.astype(int).clip(0, logits.shape[1] - 1), np.full(len(logits), np.inf)
     if op.groups == 1 and f"{call.step.tap}.bias" not in call.weights:
         return largest(logits, op.used), _lead(logits, op.used)
-    merits, margin = _biased(_gates(op, logits), call), np.full(len(logits), np.inf)
+    merits, margin = _biased(gates(op, logits), call), np.full(len(logits), np.inf)
     if op.groups > 1:
         grouped = merits.reshape(len(merits), op.groups, -1)
         by_group = np.sort(grouped, axis=2)[..., -op.group_leaders :].sum(axis=2)
@@ -170,18 +172,21 @@ def choose_experts(op: ops.Route, call: NumpyCall, logits: Array) -> tuple[Array
         np.put_along_axis(allowed, largest(by_group, op.groups_used), True, axis=1)
         merits = np.where(allowed[..., None], grouped, -np.inf).reshape(merits.shape)
         margin = _lead(by_group, op.groups_used) / op.group_leaders
-    # A sigmoid's slope is at most a quarter, and a softmax's at most its largest value.
-    slope = 1 / 4 if op.gating == "sigmoid" else _gates(op, logits).max(axis=1)
+    # These are the largest slopes of each gating function.
+    slope = {"sigmoid": 1 / 4, "sqrt_softplus": 1 / 3}.get(op.gating) or gates(op, logits).max(axis=1)
     return largest(merits, op.used), np.minimum(_lead(merits, op.used), margin) / slope
 
 
 def shares(op: ops.Route, logits: Array, chosen: Array) -> Array:
     routing = np.zeros_like(logits)
-    np.put_along_axis(routing, chosen, np.take_along_axis(_gates(op, logits), chosen, axis=1), axis=1)
+    # A table may name an expert twice.
+    np.add.at(routing, (np.arange(len(logits))[:, None], chosen), np.take_along_axis(gates(op, logits), chosen, axis=1))
     return routing / (routing.sum(axis=1, keepdims=True) if op.normalized else 1) * op.scale
 
 
-def _gates(op: ops.Route, logits: Array) -> Array:
+def gates(op: ops.Route, logits: Array) -> Array:
+    if op.gating == "sqrt_softplus":
+        return np.asarray(np.sqrt(np.logaddexp(logits, 0)))
     return softmax(logits) if op.gating == "softmax" else sigmoid(logits)
 
 
@@ -269,6 +274,9 @@ _FUNCTIONS: dict[ops.Function, Callable[[Array], Array]] = {
 }
 TABLE: Table = {
     **numpy_scans.TABLE,
+    **numpy_streams.TABLE,
+    **numpy_compression.TABLE,
+    ops.Lookup: lambda op, call, token_ids: call.weights.lazy[call.step.tap].rows(token_ids),
     ops.Embed: embed,
     ops.RmsNorm: norm,
     ops.LayerNorm: norm,

@@ -8,7 +8,7 @@ from typing import Literal, Self, get_args
 from logitproof.graph.step import Copy, Mistake, Op, Shape, setting
 
 Function = Literal["silu", "gelu_tanh", "gelu_erf", "relu2", "relu", "sigmoid"]
-Gating = Literal["softmax", "sigmoid"]
+Gating = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 Pooling = Literal["mean", "cls", "last"]
 
@@ -23,6 +23,15 @@ class Embed(Op):
     """Looks up each token's row. It may add the position's row of `.positions`, and the first of `.types`."""
 
     scale: float = setting("tensor_scaled", "The embedding's scale", 1.0)
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return weights[0][1]
+
+
+class Lookup(Copy):
+    """Looks up each token's row in a table of experts."""
+
+    gives_numbers = True
 
     def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
         return weights[0][1]
@@ -246,7 +255,7 @@ class Routed(Op):
 class Route(Routed):
     """From the router's logits to each expert's share, which is zero unless it is chosen.
 
-    A bias changes which experts are chosen, but not their shares.
+    A bias changes which experts are chosen, but not their shares. A second input names the experts outright.
     """
 
     gating: Gating = setting("router", "The gating function", "softmax")

@@ -59,6 +59,9 @@ class Rope(Op):
     adjacent: bool = setting("rope_pairing", "Rotating neighbours together", False)
     """Otherwise, element i is paired with element i + pairs."""
     applied: bool = setting("rotary_dim", "Using RoPE in this block", True)
+    trailing: bool = setting("rotary_dim", "Rotating the end of a head, and not its start", False)
+    backward: bool = setting("rope_pairing", "Rotating backward", False)
+    lag: int = setting("position_offset", "What is taken off each position", 0)
     yarn: Yarn | None = field(default=None, compare=False)
     """What `factors` were made from, which is what GGUF stores."""
 
@@ -78,9 +81,13 @@ class Rope(Op):
     @property
     def partners(self) -> tuple[slice, slice]:
         """Where in a head the first and the second elements of the pairs are."""
-        if self.adjacent:
-            return slice(0, self.size, 2), slice(1, self.size, 2)
-        return slice(self.size // 2), slice(self.size // 2, self.size)
+        first = self.unrotated * self.trailing
+        middle, end = first + self.size // 2, first + self.size
+        return (
+            (slice(first, end, 2), slice(first + 1, end, 2))
+            if self.adjacent
+            else (slice(first, middle), slice(middle, end))
+        )
 
     def factors_for(self, tokens: int) -> tuple[float, ...]:
         return self.long_factors if self.long_factors and tokens > self.long_after else self.factors
@@ -110,6 +117,12 @@ class Rope(Op):
     def mistakes(self) -> Iterator[Mistake]:
         if not self.applied:
             yield Mistake("rotary_dim", "It uses RoPE in a block that has none.", {"applied": True})
+        if self.trailing:
+            yield Mistake("rotary_dim", "It rotates the start of each head, and not its end.", {"trailing": False})
+        if self.backward:
+            yield Mistake("rope_pairing", "It rotates the heads' outputs forward, and not back.", {"backward": False})
+        if self.lag:
+            yield Mistake("position_offset", "It gives a compressed key its last token's position.", {"lag": 0})
 
     def _of_factors(self, mismatch: Mismatch, found: Self) -> Mismatch:
         if self.yarn and found.yarn == replace(self.yarn, whole_bounds=True) != self.yarn:

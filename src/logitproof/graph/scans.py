@@ -12,10 +12,12 @@ from logitproof.graph.step import Mistake, Op, Shape, setting
 class Decay(Op):
     """The logarithm of each head's decay: its weight, which is negative, times `softplus(input + bias)`."""
 
+    is_compound = True
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scan(Op):
-    stateful = True
+    stateful = is_compound = True
     key_size: int = setting("gqa_mapping", "The size of a recurrent key head")
     value_size: int = setting("gqa_mapping", "The size of a recurrent value head")
     key_heads: tuple[int, ...] = setting("gqa_mapping", "The key head of value head")

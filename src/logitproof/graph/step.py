@@ -58,6 +58,10 @@ class Op:
 
     barely_rounds: ClassVar[bool] = False
     """Whether it makes each number by one addition or product, so that the next step can be judged without it."""
+    is_compound: ClassVar[bool] = False
+    """Whether it is a chain of operations, in which an early rounding may be amplified by any amount."""
+    gives_numbers: ClassVar[bool] = False
+    """Whether its value numbers some experts or keys, so that no engine rounds it."""
     stateful: ClassVar[bool] = False
     """Whether it carries something from one call's tokens to the next's. It then returns its value and its state."""
     per_head: ClassVar[bool] = False

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
-from logitproof.graph import torch_scans
+from logitproof.graph import torch_compression, torch_scans, torch_streams
 from logitproof.graph.rope import Rope
 from logitproof.graph.runner import Call, Table
 
@@ -29,6 +29,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: x.relu().square(),
     "relu": torch.relu,
     "sigmoid": torch.sigmoid,
+}
+_GATINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": partial(torch.softmax, dim=-1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda x: functional.softplus(x).sqrt(),
 }
 
 
@@ -105,18 +110,20 @@ def phases(op: Rope, positions: Tensor) -> Tensor:
     """`[tokens, 1, pairs]`: the complex numbers by which RoPE multiplies each pair."""
     exponent = torch.arange(0, op.size, 2, dtype=torch.float64) / op.size
     period = op.base**exponent * torch.tensor(op.factors_for(int(positions[-1]) + 1), dtype=torch.float64)
-    return (op.magnitude * torch.exp(1j * positions.double()[:, None, None] / period)).to(torch.complex64)
+    turn = -1j if op.backward else 1j
+    return (op.magnitude * torch.exp(turn * (positions.double() - op.lag)[:, None, None] / period)).to(torch.complex64)
 
 
 def rope(op: Rope, call: TorchCall, x: Tensor) -> Tensor:
     """The two elements of a pair are the real and the imaginary part of a number, which is multiplied by a phase."""
     if not op.applied:
         return x
-    moving, still = x.unflatten(-1, (-1, op.head_size)).tensor_split([op.size], dim=-1)
+    first = op.unrotated * op.trailing
+    before, moving, after = x.unflatten(-1, (-1, op.head_size)).tensor_split([first, first + op.size], dim=-1)
     shape, axis = ((-1, 2), -1) if op.adjacent else ((2, -1), -2)
     turns = phases(op, torch.from_numpy(call.positions)).to(x.device)
     turned = torch.complex(*moving.unflatten(-1, shape).unbind(axis)) * turns
-    return torch.cat([torch.stack([turned.real, turned.imag], dim=axis).flatten(-2), still], dim=-1).flatten(-2)
+    return torch.cat([before, torch.stack([turned.real, turned.imag], dim=axis).flatten(-2), after], dim=-1).flatten(-2)
 
 
 def join_heads(op: ops.JoinHeads, call: TorchCall, *inputs: Tensor) -> Tensor:
@@ -178,14 +185,17 @@ def is_among_largest(values: Tensor, count: int) -> Tensor:
     return values.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1) < count
 
 
-def route(op: ops.Route, call: TorchCall, logits: Tensor) -> Tensor:
-    gates, bias = logits.softmax(dim=-1) if op.gating == "softmax" else logits.sigmoid(), _bias(call)
+def route(op: ops.Route, call: TorchCall, logits: Tensor, named: Tensor | None = None) -> Tensor:
+    gates, bias = _GATINGS[op.gating](logits), _bias(call)
     merits = gates + bias if bias is not None else gates if op.groups > 1 else logits
     if op.groups > 1:
         grouped = merits.unflatten(-1, (op.groups, -1))
         allowed = is_among_largest(grouped.topk(op.group_leaders).values.sum(dim=-1), op.groups_used)
         merits = grouped.masked_fill(~allowed[..., None], -torch.inf).flatten(-2)
-    shares = gates * is_among_largest(merits, op.used)
+    if named is None:
+        shares = gates * is_among_largest(merits, op.used)
+    else:
+        shares = gates * functional.one_hot(named.long().clamp(0, gates.shape[-1] - 1), gates.shape[-1]).sum(dim=-2)
     return op.scale * (functional.normalize(shares, p=1, dim=-1, eps=0) if op.normalized else shares)
 
 
@@ -216,6 +226,9 @@ def _by_expert(call: TorchCall, rows: Tensor, experts: Tensor) -> Tensor:
 
 TABLE: Table = {
     **torch_scans.TABLE,
+    **torch_streams.TABLE,
+    **torch_compression.TABLE,
+    ops.Lookup: lambda op, call, token_ids: call.weights.rows(call.step.tap, token_ids),
     ops.Embed: embed,
     ops.RmsNorm: norm,
     ops.LayerNorm: norm,

@@ -33,8 +33,12 @@ def ffn(g: Builder, x: Tap, units: int, activation: Activate, prefix: str = "", 
     return g.step(f"{prefix}act", activation, *inward)
 
 
-def routing(g: Builder, x: Tap, layer: Experts) -> Tap:
-    return g.step("routing", layer.route, g.linear("router", x, layer.count), weights=g.bias("routing", layer.count))
+def routing(g: Builder, x: Tap, layer: Experts, named: Tap | None = None) -> Tap:
+    """`named` holds each token's experts, where a table chooses them."""
+    logits = g.linear("router", x, layer.count)
+    if named:
+        return g.step("routing", layer.route, logits, named)
+    return g.step("routing", layer.route, logits, weights=g.bias("routing", layer.count))
 
 
 def routed_experts(
@@ -67,10 +71,10 @@ def shared_expert(g: Builder, x: Tap, units: int, activation: Activate, gated: b
     return g.part("shared", g.linear("shared_out", ffn(g, x, units, activation, "shared_", gated), g.widths[x]))
 
 
-def experts(g: Builder, x: Tap, layer: Experts, activation: Activate) -> Tap:
+def experts(g: Builder, x: Tap, layer: Experts, activation: Activate, named: Tap | None = None) -> Tap:
     """Gives the FFN's output: the routed experts', and the shared one's if there is one."""
     role = "routed_out" if layer.shared_units else "ffn_out"
-    routed = routed_experts(g, role, x, routing(g, x, layer), layer, activation)
+    routed = routed_experts(g, role, x, routing(g, x, layer, named), layer, activation)
     return (
         g.add("ffn_out", routed, shared_expert(g, x, layer.shared_units, activation)) if layer.shared_units else routed
     )

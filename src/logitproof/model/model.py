@@ -19,7 +19,7 @@ from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import is_packed_by_row
 from logitproof.formats.stored import Array, StoredTensor, is_decodable
 from logitproof.graph.graph import Extent, Graph
-from logitproof.graph.operators import Cache, Gate, Norm
+from logitproof.graph.operators import Cache, Gate, Lookup, Norm
 from logitproof.graph.rope import Rope
 from logitproof.graph.scans import Scan
 from logitproof.graph.step import Op
@@ -41,6 +41,8 @@ _WRAPPERS = {
     **dict.fromkeys(("llava", "llava_next", "idefics3", "smolvlm", "voxtral"), "llama"),
     **dict.fromkeys(("llava_onevision", "internvl", "qwen2_audio"), "qwen2"),
 }
+_ALIASES = {"kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4"}
+_FLOATS = ("F32", "F16", "BF16", "F64")
 _OF_THE_TEXT = ("model.embed_tokens", "model.per_layer_", "model.layers.", "model.norm.", "lm_head.")
 
 
@@ -136,9 +138,10 @@ def _open_checkpoint(folder: Path) -> NativeModel:
     # A stored head is used even where the config ties it, as in transformers. An embedding model may have none.
     may_tie = settings.tied_head or bool(pooling) or (multimodal and values.get("tie_word_embeddings", True))
     settings = replace(settings, tied_head=may_tie and tensor_map.name("logits") not in tensors)
-    if packed := next((each for each in tensors.values() if each.type not in ("F32", "F16", "BF16", "F64")), None):
-        raise VariantError(f"{folder}: tensor {packed.name!r} is quantized in a way other than FP8 or MXFP4")
     graph = family.graph(settings)
+    tables = {tensor_map.name(tap) for tap in graph.ops(Lookup)}
+    if packed := next((x for name, x in tensors.items() if x.type not in _FLOATS and name not in tables), None):
+        raise VariantError(f"{folder}: tensor {packed.name!r} is quantized in a way other than FP8 or MXFP4")
     stacks = _expected_stacks(graph, settings, tensor_map)
     weights = _weights(graph, stacks, tensors, lambda name, _, why: InputError(f"{folder}: tensor {name!r}: {why}"))
     if unused := tensors.keys() - stacks.keys():
@@ -165,8 +168,7 @@ def _read_family(
         if not isinstance(values.get("text_config"), dict):
             raise InputError(f"{path}: text_config is missing")
         values = {"model_type": _WRAPPERS[values["model_type"]]} | values["text_config"]
-    # Kimi K2 is DeepSeek-V3 under another name.
-    kind = "deepseek_v3" if values.get("model_type") == "kimi_k2" else values.get("model_type")
+    kind = _ALIASES.get(str(values.get("model_type")), values.get("model_type"))
     family = next((family for family in FAMILIES if kind == family.model_type), None)
     if family is None:
         raise NoReferenceError(f"{folder}: unsupported architecture {kind!r}; {_NATIVE}")

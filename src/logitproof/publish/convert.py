@@ -18,6 +18,7 @@ from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gg
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import FILE_TYPES, block_size
+from logitproof.graph.operators import Lookup
 from logitproof.graph.weights import Weight
 from logitproof.model.model import NativeModel, open_model
 from logitproof.model.pooling import GGUF_POOLINGS
@@ -92,7 +93,7 @@ def _pooling(source: NativeModel) -> dict[str, Plain]:
 
 def _exact_type(source: NativeModel) -> str:
     """The smallest type that loses nothing on the way to llama.cpp's quantizer."""
-    types = {weight.stored.type for weight in source.weights.lazy.values()}
+    types = {weight.stored.type for weight in source.weights.lazy.values()} - {"I64", "I32"}
     return types.pop() if types in ({"BF16"}, {"F16"}) else "F32"
 
 
@@ -113,8 +114,11 @@ def _write(
     }
     tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
     for name, stack in source.gguf_map.stacks({name: weight.shape for name, weight in weights.items()}).items():
-        is_mxfp4 = keeps_mxfp4 and all(weights[each].stored.converted_from == "MXFP4" for each in stack.members)
-        stored_type = "MXFP4" if is_mxfp4 else _tensor_type(stack, type_name)
+        stored_type = _tensor_type(stack, type_name)
+        if keeps_mxfp4 and all(weights[each].stored.converted_from == "MXFP4" for each in stack.members):
+            stored_type = "MXFP4"
+        elif stack.members.keys() & source.graph.ops(Lookup).keys():
+            stored_type = "I32"
         made = partial(stack.join, weights, partial(_encode, stored_type))
         tensors.append(PendingTensor(name, stored_type, stack.shape, made))
     write_gguf(path, {key: typed(value) for key, value in metadata.items()}, tensors)
@@ -143,4 +147,6 @@ def _encode(type_name: str, rows: Array, weight: Weight) -> Array:
     if not np.isfinite(peak) or peak > largest:
         stored = weight.stored
         raise InputError(f"{stored.path}: tensor {stored.name!r} holds {peak}, which {type_name} must not store")
+    if type_name == "I32":
+        return rows.astype(np.int32)
     return gguf.quantize(np.ascontiguousarray(rows), GGMLQuantizationType[type_name])

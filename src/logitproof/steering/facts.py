@@ -77,7 +77,7 @@ def native_facts(model: NativeModel) -> Facts:
     # Nemotron-H's blocks have one sublayer each, so neither writer is in all of them.
     counts = Counter(WRITERS.get(part.kind) for part in graph.parts)
     sites = tuple(site for site in HOOKS if site == RESIDUAL or counts[site] == graph.layers)
-    return Facts(model.family.architecture, graph.layers, graph.width, sites=sites)
+    return Facts(model.family.architecture, graph.layers, graph.width, graph.streams, sites)
 
 
 def fingerprint(model: ModelFiles) -> str:

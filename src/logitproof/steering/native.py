@@ -52,7 +52,7 @@ class NativeSteerable(Steerable):
 
             def watch(at: str, layer: int, values: Tensor, batch: Prompts = batch) -> None:
                 if at == site and layer in found:
-                    found[layer].append(values[_last_rows(batch), None].numpy())
+                    found[layer].append(values[_last_rows(batch)].unflatten(1, (-1, self.facts.width)).numpy())
 
             self._stream(batch, watch, depth=max(layers) + 1)
         return {layer: np.concatenate(parts) for layer, parts in found.items()}
@@ -80,11 +80,11 @@ class NativeSteerable(Steerable):
         graph, written = self._model.graph, dict[tuple[str, int], Tensor]()
 
         def visit(site: str, layer: int, values: Tensor, rows: Tensor | None = None) -> None:
-            values.copy_(self._steer(site, layer, values))
+            values.copy_(self._steer(site, layer, values.unflatten(1, (-1, graph.width))).flatten(1))
             if watch and rows is not None:
                 # Steps that are run one by one show a few prompts at a time.
                 if (site, layer) not in written:
-                    written[site, layer] = torch.empty_like(pack.stream[0])
+                    written[site, layer] = values.new_empty((pack.tokens, graph.width))
                 whole = written[site, layer]
                 whole[rows] = values
                 values = whole
@@ -92,7 +92,9 @@ class NativeSteerable(Steerable):
                 watch(site, layer, values)
 
         with self._device.computing(0):
-            pack = Pack(list(map(len, prompts)), 1, graph.width, self._device.place, self._sizes.in_parts)
+            pack = Pack(
+                list(map(len, prompts)), 1, graph.streams * graph.width, self._device.place, self._sizes.in_parts
+            )
             pack.cache, edits = cache, _AtWriters(graph, visit)
             embedded(graph, self._weights(), prompts, pack)
             for sublayer in self._sublayers:
@@ -108,7 +110,7 @@ class NativeSteerable(Steerable):
     def _logits(self, stream: Tensor) -> Array:
         graph, weights = self._model.graph, self._weights()
         with self._device.computing(0):
-            normed = to_head(graph, weights, stream)
+            normed = to_head(graph, weights, stream).contiguous()
             parts = [
                 weights.matrix("logits", slab)(normed) for slab in slices(graph.vocab_size, self._sizes.vocabulary_rows)
             ]

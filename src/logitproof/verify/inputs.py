@@ -17,7 +17,6 @@ from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.verify.checks import VerifySettings
-from logitproof.verify.file.steps import require_same_shape
 
 
 def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> None:
@@ -44,7 +43,6 @@ def comparable(subject: Subject | GenericSubject) -> tuple[Subject | GenericSubj
         if source.settings.pooling != subject.model.settings.pooling:
             source = source.with_settings(pooling=subject.model.settings.pooling)
         source = _within_context(source, subject.model)
-        require_same_shape(source, subject.model)
         subject = replace(subject, source=source)
     elif subject.source and (difference := _other_model(subject.source, subject.model)):
         raise InputError(f"{subject.source.path} is another model than {subject.model.path}: {difference}")

@@ -7,7 +7,7 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.result import CheckResult
 from logitproof.verify.checks import VerifySettings
 from logitproof.verify.conclusion import conclude
-from logitproof.verify.file.leg import compare_stored, contradiction
+from logitproof.verify.file.leg import compare_stored, contradiction, miswiring
 from logitproof.verify.inputs import comparable, open_probes, require_verifiable
 from logitproof.verify.legs import LegReport, Legs
 from logitproof.verify.with_reference import run_with_reference
@@ -21,6 +21,10 @@ def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings
             Legs(broken, LegReport(judged=False)), subject.model.extent, [], settings.allow, settings.strict
         )
     subject, notes = comparable(subject)
+    if broken := miswiring(subject):
+        return conclude(
+            Legs(broken, LegReport(judged=False)), subject.model.extent, notes, settings.allow, settings.strict
+        )
     native = subject if isinstance(subject, Subject) else None
     with open_backend(backend, native.model) if native and backend.name != "none" else nullcontext() as engine:
         probes = open_probes(subject, engine, settings)

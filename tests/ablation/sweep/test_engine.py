@@ -1,6 +1,5 @@
 import re
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -45,12 +44,18 @@ def in_waves(monkeypatch, rows):
 
 
 def assert_exact(model, device, wanted=(*KINDS, *JOINT), prompts=PROMPTS, **options):
-    # Some families have no heads in their first block.
-    wanted = [each for each in wanted if "blk.0.context" in model.graph or "blk.0.head" not in each]
+    # Some families have no heads in a block, or no FFN.
+    parts = {f"blk.{model.graph.stage_of(part.tap)}.{part.kind}" for part in model.graph.parts}
+    wanted = [each for each in wanted if parts.issuperset(re.findall(r"blk\.\d+\.[a-z]+", each))]
     branches = [NO_OP, *select_components(model.graph, wanted)]
     outcome = sweep(model, prompts, branches, device, **options)
     expected = plain_effects(model, prompts, [each.name for each in branches], options.get("by_mean", False))
     found = outcome.effects
+    if "pooled" in model.graph:
+        np.testing.assert_allclose(found.cosine_distance, expected["cosine_distance"], rtol=1e-3, atol=1e-7)
+        assert found.cosine_distance[0].max() < 1e-10 < 1e-3 < found.cosine_distance[1].mean()
+    if "logits" not in model.graph:
+        return outcome
     np.testing.assert_allclose(found.kl, expected["kl"], rtol=1e-3, atol=1e-5)
     np.testing.assert_allclose(found.logit_l2, expected["logit_l2"], rtol=1e-4, atol=1e-4)
     np.testing.assert_allclose(found.top_change, expected["top_change"], atol=1e-4)
@@ -80,14 +85,9 @@ def test_the_fast_paths_are_optional(family_checkpoint, monkeypatch, device, mod
     assert_exact(model, device, by_mean=by_mean)
 
 
-def test_a_block_of_another_form_is_swept_step_by_step(checkpoint, device):
-    """Its FFN reads the block's input, as GPT-NeoX's does."""
-    model = open_model(checkpoint)
-    entering = {"blk.0.ffn_norm": ("embed",), "blk.1.ffn_norm": ("blk.0.resid_post",)}
-    steps = tuple(replace(step, inputs=entering.get(step.tap, step.inputs)) for step in model.graph.steps)
-    parallel = replace(model, extent=replace(model.graph, steps=steps))
-    assert len(parallel.graph.sublayers) == 2
-    assert_exact(parallel, device)
+@pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
+def test_a_decoder_that_pools_has_both_measures(checkpoint, device, pooling):
+    assert_exact(open_model(checkpoint).with_settings(pooling=pooling), device)
 
 
 @pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))

@@ -104,8 +104,8 @@ def test_a_nan_weight_is_the_files_fault_even_if_no_prompt_uses_it(tmp_path, con
 
 def test_an_engine_that_differs_when_untapped_does_not_pass(converted):
     class Shy(LlamaCppBackend):
-        def logits(self, token_ids, start=None):
-            return super().logits(token_ids) * 1.01
+        def trace(self, token_ids, taps):
+            return {tap: values * 1.01 for tap, values in super().trace(token_ids, taps).items()}
 
     result = judged(Shy(open_model(converted())))
     assert (result.verdict, result.findings) == ("inconclusive", [])

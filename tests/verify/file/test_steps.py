@@ -29,7 +29,11 @@ def another(value, hint=None):
         return type(value)([*value[:-1], another(value[-1])] if value else [2.0])
     if isinstance(value, bool):
         return not value
-    return value * 1.001 if isinstance(value, float) else (value or 2) + 1
+    return (value or 1) * 1.001 if isinstance(value, float) else (value or 2) + 1
+
+
+def output_of(model):
+    return NumpyBackend(model).trace(TOKEN_IDS, [model.graph.output])[model.graph.output]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +70,7 @@ def test_each_key_that_changes_the_logits_is_found_and_its_remedy_mends_it(
     tmp_path, converted_families, ids_file, model_type
 ):
     source, file = converted_families[model_type]
-    sound, found = NumpyBackend(file).logits(TOKEN_IDS), 0
+    sound, found = output_of(file), 0
     for key, value in read_gguf(file.path).metadata.items():
         if not key.startswith(f"{file.family.architecture}.") or isinstance(value, str):
             continue
@@ -74,7 +78,7 @@ def test_each_key_that_changes_the_logits_is_found_and_its_remedy_mends_it(
             file.path, tmp_path / "m.gguf", {key: value * 1.5 if type(value) is float else another(value)}
         )
         try:
-            logits = NumpyBackend(open_model(path)).logits(TOKEN_IDS)
+            logits = output_of(open_model(path))
         except InputError:
             continue
         if not np.array_equal(logits, sound):
@@ -82,7 +86,7 @@ def test_each_key_that_changes_the_logits_is_found_and_its_remedy_mends_it(
             assert result.headline == "engine: not checked; file: fail", key
             changes = {name: each for one in result.findings for name, each in keys_of(one.remedy).items()}
             assert np.allclose(
-                NumpyBackend(open_model(rewrite_gguf(path, tmp_path / "mended.gguf", changes))).logits(TOKEN_IDS),
+                output_of(open_model(rewrite_gguf(path, tmp_path / "mended.gguf", changes))),
                 sound,
                 atol=1e-5,
             ), key

@@ -132,7 +132,13 @@ class _Sweep:
     def _embedded(self, wave: Wave, branches: int) -> list[Pack]:
         graph, packs = self._model.graph, []
         for prompts in ([self._prompts[number] for number in numbers] for numbers in wave.packs):
-            pack = Pack(list(map(len, prompts)), 1 + branches, graph.width, self._device, self._plan.sizes.in_parts)
+            pack = Pack(
+                list(map(len, prompts)),
+                1 + branches,
+                graph.streams * graph.width,
+                self._device,
+                self._plan.sizes.in_parts,
+            )
             packs.append(embedded(graph, self._weights(), prompts, pack))
         return packs
 
@@ -161,6 +167,7 @@ class _Sweep:
         for pack in packs:
             for tile in pack.tiles(0, len(pack.stream), sizes.tile_rows):
                 to_head(graph, weights, tile.stream)
+            pack.stream = pack.stream[..., : graph.width].contiguous()
         for (numbers, pack), op in product(zip(wave.packs, packs, strict=True), graph.ops(Pool).values()):
             self.effects.cosine_distance[wave.branches, numbers] = distances = cosine_distances(op, pack)
             self._require_finite_branches(wave.branches, "the pooled vector is", distances)

@@ -44,7 +44,7 @@ def fused_term(graph: Graph, steps: Sequence[Step], parts: Sequence[Part]) -> Te
     if kinds in (
         [ops.Linear, ops.Route, *[ops.ExpertProduct] * inward, ops.Activate, ops.ExpertSum] for inward in (1, 2)
     ):
-        return Experts(graph, steps) if edited == [("expert", steps[-2].tap)] else None
+        return RoutedExperts(graph, steps) if edited == [("expert", steps[-2].tap)] else None
     return None
 
 
@@ -192,7 +192,7 @@ class FeedForward(Term):
         return activations.mul_(matrices[1](x, by_column=True)) if len(self._inward) > 1 else activations
 
 
-class Experts(FeedForward):
+class RoutedExperts(FeedForward):
     """Its parts are stretches of each expert that a token uses."""
 
     adds_by_row = True

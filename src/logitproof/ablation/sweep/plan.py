@@ -74,7 +74,12 @@ def make_plan(
     while True:
         sizes = sizes_for(graph, sublayers, matrix_elements, min(tile_rows, (branches + 1) * tokens))
         fixed = results + _weight_bytes(model, sizes) + _tile_bytes(model, sizes, lengths)
-        row = 4 * graph.width * (3 if sizes.in_parts else 1) + 4 * carried + 12 * used + 100
+        row = (
+            4 * graph.width * (3 if sizes.in_parts else graph.streams + (graph.streams > 1))
+            + 4 * carried
+            + 12 * used
+            + 100
+        )
         least = fixed + 2 * longest * row
         options.append((least, sizes, (room - fixed) // row))
         if least <= room and (2 * fixed <= room or fixed + (branches + 1) * tokens * row <= room):

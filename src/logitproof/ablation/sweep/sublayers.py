@@ -45,7 +45,7 @@ def embedded(graph: Graph, weights: SweepWeights, prompts: Sequence[Sequence[int
     for tap in carried_taps(graph):
         slots = 1 if graph.stage_of(tap) == EMBED_STAGE else len(pack.stream)
         pack.carried[tap] = pack.stream.new_zeros((slots, pack.tokens, graph.widths[tap]))
-    kept, token_ids = {graph.by_stage[0][0].inputs[0]: pack.stream, **pack.carried}, np.concatenate(prompts)
+    kept, token_ids = {graph.entering_stream: pack.stream, **pack.carried}, np.concatenate(prompts)
     positions = np.concatenate([start + np.arange(len(prompt)) for start, prompt in zip(starts, prompts, strict=True)])
     # A few rows at a time, because the system maps far more of the file than each row.
     for rows in slices(len(token_ids), 16):
@@ -57,11 +57,22 @@ def embedded(graph: Graph, weights: SweepWeights, prompts: Sequence[Sequence[int
 
 
 def to_head(graph: Graph, weights: SweepWeights, stream: Tensor) -> Tensor:
-    """Turns the last residual stream, in place, into the rows that the output head takes, with the head's scale."""
-    if "final_norm" in graph:
-        run_alone(graph["final_norm"], weights, stream, out=stream)
+    """Turns the last residual stream into the rows that the output head takes, with the head's scale.
+
+    The rows take the place of the stream's first columns.
+    """
+    steps, rows = (
+        [step for step in graph.by_stage[graph.layers] if step.tap not in graph.outputs],
+        stream[:, : graph.width],
+    )
+    if len(steps) == 1:
+        run_alone(steps[0], weights, stream, out=rows)
+    elif steps:
+        values = {steps[0].inputs[0]: stream}
+        run_steps(steps, torch_ops.TABLE, weights, values, np.empty(0), None, lambda _, value: value)
+        rows.copy_(values[steps[-1].tap])
     scale = next((op.scale for op in graph.ops(Unembed).values()), 1)
-    return stream if scale == 1 else stream.mul_(scale)
+    return rows if scale == 1 else rows.mul_(scale)
 
 
 def sublayers_of(graph: Graph) -> list["Sublayer"]:

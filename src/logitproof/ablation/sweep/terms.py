@@ -19,6 +19,7 @@ from logitproof.ablation.components import Site
 from logitproof.ablation.sweep.matrices import SweepWeights
 from logitproof.ablation.sweep.tiles import Tile
 from logitproof.graph import torch_ops
+from logitproof.graph.compression import SparseAttention
 from logitproof.graph.graph import Graph, Part
 from logitproof.graph.operators import Routed
 from logitproof.graph.runner import run_steps
@@ -93,6 +94,7 @@ class PlainSteps(Term):
             names = step.weights[:1] if isinstance(step.op, Routed) else step.weights
             weights += 3 * sum(math.prod(graph.weight_shapes[name]) for name in names)
             heads += graph.widths[step.tap] * step.op.per_head
+            heads += 2 * len(step.op.head_map) if isinstance(step.op, SparseAttention) else 0
             floats += 2 * graph.widths[step.tap] + (
                 2 * step.op.used * graph.width if isinstance(step.op, Routed) else 0
             )

@@ -5,8 +5,12 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import safetensors.torch
+import torch
+
 from logitproof.contract.planting import checkpoints
 from logitproof.contract.planting.configs import VOCABULARY, random_config
+from logitproof.families.deepseek4.config import GROUP_SIZES
 from logitproof.formats.files import read_json_object, write_json
 
 _TOKENS = {"vocab_size": VOCABULARY, **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))}
@@ -113,6 +117,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "gptneox": _drawn(
         "gpt_neox", rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
     ),
+    "deepseek4": _drawn("deepseek_v4"),
     "bert": _drawn("bert"),
     "nomic-bert": _drawn("nomic_bert"),
 }
@@ -126,6 +131,11 @@ def _as_published(config: dict[str, Any]) -> dict[str, Any]:
             return config | {"rotary_pct": rope["partial_rotary_factor"], "rotary_emb_base": rope["rope_theta"]}
         case "gemma4_unified_text":
             return config | {"architectures": ["Gemma4UnifiedForConditionalGeneration"], "moe_intermediate_size": None}
+        case "deepseek_v4":
+            scaled = {key: x for key, x in rope["compress"].items() if key not in ("rope_theta", "attention_factor")}
+            sizes = [GROUP_SIZES[kind] for kind in config["layer_types"]]
+            older = {"compress_ratios": sizes, "num_hash_layers": config["mlp_layer_types"].count("hash_moe")}
+            return config | older | {"rope_parameters": scaled | {"rope_theta": config["rope_theta"]}}
         case "granitemoehybrid":
             older = {"linear_attention": "mamba", "full_attention": "attention"}
             return config | {"layer_types": [older[kind] for kind in config["layer_types"]]}
@@ -140,9 +150,26 @@ def _as_published(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def _pack_experts(path: Path) -> None:
+    """The converter takes DeepSeek-V4 only as DeepSeek publishes it: with its own names, and MXFP4 experts."""
+    tensors, generator = {}, torch.Generator().manual_seed(0)
+    for name, values in safetensors.torch.load_file(path).items():
+        name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("lm_head", "head")
+        name = name.replace("hc_head.hc_", "hc_head_").replace(".attn.norm.", ".attn.kv_norm.")
+        if ".experts." in name:
+            rows, columns = values.shape
+            scales = torch.randint(121, 124, (rows, columns // 32), generator=generator, dtype=torch.uint8)
+            tensors[name.replace(".weight", ".scale")] = scales
+            values = torch.randint(256, (rows, columns // 2), generator=generator, dtype=torch.uint8)
+        tensors[name] = values.clone()
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+
+
 def write_source(folder: Path, config: dict[str, Any]) -> Path:
     checkpoints.write_checkpoint(folder, _TOKENS | config, seed=0)
     write_json(path := folder / "config.json", _as_published(read_json_object(path)))
+    if config["model_type"] == "deepseek_v4":
+        _pack_experts(folder / "model.safetensors")
     if config["model_type"].endswith("bert"):
         return folder
     # Every pair has the same byte-level vocabulary, to which transformers must add none of its family's tokens.

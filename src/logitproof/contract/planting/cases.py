@@ -10,11 +10,11 @@ from random import Random
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from logitproof.contract.planting import in_engines, in_files
+from logitproof.contract.planting import in_conversions, in_engines, in_files, in_layers, in_tokenizers
+from logitproof.contract.planting.bench import Bench
 from logitproof.contract.planting.checkpoints import write_checkpoint
 from logitproof.contract.planting.configs import VOCABULARY, random_config
-from logitproof.contract.planting.in_engines import Bench
-from logitproof.contract.planting.in_files import NOWHERE, Draft
+from logitproof.contract.planting.draft import NOWHERE, Draft
 from logitproof.engines.llamacpp.process import Worker
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve
@@ -34,7 +34,7 @@ _WIDE_TYPES = ("f32", "q4_k_m", "q6_k")
 _TOKENS = 40
 # A tap that a fault moves by less than this share of a row's length is not held to show it.
 _OBSERVABLE = 5e-5
-_TAP_SETS = {"all taps": None, "block taps": ("embed", "resid_post", "logits")}
+_TAP_SETS = {"all taps": None, "block taps": ("embed", "resid_post", "logits", "pooled")}
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,22 @@ class _Trials:
         self._types = _WIDE_TYPES if wide else _TYPES
         self._source = write_checkpoint(folder / "m", random_config(model_type, random, wide), random.getrandbits(32))
         convert(open_model(self._source), folder / "exact.gguf", "f32")
-        self._exact = read_gguf(folder / "exact.gguf")
+        self._exact = open_model(folder / "exact.gguf")
 
     def in_files(self) -> Iterator[Case]:
         for type_name in self._types:
             result = _verified(self._file(self._draft(), type_name), self._source, {"name": "llamacpp"})
-            result.findings += result.warnings
+            # The file is right where llama.cpp's own tokenizer splits a built-in text otherwise.
+            result.findings += [
+                each for each in result.warnings if (each.blame, each.cause) != ("engine", "pretokenizer")
+            ]
             yield self._case(type_name, "both legs", [], {}, result, "file")
-        by_name = {planter.__name__: (cause, planter) for cause, planter in in_files.PLANTERS}
-        pairs = [("another_epsilon", "some_rows_damaged"), ("another_splitting", "another_end_of_turn")]
+        of_text = {} if "logits" not in self._exact.graph else in_tokenizers.plants
+        by_name = {**in_files.plants, **in_conversions.plants, **of_text}
+        pairs = [
+            ("another_epsilon", "some_rows_damaged"),
+            *[("another_splitting", "another_end_of_turn")] * bool(of_text),
+        ]
         for names in [*([name] for name in by_name), *pairs]:
             draft = self._draft()
             planted = {by_name[name][0]: by_name[name][1](draft) for name in names}
@@ -86,7 +93,7 @@ class _Trials:
                 yield self._case(type_name, "file leg", names, planted, result, draft.blame)
 
     def in_engines(self) -> Iterator[Case]:
-        by_name = {planter.__name__: (cause, planter) for cause, planter in in_engines.PLANTERS}
+        by_name = {**in_engines.plants, **in_layers.plants}
         pairs = [("another_base", "a_matrix_scaled"), ("another_activation", "keys_and_values_exchanged")]
         files = {name: self._file(self._draft(), name, f"{name}.gguf") for name in self._types}
         sound = {name: self._trace(self._bench(path)) for name, path in files.items()}
@@ -104,7 +111,9 @@ class _Trials:
 
     def _overflow(self) -> Iterator[Case]:
         draft = self._draft()
-        name = draft.pick(r"blk\.\d+\.attn_(v|qkv)\.weight") or ""
+        name = draft.pick(r"blk\.\d+\.attn_v\.weight") or draft.pick(r"blk\.\d+\.attn_qkv\.weight")
+        if name is None:
+            return
         draft.tensors[name][-1] *= 1e6
         path = self._file(draft, "bf16")
         sound, bench = self._trace(self._bench(path)), self._bench(path)
@@ -148,7 +157,9 @@ class _Trials:
             planted={cause: None if layer == NOWHERE else layer for cause, layer in planted.items()},
             observable=observable,
             verdict=result.verdict,
-            found=[(each.cause, each.layer) for each in result.findings],
+            found=[
+                (each.cause, 0 if (each.tap or "").startswith("embed_") else each.layer) for each in result.findings
+            ],
             wrongly_blamed=any(each.blame != blame for each in result.findings),
         )
 
@@ -164,7 +175,7 @@ class _Trials:
     def _file(self, draft: Draft, type_name: str, name: str = "planted.gguf") -> Path:
         exact, rounded, path = (self._folder / each for each in ("draft.gguf", "rounded.gguf", name))
         # The quantizer refuses some wrong settings, so it is given the right ones.
-        write_gguf(exact, self._exact.fields, draft.pending())
+        write_gguf(exact, read_gguf(self._exact.path).fields, draft.pending())
         self._quantizer.call("quantize", os.fsencode(exact), os.fsencode(rounded), int(file_type(type_name)))
         tensors = [
             PendingTensor(key, each.type, each.shape, each.raw) for key, each in read_gguf(rounded).tensors.items()

@@ -39,6 +39,11 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
     for name, parameter in (*network.named_parameters(), *buffers):
         mean, spread = _distribution(kind, name, parameter.shape)
         parameter.data = torch.randn(parameter.shape, generator=generator) * spread + mean
+    for name, table in network.named_buffers():
+        if name.endswith("tid2eid"):
+            table.copy_(
+                torch.rand(len(table), network.config.n_routed_experts, generator=generator).topk(table.shape[1])[1]
+            )
     transformers.logging.disable_progress_bar()
     network.to(torch.bfloat16).save_pretrained(folder)
     if kind in _ENCODERS:
@@ -57,6 +62,9 @@ def _distribution(model_type: str, name: str, shape: Sequence[int]) -> tuple[flo
     if len(shape) > 1 and not name.endswith("_bias"):
         # gpt-oss's experts must reach their clamp at times.
         return 0.0, (4 if model_type == "gpt_oss" and "gate_up" in name else 0.8) / shape[-1] ** 0.5
+    if model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+        # Gemma 4 does not scale its scores, and keeps them small with these gains instead.
+        return 0.6, 0.1
     adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
     return float(bool(_GAIN.search(name)) and not adds_one), 0.15
 

@@ -82,6 +82,8 @@ def random_config(model_type: str, random: Random, wide: bool = False) -> dict[s
     config[_EPSILON_KEYS.get(model_type, "rms_norm_eps")] = config.pop("rms_norm_eps")
     if model_type in ("bert", "nomic_bert", "gpt_neox"):
         del config["num_key_value_heads"]
+    if model_type == "deepseek_v4":
+        del config["intermediate_size"]
     if model_type in ("bert", "nemotron_h"):
         return config
     if model_type.startswith("gemma4"):
@@ -173,6 +175,13 @@ def _later_family(
                 "mamba_d_state": state,
                 "mamba_chunk_size": 16,
             },
+        },
+        "deepseek_v4": {
+            **{**experts, "n_routed_experts": 12, "num_hash_layers": 1, "swiglu_limit": 1.5, "sliding_window": window},
+            **{"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "num_key_value_heads": 1},
+            **{"head_dim": 64, "qk_rope_head_dim": state, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32},
+            # With few heads, groups would tie at a score of zero, and each engine breaks a tie in its own way.
+            **{"index_n_heads": 32, "index_head_dim": 128, "index_topk": used + 1, "rope_parameters": yarn},
         },
         "gpt_neox": {"hidden_act": "gelu_pytorch_tanh", "rope_parameters": {"partial_rotary_factor": 0.5}},
         "bert": {"hidden_act": "gelu_pytorch_tanh", "pad_token_id": 1},

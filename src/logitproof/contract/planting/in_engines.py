@@ -1,102 +1,25 @@
-"""Faults planted in transformers, so that the reference which must name them had no part in making them."""
+"""Faults that most families can have, planted in transformers, so that the reference had no part in making them."""
 
-import sys
+import re
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cached_property
-from random import Random
+from itertools import combinations
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
 from torch import Tensor
 
-from logitproof.contract.planting.in_files import NOWHERE
-from logitproof.engines.transformers_backend import TransformersBackend
-from logitproof.engines.transformers_loading import fill
-from logitproof.families.decoder.settings import Decoder
-from logitproof.model.model import NativeModel
+from logitproof.contract.planting.bench import Bench, EnginePlanter, first
+from logitproof.contract.planting.draft import NOWHERE
+from logitproof.contract.planting.registry import Planters
+from logitproof.families.config_keys import FUNCTIONS
+from logitproof.graph.operators import Activate, Columns, Gate, Route, Scores
+from logitproof.graph.step import Step
+from logitproof.graph.taps import tap_name
 
-
-@dataclass
-class Bench:
-    """transformers with the source's config and the GGUF's weights. Change `config` before touching `engine`."""
-
-    source: NativeModel
-    file: NativeModel
-    random: Random
-    patches: ExitStack = field(default_factory=ExitStack)
-
-    @cached_property
-    def config(self) -> Any:
-        return transformers.AutoConfig.from_pretrained(self.source.path)
-
-    @cached_property
-    def engine(self) -> TransformersBackend:
-        engine = TransformersBackend(self.source, self.config)
-        fill(engine.network.requires_grad_(False), self.file)
-        return engine
-
-    @property
-    def settings(self) -> Decoder:
-        assert isinstance(self.source.settings, Decoder)
-        return self.source.settings
-
-    @property
-    def rope(self) -> tuple[dict[str, Any], int]:
-        """The settings of the blocks without a window, and the first such block."""
-        nested = self.config.rope_parameters.get("full_attention")
-        return (nested, self.config.layer_types.index("full_attention")) if nested else (self.config.rope_parameters, 0)
-
-    def blocks(self) -> tuple[list[Any], int]:
-        """All of them or one, and the number of the first."""
-        blocks = list(self.engine.decoder.layers)
-        only = self.random.choice([None, self.random.randrange(len(blocks))])
-        return (blocks, 0) if only is None else ([blocks[only]], only)
-
-    def matrix(self, test: Callable[[str, Tensor], bool] = lambda *_: True) -> tuple[Tensor, int] | None:
-        found = [
-            (values, int(name.split(".")[1]))
-            for name, values in self.engine.decoder.named_parameters()
-            if name.startswith("layers.") and name.endswith("proj.weight") and test(name, values)
-        ]
-        return self.random.choice(found) if found else None
-
-    def wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
-        """Replaces a function of the family's module. `wrapper` takes the original first."""
-        module = sys.modules[type(self.engine.decoder).__module__]
-        original = getattr(module, name)
-        self.patches.enter_context(
-            patch.object(module, name, lambda *args, **options: wrapper(original, *args, **options))
-        )
-
-    def attention(self, change: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]) -> int:
-        """Changes the keys, values and mask on their way into attention."""
-        blocks, first = self.blocks()
-
-        def attend(original: Any, module: Any, query: Tensor, *inputs: Tensor, **options: Any) -> Any:
-            chosen = any(module is block.self_attn for block in blocks)
-            key, value, mask = change(*inputs) if chosen else inputs
-            with patch.object(module, "num_key_value_groups", query.shape[1] // key.shape[1]):
-                return original(module, query, key, value, mask, **options)
-
-        self.wrap("eager_attention_forward", attend)
-        return first
-
-
-EnginePlanter = Callable[[Bench], int | None]
-"""Returns the first block affected, or None where the family cannot have the fault."""
-PLANTERS: list[tuple[str, EnginePlanter]] = []
-
-
-def _plants(cause: str) -> Callable[[EnginePlanter], EnginePlanter]:
-    def register(planter: EnginePlanter) -> EnginePlanter:
-        PLANTERS.append((cause, planter))
-        return planter
-
-    return register
+_EPSILON_KEYS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
+_ACTIVATIONS = ("act_fn", "act", "activation", "activation_fn", "intermediate_act_fn")
+plants = Planters[EnginePlanter]()
 
 
 def _changed(picked: tuple[Tensor, int] | None, change: Callable[[Tensor], Tensor]) -> int | None:
@@ -105,152 +28,175 @@ def _changed(picked: tuple[Tensor, int] | None, change: Callable[[Tensor], Tenso
     return picked[1] if picked else None
 
 
-@_plants("rope_pairing")
-def neighbours_rotated(bench: Bench) -> int:
+@plants("rope_pairing")
+def neighbours_rotated(bench: Bench) -> int | None:
     def rotate(original: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         order = torch.arange(q.shape[-1])
         order[: cos.shape[-1]] = torch.arange(cos.shape[-1]).view(-1, 2).T.flatten()
         return tuple(each[..., order.argsort()] for each in original(q[..., order], k[..., order], cos, sin))
 
+    if not bench.rotates_like_llama:
+        return None
     bench.wrap("apply_rotary_pos_emb", rotate)
-    return 0
+    return bench.rotated_layers[0]
 
 
-@_plants("rope_pairing")
-def rows_left_in_gguf_order(bench: Bench) -> int:
-    (blocks, first), settings = bench.blocks(), bench.settings
-    counts = {"q_proj": settings.heads, "k_proj": settings.kv_heads, "qkv_proj": settings.heads + settings.kv_heads}
-    for block in blocks:
-        for name, values in block.self_attn.named_parameters():
-            if heads := counts.get(name.partition(".")[0]):
-                order = torch.arange(heads * settings.head_size).view(heads, 2, -1).transpose(1, 2).flatten()
-                values[: len(order)] = values[order]
-    return first
+@plants("rope_pairing")
+def rows_left_in_gguf_order(bench: Bench) -> int | None:
+    plain = set(bench.layers("scores")) - {*bench.layers("latent"), *bench.layers("attn_gate")}
+    changed = []
+    for layer in bench.some([layer for layer in bench.rotated_layers if layer in plain]):
+        size, widths = bench.graph.ops(Scores)[tap_name(layer, "scores")].head_size, bench.graph.widths
+        for name, values in bench.module(layer, "q", parent=True).named_parameters():
+            if roles := {"q_proj": "q", "k_proj": "k", "qkv_proj": "qk"}.get(name.partition(".")[0]):
+                rows = sum(widths[tap_name(layer, role)] for role in roles)
+                values[:rows] = values[torch.arange(rows).view(-1, 2, size // 2).transpose(1, 2).flatten()]
+                changed.append(layer)
+    return first(changed)
 
 
-@_plants("rope_base")
-def another_base(bench: Bench) -> int:
-    rope, first = bench.rope
-    rope["rope_theta"] *= bench.random.choice([0.1, 0.37, 2, 10])
-    return first
+@plants("rope_base")
+def another_base(bench: Bench) -> int | None:
+    rope, layers = bench.rope()
+    if layers:
+        rope["rope_theta"] *= bench.random.choice([0.1, 0.37, 2, 10])
+    return first(layers)
 
 
-@_plants("rope_base")
+@plants("rope_base")
 def another_local_base(bench: Bench) -> int | None:
-    if local := bench.config.rope_parameters.get("sliding_attention"):
+    if local := (getattr(bench.config, "rope_parameters", None) or {}).get("sliding_attention"):
         local["rope_theta"] = 1e6
     return 0 if local else None
 
 
-@_plants("rope_scaling")
-def scaling_dropped_or_added(bench: Bench) -> int:
-    rope, first = bench.rope
+@plants("rope_scaling")
+def scaling_dropped_or_added(bench: Bench) -> int | None:
+    rope, layers = bench.rope()
+    # Latent attention takes its scale from YaRN too, which would make two faults.
+    if not layers or (bench.layers("latent") and rope["rope_type"] == "yarn"):
+        return None
     if rope["rope_type"] == "longrope":
         rope["long_factor"] = rope["short_factor"]
     else:
         rope |= {"rope_type": "linear", "factor": 2.0} if rope["rope_type"] == "default" else {"rope_type": "default"}
-    return first
+    return layers[0]
 
 
-@_plants("rope_scaling")
+@plants("rope_scaling")
 def another_factor(bench: Bench) -> int | None:
-    rope, first = bench.rope
-    if "factor" not in rope:
+    rope, layers = bench.rope()
+    if "factor" not in rope or bench.layers("latent"):
         return None
     rope["factor"] *= bench.random.choice([0.75, 1.5, 4])
-    return first
+    return first(layers)
 
 
-@_plants("rotary_dim")
+@plants("rotary_dim")
 def the_whole_head_rotated(bench: Bench) -> int | None:
-    rope, _ = bench.rope
-    if rope.get("partial_rotary_factor", 1) == 1:
+    rope, layers = bench.rope()
+    if not bench.layers("q_rope", lambda op: op.unrotated and not op.trailing):
         return None
     bench.config.partial_rotary_factor = rope["partial_rotary_factor"] = 1.0
-    rope |= {table: rope[table] + rope[table][-1:] * len(rope[table]) for table in ("short_factor", "long_factor")}
-    return 0
+    rope |= {
+        key: table + table[-1:] * len(table) for key, table in rope.items() if key in ("short_factor", "long_factor")
+    }
+    return layers[0]
 
 
-@_plants("position_offset")
-def queries_one_late(bench: Bench) -> int:
+@plants("position_offset")
+def queries_one_late(bench: Bench) -> int | None:
     def rotate(original: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         late, magnitude = original(q, k, cos, sin), cos[0, 0, 0]
         return original(late[0], k, cos[:, 1:2] / magnitude, sin[:, 1:2] / magnitude)[0], late[1]
 
+    if not bench.rotates_like_llama:
+        return None
     bench.wrap("apply_rotary_pos_emb", rotate)
-    return 0
+    return bench.rotated_layers[0]
 
 
-@_plants("position_offset")
-def positions_restart(bench: Bench) -> int:
+@plants("position_offset")
+def positions_restart(bench: Bench) -> int | None:
     chunk = bench.random.randint(6, 24)
 
     def restart(_: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         positions = options.pop("position_ids") if "position_ids" in options else inputs[1]
         return (inputs[0], positions % chunk, *inputs[2:]), options
 
+    if not (bench.rotated_layers and bench.layers("scores")):
+        return None
     bench.engine.decoder.rotary_emb.register_forward_pre_hook(restart, with_kwargs=True)
-    return 0
+    return bench.rotated_layers[0]
 
 
-@_plants("norm_epsilon")
+@plants("norm_epsilon")
 def another_epsilon(bench: Bench) -> int:
-    bench.config.rms_norm_eps = bench.random.choice([1e-6 if bench.config.rms_norm_eps > 2e-6 else 1e-5, 3e-4])
+    key = next(key for key in _EPSILON_KEYS if hasattr(bench.config, key))
+    setattr(bench.config, key, bench.random.choice([1e-6 if getattr(bench.config, key) > 2e-6 else 1e-5, 3e-4]))
     return 0
 
 
-@_plants("norm_offset")
+@plants("norm_offset")
 def one_added_to_every_gain(bench: Bench) -> int:
+    """For Gemma 2 and 3 and for Qwen3.5, whose GGUF already has the 1, that adds it twice."""
     for name, values in bench.engine.decoder.named_parameters():
-        if "norm" in name:
+        if re.search(r"(norm|\bln_).*weight", name.lower()) and "linear_attn" not in name:
             values += 1
     return 0
 
 
-@_plants("attention_scale")
-def another_scale(bench: Bench) -> int:
-    (blocks, first), factor = bench.blocks(), bench.random.choice([2**0.5, 0.9, 0.5])
-    for block in blocks:
-        block.self_attn.scaling *= factor
-    return first
+@plants("attention_scale")
+def another_scale(bench: Bench) -> int | None:
+    layers, factor = bench.some(bench.layers("q")), bench.random.choice([2**0.5, 0.9, 0.5])
+    for layer in layers:
+        bench.module(layer, "q", parent=True).scaling *= factor
+    return first(layers)
 
 
-@_plants("causal_mask")
-def no_mask(bench: Bench) -> int:
-    return bench.attention(lambda key, value, mask: (key, value, torch.zeros_like(mask)))
+@plants("causal_mask")
+def no_mask(bench: Bench) -> int | None:
+    return bench.attention(
+        lambda key, value, mask: (key, value, torch.zeros_like(mask)), bench.layers("scores", lambda op: op.causal)
+    )
 
 
-@_plants("sliding_window")
-def another_window(bench: Bench) -> int:
-    if size := bench.settings.window:
+@plants("sliding_window")
+def another_window(bench: Bench) -> int | None:
+    if size := bench.graph.window or (bench.layers("rotated_context") and bench.config.sliding_window):
         bench.config.sliding_window = bench.random.choice([size + 1, size - 1, 10**6])
         return 0
     size = bench.random.randint(4, 24)
     return bench.attention(
-        lambda key, value, mask: (key, value, mask.masked_fill(torch.ones_like(mask).tril(-size) > 0, mask.min()))
+        lambda key, value, mask: (key, value, mask.masked_fill(torch.ones_like(mask).tril(-size) > 0, mask.min())),
+        bench.layers("scores", lambda op: op.causal),
     )
 
 
-@_plants("gqa_mapping")
-def heads_taken_in_turn(bench: Bench) -> int:
-    turns = torch.arange(bench.settings.heads) % bench.settings.kv_heads
-    return bench.attention(lambda key, value, mask: (key[:, turns], value[:, turns], mask))
+@plants("gqa_mapping")
+def heads_taken_in_turn(bench: Bench) -> int | None:
+    def in_turn(x: Tensor) -> Tensor:
+        return x[:, torch.arange(bench.config.num_attention_heads) % x.shape[1]]
+
+    grouped = bench.layers("scores", lambda op: 0 < max(op.head_map) < len(op.head_map) - 1)
+    return bench.attention(lambda key, value, mask: (in_turn(key), in_turn(value), mask), grouped)
 
 
-@_plants("kv_swap")
-def keys_and_values_exchanged(bench: Bench) -> int:
-    return bench.attention(lambda key, value, mask: (value, key, mask))
+@plants("kv_swap")
+def keys_and_values_exchanged(bench: Bench) -> int | None:
+    return bench.attention(
+        lambda key, value, mask: (value, key, mask), [] if bench.layers("latent") else bench.layers("scores")
+    )
 
 
-@_plants("softcap")
+@plants("softcap")
 def the_scores_cap_lost_or_changed(bench: Bench) -> int | None:
-    if not bench.settings.score_cap:
-        return None
-    bench.config.attn_logit_softcapping = bench.random.choice([None, 7.0, 50.0])
-    return 0
+    if layers := bench.layers("scores", lambda op: op.cap):
+        bench.config.attn_logit_softcapping = bench.random.choice([None, 7.0, 50.0])
+    return first(layers)
 
 
-@_plants("softcap")
+@plants("softcap")
 def the_logits_cap_changed(bench: Bench) -> int | None:
     if not hasattr(bench.config, "final_logit_softcapping"):
         return None
@@ -258,87 +204,109 @@ def the_logits_cap_changed(bench: Bench) -> int | None:
     return NOWHERE
 
 
-@_plants("activation")
-def another_activation(bench: Bench) -> int:
-    key = "hidden_act" if bench.settings.activation == "silu" else "hidden_activation"
-    others = sorted({"silu", "gelu", "gelu_pytorch_tanh"} - {getattr(bench.config, key)})
-    setattr(bench.config, key, bench.random.choice(others))
-    return 0
+@plants("activation")
+def another_activation(bench: Bench) -> int | None:
+    usual = {op.function for op in bench.graph.ops(Activate).values() if not isinstance(op, Gate)}
+    name = bench.random.choice([name for name in ("gelu", "gelu_pytorch_tanh", "silu") if FUNCTIONS[name] not in usual])
+    changed = []
+    for layer in range(bench.graph.layers):
+        # A recurrent layer has a function of its own.
+        for module in (each for each in bench.block(layer).modules() if not hasattr(each, "A_log")):
+            for key in (key for key in _ACTIVATIONS if isinstance(getattr(module, key, None), torch.nn.Module)):
+                setattr(module, key, transformers.activations.ACT2FN[name])
+                changed.append(layer)
+    return first(changed)
 
 
-@_plants("output_head")
+@plants("output_head")
 def the_embedding_as_head(bench: Bench) -> int | None:
-    bench.engine.network.lm_head.weight = bench.engine.decoder.embed_tokens.weight
-    return None if bench.settings.tied_head else NOWHERE
+    if bench.source.settings.tied_head:
+        return None
+    network = bench.engine.network
+    network.get_output_embeddings().weight = network.get_input_embeddings().weight
+    return NOWHERE
 
 
-@_plants("expert_order")
+@plants("expert_order")
 def experts_in_text_order(bench: Bench) -> int | None:
-    if not bench.settings.experts:
-        return None
-    blocks, first = bench.blocks()
-    for values in (each for block in blocks for each in block.mlp.experts.parameters()):
+    layers = bench.some(bench.layers("routing"))
+    for values in (each for layer in layers for each in bench.module(layer, "up.0", parent=True).parameters()):
         values.copy_(values[sorted(range(len(values)), key=str)])
-    return first
+    return first(layers)
 
 
-@_plants("router")
+@plants("router")
 def other_shares(bench: Bench) -> int | None:
-    if not bench.settings.experts:
-        return None
-    (blocks, first), by_sigmoid = bench.blocks(), bench.random.random() < 0.5
+    plain = bench.layers("routing", lambda op: op == Route(used=op.used))
+    layers, by_sigmoid = bench.some([] if bench.layers("shares") else plain), bench.random.random() < 0.5
 
     def route(_: Any, __: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         logits, _, chosen = output
         shares = (logits.sigmoid() if by_sigmoid else logits.softmax(dim=1)).gather(1, chosen)
         return logits, shares / shares.sum(dim=1, keepdim=True) if by_sigmoid else shares, chosen
 
-    for block in blocks:
-        block.mlp.gate.register_forward_hook(route)
-    return first
+    for layer in layers:
+        bench.module(layer, "router").register_forward_hook(route)
+    return first(layers)
 
 
-@_plants("transposed")
+@plants("transposed")
 def a_square_matrix_transposed(bench: Bench) -> int | None:
-    square = bench.matrix(lambda name, values: values.shape[0] == values.shape[1] and "gate_up" not in name)
-    return _changed(square, lambda values: values.T)
+    def is_square(step: Step, values: Tensor) -> bool:
+        # Where a GGUF moves rows or columns, its transpose is not the checkpoint's.
+        return values.shape[0] == values.shape[1] and not isinstance(bench.graph[step.inputs[0]].op, Columns)
+
+    return _changed(bench.matrix(is_square), lambda values: values.T)
 
 
-@_plants("tensor_swapped")
-def two_blocks_matrices_exchanged(bench: Bench) -> int:
-    first, second = sorted(bench.random.sample(range(bench.settings.layers), 2))
-    ours, theirs = (bench.engine.decoder.layers[layer].self_attn.o_proj for layer in (first, second))
+@plants("tensor_swapped")
+def two_blocks_matrices_exchanged(bench: Bench) -> int | None:
+    role = "attn_proj" if bench.layers("attn_proj") else "attn_out"
+    outputs = {layer: bench.module(layer, role) for layer in bench.layers(role)}
+    kinds = {layer: (each.weight.shape, tap_name(layer, "scan") in bench.graph) for layer, each in outputs.items()}
+    if not (alike := [pair for pair in combinations(outputs, 2) if kinds[pair[0]] == kinds[pair[1]]]):
+        return None
+    pair = bench.random.choice(alike)
+    ours, theirs = (outputs[layer] for layer in pair)
     ours.weight, theirs.weight = theirs.weight, ours.weight
-    return first
+    return pair[0]
 
 
-@_plants("tensor_scaled")
+@plants("tensor_scaled")
 def a_matrix_scaled(bench: Bench) -> int | None:
     """Not Q or K, which would be an attention scale, nor one whose result a norm scales back."""
-    factor = bench.random.choice([0.5, 1.05, 3])
-    if "blk.0.attn_proj" in bench.source.graph:
-        bench.engine.decoder.embed_tokens.embed_scale.fill_(1)
+    factor, embedding = bench.random.choice([0.5, 1.05, 3]), bench.engine.network.get_input_embeddings()
+    if hasattr(embedding, "embed_scale"):
+        embedding.embed_scale.fill_(1)
         return NOWHERE
-    picked = bench.matrix(lambda name, _: name.split(".")[-2] in ("v_proj", "o_proj", "gate_proj", "down_proj"))
-    return _changed(picked, lambda values: values * factor)
+    roles = ("gate",) if bench.layers("attn_proj") else ("v", "attn_out", "gate", "ffn_out")
+    return _changed(bench.matrix(lambda step, _: step.role in roles), lambda values: values * factor)
 
 
-@_plants("tensor_missing")
+@plants("tensor_missing")
 def biases_dropped(bench: Bench) -> int | None:
-    blocks, first = bench.blocks()
-    biases = [values.zero_() for block in blocks for name, values in block.named_parameters() if name.endswith("bias")]
-    return first if biases else None
+    biases = {
+        layer: [
+            values for name, values in bench.block(layer).named_parameters() if re.search("(?<!position_)bias$", name)
+        ]
+        for layer in range(bench.graph.layers)
+    }
+    layers = bench.some([layer for layer in biases if biases[layer]])
+    for values in (each for layer in layers for each in biases[layer]):
+        values.zero_()
+    return first(layers)
 
 
-@_plants("tensor_corrupt")
+@plants("tensor_corrupt")
 def a_row_damaged(bench: Bench) -> int | None:
-    row = torch.tensor([bench.random.randrange(bench.settings.width)])
-    return _changed(bench.matrix(lambda name, _: "down" in name), lambda values: values.index_fill(0, row, 0.1))
+    row = torch.tensor([bench.random.randrange(bench.graph.width)])
+    picked = bench.matrix(lambda step, _: step.role in ("ffn_out", "ffn_proj", "shared_out"))
+    return _changed(picked, lambda values: values.index_fill(0, row, 0.1))
 
 
-@_plants("nonfinite")
+@plants("nonfinite")
 def a_nan_weight(bench: Bench) -> int | None:
-    return _changed(bench.matrix(), lambda values: values.index_fill(0, torch.tensor([3]), torch.nan))
+    return _changed(bench.matrix(), lambda values: values.index_fill(0, torch.tensor([0]), torch.nan))
 
 
 def a_float16_cache(bench: Bench) -> None:

@@ -13,8 +13,7 @@ from logitproof.contract.checks import PlantingSettings
 from logitproof.contract.planting.cases import Case, family_cases
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError
-from logitproof.families import FAMILIES
-from logitproof.families.decoder.family import DecoderFamily
+from logitproof.families import MODEL_TYPES
 from logitproof.progress import progress_bar
 from logitproof.results.causes import CAUSES
 from logitproof.results.result import CheckResult
@@ -25,8 +24,7 @@ _NO_FAULT = "no fault"
 
 
 def planted_faults(settings: PlantingSettings) -> CheckResult:
-    # The planters change transformers' Llama-like modules.
-    native = [family.model_type for family in FAMILIES if isinstance(family, DecoderFamily)]
+    native = MODEL_TYPES
     families = list(dict.fromkeys(native if settings.families == ["all"] else settings.families or native))
     if strangers := set(families) - set(native):
         raise InputError(f"unknown family {min(strangers)!r}; choose among {', '.join(native)}")

@@ -8,9 +8,10 @@ import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
+from logitproof.graph.compression import SparseAttention
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Op, Step
-from logitproof.graph.taps import layer_of
+from logitproof.graph.taps import layer_of, tap_name
 from logitproof.model.model import NativeModel
 
 Key = tuple[str, str | None]
@@ -34,7 +35,8 @@ _LABELS: dict[type[Op], str] = {
     ops.ExpertSum: "ffn_moe_out",
     ops.Pool: "result_embd_pooled",
 }
-_CHOICE = "ffn_moe_argsort"
+_CHOICES = ("ffn_moe_argsort", "ffn_moe_topk")
+"""The first is of a router, and the second of a table."""
 
 
 class Nodes:
@@ -99,11 +101,12 @@ class TapFinder:
             if key in needed:
                 self.watched[key].append(tap)
         for step in filter(self._routed, steps):
-            self.watched[f"{_CHOICE}-{layer_of(step.tap)}", None] = []
+            routing = self._graph[tap_name(layer := layer_of(step.tap), "routing")]
+            self.watched[f"{_CHOICES[len(routing.inputs) - 1]}-{layer}", None] = []
 
     def take(self, key: Key, values: Array, softmax: ScaleAndMask | None) -> None:
         taps = self.watched[key]
-        if key[0].startswith(_CHOICE):
+        if key[0].startswith(_CHOICES):
             self._choice = values[0]
         elif (key[1] or "").startswith("then"):
             # Several nodes may follow one fused weight, and they come in the order of the steps.
@@ -133,7 +136,10 @@ class TapFinder:
         return op if isinstance(op, ops.Route | ops.ExpertProduct) else None
 
     def _columns(self, step: Step, values: Array) -> Array:
-        heads_first, routed = isinstance(step.op, ops.WeightedSum | ops.HeadProduct), self._routed(step)
+        heads_first, routed = (
+            isinstance(step.op, ops.WeightedSum | ops.HeadProduct | SparseAttention),
+            self._routed(step),
+        )
         slots = (values.swapaxes(0, 1) if heads_first else values).reshape(
             self._tokens, routed.used if routed else 1, -1
         )

@@ -7,7 +7,6 @@ from logitproof.engines.base import Backend, Reference
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.engine.noise_judge import NoiseJudge
-from logitproof.verify.engine.recurrent_rounding import is_recurrent
 from logitproof.verify.engine.spans import Span, judgeable_taps
 from logitproof.verify.engine.step_judge import StepJudge
 
@@ -25,9 +24,9 @@ class Judge:
         taps = [only] if only else judgeable_taps(span)
         alone = list(filter(partial(self._stands_alone, span), taps))
         comparisons = self._alone.judge(reference, span, faults, alone) if alone else []
-        # How much a recurrence amplifies rounding depends on its inputs, so one that fails alone has that measured.
+        # How much a compound step amplifies rounding depends on its inputs, so one that fails alone has that measured.
         graph = self._engine.model.graph
-        comparisons = [each for each in comparisons if each.within_limit or not is_recurrent(graph[each.tap].op)]
+        comparisons = [each for each in comparisons if each.within_limit or not graph[each.tap].op.is_compound]
         if others := [tap for tap in taps if tap not in {each.tap for each in comparisons}]:
             comparisons += self._by_noise.judge(reference, span, faults, others)
         return sorted(comparisons, key=lambda each: taps.index(each.tap))

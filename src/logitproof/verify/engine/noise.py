@@ -6,6 +6,10 @@ import numpy as np
 
 from logitproof.engines.base import Precision
 from logitproof.formats.stored import Array
+from logitproof.graph.compression import Select
+from logitproof.graph.numpy_compression import choose_groups
+from logitproof.graph.numpy_ops import NumpyCall, choose_experts
+from logitproof.graph.operators import Route
 from logitproof.graph.taps import role_of
 from logitproof.results.comparison import Comparison, compare_rows
 from logitproof.results.difference import measure, ratio
@@ -90,3 +94,10 @@ def compare_to_noise(
             noise=float(usual),
         )
     return replace(comparison, noise=float(usual))
+
+
+def choice_margins(op: Route | Select, call: NumpyCall) -> Array:
+    """For each token, how far the step's first input must move to change which experts or groups it chooses."""
+    if isinstance(op, Route):
+        return choose_experts(op, call, *call.inputs)[1]
+    return choose_groups(op, call.positions, *call.inputs)[1]

@@ -12,7 +12,8 @@ import numpy as np
 
 from logitproof.engines.base import Backend, Precision, Reference
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import NumpyCall, choose_experts
+from logitproof.graph.compression import Select
+from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Route, WeightedSum
 from logitproof.graph.rope import Rope
 from logitproof.results.comparison import Comparison
@@ -21,6 +22,7 @@ from logitproof.verify.engine.noise import (
     STEP_SIGMAS,
     Noise,
     angle_spread,
+    choice_margins,
     compare_to_noise,
     could_be_chance,
     rounding_spread,
@@ -40,10 +42,10 @@ class NoiseJudge:
 
         def keep(call: NumpyCall, value: Array) -> Array:
             tap, op = call.step.tap, call.step.op
-            if tap in taps or isinstance(op, Route):
+            if tap in taps or isinstance(op, Route | Select):
                 clean[tap] = span.as_shown(tap, value)
-            if isinstance(op, Route):
-                margins[tap], clean[tap + ".input"] = choose_experts(op, call, *call.inputs)[1], call.inputs[0]
+            if isinstance(op, Route | Select):
+                margins[tap], clean[tap + ".input"] = choice_margins(op, call), call.inputs[0]
             return span.carried(tap, value)
 
         rerun(reference, span, keep, faults, taps[-1])
@@ -55,7 +57,7 @@ class NoiseJudge:
                 self._draw(reference, span, faults, doubted[-1], Noise(seed), clean, energies)
             noise = {tap: np.mean(draws, axis=0) for tap, draws in energies.items()}
             torn = {
-                tap: margin < STEP_SIGMAS * np.sqrt(2 * noise[tap + ".input"] / self._graph.widths[tap])
+                tap: margin < STEP_SIGMAS * np.sqrt(2 * noise[tap + ".input"] / clean[tap + ".input"].shape[1])
                 for tap, margin in margins.items()
                 if tap + ".input" in noise
             }
@@ -66,7 +68,7 @@ class NoiseJudge:
         return list(comparisons.values())
 
     def _compare(self, span: Span, tap: str, expected: Array, noise: Array, torn: dict[str, Array]) -> Comparison:
-        """`torn` marks, for each router, the tokens for which rounding could change its choice."""
+        """`torn` marks, for each router or indexer, the tokens for which rounding could change its choice."""
         actual, positions = span.shown(tap, expected), span.positions(tap)
         comparison = compare_to_noise(tap, span.prompt, expected, actual, noise)
         steps = span.untapped_steps(self._graph, tap) if torn and not comparison.within_limit else []
@@ -104,6 +106,9 @@ class NoiseJudge:
                 energies[tap + ".input"].append(token_energy(call.inputs[0] - clean[tap + ".input"]))
                 # Another choice is not noise to allow for; those tokens are dealt with apart.
                 value = np.where(((value != 0) == (clean[tap] != 0)).all(axis=1, keepdims=True), value, clean[tap])
+            if call.step.op.gives_numbers:
+                energies[tap].append(np.zeros(len(value)))
+                return span.carried(tap, clean.get(tap, value))
             # A fault that is planted in this step's value would be lost by computing it again.
             if is_recurrent(call.step.op) and not any(call.step.role in (fault.roles or ()) for fault in faults):
                 value = roughly(call, noise)
@@ -115,7 +120,10 @@ class NoiseJudge:
             exact = tap == "logits" or (precision == "float32" and tap not in span.taps)
             return value if exact else noise.of_rounding(value, precision)
 
-        entering = {tap: noise.of_rounding(values, self._input_precision(tap)) for tap, values in span.entering.items()}
+        entering = {
+            tap: values if self._graph[tap].op.gives_numbers else noise.of_rounding(values, self._input_precision(tap))
+            for tap, values in span.entering.items()
+        }
         rerun(reference, replace(span, entering=entering), observe, faults, until)
 
     def _own_spread(self, tap: str, value: Array) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 from logitproof.engines.base import Backend, Reference
 from logitproof.formats.stored import Array
 from logitproof.graph import numpy_ops
+from logitproof.graph.compression import Select
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Pool, Product, Route, Scores, Unembed, WeightedSum
 from logitproof.graph.products import matrix_uses
@@ -21,6 +22,7 @@ from logitproof.graph.weights import Weight, Weights
 from logitproof.results.comparison import Comparison, compare_tap
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.engine.int8_rounding import rounding_shift, row_lengths, unexplained_error
+from logitproof.verify.engine.noise import choice_margins
 from logitproof.verify.engine.spans import Span, rerun
 from logitproof.verify.tolerances import Emulation, StepProfile, step_profile
 
@@ -54,9 +56,11 @@ class StepJudge:
         if isinstance(op, Rope) and profile.rope_doubles_at:
             growth = 1 + call.positions / profile.rope_doubles_at
         if isinstance(op, Route):
-            tied = numpy_ops.choose_experts(op, call, *call.inputs)[1] <= _ROUTER_TIE
+            tied = choice_margins(op, call) <= _ROUTER_TIE
             as_chosen = numpy_ops.shares(op, call.inputs[0], numpy_ops.largest(actual, op.used))
             expected = np.where(tied[:, None], as_chosen, expected)
+        if isinstance(op, Select):
+            expected = np.where(choice_margins(op, call)[:, None] <= _ROUTER_TIE, actual, expected)
         scale = np.sqrt(self._uncancelled_energy(call, profile))
         comparison = compare_tap(
             "step", tap, prompt, expected, actual, profile=name, limit=profile.limit, least_scale=scale, growth=growth

@@ -68,6 +68,21 @@ def _blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_pr
     return replace(fault, finding=replace(fault.finding, remedy=remedy), warning=is_idle)
 
 
+def wiring_fault(source: NativeModel, file: NativeModel) -> Finding | None:
+    """For a file with other steps than its source's. None unless a few keys are all that sets them apart."""
+    ours, theirs = source.graph.weight_shapes, file.graph.weight_shapes
+    if not file.gguf or type(source.settings) is not type(file.settings) or ours != theirs:
+        return None
+    if not _with_keys(source, file, needed := _differing(source, file)):
+        return None
+    for key in list(needed):
+        if _with_keys(source, file, fewer := {other: value for other, value in needed.items() if other != key}):
+            needed = fewer
+    named = {f"{file.family.architecture}.{key}": value for key, value in needed.items()}
+    detail = f"By {' and '.join(named)}, the file connects a block's layers in another way than the source does."
+    return finding("file", "metadata", detail, remedy=key_remedy(named))
+
+
 def ignored_window(file: NativeModel) -> Finding | None:
     """For prompts that are too short to show it in the engine's own taps."""
     window, architecture = file.graph.window, file.family.architecture

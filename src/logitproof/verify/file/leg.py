@@ -6,18 +6,20 @@ This decides the file's verdict. Running the prompts afterwards shows where a di
 from dataclasses import replace
 
 from logitproof.engines.probes import Probes
+from logitproof.errors import InputError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import is_decodable
 from logitproof.graph.weights import Weight
 from logitproof.model.model import MissingWeight, NativeModel
 from logitproof.model.subject import GenericSubject, Subject
-from logitproof.results.findings import Differences, finding
+from logitproof.results.findings import Differences, FileFault, finding
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.file.alone import chat_faults, header_faults, refusal, unread_key_warnings
-from logitproof.verify.file.blame import setting_faults
+from logitproof.verify.file.blame import setting_faults, wiring_fault
 from logitproof.verify.file.declared import compare_declared
 from logitproof.verify.file.parent_keys import compare_keys
+from logitproof.verify.file.steps import require_same_shape
 from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
 from logitproof.verify.file.weights.generic_family import compare_generic_weights
 from logitproof.verify.file.weights.pairing import WeightsReport, compare_weights
@@ -65,6 +67,22 @@ def contradiction(subject: Subject | GenericSubject) -> LegReport | None:
     else:
         report.add(header_faults(subject.model, error))
     return report
+
+
+def miswiring(subject: Subject | GenericSubject) -> LegReport | None:
+    """Returns the whole file leg for a file whose keys make other steps of its source's weights.
+
+    It refuses a source that has other weights, and returns None where both have the same steps.
+    """
+    if not (isinstance(subject, Subject) and subject.source):
+        return None
+    try:
+        require_same_shape(subject.source, subject.model)
+    except InputError:
+        if not (found := wiring_fault(subject.source, subject.model)):
+            raise
+        return LegReport([FileFault(found)], not_checked=["All else, because the steps differ."], complete=False)
+    return None
 
 
 def _compare_native(source: NativeModel | None, file: NativeModel, probes: Probes) -> LegReport:

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import NumpyCall, sigmoid, softmax
+from logitproof.graph.numpy_ops import NumpyCall, gates
 from logitproof.graph.operators import ExpertProduct, ExpertSum, Route
 from logitproof.graph.step import Step
 from logitproof.graph.weights import Weights
@@ -45,8 +45,7 @@ def rare_faults(symptom: Symptom) -> Iterator[Fault]:
 def _biased_shares(call: NumpyCall, routing: Array) -> Array:
     op, logits = call.step.op, call.inputs[0]
     assert isinstance(op, Route)
-    gates = softmax(logits) if op.gating == "softmax" else sigmoid(logits)
-    shares = np.where(routing != 0, gates + call.weights.bias_of(call.step.tap), 0)
+    shares = np.where(routing != 0, gates(op, logits) + call.weights.bias_of(call.step.tap), 0)
     return np.asarray(shares / (shares.sum(axis=1, keepdims=True) if op.normalized else 1) * op.scale)
 
 

@@ -13,6 +13,7 @@ from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
 
+_OF_THE_STREAM = {"attn_norm", "ffn_norm", "final_norm"}
 _EPSILONS = (1e-12, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 
 
@@ -23,12 +24,13 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     epsilons = [step.op.epsilon or 1e-7 for step in steps if isinstance(step.op, Norm)]
     # Engines tend to share one routine among the norms of the stream, and may have another for the heads.
     # Gains that a checkpoint stores as they are used are not those to which a 1 is wrongly added.
-    shifted = frozenset(step.role for step in steps if step.weights) - {"scan_norm"}
+    shifted = frozenset(step.role for step in steps if step.weights) - {"scan_norm", "router_norm"}
     groups = [
         roles,
         roles - of_heads,
         of_heads,
         shifted,
+        roles & _OF_THE_STREAM,
         roles - {"final_norm"},
         *(frozenset({role}) for role in sorted(roles)),
     ]

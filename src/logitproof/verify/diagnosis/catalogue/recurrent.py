@@ -1,18 +1,21 @@
 """Faults in the weights of a convolution or a recurrent layer, each of which a converter must change."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.graph.operators import CausalConvolution, Columns
-from logitproof.graph.scans import Decay, StateSpace
+from logitproof.graph.scans import Decay, DeltaRule, StateSpace
 from logitproof.graph.step import Step
 from logitproof.graph.weights import Weights
+from logitproof.model.model import NativeModel
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
 
 _IN_TURNS = "context_in_turns"
+_OF_VALUE_HEADS = frozenset({"conv_in", "conv", "scan_gate", "write_logit", "step_logit", "decay", _IN_TURNS})
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
@@ -25,6 +28,11 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         yield Fault("tensor_missing", "It leaves out D, the share of the input that skips the state.", _without_skip)
     if symptom.steps_of(CausalConvolution):
         yield Fault("transposed", "It applies the convolution's kernel in reverse order.", _reversed_kernel)
+    if symptom.roles & _OF_VALUE_HEADS and symptom.model.graph.ops(DeltaRule):
+        claim = (
+            "It has the value heads in GGUF's order, which takes the key heads in turn, but groups them by key head."
+        )
+        yield Fault("gqa_mapping", claim, partial(_in_gguf_order, symptom.model), roles=_OF_VALUE_HEADS)
     if _IN_TURNS in symptom.roles:
         claim = "Its value heads are grouped by key head, and its output projection takes them in turn."
         yield Fault("gqa_mapping", claim, _heads_unmoved, roles=frozenset({_IN_TURNS}))
@@ -46,6 +54,12 @@ def _without_skip(step: Step, weights: Weights, _: float) -> Change | None:
 
 def _reversed_kernel(step: Step, weights: Weights, _: float) -> Change | None:
     return Change(weights={step.tap: weights[step.tap][:, ::-1]}) if isinstance(step.op, CausalConvolution) else None
+
+
+def _in_gguf_order(model: NativeModel, step: Step, weights: Weights, _: float) -> Change | None:
+    if (order := model.gguf_order(step.tap)) is None:
+        return _heads_unmoved(step) if step.role == _IN_TURNS else None
+    return Change(weights={name: weights[name][np.argsort(order)] for name in step.weights})
 
 
 def _heads_unmoved(step: Step, *_: object) -> Change | None:

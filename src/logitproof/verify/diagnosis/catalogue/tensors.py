@@ -6,9 +6,10 @@ from itertools import combinations
 import numpy as np
 
 from logitproof.formats.stored import Array
+from logitproof.graph.compression import SparseAttention
 from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
-from logitproof.graph.operators import Embed, HeadProduct, Product, Routed, Softmax, Unembed
+from logitproof.graph.operators import Embed, HeadProduct, Lookup, Product, Routed, Softmax, Unembed
 from logitproof.graph.scans import Decay, Scan
 from logitproof.graph.step import Step
 from logitproof.graph.taps import expert_of, layer_of, role_of, tap_name
@@ -33,8 +34,8 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
             yield transposed(role)
     for step in symptom.steps_of(HeadProduct):
         yield _misread(step.role)
-    if any(step.weights for step in symptom.steps_of(Softmax)):
-        yield Fault("tensor_missing", "It leaves out the attention sinks.", _without_weight, roles=frozenset({"probs"}))
+    if sinks := frozenset(step.role for step in symptom.steps_of(Softmax, SparseAttention) if step.weights):
+        yield Fault("tensor_missing", "It leaves out the attention sinks.", _without_weight, roles=sinks)
     blocks = [[step for step in graph.by_stage[layer] if step.unbiased_weights] for layer in symptom.layers]
     alike = (
         (first.role, second.role)
@@ -43,7 +44,11 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         if symptom.roles & {first.role, second.role} and _shapes(graph, first) == _shapes(graph, second)
     )
     yield from (_exchanged_roles(graph, *roles) for roles in dict.fromkeys(alike))
-    for role, step in ((role, step) for role, step in weighted.items() if not isinstance(step.op, Softmax | Scan)):
+    for role, step in (
+        (role, step)
+        for role, step in weighted.items()
+        if not isinstance(step.op, Softmax | SparseAttention | Scan | Lookup)
+    ):
         guesses = (1, graph.width**0.5, graph.width**-0.5) if isinstance(step.op, Embed) else (1, 0.5, 2)
         claim = f"It multiplies the weight of {role} by {{}}."
         yield Fault("tensor_scaled", claim, _scaled, guesses=guesses, roles=frozenset({role}))

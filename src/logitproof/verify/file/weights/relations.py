@@ -21,6 +21,7 @@ NamedCause = tuple[str, str]
 
 # Values that are in their right places correlate by about 0.95 even at two bits, and unrelated ones hardly at all.
 _SAME_VALUES = 0.6
+_WITH_SINKS = ("probs", "rotated_context")
 
 
 class Partners:
@@ -62,13 +63,13 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
         return found
     if role in ("router", "ffn_gate_inp") and _reordering(pair):
         return "expert_order", "It holds the source's rows in another order of the experts."
-    if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias") and role != "probs":
+    if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias") and role not in _WITH_SINKS:
         for offset in (1, -1):
             if _fits(pair, offset=offset):
                 return "norm_offset", f"It is the gain that the source computes with, {offset:+d}."
     if abs(match.gain) > 1e-9 and _fits(pair, gain=match.gain):
         return "tensor_scaled", f"It is the source's weight times {match.gain:.7g}."
-    is_addend = pair.name.endswith(".bias") or role == "probs"
+    is_addend = pair.name.endswith(".bias") or role in _WITH_SINKS
     if match.comparison.difference.cosine is None and is_addend and match.gain != 1:
         return lost_cause(role), "It is all zeros, and the source's is not."
     if found := _exchange(pair, partners, orders):

@@ -1,0 +1,71 @@
+"""The operators of DeepSeek-V4's attention, which sees the latest tokens, and a compressed key for each earlier group.
+
+A group's key lies in the row of the group's last token. The other rows of such a tap are zero.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from logitproof.graph.operators import Attend
+from logitproof.graph.step import Mistake, Op, Shape, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnGroups(Op):
+    group_size: int = setting("sliding_window", "The number of tokens that are compressed together")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compress(OnGroups):
+    """Takes values and their logits. Each column of a key is a softmax-weighted sum over its group's tokens.
+
+    Its weight is a bias of the logits for each place in a group.
+    """
+
+    stateful = is_compound = True
+
+    overlaps: bool = setting("sliding_window", "Compressing the group before as well")
+    """If so, a token gives the second half of its row to its own group, and the first half to the next."""
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return inputs[0] // (1 + self.overlaps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Select(OnGroups):
+    """The indexer. It takes queries, a weight for each of their heads, and compressed keys.
+
+    It gives the numbers of the groups that score best, in ascending order after a -1 for each that is lacking.
+    """
+
+    gives_numbers = True
+
+    count: int = setting("sliding_window", "The number of groups that the indexer selects")
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return self.count
+
+    def mistakes(self) -> Iterator[Mistake]:
+        yield Mistake(
+            "sliding_window", "It ignores the indexer, and attends to every group.", {"count": 2**12}, reshapes=True
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseAttention(Attend):
+    """Takes queries, keys, and perhaps compressed keys and a selection among those. Each key is also a value.
+
+    Its weight gives each head a sink.
+    """
+
+    is_compound = True
+
+    scale: float = setting("attention_scale", "The attention scale")
+    window: int = setting("sliding_window", "The window")
+    group_size: int = setting("sliding_window", "The number of tokens that are compressed together", 0)
+
+    def mistakes(self) -> Iterator[Mistake]:
+        yield Mistake("attention_scale", "It scales the scores by {}.", fitted="scale", guesses=(self.scale, 1))
+        for window in (self.window - 1, self.window + 1, 2**31):
+            claim = f"Its window is {window} keys." if window < 2**31 else "It has no sliding window."
+            yield Mistake("sliding_window", claim, {"window": window})

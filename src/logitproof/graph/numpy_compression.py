@@ -1,0 +1,62 @@
+"""The NumPy reference's arithmetic for DeepSeek-V4's attention, one token at a time."""
+
+import numpy as np
+
+from logitproof.formats.stored import Array
+from logitproof.graph.compression import Compress, Select, SparseAttention
+from logitproof.graph.runner import Call, Table
+from logitproof.graph.weights import Weights
+
+
+def compress(op: Compress, call: Call[Weights], values: Array, logits: Array) -> tuple[Array, Array]:
+    size, group = op.width([values.shape[1]], []), op.group_size
+    rows = np.stack([values, logits + call.weights[call.step.tap][call.positions % group]], axis=1)
+    rows = rows if call.state is None else np.concatenate([call.state, rows])
+    keys = np.zeros((len(values), size), values.dtype)
+    for token in np.flatnonzero(call.positions % group == group - 1):
+        first = len(rows) - len(values) + token + 1 - group
+        members = rows[first : first + group, :, -size:]
+        if op.overlaps and call.positions[token] >= group:
+            members = np.concatenate([rows[first - group : first, :, :size], members])
+        powers = np.exp(members[:, 1] - members[:, 1].max(axis=0))
+        keys[token] = (members[:, 0] * powers).sum(axis=0) / powers.sum(axis=0)
+    return keys, rows[-2 * group :]
+
+
+def select(op: Select, call: Call[Weights], *inputs: Array) -> Array:
+    return choose_groups(op, call.positions, *inputs)[0]
+
+
+def choose_groups(op: Select, positions: Array, queries: Array, weights: Array, keys: Array) -> tuple[Array, Array]:
+    """Each token's groups, and roughly how far the elements of its query must move to change that choice."""
+    chosen, margins = np.full((len(queries), op.count), -1, queries.dtype), np.full(len(queries), np.inf)
+    for token, (position, query) in enumerate(zip(positions, queries, strict=True)):
+        products = _ended_groups(keys, op.group_size, position) @ query.reshape(-1, keys.shape[1]).T
+        scores = np.maximum(products, 0) @ weights[token]
+        best = np.argsort(-scores, kind="stable")
+        chosen[token, max(op.count - len(best), 0) :] = np.sort(best[: op.count])
+        if len(best) > op.count:
+            usual = np.sqrt(np.square(products * weights[token]).sum(axis=1).mean())
+            margins[token] = (scores[best[op.count - 1]] - scores[best[op.count]]) / usual * query.std() / 2
+    return chosen, np.nan_to_num(margins, nan=0, posinf=np.inf)
+
+
+def sparse_attention(op: SparseAttention, call: Call[Weights], queries: Array, keys: Array, *others: Array) -> Array:
+    sinks, outputs = call.weights[call.step.tap][:, None] if call.step.tap in call.weights else -np.inf, []
+    for token, position in enumerate(call.positions):
+        seen = keys[max(position + 1 - op.window, 0) : position + 1]
+        if others:
+            groups = _ended_groups(others[0], op.group_size, position)
+            groups = groups[np.isin(np.arange(len(groups)), others[1][token])] if len(others) > 1 else groups
+            seen = np.concatenate([seen, groups])
+        scores = queries[token].reshape(-1, op.head_size) @ seen.T * op.scale
+        powers = np.exp(scores - (peaks := scores.max(axis=1, keepdims=True)))
+        outputs.append((powers / (powers.sum(axis=1, keepdims=True) + np.exp(sinks - peaks)) @ seen).ravel())
+    return np.stack(outputs)
+
+
+def _ended_groups(keys: Array, group_size: int, position: int) -> Array:
+    return keys[group_size - 1 : position + 1 : group_size]
+
+
+TABLE: Table = {Compress: compress, Select: select, SparseAttention: sparse_attention}

@@ -1,0 +1,40 @@
+"""The operators of a residual that has several streams, side by side (DeepSeek-V4's hyper-connections)."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from logitproof.graph.step import Mistake, Op, Shape, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamMix(Op):
+    """From logits to the shares with which a sublayer reads each stream, writes to each, and lets each flow into each.
+
+    Its weights are the logits' bias, and in `.scale` a factor for each of the three kinds. The output head only reads.
+    """
+
+    is_compound = True
+
+    streams: int = setting("gqa_mapping", "The number of residual streams")
+    iterations: int = setting("tensor_scaled", "The number of Sinkhorn iterations", shared=True)
+    """Each makes the flows sum to 1 from every stream, and then into every stream."""
+    epsilon: float = setting("norm_epsilon", "The epsilon of the streams' shares")
+
+    def mistakes(self) -> Iterator[Mistake]:
+        yield Mistake("tensor_scaled", "It normalizes the flows between the streams only once.", {"iterations": 1})
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnStreams(Op):
+    streams: int = setting("gqa_mapping", "The number of residual streams")
+
+
+class ReadStreams(OnStreams):
+    """Takes the streams and their shares, and gives the weighted sum."""
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return inputs[0] // self.streams
+
+
+class WriteStreams(OnStreams):
+    """Takes the streams, a sublayer's output and the shares, and gives the new streams."""

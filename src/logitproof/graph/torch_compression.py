@@ -1,0 +1,68 @@
+"""The PyTorch reference's arithmetic for DeepSeek-V4's attention, all tokens at once under masks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from logitproof.graph.compression import Compress, Select, SparseAttention
+from logitproof.graph.runner import Call, Table
+
+
+def compress(op: Compress, call: Call[Any], values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    group, tokens, span = op.group_size, values.shape[-2], op.group_size * (1 + op.overlaps)
+    rows, earlier = (
+        torch.cat([values, logits + call.weights.rows(call.step.tap, call.positions % group)], dim=-1),
+        call.state,
+    )
+    if earlier is None:
+        earlier = rows.new_zeros((*rows.shape[:-2], span - 1, rows.shape[-1]))
+        earlier[..., values.shape[-1] :] = -torch.inf
+    rows, ends = torch.cat([earlier, rows], dim=-2), slice(int(~call.positions[0] % group), None, group)
+    members, scores = rows.unfold(-2, span, 1)[..., ends, :, :].chunk(2, dim=-2)
+    if op.overlaps:
+        halves = (each.chunk(2, dim=-2) for each in (members, scores))
+        members, scores = (torch.cat([first[..., :group], second[..., group:]], dim=-1) for first, second in halves)
+    keys = values.new_zeros((*values.shape[:-1], members.shape[-2]))
+    keys[..., ends, :] = torch.linalg.vecdot(members, scores.softmax(dim=-1))
+    return keys, rows[..., tokens:, :].clone()
+
+
+def select(op: Select, call: Call[Any], queries: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+    groups, hidden = _groups(keys, op.group_size, call)
+    products = torch.einsum("...thd,...gd->...tgh", queries.unflatten(-1, (-1, keys.shape[-1])), groups)
+    scores = torch.linalg.vecdot(products.relu(), weights[..., None, :]).masked_fill(hidden, -torch.inf)
+    best = scores.sort(dim=-1, descending=True, stable=True)
+    numbers = best.indices.masked_fill(best.values == -torch.inf, -1)[..., : op.count].sort(dim=-1).values
+    return functional.pad(numbers, (op.count - numbers.shape[-1], 0), value=-1).float()
+
+
+def sparse_attention(op: SparseAttention, call: Call[Any], queries: Tensor, keys: Tensor, *others: Tensor) -> Tensor:
+    positions, first = torch.from_numpy(call.positions).to(keys.device), max(int(call.positions[0]) + 1 - op.window, 0)
+    age = positions[:, None] - torch.arange(first, keys.shape[-2], device=keys.device)
+    keys, hidden = keys[..., first:, :], ((age < 0) | (age >= op.window)).expand(*queries.shape[:-1], -1)
+    if others:
+        groups, unseen = _groups(others[0], op.group_size, call)
+        unseen = unseen.expand(*queries.shape[:-1], -1)
+        if len(others) > 1:
+            # The first column takes the -1 of the lacking ones.
+            unchosen = unseen.new_ones((*unseen.shape[:-1], unseen.shape[-1] + 1))
+            unseen = unseen | unchosen.scatter(-1, others[1].long() + 1, False)[..., 1:]
+        keys, hidden = torch.cat([keys, groups], dim=-2), torch.cat([hidden, unseen], dim=-1)
+    scores = torch.einsum("...thd,...sd->...ths", queries.unflatten(-1, (-1, op.head_size)), keys) * op.scale
+    scores = scores.masked_fill(hidden[..., None, :], -torch.inf)
+    context, sinks = (
+        torch.einsum("...ths,...sd->...thd", scores.softmax(dim=-1), keys),
+        call.weights.values(call.step.tap),
+    )
+    return (context if sinks is None else context * (scores.logsumexp(dim=-1) - sinks).sigmoid()[..., None]).flatten(-2)
+
+
+def _groups(keys: Tensor, group_size: int, call: Call[Any]) -> tuple[Tensor, Tensor]:
+    """Their keys, and for each token, which of them have not ended yet."""
+    ends = torch.arange(keys.shape[-2] // group_size, device=keys.device) * group_size + group_size - 1
+    return keys.index_select(-2, ends), ends > torch.from_numpy(call.positions).to(keys.device)[:, None]
+
+
+TABLE: Table = {Compress: compress, Select: select, SparseAttention: sparse_attention}
