@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from logitproof.contract.pairs.sources import CONFIGS
 from logitproof.engines.llamacpp.process import Worker
 from logitproof.engines.probes import tokenizer_probes
 from logitproof.families import MODEL_TYPES
@@ -57,22 +58,7 @@ VARIANTS = {
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "llama3 rope": {"rope_scaling": LLAMA3_ROPE},
 }
-SOUND_PAIRS = (
-    "llama",
-    "llama3-rope",
-    "qwen2",
-    "qwen3",
-    "qwen3-yarn",
-    "phi3",
-    "gemma2",
-    "gemma3",
-    "mixtral",
-    "qwen3moe",
-    "gpt2",
-    "lfm2",
-    "deepseek2",
-    "deepseek2-lite",
-)
+SOUND_PAIRS = [name for name in CONFIGS if name not in ("phi3-window", "gptneox-base", "gpt-oss-yarn")]
 DECODER_TYPES = [each for each in MODEL_TYPES if not each.endswith("bert")]
 TOKEN_IDS = np.random.default_rng(1).integers(3, 300, 24).tolist()
 

@@ -12,19 +12,27 @@ from logitproof.model.model import open_model
 from tests.tiny import SOUND_PAIRS, edit_json, write_checkpoint
 
 
+def values_of(tensor):
+    return tensor.data if tensor.tensor_type.name == "I32" else gguf.dequantize(tensor.data, tensor.tensor_type)
+
+
 def tensors_of(path):
     return {each.name: each for each in gguf.GGUFReader(path).tensors}
 
 
-@pytest.mark.parametrize("name", [*SOUND_PAIRS, "phi3-window"])
+@pytest.mark.parametrize("name", [*SOUND_PAIRS, "phi3-window", "gpt-oss-yarn"])
 def test_equals_llama_cpps_own_conversion(tmp_path, pairs, name):
     api.convert(pairs / name, tmp_path / "ours.gguf")
     ours, theirs = tensors_of(tmp_path / "ours.gguf"), tensors_of(pairs / f"{name}.gguf")
     assert ours.keys() == theirs.keys()
     for key, tensor in theirs.items():
-        assert ours[key].tensor_type == tensor.tensor_type
-        np.testing.assert_array_equal(ours[key].data, tensor.data, err_msg=key, strict=True)
-    assert open_model(tmp_path / "ours.gguf").extent == open_model(pairs / f"{name}.gguf").extent
+        # The converter writes DeepSeek-V4's matrices as bfloat16, whichever type it is asked for.
+        assert ours[key].tensor_type == tensor.tensor_type or (name, tensor.tensor_type.name) == ("deepseek4", "BF16")
+        np.testing.assert_array_equal(values_of(ours[key]), values_of(tensor), err_msg=key, strict=True)
+    # For a model without RoPE, it makes up a context length.
+    extents = (open_model(path).extent for path in (tmp_path / "ours.gguf", pairs / f"{name}.gguf"))
+    assert len({(each.vocab_size, each.width, each.layers) for each in extents}) == 1
+    assert open_model(tmp_path / "ours.gguf").extent.context_length == open_model(pairs / name).extent.context_length
     their_keys = {item for item in read_gguf(pairs / f"{name}.gguf").fields if item.startswith("tokenizer.")}
     ours, theirs = (read_gguf(path).fields for path in (tmp_path / "ours.gguf", pairs / f"{name}.gguf"))
     assert {key: ours[key] for key in their_keys} == {key: theirs[key] for key in their_keys}

@@ -21,9 +21,11 @@ def past_the_window(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SOUND_PAIRS)
-def test_llama_cpps_own_conversions_pass_in_every_type(tmp_path, pairs, past_the_window, name):
+def test_llama_cpps_own_conversions_pass_as_they_are_and_quantized(tmp_path, pairs, past_the_window, name):
     assert api.verify(pairs / f"{name}.gguf", source=pairs / name).headline == BOTH_PASS
-    for type_name in ("f16", "bf16", "q8_0", "q4_0"):
+    # llama.cpp's quantizer takes no file with MXFP4 experts.
+    types = {"deepseek4": (), "llama": ("f16", "bf16", "q8_0", "q4_0"), "gemma3": ("f16", "bf16", "q4_0")}
+    for type_name in types.get(name, ("q4_0",)):
         path = quantized(pairs / f"{name}.gguf", tmp_path / "m.gguf", type_name)
         assert api.verify(path, source=pairs / name, prompts=past_the_window).headline == BOTH_PASS, type_name
 
@@ -37,6 +39,14 @@ def test_llama_cpp_is_blamed_for_ignoring_phi3s_window(tmp_path, pairs, past_the
     assert result.findings[0].kl > 0.1
 
 
+@pytest.mark.parametrize(
+    ("name", "blame", "cause"), [("gpt-oss-yarn", "engine", "rope_scaling"), ("gptneox-base", "file", "rope_base")]
+)
+def test_what_llama_cpp_or_its_converter_gets_wrong_is_blamed_on_that_side(pairs, past_the_window, name, blame, cause):
+    result = api.verify(pairs / f"{name}.gguf", source=pairs / name, prompts=past_the_window)
+    assert places(result) == [(blame, cause, "blk.0.q_rope")]
+
+
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_our_conversion_of_each_family_passes(tmp_path, family_checkpoint, past_the_window, model_type):
     api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
@@ -46,7 +56,12 @@ def test_our_conversion_of_each_family_passes(tmp_path, family_checkpoint, past_
 
 @pytest.mark.parametrize(
     ("wrapper", "model_type", "prefix"),
-    [("gemma3", "gemma3_text", "language_model.model."), ("mistral3", "mistral", "model.language_model.")],
+    [
+        ("gemma3", "gemma3_text", "language_model.model."),
+        ("mistral3", "mistral", "model.language_model."),
+        ("qwen3_5", "qwen3_5_text", "model.language_model."),
+        ("gemma4", "gemma4_text", "model.language_model."),
+    ],
 )
 def test_the_text_model_is_found_inside_a_multimodal_checkpoint(
     tmp_path, family_checkpoint, ids_file, wrapper, model_type, prefix

@@ -58,7 +58,7 @@ class Rope(Op):
     unrotated: int = setting("rotary_dim", "The part of a head that is not rotated", 0)
     adjacent: bool = setting("rope_pairing", "Rotating neighbours together", False)
     """Otherwise, element i is paired with element i + pairs."""
-    applied: bool = setting("rotary_dim", "Using RoPE in this block", True)
+    applied: bool = setting("rotary_dim", "Using RoPE in this block", True, shared=True)
     trailing: bool = setting("rotary_dim", "Rotating the end of a head, and not its start", False)
     backward: bool = setting("rope_pairing", "Rotating backward", False)
     lag: int = setting("position_offset", "What is taken off each position", 0)

@@ -19,7 +19,7 @@ from logitproof.formats.hashes import content_hash
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import FILE_TYPES, block_size
 from logitproof.graph.operators import Lookup
-from logitproof.graph.weights import Weight
+from logitproof.graph.weights import ExponentiatedWeight, HeldWeight, Weight
 from logitproof.model.model import NativeModel, open_model
 from logitproof.model.pooling import GGUF_POOLINGS
 from logitproof.model.source_tokenizer import bare_vocabulary, convertible_vocabulary, source_tokenizer
@@ -101,7 +101,8 @@ def _write(
     source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str, keeps_mxfp4: bool = False
 ) -> list[str]:
     """Returns where the file must differ from the source, as every GGUF of such a model does."""
-    family, weights = source.family, {**source.stored_weights(), **source.prediction_weights}
+    family, stored = source.family, {**source.stored_weights(), **source.prediction_weights}
+    weights = {name: _as_upstream_rounds(weight) for name, weight in stored.items()}
     keys, tables = family.gguf_values(source.settings)
     metadata: dict[str, Plain] = {
         ARCHITECTURE: family.architecture,
@@ -133,6 +134,15 @@ def _write(
         if not (fault.finding.cause in family.usual_limits or is_approximation(source, fault)):
             raise InputError(f"{source.path}: GGUF cannot describe this model. {fault.finding.detail}")
     return [fault.finding.detail for fault in lost]
+
+
+def _as_upstream_rounds(weight: Weight) -> Weight:
+    """llama.cpp's converter takes a rate of decay from PyTorch's float32 exp, whose last bit may be off."""
+    if not isinstance(weight, ExponentiatedWeight):
+        return weight
+    import torch
+
+    return HeldWeight(weight.stored, held=-torch.exp(torch.tensor(Weight.rows(weight))).numpy())
 
 
 def _tensor_type(stack: Stack, type_name: str) -> str:

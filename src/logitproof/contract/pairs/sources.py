@@ -8,6 +8,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from logitproof.contract.pairs.prediction_blocks import add_prediction_block
 from logitproof.contract.planting import checkpoints
 from logitproof.contract.planting.configs import VOCABULARY, random_config
 from logitproof.families.deepseek4.config import GROUP_SIZES
@@ -121,6 +122,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "bert": _drawn("bert"),
     "nomic-bert": _drawn("nomic_bert"),
 }
+CONFIGS |= {f"{name}-mtp": CONFIGS[name] for name in ("qwen35", "qwen35moe", "glm4moe", "glm4-flash", "nemotron-h-moe")}
+CONFIGS["gptneox-base"] = _drawn("gpt_neox")
+CONFIGS["gpt-oss-yarn"] = _drawn("gpt_oss", rope_parameters={**_YARN, "rope_theta": 1.5e5, "truncate": False})
 
 
 def _as_published(config: dict[str, Any]) -> dict[str, Any]:
@@ -170,6 +174,8 @@ def write_source(folder: Path, config: dict[str, Any]) -> Path:
     write_json(path := folder / "config.json", _as_published(read_json_object(path)))
     if config["model_type"] == "deepseek_v4":
         _pack_experts(folder / "model.safetensors")
+    if folder.name.endswith("-mtp"):
+        add_prediction_block(folder)
     if config["model_type"].endswith("bert"):
         return folder
     # Every pair has the same byte-level vocabulary, to which transformers must add none of its family's tokens.

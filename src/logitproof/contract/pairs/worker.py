@@ -21,8 +21,9 @@ def main(converter: str, *checkpoints: str) -> None:
             family.set_vocab = family._set_vocab_gpt2
         # llama.cpp tokenizes differently if a model's name contains "phi3".
         sys.argv[1:] = [checkpoint, "--outfile", f"{checkpoint}.gguf", "--outtype", "f32", "--model-name", "tiny"]
-        # transformers builds no blocks for multi-token prediction, and the converter would look for them.
-        sys.argv += ["--no-mtp"] * family.supports_mtp_export
+        # The converter looks for a block for multi-token prediction unless told not to, and remembers being told.
+        family.no_mtp = False
+        sys.argv += ["--no-mtp"] * (family.supports_mtp_export and not checkpoint.endswith("-mtp"))
         script.main()
 
 

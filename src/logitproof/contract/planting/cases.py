@@ -27,6 +27,7 @@ from logitproof.formats.traces import write_trace
 from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
 from logitproof.publish.convert import convert, file_type
+from logitproof.results.findings import Finding
 from logitproof.results.result import CheckResult
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")
@@ -69,10 +70,7 @@ class _Trials:
     def in_files(self) -> Iterator[Case]:
         for type_name in self._types:
             result = _verified(self._file(self._draft(), type_name), self._source, {"name": "llamacpp"})
-            # The file is right where llama.cpp's own tokenizer splits a built-in text otherwise.
-            result.findings += [
-                each for each in result.warnings if (each.blame, each.cause) != ("engine", "pretokenizer")
-            ]
+            result.findings += _unexpected_warnings(result)
             yield self._case(type_name, "both legs", [], {}, result, "file")
         of_text = {} if "logits" not in self._exact.graph else in_tokenizers.plants
         by_name = {**in_files.plants, **in_conversions.plants, **of_text}
@@ -89,7 +87,7 @@ class _Trials:
             if None not in planted.values():
                 result = _verified(self._file(draft, type_name), draft.source, {"name": "none"})
                 # A fault that is reported only as a warning counts as missed, unless that is its right answer.
-                result.findings += result.warnings * draft.is_warning
+                result.findings += _unexpected_warnings(result) * draft.is_warning
                 yield self._case(type_name, "file leg", names, planted, result, draft.blame)
 
     def in_engines(self) -> Iterator[Case]:
@@ -199,6 +197,11 @@ def _verified(path: Path, source: Path | None, backend: dict[str, str]) -> Check
         }
     )
     return settings.check.run(resolve(settings))
+
+
+def _unexpected_warnings(result: CheckResult) -> list[Finding]:
+    """The file is right where llama.cpp's own tokenizer splits a built-in text otherwise."""
+    return [each for each in result.warnings if (each.blame, each.cause) != ("engine", "pretokenizer")]
 
 
 def _differs(values: Array, sound: Array) -> bool:

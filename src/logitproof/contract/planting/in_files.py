@@ -70,7 +70,7 @@ def another_base(draft: Draft) -> int | None:
 
 @plants("rope_base")
 def another_local_base(draft: Draft) -> int | None:
-    if not draft.get("rope.freq_base_swa"):
+    if draft.get("rope.freq_base_swa") in (None, draft.get("rope.freq_base")):
         return None
     draft.set("rope.freq_base_swa", draft.get("rope.freq_base"))
     return 0

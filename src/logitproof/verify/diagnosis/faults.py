@@ -51,8 +51,8 @@ class Fault:
         reaches = (self.stages is None or stage in self.stages) and (self.roles is None or step.role in self.roles)
         return self.change(step, weights, self.value) if reaches else None
 
-    def changes(self, model: NativeModel, stage: int) -> bool:
-        return any(self.at(step, model.weights, stage) for step in model.graph.by_stage[stage])
+    def reaches(self, model: NativeModel, step: Step) -> bool:
+        return self.at(step, model.weights, model.graph.stage_of(step.tap)) is not None
 
 
 def planted(

@@ -65,8 +65,7 @@ def _finding(group: list[Explanation], graph: Graph) -> Finding:
     if len(blocks) > 1:
         sentences.append(f"It is so in {len(blocks)} blocks.")
     found = finding("engine", first.cause, " ".join(filter(None, sentences)), comparison.tap, comparison.position)
-    own = [stage for stage in first.fault.stages or () if stage in planted] if first.fault else []
-    return replace(found, layer=min(own)) if own else found
+    return found if first.layer is None else replace(found, layer=first.layer)
 
 
 def _evidence(comparison: Comparison) -> str:

@@ -39,9 +39,8 @@ class Target:
         self._reference, self._span, self._tap, self._tries, self._price = reference, span, tap, tries, price
         self.expected = self._rerun(())
         self.actual = span.shown(tap, self.expected)
-        lengths = [
-            np.linalg.norm(np.nan_to_num(each, posinf=0, neginf=0), axis=-1) for each in (self.expected, self.actual)
-        ]
+        finite = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (self.expected, self.actual))
+        lengths = [np.linalg.norm(each, axis=-1) for each in finite]
         scale = np.maximum(*lengths)[..., None]
         self._scale = np.maximum(scale, max(float(np.median(scale)) / 10, 1e-30))
 

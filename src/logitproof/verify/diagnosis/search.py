@@ -40,6 +40,8 @@ class Explanation:
     """The relative error that is left with the fault planted."""
     indirect: bool = False
     """Whether untapped steps lie between the fault and the tap."""
+    layer: int | None = None
+    """The first block that has the fault, which may come before the tap's."""
 
 
 class Diagnosis:
@@ -77,11 +79,16 @@ class Diagnosis:
         faults, again = found
         general = tuple(replace(fault, stages=None) for fault in faults)
         self._known = [general, *(each for each in self._known if each != general)]
-        stages = {reference.model.graph.stage_of(step.tap) for step in search.symptom.steps}
-        indirect = sum(not step.op.copies for step in search.symptom.steps) > 1
+        graph, steps = reference.model.graph, search.symptom.steps
+        indirect = sum(not step.op.copies for step in steps) > 1
+        # A block may read an earlier one's keys. That block's own output was judged, so the fault is the reader's.
+        shown = [graph.stage_of(tap) for tap in span.taps if role_of(tap) == "resid_post"]
+        earliest = max((stage + 1 for stage in shown if stage < graph.stage_of(wrong.tap)), default=0)
         for fault in faults:
-            placed = fault.within(*(stage for stage in stages if fault.changes(reference.model, stage)))
-            yield Explanation(wrong, fault.cause, fault.statement, placed, again.relative_error, indirect)
+            stages = {graph.stage_of(step.tap) for step in steps if fault.reaches(reference.model, step)}
+            layer = min((max(stage, earliest) for stage in stages if 0 <= stage < graph.layers), default=None)
+            placed = fault.within(*stages)
+            yield Explanation(wrong, fault.cause, fault.statement, placed, again.relative_error, indirect, layer)
 
 
 Reproduction = tuple[Faults, Comparison]
@@ -146,7 +153,7 @@ class _Search:
     def among(self, candidates: Iterable[Fault], base: Faults) -> Reproduction | None:
         near: list[tuple[float, Faults]] = []
         for fault in candidates:
-            if not fault.guesses and not any(fault.changes(self.symptom.model, stage) for stage in self._span.stages):
+            if not fault.guesses and not any(fault.reaches(self.symptom.model, step) for step in self.symptom.steps):
                 continue
             target = self._target((*base, fault))
             faults, misfit = target.fitted(base, fault)
@@ -167,7 +174,9 @@ class _Search:
     def _confirmed(self, faults: Faults, share: float) -> Reproduction | None:
         """`share` is how much of the error remained in the screening."""
         # Nudging a marginal error under its limit explains nothing.
-        if share > 1 / 2 or 30 < share * self._wrong.share_of_limit < np.inf:
+        # The screening counts no row as more than wholly wrong.
+        left = share * self._wrong.share_of_limit / max(1, self._wrong.relative_error)
+        if share > 1 / 2 or 30 < left < np.inf:
             return None
         if len(faults) > 1:
             faults = self._without_a_needless_one(faults)

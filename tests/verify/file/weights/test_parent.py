@@ -11,9 +11,9 @@ from logitproof.verify.file import parent_keys
 from tests.tiny import as_architecture, assigned, quantized, rewrite_gguf, warned, write_checkpoint
 
 
-@pytest.fixture(scope="module", params=["llama", "granite", "unheard-of"])
+@pytest.fixture(scope="module", params=["llama", "minicpm", "unheard-of"])
 def pair(request, tmp_path_factory, converted):
-    folder, scales = tmp_path_factory.mktemp("pair"), {"logit_scale": 1.0} if request.param == "granite" else {}
+    folder, scales = tmp_path_factory.mktemp("pair"), {"logit_scale": 1.0} if request.param == "minicpm" else {}
     return [
         as_architecture(converted(kind), folder / f"{kind}.gguf", request.param, **scales) for kind in ("bf16", "q4_0")
     ]

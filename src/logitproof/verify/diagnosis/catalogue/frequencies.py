@@ -30,7 +30,7 @@ def frequency_faults(graph: Graph) -> Iterator[Fault]:
         if size and size % 2 == 0 and size != rope.size:
             yield _fault("rotary_dim", f"It rotates {size} elements of each head.", partial(_resized, size))
     if len(kinds) > 1:
-        yield _fault("rope_base", "It uses the global RoPE in every block.", lambda *_: rope)
+        yield _fault("rope_base", "It uses the global RoPE in every block.", partial(_like, rope))
     if rope != rope.unscaled() or rope.magnitude != 1:
         yield scaling("It ignores the RoPE scaling.", lambda each, _: replace(each.unscaled(), magnitude=1.0))
         yield scaling("It ignores the RoPE factors.", lambda each, _: each.unscaled())
@@ -66,7 +66,13 @@ def _fault(
     return Fault(cause, claim, change, guesses=guesses)
 
 
+def _like(wanted: Rope, rope: Rope, _: float) -> Rope:
+    """Blocks whose heads have another size can only share the base."""
+    return wanted if wanted.head_size == rope.head_size else rope.with_base(wanted.base)
+
+
 def _resized(size: int, rope: Rope, _: float) -> Rope:
+    size = min(size, rope.head_size)
     short, long = ((table + table[-1:] * size)[: size // 2] for table in (rope.factors, rope.long_factors))
     return replace(rope, factors=short, long_factors=long, unrotated=rope.head_size - size)
 

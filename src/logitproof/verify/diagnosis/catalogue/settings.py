@@ -11,14 +11,15 @@ from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
-    faults: dict[tuple[str, str], Fault] = {}
+    faults: dict[tuple[str, str, str | None], Fault] = {}
     for step in symptom.steps:
         # A tap that the engine showed has the width that the model gives it.
         may_reshape = all(reader in symptom.steps for reader in symptom.model.graph.readers[step.tap])
         for mistake in step.op.mistakes():
             if may_reshape or not mistake.reshapes:
                 fault = Fault(mistake.cause, mistake.claim, partial(_made, mistake, step), guesses=mistake.guesses)
-                faults.setdefault((mistake.claim, repr(mistake.settings)), fault)
+                is_shared = all(map(step.op.shares, [mistake.fitted] if mistake.fitted else mistake.settings))
+                faults.setdefault((mistake.claim, repr(mistake.settings), None if is_shared else step.role), fault)
     return iter(faults.values())
 
 

@@ -27,7 +27,8 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
             yield _substituted("output_head", "It takes the output head for the embedding.", {"embed": "logits"})
     weighted = {step.role: step for step in symptom.steps if step.unbiased_weights}
     biased = frozenset(step.role for step in symptom.steps if step.weights != step.unbiased_weights) - {"routing"}
-    for group in filter(None, dict.fromkeys([biased, *(frozenset({role}) for role in sorted(biased))])):
+    groups = [biased, biased - {"embed_norm"}, *(frozenset({role}) for role in sorted(biased))]
+    for group in filter(None, dict.fromkeys(groups)):
         yield Fault("tensor_missing", "It leaves out a bias.", without_bias, roles=group)
     for role, step in weighted.items():
         if isinstance(step.op, Product) and len(set(graph.weight_shapes[step.weights[0]])) == 1:
