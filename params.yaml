@@ -6,6 +6,6 @@ engine: llamacpp
 parity_backends: [numpy, torch, llamacpp]
 # Add `head` for the heat map, which takes four times as long.
 components: layer,attn,ffn
-# The families to plant faults on. `all` takes every family with Llama's kind of block, and requires each cause to be named on one.
+# The families to plant faults on. `all` takes every native family, and requires each cause to be named on one.
 planted: llama,qwen3_moe,gemma3_text
 steering: {model: smollm2-135m-instruct, positive: french, negative: english}

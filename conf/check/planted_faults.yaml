@@ -6,5 +6,5 @@ check:
   name: planted_faults
   # Decides each family's sizes and weights, and each fault's block, value and weight type.
   seed: 0
-  # transformers' model types; null or [all] is every one with Llama's kind of block.
+  # transformers' model types; null or [all] is every native one.
   families: null

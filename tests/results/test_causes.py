@@ -7,17 +7,21 @@ import numpy as np
 import pytest
 
 from logitproof import api
-from logitproof.contract.planting.in_files import PLANTERS, Draft
+from logitproof.contract.planting import in_conversions, in_files, in_tokenizers
+from logitproof.contract.planting.draft import Draft
 from logitproof.errors import InputError
+from logitproof.families import MODEL_TYPES
 from logitproof.formats.files import read_json_object
-from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import typed, write_gguf
+from logitproof.model.model import open_model
 from tests.tiny import keys_of, quantized, rewrite_gguf
+
+PLANTERS = {**in_files.plants, **in_conversions.plants, **in_tokenizers.plants}
 
 
 def planted(tmp_path, source, planter):
     api.convert(source, tmp_path / "sound.gguf")
-    draft = Draft.of(read_gguf(tmp_path / "sound.gguf"), source, tmp_path, Random(0))
+    draft = Draft.of(open_model(tmp_path / "sound.gguf"), source, tmp_path, Random(0))
     if planter(draft) is None:
         return None
     for name in draft.spoiled:
@@ -41,9 +45,11 @@ def follow(remedy, path, source, out):
     return out
 
 
-@pytest.mark.parametrize(("cause", "planter"), PLANTERS, ids=[planter.__name__ for _, planter in PLANTERS])
+@pytest.mark.parametrize(("cause", "planter"), PLANTERS.values(), ids=PLANTERS)
 def test_following_the_remedy_gives_a_pass(tmp_path, family_checkpoint, ids_file, cause, planter):
-    sources = map(family_checkpoint, ("llama", "gemma3_text", "qwen3_moe"))
+    sources = map(
+        family_checkpoint, ("llama", "gemma3_text", "qwen3_moe", "qwen3_5_text", "deepseek_v3", "gpt_oss", *MODEL_TYPES)
+    )
     draft, path = next(filter(None, (planted(tmp_path, source, planter) for source in sources)))
 
     def verify(file):

@@ -16,10 +16,10 @@ from logitproof.formats.files import replacing
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
 from logitproof.formats.hashes import content_hash
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import ALL_ROWS, Array, Rows
 from logitproof.formats.tensor_types import FILE_TYPES, block_size
 from logitproof.graph.operators import Lookup
-from logitproof.graph.weights import ExponentiatedWeight, HeldWeight, Weight
+from logitproof.graph.weights import ExponentiatedWeight, Weight
 from logitproof.model.model import NativeModel, open_model
 from logitproof.model.pooling import GGUF_POOLINGS
 from logitproof.model.source_tokenizer import bare_vocabulary, convertible_vocabulary, source_tokenizer
@@ -101,8 +101,9 @@ def _write(
     source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str, keeps_mxfp4: bool = False
 ) -> list[str]:
     """Returns where the file must differ from the source, as every GGUF of such a model does."""
-    family, stored = source.family, {**source.stored_weights(), **source.prediction_weights}
-    weights = {name: _as_upstream_rounds(weight) for name, weight in stored.items()}
+    family, weights = source.family, {**source.stored_weights(), **source.prediction_weights}
+    rates = {name: weight for name, weight in weights.items() if isinstance(weight, ExponentiatedWeight)}
+    weights |= {name: _RoundedAsUpstream(weight.stored, weight.order) for name, weight in rates.items()}
     keys, tables = family.gguf_values(source.settings)
     metadata: dict[str, Plain] = {
         ARCHITECTURE: family.architecture,
@@ -136,13 +137,13 @@ def _write(
     return [fault.finding.detail for fault in lost]
 
 
-def _as_upstream_rounds(weight: Weight) -> Weight:
+class _RoundedAsUpstream(Weight):
     """llama.cpp's converter takes a rate of decay from PyTorch's float32 exp, whose last bit may be off."""
-    if not isinstance(weight, ExponentiatedWeight):
-        return weight
-    import torch
 
-    return HeldWeight(weight.stored, held=-torch.exp(torch.tensor(Weight.rows(weight))).numpy())
+    def rows(self, rows: Rows = ALL_ROWS) -> Array:
+        import torch
+
+        return np.asarray(-torch.exp(torch.tensor(super().rows(rows))))
 
 
 def _tensor_type(stack: Stack, type_name: str) -> str:

@@ -37,7 +37,8 @@ def add_prediction_block(folder: Path) -> None:
         copy(config["num_hidden_layers"] - 1, prefix := f"model.layers.{config['num_hidden_layers']}.")
         tables = dict.fromkeys(("embed_tokens", "shared_head.head"), (config["vocab_size"], width))
         shapes = {prefix + name: shape for name, shape in {**entry, **tables, "shared_head.norm": (width,)}.items()}
-    tensors |= {f"{name}.weight": torch.randn(shape, generator=generator) / 8 for name, shape in shapes.items()}
+    for name, shape in shapes.items():
+        tensors[f"{name}.weight"] = torch.randn(shape, generator=generator) / 8 + ("norm" in name)
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     count = "mtp_num_hidden_layers" if config["model_type"].startswith("qwen3_5") else "num_nextn_predict_layers"
     write_json(folder / "config.json", config | {count: 1})

@@ -82,8 +82,9 @@ def _likely_windows(symptom: Symptom) -> list[int | None]:
 
 def swapped_cache_write(graph: Graph) -> Fault:
     def change(step: Step, *_: object) -> Change | None:
-        other = graph[tap_name(layer_of(step.tap), min(_CACHES - {step.role}))]
-        return Change(replace(step, inputs=other.inputs)) if graph.widths[other.tap] == graph.widths[step.tap] else None
+        other = tap_name(layer_of(step.tap), min(_CACHES - {step.role}))
+        fits = graph.widths.get(other) == graph.widths[step.tap]
+        return Change(replace(step, inputs=graph[other].inputs)) if fits else None
 
     return Fault("kv_swap", "It writes K to V's cache and V to K's.", change, roles=_CACHES)
 
