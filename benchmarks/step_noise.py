@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.record import Benchmark, run
-from logitproof.engines.base import Backend, Reference
+from logitproof.engines.base import Backend
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import load_probes
+from logitproof.engines.reference import Reference
 from logitproof.engines.torch_backend import TorchBackend
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.evidence.resolve import resolve_name

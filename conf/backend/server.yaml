@@ -7,3 +7,7 @@ top: 100
 positions: 64
 # Seconds to wait for one answer.
 timeout: 600
+# The name of the model, where the server has several.
+model: null
+# The type of its KV cache, which a server does not tell. null takes the finest of f16, q8_0 and q4_0 that fits.
+cache_type: null

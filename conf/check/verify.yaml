@@ -1,7 +1,7 @@
 name: verify
 # null is the built-in probe set.
 prompts: null
-# Attention taps take memory in the square of this.
+# The longest prompt. The built-in probes reach past each sliding window that fits within it.
 max_tokens: 2048
 # A file to write the HTML report to, besides logging it.
 html: null

@@ -13,7 +13,7 @@ from logitproof.locations import user_path
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.result import CheckResult
 
-Role = Literal["model", "source", "prompts", "trace", "positive", "negative", "vectors"]
+Role = Literal["model", "source", "prompts", "trace", "engine", "positive", "negative", "vectors"]
 Inputs = dict[Role, tuple[Path, ...]]
 
 

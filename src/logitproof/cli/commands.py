@@ -41,7 +41,10 @@ def main() -> None:
     app()
 
 
-_ENGINES = "llamacpp, numpy, torch, transformers, a trace file, a llama-server's address, or none."
+_ENGINES = (
+    "llamacpp, numpy, torch, transformers, none, a trace file, a folder with your own build of llama.cpp, "
+    "or a llama-server's address, with #NAME after it where it serves several models."
+)
 _SOURCE = f"What the GGUF was made from: another GGUF, or a {o.CHECKPOINT_NAMES}."
 _ALLOW = "Turn findings of this cause into warnings; 'inconclusive' exits 0 on that verdict. May be repeated."
 

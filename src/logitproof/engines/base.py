@@ -2,24 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Self
 
-import numpy as np
-
+from logitproof.engines.feeds import Feed
+from logitproof.engines.rounding import Precision, Rounding
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
-from logitproof.graph.runner import Call, Table, run_steps
-from logitproof.graph.step import Step
-from logitproof.graph.taps import TOKENS
-from logitproof.graph.weights import Weights
 from logitproof.model.model import NativeModel
 
 Visit = Callable[[str, Array], Array]
 """Sees a tap, and returns it or what replaces it. It never changes the array in place."""
 Edit = Callable[[Array], Array]
-Precision = Literal["float32", "float16", "bfloat16", "int8_block32", "int8_block256"]
-"""How a step rounds its inputs. Each has a profile in `conf/tolerance/`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +37,13 @@ class Backend(ABC):
     """Whether it runs on this machine's cores while its taps are read."""
     has_exact_taps = True
     """Whether its taps are exactly the numbers that it went on to compute with."""
+    has_known_kernels = True
+    """Whether its 8-bit products are those that `int8_rounding.py` repeats."""
+    rounding = Rounding()
+    positions: Array | None = None
+    """Of the tokens of a recorded pass, where they do not count from 0."""
+    chunks: tuple[int, ...] = ()
+    """The tokens in each call of a recorded pass."""
 
     def __init__(self, model: NativeModel) -> None:
         self.model = model
@@ -51,7 +53,34 @@ class Backend(ABC):
         return self.model.graph.taps(cached and self.has_cache_taps)
 
     def precision(self, tap: str) -> Precision:
+        return self.rounding.of(self.model, tap)
+
+    def stored_as(self, tap: str) -> Precision:
+        """How the tap was rounded on its way here."""
         return "float32"
+
+    def feeds(self, tokens: int) -> list[Feed]:
+        """The other ways in which it is judged, on the opening of a prompt of that many tokens."""
+        return []
+
+    def starting_at(self, position: int, tokens: int) -> Feed | None:
+        """None if it can only start at position 0."""
+        return None
+
+    def fed(self, token_ids: Sequence[int], feed: Feed) -> "Backend | None":
+        """What shows its taps when it is run in that way. None if it cannot be run so."""
+        return self
+
+    def coarser(self) -> list[Rounding]:
+        """Ways to round that it might have without saying so, finest first."""
+        return []
+
+    def rounded(self, rounding: Rounding) -> Self:
+        """The same taps, taken to come from an engine that rounds like that."""
+        other = copy(self)
+        other.rounding = rounding
+        other.has_exact_taps = self.has_exact_taps and (rounding.everywhere, rounding.like_ggml) == ("float32", False)
+        return other
 
     def logits_sample(self) -> Sample | None:
         """Of the latest pass."""
@@ -145,47 +174,3 @@ class Backend(ABC):
             raise InputError(f"start position {start} disagrees with the {self._cached_tokens} tokens in the cache")
         if problem := self.model.extent.token_problem(token_ids, start or 0):
             raise InputError(f"the prompt {problem}")
-
-
-class Reference(Backend):
-    """A backend of our own, which runs the model's steps with one table of arithmetic, and takes edits."""
-
-    editable = has_cache = has_cache_taps = True
-    table: ClassVar[Table]
-
-    def __init__(self, model: NativeModel, dtype: str = "float32") -> None:
-        super().__init__(model)
-        self._dtype = np.dtype(dtype)
-        self._states: dict[str, Any] = {}
-
-    def reset(self) -> None:
-        super().reset()
-        self._states.clear()
-
-    def run(
-        self,
-        steps: Sequence[Step],
-        weights: Weights,
-        values: dict[str, Array],
-        positions: Array,
-        visit: Callable[[Call[Weights], Array], Array],
-        states: dict[str, Any] | None = None,
-    ) -> dict[str, Array]:
-        """Runs one stage's steps on `values`, and returns the values that later stages read."""
-
-        def typed(call: Call[Weights], value: Array) -> Array:
-            return visit(call, value.astype(self._dtype, copy=False)).astype(self._dtype, copy=False)
-
-        values = dict(values)
-        # NaN and infinity are results to report, not warnings to print.
-        with np.errstate(all="ignore"):
-            run_steps(steps, self.table, weights, values, positions, states, typed)
-        return {tap: values[tap] for tap in self.model.graph.live_after[steps[-1].tap]}
-
-    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
-        values, positions = {TOKENS: np.asarray(token_ids)}, np.arange(len(token_ids)) + (start or 0)
-        states = None if start is None else self._states
-        for steps in self.model.graph.by_stage.values():
-            values = self.run(
-                steps, self.model.weights, values, positions, lambda call, x: visit(call.step.tap, x), states
-            )

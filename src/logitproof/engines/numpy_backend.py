@@ -1,6 +1,6 @@
 """The plain reference: the model's steps, run with NumPy's table."""
 
-from logitproof.engines.base import Reference
+from logitproof.engines.reference import Reference
 from logitproof.graph import numpy_ops
 
 

@@ -1,21 +1,24 @@
 """An engine that is known only by the trace file that it wrote."""
 
-import difflib
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from logitproof.engines.base import Backend, Precision, Sample, Visit
-from logitproof.engines.ggml_rounding import ggml_precision
+from logitproof.engines.base import Backend, Sample, Visit
+from logitproof.engines.node_names import accepted, suggested
+from logitproof.engines.rounding import Precision, Rounding, coarsest, finest
 from logitproof.errors import InputError
 from logitproof.formats.traces import FLOAT_TYPES, read_trace
+from logitproof.graph.compression import SparseAttention
 from logitproof.graph.operators import Attend
+from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
 
-_COARSEST_FIRST: tuple[Precision, ...] = ("int8_block256", "int8_block32", "bfloat16", "float16", "float32")
+_STORED: dict[str, Precision] = {"float16": "float16", "bfloat16": "bfloat16"}
 
 
 class RecordedBackend(Backend):
@@ -25,47 +28,74 @@ class RecordedBackend(Backend):
     def __init__(self, model: NativeModel, path: Path) -> None:
         super().__init__(model)
         self.path, self._trace = path, read_trace(path)
-        self.token_ids = self._trace.token_ids
-        entries, known = self._trace.entries, model.graph.taps(cached=True)
-        if problem := model.extent.token_problem(self.token_ids):
-            raise InputError(f"{path}: its prompt {problem}")
-        self._taps = tuple(tap for tap in known if tap in entries)
-        self._others = sorted(entries.keys() - set(known))
-        for name in self._others:
+        self.token_ids, self.positions, declared = self._trace.token_ids, self._trace.positions, self._trace.declared
+        # A name that is already a tap's keeps its entry.
+        renamed = {accepted(name): entry for name, entry in self._trace.entries.items()}
+        self._entries = renamed | {name: entry for name, entry in self._trace.entries.items() if name in renamed}
+        known, self.chunks = model.graph.taps(cached=True), declared.chunks
+        self._require_positions()
+        self._taps = tuple(tap for tap in known if tap in self._entries)
+        self.other_entries = sorted(self._entries.keys() - set(known))
+        for name in self.other_entries:
             if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) >= model.extent.layers:
                 raise InputError(f"{path}: it has {name!r}, but the model's last block is {model.extent.layers - 1}")
         if not self._taps:
-            near = [(name, *difflib.get_close_matches(name, known, 1)) for name in self._others[:1]]
-            hint = f"; is {near[0][0]!r} meant to be {near[0][1]!r}?" if near and len(near[0]) > 1 else ""
-            raise InputError(f"{path}: it holds none of this model's taps, such as blk.0.resid_post or logits{hint}")
+            raise InputError(
+                f"{path}: it holds none of this model's taps, such as blk.0.resid_post or logits.{self._hint()}"
+            )
         self._last_logits_only = False
         self._head_sizes = {op.head_size for op in model.graph.ops(Attend).values()}
         for tap in self._taps:
             self._require_fitting(tap)
-        # Values that were stored in 16 bits cannot be judged more finely than that.
-        self._precisions = {entries[tap].dtype for tap in self._taps} | {self._trace.declared.precision, "float32"}
-        self.has_exact_taps = self._precisions <= {"float32", "float64"}
+        # An engine that stores its whole residual stream in 16 bits computes in them. Its logits say nothing of that.
+        inner = [tap for tap in self._taps if tap not in model.graph.outputs]
+        stream = [tap for tap in inner if role_of(tap).startswith("resid_")] or inner or self._taps
+        self.rounding = Rounding(
+            everywhere=coarsest([finest(map(self.stored_as, stream)), _STORED.get(declared.precision, "float32")]),
+            like_ggml=declared.precision == "ggml",
+            cache_type=declared.cache_type or ("f16" if declared.precision == "ggml" else "f32"),
+        )
+        self.has_exact_taps = self.rounding.everywhere == "float32" and not self.rounding.like_ggml
+        self._feeding: dict[str, Precision] = {}
+        for tap in self._taps:
+            for step in model.graph.behind(tap, self._taps):
+                self._feeding[step.tap] = finest([self.stored_as(tap), self._feeding.get(step.tap, "bfloat16")])
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
         return self._taps
 
     def precision(self, tap: str) -> Precision:
-        like_ggml = {ggml_precision(self.model, tap, "F16")} if "ggml" in self._precisions else set()
-        return next(name for name in _COARSEST_FIRST if name in self._precisions | like_ggml)
+        """A tap that is stored in 16 bits loosens only the steps that lead to no finer one."""
+        return coarsest([super().precision(tap), self._feeding.get(tap, "float32")])
+
+    def stored_as(self, tap: str) -> Precision:
+        return _STORED.get(self._entries[tap].dtype, "float32") if tap in self._entries else "float32"
+
+    def coarser(self) -> list[Rounding]:
+        own = self.rounding
+        caches = [] if self._trace.declared.cache_type else ["f16", "bf16", "q8_0", "q4_0"]
+        arithmetic = [replace(own, everywhere=coarsest([own.everywhere, each])) for each in _STORED.values()]
+        ggml = replace(own, like_ggml=True, cache_type=self._trace.declared.cache_type or "f16")
+        cached = [replace(own, cache_type=each) for each in caches]  # type: ignore[arg-type]
+        ways = [*cached[:1], arithmetic[0], *cached[1:3], ggml, arithmetic[1], *cached[3:]]
+        return [each for each in dict.fromkeys(ways) if each != own]
 
     def logits_sample(self) -> Sample | None:
         return Sample(np.array([len(self.token_ids) - 1])) if self._last_logits_only else None
 
     def limits(self) -> list[str]:
-        limits = ["Anything that the engine does other than in this trace."]
-        if self._taps[-1] != self.model.graph.output:
-            limits.append(f"The steps after {self._taps[-1]}, the trace's last tap.")
+        limits, others = ["Anything that the engine does other than in this trace."], self.other_entries
         if self._last_logits_only:
             limits.append("The logits of all but the last position.")
-        if self._others:
-            more = f" and {len(self._others) - 3} more" if len(self._others) > 3 else ""
-            limits.append(f"The trace's {', '.join(map(repr, self._others[:3]))}{more}: this model has no such tap.")
+        if others:
+            named = ", ".join(map(repr, others[:3])) + f" and {len(others) - 3} more" * (len(others) > 3)
+            limits.append(f"The trace's {named}: this model has no such tap.{self._hint()}")
         return limits
+
+    def _hint(self) -> str:
+        free = [tap for tap in self.model.graph.taps(cached=True) if tap not in self._entries]
+        near = ((name, suggested(name, free)) for name in self.other_entries[:8])
+        return next((f" Is {name!r} meant to be {tap!r}?" for name, tap in near if tap), "")
 
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
         if list(token_ids) != self.token_ids:
@@ -73,12 +103,28 @@ class RecordedBackend(Backend):
         for tap in filter(wanted.__contains__, self._taps):
             shape = self.model.graph.tap_shape(tap, 1 if tap == "logits" and self._last_logits_only else len(token_ids))
             with np.errstate(over="ignore"):
-                values = self._trace.entries[tap].read().astype(np.float32, copy=False).reshape(shape)
+                values = self._entries[tap].read().astype(np.float32, copy=False).reshape(shape)
             order = self.model.gguf_order(tap)
             visit(tap, values if order is None or self._trace.declared.row_order == "source" else values[:, order])
 
+    def _require_positions(self) -> None:
+        graph, positions = self.model.graph, self.positions
+        if problem := graph.token_problem(self.token_ids):
+            raise InputError(f"{self.path}: its prompt {problem}")
+        if positions is None:
+            return
+        if positions[-1] >= graph.context_length:
+            raise InputError(
+                f"{self.path}: position {positions[-1]:,} is beyond the context of {graph.context_length:,}"
+            )
+        extent = positions[-1] + 1 - positions[0]
+        if extent > len(positions) and extent > (graph.window or extent):
+            raise InputError(f"{self.path}: its positions have a gap, so it is unclear which keys the window holds")
+        if graph.ops(SparseAttention) and positions[-1] >= len(positions):
+            raise InputError(f"{self.path}: this model groups its keys by position, so a trace must count from 0")
+
     def _require_fitting(self, tap: str) -> None:
-        entry, graph = self._trace.entries[tap], self.model.graph
+        entry, graph = self._entries[tap], self.model.graph
         if entry.dtype not in FLOAT_TYPES.values():
             raise InputError(f"{self.path}: {tap} is {entry.dtype}, but a tap must be of a float type")
         wanted = graph.tap_shape(tap, len(self.token_ids))

@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from logitproof.engines.base import Backend
+from logitproof.engines.llamacpp.build import Build, find_build
+from logitproof.engines.server_client import ServerClient
 from logitproof.errors import InputError
 from logitproof.formats.conf import conf_files
-from logitproof.formats.traces import SUFFIXES
+from logitproof.formats.traces import SUFFIXES, CacheType
 from logitproof.formats.validation import Closed
 from logitproof.locations import user_path
 from logitproof.model.model import NativeModel
@@ -20,7 +22,13 @@ class NumpySettings(Closed):
 
 class LlamaCppSettings(Closed):
     name: Literal["llamacpp"]
-    cache_type: Literal["f32", "f16"]
+    cache_type: CacheType
+    flash_attention: bool = False
+    context_shift: bool = False
+    folder: str | None = None
+
+    def build(self) -> Build | None:
+        return None if self.folder is None else find_build(user_path(self.folder))
 
 
 class RecordedSettings(Closed):
@@ -34,6 +42,8 @@ class ServerSettings(Closed):
     top: PositiveInt
     positions: PositiveInt
     timeout: PositiveFloat
+    model: str | None = None
+    cache_type: CacheType | None = None
 
 
 class PlainSettings(Closed):
@@ -48,7 +58,10 @@ BackendSettings = Annotated[
 def engine_choice(engine: str) -> tuple[str, dict[str, str]]:
     """The backend that `--engine` means, and the settings that it gives."""
     if engine.lower().startswith(("http://", "https://")):
-        return "server", {"url": engine}
+        url, _, model = engine.partition("#")
+        return "server", {"url": url} | ({"model": model} if model else {})
+    if engine not in conf_files("backend") and user_path(engine).is_dir():
+        return "llamacpp", {"folder": engine}
     if engine.lower().endswith(SUFFIXES) or (engine not in conf_files("backend") and user_path(engine).is_file()):
         return "recorded", {"path": engine}
     return engine, {}
@@ -62,7 +75,9 @@ def open_backend(settings: BackendSettings, model: NativeModel) -> Backend:
     if settings.name == "llamacpp":
         from logitproof.engines.llamacpp.backend import LlamaCppBackend
 
-        return LlamaCppBackend(model, settings.cache_type)
+        return LlamaCppBackend(
+            model, settings.cache_type, settings.flash_attention, settings.context_shift, settings.build()
+        )
     if settings.name == "torch":
         from logitproof.engines.torch_backend import TorchBackend
 
@@ -78,5 +93,6 @@ def open_backend(settings: BackendSettings, model: NativeModel) -> Backend:
     if settings.name == "server":
         from logitproof.engines.server import ServerBackend
 
-        return ServerBackend(model, settings.url, settings.top, settings.positions, settings.timeout)
+        client = ServerClient(settings.url, settings.model, settings.timeout)
+        return ServerBackend(model, client, settings.top, settings.positions, settings.cache_type)
     raise InputError("this check runs the model, so its backend cannot be none")

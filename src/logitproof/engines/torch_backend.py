@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from logitproof.engines.base import Reference
+from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph import torch_ops
 from logitproof.graph.runner import Call

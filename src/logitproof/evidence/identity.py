@@ -29,7 +29,7 @@ from logitproof.report.printable import printable
 UPPER_LAYERS = ("cli", "api", "contract", "evidence", "report", "steering", "ablation | publish", "verify")
 """The top of the import order, down to the lowest package with a check. Every check may import all other code."""
 _COMPUTING_LIBRARIES = "gguf jinja2 llama_cpp_python numpy safetensors sentencepiece tokenizers torch transformers"
-_CODE_SUFFIXES = (".py", ".jinja", ".yaml", ".jsonl", ".txt")
+_CODE_SUFFIXES = (".py", ".cpp", ".jinja", ".yaml", ".jsonl", ".txt")
 
 
 class FileIdentity(Closed):

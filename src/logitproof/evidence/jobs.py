@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.check import Check, Context, Inputs
-from logitproof.engines.server import server_address
+from logitproof.engines.llamacpp.tap_program import gpus_of
+from logitproof.engines.server_client import server_address
 from logitproof.evidence.identity import identify_layout, identify_libraries, identify_processor
 from logitproof.evidence.manifest import Setting
 from logitproof.evidence.settings import Settings
@@ -26,8 +27,8 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.report.printable import printable
 
 PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_scaling", "biases", "quantized")
-_PATHS = ("out", "prompts", "path", "html", "positive", "negative", "vectors")
-_IDLE = ("model.name", "model.type", "check.html", "check.memory", "check.out", "check.vectors")
+_PATHS = ("out", "prompts", "path", "folder", "html", "positive", "negative", "vectors")
+_IDLE = ("model.name", "model.type", "check.html", "check.memory", "check.out", "check.vectors", "backend.folder")
 """These settings cannot change a result, unless the check says so."""
 
 
@@ -61,6 +62,8 @@ def describe(settings: Settings, context: Context) -> Job:
             groups["backend"]["url"] = server_address(settings.backend.url)
         if settings.backend.name == "recorded":
             inputs["trace"] = (user_path(settings.backend.path),)
+        if settings.backend.name == "llamacpp" and (build := settings.backend.build()):
+            inputs["engine"] = build.libraries
     flat = {
         f"{group}.{key}": _without_folders(value) if key in _PATHS and value else value
         for group, values in groups.items()
@@ -98,6 +101,8 @@ def _decisive(check: Check, context: Context, flat: dict[str, Setting]) -> dict[
     decisive["layouts"] = [identify_layout(each) for each in (context.subject.model, context.subject.source) if each]
     decisive["libraries"] = identify_libraries()
     decisive["processor"] = identify_processor()
+    if flat.get("backend.folder") and context.backend.name == "llamacpp" and (build := context.backend.build()):
+        decisive["gpus"] = gpus_of(build)
     return decisive | own
 
 

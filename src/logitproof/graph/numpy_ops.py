@@ -100,15 +100,17 @@ def rope_angles(positions: Array, base: float, factors: tuple[float, ...]) -> Ar
 
 def rope(op: Rope, x: Array, positions: Array, length: int) -> Array:
     """`length` counts the tokens of the sequence so far."""
-    if not op.applied:
-        return x
-    angles = rope_angles((positions - op.lag) * (-1 if op.backward else 1), op.base, op.factors_for(length))
+    return turned(op, x, rope_angles(positions - op.lag, op.base, op.factors_for(length))) if op.applied else x
+
+
+def turned(op: Rope, x: Array, angles: Array) -> Array:
+    angles = -angles if op.backward else angles
     cos, sin = ((op.magnitude * wave(angles)).astype(x.dtype)[:, None] for wave in (np.cos, np.sin))
     heads, (first, second) = x.reshape(len(x), -1, op.head_size), op.partners
-    turned = heads.copy()
-    turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
-    turned[..., second] = heads[..., second] * cos + heads[..., first] * sin
-    return turned.reshape(x.shape)
+    result = heads.copy()
+    result[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    result[..., second] = heads[..., second] * cos + heads[..., first] * sin
+    return result.reshape(x.shape)
 
 
 def join_heads(op: ops.JoinHeads, call: NumpyCall, *inputs: Array) -> Array:

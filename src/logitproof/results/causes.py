@@ -57,6 +57,15 @@ CAUSES: dict[str, tuple[str, str | None]] = {
         "Quantize again with llama.cpp's own quantizer, or with `logitproof convert`.",
         "Unpack each block's values in ggml's order.",
     ),
+    "cache_state": (
+        _ENGINE_ONLY,
+        "Carry all keys and values, the end of each convolution's input and each recurrent state into the next call.",
+    ),
+    "rope_precision": (_ENGINE_ONLY, "Compute RoPE's angles in float32, and round only their sines and cosines."),
+    "wrong_model": (
+        _ENGINE_ONLY,
+        "Start the server on this file and with no adapter, or verify the file that it serves.",
+    ),
     "pretokenizer": (_KEY.format("tokenizer.ggml.pre"), _SEND_IDS),
     "special_token": (_TOKENIZER, _SEND_IDS),
     "vocabulary": (_TOKENIZER, _SEND_IDS),

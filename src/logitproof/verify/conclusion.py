@@ -31,8 +31,10 @@ def conclude(
     elif verdict == "inconclusive" and "inconclusive" in allow:
         exit_code = EXIT_CODES["pass"]
         summary.append("--allow inconclusive makes the exit code 0.")
+    parts = [f"{name}: {each}" for name, each in verdicts.items()]
+    parts += [f"not reached: {' and '.join(both.unreached)}"] * bool(both.unreached)
     return CheckResult(
-        headline="; ".join(f"{name}: {each}" for name, each in verdicts.items()),
+        headline="; ".join(parts),
         verdict=verdict,
         findings=findings,
         warnings=warnings,

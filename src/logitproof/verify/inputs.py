@@ -17,6 +17,7 @@ from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.verify.checks import VerifySettings
+from logitproof.verify.engine.coverage import reaching, thresholds
 
 
 def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> None:
@@ -59,7 +60,9 @@ def _within_context(source: NativeModel, file: NativeModel) -> NativeModel:
     return replace(source, extent=graph, weights=source.weights.changed({name: cut}))
 
 
-def open_probes(subject: Subject | GenericSubject, engine: Backend | None, settings: VerifySettings) -> Probes:
+def open_probes(
+    subject: Subject | GenericSubject, backend: BackendSettings, engine: Backend | None, settings: VerifySettings
+) -> Probes:
     """There are none if only a trace is judged, or if nothing here can run the model."""
     file, source, room = subject.model, subject.source, settings.max_tokens
     if isinstance(engine, RecordedBackend) and len(engine.token_ids) > room:
@@ -69,9 +72,12 @@ def open_probes(subject: Subject | GenericSubject, engine: Backend | None, setti
         return Probes([])
     room = min(room, engine.max_tokens) if isinstance(engine, ServerBackend) else room
     try:
-        return load_probes(settings.prompts, file, source, room)
+        probes = load_probes(settings.prompts, file, source, room)
     except LoadError as error:
         return plain_id_probes(file, room, error)
+    # Without a reference, only a checkpoint gives the engine a second opinion.
+    is_judged = backend.name not in ("none", "recorded") and bool(engine or (source and not source.gguf))
+    return reaching(probes, thresholds(file, source)) if is_judged else probes
 
 
 def _other_model(source: ModelFiles, file: ModelFiles) -> str | None:

@@ -24,6 +24,12 @@ class LegReport(Differences):
     curves: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
     judged: bool = True
     """False if the leg had nothing to judge its side against. It can then fail, but not pass."""
+    unreached: list[str] = field(default_factory=list)
+    """The parts of the model that no prompt came to, for the verdict's own line."""
+
+    def miss(self, part: str, note: str) -> None:
+        self.unreached.append(part)
+        self.skip(note)
 
     @property
     def is_only_rounded(self) -> bool:
@@ -41,10 +47,12 @@ class LegReport(Differences):
         self.distances.append(distance)
         self.add_curve(f"{leg}.kl", prompt, distance.kl, positions)
 
-    def add_outputs(self, leg: str, prompt: str, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
-        """Takes each side's logits, its pooled vector, or both, by tap."""
+    def add_outputs(
+        self, leg: str, prompt: str, expected: Mapping[str, Array], actual: Mapping[str, Array], rows: Array | None
+    ) -> None:
+        """Takes each side's logits at `rows`, its pooled vector, or both, by tap."""
         if "logits" in actual:
-            self.add_distance(leg, prompt, logit_distance(expected["logits"], actual["logits"]))
+            self.add_distance(leg, prompt, logit_distance(expected["logits"], actual["logits"]), rows)
         if "pooled" in actual:
             self.cosine_distances.append(cosine_distance(expected["pooled"], actual["pooled"]))
 
@@ -80,6 +88,7 @@ def joined(*parts: Differences) -> LegReport:
             whole.cosine_distances += part.cosine_distances
             whole.curves |= part.curves
             whole.judged &= part.judged
+            whole.unreached += part.unreached
     return whole
 
 

@@ -38,7 +38,8 @@ def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -
         runner.forward(token_ids, keep, wanted)
         # llama.cpp's own rounding is all within what this declaration allows for.
         exact = all(runner.precision(tap) == "float32" for tap in runner.taps())
-        write_trace(scratch, token_ids, taps, "float32" if exact else "ggml")
+        cache = {} if runner.rounding.cache_type in ("f32", "f16") else {"cache_type": runner.rounding.cache_type}
+        write_trace(scratch, token_ids, taps, "float32" if exact else "ggml", **cache)
     return CheckResult(
         headline=f"wrote a trace: {len(taps)} taps of {len(token_ids)} tokens, by {backend.name}",
         summary=[

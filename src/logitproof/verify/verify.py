@@ -27,7 +27,7 @@ def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings
         )
     native = subject if isinstance(subject, Subject) else None
     with open_backend(backend, native.model) if native and backend.name != "none" else nullcontext() as engine:
-        probes = open_probes(subject, engine, settings)
+        probes = open_probes(subject, backend, engine, settings)
         stored = compare_stored(subject, probes)
         if native:
             legs = run_with_reference(native, engine, probes, stored)

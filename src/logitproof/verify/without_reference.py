@@ -39,9 +39,10 @@ def run_without_reference(
         report.skip("The engine's results: only a checkpoint gives this family a second opinion.")
     if not probes.token_ids:
         return Legs(report, LegReport(complete=False, judged=not parent))
+    options = backend.cache_type, backend.flash_attention, backend.build()
     with (
-        closing(Runner(file, backend.cache_type)) as runner,
-        closing(Runner(parent, backend.cache_type)) if parent else nullcontext() as parent_runner,
+        closing(Runner(file, *options)) as runner,
+        closing(Runner(parent, *options)) if parent else nullcontext() as parent_runner,
     ):
         try:
             runner.start()

@@ -1,17 +1,30 @@
-"""llama.cpp on the CPU, with its graph's nodes shown as taps."""
+"""llama.cpp, with its graph's nodes shown as taps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from logitproof.engines.base import Backend, Precision, Visit
-from logitproof.engines.ggml_rounding import ggml_precision
+import numpy as np
+
+from logitproof.engines.base import Backend, Sample, Visit
+from logitproof.engines.feeds import LONG_PROMPT, PLAIN, Feed, logit_rows
+from logitproof.engines.llamacpp.build import Build
+from logitproof.engines.llamacpp.node import Key
 from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
-from logitproof.engines.llamacpp.runner import Runner
-from logitproof.errors import InputError, LogitproofError
+from logitproof.engines.llamacpp.runner import Runner, Take, usual_feeds
+from logitproof.engines.recording import Recording
+from logitproof.errors import EngineError, InputError, LogitproofError
 from logitproof.formats.stored import Array
-from logitproof.graph.operators import Pool
+from logitproof.formats.traces import CacheType
+from logitproof.graph.compression import SparseAttention
+from logitproof.graph.operators import Attend, Pool, Scores
+from logitproof.graph.rope import Rope
+from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
 
 CACHE_CAPACITY = 2048
+_LONG_PROMPTS_CALL = 256
+_MOST_RECORDED_VALUES = 2**28
 
 
 class LlamaCppBackend(Backend):
@@ -19,36 +32,112 @@ class LlamaCppBackend(Backend):
     has_cache = True
     taps_change_graph = True
 
-    def __init__(self, model: NativeModel, cache_type: str = "f32") -> None:
+    def __init__(
+        self,
+        model: NativeModel,
+        cache_type: CacheType = "f32",
+        flash_attention: bool = False,
+        context_shift: bool = False,
+        build: Build | None = None,
+    ) -> None:
         super().__init__(model)
-        self.runner, self._nodes = Runner(model, cache_type), Nodes(model)
+        self.runner, self._context_shift = Runner(model, cache_type, flash_attention, build), context_shift
+        self.rounding = self.runner.rounding()
+        self.has_known_kernels, self.has_exact_taps = build is None, not self.runner.gpus
+        self._outer_nodes = Nodes(model, inside_attention=False)
+        self._nodes = self._outer_nodes if self.rounding.flash_attention else Nodes(model)
+        self._offered = (*self._nodes.keys, model.graph.output)
         if "pooled" in model.graph:
             self.runner.pool(model.graph.ops(Pool)["pooled"].kind, has_logits="logits" in model.graph)
+        if build:
+            # Another commit may lack some nodes. A build that cannot run the file is judged on the first prompt.
+            with suppress(EngineError):
+                found = self._shown([0] * min(3, model.extent.context_length), lambda *_: None, self._offered, None)
+                self._offered = tuple(tap for tap in self._offered if tap in found)
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
-        return (*self._nodes.keys, self.model.graph.output)
+        return self._offered
 
-    def precision(self, tap: str) -> Precision:
-        return ggml_precision(self.model, tap, self.runner.cache_type.name)
+    def feeds(self, tokens: int) -> list[Feed]:
+        return usual_feeds(tokens, "logits" in self.model.graph, self._context_shift)
+
+    def starting_at(self, position: int, tokens: int) -> Feed | None:
+        return Feed(label=f"from position {position:,} on", chunks=(tokens,), start=position)
+
+    def fed(self, token_ids: Sequence[int], feed: Feed) -> Backend | None:
+        graph, tokens = self.model.graph, len(token_ids)
+        if feed == PLAIN and tokens <= LONG_PROMPT:
+            return self
+        if feed.shifted and not self._depends_only_on_distances():
+            return None
+        if not feed.chunks:
+            size = tokens if "pooled" in graph else _LONG_PROMPTS_CALL
+            feed = replace(feed, chunks=tuple(min(size, tokens - first) for first in range(0, tokens, size)))
+        recording, wanted = Recording(self, self.runner.rounding(feed), feed.chunks), self._recorded(tokens, feed)
+        rows = logit_rows(tokens, graph.vocab_size) if "logits" in graph else None
+        recording.positions, recording.sample = np.arange(tokens) + feed.start, None if rows is None else Sample(rows)
+
+        def keep(tap: str, values: Array) -> None:
+            if tap in wanted:
+                recording.add(tap, values[len(values) // 2 :] if feed.beside else values)
+
+        def watch(count: int) -> tuple[Collection[Key], Take]:
+            finder = TapFinder(self._outer_nodes, wanted, count, count, keep)
+            return finder.watched, finder.take
+
+        self.reset()
+        if (result := self.runner.feed(token_ids, feed, watch, rows)) is None:
+            return None
+        recording.add(graph.output, result)
+        return recording
+
+    def limits(self) -> list[str]:
+        others = "Kernels and cache types of llama.cpp that these runs did not use"
+        return [f"{others}{'' if self._context_shift else ', and a context shift'}."]
 
     def close(self) -> None:
         super().close()
         self.runner.close()
 
+    def _recorded(self, tokens: int, feed: Feed) -> set[str]:
+        graph = self.model.graph
+        taps = set(self._outer_nodes.keys) - ({"pooled"} if len(feed.chunks) > 1 or feed.beside else set())
+        if feed.shifted:
+            # The first call's were turned for other positions.
+            taps -= graph.ops(Rope).keys()
+        if tokens * sum(graph.widths[tap] for tap in taps) <= _MOST_RECORDED_VALUES:
+            return taps
+        # What a long prompt puts to the test is attention.
+        attention = graph.ops(Rope).keys() | graph.ops(Attend).keys()
+        return {tap for tap in taps if tap in attention or role_of(tap) in ("v", "resid_post", "pooled")}
+
+    def _depends_only_on_distances(self) -> bool:
+        graph = self.model.graph
+        grows = any(op.growth for op in graph.ops(Scores).values())
+        return not (grows or graph.ops(SparseAttention) or "embed.positions" in self.model.weights)
+
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
-        keys = (start or 0) + len(token_ids)
+        if unseen := wanted - self._shown(token_ids, visit, wanted, start):
+            raise LogitproofError(f"this build of llama.cpp has no node for {min(unseen)}; install the pinned one")
+
+    def _shown(
+        self,
+        token_ids: Sequence[int],
+        visit: Callable[[str, Array], object],
+        wanted: Collection[str],
+        start: int | None,
+    ) -> set[str]:
+        keys, seen = (start or 0) + len(token_ids), set()
         if start is not None and keys > CACHE_CAPACITY:
             raise InputError(f"the llamacpp backend caches at most {CACHE_CAPACITY} tokens")
         if not start:
             self.reset()
             self.runner.empty_context(keys if start is None else min(CACHE_CAPACITY, self.model.extent.context_length))
-        unseen = set(wanted)
 
         def show(tap: str, values: Array) -> None:
-            unseen.discard(tap)
+            seen.add(tap)
             visit(tap, values)
 
         finder = TapFinder(self._nodes, wanted, len(token_ids), keys, show)
-        show(self.model.graph.output, self.runner.decode(token_ids, start or 0, finder.watched, finder.take))
-        if unseen:
-            raise LogitproofError(f"this build of llama.cpp has no node for {min(unseen)}; install the pinned one")
+        show(self.model.graph.output, self.runner.decode([token_ids], start or 0, finder.watched, finder.take))
+        return seen

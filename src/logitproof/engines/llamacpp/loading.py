@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from logitproof.engines.llamacpp.process import Worker
+from logitproof.engines.llamacpp.process import Process
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import PendingTensor, write_gguf
@@ -15,7 +15,7 @@ Overrides = Mapping[str, bool | int | str]
 
 
 def load(
-    worker: Worker, file: GGUFFile, *, vocabulary_only: bool, repack: bool = False, overrides: Overrides | None = None
+    worker: Process, file: GGUFFile, *, vocabulary_only: bool, repack: bool = False, overrides: Overrides | None = None
 ) -> None:
     """A file in another dialect is loaded from a temporary copy in llama.cpp's own."""
     with tempfile.TemporaryDirectory() as scratch:

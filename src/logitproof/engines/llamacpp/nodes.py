@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from logitproof.engines.llamacpp.node import INPUT, Key, ScaleAndMask
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
 from logitproof.graph.compression import SparseAttention
@@ -13,10 +14,6 @@ from logitproof.graph.rope import Rope
 from logitproof.graph.step import Op, Step
 from logitproof.graph.taps import layer_of, tap_name
 from logitproof.model.model import NativeModel
-
-Key = tuple[str, str | None]
-"""A node's label and None, or a weight and the operation of a node that uses it or that follows its use."""
-ScaleAndMask = tuple[float, Array]
 
 _WITH_A_WEIGHT: dict[type[Op], str] = {
     ops.RmsNorm: "MUL",
@@ -42,8 +39,9 @@ _CHOICES = ("ffn_moe_argsort", "ffn_moe_topk")
 class Nodes:
     """Where llama.cpp computes each tap of a model. It has none for a step that only copies."""
 
-    def __init__(self, model: NativeModel) -> None:
-        self.model = model
+    def __init__(self, model: NativeModel, inside_attention: bool = True) -> None:
+        """Flash attention has no nodes inside it, and with a cache they are in the order of its cells."""
+        self.model, self._inside_attention = model, inside_attention
         self.keys = {step.tap: key for step in model.graph.steps if (key := self._key(step))}
 
     @cached_property
@@ -57,6 +55,17 @@ class Nodes:
         return columns
 
     @cached_property
+    def fused_widths(self) -> dict[str, int]:
+        """Of the nodes of those taps."""
+        stacks = self.model.stacks(self.model.gguf_map).values()
+        firsts = ((self._first_weights.get(name), stack) for stack in stacks for name in stack.members)
+        return {
+            tap: sum(stack.members[name][0][0] for name in stack.members if name in self._first_weights)
+            for tap, stack in firsts
+            if tap in self.fused_columns
+        }
+
+    @cached_property
     def _first_weights(self) -> dict[str, str]:
         return {step.weights[0]: step.tap for step in self.model.graph.steps if step.weights}
 
@@ -65,6 +74,11 @@ class Nodes:
         label = self.model.family.llamacpp_labels.get(step.role)
         if label == "" or op.copies or step.tap == graph.output:
             return None
+        if not self._inside_attention and op.per_head:
+            return None
+        if not self._inside_attention and isinstance(op, ops.WeightedSum):
+            reader = graph.readers[step.tap][0]
+            return (self.model.gguf_map.name(reader.tap), INPUT) if isinstance(reader.op, ops.Linear) else None
         if isinstance(op, ops.Route) and not label:
             label = "ffn_moe_weights" + ("_scaled" if op.scale != 1 else "_norm" if op.normalized else "")
         if step.role == "resid_post" and not (label or isinstance(op, ops.Norm)):
@@ -91,7 +105,7 @@ class TapFinder:
     ) -> None:
         self._nodes, self._graph, self._tokens, self._keys, self._show = nodes, nodes.model.graph, tokens, keys, show
         self._scores: Array | None = None
-        self._choice = np.empty(0, int)
+        self._choice: Array = np.empty(0, int)
         steps = [self._graph[tap] for tap in wanted if tap in nodes.keys]
         # The softmax node holds the scale and the mask that complete the scores.
         steps += [self._graph.readers[step.tap][0] for step in steps if isinstance(step.op, ops.Scores)]
@@ -107,25 +121,25 @@ class TapFinder:
     def take(self, key: Key, values: Array, softmax: ScaleAndMask | None) -> None:
         taps = self.watched[key]
         if key[0].startswith(_CHOICES):
-            self._choice = values[0]
+            self._choice = values.reshape(-1, values.shape[-1])
         elif (key[1] or "").startswith("then"):
             # Several nodes may follow one fused weight, and they come in the order of the steps.
             taps, self.watched[key] = taps[:1], taps[1:]
         for step in (self._graph[tap] for tap in taps):
             if isinstance(step.op, ops.Scores):
-                self._scores = values
+                self._scores = values[0]
             elif isinstance(step.op, ops.Pool):
                 self._show(step.tap, values.reshape(1, -1))
             elif isinstance(step.op, ops.Softmax):
-                self._show_attention(step, values, softmax)
-            else:
-                self._show(step.tap, self._columns(step, values))
+                self._show_attention(step, values[0], softmax)
+            elif values.size == self._tokens * self._width(step):
+                self._show(step.tap, self._columns(step, values, key[1] != INPUT))
 
     def _show_attention(self, step: Step, probs: Array, softmax: ScaleAndMask | None) -> None:
         if softmax and self._scores is not None:
             scale, mask = softmax
             with np.errstate(all="ignore"):
-                scores = self._scores[..., : self._keys] * scale + mask[:, : self._tokens, : self._keys]
+                scores = self._scores[..., : self._keys] * scale + mask[0, :, : self._tokens, : self._keys]
             self._scores = None
             self._show(step.inputs[0], scores)
         self._show(step.tap, probs[..., : self._keys])
@@ -135,12 +149,17 @@ class TapFinder:
         op = self._graph[step.inputs[0]].op if isinstance(step.op, ops.Activate) else step.op
         return op if isinstance(op, ops.Route | ops.ExpertProduct) else None
 
-    def _columns(self, step: Step, values: Array) -> Array:
-        heads_first, routed = (
-            isinstance(step.op, ops.WeightedSum | ops.HeadProduct | SparseAttention),
-            self._routed(step),
-        )
-        slots = (values.swapaxes(0, 1) if heads_first else values).reshape(
+    def _width(self, step: Step) -> int:
+        """Of the node that holds the tap. A node of another size has the name by chance."""
+        if isinstance(step.op, ops.Route):
+            return step.op.used
+        slots = routed.used if (routed := self._routed(step)) else 1
+        return slots * self._nodes.fused_widths.get(step.tap, self._graph.widths[step.tap] // slots)
+
+    def _columns(self, step: Step, values: Array, is_own_node: bool) -> Array:
+        heads_first = is_own_node and isinstance(step.op, ops.WeightedSum | ops.HeadProduct | SparseAttention)
+        routed = self._routed(step)
+        slots = (values.swapaxes(1, 2) if heads_first else values).reshape(
             self._tokens, routed.used if routed else 1, -1
         )
         if step.tap in self._nodes.fused_columns:

@@ -1,4 +1,4 @@
-"""Starts the worker, and turns its death into an error of ours."""
+"""Starts a process that runs llama.cpp, and turns its death into an error of ours."""
 
 import importlib.util
 import os
@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -50,31 +51,35 @@ def library_files() -> set[Path]:
     return {path for path in (*libraries, Path(os.environ.get("GGML_BACKEND_PATH", ""))) if path.is_file()}
 
 
-class Worker:
-    def __init__(self) -> None:
+class Process(ABC):
+    """llama.cpp aborts on some files, so it never runs in our own process."""
+
+    _WRONG_PROCESSOR = "llama.cpp was built for another processor"
+
+    def __init__(self, command: Sequence[str | Path], environment: Mapping[str, str] = {}) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "logitproof.engines.llamacpp.worker"],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             pipesize=2**20,
             # Threads that spin between nodes would starve the reference, and a backtrace would start a debugger.
-            env=os.environ | {"OMP_WAIT_POLICY": "PASSIVE", "GGML_NO_BACKTRACE": "1"},
+            env={**os.environ, "OMP_WAIT_POLICY": "PASSIVE", "GGML_NO_BACKTRACE": "1", **environment},
         )
 
     def call(self, method: str, *arguments: Any, on_item: Callable[[Any], None] | None = None) -> None:
-        """After any exception, the worker is closed."""
+        """Calls a method of `worker.Session`. After any exception, the process is closed."""
         try:
-            self._request(method, arguments)
-            while (reply := self._reply())[0] == "item":
+            for item in self._answers(method, arguments):
                 assert on_item
-                on_item(reply[1])
-            if reply[0] == "refused":
-                raise EngineError(f"llama.cpp {reply[1]}{self._complaint()}")
+                on_item(item)
         except BaseException:
             self.close()
             raise
+
+    @abstractmethod
+    def _answers(self, method: str, arguments: tuple[Any, ...]) -> Iterable[Any]: ...
 
     @property
     def closed(self) -> bool:
@@ -93,21 +98,16 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _request(self, method: str, arguments: tuple[Any, ...]) -> None:
+    def _write(self, request: bytes) -> None:
         assert self.process.stdin
         try:
-            pickle.dump((method, arguments), self.process.stdin)
+            self.process.stdin.write(request)
             self.process.stdin.flush()
         except BrokenPipeError:
             raise self._death() from None
 
-    def _reply(self) -> tuple[str, Any]:
-        assert self.process.stdout
-        try:
-            kind, payload = pickle.load(self.process.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            raise self._death() from None
-        return kind, payload
+    def _refusal(self, what: str) -> EngineError:
+        return EngineError(f"llama.cpp {what}{self._complaint()}")
 
     def _death(self) -> LogitproofError:
         status = self.process.wait()
@@ -118,9 +118,7 @@ class Worker:
         if name in ("SIGKILL", "SIGTERM", "SIGINT"):
             return LogitproofError(f"the llama.cpp process was stopped by {name}; did memory run out?")
         if name == "SIGILL":
-            return LogitproofError(
-                "llama.cpp was built for another processor; reinstall llama-cpp-python with pip's --no-cache-dir"
-            )
+            return LogitproofError(self._WRONG_PROCESSOR)
         return EngineError(f"llama.cpp crashed with {name}{self._complaint()}")
 
     def _complaint(self) -> str:
@@ -129,3 +127,27 @@ class Worker:
         line = next((line for line in lines if _COMPLAINT.search(line)), lines[-1] if lines else "")
         # An assertion starts with the path at which llama.cpp was built.
         return ": " + re.sub(r"^/\S*/|^\w+: error loading model: ", "", line.strip()) if line else ""
+
+
+class Worker(Process):
+    """The pinned build, through llama-cpp-python."""
+
+    _WRONG_PROCESSOR = f"{Process._WRONG_PROCESSOR}; reinstall llama-cpp-python with pip's --no-cache-dir"
+
+    def __init__(self) -> None:
+        super().__init__([sys.executable, "-P", "-m", "logitproof.engines.llamacpp.worker"])
+
+    def _answers(self, method: str, arguments: tuple[Any, ...]) -> Iterator[Any]:
+        self._write(pickle.dumps((method, arguments)))
+        while (reply := self._reply())[0] == "item":
+            yield reply[1]
+        if reply[0] == "refused":
+            raise self._refusal(reply[1])
+
+    def _reply(self) -> tuple[str, Any]:
+        assert self.process.stdout
+        try:
+            kind, payload = pickle.load(self.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            raise self._death() from None
+        return kind, payload

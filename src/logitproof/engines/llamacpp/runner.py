@@ -1,6 +1,7 @@
-"""Runs a GGUF of any architecture in the worker."""
+"""Runs a GGUF of any architecture in a process of the pinned llama.cpp, or of the user's own build."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,63 +9,129 @@ import psutil
 from gguf import GGMLQuantizationType
 
 from logitproof.engines.cores import usable_cores
+from logitproof.engines.feeds import PLAIN, Feed
+from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.loading import load
-from logitproof.engines.llamacpp.nodes import Key, ScaleAndMask
-from logitproof.engines.llamacpp.process import Worker, require_llamacpp
+from logitproof.engines.llamacpp.node import Item, Key, ScaleAndMask
+from logitproof.engines.llamacpp.process import Process, Worker, require_llamacpp
+from logitproof.engines.llamacpp.requests import Batch, Context
+from logitproof.engines.llamacpp.tap_program import TapProgram, gpus_of
+from logitproof.engines.rounding import CACHE_LEVELS, Rounding
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
+from logitproof.formats.traces import CacheType
 from logitproof.model.model import ModelFiles
 from logitproof.model.pooling import GGUF_POOLINGS
 
+Take = Callable[[Key, Array, ScaleAndMask | None], None]
+
+_SHIFT = 7
+
 
 class Runner:
-    def __init__(self, model: ModelFiles, cache_type: str) -> None:
-        require_llamacpp("the llamacpp backend")
+    def __init__(
+        self, model: ModelFiles, cache_type: CacheType, flash_attention: bool = False, build: Build | None = None
+    ) -> None:
+        if build is None:
+            require_llamacpp("the llamacpp backend")
         if model.gguf is None:
             raise InputError(f"{model.path}: llama.cpp runs GGUF files; make one with `logitproof convert`")
-        self._model, self._file = model, model.gguf
-        self.cache_type = GGMLQuantizationType[cache_type.upper()]
-        self.worker: Worker | None = None
+        self._model, self._file, self.build = model, model.gguf, build
+        # llama.cpp quantizes the cached values only for flash attention.
+        flash_attention |= cache_type in CACHE_LEVELS
+        self._rounding = Rounding(like_ggml=True, cache_type=cache_type, flash_attention=flash_attention)
+        self.worker: Process | None = None
         self._pooling, self._has_logits = 0, True
         self.control: dict[int, Array] = {}
         """A control vector, by block, for the contexts that are emptied from now on."""
+        self.gpus = gpus_of(build) if build else []
+
+    def rounding(self, feed: Feed = PLAIN) -> Rounding:
+        own = replace(self._rounding, cache_type="f16", flash_attention=True) if feed.defaults else self._rounding
+        # A GPU's kernels may take any step in float16 or TF32, which has as many digits.
+        return replace(own, everywhere="float16") if self.gpus else own
 
     def pool(self, kind: str, has_logits: bool) -> None:
         """From now on, llama.cpp also makes one vector of a prompt. That is the result of a model without logits."""
         self._pooling, self._has_logits = GGUF_POOLINGS[kind], has_logits
 
-    def empty_context(self, capacity: int) -> None:
-        self._running().call("empty_context", capacity, int(self.cache_type), usable_cores(), self._pooling)
-        # llama.cpp's buffer starts at block 1.
-        rows = np.zeros((self._model.extent.layers - 1 if self.control else 0, self._model.extent.width), np.float32)
-        for layer, direction in self.control.items():
-            rows[layer - 1] = direction
-        self._running().call("control", rows)
+    def empty_context(self, capacity: int, feed: Feed = PLAIN) -> None:
+        rounding = self.rounding(feed)
+        settings = Context(
+            capacity=capacity,
+            batch=max(feed.chunks, default=capacity),
+            sequences=1 + feed.beside,
+            cache_type=int(GGMLQuantizationType[rounding.cache_type.upper()]),
+            flash_attention=-1 if feed.defaults else int(rounding.flash_attention),
+            threads=usable_cores(),
+            # A vector of one call's tokens would mean nothing.
+            pooling=self._pooling * (len(feed.chunks) < 2),
+        )
+        self._running().call("empty_context", settings)
+        if self.build is None:
+            # llama.cpp's buffer starts at block 1.
+            rows = np.zeros(
+                ((self._model.extent.layers - 1) * bool(self.control), self._model.extent.width), np.float32
+            )
+            for layer, direction in self.control.items():
+                rows[layer - 1] = direction
+            self._running().call("control", rows)
 
     def decode(
         self,
-        token_ids: Sequence[int],
+        sequences: Sequence[Sequence[int]],
         start: int,
-        watched: Collection[Key],
-        take: Callable[[Key, Array, ScaleAndMask | None], None],
+        watched: Collection[Key] = (),
+        take: Take = lambda *_: None,
+        rows: Sequence[int] | None = None,
     ) -> Array:
-        """Hands each watched node to `take`, and returns the logits or an encoder's vector."""
-        logits: list[Array] = []
+        """Hands each watched node to `take`, and returns the last sequence's logits at `rows`, or its vector."""
+        results: list[Array] = []
 
-        def on_item(item: tuple[Key | None, Array, Any]) -> None:
+        def on_item(item: Item) -> None:
             key, values, softmax = item
             if key is None:
-                logits.append(values)
+                results.append(values)
             else:
                 take(key, values, softmax)
 
-        tokens = [int(token) for token in token_ids]
-        self._running().call("decode", tokens, start, set(watched), self._has_logits, on_item=on_item)
-        return logits.pop()
+        rows = range(len(sequences[-1])) if rows is None else rows
+        batch = Batch(sequences, start, rows if self._has_logits else None)
+        self._running().call("decode", batch, set(watched), on_item=on_item)
+        return results.pop()
+
+    def feed(
+        self,
+        token_ids: Sequence[int],
+        feed: Feed,
+        watch: Callable[[int], tuple[Collection[Key], Take]],
+        rows: Array | None = None,
+    ) -> Array | None:
+        """Returns the logits at `rows`, or None if this model's cache cannot be shifted.
+
+        `watch` takes the number of tokens in a call. With another sequence beside them, ours are the second half.
+        """
+        self.empty_context(feed.start + len(token_ids) + 2 * _SHIFT * feed.shifted, feed)
+        sequences, results, first = [*[token_ids[::-1]] * feed.beside, token_ids], [], 0
+        for size in feed.chunks:
+            early = _SHIFT if feed.shifted and not first else 0
+            chosen = None if rows is None else (rows[(rows >= first) & (rows < first + size)] - first).tolist()
+            call = [each[first : first + size] for each in sequences]
+            result = self.decode(call, feed.start + first + early, *watch(size * len(call)), chosen)
+            results += [result] * bool(len(result))
+            if early:
+                self.decode([token_ids[:2]], size + early)
+                if not self._ask("shift", size + early, -early):
+                    return None
+            first += size
+        return np.concatenate(results)
 
     def logits(self, token_ids: Sequence[int]) -> Array:
         self.empty_context(len(token_ids))
-        return self.decode(token_ids, 0, (), lambda *_: None)
+        return self.decode([token_ids], 0)
+
+    def encode(self, text: str, add_special: bool) -> list[int]:
+        return list(self._ask("tokenize", text.encode(), add_special, True))
 
     def start(self) -> None:
         self._running()
@@ -73,10 +140,34 @@ class Runner:
         if self.worker:
             self.worker.close()
 
-    def _running(self) -> Worker:
+    def _ask(self, method: str, *arguments: object) -> Any:
+        answers: list[Any] = []
+        self._running().call(method, *arguments, on_item=answers.append)
+        return answers.pop()
+
+    def _running(self) -> Process:
         if self.worker is None or self.worker.closed:
             # Repacking gives the kernels that users run, but it copies the weights out of the mapped file.
             repack = sum(path.stat().st_size for path in self._model.files) < psutil.virtual_memory().total / 4
-            self.worker = Worker()
+            self.worker = TapProgram(self.build) if self.build else Worker()
             load(self.worker, self._file, vocabulary_only=False, repack=repack)
         return self.worker
+
+
+def usual_feeds(tokens: int, has_cache: bool, with_shift: bool) -> list[Feed]:
+    """Short, but each with calls that read what earlier ones have cached. Empty for a prompt too short to split."""
+
+    def calls(most: int, *shares: float) -> tuple[int, ...]:
+        count = min(tokens, most)
+        singles = min(3, count - len(shares) - 1)
+        sizes = [max(1, int(share * (count - singles))) for share in shares]
+        return (*sizes, count - singles - sum(sizes), *[1] * singles) if has_cache else (count,)
+
+    if tokens < 4:
+        return []
+    split = Feed(label="split across calls and then decoded token by token", chunks=calls(24, 0.6))
+    beside = Feed(label="beside another sequence in each batch", chunks=calls(12), beside=True)
+    # Flash attention has other kernels for 64 queries or more.
+    defaults = Feed(label="with a float16 cache and flash attention", chunks=calls(72), defaults=True)
+    shifted = Feed(label="after a context shift", chunks=calls(24, 0.6), shifted=True)
+    return [*[split] * has_cache, beside, defaults, *[shifted] * (with_shift and has_cache)]

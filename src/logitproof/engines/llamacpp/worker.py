@@ -10,10 +10,11 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from logitproof.engines.llamacpp.ggml import Node
+from logitproof.engines.llamacpp.node import Key
+from logitproof.engines.llamacpp.pinned_node import PinnedNode
+from logitproof.engines.llamacpp.requests import Batch, Context
 
 Send = Callable[[Any], None]
-Watched = set[tuple[str, str | None]]
 _LOG_LEVELS_SHOWN = (3, 4)  # ggml's WARN and ERROR
 _SPECIAL = (
     llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -29,8 +30,8 @@ class Session:
         self._send = send
         self._model: Any = None
         self._context: Any = None
-        self._capacity = 0
-        self._watched: Watched = set()
+        self._settings: Context | None = None
+        self._watched: set[Key] = set()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
     def load(self, path: bytes, vocabulary_only: bool, repack: bool, overrides: Mapping[str, bool | int | str]) -> None:
@@ -70,22 +71,22 @@ class Session:
                 raise Refused(f"could not spell token {token}")
             self._send(buffer.raw[:length])
 
-    def empty_context(self, capacity: int, cache_type: int, threads: int, pooling: int) -> None:
-        if self._context and capacity == self._capacity:
+    def empty_context(self, settings: Context) -> None:
+        if self._context and settings == self._settings:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
             return
-        self._capacity = capacity
+        self._settings = settings
         if self._context:
             llama_cpp.llama_free(self._context)
         parameters = llama_cpp.llama_context_default_params()
-        # One batch, so that each node is computed once and holds every token.
-        parameters.n_ctx = parameters.n_batch = parameters.n_ubatch = capacity
-        parameters.n_threads = parameters.n_threads_batch = threads
-        parameters.type_k = parameters.type_v = cache_type
-        parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        parameters.n_ctx, parameters.n_seq_max = settings.capacity * settings.sequences, settings.sequences
+        parameters.n_batch = parameters.n_ubatch = settings.batch * settings.sequences
+        parameters.n_threads = parameters.n_threads_batch = settings.threads
+        parameters.type_k = parameters.type_v = settings.cache_type
+        parameters.flash_attn_type, parameters.swa_full = settings.flash_attention, settings.keeps_old_keys
         parameters.offload_kqv = parameters.op_offload = False
-        if pooling:
-            parameters.embeddings, parameters.pooling_type = True, pooling
+        if settings.pooling:
+            parameters.embeddings, parameters.pooling_type = True, settings.pooling
         parameters.cb_eval = self._callback
         self._context = llama_cpp.llama_init_from_model(self._model, parameters)
         if not self._context:
@@ -97,29 +98,35 @@ class Session:
         if llama_cpp.llama_set_adapter_cvec(self._context, data, rows.size, rows.shape[1], 1, len(rows)):
             raise Refused("could not apply the control vector")
 
-    def decode(self, token_ids: Sequence[int], start: int, watched: Watched, has_logits: bool) -> None:
+    def decode(self, request: Batch, watched: set[Key]) -> None:
         """Sends each watched node, and then the logits or the pooled vector."""
-        self._watched = watched
-        batch = llama_cpp.llama_batch_init(len(token_ids), 0, 1)
-        batch.n_tokens = len(token_ids)
-        for index, token in enumerate(token_ids):
-            batch.token[index], batch.pos[index] = token, start + index
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
+        self._watched, entries = watched, request.entries()
+        batch = llama_cpp.llama_batch_init(len(entries), 0, 1)
+        batch.n_tokens = len(entries)
+        for index, entry in enumerate(entries):
+            batch.token[index], batch.pos[index], batch.seq_id[index][0] = entry
             # Without logits at every position, the last block drops rows.
-            batch.logits[index] = True
+            batch.n_seq_id[index], batch.logits[index] = 1, True
         status = llama_cpp.llama_decode(self._context, batch)
         llama_cpp.llama_batch_free(batch)
         if status:
             raise Refused(f"could not decode (status {status})")
-        if has_logits:
-            width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-            result, shape = llama_cpp.llama_get_logits(self._context), (len(token_ids), width)
+        if request.rows is None:
+            vector = llama_cpp.llama_get_embeddings_seq(self._context, len(request.sequences) - 1)
+            result = np.ctypeslib.as_array(vector, (1, llama_cpp.llama_model_n_embd(self._model)))
         else:
-            result, shape = (
-                llama_cpp.llama_get_embeddings_seq(self._context, 0),
-                (1, llama_cpp.llama_model_n_embd(self._model)),
-            )
-        self._send((None, np.ctypeslib.as_array(result, shape), None))
+            width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+            result = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(entries), width))
+            result = result if len(request.rows) == len(entries) else result[request.wanted_rows()]
+        self._send((None, result, None))
+
+    def shift(self, end: int, distance: int) -> None:
+        """Drops the positions from `end` on, and moves the others. Sends whether the cache can do that."""
+        memory = llama_cpp.llama_get_memory(self._context)
+        can = llama_cpp.llama_memory_can_shift(memory) and llama_cpp.llama_memory_seq_rm(memory, 0, end, -1)
+        if can:
+            llama_cpp.llama_memory_seq_add(memory, 0, 0, end, distance)
+        self._send(bool(can))
 
     def quantize(self, source: bytes, target: bytes, file_type: int) -> None:
         parameters = llama_cpp.llama_model_quantize_default_params()
@@ -128,12 +135,10 @@ class Session:
             raise Refused("could not quantize")
 
     def _on_node(self, address: int, asking: bool, _: Any) -> bool:
-        node = Node.from_address(address)
-        keys = self._watched & node.keys() if self._watched else set()
         if asking:
-            return bool(keys)
-        for key in keys:
-            self._send((key, node.values(), node.scale_and_mask()))
+            return bool(self._watched and self._watched & PinnedNode(address).keys())
+        for item in PinnedNode(address).items(self._watched):
+            self._send(item)
         return True
 
 

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from logitproof.engines.base import Reference
+from logitproof.engines.base import Backend
+from logitproof.engines.reference import Reference
+from logitproof.engines.rounding import Rounding
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import NumpyCall
+from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Add, Embed, Product
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
@@ -17,17 +19,13 @@ from logitproof.verify.engine.spans import Span, rerun
 
 def not_finite(reference: Reference, span: Span, tap: str) -> tuple[str, str]:
     """The cause and the evidence, for a tap with NaN or infinity where the reference has none."""
-    steps = span.untapped_steps(reference.model.graph, tap)
-    involved = {name for step in steps for name in (step.tap, *step.inputs)}
     peaks: dict[str, float] = {}
 
-    def observe(call: NumpyCall, value: Array) -> Array:
-        value = value if (name := call.step.tap) == tap else span.carried(name, value)
-        if name in involved:
-            peaks[name] = float(np.abs(value, where=np.isfinite(value), out=np.zeros_like(value)).max())
+    def measured(name: str, value: Array) -> Array:
+        peaks[name] = float(np.abs(value, where=np.isfinite(value), out=np.zeros_like(value)).max())
         return value
 
-    rerun(reference, span, observe, until=tap)
+    rerun(reference, span, lambda call, value: measured(call.step.tap, value), taps=[tap], prepare=measured)
     if beyond := next((name for name, peak in peaks.items() if peak > FLOAT16_MAX), None):
         return "overflow", f"{beyond} reaches {peaks[beyond]:.3g}, which is infinite in float16."
     return "nonfinite", "On the same inputs the reference stays finite, and within float16's range."
@@ -53,3 +51,22 @@ def damaged_rows(reference: Reference, judge: Judge, span: Span, wrong: Comparis
         return None
     rows = np.unique(span.token_ids[damaged.ravel()]) if axis else np.flatnonzero(damaged)
     return f"It is right but for what {len(rows)} of the weight's rows produce, the first being row {rows[0]}."
+
+
+def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None:
+    """The evidence, if the tap goes wrong just where a step first reads what an earlier call has left."""
+    has_state = any(step.op.stateful for step in span.untapped_steps(graph, wrong.tap))
+    if not has_state or len(span.chunks) < 2 or wrong.position != span.chunks[0] or wrong.position < 2:
+        return None
+    return (
+        f"It is right for the {wrong.position} tokens of the first call, and wrong from the first token of the second. "
+        "None of the known ways to lose a cache reproduces it exactly."
+    )
+
+
+def coarser_rounding(reference: Reference, engine: Backend, span: Span, tap: str) -> Rounding | None:
+    """The finest that the engine may have without saying so, and with which the tap would pass."""
+    for rounding in engine.coarser():
+        if Judge(engine.rounded(rounding)).judge(reference, span, only=tap)[0].within_limit:
+            return rounding
+    return None

@@ -11,7 +11,7 @@ from logitproof.graph.weights import Weight, Weights
 from logitproof.model.model import NativeModel
 
 Rework = Callable[[NumpyCall, Array], Array]
-"""Takes all that a step was run with, and its value. It assumes a pass that starts at position 0."""
+"""Takes all that a step was run with, and its value."""
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from logitproof.graph.graph import Graph
 from logitproof.graph.taps import layer_of, role_of
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Finding, finding
+from logitproof.verify.diagnosis.explanations import Explanation
 from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.diagnosis.search import Explanation
 
 # Two of these at different kinds of step are two faults; any other cause is one wherever it shows.
 _LOCAL_CAUSES = ("unknown", "transposed", "tensor_scaled", "tensor_corrupt")
@@ -64,7 +64,8 @@ def _finding(group: list[Explanation], graph: Graph) -> Finding:
     blocks = planted or {layer_of(each.comparison.tap) for each in group} - {None}
     if len(blocks) > 1:
         sentences.append(f"It is so in {len(blocks)} blocks.")
-    found = finding("engine", first.cause, " ".join(filter(None, sentences)), comparison.tap, comparison.position)
+    detail = " ".join(filter(None, sentences))
+    found = finding("engine", first.cause, detail, comparison.tap, comparison.position, first.remedy)
     return found if first.layer is None else replace(found, layer=first.layer)
 
 
@@ -74,6 +75,10 @@ def _evidence(comparison: Comparison) -> str:
         return f"has {actual.inf_count:,} masked or infinite scores where the reference has {expected.inf_count:,}"
     if actual.nan_count or actual.inf_count != expected.inf_count:
         return f"holds {actual.nan_count:,} NaN and {actual.inf_count:,} infinite values"
+    if comparison.within_limit:
+        return (
+            f"is off by {comparison.relative_error:.2g}, which rounding could cause, but a fault explains it far better"
+        )
     if comparison.kind == "span":
         return f"is off by {comparison.error:.2g} times its rounding noise, and {comparison.limit:.2g} are allowed"
     return f"is off by {comparison.error:.2g}, and the {comparison.profile} profile allows {comparison.limit:.2g}"

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from logitproof.engines.base import Reference
+from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.numpy_ops import NumpyCall
+from logitproof.progress import Advance
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.engine.spans import Span, rerun
 
@@ -27,8 +29,10 @@ class OutOfTries(Exception):
 @dataclass
 class Tries:
     left: float
+    advance: Advance = lambda _: None
 
     def spend(self, amount: float) -> None:
+        self.advance(amount)
         self.left -= amount
         if self.left < 0:
             raise OutOfTries
@@ -47,6 +51,17 @@ class Target:
     def misfit(self, faults: Faults) -> float:
         """The mean relative error of a row."""
         return _mean_length(self._residual(faults))
+
+    def likeness(self, fault: Fault) -> float:
+        """The cosine between what the fault does and the engine's error. A fitted value may go either way."""
+        honest = self._honest_residual
+        effect = (honest - self._residual((fault,))).ravel()
+        cosine = float(effect @ honest.ravel()) / (float(np.linalg.norm(effect) * np.linalg.norm(honest)) or 1)
+        return abs(cosine) if fault.guesses else cosine
+
+    @cached_property
+    def _honest_residual(self) -> Array:
+        return self._residual(())
 
     def fitted(self, base: Faults, fault: Fault) -> tuple[Faults, float]:
         """Both together, with the values that fit best, and the misfit that remains."""
@@ -96,7 +111,7 @@ class Target:
             return self._span.as_shown(tap, value) if tap == self._tap else self._span.carried(tap, value)
 
         self._tries.spend(self._price)
-        return rerun(self._reference, self._span, observe, faults, self._tap)
+        return rerun(self._reference, self._span, observe, faults, [self._tap])
 
     def _residual(self, faults: Faults) -> Array:
         expected = self._rerun(faults)

@@ -1,119 +1,79 @@
-"""Names the cause of an engine's wrong tap: by planting faults in the reference until one reproduces it."""
+"""Plants faults in the reference until one reproduces an engine's tap."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
-from logitproof.engines.base import Reference
+from logitproof.engines.reference import Reference
+from logitproof.graph.operators import Scores
 from logitproof.graph.rope import Rope
-from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
+from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue import rare_faults, usual_faults
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.direct_causes import damaged_rows, not_finite
 from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.diagnosis.fitting import Faults, OutOfTries, Target, Tries
+from logitproof.verify.diagnosis.fitting import Faults, Target, Tries
 from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import Span, is_spoiled
+from logitproof.verify.engine.spans import Span
 
 _TOKENS_PAST_THE_FIRST_ERROR = 24
-_FAILED_SEARCHES = 2
-"""For one kind of step. After that, only the faults already found are tried on it."""
 _CLEAR_GAIN = 100
 """A fault that shrinks the error this many times ends the search."""
 # A search's effort in multiplications, which keeps it to about a minute and gives every machine the same answer.
 _EFFORT, _MOST_EFFORT, _STAGE_OVERHEAD, _LEAST_TRIES = 3e12, 5e13, 2e8, 600
-
-
-@dataclass(frozen=True)
-class Explanation:
-    comparison: Comparison
-    cause: str
-    statement: str
-    fault: Fault | None = None
-    """Kept to the stages in which it was reproduced."""
-    remaining: float | None = None
-    """The relative error that is left with the fault planted."""
-    indirect: bool = False
-    """Whether untapped steps lie between the fault and the tap."""
-    layer: int | None = None
-    """The first block that has the fault, which may come before the tap's."""
-
-
-class Diagnosis:
-    def __init__(self, reference: Reference, judge: Judge) -> None:
-        self._reference, self._judge = reference, judge
-        self._known: list[Faults] = []
-        self._failures: Counter[str] = Counter()
-
-    def explain(self, span: Span, wrong: Sequence[Comparison]) -> list[Explanation]:
-        model = self._reference.model
-        reference = type(self._reference)(replace(model, weights=model.weights.with_more_room()))
-        return [each for comparison in wrong for each in self._explain(reference, span, comparison)]
-
-    def _explain(self, reference: Reference, span: Span, wrong: Comparison) -> Iterator[Explanation]:
-        if is_spoiled(wrong.tap, span.taps[wrong.tap]):
-            yield Explanation(wrong, *not_finite(reference, span, wrong.tap))
-            return
-        search = _Search(reference, self._judge, span, wrong)
-        hopeful = self._failures[role_of(wrong.tap)] < _FAILED_SEARCHES
-        note = ""
-        try:
-            found = search.among_known(self._known)
-            if not found and (damage := damaged_rows(reference, self._judge, span, wrong, search.whole)):
-                found = search.among(usual_faults(search.symptom), ()) if hopeful else None
-                if not found:
-                    yield Explanation(wrong, "tensor_corrupt", damage)
-                    return
-            found = found or (search.in_catalogue(self._known) if hopeful else None)
-        except OutOfTries:
-            found, note = None, "Not every rare fault was tried; more taps would narrow the search."
-        if not found:
-            self._failures[role_of(wrong.tap)] += 1
-            yield Explanation(wrong, "unknown", note)
-            return
-        faults, again = found
-        general = tuple(replace(fault, stages=None) for fault in faults)
-        self._known = [general, *(each for each in self._known if each != general)]
-        graph, steps = reference.model.graph, search.symptom.steps
-        indirect = sum(not step.op.copies for step in steps) > 1
-        # A block may read an earlier one's keys. That block's own output was judged, so the fault is the reader's.
-        shown = [graph.stage_of(tap) for tap in span.taps if role_of(tap) == "resid_post"]
-        earliest = max((stage + 1 for stage in shown if stage < graph.stage_of(wrong.tap)), default=0)
-        for fault in faults:
-            stages = {graph.stage_of(step.tap) for step in steps if fault.reaches(reference.model, step)}
-            layer = min((max(stage, earliest) for stage in stages if 0 <= stage < graph.layers), default=None)
-            placed = fault.within(*stages)
-            yield Explanation(wrong, fault.cause, fault.statement, placed, again.relative_error, indirect, layer)
-
+_EFFORT_OF_A_SCORE = 200
+_EFFORT_OF_A_SUSPICION, _LEAST_SUSPECTED_TOKENS = 3e10, 64
+_FAR_BETTER = 0.6
+"""Rounding is unrelated to any fault, so one that leaves only this share of an error within the noise is real."""
+_LIKE_THE_ERROR = 0.3
+"""The least cosine between an error and the effect of a fault that is worth fitting."""
 
 Reproduction = tuple[Faults, Comparison]
 
 
-class _Search:
+class Search:
     """Faults are screened on the first tokens, and then held to the full judgement on all."""
 
-    def __init__(self, reference: Reference, judge: Judge, span: Span, wrong: Comparison) -> None:
+    def __init__(self, reference: Reference, judge: Judge, span: Span, wrong: Comparison, advance: Advance) -> None:
         self._reference, self._judge, self._span, self._wrong = reference, judge, span, wrong
         model, graph, tokens = reference.model, reference.model.graph, len(span.token_ids)
-        is_local = graph.is_causal and wrong.tap != "pooled"
-        short = min(tokens, (wrong.position or 0) + _TOKENS_PAST_THE_FIRST_ERROR) if is_local else tokens
-        effort = sum(short * graph.multiplications(graph.by_stage[stage]) + _STAGE_OVERHEAD for stage in span.stages)
-        self._tries = Tries(max(_EFFORT / effort, min(_LEAST_TRIES, _MOST_EFFORT / effort), 20 * tokens / short))
-        self.whole = Target(reference, span, wrong.tap, self._tries, tokens / short)
-        self._opening = self.whole
-        if short < tokens:
-            self._opening = Target(
-                type(reference)(_as_if_long(model, tokens)), span.opening(short), wrong.tap, self._tries
-            )
         steps = span.untapped_steps(graph, wrong.tap)
-        self.symptom = Symptom(model, steps, wrong.position or 0, self.whole.expected, self.whole.actual)
+
+        def effort(count: int) -> float:
+            heads = sum(len(step.op.head_map) for step in steps if isinstance(step.op, Scores))
+            for_each_token = graph.multiplications(steps) + _EFFORT_OF_A_SCORE * heads * count
+            return count * for_each_token + _STAGE_OVERHEAD * len(span.stages)
+
+        short = (wrong.position or 0) + _TOKENS_PAST_THE_FIRST_ERROR
+        if wrong.within_limit:
+            short = max(_LEAST_SUSPECTED_TOKENS, int(tokens * _EFFORT_OF_A_SUSPICION / effort(tokens)))
+        short = max(short, int(span.rows(wrong.tap)[0]) + 1)
+        short = min(short, tokens) if graph.is_causal else tokens
+        price = effort(tokens) / effort(short)
+        tries = max(_EFFORT / effort(short), min(_LEAST_TRIES, _MOST_EFFORT / effort(short)), 20 * price)
+        self._tries = Tries(tries, advance)
+        self._opening = self.whole = Target(reference, span, wrong.tap, self._tries, price)
+        if short < tokens:
+            as_if_long = type(reference)(_as_if_long(model, int(span.token_positions[-1]) + 1))
+            self._opening = Target(as_if_long, span.opening(short), wrong.tap, self._tries)
+        expected, actual = self.whole.expected, self.whole.actual
+        self.symptom = Symptom(model, steps, wrong.position or 0, expected, actual, span.token_positions, span.chunks)
         self._before = {target: target.misfit(()) for target in {self.whole, self._opening}}
         self._partial: list[tuple[float, Faults]] = []
+
+    def among_likeliest(self, candidates: Iterable[Fault]) -> Reproduction | None:
+        """Tries each once, and fits only those whose effect looks like the error."""
+        likeness = {}
+        for fault in candidates:
+            # A value that is a little off shows the direction in which the fault moves the tap.
+            tried = replace(fault, value=fault.guesses[0] * 0.7) if fault.guesses else fault
+            if self._reaches(tried) and (self._opening is self.whole or not fault.reads_ahead):
+                likeness[fault] = self._opening.likeness(tried)
+        ranked = sorted(likeness, key=lambda fault: -likeness[fault])
+        return self.among((fault for fault in ranked[:4] if likeness[fault] > _LIKE_THE_ERROR), ())
 
     def among_known(self, known: Sequence[Faults]) -> Reproduction | None:
         singles = list(dict.fromkeys(fault for faults in known for fault in faults))
@@ -153,7 +113,7 @@ class _Search:
     def among(self, candidates: Iterable[Fault], base: Faults) -> Reproduction | None:
         near: list[tuple[float, Faults]] = []
         for fault in candidates:
-            if not fault.guesses and not any(fault.reaches(self.symptom.model, step) for step in self.symptom.steps):
+            if not (fault.guesses or self._reaches(fault)):
                 continue
             target = self._target((*base, fault))
             faults, misfit = target.fitted(base, fault)
@@ -168,6 +128,9 @@ class _Search:
         ranked = sorted(near, key=lambda each: max(each[0], 1.02 * least))
         return next(filter(None, (self._confirmed(faults, share) for share, faults in ranked[:3])), None)
 
+    def _reaches(self, fault: Fault) -> bool:
+        return any(fault.reaches(self.symptom.model, step) for step in self.symptom.steps)
+
     def _target(self, faults: Faults) -> Target:
         return self.whole if any(fault.reads_ahead for fault in faults) else self._opening
 
@@ -176,7 +139,7 @@ class _Search:
         # Nudging a marginal error under its limit explains nothing.
         # The screening counts no row as more than wholly wrong.
         left = share * self._wrong.share_of_limit / max(1, self._wrong.relative_error)
-        if share > 1 / 2 or 30 < left < np.inf:
+        if share > (_FAR_BETTER if self._wrong.within_limit else 1 / 2) or 30 < left < np.inf:
             return None
         if len(faults) > 1:
             faults = self._without_a_needless_one(faults)

@@ -8,18 +8,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from logitproof.engines.base import Precision
-from logitproof.engines.ggml_rounding import product_precision
+from logitproof.engines.rounding import CACHE_LEVELS, Precision, Rounding, coarsest, product_precision
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import tap_name
 from logitproof.results.comparison import Comparison
-from logitproof.verify.engine.noise import Noise, angle_spread, compare_to_noise, could_be_chance, token_energy
-from logitproof.verify.tolerances import span_profile, step_profile, weight_profile
+from logitproof.verify.engine.noise import (
+    Noise,
+    angle_spread,
+    cache_spread,
+    compare_to_noise,
+    could_be_chance,
+    token_energy,
+)
+from logitproof.verify.tolerances import span_profile, weight_profile
 
 
 class BlockJudge:
     def __init__(
-        self, network: Any, layers: int, types: Iterable[str], rounded: Iterable[str], importance: bool
+        self,
+        network: Any,
+        layers: int,
+        types: Iterable[str],
+        rounded: Iterable[str],
+        importance: bool,
+        rounding: Rounding,
     ) -> None:
         """`types` are the file's tensor types, and `rounded` those that lost bits. The coarsest sets the noise."""
         self._network, self.config = network, network.config
@@ -28,8 +40,7 @@ class BlockJudge:
         errors = [weight_profile(name, importance)[1].typical_limit for name in rounded]
         # A block's largest weight, by which that limit is stated, is about twice a usual one.
         self._weight_error = 2 * max(errors, default=0.0)
-        precisions = map(product_precision, types)
-        self._precision: Precision = max(precisions, key=lambda name: step_profile(name).limit)
+        self._of_weights, self.rounding = coarsest(map(product_precision, types)), rounding
 
     def logits(self, token_ids: Sequence[int]) -> Array:
         return self._run(token_ids, {}, None)["logits"]
@@ -77,7 +88,8 @@ class BlockJudge:
     def _round_input(self, noise: Noise, module: Any, inputs: tuple[Any, ...]) -> Any:
         if not inputs or not _is_float(inputs[0]):
             return inputs
-        precision = self._precision if _matrix(module) is not None else _precision_without_matrix(module)
+        precision = self._of_weights if _matrix(module) is not None else _precision_without_matrix(module)
+        precision = coarsest([precision, self.rounding.everywhere])
         return torch.from_numpy(noise.of_rounding(inputs[0].numpy(), precision)), *inputs[1:]
 
     def _round_output(self, noise: Noise, module: Any, inputs: tuple[Any, ...], output: Any) -> Any:
@@ -87,6 +99,13 @@ class BlockJudge:
         if not _is_float(output):
             return output
         values, matrix = noise.of_rounding(output.numpy(), _precision_without_matrix(module)), _matrix(module)
+        if matrix is not None and self.rounding.has_narrow_attention:
+            # Which products make the queries, keys and values is not known here, so all are rounded like them.
+            levels = CACHE_LEVELS.get(self.rounding.cache_type)
+            rows = values.reshape(-1, values.shape[-1])
+            narrow: Precision = "bfloat16" if self.rounding.cache_type == "bf16" else "float16"
+            rounded = noise.of_size(rows, cache_spread(rows, levels)) if levels else noise.of_rounding(rows, narrow, 2)
+            values = rounded.reshape(values.shape)
         if matrix is not None and self._weight_error:
             size = output.square().mean(dim=-1, keepdim=True).sqrt()
             if matrix.ndim == 2 and inputs and _is_float(inputs[0]) and inputs[0].shape[:-1] == output.shape[:-1]:

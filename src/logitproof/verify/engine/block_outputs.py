@@ -1,13 +1,15 @@
 """Judges llama.cpp on a GGUF against transformers on its checkpoint, at the output of each block."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from logitproof.engines.llamacpp.runner import Runner
+from logitproof.engines.feeds import PLAIN, Feed
+from logitproof.engines.llamacpp.node import Key
+from logitproof.engines.llamacpp.runner import Runner, Take, usual_feeds
 from logitproof.engines.probes import Probes
 from logitproof.errors import EngineError
 from logitproof.formats.gguf_reader import ARCHITECTURE
@@ -19,6 +21,7 @@ from logitproof.results.causes import key_remedy
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Finding, finding
 from logitproof.results.logits import logit_distance
+from logitproof.verify.engine.coverage import ONE_TOKEN, how_to_reach, thresholds, unreached
 from logitproof.verify.engine.summary import hidden_by_noise, summarized
 from logitproof.verify.file.costs import tokenization_cost
 from logitproof.verify.file.weights.pairing import has_importance_matrix
@@ -37,6 +40,7 @@ _SETTINGS = (
     ("softcap", "final_logit_softcapping", "final_logit_softcapping"),
     ("sliding_window", "attention.sliding_window", "sliding_window"),
 )
+_ORIGINAL = "original_max_position_embeddings"
 _SUSTAINED = 6
 """So many wrong tokens in a row are no router's rounding."""
 
@@ -66,7 +70,7 @@ class BlockOutputs:
             advice = "Verify an f16 conversion against the checkpoint, and this file against that one."
             report.skip(f"Faults as small as the rounding of {', '.join(coarse)}. {advice}", needed=True)
         try:
-            judge = self._judge()
+            judge = self._judge(runner)
         except EngineError as error:
             report.skip(f"The blocks: {str(error).replace(str(self._source.path), 'the source')}", needed=True)
             return report
@@ -84,8 +88,10 @@ class BlockOutputs:
             if judge.judge("", token_ids, {"logits": runner.logits(token_ids)})[0].within_limit:
                 report.skip(f"The blocks from {shown.tap} on: they differ widely, and yet the logits agree.", True)
                 return report
+        if not shown:
+            report = joined(report, self._other_ways(judge, runner))
         del judge
-        guesses = list(self._differing_settings(config))
+        guesses = [*self._differing_settings(config), *self._other_scaling(config)]
         if shown and not any(fault.weights for fault in report.faults):
             report.fail(replace(self._explain(runner, shown, [*guesses, *_limits_of_llamacpp(config)]), kl=cost))
         else:
@@ -97,19 +103,49 @@ class BlockOutputs:
             report.skip("The blocks that differ, for any second fault behind the first.", needed=True)
         return report
 
-    def _shown(self, runner: Runner, token_ids: Sequence[int]) -> dict[str, Array]:
+    def _shown(self, runner: Runner, token_ids: Sequence[int], feed: Feed = PLAIN) -> dict[str, Array]:
         taps = {(f"l_out-{layer}", None): tap_name(layer, "resid_post") for layer in range(self._file.extent.layers)}
-        shown: dict[str, Array] = {}
-        runner.empty_context(len(token_ids))
-        logits = runner.decode(token_ids, 0, taps, lambda key, values, _: shown.update({taps[key[0], None]: values[0]}))
-        return shown | {"logits": logits}
+        feed = feed if feed.chunks else replace(feed, chunks=(len(token_ids),))
+        calls: list[dict[str, Array]] = []
 
-    def _judge(self, config: Any = None) -> Any:
+        def watch(count: int) -> tuple[Collection[Key], Take]:
+            def take(key: Key, values: Array, _: object) -> None:
+                rows = values.reshape(-1, values.shape[-1])
+                calls[-1] |= (
+                    {taps[key[0], None]: rows[count // 2 :] if feed.beside else rows} if len(rows) == count else {}
+                )
+
+            calls.append({})
+            return taps, take
+
+        logits = runner.feed(token_ids, feed, watch)
+        assert logits is not None
+        whole = [tap for tap in calls[0] if all(tap in each for each in calls)]
+        return {tap: np.concatenate([each[tap] for each in calls]) for tap in whole} | {"logits": logits}
+
+    def _judge(self, runner: Runner, config: Any = None) -> Any:
         from logitproof.engines.transformers_loading import load_checkpoint
         from logitproof.verify.engine.block_judge import BlockJudge
 
         network, importance = load_checkpoint(self._source.path, "eager", config), has_importance_matrix(self._file)
-        return BlockJudge(network, self._source.extent.layers, self._types, self._rounded_types, importance)
+        return BlockJudge(
+            network, self._source.extent.layers, self._types, self._rounded_types, importance, runner.rounding()
+        )
+
+    def _other_ways(self, judge: Any, runner: Runner) -> LegReport:
+        """The plain run was right, so what differs now is the engine's fault."""
+        report, (prompt, token_ids) = LegReport(), max(self._probes.token_ids.items(), key=lambda item: len(item[1]))
+        for feed in usual_feeds(len(token_ids), has_cache=True, with_shift=False):
+            judge.rounding, opening = runner.rounding(feed), feed.opening(token_ids)
+            judged = judge.judge(f"{prompt}, {feed.label}", opening, self._shown(runner, opening, feed))
+            if wrong := next((each for each in judged if not each.within_limit and self._is_fault(each)), None):
+                detail = (
+                    f"llama.cpp is right on {prompt!r} in one call, and off by {wrong.relative_error:.2g} {feed.label}."
+                )
+                report.fail(finding("engine", "unknown", detail, wrong.tap, wrong.position))
+                break
+            report.summary.append(f"The engine was also judged on the opening of {prompt!r}, {feed.label}.")
+        return report
 
     def _compare(self, judge: Any, runner: Runner) -> LegReport:
         report = LegReport()
@@ -127,7 +163,11 @@ class BlockOutputs:
         if unseen := self._file.extent.layers + 1 - len({each.tap for each in report.comparisons}):
             report.skip(f"{unseen} blocks on their own: llama.cpp and transformers show no common output of them.")
         report.skip(hidden_by_noise(report.comparisons)[0])
-        report.skip(f"The engine's cached decoding, its other kernels, and positions from {self._probes.longest} on.")
+        report.skip(f"The engine's other kernels, and positions from {self._probes.longest} on.")
+        for missed in unreached(thresholds(self._file), self._probes.longest, self._probes.longest - 1):
+            report.miss(missed.name, how_to_reach(missed, self._probes))
+        if all(len(set(each)) == 1 for each in self._probes.token_ids.values()):
+            report.skip(ONE_TOKEN, needed=True)
         return report
 
     def _is_fault(self, comparison: Comparison) -> bool:
@@ -155,10 +195,34 @@ class BlockOutputs:
                 remedy = key_remedy({whole_key: float(wanted or 0) if isinstance(found, float) else wanted})
                 yield _Guess(finding("file", cause, detail, remedy=remedy), changed)
 
+    def _other_scaling(self, config: Any) -> Iterator[_Guess]:
+        """It may slow only the frequencies that take thousands of tokens to show."""
+        changed, prefix = copy.deepcopy(config), f"{self._gguf.metadata[ARCHITECTURE]}.rope.scaling."
+        settings = getattr(changed.get_text_config(), "rope_parameters", None) or {}
+        for rope in [each for each in settings.values() if isinstance(each, dict)] or [settings]:
+            if (kind := rope.get("rope_type")) not in ("linear", "yarn", "llama3", "longrope") or rope.get(
+                "factor"
+            ) == 1:
+                continue
+            factor = self._gguf.metadata.get(f"{prefix}factor")
+            original = self._gguf.metadata.get(f"{prefix}original_context_length")
+            if kind in ("llama3", "longrope"):
+                is_lost = not any(name.startswith("rope_f") for name in self._gguf.tensors)
+            else:
+                is_lost = not factor or self._gguf.metadata.get(f"{prefix}type", "linear") != kind
+            found = {} if is_lost or kind not in ("linear", "yarn") else {"factor": factor, _ORIGINAL: original}
+            differing = {
+                key: x for key, x in found.items() if x and rope.get(key) and np.float32(x) != np.float32(rope[key])
+            }
+            if is_lost or differing:
+                how = "the file does not" if is_lost else f"the file has another {' and '.join(differing)}"
+                rope |= {"rope_type": "default"} if is_lost else differing
+                yield _Guess(finding("file", "rope_scaling", f"the source scales RoPE by {kind}, and {how}."), changed)
+
     def _explain(self, runner: Runner, wrong: Comparison, guesses: list[_Guess]) -> Finding:
         token_ids = self._probes.token_ids[wrong.prompt or ""]
         for guess in guesses:
-            again = self._judge(guess.config).judge("", token_ids, self._shown(runner, token_ids))
+            again = self._judge(runner, guess.config).judge("", token_ids, self._shown(runner, token_ids))
             if (same := next(each for each in again if each.tap == wrong.tap)).within_limit:
                 found = guess.finding
                 evidence = f"{found.detail} Given that, transformers reproduces the block to {same.relative_error:.1g}."

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from logitproof.engines.base import Backend, Reference
+from logitproof.engines.base import Backend
+from logitproof.engines.reference import Reference
+from logitproof.graph.operators import Attend, Cache
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.engine.noise_judge import NoiseJudge
@@ -15,7 +17,7 @@ class Judge:
     """A step whose inputs were all shown exactly is judged alone, and any other by the noise of the steps behind it."""
 
     def __init__(self, engine: Backend) -> None:
-        self._engine, self._alone, self._by_noise = engine, StepJudge(engine), NoiseJudge(engine)
+        self.engine, self._alone, self._by_noise = engine, StepJudge(engine), NoiseJudge(engine)
 
     def judge(
         self, reference: Reference, span: Span, faults: Sequence[Fault] = (), only: str | None = None
@@ -24,16 +26,26 @@ class Judge:
         taps = [only] if only else judgeable_taps(span)
         alone = list(filter(partial(self._stands_alone, span), taps))
         comparisons = self._alone.judge(reference, span, faults, alone) if alone else []
-        # How much a compound step amplifies rounding depends on its inputs, so one that fails alone has that measured.
-        graph = self._engine.model.graph
-        comparisons = [each for each in comparisons if each.within_limit or not graph[each.tap].op.is_compound]
+        comparisons = list(filter(self._is_settled, comparisons))
         if others := [tap for tap in taps if tap not in {each.tap for each in comparisons}]:
             comparisons += self._by_noise.judge(reference, span, faults, others)
         return sorted(comparisons, key=lambda each: taps.index(each.tap))
 
+    def _is_settled(self, alone: Comparison) -> bool:
+        """How much a compound step amplifies rounding depends on its inputs, so one that fails has that measured.
+
+        So does an 8-bit product that rounds otherwise than we can repeat, if the engine's kernels are not known.
+        """
+        if not alone.within_limit:
+            return not self.engine.model.graph[alone.tap].op.is_compound
+        return self.engine.has_known_kernels or not alone.doubtful
+
     def _stands_alone(self, span: Span, tap: str) -> bool:
-        if not self._engine.has_exact_taps or (span.sample and tap == "logits"):
+        engine = self.engine
+        if not engine.has_exact_taps or (tap == "logits" and span.sample and span.sample.token_ids is not None):
             return False
-        return all(
-            step.op.copies or step.op.barely_rounds for step in span.untapped_steps(self._engine.model.graph, tap)[:-1]
-        )
+        steps = span.untapped_steps(engine.model.graph, tap)
+        if engine.rounding.has_quantized_cache and any(isinstance(step.op, Cache | Attend) for step in steps):
+            return False
+        is_stored_whole = all(engine.stored_as(name) == "float32" for step in steps for name in (tap, *step.inputs))
+        return is_stored_whole and all(step.op.copies or step.op.barely_rounds for step in steps[:-1])

@@ -1,15 +1,20 @@
 """The engine leg of `verify`: an engine against the reference, on the same file."""
 
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from logitproof.engines.base import Backend, Reference
+from logitproof.engines.base import Backend
+from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.probes import Probes
 from logitproof.engines.recorded import RecordedBackend
+from logitproof.engines.reference import Reference
+from logitproof.engines.rounding import Rounding
+from logitproof.engines.server import ServerBackend
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import role_of
@@ -19,103 +24,183 @@ from logitproof.results.difference import measure
 from logitproof.results.findings import FileFault, Finding, finding
 from logitproof.results.logits import LogitDistance, logit_distance, top_distance
 from logitproof.results.vectors import cosine_distance
+from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation
+from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
-from logitproof.verify.diagnosis.search import Diagnosis, Explanation
+from logitproof.verify.engine.coverage import ONE_TOKEN, Threshold, how_to_reach, unreached
 from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import Span, free_logits, is_spoiled, rerun, spans_of
-from logitproof.verify.engine.summary import hidden_by_noise, summarized
+from logitproof.verify.engine.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
+from logitproof.verify.engine.summary import cache_cost, doubts, summarized
 from logitproof.verify.file.alone import refusal
 from logitproof.verify.file.blame import ignored_window
 from logitproof.verify.file.costs import mean_kls
 from logitproof.verify.legs import LegReport, joined
-from logitproof.verify.tolerances import forward_profile
+from logitproof.verify.tolerances import forward_profile, span_profile
+
+_SUSPICIOUS_MULTIPLE, _NOISE_THAT_CAN_HIDE = 0.8, 1e-4
+_LATE_TOKENS = 24
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    """A tap that passed, and whose error is large enough for a fault to be most of it."""
+
+    multiple: float
+    judge: Judge
+    span: Span
+    comparison: Comparison
 
 
 class EngineLeg:
-    def __init__(self, engine: Backend) -> None:
-        self._engine, self._seen = engine, LegReport()
+    def __init__(self, engine: Backend, wanted: Sequence[Threshold] = ()) -> None:
+        self._engine, self._wanted, self._seen = engine, wanted, LegReport()
         self._reference = _reference_for(engine)
-        self._judge = Judge(engine)
-        self._diagnosis = Diagnosis(self._reference, self._judge)
+        self._diagnosis = Diagnosis(self._reference)
         self._explanations: list[Explanation] = []
-        self._prompts: list[Sequence[int]] = []
+        self._prompts: dict[str, Span] = {}
+        self._suspect: _Suspect | None = None
         self._crash: Finding | None = None
+        self._assumed: Rounding | None = None
+        """How a server was found to round, where that is coarser than its default."""
+        self._last_position = 0
 
     def run(self, prompt: str, token_ids: list[int], advance: Advance, outputs: dict[str, Array] | None = None) -> None:
         """`outputs` are the NumPy reference's, which spare a pass where the file leg has already made them."""
-        if self._crash:
+        if self._crash or any(each.cause == "wrong_model" for each in self._explanations):
             return
-        self._prompts.append(token_ids)
-        try:
-            last = self._judge_spans(prompt, token_ids, advance)
-            if last is None:
-                self._seen.skip(f"The steps of {prompt!r} after its first value that is not finite.", True)
-                return
-            if self._engine.taps_change_graph:
-                self._require_untapped_agreement(prompt, token_ids, last.taps[self._engine.model.graph.output])
-        except EngineError as error:
-            crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
-            self._crash = refusal(error, self._engine.model) if isinstance(error, LoadError) else crash
-            self._seen.skip(f"The engine's steps, from {prompt!r} on: {error}", True)
+        self._prompts[prompt] = whole = whole_pass(self._engine.model.graph, token_ids, self._engine.positions)
+        if not (last := self._judged(prompt, token_ids, PLAIN, advance)) or not last.taps.keys() & {"logits", "pooled"}:
             return
-        if outputs is None or self._reference.name != "numpy":
-            outputs = self._reference.trace(token_ids, self._engine.model.graph.outputs)
-        if "logits" in outputs:
-            self._seen.add_distance("engine", prompt, self._distance(last, outputs["logits"]), last.positions("logits"))
+        if outputs is None or self._reference.name != "numpy" or last.sample:
+            outputs = free_outputs(self._reference, replace(whole, sample=last.sample))
+        if "logits" in last.taps:
+            self._seen.add_distance("engine", prompt, _distance(last, outputs["logits"]), last.rows("logits"))
         if "pooled" in last.taps:
             self._seen.cosine_distances.append(cosine_distance(outputs["pooled"], last.taps["pooled"]))
 
-    def report(self, file: LegReport) -> LegReport:
+    def run_other_ways(self) -> None:
+        """On the opening of the longest prompt. They would only repeat a fault that has already been found."""
+        if not self._prompts:
+            return
+        prompt, whole = max(self._prompts.items(), key=lambda item: len(item[1].token_ids))
+        token_ids, context = whole.token_ids.tolist(), self._engine.model.extent.context_length
+        feeds = self._engine.feeds(len(token_ids))
+        for each in unreached(self._wanted, len(token_ids), self._last_position):
+            count = min(_LATE_TOKENS, len(token_ids), context - each.position)
+            feeds += filter(None, [None if each.counts_keys else self._engine.starting_at(each.position, count)])
+        for feed in feeds:
+            if self._crash or harmful(self._explanations):
+                self._seen.skip("The engine's other ways of running, because a fault was found first.")
+                return
+            if self._judged(f"{prompt}, {feed.label}", feed.opening(token_ids), feed, lambda _: None):
+                self._seen.summary.append(f"The engine was also judged on the opening of {prompt!r}, {feed.label}.")
+
+    def report(self, file: LegReport, probes: Probes) -> LegReport:
         """`file` is the file leg's report, whose findings are not repeated here."""
+        if self._suspect and not harmful(self._explanations):
+            suspect = self._suspect
+            self._explanations += self._diagnosis.hidden_in_noise(suspect.judge, suspect.span, suspect.comparison)
         engine, explanations = self._engine, harmful(self._explanations)
         report = summarized(self._seen, f"{engine.name} taps", engine.name, f"the {self._reference.name} reference")
-        report = joined(report, _doubts(report.comparisons))
+        report = joined(report, doubts(report.comparisons), self._coverage(probes))
         if len(explanations) < len(self._explanations):
             report.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
-        report.faults += map(FileFault, self._with_costs(explanations, report.metrics.get("engine.mean_kl", np.inf)))
+        whole_kl = report.metrics.get("engine.mean_kl")
+        report.faults += map(FileFault, self._with_costs(explanations, whole_kl))
+        if whole_kl is not None and not explanations:
+            report.add(cache_cost(self._assumed or engine.rounding, bool(self._assumed), whole_kl))
         # An engine may refuse a file that is already known to be wrong.
         if self._crash and (report.comparisons or not file.failed()):
             report.fail(self._crash)
         causes = {each.finding.cause for each in file.faults + report.faults}
         if "sliding_window" not in causes and (window := _unseen_window(engine)):
             report.warn(window)
-        report.not_checked += [*engine.limits(), f"The engine at positions from {max(map(len, self._prompts))} on."]
+        report.not_checked += [*engine.limits(), f"The engine at positions from {self._last_position + 1} on."]
         return report
 
-    def _judge_spans(self, prompt: str, token_ids: list[int], advance: Advance) -> Span | None:
+    def _coverage(self, probes: Probes) -> LegReport:
+        report, graph, prompts = LegReport(), self._engine.model.graph, self._prompts.values()
+        for each in unreached(self._wanted, max(len(each.token_ids) for each in prompts), self._last_position):
+            report.miss(each.name, how_to_reach(each, probes))
+        if all(len(np.unique(each.token_ids)) == 1 for each in prompts):
+            report.skip(ONE_TOKEN, needed=True)
+        if isinstance(engine := self._engine, RecordedBackend) and (last := engine.taps()[-1]) != graph.output:
+            blocks = sum(
+                graph.order_of(graph.by_stage[at][-1].tap) <= graph.order_of(last) for at in range(graph.layers)
+            )
+            report.miss(f"the steps after {last}", f"The steps after {last}, the trace's last tap.")
+            # Entries under other names may well be the blocks that are missing.
+            report.complete &= blocks == graph.layers or (blocks > 0 and not engine.other_entries)
+        return report
+
+    def _judged(self, prompt: str, token_ids: list[int], feed: Feed, advance: Advance) -> Span | None:
+        """Returns the last span, or None if the engine did not get that far."""
+        try:
+            if (shown := self._engine.fed(token_ids, feed)) is None:
+                self._seen.skip(f"The engine {feed.label}: this model or its cache does not allow that.")
+                return None
+            with nullcontext() if shown is self._engine else shown:
+                last = self._judge_spans(shown, prompt, token_ids, advance)
+            if last is None:
+                self._seen.skip(f"The steps of {prompt!r} after its first value that is not finite.", True)
+                return None
+            if shown.taps_change_graph:
+                self._require_untapped_agreement(prompt, token_ids, last.taps[self._engine.model.graph.output])
+        except EngineError as error:
+            crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
+            self._crash = refusal(error, self._engine.model) if isinstance(error, LoadError) else crash
+            self._seen.skip(f"The engine's steps, from {prompt!r} on: {error}", True)
+            return None
+        self._last_position = max(self._last_position, int(last.token_positions[-1]))
+        return last
+
+    def _judge_spans(self, shown: Backend, prompt: str, token_ids: list[int], advance: Advance) -> Span | None:
         """Returns the last span, or None if a value that is not finite came first."""
-        with closing(spans_of(self._engine, prompt, token_ids)) as spans:
+        with closing(spans_of(shown, prompt, token_ids)) as spans:
             for span in spans:
-                comparisons = self._judge.judge(self._reference, span)
+                judge, comparisons = self._compare(shown, span)
                 self._seen.comparisons += comparisons
                 if wrong := [each for each in comparisons if not each.within_limit and _judgeable(each)]:
-                    self._explanations += self._diagnosis.explain(span, wrong)
+                    self._explanations += self._diagnosis.explain(judge, span, wrong)
                 for each in comparisons:
                     assert each.by_position is not None
                     shares = each.by_position / each.limit
-                    self._seen.add_curve("engine.share_of_limit", prompt, shares, span.positions(each.tap))
+                    self._seen.add_curve("engine.share_of_limit", prompt, shares, span.rows(each.tap))
+                    self._suspect_if_worst(judge, span, each, shares)
                 advance(len(token_ids) * len(span.stages))
                 if any(is_spoiled(*item) for item in span.taps.items()) or not all(map(_judgeable, comparisons)):
                     return None
         return span
 
-    def _distance(self, last: Span, reference_logits: Array) -> LogitDistance:
-        if "logits" not in last.taps:
-            # The logits that the engine's taps lead to, if its later steps are right.
-            rest = replace(last, stages=range(last.stages.start, self._engine.model.extent.stages.stop))
-            logits = rerun(self._reference, rest, lambda call, x: last.carried(call.step.tap, x))
-            return logit_distance(reference_logits, logits)
-        if last.sample and last.sample.token_ids is not None:
-            return top_distance(reference_logits[last.sample.positions], last.sample.token_ids, last.taps["logits"])
-        return logit_distance(last.as_shown("logits", reference_logits), last.taps["logits"])
+    def _compare(self, shown: Backend, span: Span) -> tuple[Judge, list[Comparison]]:
+        """A server does not tell the type of its cache, so it is taken to have the finest with which it passes."""
+        ways = [shown.rounding, *(shown.coarser() if isinstance(self._engine, ServerBackend) else ())]
+        for rounding in ways[ways.index(self._assumed) if self._assumed else 0 :]:
+            judge = Judge(shown if rounding == shown.rounding else shown.rounded(rounding))
+            comparisons = judge.judge(self._reference, span)
+            if all(each.within_limit for each in comparisons):
+                self._assumed = None if rounding == ways[0] else rounding
+                break
+        return judge, comparisons
 
-    def _with_costs(self, explanations: list[Explanation], whole_kl: float) -> list[Finding]:
+    def _suspect_if_worst(self, judge: Judge, span: Span, comparison: Comparison, shares: Array) -> None:
+        if comparison.within_limit and (comparison.noise or 0) > _NOISE_THAT_CAN_HIDE:
+            # A fault of positions shows only in the later tokens.
+            multiple = float(np.quantile(shares, 0.75)) * span_profile().row_limit
+            if multiple > (self._suspect.multiple if self._suspect else _SUSPICIOUS_MULTIPLE):
+                self._suspect = _Suspect(multiple, judge, span, comparison)
+
+    def _with_costs(self, explanations: list[Explanation], whole_kl: float | None) -> list[Finding]:
         """A fault that cannot be planted in the reference gets the engine's whole KL."""
         found = engine_findings(explanations, self._engine.model.graph)
         if "logits" not in self._engine.model.graph:
             return [each for each, _ in found]
-        runs = [partial(free_logits, self._reference, faults=faults) for _, faults in found if faults]
-        costs = iter(mean_kls(self._reference.logits, runs, self._prompts))
+
+        def logits(faults: Sequence[Fault], whole: Span) -> Array:
+            return free_outputs(self._reference, whole, faults)["logits"]
+
+        runs = [partial(logits, faults) for _, faults in found if faults]
+        costs = iter(mean_kls(partial(logits, ()), runs, self._prompts.values()))
         return [replace(each, kl=next(costs) if faults else whole_kl) for each, faults in found]
 
     def _require_untapped_agreement(self, prompt: str, token_ids: list[int], tapped: Array) -> None:
@@ -133,24 +218,10 @@ class EngineLeg:
             self._seen.skip(f"The engine without taps: on {prompt!r}, a log-probability moves by {gap:.2g}.", True)
 
 
-def _doubts(comparisons: list[Comparison]) -> LegReport:
-    report = LegReport()
-    if doubtful := [each for each in comparisons if each.doubtful]:
-        report.skip(
-            f"Why {len(doubtful)} steps, from {doubtful[0].tap} on, stray from the engine's known rounding. "
-            "Other 8-bit kernels could do that, and so could a small fault.",
-            needed=True,
-        )
-    if left_out := sum(each.left_out for each in comparisons if each.within_limit):
-        report.metrics["engine.tokens_left_out"] = left_out
-        report.skip(
-            f"{left_out} tokens, counted at each tap, for which rounding may have changed a router's choice. "
-            "A `routing` tap would settle them.",
-            needed=any(each.unsure for each in comparisons),
-        )
-    if spans := [each for each in comparisons if each.noise is not None and each.within_limit]:
-        report.skip(*hidden_by_noise(spans))
-    return report
+def _distance(last: Span, reference_logits: Array) -> LogitDistance:
+    if last.sample and last.sample.token_ids is not None:
+        return top_distance(reference_logits, last.sample.token_ids, last.taps["logits"])
+    return logit_distance(reference_logits, last.taps["logits"])
 
 
 def _unseen_window(engine: Backend) -> Finding | None:

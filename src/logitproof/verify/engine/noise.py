@@ -1,10 +1,11 @@
 """Random errors as large as an engine's rounding, and a judgement in multiples of what they cause."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from logitproof.engines.base import Precision
+from logitproof.engines.rounding import Precision
 from logitproof.formats.stored import Array
 from logitproof.graph.compression import Select
 from logitproof.graph.numpy_compression import choose_groups
@@ -46,6 +47,12 @@ def rounding_spread(x: Array, precision: Precision) -> Array:
         largest = magnitude.reshape(*x.shape[:-1], -1, profile.block).max(axis=-1)
         magnitude = largest.repeat(profile.block, axis=-1)
     return np.where(x == 0, 0, np.maximum(magnitude, profile.smallest_normal)) * (profile.limit / STEP_SIGMAS)
+
+
+def cache_spread(x: Array, levels: int) -> Array:
+    """The same for a quantized KV cache, whose blocks of 32 values are each rounded by a share of their largest."""
+    blocks = np.abs(x).reshape(len(x), -1, math.gcd(x.shape[1], 32))
+    return np.asarray(blocks.max(axis=2).repeat(blocks.shape[2], axis=1) / np.float32(levels * 12**0.5))
 
 
 def angle_spread() -> float:

@@ -10,11 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from logitproof.engines.base import Backend, Precision, Reference
+from logitproof.engines.base import Backend
+from logitproof.engines.reference import Reference
+from logitproof.engines.rounding import CACHE_LEVELS, Precision, coarsest
 from logitproof.formats.stored import Array
 from logitproof.graph.compression import Select
 from logitproof.graph.numpy_ops import NumpyCall
-from logitproof.graph.operators import Route, WeightedSum
+from logitproof.graph.operators import Cache, Route, WeightedSum
 from logitproof.graph.rope import Rope
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.faults import Fault
@@ -22,6 +24,7 @@ from logitproof.verify.engine.noise import (
     STEP_SIGMAS,
     Noise,
     angle_spread,
+    cache_spread,
     choice_margins,
     compare_to_noise,
     could_be_chance,
@@ -30,7 +33,7 @@ from logitproof.verify.engine.noise import (
 )
 from logitproof.verify.engine.recurrent_rounding import is_recurrent, roughly
 from logitproof.verify.engine.spans import Span, rerun
-from logitproof.verify.tolerances import span_profile, step_profile
+from logitproof.verify.tolerances import span_profile
 
 
 class NoiseJudge:
@@ -48,13 +51,13 @@ class NoiseJudge:
                 margins[tap], clean[tap + ".input"] = choice_margins(op, call), call.inputs[0]
             return span.carried(tap, value)
 
-        rerun(reference, span, keep, faults, taps[-1])
+        rerun(reference, span, keep, faults, taps)
         energies: dict[str, list[Array]] = defaultdict(list)
         comparisons: dict[str, Comparison] = {}
         doubted = list(taps)
         for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
             for seed in seeds:
-                self._draw(reference, span, faults, doubted[-1], Noise(seed), clean, energies)
+                self._draw(reference, span, faults, doubted, Noise(seed), clean, energies)
             noise = {tap: np.mean(draws, axis=0) for tap, draws in energies.items()}
             torn = {
                 tap: margin < STEP_SIGMAS * np.sqrt(2 * noise[tap + ".input"] / clean[tap + ".input"].shape[1])
@@ -69,7 +72,7 @@ class NoiseJudge:
 
     def _compare(self, span: Span, tap: str, expected: Array, noise: Array, torn: dict[str, Array]) -> Comparison:
         """`torn` marks, for each router or indexer, the tokens for which rounding could change its choice."""
-        actual, positions = span.shown(tap, expected), span.positions(tap)
+        actual, positions = span.shown(tap, expected), span.rows(tap)
         comparison = compare_to_noise(tap, span.prompt, expected, actual, noise)
         steps = span.untapped_steps(self._graph, tap) if torn and not comparison.within_limit else []
         own, reached = np.zeros((2, len(span.token_ids)), bool)
@@ -96,7 +99,7 @@ class NoiseJudge:
         reference: Reference,
         span: Span,
         faults: Sequence[Fault],
-        until: str,
+        taps: Sequence[str],
         noise: Noise,
         clean: dict[str, Array],
         energies: dict[str, list[Array]],
@@ -112,7 +115,7 @@ class NoiseJudge:
             # A fault that is planted in this step's value would be lost by computing it again.
             if is_recurrent(call.step.op) and not any(call.step.role in (fault.roles or ()) for fault in faults):
                 value = roughly(call, noise)
-            value = noise.of_size(value, self._own_spread(tap, value))
+            value = noise.of_size(value, self._own_spread(call, value))
             if tap in clean:
                 energies[tap].append(token_energy(span.as_shown(tap, value) - clean[tap]))
             value = span.carried(tap, value)
@@ -120,30 +123,27 @@ class NoiseJudge:
             exact = tap == "logits" or (precision == "float32" and tap not in span.taps)
             return value if exact else noise.of_rounding(value, precision)
 
-        entering = {
-            tap: values if self._graph[tap].op.gives_numbers else noise.of_rounding(values, self._input_precision(tap))
-            for tap, values in span.entering.items()
-        }
-        rerun(reference, replace(span, entering=entering), observe, faults, until)
+        rerun(reference, span, observe, faults, taps, lambda tap, x: noise.of_rounding(x, self._input_precision(tap)))
 
-    def _own_spread(self, tap: str, value: Array) -> Array:
-        precision, op = self._engine.precision(tap), self._graph[tap].op
+    def _own_spread(self, call: NumpyCall, value: Array) -> Array:
+        precision, op = self._engine.precision(call.step.tap), call.step.op
+        if isinstance(op, Cache) and (levels := CACHE_LEVELS.get(self._engine.rounding.cache_type)):
+            return cache_spread(value, levels)
         # An 8-bit product rounds its inputs only.
         spread = rounding_spread(value, "float32" if precision.startswith("int8") else precision)
-        position = np.arange(len(value), dtype=np.float32)[:, None]
         if isinstance(op, Rope) and op.applied:
-            return np.asarray(spread + np.abs(value) * position * angle_spread())
+            return np.asarray(spread + np.abs(value) * call.positions[:, None].astype(np.float32) * angle_spread())
         if isinstance(op, WeightedSum) and precision == "float16":
             # Flash attention on a CPU adds up the values in float16.
-            return np.asarray(spread * np.sqrt(1 + position / 4))
+            return np.asarray(spread * np.sqrt(1 + np.arange(len(value), dtype=np.float32)[:, None] / 4))
         return spread
 
     def _input_precision(self, tap: str) -> Precision:
-        """The coarsest with which any later step reads the tap."""
+        """The coarsest with which the tap was stored, or with which any later step reads it."""
         # A product's precision is that of what it multiplies, not of the routing.
         readers = [] if isinstance(self._graph[tap].op, Route) else [step.tap for step in self._graph.readers[tap]]
-        precisions = [self._engine.precision(reader) for reader in readers or [tap]]
-        return max(precisions, key=lambda name: (step_profile(name).limit, step_profile(name).block))
+        precisions = [self._engine.precision(reader) for reader in readers or [tap]] + [self._engine.stored_as(tap)]
+        return coarsest(precisions)
 
 
 def _typical_share() -> float:

@@ -3,14 +3,16 @@
 The reference can run a span alone, on the engine's own inputs, as it is or with faults.
 """
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from logitproof.engines.base import Backend, Reference, Sample
+from logitproof.engines.base import Backend, Sample
+from logitproof.engines.feeds import LONG_PROMPT, logit_rows
 from logitproof.engines.lockstep import streamed
+from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
@@ -37,20 +39,25 @@ class Span:
     taps: dict[str, Array]
     """In the order of computation."""
     sample: Sample | None = None
+    given_positions: Array | None = None
+    chunks: tuple[int, ...] = ()
+    """The tokens in each of the engine's calls, where that is known."""
 
-    def positions(self, tap: str) -> Array:
+    @property
+    def token_positions(self) -> Array:
+        return np.arange(len(self.token_ids)) if self.given_positions is None else self.given_positions
+
+    def rows(self, tap: str) -> Array:
+        """The tokens that the tap has a row for, counted from 0."""
         if tap == "pooled":
             return np.array([len(self.token_ids) - 1])
         return self.sample.positions if self.sample and tap == "logits" else np.arange(len(self.token_ids))
 
     def as_shown(self, tap: str, value: Array) -> Array:
         """A tap of the reference, in the form in which the engine shows its own."""
-        if self.sample and tap == "logits":
-            value = value[self.sample.positions]
-            if self.sample.token_ids is not None:
-                value = np.take_along_axis(log_probabilities(value), self.sample.token_ids, axis=1)
-                underflown = (value < _LEAST_LOG_PROBABILITY) & (self.taps[tap] < _LEAST_LOG_PROBABILITY)
-                return np.where(underflown, 0, value)
+        if self.sample and tap == "logits" and self.sample.token_ids is not None:
+            value = np.take_along_axis(log_probabilities(value), self.sample.token_ids, axis=1)
+            return np.where((value < _LEAST_LOG_PROBABILITY) & (self.taps[tap] < _LEAST_LOG_PROBABILITY), 0, value)
         return value
 
     def shown(self, tap: str, expected: Array) -> Array:
@@ -69,7 +76,7 @@ class Span:
     def opening(self, tokens: int) -> "Span":
         """The first tokens alone, which later ones cannot reach."""
         taps = {
-            tap: values[:, :tokens, :tokens] if values.ndim == 3 else values[self.positions(tap) < tokens]
+            tap: values[:, :tokens, :tokens] if values.ndim == 3 else values[self.rows(tap) < tokens]
             for tap, values in self.taps.items()
         }
         sample = self.sample
@@ -77,23 +84,23 @@ class Span:
             kept = sample.positions < tokens
             sample = Sample(sample.positions[kept], None if sample.token_ids is None else sample.token_ids[kept])
         entering = {tap: values[:tokens] for tap, values in self.entering.items()}
-        return replace(self, token_ids=self.token_ids[:tokens], entering=entering, taps=taps, sample=sample)
+        ids, positions = self.token_ids[:tokens], self.token_positions[:tokens]
+        return replace(self, token_ids=ids, entering=entering, taps=taps, sample=sample, given_positions=positions)
 
     def untapped_steps(self, graph: Graph, tap: str) -> list[Step]:
         """The steps behind the tap that the engine did not show, and then its own. Its error arose among them."""
         return graph.behind(tap, self.taps.keys() | self.entering.keys())
 
 
-def whole_pass(graph: Graph, token_ids: Sequence[int]) -> Span:
-    return Span("", graph.stages, np.asarray(token_ids), {}, {})
-
-
-class _Done(Exception):
-    pass
+def whole_pass(graph: Graph, token_ids: Sequence[int], positions: Array | None = None) -> Span:
+    rows = logit_rows(len(token_ids), graph.vocab_size)
+    return Span("", graph.stages, np.asarray(token_ids), {}, {}, None if rows is None else Sample(rows), positions)
 
 
 def spans_of(engine: Backend, prompt: str, token_ids: Sequence[int]) -> Generator[Span]:
     graph, offered = engine.model.graph, engine.taps()
+    if len(token_ids) > LONG_PROMPT and engine.computes_here:
+        offered = tuple(tap for tap in offered if not graph[tap].op.per_head)
     ends = [steps[-1].tap for steps in graph.by_stage.values()]
     cuts = [tap for tap in ends if tap in offered and graph.live_after[tap] <= set(offered)]
     first, known, pending = EMBED_STAGE, dict[str, Array](), iter(offered)
@@ -105,14 +112,10 @@ def spans_of(engine: Backend, prompt: str, token_ids: Sequence[int]) -> Generato
                     known.update([next(shown)])
             stages = range(first, graph.stage_of(cut) + 1)
             entering = {tap: values for tap, values in known.items() if graph.stage_of(tap) < first}
-            yield Span(
-                prompt,
-                stages,
-                np.asarray(token_ids),
-                entering,
-                {tap: known[tap] for tap in own},
-                engine.logits_sample(),
-            )
+            taps, sample = {tap: known[tap] for tap in own}, engine.logits_sample()
+            if "logits" in taps and not sample and (sample := whole_pass(graph, token_ids).sample):
+                taps["logits"] = known["logits"] = taps["logits"][sample.positions]
+            yield Span(prompt, stages, np.asarray(token_ids), entering, taps, sample, engine.positions, engine.chunks)
             first = stages.stop
             known = {tap: x for tap, x in known.items() if tap in graph.live_after[cut] or graph.stage_of(tap) >= first}
         # The engine's errors are raised once it has ended.
@@ -120,29 +123,67 @@ def spans_of(engine: Backend, prompt: str, token_ids: Sequence[int]) -> Generato
 
 
 def rerun(
-    reference: Reference, span: Span, observe: Observe, faults: Sequence[Fault] = (), until: str | None = None
+    reference: Reference,
+    span: Span,
+    observe: Observe,
+    faults: Sequence[Fault] = (),
+    taps: Collection[str] = (),
+    prepare: Callable[[str, Array], Array] = lambda _, value: value,
 ) -> Array:
-    """Runs the span as far as `until`, or to its end, and returns the last value."""
-    latest, values = span.token_ids, {TOKENS: span.token_ids} | span.entering
+    """Runs the steps that `taps` take, or else the whole span, and returns the last value.
+
+    Each of the engine's own values that those steps read goes through `prepare`.
+    """
+    graph, latest, values = reference.model.graph, span.token_ids, dict[str, Array]()
+    shown = span.entering | span.taps
+    needed = {step.tap for tap in taps for step in span.untapped_steps(graph, tap)}
+    whole_scores = any(graph[tap].op.per_head for tap in span.taps)
+
+    def rework(call: NumpyCall, value: Array) -> Array:
+        for each in reworks.get(call.step.tap, ()):
+            value = each(call, value)
+        return value
 
     def visit(call: NumpyCall, value: Array) -> Array:
         nonlocal latest
-        for rework in reworks.get(call.step.tap, ()):
-            value = rework(call, value)
-        latest = observe(call, value)
-        if call.step.tap == until:
-            raise _Done
-        return latest
+        return (latest := observe(call, value))
 
-    with suppress(_Done):
-        for stage in span.stages:
-            steps, weights, reworks = planted(reference.model, faults, stage)
-            values = reference.run(steps, weights, values, np.arange(len(span.token_ids)), visit)
+    for stage in sorted(set(map(graph.stage_of, needed))) or span.stages:
+        steps, weights, reworks = planted(reference.model, faults, stage)
+        # A fault may have changed what a step reads.
+        for step in reversed(steps):
+            needed |= set(step.inputs).difference(shown) if step.tap in needed else set()
+        steps = [step for step in steps if step.tap in needed or not taps]
+        given = dict.fromkeys(tap for step in steps for tap in step.inputs if tap in shown and tap not in values)
+        for tap in (tap for tap in given if tap not in {step.tap for step in steps}):
+            values[tap] = (
+                shown[tap]
+                if graph[tap].op.gives_numbers
+                else prepare(tap, shown[tap].astype(reference.dtype, copy=False))
+            )
+        values = reference.run(
+            steps,
+            weights,
+            values | {TOKENS: span.token_ids},
+            span.token_positions,
+            visit,
+            rework=rework,
+            rows=span.sample.positions if span.sample else None,
+            whole_scores=whole_scores,
+        )
     return latest
 
 
-def free_logits(reference: Reference, token_ids: Sequence[int], faults: Sequence[Fault] = ()) -> Array:
-    return rerun(reference, whole_pass(reference.model.graph, token_ids), lambda _, value: value, faults)
+def free_outputs(reference: Reference, whole: Span, faults: Sequence[Fault] = ()) -> dict[str, Array]:
+    """The logits and the pooled vector of a pass that takes nothing from the engine."""
+    outputs: dict[str, Array] = {}
+
+    def keep(call: NumpyCall, value: Array) -> Array:
+        outputs.update({call.step.tap: value} if call.step.tap in reference.model.graph.outputs else {})
+        return value
+
+    rerun(reference, whole, keep, faults)
+    return outputs
 
 
 def is_spoiled(tap: str, values: Array) -> bool:

@@ -7,10 +7,12 @@ So a row's error is measured against the length that the row would have if no te
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from logitproof.engines.base import Backend, Reference
+from logitproof.engines.base import Backend
+from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph import numpy_ops
 from logitproof.graph.compression import Select
@@ -29,11 +31,12 @@ from logitproof.verify.tolerances import Emulation, StepProfile, step_profile
 # Router logits this close can give equal float32 probabilities, and then either expert is right.
 _ROUTER_TIE = 1e-6
 
+_column_energies: WeakKeyDictionary[Weight, Array] = WeakKeyDictionary()
+
 
 class StepJudge:
     def __init__(self, engine: Backend) -> None:
         self._engine = engine
-        self._column_energies: dict[Weight, Array] = {}
 
     def judge(self, reference: Reference, span: Span, faults: Sequence[Fault], taps: Sequence[str]) -> list[Comparison]:
         pending: list[Future[Comparison]] = []
@@ -45,8 +48,10 @@ class StepJudge:
             return span.carried(tap, expected)
 
         with ThreadPoolExecutor(max_workers=1) as pool:
-            rerun(reference, span, observe, faults, taps[-1])
-        return [each.result() for each in pending]
+            rerun(reference, span, observe, faults, taps)
+        # A comparison counts the rows that it was given.
+        found = (each.result() for each in pending)
+        return [x if x.position is None else replace(x, position=int(span.rows(x.tap)[x.position])) for x in found]
 
     @np.errstate(all="ignore")
     def compare(self, call: NumpyCall, prompt: str, expected: Array, actual: Array) -> Comparison:
@@ -121,10 +126,10 @@ class StepJudge:
 
     def _column_energy(self, weights: Weights, name: str) -> Array:
         weight = weights.lazy[name]
-        if weight not in self._column_energies:
+        if weight not in _column_energies:
             parts = [np.einsum("ij,ij->j", slab, slab, dtype=np.float64) for slab in weights.slabs(name)]
-            self._column_energies[weight] = np.sum(parts, axis=0)
-        return self._column_energies[weight]
+            _column_energies[weight] = np.sum(parts, axis=0)
+        return _column_energies[weight]
 
 
 def _rounded_energy(x: Array, profile: StepProfile) -> Array:

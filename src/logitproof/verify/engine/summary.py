@@ -1,8 +1,11 @@
 """Sums up an engine's comparisons, whichever reference they were made against."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from logitproof.engines.rounding import Rounding
 from logitproof.results.comparison import Comparison
+from logitproof.results.findings import finding
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.legs import LegReport, joined
 from logitproof.verify.tolerances import span_profile
@@ -34,3 +37,39 @@ def hidden_by_noise(comparisons: Sequence[Comparison]) -> tuple[str, bool]:
         return f"Faults at {tap}: rounding noise is too large there to detect one.", True
     share = f"{100 * noise * span_profile().typical_limit:.2g}%"
     return f"Faults within the rounding noise, which at {tap} could hide a change of {share}.", False
+
+
+def doubts(comparisons: list[Comparison]) -> LegReport:
+    report = LegReport()
+    if doubtful := [each for each in comparisons if each.doubtful]:
+        report.skip(
+            f"Why {len(doubtful)} steps, from {doubtful[0].tap} on, stray from the engine's known rounding. "
+            "Other 8-bit kernels could do that, and so could a small fault.",
+            needed=True,
+        )
+    if left_out := sum(each.left_out for each in comparisons if each.within_limit):
+        report.metrics["engine.tokens_left_out"] = left_out
+        report.skip(
+            f"{left_out} tokens, counted at each tap, for which rounding may have changed a router's choice. "
+            "A `routing` tap would settle them.",
+            needed=any(each.unsure for each in comparisons),
+        )
+    if spans := [each for each in comparisons if each.noise is not None and each.within_limit]:
+        report.skip(*hidden_by_noise(spans))
+    return report
+
+
+def cache_cost(rounding: Rounding, is_assumed: bool, kl: float) -> LegReport:
+    report, cache = LegReport(), rounding.cache_type
+    if rounding.has_quantized_cache:
+        report.summary.append(f"The {cache} KV cache, with the engine's other rounding, costs a mean KL of {kl:.2g}.")
+    if is_assumed:
+        detail = (
+            f"The server is further from the reference than a float16 KV cache explains, and within what a {cache} "
+            "cache does. No known fault explains the difference."
+        )
+        remedy = (
+            "Nothing, if it was started with a quantized cache. If not, it has a fault: set backend.cache_type=f16."
+        )
+        report.warn(replace(finding("engine", "unknown", detail, remedy=remedy), kl=kl))
+    return report

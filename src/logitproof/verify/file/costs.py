@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,18 +16,21 @@ from logitproof.results.logits import logit_distance
 
 _TOKENS_BEFORE_A_PREDICTION = 256
 
+Given = TypeVar("Given")
 LogitsOf = Callable[[Sequence[int]], Array]
 """Gives the logits of a prompt."""
 
 
-def mean_kls(sound: LogitsOf, faulty: Sequence[LogitsOf], prompts: Collection[Sequence[int]]) -> list[float]:
+def mean_kls(
+    sound: Callable[[Given], Array], faulty: Sequence[Callable[[Given], Array]], prompts: Collection[Given]
+) -> list[float]:
     """For each faulty model, over all positions of all prompts."""
     kls: list[list[Array]] = [[] for _ in faulty]
     with progress_bar("Measuring the cost", len(prompts)) as advance:
-        for token_ids in prompts if faulty else ():
-            expected = sound(token_ids)
+        for prompt in prompts if faulty else ():
+            expected = sound(prompt)
             for run, found in zip(faulty, kls, strict=True):
-                found.append(logit_distance(expected, run(token_ids)).kl)
+                found.append(logit_distance(expected, run(prompt)).kl)
             advance(1)
     return [float(np.concatenate(found).mean()) for found in kls]
 
@@ -40,9 +44,11 @@ def file_costs(
     """
     if "logits" not in source.graph:
         return list(faults)
-    sound = NumpyBackend(source).logits
+    sound = NumpyBackend(source).sampling().logits
     planted = [fault for fault in faults if (fault.ops or fault.weights) and not fault.warning]
-    costs = iter(mean_kls(sound, [NumpyBackend(_given(source, file, fault)).logits for fault in planted], prompts))
+    costs = iter(
+        mean_kls(sound, [NumpyBackend(_given(source, file, fault)).sampling().logits for fault in planted], prompts)
+    )
     return [
         fault.costing(next(costs) if fault in planted else tokenization_cost(sound, source.extent, fault))
         for fault in faults

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from logitproof.engines.base import Backend
+from logitproof.engines.feeds import LONG_PROMPT
 from logitproof.engines.lockstep import lockstep
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import role_of
@@ -50,5 +51,7 @@ def compare_forward(
         advance(len(token_ids) * (role_of(tap) in ("embed", "resid_post", graph.output)))
         return expected
 
-    lockstep(reference, other, token_ids, set(reference.taps()) & set(other.taps()), meet)
+    common = set(reference.taps()) & set(other.taps())
+    held = {tap for tap in common if len(token_ids) <= LONG_PROMPT or not graph[tap].op.per_head}
+    lockstep(reference, other, token_ids, held, meet)
     return comparisons, *outputs

@@ -2,14 +2,26 @@
 
 from collections.abc import Iterator
 
-from logitproof.verify.diagnosis.catalogue import attention, experts, norms, positions, recurrent, settings, tensors
+from logitproof.verify.diagnosis.catalogue import (
+    attention,
+    blocks,
+    calls,
+    experts,
+    norms,
+    positions,
+    recurrent,
+    settings,
+    tensors,
+)
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Fault
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     """Those that could cause the symptom. Of two that compute the same, the likelier comes first."""
-    parts = (settings, attention, positions, norms, experts, recurrent, tensors)
+    parts = [settings, attention, positions, norms, experts, recurrent, tensors, blocks]
+    # A fault at the edge of a call is likelier where the engine told its calls than where they must be guessed.
+    parts.insert(0 if len(symptom.chunks) > 1 else len(parts), calls)
     faults = [fault for part in parts for fault in part.usual_faults(symptom)]
     # A fitted value can imitate a fault that has none.
     yield from sorted(faults, key=lambda fault: bool(fault.guesses))
@@ -17,5 +29,7 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
 
 def rare_faults(symptom: Symptom) -> Iterator[Fault]:
     """The long tail, which is tried last and only as far as time allows."""
+    in_any_call = [fault for part in (settings, attention, positions) for fault in part.usual_faults(symptom)]
+    yield from calls.from_the_second_call(symptom, in_any_call)
     for part in (attention, experts, tensors):
         yield from part.rare_faults(symptom)

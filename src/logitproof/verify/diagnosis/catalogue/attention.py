@@ -7,6 +7,7 @@ import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
+from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Cache, Product, Scores
 from logitproof.graph.step import Step
 from logitproof.graph.taps import layer_of, role_of, tap_name
@@ -24,10 +25,12 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     if symptom.steps_of(Scores):
         yield no_mask()
         yield no_mask(keeps_window=True)
-        yield _one_key_ahead()
+        yield _one_key_ahead(int(symptom.positions[0]))
         yield from (window(size, graph.window) for size in _likely_windows(symptom))
     if symptom.steps_of(Cache):
         yield swapped_cache_write(graph)
+        yield _copied_cache(graph, "cache_v", "It reads K from its cache where it should read V.")
+        yield _copied_cache(graph, "cache_k", "It reads V from its cache where it should read K.")
     if symptom.roles & {"k", "v"}:
         yield Fault("kv_swap", "It takes K for V and V for K.", _swapped_projections, roles=frozenset("kv"))
     products = [step for step in graph.steps if isinstance(step.op, Product)]
@@ -49,9 +52,9 @@ def no_mask(keeps_window: bool = False) -> Fault:
     return Fault("causal_mask", "It lets a token see later ones.", change, roles=_SCORES, reads_ahead=True)
 
 
-def _one_key_ahead() -> Fault:
-    def mask(_: object, scores: Array) -> Array:
-        return np.where(np.tri(scores.shape[1], k=1, dtype=bool), scores, -np.inf)
+def _one_key_ahead(first: int) -> Fault:
+    def mask(call: NumpyCall, scores: Array) -> Array:
+        return np.where(np.arange(scores.shape[2]) + first <= call.positions[:, None] + 1, scores, -np.inf)
 
     def change(step: Step, *_: object) -> Change:
         return replace(with_settings(step, causal=False) or Change(), rework=mask)
@@ -87,6 +90,10 @@ def swapped_cache_write(graph: Graph) -> Fault:
         return Change(replace(step, inputs=graph[other].inputs)) if fits else None
 
     return Fault("kv_swap", "It writes K to V's cache and V to K's.", change, roles=_CACHES)
+
+
+def _copied_cache(graph: Graph, role: str, claim: str) -> Fault:
+    return replace(swapped_cache_write(graph), claim=claim, roles=frozenset({role}))
 
 
 def _swapped_projections(step: Step, weights: Weights, _: float) -> Change | None:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
+import gguf
 import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
-from logitproof.graph.numpy_ops import NumpyCall, rope, rope_angles
+from logitproof.graph.numpy_ops import NumpyCall, rope, rope_angles, turned
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Step
 from logitproof.graph.taps import layer_of, tap_name
@@ -20,8 +21,22 @@ from logitproof.verify.diagnosis.faults import Change, Fault
 Order = Callable[[Rope, int, int], Array | None]
 """Takes the width of Q or of K and the number of query heads. Says which column takes each column's place."""
 
+_BF16 = gguf.GGMLQuantizationType.BF16
 _LARGEST_OFFSET = 4096
 _CONFUSED = "Its RoPE confuses turning neighbours together with turning the two halves of a head."
+_NARROW: dict[str, Callable[[Array], Array]] = {
+    "bfloat16": lambda x: gguf.dequantize(gguf.quantize(x.astype(np.float32), _BF16), _BF16),
+    "float16": lambda x: x.astype(np.float16).astype(np.float32),
+}
+_ROUNDED_PARTS = [
+    ("positions", "frequencies", "angles"),
+    ("angles",),
+    ("frequencies",),
+    ("positions",),
+    ("positions", "frequencies"),
+    ("positions", "angles"),
+    ("frequencies", "angles"),
+]
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
@@ -38,7 +53,8 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         yield from (shifted_positions(role, offset) for offset in _likely_offsets(symptom))
     if symptom.position > 1:
         claim, chunk = "Its positions start again after every {} tokens.", symptom.position
-        yield Fault("position_offset", claim, _rotating(lambda op, x, at: rope(op, x, at % chunk, len(x))), chunk)
+        yield Fault("position_offset", claim, _rotating(lambda op, x, at: rope(op, x, at % chunk, at[-1] + 1)), chunk)
+    yield from (_narrow_angles(type_name, parts) for type_name in _NARROW for parts in _ROUNDED_PARTS)
     yield from frequency_faults(graph)
 
 
@@ -117,7 +133,9 @@ def _rotating(rotate: Callable[[Rope, Array, Array], Array]) -> Callable[..., Ch
 
 
 def adjacent_pairing() -> Fault:
-    change = _rotating(lambda op, x, positions: rope(replace(op, adjacent=not op.adjacent), x, positions, len(x)))
+    change = _rotating(
+        lambda op, x, positions: rope(replace(op, adjacent=not op.adjacent), x, positions, positions[-1] + 1)
+    )
     return Fault("rope_pairing", _CONFUSED, change)
 
 
@@ -125,16 +143,29 @@ def _reordered_for_rope(order_of: Order, restored: bool) -> Fault:
     def rotate(op: Rope, x: Array, positions: Array) -> Array:
         order = order_of(op, x.shape[1], 1)
         order = np.arange(x.shape[1]) if order is None else order
-        turned = rope(op, x[:, order], positions, len(x))
-        return turned[:, np.argsort(order)] if restored else turned
+        rotated = rope(op, x[:, order], positions, positions[-1] + 1)
+        return rotated[:, np.argsort(order)] if restored else rotated
 
     return Fault("rope_pairing", _CONFUSED, _rotating(rotate))
 
 
 def shifted_positions(role: str, offset: int) -> Fault:
-    change = _rotating(lambda op, x, positions: rope(op, x, positions + offset, len(x)))
+    change = _rotating(lambda op, x, positions: rope(op, x, positions + offset, positions[-1] + 1))
     claim = f"{role[0].upper()}'s positions are off by {{}}."
     return Fault("position_offset", claim, change, offset, roles=frozenset({role}), shifts_positions=True)
+
+
+def _narrow_angles(type_name: str, parts: tuple[str, ...]) -> Fault:
+    def rounded(part: str, values: Array) -> Array:
+        return _NARROW[type_name](values) if part in parts else values
+
+    def rotate(op: Rope, x: Array, positions: Array) -> Array:
+        frequencies = rounded("frequencies", rope_angles(np.ones(1), op.base, op.factors_for(positions[-1] + 1)))
+        angles = rounded("angles", rounded("positions", (positions - op.lag)[None]).T * frequencies)
+        return turned(op, x, angles) if op.applied else x
+
+    claim = f"It rounds RoPE's {' and '.join(parts)} to {type_name}."
+    return Fault("rope_precision", claim, _rotating(rotate))
 
 
 def _likely_offsets(symptom: Symptom) -> list[int]:
@@ -143,6 +174,6 @@ def _likely_offsets(symptom: Symptom) -> list[int]:
         heads = [each.reshape(-1, op.head_size) for each in (symptom.expected, symptom.actual)]
         expected, actual = (each[:, op.partners[0]] + 1j * each[:, op.partners[1]].astype(float) for each in heads)
         tried = np.arange(-64, _LARGEST_OFFSET + 1)
-        turns = np.exp(-1j * rope_angles(tried, op.base, op.factors_for(len(symptom.actual))))
+        turns = np.exp(-1j * rope_angles(tried, op.base, op.factors_for(symptom.positions[-1] + 1)))
         offsets.append(int(tried[np.nan_to_num((turns @ (expected.conj() * actual).sum(axis=0)).real).argmax()]))
     return [offset for offset in dict.fromkeys(offsets) if offset]

@@ -20,6 +20,9 @@ class Symptom:
     position: int
     expected: Array
     actual: Array
+    positions: Array
+    """Of all tokens. `position` counts among them from 0."""
+    chunks: Sequence[int] = ()
 
     @property
     def step(self) -> Step:

@@ -1,0 +1,46 @@
+"""The ways in which a prompt is given to an engine, and how little of a long one is held at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitproof.formats.stored import Array
+
+LONG_PROMPT = 768
+"""A prompt of more tokens is never held as a square of scores, nor with the logits of all its positions."""
+_MOST_LOGITS, _LEAST_ROWS = 2**24, 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    label: str = ""
+    """How the engine is run, worded to follow a prompt's name. It is empty for the plain way."""
+    chunks: tuple[int, ...] = ()
+    """The tokens in each call. Without any, the engine chooses."""
+    start: int = 0
+    """The first token's position."""
+    beside: bool = False
+    """Whether another sequence shares each call."""
+    defaults: bool = False
+    """Whether the engine has its own default cache and kernels."""
+    shifted: bool = False
+    """Whether the first call's keys are written at later positions, and then shifted to their own."""
+    reply_token: int | None = None
+    """What the engine is made to generate after the first call."""
+
+    def opening(self, token_ids: Sequence[int]) -> list[int]:
+        """The tokens of this run, taken from a prompt."""
+        if self.reply_token is None:
+            return list(token_ids[: sum(self.chunks) or None])
+        return [*token_ids[: self.chunks[0]], *[self.reply_token] * (len(self.chunks) - 1)]
+
+
+PLAIN = Feed()
+
+
+def logit_rows(tokens: int, vocab_size: int) -> Array | None:
+    """The positions whose logits are compared, spread evenly up to the last. None means all."""
+    if tokens <= LONG_PROMPT or tokens * vocab_size <= _MOST_LOGITS:
+        return None
+    return np.unique(np.linspace(0, tokens - 1, max(_LEAST_ROWS, _MOST_LOGITS // vocab_size)).round().astype(int))

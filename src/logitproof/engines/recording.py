@@ -1,0 +1,58 @@
+"""An engine's taps of one pass, kept so that they can be read in the order of computation."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from logitproof.engines.base import Backend, Sample, Visit
+from logitproof.engines.rounding import Rounding
+from logitproof.formats.stored import Array
+
+_BYTES_IN_MEMORY = 2**27
+
+
+class Recording(Backend):
+    """An engine that takes a prompt in several calls finishes every block for one call before it starts the next."""
+
+    name = "recording"
+    computes_here = False
+
+    def __init__(self, engine: Backend, rounding: Rounding, chunks: Sequence[int]) -> None:
+        super().__init__(engine.model)
+        self.rounding, self.chunks = rounding, tuple(chunks)
+        self.has_exact_taps, self.has_known_kernels = engine.has_exact_taps, engine.has_known_kernels
+        self._coarser = engine.coarser()
+        self.sample: Sample | None = None
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._offsets: dict[str, list[int]] = defaultdict(list)
+        self._rows: dict[str, int] = defaultdict(int)
+
+    def add(self, tap: str, rows: Array) -> None:
+        self._offsets[tap].append(self._file.seek(0, 2))
+        self._rows[tap] += len(rows)
+        np.save(self._file, rows)
+
+    def taps(self, cached: bool = False) -> tuple[str, ...]:
+        """A tap that some call did not show is left out."""
+        graph = self.model.graph
+        whole = {tap for tap, rows in self._rows.items() if rows == sum(self.chunks) or tap in graph.outputs}
+        return tuple(tap for tap in graph.taps() if tap in whole)
+
+    def coarser(self) -> list[Rounding]:
+        return self._coarser
+
+    def logits_sample(self) -> Sample | None:
+        return self.sample
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
+        for tap in filter(wanted.__contains__, self.taps()):
+            visit(tap, np.concatenate([self._read(offset) for offset in self._offsets[tap]]))
+
+    def _read(self, offset: int) -> Array:
+        self._file.seek(offset)
+        return np.asarray(np.load(self._file))

@@ -1,0 +1,120 @@
+"""A backend of our own, which runs the model's steps with one table of arithmetic, and takes edits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from logitproof.engines.base import Backend, Visit
+from logitproof.engines.feeds import LONG_PROMPT, logit_rows
+from logitproof.formats.stored import Array
+from logitproof.graph.operators import Scores
+from logitproof.graph.runner import Call, Table, run_steps
+from logitproof.graph.step import Step
+from logitproof.graph.taps import TOKENS
+from logitproof.graph.weights import Weights
+from logitproof.model.model import NativeModel
+
+Hook = Callable[[Call[Weights], Array], Array]
+
+_SCORES_AT_ONCE = 2**22
+
+
+def _unchanged(_: Call[Weights], value: Array) -> Array:
+    return value
+
+
+class Reference(Backend):
+    editable = has_cache = has_cache_taps = True
+    table: ClassVar[Table]
+
+    def __init__(self, model: NativeModel, dtype: str = "float32") -> None:
+        super().__init__(model)
+        self.dtype = np.dtype(dtype)
+        self._states: dict[str, Any] = {}
+        self._samples_logits = False
+
+    def sampling(self) -> Self:
+        """From now on, it gives a long prompt's logits only at `logit_rows`."""
+        self._samples_logits = True
+        return self
+
+    def reset(self) -> None:
+        super().reset()
+        self._states.clear()
+
+    def run(
+        self,
+        steps: Sequence[Step],
+        weights: Weights,
+        values: dict[str, Array],
+        positions: Array,
+        visit: Hook,
+        *,
+        rework: Hook = _unchanged,
+        states: dict[str, Any] | None = None,
+        rows: Array | None = None,
+        whole_scores: bool = True,
+    ) -> dict[str, Array]:
+        """Runs one stage's steps on `values`, and returns the values that later stages read.
+
+        The logits are made for `rows` alone. Unless `whole_scores`, the hooks see a long prompt's scores and
+        probabilities for a few queries at a time.
+        """
+
+        def reworked(call: Call[Weights], value: Array) -> Array:
+            return rework(call, value.astype(self.dtype, copy=False)).astype(self.dtype, copy=False)
+
+        def visited(call: Call[Weights], value: Array) -> Array:
+            return visit(call, reworked(call, value)).astype(self.dtype, copy=False)
+
+        values, pending = dict(values), iter(steps)
+        # NaN and infinity are results to report, not warnings to print.
+        with np.errstate(all="ignore"):
+            for step in pending:
+                if isinstance(step.op, Scores) and not whole_scores and len(positions) > LONG_PROMPT:
+                    attention = [step, next(pending), total := next(pending)]
+                    value = self._attend_in_parts(attention, weights, values, positions, visited, reworked)
+                    values[total.tap] = visit(Call(total, (), weights, positions), value).astype(self.dtype, copy=False)
+                elif step.tap == "logits" and rows is not None:
+                    chosen = {tap: values[tap][rows] for tap in step.inputs}
+                    run_steps([step], self.table, weights, chosen, positions[rows], states, visited)
+                else:
+                    run_steps([step], self.table, weights, values, positions, states, visited)
+        return {tap: values[tap] for tap in self.model.graph.live_after[steps[-1].tap] if tap in values}
+
+    def _attend_in_parts(
+        self,
+        steps: Sequence[Step],
+        weights: Weights,
+        values: dict[str, Array],
+        positions: Array,
+        visited: Hook,
+        reworked: Hook,
+    ) -> Array:
+        (scores, _, total), parts = steps, []
+        assert isinstance(scores.op, Scores)
+        size = max(1, _SCORES_AT_ONCE // (len(scores.op.head_map) * len(positions)))
+        for first in range(0, len(positions), size):
+            queries, keys = slice(first, first + size), slice(first + size if scores.op.causal else None)
+            part = {tap: values[tap][keys] for tap in (scores.inputs[1], total.inputs[1])}
+            part[scores.inputs[0]] = values[scores.inputs[0]][queries]
+            run_steps(steps[:2], self.table, weights, part, positions[queries], None, visited)
+            run_steps(steps[2:], self.table, weights, part, positions[queries], None, reworked)
+            parts.append(part[total.tap])
+        return np.concatenate(parts)
+
+    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
+        graph, values = self.model.graph, {TOKENS: np.asarray(token_ids)}
+        whole_scores = start is not None or any(graph[tap].op.per_head for tap in wanted)
+        for steps in graph.by_stage.values():
+            values = self.run(
+                steps,
+                self.model.weights,
+                values,
+                np.arange(len(token_ids)) + (start or 0),
+                lambda call, x: visit(call.step.tap, x),
+                states=None if start is None else self._states,
+                rows=logit_rows(len(token_ids), graph.vocab_size) if self._samples_logits else None,
+                whole_scores=whole_scores,
+            )

@@ -1,0 +1,201 @@
+"""Faults that begin where a prompt is split between calls: in the cache, in the mask, and in the positions."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from logitproof.formats.stored import Array
+from logitproof.graph import numpy_ops
+from logitproof.graph.numpy_ops import NumpyCall
+from logitproof.graph.operators import Attend, Cache, CausalConvolution, Scores
+from logitproof.graph.rope import Rope
+from logitproof.graph.runner import Call
+from logitproof.graph.scans import Scan
+from logitproof.graph.step import Op, Step
+from logitproof.graph.weights import Weights
+from logitproof.verify.diagnosis.catalogue.symptom import Symptom
+from logitproof.verify.diagnosis.faults import Change, Fault, Rework
+
+
+@dataclass(frozen=True)
+class Calls:
+    starts: tuple[int, ...]
+    """The position of each call's first token."""
+
+    def start_of(self, positions: Array) -> Array:
+        return np.asarray(np.take(self.starts, np.searchsorted(self.starts, positions, side="right").clip(1) - 1))
+
+    def end_of(self, positions: Array) -> Array:
+        return np.array([*self.starts, 2**31])[np.searchsorted(self.starts, positions, side="right")]
+
+
+@dataclass(frozen=True)
+class _Places:
+    """Positions that broadcast to `[queries, keys]`, each counted from the sequence's first token."""
+
+    query: Array
+    key: Array
+    start: Array
+    end: Array
+    """These two are of the query's call."""
+
+
+Mask = Callable[[_Places], Array]
+"""Says which keys a query sees."""
+Carry = Callable[[list[Array]], Array | None]
+"""Takes the states that the calls so far have left, and gives the one that the next call starts from."""
+
+_MASKS: list[tuple[str, str, Mask]] = [
+    (
+        "causal_mask",
+        "Its mask is not offset by the cached tokens, so a call's n-th query sees only the first n keys.",
+        lambda at: at.key <= at.query - at.start,
+    ),
+    (
+        "causal_mask",
+        "It masks nothing after the first call.",
+        lambda at: at.key < np.where(at.start, at.end, at.query + 1),
+    ),
+    (
+        "cache_state",
+        "Its queries do not see the keys of earlier calls.",
+        lambda at: (at.start <= at.key) & (at.key <= at.query),
+    ),
+    (
+        "cache_state",
+        "It loses the last key of the call before.",
+        lambda at: (at.key != at.start - 1) & (at.key <= at.query),
+    ),
+    (
+        "cache_state",
+        "It loses the first cached key.",
+        lambda at: ((at.key > 0) | (at.start == 0)) & (at.key <= at.query),
+    ),
+]
+_CARRIES: list[tuple[str, Carry]] = [
+    ("starts each call without {}", lambda states: None),
+    ("never updates {} after the first call", lambda states: states[0]),
+    (
+        "carries {} over with its last two axes exchanged",
+        lambda states: states[-1].swapaxes(-1, -2).reshape(states[-1].shape),
+    ),
+    ("carries {} over in reverse order", lambda states: states[-1][::-1]),
+]
+_STATES: list[tuple[str, tuple[type[Op], ...]]] = [
+    ("the recurrent state", (Scan,)),
+    ("the convolution's last inputs", (CausalConvolution,)),
+    ("the recurrent state and the convolution's last inputs", (Scan, CausalConvolution)),
+]
+
+
+def usual_faults(symptom: Symptom) -> Iterator[Fault]:
+    for calls in _likely_calls(symptom):
+        where = f" Its second call starts at position {calls.starts[1]}."
+        if symptom.steps_of(Scores):
+            for cause, claim, mask in _MASKS:
+                rework = partial(_masked, calls, mask)
+                # The keys of a call's later tokens are among those that an unmasked query sees.
+                yield Fault(cause, claim + where, _on((Scores,), rework), reads_ahead="nothing" in claim)
+            claim = "Its cached keys and values read as zeros."
+            yield Fault("cache_state", claim + where, partial(_zeroed_cache, calls))
+        if symptom.steps_of(Rope):
+            restarted = partial(_restarted, calls)
+            yield Fault("position_offset", f"Its positions start again with each call.{where}", _on((Rope,), restarted))
+        for name, kinds in _STATES:
+            if all(symptom.steps_of(kind) for kind in kinds):
+                for claim, carry in _CARRIES[: 2 if len(kinds) > 1 else None]:
+                    yield Fault(
+                        "cache_state", f"It {claim.format(name)}.{where}", _on(kinds, partial(_carried, calls, carry))
+                    )
+
+
+def from_the_second_call(symptom: Symptom, faults: list[Fault]) -> Iterator[Fault]:
+    """An engine often has other code for calls that read a cache, and any fault may be in that code alone."""
+    for calls in _likely_calls(symptom)[:1]:
+        for fault in (each for each in faults if not each.reads_ahead):
+            claim = f"{fault.claim} It does so only from position {calls.starts[1]} on, where its second call starts."
+            yield replace(
+                fault, claim=claim, change=partial(_later_only, fault, calls.starts[1]), shifts_positions=False
+            )
+
+
+def _likely_calls(symptom: Symptom) -> list[Calls]:
+    """Those that the engine told, or else those that the first wrong token suggests."""
+    positions, first = symptom.positions, symptom.position
+    if len(symptom.chunks) > 1:
+        splits = [np.cumsum([0, *symptom.chunks[:-1]])] * (first >= symptom.chunks[0])
+    else:
+        ways = [[0, first], range(0, len(positions), first or 1), [0, *range(first, len(positions))]]
+        splits = [np.array(each) for each in ways] * (first > 1 and not symptom.chunks)
+    return list(dict.fromkeys(Calls(tuple(positions[each].tolist())) for each in splits))
+
+
+def _on(kinds: tuple[type[Op], ...], rework: Rework) -> Callable[..., Change | None]:
+    return lambda step, *_: Change(rework=rework) if isinstance(step.op, kinds) else None
+
+
+def _places(calls: Calls, call: NumpyCall, keys: int) -> _Places:
+    sides = (call.positions, calls.start_of(call.positions), calls.end_of(call.positions))
+    query, start, end = (each[:, None] - calls.starts[0] for each in sides)
+    return _Places(query, np.arange(keys), start, end)
+
+
+def _masked(calls: Calls, mask: Mask, call: NumpyCall, _: Array) -> Array:
+    op = call.step.op
+    assert isinstance(op, Scores)
+    scores = numpy_ops.scores(replace(op, causal=False, window=None), call, *call.inputs)
+    at = _places(calls, call, scores.shape[2])
+    seen = mask(at)
+    if op.window:
+        # The window ends where the mask does, or at the query if that comes first.
+        last = np.minimum(np.where(seen, at.key, -1).max(axis=1, keepdims=True), at.query)
+        seen = seen & (at.key > last - op.window)
+    return np.where(seen, scores, -np.inf)
+
+
+def _zeroed_cache(calls: Calls, step: Step, *_: object) -> Change | None:
+    def rework(call: NumpyCall, value: Array) -> Array:
+        weights = value if isinstance(step.op, Scores) else call.inputs[0]
+        at = _places(calls, call, weights.shape[2])
+        zeroed = np.where((at.key < at.start) & np.isfinite(weights), 0, weights)
+        return zeroed if weights is value else numpy_ops.TABLE[type(step.op)](step.op, call, zeroed, call.inputs[1])
+
+    return Change(rework=rework) if isinstance(step.op, Attend) and not step.op.is_compound else None
+
+
+def _restarted(calls: Calls, call: NumpyCall, _: Array) -> Array:
+    assert isinstance(call.step.op, Rope)
+    positions = call.positions - calls.start_of(call.positions) + calls.starts[0]
+    return numpy_ops.rope(call.step.op, call.inputs[0], positions, call.positions[-1] + 1)
+
+
+def _carried(calls: Calls, carry: Carry, call: NumpyCall, value: Array) -> Array:
+    parts, states = [], list[Array]()
+    edges = np.unique([0, *np.searchsorted(call.positions, calls.starts), len(value)])
+    for rows in (slice(*pair) for pair in pairwise(edges)):
+        state = carry(states) if states else None
+        inputs = tuple(each[rows] for each in call.inputs)
+        own = Call(call.step, inputs, call.weights, call.positions[rows], None if state is None else state.copy())
+        part, state = numpy_ops.TABLE[type(call.step.op)](call.step.op, own, *inputs)
+        parts.append(part)
+        states.append(state)
+    return np.concatenate(parts)
+
+
+def _later_only(fault: Fault, edge: int, step: Step, weights: Weights, value: float) -> Change | None:
+    change = fault.change(step, weights, value)
+    if change is None or (change.step or step).inputs != step.inputs or isinstance(step.op, Cache):
+        return None
+
+    def rework(call: NumpyCall, sound: Array) -> Array:
+        own = replace(call, step=change.step or call.step, weights=call.weights.changed(change.weights))
+        wrong = numpy_ops.TABLE[type(own.step.op)](own.step.op, own, *own.inputs)
+        wrong = wrong[0] if own.step.op.stateful else wrong
+        wrong = change.rework(own, wrong) if change.rework else wrong
+        fits = wrong.shape == sound.shape and sound.shape[-2] == len(call.positions)
+        return np.where((call.positions >= edge)[:, None], wrong, sound) if fits else sound
+
+    return Change(rework=rework)

@@ -1,0 +1,149 @@
+"""Names the cause of an engine's wrong tap, and finds a fault that the rounding noise would hide."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from logitproof.engines.base import Backend
+from logitproof.engines.reference import Reference
+from logitproof.engines.rounding import Rounding
+from logitproof.graph.taps import role_of
+from logitproof.progress import Advance, progress_bar
+from logitproof.results.comparison import Comparison
+from logitproof.verify.diagnosis.catalogue import usual_faults
+from logitproof.verify.diagnosis.direct_causes import at_the_first_edge, coarser_rounding, damaged_rows, not_finite
+from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.diagnosis.fitting import Faults, OutOfTries
+from logitproof.verify.diagnosis.search import Reproduction, Search
+from logitproof.verify.engine.judge import Judge
+from logitproof.verify.engine.spans import Span, is_spoiled
+from logitproof.verify.tolerances import span_profile
+
+_FAILED_SEARCHES = 2
+"""For one kind of step. After that, only the faults already found are tried on it."""
+# A wrong weight is one of thousands, so only settings are looked for where nothing has failed.
+_SETTINGS_OF_ONE_TOKEN = {"norm_epsilon", "softcap", "activation", "router"}
+_SETTINGS_OF_SEVERAL = {
+    "rope_base",
+    "rope_scaling",
+    "rope_precision",
+    "attention_scale",
+    "sliding_window",
+    "cache_state",
+}
+_ANOTHER_MODEL = (
+    "The first token's prediction is already wrong, which no fault of positions or of the cache could cause, "
+    "and no setting explains it. The server most likely has other weights of the same sizes."
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    comparison: Comparison
+    cause: str
+    statement: str
+    fault: Fault | None = None
+    """Kept to the stages in which it was reproduced."""
+    remaining: float | None = None
+    """The relative error that is left with the fault planted."""
+    indirect: bool = False
+    """Whether untapped steps lie between the fault and the tap."""
+    layer: int | None = None
+    """The first block that has the fault, which may come before the tap's."""
+    remedy: str = ""
+
+
+class Diagnosis:
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._known: list[Faults] = []
+        self._failures: Counter[str] = Counter()
+
+    def explain(self, judge: Judge, span: Span, wrong: Sequence[Comparison]) -> list[Explanation]:
+        reference = self._with_more_room()
+        with progress_bar("Looking for the cause", None) as advance:
+            found = [each for tap in wrong for each in self._explain(reference, judge, span, tap, advance)]
+        return [_at_its_position(span, each) for each in found]
+
+    def hidden_in_noise(self, judge: Judge, span: Span, passed: Comparison) -> list[Explanation]:
+        """A setting that explains a tap far better than the honest model does, though the tap is within its limit."""
+        with progress_bar("Looking for a fault within the noise", None) as advance, suppress(OutOfTries):
+            search = Search(self._with_more_room(), judge, span, passed, advance)
+            causes = _SETTINGS_OF_ONE_TOKEN | _SETTINGS_OF_SEVERAL
+            if found := search.among_likeliest(each for each in usual_faults(search.symptom) if each.cause in causes):
+                return [_at_its_position(span, each) for each in self._placed(search, span, passed, found)]
+        return []
+
+    def _with_more_room(self) -> Reference:
+        model = self._reference.model
+        return type(self._reference)(replace(model, weights=model.weights.with_more_room()))
+
+    def _explain(
+        self, reference: Reference, judge: Judge, span: Span, wrong: Comparison, advance: Advance
+    ) -> Iterable[Explanation]:
+        if is_spoiled(wrong.tap, span.taps[wrong.tap]):
+            return [Explanation(wrong, *not_finite(reference, span, wrong.tap))]
+        search = Search(reference, judge, span, wrong, advance)
+        hopeful, note = self._failures[role_of(wrong.tap)] < _FAILED_SEARCHES, ""
+        try:
+            found = search.among_known(self._known)
+            if not found and _may_be_another_model(span, wrong):
+                settings = (each for each in usual_faults(search.symptom) if each.cause in _SETTINGS_OF_ONE_TOKEN)
+                if not (found := search.among_likeliest(settings)):
+                    return [Explanation(wrong, "wrong_model", _ANOTHER_MODEL)]
+            if not found and (damage := damaged_rows(reference, judge, span, wrong, search.whole)):
+                found = search.among(usual_faults(search.symptom), ()) if hopeful else None
+                if not found:
+                    return [Explanation(wrong, "tensor_corrupt", damage)]
+            found = found or (search.in_catalogue(self._known) if hopeful else None)
+        except OutOfTries:
+            found, note = None, "Not every rare fault was tried; more taps would narrow the search."
+        if found:
+            return self._placed(search, span, wrong, found)
+        self._failures[role_of(wrong.tap)] += 1
+        if edge := at_the_first_edge(reference.model.graph, span, wrong):
+            return [Explanation(wrong, "cache_state", edge)]
+        if hopeful and (rounding := coarser_rounding(reference, judge.engine, span, wrong.tap)):
+            return [_undeclared(wrong, judge.engine, rounding)]
+        return [Explanation(wrong, "unknown", note)]
+
+    def _placed(self, search: Search, span: Span, wrong: Comparison, found: Reproduction) -> Iterator[Explanation]:
+        (faults, again), model, steps = found, search.symptom.model, search.symptom.steps
+        general, graph = tuple(replace(fault, stages=None) for fault in faults), model.graph
+        self._known = [general, *(each for each in self._known if each != general)]
+        indirect = sum(not step.op.copies for step in steps) > 1
+        # A block may read an earlier one's keys. That block's own output was judged, so the fault is the reader's.
+        shown = [graph.stage_of(tap) for tap in span.taps if role_of(tap) == "resid_post"]
+        earliest = max((stage + 1 for stage in shown if stage < graph.stage_of(wrong.tap)), default=0)
+        for fault in faults:
+            stages = {graph.stage_of(step.tap) for step in steps if fault.reaches(model, step)}
+            layer = min((max(stage, earliest) for stage in stages if 0 <= stage < graph.layers), default=None)
+            placed = fault.within(*stages)
+            yield Explanation(wrong, fault.cause, fault.statement, placed, again.relative_error, indirect, layer)
+
+
+def _may_be_another_model(span: Span, wrong: Comparison) -> bool:
+    """Only a server shows the likeliest tokens, and only a server may have loaded another file."""
+    if not span.sample or span.sample.token_ids is None or span.sample.positions[0] or wrong.by_position is None:
+        return False
+    return bool(wrong.by_position[0] > wrong.limit * span_profile().typical_limit / span_profile().row_limit)
+
+
+def _undeclared(wrong: Comparison, engine: Backend, rounding: Rounding) -> Explanation:
+    if rounding.like_ggml != engine.rounding.like_ggml:
+        declaration = "precision: ggml"
+    elif rounding.cache_type != engine.rounding.cache_type:
+        declaration = f"cache_type: {rounding.cache_type}"
+    else:
+        declaration = f"precision: {rounding.everywhere}"
+    statement = f"Rounding that was not declared would explain it: the tap passes with `{declaration}`."
+    remedy = f"If the engine does round like that, declare `{declaration}` in the trace. If not, this is a fault."
+    return Explanation(wrong, "unknown", statement, remedy=remedy)
+
+
+def _at_its_position(span: Span, explanation: Explanation) -> Explanation:
+    """Until here, a comparison's position has counted the prompt's tokens from 0."""
+    if (token := explanation.comparison.position) is None:
+        return explanation
+    return replace(explanation, comparison=replace(explanation.comparison, position=int(span.token_positions[token])))
