@@ -37,3 +37,7 @@ def suggestion(typed: object, known: Iterable[str]) -> str:
     known = sorted(known)
     close = difflib.get_close_matches(str(typed).lower()[:100], known, 1)
     return f"did you mean {close[0]!r}?" if close else f"choose one of {', '.join(known)}"
+
+
+class BuildLoadError(LoadError):
+    """A user's own build of llama.cpp does not load a file that the pinned one does not refuse."""

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from logitproof.formats.tensor_types import block_size
 from logitproof.formats.traces import CacheType
+from logitproof.graph.compression import Select
 from logitproof.graph.operators import Activate, Attend, Cache, Product, Scores
 from logitproof.model.model import NativeModel
 
@@ -56,7 +57,7 @@ class Rounding:
             case Scores() if self.has_quantized_cache:
                 # The queries are rounded to suit the keys.
                 return "int8_block32"
-            case Attend():
+            case Attend() | Select():
                 return coarsest(
                     [_FLOATS.get(self.cache_type, "float16"), "float16" if self.flash_attention else "float32"]
                 )

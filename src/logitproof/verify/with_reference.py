@@ -76,14 +76,12 @@ def _before_computing(subject: Subject, engine: Backend | None, probes: Probes) 
             return LegReport([FileFault(found)], not_checked=["What the server computes: it has another file."])
         untold = ["The sizes of the server's model, which it does not tell."] * (engine.sizes is None)
         chats = [compare_chats(engine)] * ("logits" in file.graph)
-        return joined(
-            LegReport(not_checked=untold), compare_tokens(engine.client.encode, file, source, probes.prompts), *chats
-        )
+        return joined(LegReport(not_checked=untold), compare_tokens(engine.client.encode, file, source, probes), *chats)
     if isinstance(engine, LlamaCppBackend) and engine.runner.build:
         # A build that cannot load the file is judged when it runs the first prompt.
         with suppress(EngineError):
             devices = LegReport(summary=[f"The build runs on {' and '.join(engine.runner.gpus) or 'the CPU'}."])
-            return joined(devices, compare_tokens(engine.runner.encode, file, source, probes.prompts))
+            return joined(devices, compare_tokens(engine.runner.encode, file, source, probes))
     return LegReport() if engine else NO_ENGINE
 
 

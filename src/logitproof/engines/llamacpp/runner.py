@@ -13,11 +13,11 @@ from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.loading import load
 from logitproof.engines.llamacpp.node import Item, Key, ScaleAndMask
-from logitproof.engines.llamacpp.process import Process, Worker, require_llamacpp
+from logitproof.engines.llamacpp.process import Process, Worker, llamacpp_installed, require_llamacpp
 from logitproof.engines.llamacpp.requests import Batch, Context
 from logitproof.engines.llamacpp.tap_program import TapProgram, gpus_of
 from logitproof.engines.rounding import CACHE_LEVELS, Rounding
-from logitproof.errors import InputError
+from logitproof.errors import BuildLoadError, InputError, LoadError
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType
 from logitproof.model.model import ModelFiles
@@ -150,7 +150,16 @@ class Runner:
             # Repacking gives the kernels that users run, but it copies the weights out of the mapped file.
             repack = sum(path.stat().st_size for path in self._model.files) < psutil.virtual_memory().total / 4
             self.worker = TapProgram(self.build) if self.build else Worker()
-            load(self.worker, self._file, vocabulary_only=False, repack=repack)
+            try:
+                load(self.worker, self._file, vocabulary_only=False, repack=repack)
+            except LoadError as error:
+                if self.build is None:
+                    raise
+                # If the pinned build refuses the file too, its own error is raised here.
+                if llamacpp_installed():
+                    with Worker() as pinned:
+                        load(pinned, self._file, vocabulary_only=False)
+                raise BuildLoadError(str(error)) from error
         return self.worker
 
 

@@ -12,6 +12,7 @@ from logitproof.graph.taps import role_of
 from logitproof.progress import Advance, progress_bar
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue import usual_faults
+from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.direct_causes import at_the_first_edge, coarser_rounding, damaged_rows, not_finite
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, OutOfTries
@@ -23,8 +24,8 @@ from logitproof.verify.tolerances import span_profile
 _FAILED_SEARCHES = 2
 """For one kind of step. After that, only the faults already found are tried on it."""
 # A wrong weight is one of thousands, so only settings are looked for where nothing has failed.
-_SETTINGS_OF_ONE_TOKEN = {"norm_epsilon", "softcap", "activation", "router"}
-_SETTINGS_OF_SEVERAL = {
+_OF_ONE_TOKEN = {"norm_epsilon", "softcap", "activation", "router"}
+_OF_SEVERAL_TOKENS = {
     "rope_base",
     "rope_scaling",
     "rope_precision",
@@ -70,8 +71,7 @@ class Diagnosis:
         """A setting that explains a tap far better than the honest model does, though the tap is within its limit."""
         with progress_bar("Looking for a fault within the noise", None) as advance, suppress(OutOfTries):
             search = Search(self._with_more_room(), judge, span, passed, advance)
-            causes = _SETTINGS_OF_ONE_TOKEN | _SETTINGS_OF_SEVERAL
-            if found := search.among_likeliest(each for each in usual_faults(search.symptom) if each.cause in causes):
+            if found := search.among_likeliest(_settings(search.symptom, _OF_ONE_TOKEN | _OF_SEVERAL_TOKENS)):
                 return [_at_its_position(span, each) for each in self._placed(search, span, passed, found)]
         return []
 
@@ -88,9 +88,9 @@ class Diagnosis:
         hopeful, note = self._failures[role_of(wrong.tap)] < _FAILED_SEARCHES, ""
         try:
             found = search.among_known(self._known)
-            if not found and _may_be_another_model(span, wrong):
-                settings = (each for each in usual_faults(search.symptom) if each.cause in _SETTINGS_OF_ONE_TOKEN)
-                if not (found := search.among_likeliest(settings)):
+            if not found and is_first_token_wrong(span, wrong):
+                found = search.among_likeliest(_settings(search.symptom, _OF_ONE_TOKEN))
+                if not found:
                     return [Explanation(wrong, "wrong_model", _ANOTHER_MODEL)]
             if not found and (damage := damaged_rows(reference, judge, span, wrong, search.whole)):
                 found = search.among(usual_faults(search.symptom), ()) if hopeful else None
@@ -123,7 +123,13 @@ class Diagnosis:
             yield Explanation(wrong, fault.cause, fault.statement, placed, again.relative_error, indirect, layer)
 
 
-def _may_be_another_model(span: Span, wrong: Comparison) -> bool:
+def _settings(symptom: Symptom, causes: set[str]) -> Iterator[Fault]:
+    """A cap that the model does not have is left out, because it imitates whatever makes a prediction less sure."""
+    has_cap = any(getattr(step.op, "cap", None) for step in symptom.steps)
+    return (each for each in usual_faults(symptom) if each.cause in causes and (has_cap or each.cause != "softcap"))
+
+
+def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:
     """Only a server shows the likeliest tokens, and only a server may have loaded another file."""
     if not span.sample or span.sample.token_ids is None or span.sample.positions[0] or wrong.by_position is None:
         return False

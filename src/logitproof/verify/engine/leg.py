@@ -24,7 +24,7 @@ from logitproof.results.difference import measure
 from logitproof.results.findings import FileFault, Finding, finding
 from logitproof.results.logits import LogitDistance, logit_distance, top_distance
 from logitproof.results.vectors import cosine_distance
-from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation
+from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation, is_first_token_wrong
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
 from logitproof.verify.engine.coverage import ONE_TOKEN, Threshold, how_to_reach, unreached
@@ -174,13 +174,18 @@ class EngineLeg:
 
     def _compare(self, shown: Backend, span: Span) -> tuple[Judge, list[Comparison]]:
         """A server does not tell the type of its cache, so it is taken to have the finest with which it passes."""
-        ways = [shown.rounding, *(shown.coarser() if isinstance(self._engine, ServerBackend) else ())]
-        for rounding in ways[ways.index(self._assumed) if self._assumed else 0 :]:
-            judge = Judge(shown if rounding == shown.rounding else shown.rounded(rounding))
-            comparisons = judge.judge(self._reference, span)
+        judge = Judge(shown.rounded(self._assumed) if self._assumed else shown)
+        comparisons = judge.judge(self._reference, span)
+        ways = shown.coarser() if isinstance(self._engine, ServerBackend) else []
+        for rounding in ways[ways.index(self._assumed) + 1 if self._assumed else 0 :]:
             if all(each.within_limit for each in comparisons):
-                self._assumed = None if rounding == ways[0] else rounding
                 break
+            coarser = Judge(shown.rounded(rounding))
+            again = coarser.judge(self._reference, span)
+            # Other weights can be as near as a 4-bit cache is, except at the first token, where keys do not matter.
+            if not is_first_token_wrong(span, again[0]):
+                judge, comparisons = coarser, again
+                self._assumed = rounding if again[0].within_limit else self._assumed
         return judge, comparisons
 
     def _suspect_if_worst(self, judge: Judge, span: Span, comparison: Comparison, shares: Array) -> None:

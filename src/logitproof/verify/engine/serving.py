@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
-from logitproof.engines.probes import open_tokenizer, tokenizer_probes
+from logitproof.engines.probes import Probes, open_tokenizer, tokenizer_probes
 from logitproof.engines.server import ServerBackend
 from logitproof.engines.server_client import ServerRefusal
 from logitproof.errors import InputError
@@ -14,7 +14,7 @@ from logitproof.model.chat import render_chat
 from logitproof.model.model import ModelFiles
 from logitproof.model.tokenizer import Tokenizer
 from logitproof.model.vocabulary import Vocabulary, read_vocabulary
-from logitproof.results.findings import Differences, Finding, finding
+from logitproof.results.findings import Differences, FileFault, Finding, finding
 
 _CHATS = [
     [Message(role="user", content="Name a colour.")],
@@ -45,11 +45,12 @@ def other_file(server: ServerBackend) -> Finding | None:
 
 
 def compare_tokens(
-    encode: Callable[[str, bool], list[int]], file: ModelFiles, source: ModelFiles | None, prompts: Sequence[Prompt]
+    encode: Callable[[str, bool], list[int]], file: ModelFiles, source: ModelFiles | None, probes: Probes
 ) -> Differences:
     """An engine is right if it agrees with the source, or with the pinned llama.cpp."""
     report = Differences()
-    texts = [(each.name, each.text) for each in (*tokenizer_probes(), *prompts) if each.text]
+    texts = [(each.name, each.text) for each in (*tokenizer_probes(), *probes.prompts) if each.text]
+    own = {each.text for each in probes.prompts if probes.users_own}
     with ExitStack() as stack:
         tokenizers: list[Tokenizer] = []
         for owner in dict.fromkeys([None, source]):
@@ -59,17 +60,21 @@ def compare_tokens(
             report.skip("The engine's tokenizer: there is none here to compare it with.")
             return report
         for name, text in texts:
-            if (found := encode(text, True)) not in (expected := [each.encode(text, True) for each in tokenizers]):
-                same_inside = encode(text, False) in (each.encode(text, False) for each in tokenizers)
-                at = next(
-                    (at for at, pair in enumerate(zip(found, expected[0], strict=False)) if len(set(pair)) > 1), 0
-                )
-                detail = (
-                    f"From token {at} on, the engine reads {name!r} as {found[at : at + 4]}, "
-                    f"and the file's tokenizer as {expected[0][at : at + 4]}."
-                )
-                report.fail(finding("engine", "bos" if same_inside else "pretokenizer", detail, remedy=_OTHER_TOKENS))
-                return report
+            if (found := encode(text, True)) in (expected := [each.encode(text, True) for each in tokenizers]):
+                continue
+            is_framing = encode(text, False) in (each.encode(text, False) for each in tokenizers)
+            at = next((at for at, pair in enumerate(zip(found, expected[0], strict=False)) if len(set(pair)) > 1), 0)
+            detail = (
+                f"From token {at} on, the engine reads {name!r} as {found[at : at + 4]}, "
+                f"and the file's tokenizer as {expected[0][at : at + 4]}."
+            )
+            differs = finding("engine", "bos" if is_framing else "pretokenizer", detail, remedy=_OTHER_TOKENS)
+            if is_framing or text.isascii() or text in own:
+                return Differences([FileFault(differs)])
+            # Builds differ in how much of Unicode they know, which a built-in text may be alone in showing.
+            report.faults = report.faults or [FileFault(differs, warning=True)]
+    if report.faults:
+        return report
     report.summary.append(f"The engine tokenizes all {len(texts)} texts as it should.")
     return report
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from logitproof.engines.probes import tokenizer_probes
-from logitproof.errors import LoadError, UnsupportedError
+from logitproof.errors import BuildLoadError, LoadError, UnsupportedError
 from logitproof.families.config_keys import sounds_mathematical
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.model.loadability import load_obstacles
@@ -35,9 +35,13 @@ def header_faults(file: ModelFiles, contradiction: MalformedGGUF | None = None) 
 
 
 def refusal(error: LoadError, file: ModelFiles) -> Finding:
-    """It is the file's fault, unless llama.cpp only lacks a place for tensors that the reference can run."""
+    """It is the file's fault, unless llama.cpp only lacks a place for tensors that the reference can run.
+
+    A user's own build may just be too old, so it is blamed for a file that the pinned build does not refuse.
+    """
     has_biases = isinstance(file, NativeModel) and any(name.endswith(".bias") for name in file.weights.lazy)
     blame: Blame = "engine" if has_biases and "wrong number of tensors" in str(error) else "file"
+    blame = "engine" if isinstance(error, BuildLoadError) else blame
     return finding(blame, "metadata", f"{error}".rstrip(".") + ".")
 
 
