@@ -49,9 +49,11 @@ def test_cache_fails_when_llama_cpp_decodes_at_the_wrong_position(monkeypatch, a
     real = Worker.call
 
     def restarting(self, method, *arguments, **options):
-        if method == "decode" and arguments[1]:
-            real(self, "empty_context", 16, 0, 1, 0)
-            arguments = (arguments[0], 0, *arguments[2:])
+        if method == "empty_context":
+            self.settings = arguments[0]
+        if method == "decode" and arguments[0].start:
+            real(self, "empty_context", self.settings)
+            arguments = (replace(arguments[0], start=0), *arguments[1:])
         real(self, method, *arguments, **options)
 
     monkeypatch.setattr(Worker, "call", restarting)

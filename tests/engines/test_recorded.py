@@ -1,3 +1,7 @@
+import shutil
+import subprocess
+
+import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -30,7 +34,7 @@ def judged(tmp_path, converted):
 
 @pytest.mark.parametrize("roles", [None, ["resid_post"], ["logits"], ["q_rope", "ffn_out"]])
 def test_any_subset_of_taps_passes_a_sound_engine_and_names_a_wrong_base(checkpoint, sound, judged, roles):
-    assert judged(sound, roles).headline == "engine: pass; file: not checked"
+    assert judged(sound, roles).headline.startswith("engine: pass; file: not checked")
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     config.rope_parameters["rope_theta"] = 1e4
     (found,) = judged(TransformersBackend(open_model(checkpoint), config).trace(TOKEN_IDS), roles).findings
@@ -61,7 +65,8 @@ def test_a_16_bit_engine_passes_once_it_says_so(checkpoint, judged, precision):
         output = network(torch.tensor([TOKEN_IDS]), output_hidden_states=True)
     taps = {"blk.0.resid_post": output.hidden_states[1].float().numpy(), "logits": output.logits.float().numpy()}
     assert judged(taps, precision=precision).verdict == "pass"
-    assert judged(taps).verdict == "fail"
+    (found,) = judged(taps).findings
+    assert f"passes with `precision: {precision}`" in found.detail or "`cache_type" in found.detail
 
 
 def test_llama_cpps_trace_of_a_quantized_file_passes(tmp_path, converted, ids_file):
@@ -98,6 +103,11 @@ def test_batch_axes_last_logits_and_extra_entries_are_taken_as_people_save_them(
         ({"embed": np.ones((24, 64))}, {"token_ids": [999] * 24}, "outside the vocabulary"),
         ({"embed": np.ones((24, 64))}, {"token_ids": [1.0] * 24}, "row of integers"),
         ({"embed": np.ones((24, 64))}, {"precision": "int3"}, "precision"),
+        ({"embed": np.ones((24, 64))}, {"cache_type": "q3"}, "cache_type"),
+        ({"embed": np.ones((24, 64))}, {"chunks": "20,5"}, "add up to 25"),
+        ({"embed": np.ones((24, 64))}, {"positions": np.arange(24)[::-1]}, "later than the one before"),
+        ({"embed": np.ones((24, 64))}, {"positions": np.arange(50, 74)}, "beyond the context"),
+        ({"Qcur-0": np.ones((24, 64))}, {}, "meant to be 'blk.0.q_rope'"),
         ({"embed": np.array([{}])}, {}, "float type"),
     ],
 )
@@ -114,3 +124,81 @@ def test_a_cut_trace_is_refused(tmp_path, converted):
         path.write_bytes(path.read_bytes()[:-2000])
         with pytest.raises(InputError, match=path.name):
             api.verify(converted(), engine=path)
+
+
+def test_a_trace_that_judges_no_block_is_inconclusive_and_has_no_kl(sound, judged):
+    result = judged({"embed": sound["embed"], "layer_0": 2 * sound["blk.0.resid_post"]})
+    assert result.headline == "engine: inconclusive; file: not checked; not reached: the steps after embed"
+    assert "engine.mean_kl" not in result.metrics
+    first = {"blk.0.resid_post": sound["blk.0.resid_post"]}
+    assert judged(first).headline == "engine: pass; file: not checked; not reached: the steps after blk.0.resid_post"
+    assert judged(first | {"layer_1": sound["blk.1.resid_post"]}).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("token_ids", [[7], [7] * 12])
+def test_one_token_cannot_show_attention(checkpoint, judged, token_ids):
+    trace = TransformersBackend(open_model(checkpoint)).trace(token_ids)
+    assert judged(trace, token_ids=token_ids).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("narrow", ["logits", "blk.1.resid_post", "blk.1.q"])
+def test_one_narrow_tap_does_not_loosen_the_others(checkpoint, sound, judged, narrow):
+    config = transformers.AutoConfig.from_pretrained(checkpoint, rms_norm_eps=1e-6)
+    wrong = TransformersBackend(open_model(checkpoint), config).trace(TOKEN_IDS)
+    assert judged(sound | {narrow: sound[narrow].astype(np.float16)}).verdict == "pass"
+    assert [found.cause for found in judged(wrong | {narrow: wrong[narrow].astype(np.float16)}).findings] == [
+        "norm_epsilon"
+    ]
+
+
+def test_llama_cpps_names_for_its_nodes_are_read(sound, judged):
+    named = {
+        "l_out-0": sound["blk.0.resid_post"],
+        "l_out-1": sound["blk.1.resid_post"],
+        "result_output": sound["logits"],
+    }
+    assert (judged(named).verdict, judged(named).metrics["engine.steps"]) == ("pass", 3)
+
+
+def test_positions_may_start_late(checkpoint, judged):
+    engine = TransformersBackend(open_model(checkpoint))
+    engine.decoder.rotary_emb.register_forward_pre_hook(
+        lambda _, inputs, options: (inputs, options | {"position_ids": options["position_ids"] + 30}), with_kwargs=True
+    )
+    trace, positions = engine.trace(TOKEN_IDS), np.arange(30, 54)
+    result = judged(trace, positions=positions)
+    assert (result.verdict, any("alike" in line for line in result.summary)) == ("pass", False)
+    trace["blk.1.up"] = trace["blk.1.up"] * np.where(positions < 40, 1, 2)[:, None]
+    assert judged(trace, positions=positions).findings[0].position == 40
+
+
+def test_a_quantized_cache_passes_once_it_is_declared(checkpoint, judged, monkeypatch):
+    def rounded(x):
+        rows = x.transpose(1, 2).flatten(2).numpy()
+        return torch.tensor(gguf.dequantize(gguf.quantize(rows, kind), kind)).unflatten(2, (2, -1)).transpose(1, 2)
+
+    llama, kind = transformers.models.llama.modeling_llama, gguf.GGMLQuantizationType.Q4_0
+    attend = llama.eager_attention_forward
+    monkeypatch.setattr(
+        llama,
+        "eager_attention_forward",
+        lambda own, q, k, v, *rest, **more: attend(own, q, rounded(k), rounded(v), *rest, **more),
+    )
+    trace, roles = TransformersBackend(open_model(checkpoint)).trace(TOKEN_IDS), ["attn_out", "resid_post", "logits"]
+    declared = judged(trace, roles, cache_type="Q4_0")
+    assert (declared.verdict, any("q4_0 KV cache" in line for line in declared.summary)) == ("pass", True)
+    assert "declare `cache_type: q4_0`" in judged(trace, roles).findings[0].remedy
+
+
+@pytest.mark.parametrize(("options", "causes"), [([], []), (["--rope-freq-base", "1000"], ["rope_base"])])
+def test_what_llama_results_writes_is_a_trace(tmp_path, converted, options, causes):
+    if not shutil.which("llama-results"):
+        pytest.skip("llama-results is not on the PATH")
+    prompt, out = "the ferry is in the harbour before winter", tmp_path / "results.gguf"
+    subprocess.run(
+        ["llama-results", "-m", converted(), "-p", prompt, "-o", out, *options], check=True, capture_output=True
+    )
+    result = api.verify(converted(), engine=out)
+    assert (result.verdict == "pass", [found.cause for found in result.findings]) == (not causes, causes)
+    with pytest.raises(InputError, match="only if `llama-results` wrote it"):
+        api.verify(converted(), engine=converted("q8_0"))

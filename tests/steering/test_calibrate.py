@@ -80,9 +80,9 @@ def test_llama_server_loads_the_file_and_gives_our_log_probabilities(tmp_path, d
 def test_one_layer_off_in_llama_cpp_is_caught_and_leaves_no_file(tmp_path, calibrate, monkeypatch, model):
     real = Runner.empty_context
 
-    def late(self, capacity):
+    def late(self, *arguments):
         meant, self.control = self.control, {layer + 1: each for layer, each in self.control.items()}
-        real(self, capacity)
+        real(self, *arguments)
         self.control = meant
 
     monkeypatch.setattr(Runner, "empty_context", late)

@@ -33,9 +33,8 @@ def run_with_reference(subject: Subject, engine: Backend | None, probes: Probes,
     """`stored` is the file leg's report so far."""
     model, source = subject.model, subject.source
     before = _before_computing(subject, engine, probes)
-    is_other_model = any(each.finding.cause == "wrong_model" for each in before.faults)
     passes = source and _ForwardPasses(source, model)
-    engine_leg = EngineLeg(engine, thresholds(model, source)) if engine and not is_other_model else None
+    engine_leg = EngineLeg(engine, thresholds(model, source)) if engine and not _is_other_model(before) else None
     traced = {engine.path.name: engine.token_ids} if isinstance(engine, RecordedBackend) else {}
     prose, perplexity = (
         prose_ids(model, probes.room) if probes.room and not source and "logits" in model.graph else [],
@@ -65,7 +64,13 @@ def run_with_reference(subject: Subject, engine: Backend | None, probes: Probes,
     every = {str(index): ids for index, ids in enumerate([*probes.token_ids.values(), *traced.values()])}
     identities = [identity(Prompt(name, "", token_ids=ids), None, ids) for name, ids in traced.items()]
     ran = Probes([], every, identities=probes.identities + identities)
-    return Legs(file, joined(before, engine_leg.report(file, probes)) if engine_leg else before, ran)
+    computed = engine_leg.report(file, probes) if engine_leg else LegReport()
+    # Another model has another template and tokenizer too.
+    return Legs(file, computed if _is_other_model(computed) else joined(before, computed), ran)
+
+
+def _is_other_model(report: LegReport) -> bool:
+    return any(each.finding.cause == "wrong_model" for each in report.faults)
 
 
 def _before_computing(subject: Subject, engine: Backend | None, probes: Probes) -> LegReport:

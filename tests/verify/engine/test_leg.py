@@ -34,7 +34,8 @@ def test_without_a_source_only_the_engine_is_claimed(converted, engine):
     result = api.verify(converted(), engine=engine)
     assert (result.verdict, result.headline) == ("pass", "engine: pass; file: not checked")
     assert result.not_checked[0].startswith("The file")
-    assert result.metrics["engine.steps"] == 37 * 6
+    # llama.cpp also has three short runs, in which the two blocks' scores and probabilities are not shown.
+    assert result.metrics["engine.steps"] == 37 * 6 + 33 * 3 * (engine == "llamacpp")
     # Zero would mean that a backend was compared with itself.
     assert 0 < result.metrics["engine.max_logprob_error"] < 1e-4
 
@@ -91,7 +92,8 @@ def test_an_overflowing_float16_cache_is_the_engines_fault(tmp_path):
 
     api.convert(write_checkpoint(tmp_path / "m", change=enlarge), tmp_path / "m.gguf")
     model = open_model(tmp_path / "m.gguf")
-    assert judged(LlamaCppBackend(model, "f32")).verdict == "pass"
+    (found,) = judged(LlamaCppBackend(model, "f32")).findings
+    assert (found.cause, "with a float16 cache" in found.detail) == ("overflow", True)
     assert places(judged(LlamaCppBackend(model, "f16"))) == [("engine", "overflow", "blk.1.context")]
 
 

@@ -23,6 +23,8 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import layer_of, tap_name, tap_of
 from logitproof.model.model import NativeModel
 
+TOKENS = 40
+
 
 @dataclass
 class Bench:
@@ -32,6 +34,8 @@ class Bench:
     file: NativeModel
     random: Random
     patches: ExitStack = field(default_factory=ExitStack)
+    declared: dict[str, str] = field(default_factory=dict)
+    """What its trace is to declare."""
 
     @cached_property
     def config(self) -> Any:

@@ -2,19 +2,21 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from random import Random
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from logitproof.contract.planting import in_conversions, in_engines, in_files, in_layers, in_tokenizers
-from logitproof.contract.planting.bench import Bench
+from logitproof.contract.planting import in_calls, in_conversions, in_engines, in_files, in_layers, in_tokenizers
+from logitproof.contract.planting.bench import TOKENS, Bench
 from logitproof.contract.planting.checkpoints import write_checkpoint
 from logitproof.contract.planting.configs import VOCABULARY, random_config
 from logitproof.contract.planting.draft import NOWHERE, Draft
+from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
 from logitproof.engines.llamacpp.process import Worker
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve
@@ -29,13 +31,18 @@ from logitproof.model.model import open_model
 from logitproof.publish.convert import convert, file_type
 from logitproof.results.findings import Finding
 from logitproof.results.result import CheckResult
+from logitproof.verify.engine.noise import STEP_SIGMAS
+from logitproof.verify.tolerances import step_profile
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")
 _WIDE_TYPES = ("f32", "q4_k_m", "q6_k")
-_TOKENS = 40
 # A tap that a fault moves by less than this share of a row's length is not held to show it.
 _OBSERVABLE = 5e-5
+# In an engine that rounds, it must move the usual row of a tap by this many times what the rounding does.
+_OBSERVABLE_IN_NOISE = 10
 _TAP_SETS = {"all taps": None, "block taps": ("embed", "resid_post", "logits", "pooled")}
+
+Trace = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,8 @@ class Case:
     verdict: str | None
     found: list[tuple[str, int | None]]
     wrongly_blamed: bool
+    precision: str = "float32"
+    """Of the engine in which the fault was planted."""
 
 
 def family_cases(model_type: str, seed: int) -> list[Case]:
@@ -91,20 +100,41 @@ class _Trials:
                 yield self._case(type_name, "file leg", names, planted, result, draft.blame)
 
     def in_engines(self) -> Iterator[Case]:
-        by_name = {**in_engines.plants, **in_layers.plants}
+        by_name = {**in_engines.plants, **in_layers.plants, **in_calls.plants}
         pairs = [("another_base", "a_matrix_scaled"), ("another_activation", "keys_and_values_exchanged")]
         files = {name: self._file(self._draft(), name, f"{name}.gguf") for name in self._types}
         sound = {name: self._trace(self._bench(path)) for name, path in files.items()}
+        rounded: dict[tuple[str, str], Trace] = {}
         for type_name, path in files.items():
             yield from self._judged(path, type_name, [], {}, sound[type_name], sound[type_name])
-        for names in [*([name] for name in by_name), *pairs]:
-            type_name = self._random.choice(self._types)
+        # Each engine that rounds takes one float file and one quantized one.
+        narrow_types = [
+            self._random.choice([x for x in self._types if (x[0] == "q") == each]) for each in (False, True)
+        ]
+        for type_name, precision in product(narrow_types, NARROW_ENGINES):
             bench = self._bench(files[type_name])
             with bench.patches:
+                NARROW_ENGINES[precision](bench)
+                trace = rounded[type_name, precision] = self._trace(bench)
+            yield from self._judged(files[type_name], type_name, [], {}, trace, trace, {"precision": precision})
+        for names in [*([name] for name in by_name), *pairs]:
+            type_name, precision = self._random.choice(self._types), self._random.choice(list(NARROW_ENGINES))
+            bench, path, exact = self._bench(files[type_name]), files[type_name], sound[type_name]
+            with bench.patches:
                 planted = {by_name[name][0]: by_name[name][1](bench) for name in names}
-                trace = None if None in planted.values() else self._trace(bench)
-            if trace:
-                yield from self._judged(files[type_name], type_name, names, planted, trace, sound[type_name])
+                if None in planted.values():
+                    continue
+                trace = self._trace(bench)
+                if type_name in narrow_types:
+                    NARROW_ENGINES[precision](bench)
+                    narrow = self._trace(bench)
+            yield from self._judged(path, type_name, names, planted, trace, exact, bench.declared)
+            if type_name in narrow_types:
+                shown = {
+                    tap for tap in trace if _stands_out(trace[tap], exact[tap], rounded[type_name, precision][tap])
+                }
+                declared = bench.declared | {"precision": precision}
+                yield from self._judged(path, type_name, names, planted, narrow, exact, declared, shown)
         yield from self._overflow()
 
     def _overflow(self) -> Iterator[Case]:
@@ -127,15 +157,19 @@ class _Trials:
         type_name: str,
         names: Sequence[str],
         planted: dict[str, int | None],
-        trace: dict[str, Array],
-        sound: dict[str, Array],
+        trace: Trace,
+        sound: Trace,
+        declared: Mapping[str, str] = {},
+        showing: set[str] | None = None,
     ) -> Iterator[Case]:
+        """`showing` are the taps at which the fault is observable, where a difference from `sound` does not tell."""
         for label, roles in _TAP_SETS.items():
             taps = {tap: values for tap, values in trace.items() if roles is None or role_of(tap) in roles}
-            write_trace(written := self._folder / "trace.safetensors", spread_ids(VOCABULARY, _TOKENS), taps)
+            write_trace(written := self._folder / "trace.safetensors", spread_ids(VOCABULARY, TOKENS), taps, **declared)
             result = _verified(path, None, {"name": "recorded", "path": str(written)})
-            observable = any(_differs(values, sound[tap]) for tap, values in taps.items())
-            yield self._case(type_name, label, names, planted, result, "engine", observable)
+            observable = any(_differs(x, sound[tap]) if showing is None else tap in showing for tap, x in taps.items())
+            case = self._case(type_name, label, names, planted, result, "engine", observable)
+            yield replace(case, precision=declared.get("precision", "float32"))
 
     def _case(
         self,
@@ -167,8 +201,8 @@ class _Trials:
     def _bench(self, path: Path) -> Bench:
         return Bench(open_model(self._source), open_model(path), self._random)
 
-    def _trace(self, bench: Bench) -> dict[str, Array]:
-        return bench.engine.trace(spread_ids(VOCABULARY, _TOKENS))
+    def _trace(self, bench: Bench) -> Trace:
+        return bench.engine.trace(spread_ids(VOCABULARY, TOKENS))
 
     def _file(self, draft: Draft, type_name: str, name: str = "planted.gguf") -> Path:
         exact, rounded, path = (self._folder / each for each in ("draft.gguf", "rounded.gguf", name))
@@ -209,3 +243,13 @@ def _differs(values: Array, sound: Array) -> bool:
         return True
     ours, theirs = (np.nan_to_num(each, neginf=0).astype(np.float64) for each in (values, sound))
     return bool((np.linalg.norm(ours - theirs, axis=-1) > _OBSERVABLE * np.linalg.norm(theirs, axis=-1)).any())
+
+
+def _stands_out(values: Array, sound: Array, rounded: Array) -> bool:
+    if not np.array_equal(np.isfinite(values), np.isfinite(sound)):
+        return True
+    ours, theirs, noisy = (np.nan_to_num(each, neginf=0).astype(np.float64) for each in (values, sound, rounded))
+    change, noise = (np.median(np.linalg.norm(each - theirs, axis=-1)) for each in (ours, noisy))
+    # An engine's first steps may happen to round nothing, though it declares that they do.
+    least = np.median(np.linalg.norm(theirs, axis=-1)) * step_profile("bfloat16").limit / STEP_SIGMAS
+    return bool(change > _OBSERVABLE_IN_NOISE * max(noise, least))

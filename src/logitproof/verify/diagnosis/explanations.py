@@ -18,6 +18,7 @@ from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, OutOfTries
 from logitproof.verify.diagnosis.search import Reproduction, Search
 from logitproof.verify.engine.judge import Judge
+from logitproof.verify.engine.noise import multiples_of
 from logitproof.verify.engine.spans import Span, is_spoiled
 from logitproof.verify.tolerances import span_profile
 
@@ -131,9 +132,9 @@ def _settings(symptom: Symptom, causes: set[str]) -> Iterator[Fault]:
 
 def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:
     """Only a server shows the likeliest tokens, and only a server may have loaded another file."""
-    if not span.sample or span.sample.token_ids is None or span.sample.positions[0] or wrong.by_position is None:
+    if not span.sample or span.sample.token_ids is None or span.sample.positions[0]:
         return False
-    return bool(wrong.by_position[0] > wrong.limit * span_profile().typical_limit / span_profile().row_limit)
+    return bool(multiples_of(wrong)[0] > span_profile().typical_limit)
 
 
 def _undeclared(wrong: Comparison, engine: Backend, rounding: Rounding) -> Explanation:

@@ -13,7 +13,6 @@ from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
 from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.reference import Reference
-from logitproof.engines.rounding import Rounding
 from logitproof.engines.server import ServerBackend
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.stored import Array
@@ -24,18 +23,20 @@ from logitproof.results.difference import measure
 from logitproof.results.findings import FileFault, Finding, finding
 from logitproof.results.logits import LogitDistance, logit_distance, top_distance
 from logitproof.results.vectors import cosine_distance
-from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation, is_first_token_wrong
+from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
 from logitproof.verify.engine.coverage import ONE_TOKEN, Threshold, how_to_reach, unreached
 from logitproof.verify.engine.judge import Judge
+from logitproof.verify.engine.noise import multiples_of
+from logitproof.verify.engine.server_cache import ServerCache
 from logitproof.verify.engine.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
 from logitproof.verify.engine.summary import cache_cost, doubts, summarized
 from logitproof.verify.file.alone import refusal
 from logitproof.verify.file.blame import ignored_window
 from logitproof.verify.file.costs import mean_kls
 from logitproof.verify.legs import LegReport, joined
-from logitproof.verify.tolerances import forward_profile, span_profile
+from logitproof.verify.tolerances import forward_profile
 
 _SUSPICIOUS_MULTIPLE, _NOISE_THAT_CAN_HIDE = 0.8, 1e-4
 _LATE_TOKENS = 24
@@ -60,8 +61,7 @@ class EngineLeg:
         self._prompts: dict[str, Span] = {}
         self._suspect: _Suspect | None = None
         self._crash: Finding | None = None
-        self._assumed: Rounding | None = None
-        """How a server was found to round, where that is coarser than its default."""
+        self._server_cache = ServerCache(self._reference)
         self._last_position = 0
 
     def run(self, prompt: str, token_ids: list[int], advance: Advance, outputs: dict[str, Array] | None = None) -> None:
@@ -100,6 +100,8 @@ class EngineLeg:
         if self._suspect and not harmful(self._explanations):
             suspect = self._suspect
             self._explanations += self._diagnosis.hidden_in_noise(suspect.judge, suspect.span, suspect.comparison)
+            if isinstance(self._engine, ServerBackend) and not self._explanations:
+                self._server_cache.account_for(suspect.judge, suspect.span, suspect.comparison)
         engine, explanations = self._engine, harmful(self._explanations)
         report = summarized(self._seen, f"{engine.name} taps", engine.name, f"the {self._reference.name} reference")
         report = joined(report, doubts(report.comparisons), self._coverage(probes))
@@ -108,7 +110,8 @@ class EngineLeg:
         whole_kl = report.metrics.get("engine.mean_kl")
         report.faults += map(FileFault, self._with_costs(explanations, whole_kl))
         if whole_kl is not None and not explanations:
-            report.add(cache_cost(self._assumed or engine.rounding, bool(self._assumed), whole_kl))
+            assumed = self._server_cache.assumed
+            report.add(cache_cost(assumed or engine.rounding, bool(assumed), whole_kl))
         # An engine may refuse a file that is already known to be wrong.
         if self._crash and (report.comparisons or not file.failed()):
             report.fail(self._crash)
@@ -122,6 +125,8 @@ class EngineLeg:
         report, graph, prompts = LegReport(), self._engine.model.graph, self._prompts.values()
         for each in unreached(self._wanted, max(len(each.token_ids) for each in prompts), self._last_position):
             report.miss(each.name, how_to_reach(each, probes))
+        if sampled := [len(each.sample.positions) for each in prompts if each.sample]:
+            report.skip(f"The logits of a long prompt, at all but {min(sampled):,} of its positions.")
         if all(len(np.unique(each.token_ids)) == 1 for each in prompts):
             report.skip(ONE_TOKEN, needed=True)
         if isinstance(engine := self._engine, RecordedBackend) and (last := engine.taps()[-1]) != graph.output:
@@ -166,33 +171,23 @@ class EngineLeg:
                     assert each.by_position is not None
                     shares = each.by_position / each.limit
                     self._seen.add_curve("engine.share_of_limit", prompt, shares, span.rows(each.tap))
-                    self._suspect_if_worst(judge, span, each, shares)
+                    self._suspect_if_worst(judge, span, each)
                 advance(len(token_ids) * len(span.stages))
                 if any(is_spoiled(*item) for item in span.taps.items()) or not all(map(_judgeable, comparisons)):
                     return None
         return span
 
     def _compare(self, shown: Backend, span: Span) -> tuple[Judge, list[Comparison]]:
-        """A server does not tell the type of its cache, so it is taken to have the finest with which it passes."""
-        judge = Judge(shown.rounded(self._assumed) if self._assumed else shown)
-        comparisons = judge.judge(self._reference, span)
-        ways = shown.coarser() if isinstance(self._engine, ServerBackend) else []
-        for rounding in ways[ways.index(self._assumed) + 1 if self._assumed else 0 :]:
-            if all(each.within_limit for each in comparisons):
-                break
-            coarser = Judge(shown.rounded(rounding))
-            again = coarser.judge(self._reference, span)
-            # Other weights can be as near as a 4-bit cache is, except at the first token, where keys do not matter.
-            if not is_first_token_wrong(span, again[0]):
-                judge, comparisons = coarser, again
-                self._assumed = rounding if again[0].within_limit else self._assumed
-        return judge, comparisons
+        if isinstance(self._engine, ServerBackend):
+            return self._server_cache.judged(shown, span)
+        return (judge := Judge(shown)), judge.judge(self._reference, span)
 
-    def _suspect_if_worst(self, judge: Judge, span: Span, comparison: Comparison, shares: Array) -> None:
+    def _suspect_if_worst(self, judge: Judge, span: Span, comparison: Comparison) -> None:
         if comparison.within_limit and (comparison.noise or 0) > _NOISE_THAT_CAN_HIDE:
             # A fault of positions shows only in the later tokens.
-            multiple = float(np.quantile(shares, 0.75)) * span_profile().row_limit
-            if multiple > (self._suspect.multiple if self._suspect else _SUSPICIOUS_MULTIPLE):
+            multiple = float(np.quantile(multiples_of(comparison), 0.75))
+            least = 0 if self._server_cache.assumed else _SUSPICIOUS_MULTIPLE
+            if multiple > (self._suspect.multiple if self._suspect else least):
                 self._suspect = _Suspect(multiple, judge, span, comparison)
 
     def _with_costs(self, explanations: list[Explanation], whole_kl: float | None) -> list[Finding]:

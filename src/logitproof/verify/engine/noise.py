@@ -103,6 +103,12 @@ def compare_to_noise(
     return replace(comparison, noise=float(usual))
 
 
+def multiples_of(comparison: Comparison) -> Array:
+    """Each token's error in a span, as a multiple of its rounding noise."""
+    assert comparison.by_position is not None
+    return comparison.by_position * (span_profile().row_limit / comparison.limit)
+
+
 def choice_margins(op: Route | Select, call: NumpyCall) -> Array:
     """For each token, how far the step's first input must move to change which experts or groups it chooses."""
     if isinstance(op, Route):

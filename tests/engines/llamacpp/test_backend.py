@@ -1,0 +1,66 @@
+"""llama.cpp as it is really run. Faults are planted in the requests that it is sent."""
+
+from dataclasses import replace
+
+import pytest
+
+from logitproof import api
+from logitproof.contract.planting.cases import _verified
+from logitproof.engines.llamacpp.process import Worker
+from tests.tiny import places, write_checkpoint
+
+
+@pytest.fixture
+def intercept(monkeypatch):
+    def patch(change):
+        def call(self, method, *arguments, **options):
+            if method == "empty_context":
+                self.settings = arguments[0]
+            real(self, method, *change(self, real, method, arguments), **options)
+
+        real = Worker.call
+        monkeypatch.setattr(Worker, "call", call)
+
+    return patch
+
+
+def test_a_cache_that_is_lost_between_calls_is_found_by_default(converted, ids_file, intercept):
+    def forget(worker, real, method, arguments):
+        if method == "decode" and arguments[0].start:
+            real(worker, "empty_context", worker.settings)
+        return arguments
+
+    intercept(forget)
+    (found,) = api.verify(converted(), prompts=ids_file).findings
+    assert (found.cause, found.tap, found.position) == ("cache_state", "blk.0.context", 12)
+    assert "split across calls" in found.detail
+
+
+def test_a_fault_that_needs_two_sequences_is_found_by_default(converted, ids_file, intercept):
+    def swap(worker, real, method, arguments):
+        is_later = method == "decode" and arguments[0].start
+        return (replace(arguments[0], sequences=arguments[0].sequences[::-1]), arguments[1]) if is_later else arguments
+
+    intercept(swap)
+    result = api.verify(converted(), prompts=ids_file)
+    assert (result.verdict, "beside another sequence" in result.findings[0].detail) == ("fail", True)
+
+
+@pytest.fixture(scope="module")
+def wide_heads(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("heads")
+    api.convert(write_checkpoint(folder / "m", head_dim=64), folder / "m.gguf")
+    return folder / "m.gguf"
+
+
+@pytest.mark.parametrize("cache_type", ["f32", "bf16", "q8_0", "q4_0"])
+def test_each_cache_passes_with_a_context_shift(wide_heads, cache_type):
+    result = _verified(wide_heads, None, {"name": "llamacpp", "cache_type": cache_type, "context_shift": True})
+    assert (result.verdict, "after a context shift" in str(result.summary)) == ("pass", True)
+    assert (f"The {cache_type} KV cache" in str(result.summary)) == cache_type.startswith("q")
+
+
+def test_a_shift_by_the_wrong_distance_is_found(wide_heads, intercept):
+    intercept(lambda worker, real, method, x: (x[0] - 1, x[1] + 1) if method == "shift" else x)
+    result = _verified(wide_heads, None, {"name": "llamacpp", "context_shift": True})
+    assert places(result)[0][::2] == ("engine", "blk.0.context")

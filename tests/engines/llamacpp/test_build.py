@@ -1,0 +1,93 @@
+"""Against a second build of llama.cpp: the one whose llama-server is on the PATH."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from logitproof import api
+from logitproof.engines.llamacpp.build import find_build
+from logitproof.errors import InputError
+from tests.tiny import LOGITPROOF, places
+
+WRONG_SOFTMAX = """
+#include <dlfcn.h>
+#include "ggml.h"
+ggml_tensor *ggml_soft_max_ext(ggml_context *context, ggml_tensor *x, ggml_tensor *mask, float scale, float bias) {
+    auto real = (decltype(&ggml_soft_max_ext))dlsym(RTLD_NEXT, "ggml_soft_max_ext");
+    return real(context, x, mask, scale * 1.01f, bias);
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def installed():
+    if not (server := shutil.which("llama-server")):
+        pytest.skip("llama-server is not on the PATH")
+    return Path(server).resolve().parents[1]
+
+
+@pytest.mark.parametrize("type_name", ["f32", "q4_0"])
+def test_another_build_passes_step_by_step(installed, converted, ids_file, type_name):
+    result = api.verify(converted(type_name), engine=installed / "bin", prompts=ids_file)
+    pinned = api.verify(converted(type_name), prompts=ids_file)
+    assert (result.verdict, result.metrics["engine.steps"]) == ("pass", pinned.metrics["engine.steps"])
+    assert "The build runs on" in str(result.summary)
+
+
+def test_a_wrong_operator_is_blamed_at_its_step_and_never_replayed_as_a_pass(tmp_path, installed, converted, ids_file):
+    (tmp_path / "include").symlink_to(installed / "include")
+    (libraries := tmp_path / "lib").mkdir()
+    for path in (installed / "lib").iterdir():
+        (libraries / path.name).symlink_to(path)
+    command = ["verify", converted(), "--engine", tmp_path, "--prompts", ids_file, "--json"]
+    assert [
+        json.loads(subprocess.run([LOGITPROOF, *command], capture_output=True).stdout)["replayed"] for _ in range(2)
+    ] == [False, True]
+
+    # The linker takes this for ggml, so its softmax is found before the real one.
+    (libraries / "libggml.so").unlink()
+    (tmp_path / "wrong.cpp").write_text(WRONG_SOFTMAX)
+    options = ["-shared", "-fPIC", f"-I{tmp_path / 'include'}", "-Wl,--no-as-needed", libraries / "libggml.so.0"]
+    subprocess.run(["c++", tmp_path / "wrong.cpp", *options, "-o", libraries / "libggml.so"], check=True)
+    found = json.loads(subprocess.run([LOGITPROOF, *command], capture_output=True).stdout)["findings"]
+    assert [(each["blame"], each["cause"], each["tap"]) for each in found] == [
+        ("engine", "attention_scale", "blk.0.scores")
+    ]
+
+
+def test_a_build_that_is_too_old_for_a_file_is_blamed_itself(installed, pairs, ids_file):
+    result = api.verify(pairs / "deepseek4.gguf", engine=installed, prompts=ids_file)
+    assert "file" not in [blame for blame, _, _ in places(result)]
+
+
+def touched(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+def test_a_build_is_found_from_its_checkout_its_folder_and_its_programs(tmp_path):
+    touched(tmp_path, "include/llama.h", "ggml/include/ggml.h", "build/bin/libllama.so", "build/bin/libggml.so.0")
+    (build,) = {find_build(tmp_path / each) for each in (".", "build", "build/bin")}
+    assert [each.name for each in build.libraries] == ["libggml.so.0", "libllama.so"]
+    touched(tmp_path, "build-cuda/src/libllama.a", "build-cuda/ggml/src/libggml.a")
+    assert [each.name for each in find_build(tmp_path / "build-cuda").libraries] == ["libllama.a", "libggml.a"]
+    with pytest.raises(InputError, match="give one of build, build-cuda"):
+        find_build(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["notes.txt"], "holds no libllama"),
+        (["libllama.so"], "lacks include/llama.h"),
+        (["libllama.so", "include/llama.h", "include/ggml.h"], "does not compile"),
+    ],
+)
+def test_a_folder_that_is_no_build_is_refused(tmp_path, converted, names, message):
+    with pytest.raises(InputError, match=message):
+        api.verify(converted(), engine=touched(tmp_path / "a" / "b", *names))
