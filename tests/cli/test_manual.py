@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from logitproof import api
+from logitproof.engines.llamacpp.process import library_folder
 from logitproof.locations import CHECKOUT
 from tests.engines.test_server import serving
 from tests.tiny import write_checkpoint
@@ -30,6 +31,8 @@ def reader(fresh, ollama):
     Path("conf/model/small.yaml").write_text("name: small\n")
     api.convert(source, gguf := source.with_name("f32.gguf"))
     links = dict.fromkeys(("model.gguf", "path/to/bf16.gguf", "~/models/a.gguf"), gguf) | {"path/to/checkpoint": source}
+    # llama-cpp-python installs its headers and libraries as any build does.
+    links["path/to/llama.cpp"] = library_folder().parents[1]
     for name, target in links.items():
         Path(name).expanduser().parent.mkdir(parents=True, exist_ok=True)
         Path(name).expanduser().symlink_to(target)

@@ -65,8 +65,7 @@ def test_a_16_bit_engine_passes_once_it_says_so(checkpoint, judged, precision):
         output = network(torch.tensor([TOKEN_IDS]), output_hidden_states=True)
     taps = {"blk.0.resid_post": output.hidden_states[1].float().numpy(), "logits": output.logits.float().numpy()}
     assert judged(taps, precision=precision).verdict == "pass"
-    (found,) = judged(taps).findings
-    assert f"passes with `precision: {precision}`" in found.detail or "`cache_type" in found.detail
+    assert f"`precision: {precision}`" in judged(taps).findings[-1].detail
 
 
 def test_llama_cpps_trace_of_a_quantized_file_passes(tmp_path, converted, ids_file):
@@ -187,7 +186,7 @@ def test_a_quantized_cache_passes_once_it_is_declared(checkpoint, judged, monkey
     trace, roles = TransformersBackend(open_model(checkpoint)).trace(TOKEN_IDS), ["attn_out", "resid_post", "logits"]
     declared = judged(trace, roles, cache_type="Q4_0")
     assert (declared.verdict, any("q4_0 KV cache" in line for line in declared.summary)) == ("pass", True)
-    assert "declare `cache_type: q4_0`" in judged(trace, roles).findings[0].remedy
+    assert "`cache_type: q4_0`" in judged(trace, roles).findings[0].remedy
 
 
 @pytest.mark.parametrize(("options", "causes"), [([], []), (["--rope-freq-base", "1000"], ["rope_base"])])

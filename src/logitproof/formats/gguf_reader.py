@@ -61,7 +61,7 @@ class GGUFFile:
 
 
 def read_gguf(path: Path) -> GGUFFile:
-    file = _read_shard(path)
+    file = read_shard(path)
     if file.metadata.get("split.no", 0) != 0:
         raise file.key_error("split.no", "this is not the first shard; name the one numbered 00001")
     if not isinstance(file.metadata.get(ARCHITECTURE), str):
@@ -79,7 +79,7 @@ def _with_other_shards(file: GGUFFile) -> GGUFFile:
         path = first.with_name(f"{name['stem']}-{index + 1:05d}-of-{name['count']}.gguf")
         if not path.is_file():
             raise InputError(f"{path}: shard {index + 1} of {count} is missing")
-        shard = _read_shard(path)
+        shard = read_shard(path)
         if shard.metadata.get("split.no") != index:
             raise shard.key_error("split.no", f"expected {index}, by the file's name")
         if repeated := shard.tensors.keys() & file.tensors.keys():
@@ -95,7 +95,8 @@ def _with_other_shards(file: GGUFFile) -> GGUFFile:
     return file
 
 
-def _read_shard(path: Path) -> GGUFFile:
+def read_shard(path: Path) -> GGUFFile:
+    """One file as it is, which need not be a model."""
     with path.open("rb") as stream:
         _require_magic(path, stream.peek(512))
         cursor = Cursor(path, stream)

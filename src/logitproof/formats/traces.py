@@ -17,7 +17,7 @@ import safetensors.numpy
 from pydantic import BaseModel, BeforeValidator, PositiveInt
 
 from logitproof.errors import InputError
-from logitproof.formats.gguf_reader import read_gguf
+from logitproof.formats.gguf_reader import read_shard
 from logitproof.formats.safetensors_reader import read_safetensors
 from logitproof.formats.stored import Array
 from logitproof.formats.validation import validated
@@ -122,7 +122,7 @@ def _positions(path: Path, entry: Entry, tokens: int) -> Array:
 
 def _results_entries(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     """What `llama-results` writes. Each token's logits lie together, whatever shape the file declares."""
-    tensors = read_gguf(path).tensors
+    tensors = read_shard(path).tensors
     ids, logits = tensors.get("tokens"), tensors.get("logits")
     if not (ids and logits and (ids.type, logits.type) == ("I32", "F32")) or math.prod(logits.shape) % ids.shape[-1]:
         raise InputError(f"{path}: a GGUF can be a trace only if `llama-results` wrote it, with tokens and logits")

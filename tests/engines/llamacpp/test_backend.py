@@ -53,11 +53,18 @@ def wide_heads(tmp_path_factory):
     return folder / "m.gguf"
 
 
-@pytest.mark.parametrize("cache_type", ["f32", "bf16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("cache_type", ["f32", "f16", "q8_0", "q4_0"])
 def test_each_cache_passes_with_a_context_shift(wide_heads, cache_type):
     result = _verified(wide_heads, None, {"name": "llamacpp", "cache_type": cache_type, "context_shift": True})
     assert (result.verdict, "after a context shift" in str(result.summary)) == ("pass", True)
     assert (f"The {cache_type} KV cache" in str(result.summary)) == cache_type.startswith("q")
+
+
+def test_the_pinned_build_crashes_when_it_shifts_a_bfloat16_cache(wide_heads):
+    settings = {"name": "llamacpp", "cache_type": "bf16"}
+    assert _verified(wide_heads, None, settings).verdict == "pass"
+    (found,) = _verified(wide_heads, None, settings | {"context_shift": True}).findings
+    assert "after a context shift', llama.cpp crashed" in found.detail
 
 
 def test_a_shift_by_the_wrong_distance_is_found(wide_heads, intercept):

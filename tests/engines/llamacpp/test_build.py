@@ -47,11 +47,12 @@ def test_a_wrong_operator_is_blamed_at_its_step_and_never_replayed_as_a_pass(tmp
         json.loads(subprocess.run([LOGITPROOF, *command], capture_output=True).stdout)["replayed"] for _ in range(2)
     ] == [False, True]
 
-    # The linker takes this for ggml, so its softmax is found before the real one.
+    # This linker script puts the wrong softmax before the real one.
     (libraries / "libggml.so").unlink()
+    (libraries / "libggml.so").write_text("INPUT(-lggml-wrong libggml.so.0)")
     (tmp_path / "wrong.cpp").write_text(WRONG_SOFTMAX)
-    options = ["-shared", "-fPIC", f"-I{tmp_path / 'include'}", "-Wl,--no-as-needed", libraries / "libggml.so.0"]
-    subprocess.run(["c++", tmp_path / "wrong.cpp", *options, "-o", libraries / "libggml.so"], check=True)
+    options = ["-shared", "-fPIC", f"-I{tmp_path / 'include'}"]
+    subprocess.run(["c++", tmp_path / "wrong.cpp", *options, "-o", libraries / "libggml-wrong.so"], check=True)
     found = json.loads(subprocess.run([LOGITPROOF, *command], capture_output=True).stdout)["findings"]
     assert [(each["blame"], each["cause"], each["tap"]) for each in found] == [
         ("engine", "attention_scale", "blk.0.scores")

@@ -54,7 +54,7 @@ class Build:
         if archives := [str(each) for each in self.libraries if each.suffix == ".a"]:
             return ["-Wl,--start-group", *archives, "-Wl,--end-group", "-fopenmp", "-pthread", "-ldl"]
         # The build's own C++ library may be newer than this compiler's, and is found when the program starts.
-        options = ["-Wl,--allow-shlib-undefined", *(f"-L{each}" for each in self.folders)]
+        options = ["-Wl,--allow-shlib-undefined,--no-as-needed", *(f"-L{each}" for each in self.folders)]
         return [*options, *(f"-l{name}" for name in _LINKED)]
 
 

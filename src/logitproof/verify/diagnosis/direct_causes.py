@@ -6,7 +6,6 @@ import numpy as np
 
 from logitproof.engines.base import Backend
 from logitproof.engines.reference import Reference
-from logitproof.engines.rounding import Rounding
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Add, Embed, Product
@@ -64,9 +63,16 @@ def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None
     )
 
 
-def coarser_rounding(reference: Reference, engine: Backend, span: Span, tap: str) -> Rounding | None:
-    """The finest that the engine may have without saying so, and with which the tap would pass."""
+def undeclared_rounding(reference: Reference, engine: Backend, span: Span, tap: str) -> list[str]:
+    """The finest cache type and the finest precision with each of which the tap would pass, as declarations."""
+    found: dict[str, str] = {}
     for rounding in engine.coarser():
-        if Judge(engine.rounded(rounding)).judge(reference, span, only=tap)[0].within_limit:
-            return rounding
-    return None
+        key, value = (
+            "precision",
+            str("ggml" if rounding.like_ggml != engine.rounding.like_ggml else rounding.everywhere),
+        )
+        if replace(rounding, cache_type=engine.rounding.cache_type) == engine.rounding:
+            key, value = "cache_type", rounding.cache_type
+        if key not in found and Judge(engine.rounded(rounding)).judge(reference, span, only=tap)[0].within_limit:
+            found[key] = value
+    return [f"`{key}: {value}`" for key, value in found.items()]

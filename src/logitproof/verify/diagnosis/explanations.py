@@ -5,15 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from logitproof.engines.base import Backend
+from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.reference import Reference
-from logitproof.engines.rounding import Rounding
 from logitproof.graph.taps import role_of
 from logitproof.progress import Advance, progress_bar
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue import usual_faults
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.direct_causes import at_the_first_edge, coarser_rounding, damaged_rows, not_finite
+from logitproof.verify.diagnosis.direct_causes import at_the_first_edge, damaged_rows, not_finite, undeclared_rounding
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, OutOfTries
 from logitproof.verify.diagnosis.search import Reproduction, Search
@@ -105,8 +104,9 @@ class Diagnosis:
         self._failures[role_of(wrong.tap)] += 1
         if edge := at_the_first_edge(reference.model.graph, span, wrong):
             return [Explanation(wrong, "cache_state", edge)]
-        if hopeful and (rounding := coarser_rounding(reference, judge.engine, span, wrong.tap)):
-            return [_undeclared(wrong, judge.engine, rounding)]
+        is_trace = isinstance(judge.engine, RecordedBackend)
+        if hopeful and is_trace and (ways := undeclared_rounding(reference, judge.engine, span, wrong.tap)):
+            return [_undeclared(wrong, " or ".join(ways))]
         return [Explanation(wrong, "unknown", note)]
 
     def _placed(self, search: Search, span: Span, wrong: Comparison, found: Reproduction) -> Iterator[Explanation]:
@@ -137,15 +137,9 @@ def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:
     return bool(multiples_of(wrong)[0] > span_profile().typical_limit)
 
 
-def _undeclared(wrong: Comparison, engine: Backend, rounding: Rounding) -> Explanation:
-    if rounding.like_ggml != engine.rounding.like_ggml:
-        declaration = "precision: ggml"
-    elif rounding.cache_type != engine.rounding.cache_type:
-        declaration = f"cache_type: {rounding.cache_type}"
-    else:
-        declaration = f"precision: {rounding.everywhere}"
-    statement = f"Rounding that was not declared would explain it: the tap passes with `{declaration}`."
-    remedy = f"If the engine does round like that, declare `{declaration}` in the trace. If not, this is a fault."
+def _undeclared(wrong: Comparison, declarations: str) -> Explanation:
+    statement = f"Rounding that was not declared would explain it: the tap passes with {declarations}."
+    remedy = f"If the engine does round like that, declare {declarations} in the trace. If not, this is a fault."
     return Explanation(wrong, "unknown", statement, remedy=remedy)
 
 

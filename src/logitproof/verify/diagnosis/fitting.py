@@ -39,7 +39,9 @@ class Tries:
 
 
 class Target:
-    def __init__(self, reference: Reference, span: Span, tap: str, tries: Tries, price: float = 1) -> None:
+    def __init__(self, reference: Reference, span: Span, tap: str, tries: Tries, first: int, price: float = 1) -> None:
+        """Only the tokens from `first` on count, so that the rounding of many right ones does not drown the fault."""
+        self._rows = slice(int(np.searchsorted(span.rows(tap), first)), None)
         self._reference, self._span, self._tap, self._tries, self._price = reference, span, tap, tries, price
         self.expected = self._rerun(())
         self.actual = span.shown(tap, self.expected)
@@ -119,7 +121,7 @@ class Target:
         with np.errstate(all="ignore"):
             gap = np.where(expected == actual, 0, (expected.astype(np.float64) - actual) / self._scale)
         # A key that is masked on one side only counts as much as a whole wrong row.
-        return np.nan_to_num(gap, nan=1, posinf=1, neginf=1).clip(-1e6, 1e6)
+        return np.nan_to_num(gap[..., self._rows, :], nan=1, posinf=1, neginf=1).clip(-1e6, 1e6)
 
 
 def _best_stride(residual: Array, slopes: Array) -> tuple[Array, float]:

@@ -19,7 +19,7 @@ from logitproof.verify.diagnosis.fitting import Faults, Target, Tries
 from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.spans import Span
 
-_TOKENS_PAST_THE_FIRST_ERROR = 24
+_TOKENS_BEFORE_THE_FIRST_ERROR, _TOKENS_PAST_THE_FIRST_ERROR = 64, 24
 _CLEAR_GAIN = 100
 """A fault that shrinks the error this many times ends the search."""
 # A search's effort in multiplications, which keeps it to about a minute and gives every machine the same answer.
@@ -55,10 +55,11 @@ class Search:
         price = effort(tokens) / effort(short)
         tries = max(_EFFORT / effort(short), min(_LEAST_TRIES, _MOST_EFFORT / effort(short)), 20 * price)
         self._tries = Tries(tries, advance)
-        self._opening = self.whole = Target(reference, span, wrong.tap, self._tries, price)
+        first = (wrong.position or 0) - _TOKENS_BEFORE_THE_FIRST_ERROR
+        self._opening = self.whole = Target(reference, span, wrong.tap, self._tries, first, price)
         if short < tokens:
             as_if_long = type(reference)(_as_if_long(model, int(span.token_positions[-1]) + 1))
-            self._opening = Target(as_if_long, span.opening(short), wrong.tap, self._tries)
+            self._opening = Target(as_if_long, span.opening(short), wrong.tap, self._tries, first)
         expected, actual = self.whole.expected, self.whole.actual
         self.symptom = Symptom(model, steps, wrong.position or 0, expected, actual, span.token_positions, span.chunks)
         self._before = {target: target.misfit(()) for target in {self.whole, self._opening}}

@@ -162,7 +162,7 @@ class BlockOutputs:
         report = summarized(report, "block outputs and logits", "llama.cpp", "transformers")
         if unseen := self._file.extent.layers + 1 - len({each.tap for each in report.comparisons}):
             report.skip(f"{unseen} blocks on their own: llama.cpp and transformers show no common output of them.")
-        report.skip(hidden_by_noise(report.comparisons)[0])
+        report.skip(hidden_by_noise(report.comparisons, runner.rounding())[0])
         report.skip(f"The engine's other kernels, and positions from {self._probes.longest} on.")
         for missed in unreached(thresholds(self._file), self._probes.longest, self._probes.longest - 1):
             report.miss(missed.name, how_to_reach(missed, self._probes))

@@ -104,7 +104,9 @@ class EngineLeg:
                 self._server_cache.account_for(suspect.judge, suspect.span, suspect.comparison)
         engine, explanations = self._engine, harmful(self._explanations)
         report = summarized(self._seen, f"{engine.name} taps", engine.name, f"the {self._reference.name} reference")
-        report = joined(report, doubts(report.comparisons), self._coverage(probes))
+        report = joined(
+            report, doubts(report.comparisons, self._server_cache.assumed or engine.rounding), self._coverage(probes)
+        )
         if len(explanations) < len(self._explanations):
             report.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
         whole_kl = report.metrics.get("engine.mean_kl")

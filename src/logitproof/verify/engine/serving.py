@@ -53,7 +53,7 @@ def compare_tokens(
     own = {each.text for each in probes.prompts if probes.users_own}
     with ExitStack() as stack:
         tokenizers: list[Tokenizer] = []
-        for owner in dict.fromkeys([None, source]):
+        for owner in [None, source] if source else [None]:
             with suppress(InputError):
                 tokenizers += filter(None, [open_tokenizer(file, owner, stack)])
         if not tokenizers:

@@ -12,6 +12,8 @@ from logitproof.verify.tolerances import span_profile
 
 # Where rounding alone moves a tap by this share of its length, a real fault would be within the limit too.
 _TOO_NOISY = 0.1
+# A 4-bit KV cache moves attention by more than that by design. Up to here, a tap that is wholly wrong still fails.
+_TOO_NOISY_FOR_A_QUANTIZED_CACHE = 0.25
 
 
 def summarized(seen: LegReport, noun: str, engine: str, reference: str) -> LegReport:
@@ -30,16 +32,16 @@ def summarized(seen: LegReport, noun: str, engine: str, reference: str) -> LegRe
     return report
 
 
-def hidden_by_noise(comparisons: Sequence[Comparison]) -> tuple[str, bool]:
+def hidden_by_noise(comparisons: Sequence[Comparison], rounding: Rounding) -> tuple[str, bool]:
     """Returns the faults that rounding noise could hide, in words, and whether even a large one is among them."""
     noise, tap = max((each.noise or 0, each.tap) for each in comparisons)
-    if noise > _TOO_NOISY:
+    if noise > (_TOO_NOISY_FOR_A_QUANTIZED_CACHE if rounding.has_quantized_cache else _TOO_NOISY):
         return f"Faults at {tap}: rounding noise is too large there to detect one.", True
     share = f"{100 * noise * span_profile().typical_limit:.2g}%"
     return f"Faults within the rounding noise, which at {tap} could hide a change of {share}.", False
 
 
-def doubts(comparisons: list[Comparison]) -> LegReport:
+def doubts(comparisons: list[Comparison], rounding: Rounding) -> LegReport:
     report = LegReport()
     if doubtful := [each for each in comparisons if each.doubtful]:
         report.skip(
@@ -55,7 +57,7 @@ def doubts(comparisons: list[Comparison]) -> LegReport:
             needed=any(each.unsure for each in comparisons),
         )
     if spans := [each for each in comparisons if each.noise is not None and each.within_limit]:
-        report.skip(*hidden_by_noise(spans))
+        report.skip(*hidden_by_noise(spans, rounding))
     return report
 
 
