@@ -12,6 +12,7 @@ from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
 from logitproof.engines.recorded import RecordedBackend
+from logitproof.engines.recording import Recording
 from logitproof.engines.reference import Reference
 from logitproof.engines.server import ServerBackend
 from logitproof.errors import EngineError, LoadError
@@ -206,18 +207,23 @@ class EngineLeg:
         return [replace(each, kl=next(costs) if faults else whole_kl) for each, faults in found]
 
     def _require_untapped_agreement(self, prompt: str, token_ids: list[int], tapped: Array) -> None:
-        (untapped,) = self._engine.trace(token_ids, [output := self._engine.model.graph.output]).values()
+        engine, profile = self._engine, forward_profile()
+        (untapped,) = engine.trace(token_ids, [output := engine.model.graph.output]).values()
         if output == "pooled":
-            if (moved := measure(tapped, untapped).relative_error) > forward_profile().tap_limit:
-                self._seen.skip(
-                    f"The engine without taps: on {prompt!r}, the vector moves by {moved:.2g} of its length.", True
-                )
-            return
-        gap = 0.0 if (untapped == tapped).all() else float(logit_distance(tapped, untapped).logprob_error.max())
-        metrics = self._seen.metrics
-        metrics["engine.untapped_logprob_gap"] = max(gap, metrics.get("engine.untapped_logprob_gap", 0.0))
-        if gap > forward_profile().logprob_limit:
-            self._seen.skip(f"The engine without taps: on {prompt!r}, a log-probability moves by {gap:.2g}.", True)
+            moved = measure(tapped, untapped).relative_error
+            difference = f"the vector moves by {moved:.2g} of its length" * (moved > profile.tap_limit)
+        else:
+            gap = 0.0 if (untapped == tapped).all() else float(logit_distance(tapped, untapped).logprob_error.max())
+            metrics = self._seen.metrics
+            metrics["engine.untapped_logprob_gap"] = max(gap, metrics.get("engine.untapped_logprob_gap", 0.0))
+            difference = f"a log-probability moves by {gap:.2g}" * (gap > profile.logprob_limit)
+        if difference and engine.has_known_kernels:
+            self._seen.skip(f"The engine without taps: on {prompt!r}, {difference}.", True)
+        elif difference:
+            # A GPU fuses many steps when nobody looks between them, so that pass is judged by its result.
+            with Recording(engine, engine.rounding, [len(token_ids)]) as recording:
+                recording.add(output, untapped)
+                self._judge_spans(recording, f"{prompt}, without taps", token_ids, lambda _: None)
 
 
 def _distance(last: Span, reference_logits: Array) -> LogitDistance:
