@@ -1,10 +1,12 @@
 """The positions from which a model computes in another way, and how the built-in probes get past them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 
+from logitproof.engines.base import Backend
 from logitproof.engines.probes import Probes, identity
+from logitproof.engines.recorded import RecordedBackend
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.prompts import Prompt
 from logitproof.graph.compression import OnGroups, Select, SparseAttention
@@ -12,6 +14,10 @@ from logitproof.graph.operators import Scores
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Op
 from logitproof.model.model import ModelFiles, NativeModel
+from logitproof.results.findings import Finding, finding
+from logitproof.verify.engine.spans import Span
+from logitproof.verify.file.blame import ignored_window
+from logitproof.verify.legs import LegReport
 
 LEAST_TOKENS_BEYOND = 16
 ONE_TOKEN = "Attention and positions: they show only in a prompt with at least two different tokens."
@@ -87,3 +93,34 @@ def how_to_reach(threshold: Threshold, probes: Probes) -> str:
     built_in = probes.token_ids and not probes.users_own
     advice = f"--max-tokens {needed} would reach it" if built_in else f"a prompt of {needed:,} tokens would reach it"
     return f"{threshold.name[0].upper()}{threshold.name[1:]}: {advice}."
+
+
+def coverage(
+    engine: Backend, wanted: Iterable[Threshold], prompts: Sequence[Span], last_position: int, probes: Probes
+) -> LegReport:
+    """What the prompts and the engine's taps left unseen, and whether too little was seen for a pass."""
+    report, graph = LegReport(), engine.model.graph
+    for each in unreached(wanted, max(len(each.token_ids) for each in prompts), last_position):
+        report.miss(each.name, how_to_reach(each, probes))
+    if sampled := [len(each.sample.positions) for each in prompts if each.sample]:
+        report.skip(f"The logits of a long prompt, at all but {min(sampled):,} of its positions.")
+    if all(len(set(each.token_ids.tolist())) == 1 for each in prompts):
+        report.skip(ONE_TOKEN, needed=True)
+    if isinstance(engine, RecordedBackend) and (last := engine.taps()[-1]) != graph.output:
+        ends = (graph.by_stage[layer][-1].tap for layer in range(graph.layers))
+        blocks = sum(graph.order_of(end) <= graph.order_of(last) for end in ends)
+        report.miss(f"the steps after {last}", f"The steps after {last}, the trace's last tap.")
+        # Entries under other names may well be the blocks that are missing.
+        report.complete &= blocks == graph.layers or (blocks > 0 and not engine.other_entries)
+    return report
+
+
+def unseen_window(engine: Backend) -> Finding | None:
+    """Warns of a sliding window that the prompts were too short to test."""
+    if not isinstance(engine, RecordedBackend):
+        return ignored_window(engine.model) if engine.name in ("llamacpp", "server") else None
+    window, tokens = engine.model.graph.window, len(engine.token_ids)
+    if not window or not tokens <= window < engine.model.extent.context_length:
+        return None
+    detail = f"The trace has {tokens:,} tokens, so it cannot show whether the engine applies the window of {window:,}."
+    return finding("engine", "sliding_window", detail, remedy=f"Trace a prompt of more than {window:,} tokens.")

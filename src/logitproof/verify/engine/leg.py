@@ -11,7 +11,6 @@ from logitproof.engines.base import Backend
 from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
-from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.recording import Recording
 from logitproof.engines.reference import Reference
 from logitproof.engines.server import ServerBackend
@@ -27,14 +26,13 @@ from logitproof.results.vectors import cosine_distance
 from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
-from logitproof.verify.engine.coverage import ONE_TOKEN, Threshold, how_to_reach, unreached
+from logitproof.verify.engine.coverage import Threshold, coverage, unreached, unseen_window
 from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.noise import multiples_of
 from logitproof.verify.engine.server_cache import ServerCache
 from logitproof.verify.engine.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
 from logitproof.verify.engine.summary import cache_cost, doubts, summarized
 from logitproof.verify.file.alone import refusal
-from logitproof.verify.file.blame import ignored_window
 from logitproof.verify.file.costs import mean_kls
 from logitproof.verify.legs import LegReport, joined
 from logitproof.verify.tolerances import forward_profile
@@ -104,10 +102,9 @@ class EngineLeg:
             if isinstance(self._engine, ServerBackend) and not self._explanations:
                 self._server_cache.account_for(suspect.judge, suspect.span, suspect.comparison)
         engine, explanations = self._engine, harmful(self._explanations)
+        covered = coverage(engine, self._wanted, list(self._prompts.values()), self._last_position, probes)
         report = summarized(self._seen, f"{engine.name} taps", engine.name, f"the {self._reference.name} reference")
-        report = joined(
-            report, doubts(report.comparisons, self._server_cache.assumed or engine.rounding), self._coverage(probes)
-        )
+        report = joined(report, doubts(report.comparisons, self._server_cache.assumed or engine.rounding), covered)
         if len(explanations) < len(self._explanations):
             report.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
         whole_kl = report.metrics.get("engine.mean_kl")
@@ -119,26 +116,9 @@ class EngineLeg:
         if self._crash and (report.comparisons or not file.failed()):
             report.fail(self._crash)
         causes = {each.finding.cause for each in file.faults + report.faults}
-        if "sliding_window" not in causes and (window := _unseen_window(engine)):
+        if "sliding_window" not in causes and (window := unseen_window(engine)):
             report.warn(window)
         report.not_checked += [*engine.limits(), f"The engine at positions from {self._last_position + 1} on."]
-        return report
-
-    def _coverage(self, probes: Probes) -> LegReport:
-        report, graph, prompts = LegReport(), self._engine.model.graph, self._prompts.values()
-        for each in unreached(self._wanted, max(len(each.token_ids) for each in prompts), self._last_position):
-            report.miss(each.name, how_to_reach(each, probes))
-        if sampled := [len(each.sample.positions) for each in prompts if each.sample]:
-            report.skip(f"The logits of a long prompt, at all but {min(sampled):,} of its positions.")
-        if all(len(np.unique(each.token_ids)) == 1 for each in prompts):
-            report.skip(ONE_TOKEN, needed=True)
-        if isinstance(engine := self._engine, RecordedBackend) and (last := engine.taps()[-1]) != graph.output:
-            blocks = sum(
-                graph.order_of(graph.by_stage[at][-1].tap) <= graph.order_of(last) for at in range(graph.layers)
-            )
-            report.miss(f"the steps after {last}", f"The steps after {last}, the trace's last tap.")
-            # Entries under other names may well be the blocks that are missing.
-            report.complete &= blocks == graph.layers or (blocks > 0 and not engine.other_entries)
         return report
 
     def _judged(self, prompt: str, token_ids: list[int], feed: Feed, advance: Advance) -> Span | None:
@@ -230,17 +210,6 @@ def _distance(last: Span, reference_logits: Array) -> LogitDistance:
     if last.sample and last.sample.token_ids is not None:
         return top_distance(reference_logits, last.sample.token_ids, last.taps["logits"])
     return logit_distance(reference_logits, last.taps["logits"])
-
-
-def _unseen_window(engine: Backend) -> Finding | None:
-    """Warns of a sliding window that the prompts were too short to test."""
-    if not isinstance(engine, RecordedBackend):
-        return ignored_window(engine.model) if engine.name in ("llamacpp", "server") else None
-    window, tokens = engine.model.graph.window, len(engine.token_ids)
-    if not window or not tokens <= window < engine.model.extent.context_length:
-        return None
-    detail = f"The trace has {tokens:,} tokens, so it cannot show whether the engine applies the window of {window:,}."
-    return finding("engine", "sliding_window", detail, remedy=f"Trace a prompt of more than {window:,} tokens.")
 
 
 def _reference_for(engine: Backend) -> Reference:
