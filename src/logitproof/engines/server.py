@@ -10,7 +10,7 @@ from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.feeds import Feed
 from logitproof.engines.recording import Recording
 from logitproof.engines.rounding import Rounding
-from logitproof.engines.server_client import Candidate, ServerClient
+from logitproof.engines.server_client import LikelyToken, ServerClient
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType
@@ -81,9 +81,9 @@ class ServerBackend(Backend):
         """A token that is a whole character."""
         return [0, *self.client.encode("a", add_special=False)][-1]
 
-    def _prefixes(self, token_ids: Sequence[int], positions: Array) -> list[list[Candidate]]:
+    def _prefixes(self, token_ids: Sequence[int], positions: Array) -> list[list[LikelyToken]]:
         """Each request goes on from the cache that the one before has left."""
-        rows: list[list[Candidate]] = []
+        rows: list[list[LikelyToken]] = []
         with progress_bar("Asking the server", len(positions)) as advance:
             for position in positions:
                 rows += self.client.likeliest(token_ids[: position + 1], self._top, not rows, [self._letter])

@@ -20,7 +20,7 @@ API_KEY = "LLAMA_API_KEY"
 _MAX_ANSWER_BYTES = 2**28
 
 
-class Sizes(BaseModel):
+class ServedSizes(BaseModel):
     n_vocab: int
     n_embd: int
     n_params: int | None = None
@@ -31,7 +31,7 @@ class Sizes(BaseModel):
 class _Served(BaseModel):
     id: str
     aliases: list[str] = []
-    meta: Sizes | None = None
+    meta: ServedSizes | None = None
     status: Any = None
     """Only a server that loads its models on demand gives one."""
 
@@ -57,7 +57,7 @@ class _Rendered(BaseModel):
     prompt: str
 
 
-class Candidate(BaseModel):
+class LikelyToken(BaseModel):
     id: NonNegativeInt
     logprob: float | None
     """JSON has no NaN."""
@@ -65,7 +65,7 @@ class Candidate(BaseModel):
 
 class _Choice(BaseModel):
     id: int
-    top_logprobs: list[Candidate] = Field(min_length=2)
+    top_logprobs: list[LikelyToken] = Field(min_length=2)
 
 
 class _Completion(BaseModel):
@@ -85,7 +85,7 @@ class ServerClient:
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{API_KEY} must be one line of ASCII")
 
-    def describe(self, file: Path) -> tuple[Properties, Sizes | None]:
+    def describe(self, file: Path) -> tuple[Properties, ServedSizes | None]:
         """Of the model that was named, or else of the only one, or else of the one that is named like the file."""
         served = self._ask(_Models, "/v1/models").data
         wanted = {self._model} if self._model else {file.name, file.stem}
@@ -110,7 +110,9 @@ class ServerClient:
         request = {"content": [int(token) for token in token_ids], "embd_normalize": -1}
         return self._ask(RootModel[tuple[_Embedding]], "/embedding", request).root[0].embedding[0]
 
-    def likeliest(self, token_ids: Sequence[int], top: int, fresh: bool, reply: Sequence[int]) -> list[list[Candidate]]:
+    def likeliest(
+        self, token_ids: Sequence[int], top: int, fresh: bool, reply: Sequence[int]
+    ) -> list[list[LikelyToken]]:
         """Before each token of the reply, which must repeat one token."""
         request = {
             "prompt": [int(token) for token in token_ids],

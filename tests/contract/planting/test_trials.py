@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from logitproof.cli.commands import app
-from logitproof.contract.planting import in_conversions, in_engines, in_files, in_layers, in_tokenizers
+from logitproof.contract.planting import in_calls, in_conversions, in_engines, in_files, in_layers, in_tokenizers
 from logitproof.contract.planting.cases import Case
 from logitproof.contract.planting.trials import scored
 from logitproof.locations import CHECKOUT
@@ -15,8 +15,10 @@ CONTROL = replace(NAMED, planted={}, verdict="pass", found=[])
 
 
 def test_every_cause_is_planted_somewhere_and_documented():
-    modules = (in_files, in_tokenizers, in_conversions, in_engines, in_layers)
-    assert {cause for module in modules for cause, _ in module.plants.values()} | {"overflow"} == set(CAUSES)
+    modules = (in_files, in_tokenizers, in_conversions, in_engines, in_layers, in_calls)
+    # An overflow is planted apart, and only a server can run the wrong model.
+    planted = {cause for module in modules for cause, _ in module.plants.values()}
+    assert planted | {"overflow", "wrong_model"} == set(CAUSES)
     manual = (CHECKOUT / "docs" / "verifying.md").read_text()
     assert [cause for cause in CAUSES if f"`{cause}`" not in manual] == []
 

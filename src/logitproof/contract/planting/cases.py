@@ -42,7 +42,7 @@ _OBSERVABLE = 5e-5
 _OBSERVABLE_IN_NOISE = 10
 _TAP_SETS = {"all taps": None, "block taps": ("embed", "resid_post", "logits", "pooled")}
 
-Trace = dict[str, Array]
+EngineTrace = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class _Trials:
         pairs = [("another_base", "a_matrix_scaled"), ("another_activation", "keys_and_values_exchanged")]
         files = {name: self._file(self._draft(), name, f"{name}.gguf") for name in self._types}
         sound = {name: self._trace(self._bench(path)) for name, path in files.items()}
-        rounded: dict[tuple[str, str], Trace] = {}
+        rounded: dict[tuple[str, str], EngineTrace] = {}
         for type_name, path in files.items():
             yield from self._judged(path, type_name, [], {}, sound[type_name], sound[type_name])
         # Each engine that rounds takes one float file and one quantized one.
@@ -157,8 +157,8 @@ class _Trials:
         type_name: str,
         names: Sequence[str],
         planted: dict[str, int | None],
-        trace: Trace,
-        sound: Trace,
+        trace: EngineTrace,
+        sound: EngineTrace,
         declared: Mapping[str, str] = {},
         showing: set[str] | None = None,
     ) -> Iterator[Case]:
@@ -201,7 +201,7 @@ class _Trials:
     def _bench(self, path: Path) -> Bench:
         return Bench(open_model(self._source), open_model(path), self._random)
 
-    def _trace(self, bench: Bench) -> Trace:
+    def _trace(self, bench: Bench) -> EngineTrace:
         return bench.engine.trace(spread_ids(VOCABULARY, TOKENS))
 
     def _file(self, draft: Draft, type_name: str, name: str = "planted.gguf") -> Path:

@@ -21,7 +21,7 @@ library.ggml_backend_tensor_get.argtypes = [
 ]
 
 
-class _Tensor(ctypes.Structure):
+class _GgmlTensor(ctypes.Structure):
     """The leading fields of `struct ggml_tensor`."""
 
     _fields_ = (
@@ -38,7 +38,7 @@ class _Tensor(ctypes.Structure):
 
 class PinnedNode(Node):
     def __init__(self, address: int) -> None:
-        self._tensor = _Tensor.from_address(address)
+        self._tensor = _GgmlTensor.from_address(address)
         self._pointer = ctypes.byref(self._tensor)
         self.label = library.ggml_get_name(self._pointer).decode()
         self.operation = library.ggml_op_desc(self._pointer).decode()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
+class ContextSettings:
     capacity: int
     """The tokens of each sequence."""
     batch: int

@@ -14,7 +14,7 @@ from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.loading import load
 from logitproof.engines.llamacpp.node import Item, Key, ScaleAndMask
 from logitproof.engines.llamacpp.process import Process, Worker, llamacpp_installed, require_llamacpp
-from logitproof.engines.llamacpp.requests import Batch, Context
+from logitproof.engines.llamacpp.requests import Batch, ContextSettings
 from logitproof.engines.llamacpp.tap_program import TapProgram, gpus_of
 from logitproof.engines.rounding import CACHE_LEVELS, Rounding
 from logitproof.errors import BuildLoadError, InputError, LoadError
@@ -57,7 +57,7 @@ class Runner:
 
     def empty_context(self, capacity: int, feed: Feed = PLAIN) -> None:
         rounding = self.rounding(feed)
-        settings = Context(
+        settings = ContextSettings(
             capacity=capacity,
             batch=max(feed.chunks, default=capacity),
             sequences=1 + feed.beside,

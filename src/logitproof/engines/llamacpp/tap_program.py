@@ -10,7 +10,7 @@ import numpy as np
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.node import TYPES, Item, Key, Node
 from logitproof.engines.llamacpp.process import Process
-from logitproof.engines.llamacpp.requests import Batch, Context
+from logitproof.engines.llamacpp.requests import Batch, ContextSettings
 from logitproof.formats.stored import Array
 
 _REFUSALS = {"load": "could not load the file", "empty_context": "could not create a context"}
@@ -30,7 +30,7 @@ class TapProgram(Process):
         match method, arguments:
             case "load", (path, *_):
                 yield from self._ask(method, path)
-            case "empty_context", (Context() as each,):
+            case "empty_context", (ContextSettings() as each,):
                 sizes = each.capacity * each.sequences, each.batch * each.sequences, each.sequences
                 cache = each.cache_type, each.flash_attention, each.keeps_old_keys
                 yield from self._ask(method, *sizes, *cache, each.threads, each.pooling)

@@ -12,7 +12,7 @@ import numpy as np
 
 from logitproof.engines.llamacpp.node import Key
 from logitproof.engines.llamacpp.pinned_node import PinnedNode
-from logitproof.engines.llamacpp.requests import Batch, Context
+from logitproof.engines.llamacpp.requests import Batch, ContextSettings
 
 Send = Callable[[Any], None]
 _LOG_LEVELS_SHOWN = (3, 4)  # ggml's WARN and ERROR
@@ -30,7 +30,7 @@ class Session:
         self._send = send
         self._model: Any = None
         self._context: Any = None
-        self._settings: Context | None = None
+        self._settings: ContextSettings | None = None
         self._watched: set[Key] = set()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
@@ -71,7 +71,7 @@ class Session:
                 raise Refused(f"could not spell token {token}")
             self._send(buffer.raw[:length])
 
-    def empty_context(self, settings: Context) -> None:
+    def empty_context(self, settings: ContextSettings) -> None:
         if self._context and settings == self._settings:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
             return
