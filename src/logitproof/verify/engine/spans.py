@@ -16,6 +16,7 @@ from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
+from logitproof.graph.operators import Cache
 from logitproof.graph.step import Step
 from logitproof.graph.taps import EMBED_STAGE, TOKENS, role_of
 from logitproof.results.logits import log_probabilities
@@ -137,6 +138,10 @@ def rerun(
     graph, latest, values = reference.model.graph, span.token_ids, dict[str, Array]()
     shown = span.entering | span.taps
     needed = {step.tap for tap in taps for step in span.untapped_steps(graph, tap)}
+    # A fault may fill one of a block's two caches from the other's input, which may come from an earlier block.
+    caching = {graph.stage_of(tap) for tap in needed if faults and isinstance(graph[tap].op, Cache)}
+    others = {step.inputs[0] for at in caching for step in graph.by_stage[at] if isinstance(step.op, Cache)}
+    needed |= {step.tap for tap in others.difference(shown) for step in span.untapped_steps(graph, tap)}
     whole_scores = any(graph[tap].op.per_head for tap in span.taps)
 
     def rework(call: NumpyCall, value: Array) -> Array:
@@ -150,9 +155,6 @@ def rerun(
 
     for stage in sorted(set(map(graph.stage_of, needed))) or span.stages:
         steps, weights, reworks = planted(reference.model, faults, stage)
-        # A fault may have changed what a step reads.
-        for step in reversed(steps):
-            needed |= set(step.inputs).difference(shown) if step.tap in needed else set()
         steps = [step for step in steps if step.tap in needed or not taps]
         given = dict.fromkeys(tap for step in steps for tap in step.inputs if tap in shown and tap not in values)
         for tap in (tap for tap in given if tap not in {step.tap for step in steps}):

@@ -115,7 +115,8 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
 def from_the_second_call(symptom: Symptom, faults: list[Fault]) -> Iterator[Fault]:
     """An engine often has other code for calls that read a cache, and any fault may be in that code alone."""
     for calls in _likely_calls(symptom)[:1]:
-        for fault in (each for each in faults if not each.reads_ahead):
+        # Another number of experts would give the later tokens' values another width.
+        for fault in (each for each in faults if not each.reads_ahead and each.cause != "router"):
             claim = f"{fault.claim} It does so only from position {calls.starts[1]} on, where its second call starts."
             yield replace(
                 fault, claim=claim, change=partial(_later_only, fault, calls.starts[1]), shifts_positions=False
