@@ -120,16 +120,18 @@ class _Trials:
         for names in [*([name] for name in by_name), *pairs]:
             type_name, precision = self._random.choice(self._types), self._random.choice(list(NARROW_ENGINES))
             bench, path, exact = self._bench(files[type_name]), files[type_name], sound[type_name]
+            # Of a pair, it is not known which fault stands out from the rounding.
+            is_also_narrow = type_name in narrow_types and len(names) == 1
             with bench.patches:
                 planted = {by_name[name][0]: by_name[name][1](bench) for name in names}
                 if None in planted.values():
                     continue
                 trace = self._trace(bench)
-                if type_name in narrow_types:
+                if is_also_narrow:
                     NARROW_ENGINES[precision](bench)
                     narrow = self._trace(bench)
             yield from self._judged(path, type_name, names, planted, trace, exact, bench.declared)
-            if type_name in narrow_types:
+            if is_also_narrow:
                 shown = {
                     tap for tap in trace if _stands_out(trace[tap], exact[tap], rounded[type_name, precision][tap])
                 }
