@@ -21,10 +21,10 @@ import torch
 from benchmarks.peers import PEERS
 from benchmarks.record import Benchmark, run
 from logitproof.ablation.components import select_components
-from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.engine import sweep
-from logitproof.ablation.sweep.matrices import Matrix
 from logitproof.engines.probes import load_probes
+from logitproof.engines.streamed.device import Device
+from logitproof.engines.streamed.matrices import Matrix
 from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import NativeModel
 from tests.tiny import write_jsonl

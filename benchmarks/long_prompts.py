@@ -1,14 +1,8 @@
 """The peak memory of `verify` with both legs, summed over its processes, on a long prompt and a tiny model."""
 
 import json
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from benchmarks.record import Benchmark, run
 from logitproof.contract.planting.checkpoints import write_checkpoint
@@ -27,14 +21,8 @@ def measure(benchmark: Benchmark) -> None:
             convert(open_model(source), path := Path(folder, "m.gguf"), "f32")
             (prompts := Path(folder, "p.jsonl")).write_text(json.dumps({"token_ids": spread_ids(vocabulary, tokens)}))
             options = ["--source", source, "--prompts", prompts, "--max-tokens", str(tokens), "--no-replay"]
-            command = [Path(sys.executable).with_name("logitproof"), "verify", path, *options]
-            process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
-            while process.poll() is None:
-                with suppress(psutil.Error):
-                    peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
-                time.sleep(0.02)
-            benchmark.gate("both legs pass", process.returncode == 0)
-            benchmark.sample(f"{tokens}_tokens", peak / 1e6, "MB")
+            done = benchmark.with_peak_memory(f"{tokens}_tokens", "verify", path, *options)
+            benchmark.gate("both legs pass", done.returncode == 0)
 
 
 if __name__ == "__main__":

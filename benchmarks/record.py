@@ -4,8 +4,10 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,6 +46,19 @@ class Benchmark:
         """Times the whole `logitproof` process."""
         command = [LOGITPROOF, *arguments]
         return self.timed(name, partial(subprocess.run, command, capture_output=True, text=True, **options))
+
+    def with_peak_memory(self, name: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+        """Times the command, and samples the most memory that all of its processes held together."""
+        with tempfile.TemporaryFile("w+") as printed:
+            start, process, peak = time.perf_counter(), psutil.Popen([LOGITPROOF, *arguments], stdout=printed), 0
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(True))))
+                time.sleep(0.05)
+            self.sample(name, time.perf_counter() - start, "s")
+            self.sample(f"{name}.memory", peak / 1e6, "MB")
+            printed.seek(0)
+            return subprocess.CompletedProcess(arguments, process.returncode, printed.read())
 
     def gate(self, claim: str, holds: object) -> None:
         """A figure counts only if the work it timed was right, every time."""

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.large_sweep import random_blocks
 from benchmarks.record import Benchmark, run
-from logitproof.ablation.sweep.device import Device
+from logitproof.engines.streamed.device import Device
 from logitproof.formats.blocks import unpack
 
 

@@ -1,7 +1,6 @@
 """Small generated checkpoints, and ways to change a GGUF. Checkpoints are written without the code under test."""
 
 import json
-import os
 import re
 import socket
 import sys
@@ -14,7 +13,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from logitproof.contract.pairs.sources import CONFIGS
-from logitproof.engines.llamacpp.process import Worker
+from logitproof.engines.llamacpp.quantizer import Quantizer
+from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.engines.probes import tokenizer_probes
 from logitproof.families import MODEL_TYPES
 from logitproof.formats.gguf_reader import read_gguf
@@ -180,8 +180,8 @@ def rewrite_gguf(path, out, keys=None, tensors=None):
 
 
 def quantized(path, out, type_name):
-    with Worker() as worker:
-        worker.call("quantize", os.fsencode(path), os.fsencode(out), int(file_type(type_name)))
+    with Quantizer() as quantizer:
+        quantizer.write(Quantization(path, out, file_type(type_name)))
     return out
 
 

@@ -1,20 +1,30 @@
 """A check is one object: its settings, the files that it reads and writes, and how it runs."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator
 
 from logitproof.engines.probes import prompt_file
 from logitproof.engines.registry import BackendSettings
 from logitproof.formats.prompts import read_prompts
+from logitproof.formats.sizes import parse_size
 from logitproof.formats.validation import Closed
 from logitproof.locations import user_path
+from logitproof.model.model import ModelFiles
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.result import CheckResult
 
-Role = Literal["model", "source", "prompts", "trace", "engine", "positive", "negative", "vectors"]
+Role = Literal[
+    "model", "source", "prompts", "trace", "engine", "positive", "negative", "vectors", "files", "text", "imatrix"
+]
 Inputs = dict[Role, tuple[Path, ...]]
+
+HTML_FILE, MARKDOWN_FILE, QUALITY_PLOT = "report.html", "quality.md", "quality.png"
+
+Size = Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))]
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,8 @@ class Context:
     type_name: str
     resume_state: Path | None = None
     """The file in which a resumable check saves its progress."""
+    others: dict[str, ModelFiles] = field(default_factory=dict)
+    """By name, the models that the check's `other_models` gives."""
 
     @property
     def native(self) -> Subject:
@@ -62,6 +74,10 @@ class Check(Closed):
         """The weight type that the settings choose, or None if the model's files decide it."""
         return context.type_name if context.subject.profile else None
 
+    def other_models(self) -> list[str]:
+        """The names of models that the check compares with its own."""
+        return []
+
     def inputs(self) -> Inputs:
         """The files that the check reads besides the model's, the source's and the backend's."""
         return {}
@@ -76,6 +92,10 @@ class Check(Closed):
         """The files that the check writes outside its result's folder."""
         return [user_path(out)] if (out := getattr(self, "out", None)) is not None else []
 
+    def copies(self) -> dict[str, Path]:
+        """By their names in the result's folder, the reports that the user wants a copy of."""
+        return {HTML_FILE: user_path(html)} if (html := getattr(self, "html", None)) else {}
+
     def decisive(self, context: Context) -> dict[str, Any] | None:
         """What decides the result besides the settings, the inputs and the code. None forbids replay."""
         return {}
@@ -86,3 +106,15 @@ class PromptedCheck(Check):
 
     def inputs(self) -> Inputs:
         return {"prompts": (prompt_file(self.prompts),)}
+
+
+class DeviceCheck(Check):
+    device: str
+
+    def decisive(self, context: Context) -> dict[str, Any]:
+        """The kind of card counts, and its number does not."""
+        if self.device == "cpu":
+            return {}
+        from logitproof.engines.streamed.device import Device
+
+        return {"check.device": Device(self.device).name}

@@ -1,6 +1,9 @@
 """Where settings are read from and where runs are written."""
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -29,3 +32,11 @@ def workspace() -> Path:
 
 def enclosing_project() -> Path | None:
     return next((each for each in (Path.cwd(), *Path.cwd().parents) if (each / WORKSPACE_MARKER).is_file()), None)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For files too large for the system's temporary folder, which is often held in memory."""
+    (cache := workspace() / "cache").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache, prefix=".logitproof-") as folder:
+        yield Path(folder)

@@ -11,10 +11,10 @@ from logitproof.ablation.checks import AblateSettings
 from logitproof.ablation.components import KINDS, PLURALS, Component, select_components
 from logitproof.ablation.device_parity import device_parity
 from logitproof.ablation.explain import POSITIONS, TOKENS
-from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.sweep.readout import Effects
 from logitproof.engines.probes import load_probes
+from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError, LogitproofError
 from logitproof.formats.sizes import format_size
 from logitproof.model.model import NativeModel

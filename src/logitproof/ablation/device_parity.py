@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from logitproof.ablation.components import Component, select_components
-from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.engine import sweep
-from logitproof.ablation.sweep.matrices import PackedWeight
 from logitproof.ablation.sweep.sublayers import carried_taps
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import spread_ids
+from logitproof.engines.streamed.device import Device
+from logitproof.engines.streamed.matrices import PackedWeight
 from logitproof.formats.stored import Array
 from logitproof.graph.numpy_ops import largest
 from logitproof.graph.operators import Route, Routed

@@ -1,6 +1,6 @@
 """The public Python API, which is exactly `__all__`. It needs neither MLflow, Hydra nor DVC, and logs nothing."""
 
-from logitproof.api.checks import Result, ablate, calibrate, convert, trace, verify
+from logitproof.api.checks import Result, ablate, calibrate, convert, quality, quantize, repair, trace, verify
 from logitproof.api.models import Model, open_model
 from logitproof.errors import LogitproofError
 from logitproof.results.findings import Finding
@@ -14,6 +14,9 @@ __all__ = [
     "calibrate",
     "convert",
     "open_model",
+    "quality",
+    "quantize",
+    "repair",
     "trace",
     "verify",
 ]

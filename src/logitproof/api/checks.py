@@ -74,6 +74,52 @@ def convert(source: _Name, out: _Name, *, type: str = "f32", folder: _Name | Non
     return _run("convert", "none", {"path": source, "type": type}, {"out": out}, folder)
 
 
+def quality(
+    files: _Name | Iterable[_Name],
+    *,
+    source: _Name,
+    text: _Name | None = None,
+    context: int | None = None,
+    chunks: int | None = None,
+    markdown: _Name | None = None,
+    max_kl: float | None = None,
+    device: str = "cpu",
+    folder: _Name | None = None,
+) -> Result:
+    """Measures GGUF files against their source; see `as_dict()["files"]`. It has a verdict only with `max_kl`."""
+    names = [fspath(each) for each in ([files] if isinstance(files, str | PathLike) else files)]
+    options = {"files": names, "text": text, "context": context, "chunks": chunks, "markdown": markdown}
+    return _run("quality", "none", {"path": source}, {**options, "max_kl": max_kl, "device": device}, folder)
+
+
+def repair(
+    file: _Name, out: _Name, *, source: _Name, imatrix: _Name | None = None, folder: _Name | None = None
+) -> Result:
+    """Writes a copy of `file` in which all that `source` can mend is mended. The verdict is that of the copy."""
+    return _run("repair", "none", {"path": file, "source": source}, {"out": out, "imatrix": imatrix}, folder)
+
+
+def quantize(
+    source: _Name,
+    out: _Name,
+    *,
+    size: str | int | None = None,
+    like: str | None = None,
+    text: _Name | None = None,
+    chunks: int | None = None,
+    imatrix: _Name | None = None,
+    save_imatrix: _Name | None = None,
+    recipe: _Name | None = None,
+    device: str = "cpu",
+    memory: str | int | None = None,
+    folder: _Name | None = None,
+) -> Result:
+    """Writes a GGUF of at most `size`, or of the size of the preset `like`, with the types that cost least KL."""
+    target = {"out": out, "size": size, "like": like, "text": text, "chunks": chunks, "imatrix": imatrix}
+    rest = {"save_imatrix": save_imatrix, "recipe": recipe, "device": device, "memory": memory}
+    return _run("quantize", "none", {"path": source}, {**target, **rest}, folder)
+
+
 def trace(
     model: _Name,
     out: _Name,

@@ -81,13 +81,73 @@ def inspect(
 @app.command()
 def convert(
     source: Annotated[str, Argument(metavar="SRC", help=f"A {o.CHECKPOINT_NAMES}.")],
-    out: Annotated[str, Option(metavar="FILE", help="The GGUF to write.")],
+    out: o.GGUFToWrite,
     type: Annotated[str, Option(help="f32, f16, bf16, q8_0, or another of llama.cpp's, such as q4_k_m.")] = "f32",
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
     """Convert a checkpoint to GGUF."""
     _run("convert", "none", {"path": source, "type": type}, {"out": out}, no_replay, json)
+
+
+@app.command()
+def quality(
+    files: Annotated[list[str], Argument(metavar="FILE...", help=f"Each is a {o.GGUF_NAMES}.")],
+    source: Annotated[str, Option(metavar="SRC", help=_SOURCE)],
+    text: Annotated[str | None, Option(metavar="FILE", help="A long text to use instead of the built-in one.")] = None,
+    context: Annotated[int | None, Option(min=4, help="The tokens in each chunk; 512 by default.")] = None,
+    chunks: Annotated[int | None, Option(min=1, help="Run only this many chunks of the text.")] = None,
+    markdown: Annotated[str | None, Option(metavar="FILE", help="Write the table here, and a plot beside it.")] = None,
+    max_kl: Annotated[float | None, Option(help="Exit 1 if a file's mean KL is above this.")] = None,
+    device: o.DeviceOption = "cpu",
+    html: o.Html = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Measure the KL and perplexity of GGUF files against their source."""
+    measured = {"files": files, "text": text, "context": context, "chunks": chunks, "max_kl": max_kl}
+    rest = {"markdown": markdown, "device": device, "html": html}
+    _run("quality", "none", {"path": source}, {**measured, **rest}, no_replay, json)
+
+
+@app.command()
+def repair(
+    file: Annotated[str, Argument(metavar="FILE", help=f"A {o.GGUF_NAMES}. It is never changed.")],
+    source: Annotated[str, Option(metavar="SRC", help=_SOURCE)],
+    out: o.GGUFToWrite,
+    imatrix: Annotated[
+        str | None, Option(metavar="FILE", help="The importance matrix that FILE was made with.")
+    ] = None,
+    html: o.Html = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Mend what verify finds in a GGUF, and verify the result."""
+    options = {"out": out, "imatrix": imatrix, "html": html}
+    _run("repair", "none", {"path": file, "source": source}, options, no_replay, json, judges_files=True)
+
+
+@app.command()
+def quantize(
+    source: Annotated[str, Argument(metavar="SRC", help=f"An unquantized GGUF, or a {o.CHECKPOINT_NAMES}.")],
+    out: o.GGUFToWrite,
+    size: Annotated[str | None, Option("--size", metavar="SIZE", help="The file's largest size, as in 4.2G.")] = None,
+    like: Annotated[str | None, Option(metavar="PRESET", help="Match the size of a preset, such as Q4_K_M.")] = None,
+    text: Annotated[str | None, Option(metavar="FILE", help="A long text like those that the model will see.")] = None,
+    chunks: Annotated[int | None, Option(min=1, help="The most chunks of 512 tokens to fit on; 32 by default.")] = None,
+    imatrix: Annotated[str | None, Option(metavar="FILE", help="Use this importance matrix of llama.cpp's.")] = None,
+    save_imatrix: Annotated[str | None, Option(metavar="FILE", help="Save the importance matrix that is made.")] = None,
+    recipe: Annotated[str | None, Option(metavar="FILE", help="Write llama-quantize's --tensor-type-file.")] = None,
+    device: o.DeviceOption = "cpu",
+    memory: o.Memory = None,
+    html: o.Html = None,
+    no_replay: o.NoReplay = False,
+    json: o.Json = False,
+) -> None:
+    """Give each tensor the type that costs least KL within a size."""
+    target = {"out": out, "size": size, "like": like, "text": text, "chunks": chunks, "imatrix": imatrix}
+    rest = {"save_imatrix": save_imatrix, "recipe": recipe, "device": device, "memory": memory, "html": html}
+    _run("quantize", "none", {"path": source}, {**target, **rest}, no_replay, json)
 
 
 @app.command()

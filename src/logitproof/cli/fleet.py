@@ -7,9 +7,9 @@ from typing import Any
 
 from logitproof.ablation.checks import AblateSettings
 from logitproof.ablation.fleet import compare_members, distinct_models
-from logitproof.ablation.sweep.device import Device
 from logitproof.cli.composition import compose_command
 from logitproof.cli.outcome import log_job, run_logged, show
+from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError, LogitproofError
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.store import Store

@@ -12,6 +12,7 @@ ModelArgument = Annotated[str, Argument(metavar="MODEL", help=f"A {GGUF_NAMES}; 
 RunArgument = Annotated[str, Argument(metavar="RUN", help=_RUN)]
 PromptsOption = Annotated[str | None, Option(metavar="FILE", help="A .txt, .jsonl or .json file of your own prompts.")]
 TokenizerOption = Annotated[str | None, Option("--source", metavar="SRC", help="A checkpoint whose tokenizer to use.")]
+GGUFToWrite = Annotated[str, Option(metavar="FILE", help="The GGUF to write.")]
 NewTokens = Annotated[int | None, Option(min=1, help="The most tokens to generate.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="The longest prompt accepted.")]
 Html = Annotated[str | None, Option(metavar="FILE", help="Also write the HTML report here.")]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.errors import InputError
+from logitproof.evidence.file_runs import log_file_runs
 from logitproof.evidence.grids import adopt
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.replay import Replayer
@@ -37,7 +38,10 @@ class Outcome:
 
 
 def run_logged(settings: Settings, parent: str | None = None) -> Outcome:
-    return _logged(lambda folder, replay: perform(settings, folder, replay), settings.replay, parent)
+    outcome = _logged(lambda folder, replay: perform(settings, folder, replay), settings.replay, parent)
+    if settings.check.name == "quality" and outcome.run_id and not outcome.replayed:
+        log_file_runs(Store(workspace()), outcome.run_id)
+    return outcome
 
 
 def log_job(job: Job, run: Callable[[], CheckResult], replay: bool = True) -> Outcome:

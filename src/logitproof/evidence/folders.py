@@ -4,25 +4,28 @@ from pathlib import Path
 
 import safetensors.numpy
 
+from logitproof.check import HTML_FILE, MARKDOWN_FILE
 from logitproof.errors import InputError
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, read_manifest
 from logitproof.formats.files import read_json_object, sha256_file, to_json
 from logitproof.report.html import render_html
+from logitproof.report.markdown import render_markdown
 from logitproof.report.terminal import render
 from logitproof.results.result import CheckResult
 
 RESULT_FILE = "result.json"
-HTML_FILE = "report.html"
 
 
 def write_artifacts(title: str, result: CheckResult, folder: Path) -> list[Path]:
     texts = {RESULT_FILE: to_json(result.as_dict() | {"table": result.table}, indent=2), "report.txt": render(result)}
     texts |= {f"{name}.json": to_json(value, indent=2) for name, value in result.attachments.items()}
     images = {}
-    if drawn := result.details.keys() & {"components", "models", "doses"}:
+    if drawn := result.details.keys() & {"components", "models", "doses", "source_perplexity", "predicted_kl"}:
         from logitproof.report.plots import pictures
 
         images = pictures(result)
+    if "source_perplexity" in result.details:
+        texts[MARKDOWN_FILE] = render_markdown(result)
     if drawn or "legs" in result.details:
         texts[HTML_FILE] = render_html(title, result, images)
     if result.comparisons:

@@ -27,8 +27,14 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.report.printable import printable
 
 PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_scaling", "biases", "quantized")
-_PATHS = ("out", "prompts", "path", "folder", "html", "positive", "negative", "vectors")
-_IDLE = ("model.name", "model.type", "check.html", "check.memory", "check.out", "check.vectors", "backend.folder")
+_PATHS = (
+    *("out", "prompts", "path", "folder", "html", "positive", "negative", "vectors"),
+    *("files", "text", "markdown", "imatrix", "recipe", "save_imatrix"),
+)
+_IDLE = (
+    *("model.name", "model.type", "backend.folder", "check.memory", "check.vectors", "check.files", "check.imatrix"),
+    *("check.out", "check.html", "check.markdown", "check.recipe", "check.save_imatrix"),
+)
 """These settings cannot change a result, unless the check says so."""
 
 
@@ -55,6 +61,8 @@ def describe(settings: Settings, context: Context) -> Job:
     inputs: Inputs = {"model": model.files}
     if subject.source:
         inputs["source"] = subject.source.files
+    if context.others:
+        inputs["files"] = tuple(path for each in context.others.values() for path in each.files)
     inputs |= check.inputs()
     if check.uses_backend:
         groups["backend"] = settings.backend.model_dump()

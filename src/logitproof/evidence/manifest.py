@@ -36,6 +36,8 @@ class Manifest(Closed):
     """The runs that this one sums up."""
     code: CodeIdentity
     environment: Environment
+    changes: list[str] = Field([])
+    """In words, how a repaired file differs from the one that was read."""
     outputs: list[FileIdentity]
     """Files written outside the result's folder, such as a GGUF."""
     artifacts: list[FileIdentity]

@@ -1,24 +1,23 @@
 """The one place where a model's name becomes files."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from logitproof.check import Check, Context
-from logitproof.errors import InputError, NoReferenceError
+from logitproof.check import Context
+from logitproof.errors import InputError
 from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import conf_files, read_conf
-from logitproof.formats.gguf_cursor import MalformedGGUF
-from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.validation import validated
 from logitproof.locations import user_path, workspace
-from logitproof.model.generic_family import open_generic, without_extent
 from logitproof.model.hub import Origin, download_model, fetch_pinned
 from logitproof.model.hub_names import hub_name_of
-from logitproof.model.model import ModelFiles, NativeModel, open_model
+from logitproof.model.model import ModelFiles, open_model
+from logitproof.model.opening import Admits, open_subject
 from logitproof.model.profile import ModelSettings
 from logitproof.model.stores import ollama_model
-from logitproof.model.subject import GenericSubject, Subject
+from logitproof.model.subject import Subject
 from logitproof.model.synthetic import generate
 from logitproof.publish.checks import gguf_path
 from logitproof.publish.convert import convert
@@ -51,32 +50,22 @@ def resolve(settings: Settings) -> Context:
             raise InputError(f"{path} is a folder; with a source, the model must be a GGUF file")
         if not source.path.is_dir() and not check.judges_files:
             raise InputError(f"{source.path} is a file; for {check.name}, the source must be a checkpoint")
-    origin = (source or place).origin
-    model, obstacle = _open(path, check)
-    original, source_obstacle = _open(source.path, check) if source else (None, None)
-    if isinstance(source_obstacle, MalformedGGUF):
-        raise source_obstacle
-    if obstacle := obstacle or source_obstacle:
-        return Context(GenericSubject(name, model, original, origin, obstacle), settings.backend, given.type)
-    assert isinstance(model, NativeModel)
-    assert original is None or isinstance(original, NativeModel)
-    return Context(Subject(name, model, original, origin, place.profile), settings.backend, given.type)
+    admits: Admits = "malformed" if check.judges_files else "generic" if check.takes_generic_family else "native"
+    subject = open_subject(name, path, source.path if source else None, admits, (source or place).origin, place.profile)
+    return Context(subject, settings.backend, given.type, others=_other_models(check.other_models()))
 
 
-def _open(path: Path, check: Check) -> tuple[ModelFiles, NoReferenceError | MalformedGGUF | None]:
-    """With what keeps the native reference from it, for the checks that can do without."""
-    try:
-        try:
-            return open_model(path), None
-        except NoReferenceError as error:
-            if not check.takes_generic_family:
-                raise
-            return open_generic(path), error
-    except MalformedGGUF as error:
-        if not check.judges_files:
-            raise
-        # What is no whole GGUF at all is refused here once more.
-        return without_extent(read_gguf(path)), error
+def _other_models(names: Sequence[str]) -> dict[str, ModelFiles]:
+    """Each by its file's name, with as many of its folders as it takes to tell them all apart."""
+    places = list({place.path.absolute(): place for place in map(_locate, names)}.values())
+    labels, depth = [place.name for place in places], 1
+    while len(set(labels)) < len(labels):
+        depth += 1
+        labels = [Path(*place.path.absolute().parts[-depth:]).as_posix() for place in places]
+    return {
+        label: open_subject(label, place.path, None, "generic").model
+        for label, place in zip(labels, places, strict=True)
+    }
 
 
 def resolve_name(name: str) -> Subject:
@@ -90,11 +79,7 @@ def read_profile(name: str) -> ModelSettings:
 
 def local_files(name: str) -> tuple[Path, ...]:
     """The files behind a name, if no download is needed to learn them."""
-    path = _locate(name, download=False).path
-    try:
-        return open_model(path).files
-    except NoReferenceError:
-        return open_generic(path).files
+    return open_subject(name, _locate(name, download=False).path, None, "generic").model.files
 
 
 def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Place:

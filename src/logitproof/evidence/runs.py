@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from logitproof.check import Role
 from logitproof.errors import InputError
-from logitproof.evidence.folders import HTML_FILE, write_artifacts
+from logitproof.evidence.folders import write_artifacts
 from logitproof.evidence.identity import (
     CodeIdentity,
     FileIdentity,
@@ -58,23 +58,22 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
     context = resolve(settings)
     job = describe(settings, context)
     inputs, outputs = [path for paths in job.inputs.values() for path in paths], check.outputs(context)
-    html = [user_path(name) for name in [getattr(check, "html", None)] if name]
-    written = [*html, *([Path(settings.receipt)] if settings.receipt else []), *outputs]
+    written = [*check.copies().values(), *([Path(settings.receipt)] if settings.receipt else []), *outputs]
     for path in written:
         require_replaceable(path, inputs)
-    if len({path.resolve() for path in written}) < len(written):
-        raise InputError(f"{written[0]} is named for two outputs")
+        if [each.resolve() for each in written].count(path.resolve()) > 1:
+            raise InputError(f"{path} is named for two outputs")
 
     with ExitStack() as stack:
-        copy = stack.enter_context(replacing(html[0])) if html else None
+        copies = {name: stack.enter_context(replacing(path)) for name, path in check.copies().items()}
         identity = identify(job)
-        result = replay(identity, outputs, folder, bool(html)) if replay else None
+        result = replay(identity, outputs, folder, bool(copies)) if replay else None
         if result is None:
             if check.resumable:
                 context = replace(context, resume_state=stack.enter_context(_resume_state(identity.key)))
             result = record(job, lambda: check.run(context), folder, identity)
-        if copy:
-            copy.write_bytes((folder / HTML_FILE).read_bytes())
+        for name, copy in copies.items():
+            copy.write_bytes((folder / name).read_bytes())
     return result
 
 
@@ -100,6 +99,7 @@ def record(job: Job, run: Callable[[], CheckResult], folder: Path, identity: Ide
         derived_from=list(job.derived_from),
         code=identity.code,
         environment=identify_environment(),
+        changes=result.details.get("changes", []),
         outputs=identify_files(result.outputs, with_tensors=True),
         artifacts=identify_files(write_artifacts(job.name, result, folder)),
     )

@@ -8,13 +8,16 @@ from logitproof.ablation.checks import AblateSettings, DeviceParitySettings
 from logitproof.engines.registry import BackendSettings
 from logitproof.formats.validation import Closed
 from logitproof.model.profile import ModelSettings
-from logitproof.publish.checks import ConvertSettings, FetchSettings
+from logitproof.publish.checks import ConvertSettings, FetchSettings, QualitySettings, QuantizeSettings, RepairSettings
 from logitproof.steering.checks import CalibrateSettings, SteerSettings
 from logitproof.verify.checks import ParitySettings, TraceSettings, VerifySettings
 
 ModelCheck = (
     FetchSettings
     | ConvertSettings
+    | QualitySettings
+    | RepairSettings
+    | QuantizeSettings
     | TraceSettings
     | VerifySettings
     | ParitySettings

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import dropwhile, groupby
@@ -70,6 +70,14 @@ class Stack:
         groups, sizes = self.place.groups, [self.members[name][0][0] for name in self._matrices[0]]
         parts = np.hsplit(np.arange(self._height).reshape(groups, -1), np.cumsum(sizes[:-1], dtype=int) // groups)
         return {name: part.ravel() for names in self._matrices for name, part in zip(names, parts, strict=True)}
+
+    def stored(self, weights: Mapping[str, Weight]) -> Iterator[tuple[Array, Weight]]:
+        """Each weight as it is stored, with the numbers of its rows in the tensor. They must not be columns there."""
+        rows = self.rows()
+        for number, names in enumerate(self._matrices):
+            for name in names:
+                transform = self.members[name][1]
+                yield number * self._height + rows[name], transform.apply(weights[name]) if transform else weights[name]
 
     def split(self, tensor: StoredTensor) -> dict[str, Weight]:
         weights, rows, is_turned = {}, self.rows(), self.place.by_column and not self.holds_vectors

@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter
 
 from logitproof.formats.gguf_reader import ARCHITECTURE
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.tensor_types import TYPE_BY_NAME
 from logitproof.progress import progress_bar
 
@@ -26,6 +26,10 @@ class PendingTensor:
     encoded: Callable[[], Array]
     """Makes the bytes when their turn comes."""
 
+    @classmethod
+    def copy_of(cls, name: str, stored: StoredTensor) -> "PendingTensor":
+        return cls(name, stored.type, stored.shape, stored.raw)
+
 
 def typed(value: Plain) -> GGUFValue:
     """A value in the type that llama.cpp expects for its kind."""
@@ -34,11 +38,18 @@ def typed(value: Plain) -> GGUFValue:
     return GGUFValue(value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value))
 
 
+def rewritable(fields: Mapping[str, GGUFValue]) -> dict[str, GGUFValue]:
+    """A file's keys, for a copy that is one file with the usual alignment. The writer refuses an empty array."""
+    kept = (key for key in fields if not key.startswith(("split.", "general.alignment")))
+    return {key: fields[key] for key in kept if fields[key].value != []}
+
+
 def write_gguf(path: Path, fields: Mapping[str, GGUFValue], tensors: Sequence[PendingTensor]) -> None:
-    with closing(GGUFWriter(path, fields[ARCHITECTURE].value)) as writer:
-        for key, field in fields.items():
-            if key != ARCHITECTURE:
-                writer.add_key_value(key, field.value, field.type, field.sub_type)
+    with closing(GGUFWriter(path, "")) as writer:
+        # The writer starts with an architecture, which an importance matrix does not have.
+        writer.kv_data[0].clear()
+        for key in sorted(fields, key=lambda key: key != ARCHITECTURE):
+            writer.add_key_value(key, fields[key].value, fields[key].type, fields[key].sub_type)
         for tensor in tensors:
             kind = TYPE_BY_NAME[tensor.type]
             nbytes = math.prod(tensor.shape) // kind.block * kind.block_bytes

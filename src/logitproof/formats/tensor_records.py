@@ -8,7 +8,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import PositiveInt, model_validator
 
-from logitproof.formats.gguf_reader import read_gguf
+from logitproof.formats.gguf_reader import read_shard
 from logitproof.formats.safetensors_reader import read_safetensors
 from logitproof.formats.stored import StoredTensor
 from logitproof.formats.tensor_types import block_size
@@ -38,7 +38,7 @@ def tensor_records(path: Path) -> list[TensorRecord] | None:
     with path.open("rb") as file:
         is_gguf = file.read(4) == b"GGUF"
     if is_gguf:
-        return [_stored(tensor) for tensor in read_gguf(path).tensors.values()]
+        return [_stored(tensor) for tensor in read_shard(path).tensors.values()]
     if path.suffix.lower() == ".safetensors":
         return [_stored(tensor) for tensor in read_safetensors(path)]
     return _npz(path) if path.suffix.lower() == ".npz" else None

@@ -79,7 +79,7 @@ def _bias(call: TorchCall) -> Tensor | None:
 
 
 def capped(x: Tensor, cap: float | None) -> Tensor:
-    return x.div(cap).tanh_().mul_(cap) if cap else x
+    return x.div(cap).tanh_() * cap if cap else x
 
 
 def head_product(op: ops.HeadProduct, call: TorchCall, x: Tensor) -> Tensor:

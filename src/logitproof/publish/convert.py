@@ -1,6 +1,5 @@
 """Converts a checkpoint to GGUF. The bytes depend only on the checkpoint's contents and the type."""
 
-import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,9 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from logitproof.engines.llamacpp.process import Worker, require_llamacpp
+from logitproof.engines.llamacpp.process import require_llamacpp
+from logitproof.engines.llamacpp.quantizer import Quantizer
+from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.errors import InputError
 from logitproof.families.tensor_map import Stack
 from logitproof.formats.files import replacing
@@ -20,11 +21,10 @@ from logitproof.formats.stored import ALL_ROWS, Array, Rows
 from logitproof.formats.tensor_types import FILE_TYPES, block_size
 from logitproof.graph.operators import Lookup
 from logitproof.graph.weights import ExponentiatedWeight, Weight
-from logitproof.model.model import NativeModel, open_model
+from logitproof.model.model import ModelFiles, NativeModel, open_model
 from logitproof.model.pooling import GGUF_POOLINGS
 from logitproof.model.source_tokenizer import bare_vocabulary, convertible_vocabulary, source_tokenizer
 from logitproof.model.vocabulary import NAME, PHI3_NAME, Vocabulary
-from logitproof.progress import progress_bar
 from logitproof.results.result import CheckResult
 from logitproof.verify.file.steps import compare_steps, is_approximation, require_same_shape
 
@@ -43,20 +43,19 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
         raise InputError(f"{source.path} is already a GGUF file; convert takes a checkpoint")
     kind = file_type(type_name)
     type_name = type_name.upper()
-    vocabulary, source = convertible_vocabulary(source), _as_converted(source)
     with replacing(out, source.files) as scratch:
         if type_name in _OWN_TYPES:
-            limits = _write(source, vocabulary, scratch, type_name, keeps_mxfp4=True)
+            limits = _write(source, convertible_vocabulary(source), scratch, type_name, keeps_mxfp4=True)
         else:
             require_llamacpp(f"converting to {type_name}")
             exact = scratch.with_name(scratch.name + ".exact")
-            limits = _write(source, vocabulary, exact, _exact_type(source))
-            with progress_bar("Quantizing", None), Worker() as worker:
-                worker.call("quantize", os.fsencode(exact), os.fsencode(scratch), kind)
+            limits = write_exact(source, exact)
+            with Quantizer() as quantizer:
+                quantizer.write(Quantization(exact, scratch, kind))
     sha256, size = content_hash(out), out.stat().st_size
     notes = [f"config.json: {key!r} was not read." for key in source.unread_keys]
     notes += [f"No GGUF can describe this model exactly. {limit}" for limit in limits]
-    if source.pooling and not _pooling(source):
+    if source.pooling and not pooling_key(source):
         notes.append(f"GGUF cannot record the source's pooling, {source.pooling}, so the file has none.")
     return CheckResult(
         headline=f"wrote a GGUF: {type_name}, {size / 1e6:,.1f} MB",
@@ -67,12 +66,17 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
     )
 
 
+def write_exact(source: NativeModel, path: Path) -> list[str]:
+    """A GGUF for llama.cpp's quantizer. Returns where it must differ from the source."""
+    return _write(source, convertible_vocabulary(source), path, _exact_type(source))
+
+
 def write_weights_alone(source: NativeModel, path: Path) -> None:
     """A float32 GGUF that runs on token ids."""
-    _write(_as_converted(source), bare_vocabulary(source), path, "F32")
+    _write(source, bare_vocabulary(source), path, "F32")
 
 
-def _as_converted(source: NativeModel) -> NativeModel:
+def as_converted(source: NativeModel) -> NativeModel:
     """With the tensors that llama.cpp's converter writes, and that llama.cpp needs."""
     family, settings = source.family, source.settings
     settings = replace(settings, tied_head=settings.tied_head and not family.needs_own_head)
@@ -81,13 +85,13 @@ def _as_converted(source: NativeModel) -> NativeModel:
     return replace(source, settings=replace(settings, prediction_layers=0), prediction_weights={})
 
 
-def _name(source: NativeModel, vocabulary: Vocabulary) -> dict[str, Plain]:
+def name_key(source: ModelFiles, vocabulary: Vocabulary) -> dict[str, Plain]:
     """llama.cpp lets special tokens swallow the white space after them only in a file of this name."""
     tokenizer = source_tokenizer(source) if "<unk>" in vocabulary.tokens else None
     return {NAME: PHI3_NAME} if tokenizer and tokenizer.strips_like_phi3() else {}
 
 
-def _pooling(source: NativeModel) -> dict[str, Plain]:
+def pooling_key(source: ModelFiles) -> dict[str, Plain]:
     return {"pooling_type": GGUF_POOLINGS[source.pooling]} if source.pooling in GGUF_POOLINGS else {}
 
 
@@ -101,27 +105,22 @@ def _write(
     source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str, keeps_mxfp4: bool = False
 ) -> list[str]:
     """Returns where the file must differ from the source, as every GGUF of such a model does."""
-    family, weights = source.family, {**source.stored_weights(), **source.prediction_weights}
-    rates = {name: weight for name, weight in weights.items() if isinstance(weight, ExponentiatedWeight)}
-    weights |= {name: _RoundedAsUpstream(weight.stored, weight.order) for name, weight in rates.items()}
-    keys, tables = family.gguf_values(source.settings)
+    source = as_converted(source)
+    family, weights, (keys, tensors) = source.family, weights_to_store(source), settings_to_store(source)
     metadata: dict[str, Plain] = {
         ARCHITECTURE: family.architecture,
         "general.type": "model",
-        **_name(source, vocabulary),
+        **name_key(source, vocabulary),
         "general.file_type": file_type(type_name),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **{f"{family.architecture}.{key}": value for key, value in (keys | _pooling(source)).items()},
+        **keys,
         **vocabulary.metadata(),
     }
-    tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
     for name, stack in source.gguf_map.stacks({name: weight.shape for name, weight in weights.items()}).items():
-        stored_type = _tensor_type(stack, type_name)
+        stored_type = tensor_type(source, stack, type_name)
         if keeps_mxfp4 and all(weights[each].stored.converted_from == "MXFP4" for each in stack.members):
             stored_type = "MXFP4"
-        elif stack.members.keys() & source.graph.ops(Lookup).keys():
-            stored_type = "I32"
-        made = partial(stack.join, weights, partial(_encode, stored_type))
+        made = partial(stack.join, weights, partial(encode, stored_type))
         tensors.append(PendingTensor(name, stored_type, stack.shape, made))
     write_gguf(path, {key: typed(value) for key, value in metadata.items()}, tensors)
     try:
@@ -137,6 +136,19 @@ def _write(
     return [fault.finding.detail for fault in lost]
 
 
+def settings_to_store(source: NativeModel) -> tuple[dict[str, Plain], list[PendingTensor]]:
+    """The keys under the architecture's name, and the tensors that hold settings and not weights."""
+    keys, tables = source.family.gguf_values(source.settings)
+    named = {f"{source.family.architecture}.{key}": value for key, value in (keys | pooling_key(source)).items()}
+    return named, [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
+
+
+def weights_to_store(source: NativeModel) -> dict[str, Weight]:
+    weights = {**source.stored_weights(), **source.prediction_weights}
+    rates = {name: weight for name, weight in weights.items() if isinstance(weight, ExponentiatedWeight)}
+    return weights | {name: _RoundedAsUpstream(weight.stored, weight.order) for name, weight in rates.items()}
+
+
 class _RoundedAsUpstream(Weight):
     """llama.cpp's converter takes a rate of decay from PyTorch's float32 exp, whose last bit may be off."""
 
@@ -146,14 +158,16 @@ class _RoundedAsUpstream(Weight):
         return np.asarray(-torch.exp(torch.tensor(super().rows(rows))))
 
 
-def _tensor_type(stack: Stack, type_name: str) -> str:
+def tensor_type(source: NativeModel, stack: Stack, type_name: str) -> str:
     """llama.cpp keeps vectors in float32, and falls back to float16 for rows that are not whole blocks."""
+    if stack.members.keys() & source.graph.ops(Lookup).keys():
+        return "I32"
     if stack.holds_vectors or stack.place.float32:
         return "F32"
     return "F16" if stack.shape[-1] % block_size(type_name) else type_name
 
 
-def _encode(type_name: str, rows: Array, weight: Weight) -> Array:
+def encode(type_name: str, rows: Array, weight: Weight) -> Array:
     largest, peak = {"F16": _FLOAT16_MAX, "Q8_0": 127 * _FLOAT16_MAX}.get(type_name, np.inf), np.abs(rows).max()
     if not np.isfinite(peak) or peak > largest:
         stored = weight.stored

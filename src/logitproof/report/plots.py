@@ -1,6 +1,7 @@
-"""The pictures of a sweep, a fleet and a calibration, as PNG."""
+"""The pictures of a sweep, a fleet, a calibration and a quantization, as PNG."""
 
 import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from logitproof.graph.taps import layer_of
 from logitproof.report.printable import printable
 from logitproof.results.measures import measure_of
 from logitproof.results.result import CheckResult
@@ -38,6 +40,10 @@ def pictures(result: CheckResult) -> dict[str, bytes]:
             figures["fleet"] = _fleet(models)
         if doses := result.details.get("doses"):
             figures["dose"] = _doses(doses)
+        if "source_perplexity" in result.details:
+            figures["quality"] = _quality(result.details["files"])
+        if "predicted_kl" in result.details and result.details["tensors"]:
+            figures["costs"] = _tensor_costs(result.details["tensors"], "cosine_distance" in result.details)
         return {f"{name}.png": _png(figure) for name, figure in figures.items()}
 
 
@@ -107,6 +113,40 @@ def _doses(doses: Records) -> Figure:
     axes.axhline(0, color="grey", linewidth=0.5)
     _plain_decades(axes.xaxis)
     axes.legend(frameon=False)
+    return figure
+
+
+def _quality(files: Records) -> Figure:
+    figure, axes = _axes("Mean KL against size, with 95% intervals", "size (MB)", _KL)
+    axes.set_yscale("log")
+    for file in (each for each in files if np.isfinite(each["kl"])):
+        size = file["bytes"] / 1e6
+        kl, low, high = np.maximum([file["kl"], *(file["kl_interval"] or [file["kl"]] * 2)], _LEAST_KL)
+        axes.plot([size, size], [low, high], color="C0")
+        axes.plot(size, kl, "o", color="C0")
+        axes.annotate(printable(file["name"])[-50:], (size, kl), (6, 3), textcoords="offset points", fontsize=8)
+    axes.margins(x=0.15)
+    _plain_decades(axes.yaxis)
+    return figure
+
+
+def _tensor_costs(tensors: Records, is_encoder: bool) -> Figure:
+    """A row for each block, and a last one for the tensors outside them. Each cell shows its type."""
+    layers = [layer_of(each["name"]) for each in tensors]
+    kinds = [re.sub(r"^blk\.\d+\.|\.weight$", "", each["name"]) for each in tensors]
+    columns, outside = sorted(set(kinds)), 1 + max(layer or 0 for layer in layers)
+    grid = np.full((outside + 1, len(columns)), np.nan)
+    figure, axes = _axes("What each tensor's type costs", "", "block", 2.2 + len(grid) / 6)
+    for tensor, layer, kind in zip(tensors, layers, kinds, strict=True):
+        row, column = outside if layer is None else layer, columns.index(kind)
+        grid[row, column] = np.nan if tensor["cost"] is None else max(tensor["cost"], _LEAST_KL)
+        axes.text(column, row, tensor["type"], ha="center", va="center", fontsize=min(7, 90 / len(columns)))
+    top = np.nanmax(grid, initial=10 * _LEAST_KL)
+    scale = LogNorm(np.clip(np.nanmin(grid, initial=top), top / 1e4, top / 2), top)
+    image = axes.imshow(grid, aspect="auto", cmap="Wistia", norm=scale)
+    axes.set_xticks(range(len(columns)), map(printable, columns), rotation=40, ha="right")
+    axes.set_yticks(range(len(grid)), [*map(str, range(outside)), "other"], fontsize=7)
+    _plain_decades(figure.colorbar(image, label=_AXES["cosine_distance" if is_encoder else "kl"]).long_axis)
     return figure
 
 

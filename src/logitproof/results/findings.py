@@ -49,6 +49,8 @@ class FileFault:
     """The steps that it changes, by tap."""
     weights: tuple[str, ...] = ()
     """To be taken from the file."""
+    tensors: tuple[str, ...] = ()
+    """The file's names for the tensors that differ."""
     token_ids: tuple[list[int], list[int]] | None = None
     """One text, as the source and the file tokenize it."""
     warning: bool = False

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from logitproof.ablation.components import Site
-from logitproof.ablation.sweep.device import Device
-from logitproof.ablation.sweep.matrices import SweepWeights
 from logitproof.ablation.sweep.plan import grouped, sizes_for
 from logitproof.ablation.sweep.sublayers import embedded, sublayers_of, to_head
 from logitproof.ablation.sweep.terms import Workbench
 from logitproof.ablation.sweep.tiles import DecodingCache, Pack, Tile, slices
+from logitproof.engines.streamed.device import Device
+from logitproof.engines.streamed.matrices import SweepWeights
 from logitproof.formats.stored import Array
 from logitproof.formats.vectors import RESIDUAL
 from logitproof.graph.graph import Graph

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from logitproof.ablation.components import Component
-from logitproof.ablation.sweep.device import Device
 from logitproof.ablation.sweep.edits import Edits, Means
-from logitproof.ablation.sweep.matrices import SweepWeights
 from logitproof.ablation.sweep.plan import NoRoom, Plan, Wave, make_plan
 from logitproof.ablation.sweep.readout import Effects, Readout, cosine_distances
 from logitproof.ablation.sweep.resume_state import ResumePoint, ResumeState
@@ -21,6 +19,8 @@ from logitproof.ablation.sweep.sublayers import Sublayer, embedded, sublayers_of
 from logitproof.ablation.sweep.terms import Workbench
 from logitproof.ablation.sweep.tile_pool import ForEach, in_turn, tile_pool
 from logitproof.ablation.sweep.tiles import Pack, slices
+from logitproof.engines.streamed.device import Device
+from logitproof.engines.streamed.matrices import SweepWeights
 from logitproof.errors import InputError
 from logitproof.formats.sizes import format_size
 from logitproof.formats.stored import Array

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitproof.ablation.components import Site
-from logitproof.ablation.sweep.matrices import Matrix, normalized, padded
 from logitproof.ablation.sweep.terms import Demand, Share, Term, Workbench
 from logitproof.ablation.sweep.tiles import Tile, slices
+from logitproof.engines.streamed.matrices import Matrix, normalized, padded
 from logitproof.formats.stored import Rows
 from logitproof.graph import operators as ops
 from logitproof.graph import torch_ops

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from logitproof.ablation.sweep.matrices import Matrix
 from logitproof.ablation.sweep.tile_pool import ForEach
 from logitproof.ablation.sweep.tiles import Pack, Tile
+from logitproof.engines.streamed.matrices import Matrix
 from logitproof.formats.stored import Array
 from logitproof.graph import torch_ops
 from logitproof.graph.operators import Pool

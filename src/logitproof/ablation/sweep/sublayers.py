@@ -10,10 +10,10 @@ from torch import Tensor
 
 from logitproof.ablation.components import Site
 from logitproof.ablation.sweep.fused import fused_term
-from logitproof.ablation.sweep.matrices import SweepWeights, normalized, uses_onednn
 from logitproof.ablation.sweep.terms import PlainSteps, Share, Term, Workbench
 from logitproof.ablation.sweep.tile_pool import ForEach, in_turn
 from logitproof.ablation.sweep.tiles import Pack, Tile, slices
+from logitproof.engines.streamed.matrices import SweepWeights, normalized, uses_onednn
 from logitproof.graph import torch_ops
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Add, Norm, RmsNorm, Unembed

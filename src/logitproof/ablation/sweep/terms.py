@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from logitproof.ablation.components import Site
-from logitproof.ablation.sweep.matrices import SweepWeights
 from logitproof.ablation.sweep.tiles import Tile
+from logitproof.engines.streamed.matrices import SweepWeights
 from logitproof.graph import torch_ops
 from logitproof.graph.compression import SparseAttention
 from logitproof.graph.graph import Graph, Part

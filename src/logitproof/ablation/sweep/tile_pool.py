@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from logitproof.ablation.sweep.matrices import USES_THAT_PAY_FOR_PACKING
 from logitproof.ablation.sweep.tiles import Tile
+from logitproof.engines.streamed.matrices import USES_THAT_PAY_FOR_PACKING
 
 ForEach = Callable[[Callable[[Tile], object], Sequence[Tile]], None]
 

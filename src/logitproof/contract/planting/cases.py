@@ -1,6 +1,5 @@
 """Runs `verify` on each planted fault of one family, and on the same files and engine without any."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,8 @@ from logitproof.contract.planting.checkpoints import write_checkpoint
 from logitproof.contract.planting.configs import VOCABULARY, random_config
 from logitproof.contract.planting.draft import NOWHERE, Draft
 from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
-from logitproof.engines.llamacpp.process import Worker
+from logitproof.engines.llamacpp.quantizer import Quantizer
+from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import Settings
@@ -61,14 +61,28 @@ class Case:
     """Of the engine in which the fault was planted."""
 
 
+@dataclass(frozen=True)
+class PlantedFile:
+    path: Path
+    type: str
+    draft: Draft
+    planters: list[str]
+    causes: dict[str, int | None]
+
+
+def planted_files(model_type: str, seed: int) -> Iterator[PlantedFile]:
+    with tempfile.TemporaryDirectory() as folder, Quantizer() as quantizer:
+        yield from _Trials(model_type, Random(f"{model_type} {seed}"), Path(folder), quantizer).planted_files()
+
+
 def family_cases(model_type: str, seed: int) -> list[Case]:
-    with tempfile.TemporaryDirectory() as folder, Worker() as quantizer:
+    with tempfile.TemporaryDirectory() as folder, Quantizer() as quantizer:
         trials = _Trials(model_type, Random(f"{model_type} {seed}"), Path(folder), quantizer)
         return [*trials.in_files(), *trials.in_engines()]
 
 
 class _Trials:
-    def __init__(self, model_type: str, random: Random, folder: Path, quantizer: Worker) -> None:
+    def __init__(self, model_type: str, random: Random, folder: Path, quantizer: Quantizer) -> None:
         self._family, self._random, self._folder, self._quantizer = model_type, random, folder, quantizer
         wide = model_type == "qwen2"
         self._types = _WIDE_TYPES if wide else _TYPES
@@ -81,23 +95,28 @@ class _Trials:
             result = _verified(self._file(self._draft(), type_name), self._source, {"name": "llamacpp"})
             result.findings += _unexpected_warnings(result)
             yield self._case(type_name, "both legs", [], {}, result, "file")
+        for planted in self.planted_files():
+            result = _verified(planted.path, planted.draft.source, {"name": "none"})
+            # A fault that is reported only as a warning counts as missed, unless that is its right answer.
+            result.findings += _unexpected_warnings(result) * planted.draft.is_warning
+            yield self._case(planted.type, "file leg", planted.planters, planted.causes, result, planted.draft.blame)
+
+    def planted_files(self) -> Iterator[PlantedFile]:
+        """Each is overwritten by the next."""
         of_text = {} if "logits" not in self._exact.graph else in_tokenizers.plants
         by_name = {**in_files.plants, **in_conversions.plants, **of_text}
         pairs = [
             ("another_epsilon", "some_rows_damaged"),
             *[("another_splitting", "another_end_of_turn")] * bool(of_text),
         ]
-        for names in [*([name] for name in by_name), *pairs]:
+        for names in [*([name] for name in by_name), *map(list, pairs)]:
             draft = self._draft()
             planted = {by_name[name][0]: by_name[name][1](draft) for name in names}
             type_name = self._random.choice(
                 [each for each in self._types if each[0] == "q" or not draft.needs_quantizing]
             )
             if None not in planted.values():
-                result = _verified(self._file(draft, type_name), draft.source, {"name": "none"})
-                # A fault that is reported only as a warning counts as missed, unless that is its right answer.
-                result.findings += _unexpected_warnings(result) * draft.is_warning
-                yield self._case(type_name, "file leg", names, planted, result, draft.blame)
+                yield PlantedFile(self._file(draft, type_name), type_name, draft, names, planted)
 
     def in_engines(self) -> Iterator[Case]:
         by_name = {**in_engines.plants, **in_layers.plants, **in_calls.plants}
@@ -210,10 +229,8 @@ class _Trials:
         exact, rounded, path = (self._folder / each for each in ("draft.gguf", "rounded.gguf", name))
         # The quantizer refuses some wrong settings, so it is given the right ones.
         write_gguf(exact, read_gguf(self._exact.path).fields, draft.pending())
-        self._quantizer.call("quantize", os.fsencode(exact), os.fsencode(rounded), int(file_type(type_name)))
-        tensors = [
-            PendingTensor(key, each.type, each.shape, each.raw) for key, each in read_gguf(rounded).tensors.items()
-        ]
+        self._quantizer.write(Quantization(exact, rounded, file_type(type_name)))
+        tensors = [PendingTensor.copy_of(key, each) for key, each in read_gguf(rounded).tensors.items()]
         write_gguf(path, {key: typed(value) for key, value in draft.keys.items()}, tensors)
         with path.open("r+b") as file:
             for tensor in (read_gguf(path).tensors[each] for each in draft.spoiled):

@@ -3,12 +3,13 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from itertools import starmap
 from pathlib import Path
 
 from logitproof.engines.llamacpp.process import Process
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.gguf_reader import GGUFFile
-from logitproof.formats.gguf_writer import PendingTensor, write_gguf
+from logitproof.formats.gguf_writer import PendingTensor, rewritable, write_gguf
 
 Overrides = Mapping[str, bool | int | str]
 """Keys that llama.cpp is to take instead of the file's own."""
@@ -22,11 +23,8 @@ def load(
         path = file.paths[0]
         # llama.cpp reads no key of a file that has a tensor of a retired type.
         if file.adaptation or (vocabulary_only and any(each.converted_from for each in file.tensors.values())):
-            # The copy is one file with the usual alignment. The writer refuses an empty array, which says nothing.
-            kept = (key for key in file.fields if not key.startswith(("split.", "general.alignment")))
-            fields = {key: file.fields[key] for key in kept if file.fields[key].value != []}
-            tensors = [PendingTensor(name, each.type, each.shape, each.raw) for name, each in file.tensors.items()]
-            write_gguf(path := Path(scratch, "adapted.gguf"), fields, [] if vocabulary_only else tensors)
+            tensors = [] if vocabulary_only else list(starmap(PendingTensor.copy_of, file.tensors.items()))
+            write_gguf(path := Path(scratch, "adapted.gguf"), rewritable(file.fields), tensors)
         try:
             worker.call("load", os.fsencode(path), vocabulary_only, repack, dict(overrides or {}))
         except EngineError as error:

@@ -1,7 +1,10 @@
 """What is asked of a process that runs llama.cpp, whichever build it has."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from logitproof.formats.stored import Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +45,16 @@ class Batch:
     def wanted_rows(self) -> list[int]:
         """Counted among all entries."""
         return [sum(map(len, self.sequences[:-1])) + int(row) for row in self.rows or ()]
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What `llama-quantize` is told."""
+
+    source: Path
+    target: Path
+    file_type: int
+    importance: Mapping[str, Array] = field(default_factory=dict)
+    """By tensor, a weight for each column of each of its matrices."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """By a pattern for a tensor's name, the type that it gets instead of the preset's."""

@@ -10,9 +10,12 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from logitproof.engines.llamacpp import quantizing
+from logitproof.engines.llamacpp.key_overrides import key_overrides
 from logitproof.engines.llamacpp.node import Key
 from logitproof.engines.llamacpp.pinned_node import PinnedNode
-from logitproof.engines.llamacpp.requests import Batch, ContextSettings
+from logitproof.engines.llamacpp.requests import Batch, ContextSettings, Quantization
+from logitproof.formats.stored import Array
 
 Send = Callable[[Any], None]
 _LOG_LEVELS_SHOWN = (3, 4)  # ggml's WARN and ERROR
@@ -39,7 +42,7 @@ class Session:
         if self._model:
             llama_cpp.llama_model_free(self._model)
         parameters = llama_cpp.llama_model_default_params()
-        parameters.kv_overrides = _key_overrides(overrides)
+        parameters.kv_overrides = key_overrides(overrides)
         parameters.vocab_only = vocabulary_only
         parameters.n_gpu_layers = 0
         parameters.use_extra_bufts = repack
@@ -128,11 +131,14 @@ class Session:
             llama_cpp.llama_memory_seq_add(memory, 0, 0, end, distance)
         self._send(bool(can))
 
-    def quantize(self, source: bytes, target: bytes, file_type: int) -> None:
-        parameters = llama_cpp.llama_model_quantize_default_params()
-        parameters.ftype = file_type
-        if llama_cpp.llama_model_quantize(source, target, ctypes.byref(parameters)):
+    def quantize(self, request: Quantization) -> None:
+        if not quantizing.quantize_file(request):
             raise Refused("could not quantize")
+
+    def quantize_rows(self, rows: Array, type_names: Sequence[str], importance: Array | None) -> None:
+        """Sends the rows' bytes in each type."""
+        for packed in quantizing.quantize_rows(rows, type_names, importance):
+            self._send(packed)
 
     def _on_node(self, address: int, asking: bool, _: Any) -> bool:
         if asking:
@@ -140,20 +146,6 @@ class Session:
         for item in PinnedNode(address).items(self._watched):
             self._send(item)
         return True
-
-
-def _key_overrides(values: Mapping[str, bool | int | str]) -> Any:
-    # An entry with an empty key ends the list.
-    entries = (llama_cpp.llama_model_kv_override * (len(values) + 1))()
-    for entry, (key, value) in zip(entries, values.items(), strict=False):
-        entry.key = key.encode()
-        if isinstance(value, bool):
-            entry.tag, entry.value.val_bool = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
-        elif isinstance(value, int):
-            entry.tag, entry.value.val_i64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, value
-        else:
-            entry.tag, entry.value.val_str = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()[:127]
-    return entries
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]

@@ -77,8 +77,8 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     if _is_transposed(pair):
         return "transposed", "It is the source's matrix transposed."
     rows, beyond = pair.stored.stored.row_count, f"beyond {pair.stored.stored.type}'s rounding"
-    if match.rows_over and (match.rows_over < rows / 2 or 0 < match.share_of_blocks_over < 1 / 2):
-        place = f"{match.rows_over} of {rows} rows, first row {match.comparison.position}"
+    if (over := len(match.rows_over)) and (over < rows / 2 or 0 < match.share_of_blocks_over < 1 / 2):
+        place = f"{over} of {rows} rows, first row {match.comparison.position}"
         return "tensor_corrupt", f"It differs {beyond} in {place}."
     error = match.comparison.relative_error
     hint = " Rounding to 16 bits on the way would do that." if error <= SIXTEEN_BIT_ERROR else ""

@@ -21,7 +21,8 @@ _NEARLY_EXACT = 0.01
 @dataclass(frozen=True)
 class WeightMatch:
     comparison: Comparison
-    rows_over: int
+    rows_over: Array
+    """The numbers of the rows that differ by more than their type's rounding."""
     share_of_blocks_over: float
     gain: float
     worst_row: float
@@ -85,7 +86,7 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     )
     worst_row, share_over = float(row_errors.max()), float(np.concatenate(blocks_over).mean())
     conclusive = profile.smallest_fault is not None or worst_row < _NEARLY_EXACT
-    return WeightMatch(comparison, over.size, share_over, meter.gain, worst_row, conclusive)
+    return WeightMatch(comparison, over, share_over, meter.gain, worst_row, conclusive)
 
 
 def block_errors(expected: Array, actual: Array, type_name: str, underflow: float) -> Array:

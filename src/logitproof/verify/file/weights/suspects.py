@@ -57,4 +57,5 @@ def _fault(group: list[Suspect], extent: Extent) -> FileFault:
             if len(others) == 1
             else f" Also in {len(others)} more tensors, up to {others[-1]}."
         )
-    return FileFault(finding("file", first.cause, detail, first.weight), weights=tuple(each.weight for each in group))
+    found = finding("file", first.cause, detail, first.weight)
+    return FileFault(found, weights=tuple(each.weight for each in group), tensors=(first.tensor, *others))

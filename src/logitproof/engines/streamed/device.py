@@ -1,4 +1,4 @@
-"""Where a sweep runs: its sizes, its precision and its memory."""
+"""Where our PyTorch arithmetic runs: its sizes, its precision and its memory."""
 
 import ctypes
 import platform
@@ -57,7 +57,7 @@ class Device:
         return str(torch.cuda.get_device_name(self.place)) if self.is_cuda else "cpu"
 
     def overhead(self) -> int:
-        """The part of a budget that a sweep cannot use."""
+        """The part of a budget that weights and activations cannot use."""
         if self.is_cuda:
             return int(torch.cuda.memory_reserved(self.place)) + _CUDA_CONTEXT + _CUDA_WORKSPACE
         return psutil.Process().memory_info().rss + _CPU_RESERVE
@@ -77,10 +77,10 @@ class Device:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     @contextmanager
-    def computing(self, budget: int) -> Iterator[None]:
+    def computing(self, budget: int, gradients: bool = False) -> Iterator[None]:
         """Sets PyTorch's global switches, whatever the caller had made of them, and puts them back."""
         switch = torch.backends.cuda.matmul if self.is_cuda else torch.backends.mkldnn.matmul
-        with ExitStack() as stack, torch.inference_mode(), torch.autocast(self.place.type, enabled=False):
+        with ExitStack() as stack, torch.inference_mode(not gradients), torch.autocast(self.place.type, enabled=False):
             stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
             switch.fp32_precision = "tf32" if self._tf32 else "ieee"
             stack.callback(torch.set_num_threads, torch.get_num_threads())

@@ -1,0 +1,71 @@
+"""Compares `quantize --like PRESET` with that preset, by llama.cpp's own programs, which must be on the PATH.
+
+Usage: python -m benchmarks.recipes MODEL PRESET [--quality]
+
+`quantize` fits on its built-in text within 4 GB. `llama-quantize` makes the preset with the same importance matrix.
+`llama-perplexity` measures both on 8 chunks of Python's manual, and `llama-bench` generates 32 tokens with each.
+With --quality, our own figures for the same files and text are held to within 5% of `llama-perplexity`'s.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from benchmarks.record import Benchmark, run
+from logitproof import api
+from logitproof.engines.cores import usable_cores
+from logitproof.evidence.resolve import resolve_name
+from logitproof.publish.convert import write_exact
+
+CHUNKS = 8
+
+
+def program(*words: object) -> str:
+    return subprocess.run(list(map(str, words)), check=True, capture_output=True, text=True, errors="replace").stdout
+
+
+def by_llama_perplexity(source: Path, files: list[Path], text: Path, *options: object) -> list[dict[str, float]]:
+    shared = ("-f", text, "-t", usable_cores(), "-ngl", 0, "--kl-divergence-base", text.with_suffix(".kld"), *options)
+    program("llama-perplexity", "-m", source, *shared)
+    patterns = {"kl": r"Mean +KLD: +(\S+)", "perplexity": r"Mean PPL\(Q\) +: +(\S+)"}
+    printed = [program("llama-perplexity", "-m", file, "--kl-divergence", *shared) for file in files]
+    return [{key: float(re.findall(pattern, each)[0]) for key, pattern in patterns.items()} for each in printed]
+
+
+def measure(benchmark: Benchmark) -> None:
+    source, preset = resolve_name(sys.argv[1]).model, sys.argv[2]
+    with tempfile.TemporaryDirectory() as folder:
+        exact, importance, text = (Path(folder, name) for name in ("exact.gguf", "imatrix.gguf", "manual.txt"))
+        files = {name: Path(folder, f"{name}.gguf") for name in ("recipe", "preset")}
+        options = ("--like", preset, "--save-imatrix", importance, "--memory", "4G", "--no-replay", "--json")
+        done = benchmark.with_peak_memory("quantize", "quantize", source.path, "--out", files["recipe"], *options)
+        report = json.loads(done.stdout)
+        benchmark.gate("the file passes", report["verdict"] == "pass")
+        for key in ("predicted_kl", "recipe_kl", "preset_kl"):
+            benchmark.sample(f"built-in text.{key}", report[key] or float("nan"), "nats")
+
+        write_exact(source, exact)
+        program("llama-quantize", "--imatrix", importance, exact, files["preset"], preset, usable_cores())
+        benchmark.gate("the recipe is no larger", files["recipe"].stat().st_size <= files["preset"].stat().st_size)
+        text.write_text("\n".join(re.sub(r"[ *=]{3,}", " ", each)[:1500] for each in topics.values()), encoding="utf-8")
+        theirs = by_llama_perplexity(exact, list(files.values()), text, "-c", 512, "--chunks", CHUNKS)
+        benchmark.sample("KL saved", 100 * (1 - theirs[0]["kl"] / theirs[1]["kl"]), "percent")
+        for (name, path), figures in zip(files.items(), theirs, strict=True):
+            benchmark.sample(f"{name}.kl", figures["kl"], "nats")
+            benchmark.sample(f"{name}.size", path.stat().st_size / 1e6, "MB")
+            speed = program("llama-bench", "-m", path, "-p", 0, "-n", 32, "-ngl", 0, "-t", usable_cores(), "-o", "json")
+            benchmark.sample(f"{name}.generation", json.loads(speed)[0]["avg_ts"], "tokens/s")
+        if "--quality" in sys.argv:
+            ours = api.quality(files.values(), source=exact, text=text, chunks=CHUNKS).as_dict()["files"]
+            for row, figures in zip(ours, theirs, strict=True):
+                for key, value in figures.items():
+                    benchmark.sample(f"quality.{key} off by", 100 * (row[key] / value - 1), "percent")
+                    benchmark.gate("quality agrees with llama-perplexity", abs(row[key] / value - 1) < 0.05)
+
+
+if __name__ == "__main__":
+    run(measure, model=sys.argv[1])

@@ -1,0 +1,5 @@
+name: repair
+out: ???
+# The importance matrix that the file was made with, for rows that must be quantized again.
+imatrix: null
+html: null

@@ -1,0 +1,51 @@
+"""Opens a model and its source as the subject of a check."""
+
+from pathlib import Path
+from typing import Literal
+
+from logitproof.errors import NoReferenceError
+from logitproof.formats.gguf_cursor import MalformedGGUF
+from logitproof.formats.gguf_reader import read_gguf
+from logitproof.model.generic_family import open_generic, without_extent
+from logitproof.model.hub import Origin
+from logitproof.model.model import ModelFiles, NativeModel, open_model
+from logitproof.model.profile import ModelSettings
+from logitproof.model.subject import GenericSubject, Subject
+
+Admits = Literal["native", "generic", "malformed"]
+"""What a check takes. Each includes those before it, and the last is a file that contradicts itself."""
+
+
+def open_subject(
+    name: str,
+    path: Path,
+    source: Path | None,
+    admits: Admits,
+    origin: Origin | None = None,
+    profile: ModelSettings | None = None,
+) -> Subject | GenericSubject:
+    model, obstacle = _open(path, admits)
+    original, source_obstacle = _open(source, admits) if source else (None, None)
+    if isinstance(source_obstacle, MalformedGGUF):
+        raise source_obstacle
+    if obstacle := obstacle or source_obstacle:
+        return GenericSubject(name, model, original, origin, obstacle)
+    assert isinstance(model, NativeModel)
+    assert original is None or isinstance(original, NativeModel)
+    return Subject(name, model, original, origin, profile)
+
+
+def _open(path: Path, admits: Admits) -> tuple[ModelFiles, NoReferenceError | MalformedGGUF | None]:
+    """With what keeps the native reference from it, for the checks that can do without."""
+    try:
+        try:
+            return open_model(path), None
+        except NoReferenceError as error:
+            if admits == "native":
+                raise
+            return open_generic(path), error
+    except MalformedGGUF as error:
+        if admits != "malformed":
+            raise
+        # What is no whole GGUF at all is refused here once more.
+        return without_extent(read_gguf(path)), error

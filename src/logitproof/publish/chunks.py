@@ -1,0 +1,49 @@
+"""Cuts a long text into chunks of tokens, exactly as `llama-perplexity` does."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
+from logitproof.errors import InputError
+from logitproof.formats.files import read_text
+from logitproof.formats.gguf_reader import GGUFFile
+from logitproof.formats.stored import Array
+from logitproof.locations import PROMPTS
+
+QUALITY_TEXT, CALIBRATION_TEXT = (PROMPTS / "texts" / f"{name}.txt" for name in ("quality", "calibration"))
+USUAL_CONTEXT = 512
+_MOST_TEXT_BYTES = 2**24
+
+
+def read_long_text(path: Path) -> str:
+    # llama-perplexity drops one final newline.
+    if not (text := read_text(path, _MOST_TEXT_BYTES).removesuffix("\n")).strip():
+        raise InputError(f"{path}: the text is empty")
+    return text
+
+
+def tokenize(file: GGUFFile, text: str) -> tuple[list[int], int | None]:
+    """Returns the text's ids, and the BOS token if llama.cpp puts one before a text."""
+    with closing(LlamaCppTokenizer(file)) as tokenizer:
+        if tokenizer.vocabulary.is_empty:
+            raise InputError(f"{file.paths[0].name} has no tokenizer, so it cannot be measured on a text")
+        framed, bare = (tokenizer.encode("a", add_special) for add_special in (True, False))
+        return tokenizer.encode(text, True, parse_special=False), framed[0] if framed[:1] != bare[:1] else None
+
+
+def cut(token_ids: list[int], bos: int | None, context: int, origin: Path, least: int = 1) -> Array:
+    """`[chunks, context]`. What is left over is dropped, and BOS takes the place of each chunk's first token."""
+    if (count := len(token_ids) // context) < least:
+        need = f"{least} chunk{'s' * (least > 1)} of {context} tokens"
+        raise InputError(f"{origin} has {len(token_ids):,} tokens, too few for {need}; give a longer text")
+    chunks = np.reshape(token_ids[: count * context], (count, context))
+    if bos is not None:
+        chunks[:, 0] = bos
+    return chunks
+
+
+def counted_positions(context: int) -> slice:
+    """Those with at least half a chunk before them, and with a next token to predict."""
+    return slice(context // 2, context - 1)

@@ -1,0 +1,59 @@
+"""Runs a model on chunks of text. Each function gives the logits at the counted positions, a few rows at a time.
+
+An encoder gives each chunk's pooled vector instead.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import torch
+
+from logitproof.engines.feeds import Feed
+from logitproof.engines.llamacpp.runner import Runner
+from logitproof.engines.streamed.device import Device
+from logitproof.engines.streamed.passes import streamed_pass
+from logitproof.formats.stored import Array
+from logitproof.graph.operators import Pool
+from logitproof.model.model import ModelFiles, NativeModel
+from logitproof.publish.chunks import counted_positions
+
+_TOKENS_IN_A_CALL = 256
+_TOKENS_IN_A_PASS = 2**14
+
+
+def is_encoder(model: ModelFiles) -> bool:
+    return isinstance(model, NativeModel) and "logits" not in model.graph
+
+
+def in_llamacpp(model: ModelFiles, chunks: Array) -> Iterator[Array]:
+    """With the float16 cache and the kernels that llama.cpp's programs use by default."""
+    context = chunks.shape[1]
+    counted, step = range(context)[counted_positions(context)], min(context, _TOKENS_IN_A_CALL)
+    with closing(Runner(model, "f16")) as runner:
+        if isinstance(model, NativeModel) and is_encoder(model):
+            runner.pool(model.graph.ops(Pool)["pooled"].kind, has_logits=False)
+            step = context
+        for chunk in chunks.tolist():
+            runner.empty_context(context, Feed(chunks=(step,), defaults=True))
+            for first in range(0, context, step):
+                rows = [at - first for at in range(first, first + step) if at in counted]
+                if len(outputs := runner.decode([chunk[first : first + step]], first, rows=rows)):
+                    yield outputs
+
+
+def in_reference(model: NativeModel, chunks: Array, device: Device, budget: int | None = None) -> Iterator[Array]:
+    step = max(1, _TOKENS_IN_A_PASS // chunks.shape[1])
+    for first in range(0, len(chunks), step):
+        with streamed_pass(model, list(chunks[first : first + step]), device, budget) as passing:
+            passing.forward(keep=False)
+            yield from passing.outputs(counted_positions(chunks.shape[1]))
+
+
+def in_transformers(model: ModelFiles, chunks: Array) -> Iterator[Array]:
+    from logitproof.engines.transformers_loading import load_checkpoint
+
+    network = load_checkpoint(model.path, "eager")
+    for chunk in chunks:
+        with torch.inference_mode():
+            logits = network(input_ids=torch.tensor(chunk)[None]).logits[0]
+        yield logits[counted_positions(len(chunk))].numpy()

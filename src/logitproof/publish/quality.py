@@ -1,0 +1,137 @@
+"""Measures what each of some GGUF files loses against their source, in figures that others publish too."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from logitproof.engines.llamacpp.runner import Runner
+from logitproof.engines.streamed.device import Device
+from logitproof.errors import EngineError, InputError
+from logitproof.formats.stored import Array
+from logitproof.locations import scratch_folder
+from logitproof.model.model import ModelFiles, NativeModel
+from logitproof.publish.baseline import Baseline, Loss
+from logitproof.publish.checks import QualitySettings
+from logitproof.publish.chunks import USUAL_CONTEXT, cut, read_long_text, tokenize
+from logitproof.publish.predictions import in_llamacpp, in_reference, in_transformers, is_encoder
+from logitproof.results.result import CheckResult
+
+_RESAMPLES = 2000
+_PERCENTILES = {"kl_median": 50, "kl_p90": 90, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
+_COLUMNS = ("File", "Type", "Size", "Bits per weight", "Mean KL", "95% interval", "99th percentile", "Same top token")
+
+
+def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualitySettings) -> CheckResult:
+    device = Device(settings.device)
+    for file in files.values():
+        _require_comparable(source, file)
+    chunks, notes = _chunks(source, files, settings)
+    outputs, runner = _source_outputs(source, chunks, device)
+    with scratch_folder() as folder:
+        baseline = Baseline(outputs, chunks, min(each.extent.vocab_size for each in files.values()), folder)
+        rows = [
+            _row(name, file, baseline.loss(in_llamacpp(file, chunks), f"Running file {number} of {len(files)}"))
+            for number, (name, file) in enumerate(files.items(), 1)
+        ]
+    count, context = chunks.shape
+    text = f"the text {settings.text_path.name}" if settings.text else "logitproof's built-in text"
+    method = (
+        f"Measured in llama.cpp on {count} chunk{'s' * (count > 1)} of {context} tokens of {text}, counting the "
+        f"second half of each as llama-perplexity does. KL is in nats, against the source in {runner}, whose "
+        f"perplexity is {baseline.perplexity:.5g}."
+    )
+    lowest, highest = min(row["kl"] for row in rows), max(row["kl"] for row in rows)
+    result = CheckResult(
+        headline=f"mean KL {lowest:.3g} to {highest:.3g} in {len(rows)} files" if rows[1:] else f"mean KL {lowest:.3g}",
+        table=[(*_COLUMNS, "Perplexity"), *map(_listed, rows)],
+        summary=[method, *notes, *["An interval needs more than one chunk."] * (count == 1)],
+        metrics={"source_perplexity": baseline.perplexity, "chunks": count, "max_kl": highest},
+        details={"source_perplexity": baseline.perplexity, "context": context, "chunks": count, "files": rows},
+    )
+    if (limit := settings.max_kl) is not None:
+        over = [row["name"] for row in rows if row["kl"] > limit]
+        # Equal predictions for equal ids say nothing of a file that gives a text other ids.
+        result.verdict = "fail" if over else "inconclusive" if notes else "pass"
+        result.headline += f"; over the limit of {limit:g}: {', '.join(over) or 'none'}"
+        for row in rows:
+            row["verdict"] = "fail" if row["name"] in over else "inconclusive" if notes else "pass"
+    return result
+
+
+def _require_comparable(source: ModelFiles, file: ModelFiles) -> None:
+    """Also loads the file, so that one which llama.cpp refuses does not wait for the others to run."""
+    if file.gguf is None:
+        raise InputError(f"{file.path} is a checkpoint; quality measures GGUF files against their --source")
+    if is_encoder(file) or not file.extent.vocab_size or (file.pooling and not isinstance(file, NativeModel)):
+        raise InputError(f"{file.path} does not predict tokens, so it has neither KL nor perplexity")
+    wanted, found = source.extent.vocab_size, file.extent.vocab_size
+    if wanted < found or (source.gguf and wanted != found):
+        raise InputError(f"{source.path} is another model than {file.path}: it has {wanted} tokens against {found}")
+    with closing(Runner(file, "f16")) as runner:
+        try:
+            runner.start()
+        except EngineError as error:
+            raise InputError(f"{file.path}: {error}; `logitproof verify` names the cause") from error
+
+
+def _chunks(source: ModelFiles, files: dict[str, ModelFiles], settings: QualitySettings) -> tuple[Array, list[str]]:
+    """With a note for each file that would tokenize the text differently."""
+    longest = min(each.extent.context_length for each in (source, *files.values()))
+    if (context := settings.context or min(USUAL_CONTEXT, longest)) > longest:
+        raise InputError(f"a context of {context:,} tokens is more than the model's own of {longest:,}")
+    text = read_long_text(settings.text_path)
+    (first, token_ids), *others = (
+        (name, tokenize(each.gguf, text)) for name, each in (("the source", source), *files.items()) if each.gguf
+    )
+    notes = [
+        f"Warning: {name} tokenizes the text differently from {first}, whose ids were run. Verify it."
+        for name, own in others
+        if own != token_ids
+    ]
+    return cut(*token_ids, context, settings.text_path)[: settings.chunks], notes
+
+
+def _source_outputs(source: ModelFiles, chunks: Array, device: Device) -> tuple[Iterator[Array], str]:
+    """With what computes them, in words."""
+    if isinstance(source, NativeModel) and (device.is_cuda or not source.gguf):
+        return in_reference(source, chunks, device), "float32"
+    if device.is_cuda:
+        raise InputError(f"{source.path} is of no native family, so it runs only on the device cpu")
+    return (in_llamacpp(source, chunks), "llama.cpp") if source.gguf else (in_transformers(source, chunks), "float32")
+
+
+def _row(name: str, file: ModelFiles, loss: Loss) -> dict[str, Any]:
+    assert file.gguf
+    assert loss.same_top is not None
+    tensors, by_chunk = file.gguf.tensors.values(), loss.distance.mean(axis=1)
+    # The positions of one chunk are not independent, so whole chunks are resampled.
+    means = np.random.default_rng(0).choice(by_chunk, (_RESAMPLES, len(by_chunk))).mean(axis=1)
+    has_interval = len(by_chunk) > 1 and math.isfinite(loss.mean)
+    return {
+        "name": name,
+        "type": file.gguf.file_type or max(tensors, key=lambda each: each.nbytes).type,
+        "bytes": sum(path.stat().st_size for path in file.files),
+        "bits_per_weight": 8 * sum(each.nbytes for each in tensors) / sum(math.prod(each.shape) for each in tensors),
+        "kl": loss.mean,
+        "kl_interval": np.quantile(means, [0.025, 0.975]).tolist() if has_interval else None,
+        **{key: float(np.percentile(loss.distance, share, method="nearest")) for key, share in _PERCENTILES.items()},
+        "same_top": float(loss.same_top.mean()),
+        "perplexity": loss.perplexity,
+    }
+
+
+def _listed(row: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        row["name"],
+        row["type"],
+        f"{row['bytes'] / 1e9:.2f} GB" if row["bytes"] >= 1e9 else f"{row['bytes'] / 1e6:.1f} MB",
+        f"{row['bits_per_weight']:.2f}",
+        f"{row['kl']:.3g}",
+        "{:.3g} to {:.3g}".format(*row["kl_interval"]) if row["kl_interval"] else "",
+        f"{row['kl_p99']:.3g}",
+        f"{row['same_top']:.1%}",
+        f"{row['perplexity']:.5g}",
+    )

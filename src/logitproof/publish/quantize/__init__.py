@@ -1,0 +1,1 @@
+"""Gives each tensor the type that costs least KL within a size."""

@@ -1,0 +1,1 @@
+"""Mends in a GGUF what its source can mend."""

@@ -1,0 +1,126 @@
+"""What a GGUF should hold, according to the checkpoint or the GGUF that it was made from."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+from gguf import GGUFValue
+
+from logitproof.errors import InputError
+from logitproof.families.gguf_keys import PREDICTION_LAYERS
+from logitproof.families.tensor_map import Stack
+from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_writer import Plain, typed
+from logitproof.formats.stored import Array, StoredTensor
+from logitproof.graph.step import Shape
+from logitproof.graph.weights import Weight
+from logitproof.model.json_tokenizer import OTHER_KIND
+from logitproof.model.model import ModelFiles, NativeModel
+from logitproof.model.source_tokenizer import convertible_vocabulary, source_tokenizer
+from logitproof.publish.convert import (
+    as_converted,
+    encode,
+    name_key,
+    pooling_key,
+    settings_to_store,
+    tensor_type,
+    weights_to_store,
+)
+
+Piece = tuple[Array, Weight]
+"""Some rows of a tensor by their numbers, and what they should hold. An expert's matrix is one."""
+
+
+@dataclass(frozen=True)
+class OriginalTensor:
+    shape: Shape
+    float_type: str | None
+    """The type that it must have, if it is never quantized."""
+    as_floats: Callable[[str], Array]
+    """Its bytes in a type without blocks."""
+    pieces: Callable[[], Iterable[Piece]]
+
+
+@dataclass(frozen=True)
+class Original:
+    fields: dict[str, GGUFValue]
+    tensors: dict[str, OriginalTensor] = field(default_factory=dict)
+    """Empty for a checkpoint of no native family, which we cannot convert. Its `fields` are then incomplete too."""
+    tables: tuple[str, ...] = ()
+    """The names of the tensors that hold settings in this architecture."""
+
+
+def original_of(source: ModelFiles, file: GGUFFile) -> Original:
+    """Where GGUF has several layouts for a model, it has the file's."""
+    architecture = file.metadata[ARCHITECTURE]
+    if source.gguf:
+        fields = source.gguf.fields
+        tensors = {name: _from_stored(each) for name, each in source.gguf.tensors.items()}
+        if not isinstance(source, NativeModel):
+            return Original(fields, tensors)
+        tables = {name: each for name, each in tensors.items() if name in source.family.rope_tables}
+        return Original(fields, tables | _from_weights(source, file), source.family.rope_tables)
+    keys = _tokenizer_keys(source)
+    if isinstance(source, NativeModel) and source.family.architecture == architecture:
+        # The file keeps the blocks that predict further tokens, or stays without them.
+        source = replace(as_converted(source), prediction_weights=source.prediction_weights)
+        predicting = file.metadata.get(f"{architecture}.{PREDICTION_LAYERS}", 0)
+        source = replace(source, settings=replace(source.settings, prediction_layers=predicting))
+        settings, tables_to_store = settings_to_store(source)
+        tensors = {each.name: _from_table(each.encoded()) for each in tables_to_store} | _from_weights(source, file)
+        return Original(_typed(keys | settings), tensors, source.family.rope_tables)
+    declared = {"context_length": source.extent.context_length, **pooling_key(source)}
+    return Original(_typed(keys | {f"{architecture}.{key}": value for key, value in declared.items()}))
+
+
+def _typed(keys: dict[str, Plain]) -> dict[str, GGUFValue]:
+    return {key: typed(float(np.float32(x)) if isinstance(x, float) else x) for key, x in keys.items()}
+
+
+def _tokenizer_keys(source: ModelFiles) -> dict[str, Plain]:
+    with suppress(InputError):
+        return (vocabulary := convertible_vocabulary(source)).metadata() | name_key(source, vocabulary)
+    # A tokenizer that we cannot convert still has its stop tokens and its templates.
+    with suppress(InputError):
+        if tokenizer := source_tokenizer(source):
+            keys = tokenizer.vocabulary.metadata()
+            if tokenizer.vocabulary.kind != OTHER_KIND:
+                return keys
+            return {key: value for key, value in keys.items() if "token_id" in key or "chat_template" in key}
+    return {}
+
+
+def _from_weights(source: NativeModel, file: GGUFFile) -> dict[str, OriginalTensor]:
+    weights = weights_to_store(source)
+    if not source.settings.prediction_layers:
+        weights = {name: weight for name, weight in weights.items() if name not in source.prediction_weights}
+    tensor_map = source.family.tensor_map(source.settings, in_gguf=True, present=file.tensors)
+    tensors = {}
+    for name, stack in tensor_map.stacks({name: weight.shape for name, weight in weights.items()}).items():
+
+        def as_floats(type_name: str, stack: Stack = stack) -> Array:
+            return stack.join(weights, partial(encode, type_name))
+
+        fixed = kind if (kind := tensor_type(source, stack, "BF16")) != "BF16" else None
+        tensors[name] = OriginalTensor(stack.shape, fixed, as_floats, partial(stack.stored, weights))
+    return tensors
+
+
+def _from_stored(tensor: StoredTensor) -> OriginalTensor:
+    def as_floats(type_name: str) -> Array:
+        if type_name == tensor.type:
+            return tensor.raw()
+        return np.concatenate([encode(type_name, rows, Weight(tensor)) for rows in Weight(tensor).chunks()])
+
+    def pieces() -> Iterable[Piece]:
+        height = tensor.shape[-2]
+        for first in range(0, tensor.row_count, height):
+            yield np.arange(first, first + height), Weight(tensor.part(first, height))
+
+    return OriginalTensor(tensor.shape, tensor.type if tensor.row_count == 1 else None, as_floats, pieces)
+
+
+def _from_table(table: Array) -> OriginalTensor:
+    return OriginalTensor(table.shape, "F32", lambda _: table, tuple)
