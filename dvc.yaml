@@ -84,6 +84,52 @@ stages:
     metrics:
       - results/checks/parity-${item.model}-${item.backend}.json: *uncached
 
+  quantize:
+    matrix:
+      model: ${models}
+      like: ${like}
+    cmd: >-
+      logitproof run model=${item.model} check=quantize check.like=${item.like} check.chunks=${chunks}
+      check.out=data/models/${item.model}/like-${item.like}.gguf
+      receipt=results/checks/quantize-${item.model}-${item.like}.json
+    params:
+      - conf/check/quantize.yaml:
+    deps: [
+      "data/models/${item.model}/source",
+      src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
+      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
+      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
+      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
+      conf/tolerance, data/prompts, constraints.txt,
+    ]
+    outs:
+      - data/models/${item.model}/like-${item.like}.gguf
+    metrics:
+      - results/checks/quantize-${item.model}-${item.like}.json: *uncached
+
+  # One table for all the files in a model's folder.
+  quality:
+    matrix:
+      model: ${models}
+    cmd: >-
+      logitproof run model=${item.model} check=quality 'check.files=[data/models/${item.model}]' check.chunks=${chunks}
+      check.markdown=results/cards/${item.model}.md receipt=results/checks/quality-${item.model}.json
+    params:
+      - conf/check/quality.yaml:
+    deps: [
+      "data/models/${item.model}",
+      src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
+      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
+      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
+      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
+      conf/tolerance, data/prompts, constraints.txt,
+    ]
+    outs:
+      - results/cards/${item.model}.md: *uncached
+      - results/cards/${item.model}-kl.png: *uncached
+    metrics:
+      - results/checks/quality-${item.model}.json: *uncached
+
   ablate:
     matrix:
       model: ${models}

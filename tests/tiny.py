@@ -179,9 +179,9 @@ def rewrite_gguf(path, out, keys=None, tensors=None):
     return out
 
 
-def quantized(path, out, type_name):
+def quantized(path, out, type_name, importance=None):
     with Quantizer() as quantizer:
-        quantizer.write(Quantization(path, out, file_type(type_name)))
+        quantizer.write(Quantization(path, out, file_type(type_name), importance or {}))
     return out
 
 
@@ -247,3 +247,7 @@ def woven(blocks, type_name):
             packed += [block[:2] for block in group]
             packed += [block[at : at + run] ^ flip for at in range(2, 18, run) for block in group]
     return np.concatenate(packed)
+
+
+def needs_program(name):
+    return pytest.mark.skipif(not shutil.which(name), reason=f"{name} is not on the PATH")

@@ -1,5 +1,6 @@
 # The model is the source that the files are measured against.
 name: quality
+# GGUF files, or folders of them.
 files: ???
 # null is the built-in text.
 text: null

@@ -75,6 +75,38 @@ stages:
       metrics:
         - results/checks/verify-${item}.json: *uncached
 
+  quantize:
+    matrix:
+      model: ${measured}
+      like: ${like}
+    cmd: >-
+      logitproof run model=${item.model} check=quantize check.like=${item.like} check.chunks=${chunks}
+      check.out=data/models/${item.model}/like-${item.like}.gguf
+      receipt=results/checks/quantize-${item.model}-${item.like}.json
+    deps:
+      - data/models/${item.model}/source
+      - results/code/publish
+    outs:
+      - data/models/${item.model}/like-${item.like}.gguf
+    metrics:
+      - results/checks/quantize-${item.model}-${item.like}.json: *uncached
+
+  # One table for all the files in a model's folder.
+  quality:
+    matrix:
+      model: ${measured}
+    cmd: >-
+      logitproof run model=${item.model} check=quality 'check.files=[data/models/${item.model}]' check.chunks=${chunks}
+      check.markdown=results/cards/${item.model}.md receipt=results/checks/quality-${item.model}.json
+    deps:
+      - data/models/${item.model}
+      - results/code/publish
+    outs:
+      - results/cards/${item.model}.md: *uncached
+      - results/cards/${item.model}-kl.png: *uncached
+    metrics:
+      - results/checks/quality-${item.model}.json: *uncached
+
   ablate:
     foreach: ${swept}
     do:

@@ -7,6 +7,12 @@ fetched: $fetched
 files: $files
 types: [q8_0]
 engine: $engine
+# The checkpoints whose files get a table for the model card, in results/cards/. This needs llama.cpp.
+measured: $measured
+# For each of those, `quantize` makes a file of each of these presets' size, as in [q4_k_m, iq3_xs].
+like: []
+# The most chunks of 512 tokens for `quantize` and `quality`.
+chunks: 32
 # Parity needs f32 among the types.
 parity_backends: []
 swept: $swept

@@ -18,7 +18,7 @@ CHECKS = {
 }
 SWEEPS_AND_STEERING = {"ablate", "calibrate"}
 CONTRACT = {"corrupt", "plant", "prove"}
-EVERY_STAGE = {"fetch", "convert", "verify", "parity", *SWEEPS_AND_STEERING, *CONTRACT}
+EVERY_STAGE = {"fetch", "convert", "verify", "parity", "quantize", "quality", *SWEEPS_AND_STEERING, *CONTRACT}
 
 
 def stages(folder):
@@ -52,7 +52,7 @@ def test_each_stage_depends_on_the_code_of_its_check_and_on_no_other():
 
 def test_each_stage_of_a_users_project_depends_on_the_hash_of_its_check():
     found = list(stages(PROJECT_TEMPLATE))
-    assert len(found) == 6
+    assert len(found) == 8
     for name, package, dependencies in found:
         assert [path for path in dependencies if path.startswith("results/code")] == [f"results/code/{package}"], name
 

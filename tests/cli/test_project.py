@@ -42,8 +42,13 @@ def test_a_users_models_run_are_pushed_and_pulled_and_stay_untouched(
     before = snapshot(mine)
     made = report("init", fresh, "--model", mine, "--model", converted("q4_0"), "--source", mine)
     assert (made["models"], made["files"]) == (["my-model-v-1"], ["q4_0"])
-    assert len(dvc("repro")) == 6
-    assert Path("results/report.txt").read_text().count("pass ") == 2
+    Path("params.yaml").write_text(
+        Path("params.yaml").read_text().replace("like: []", "like: [q5_0]").replace("chunks: 32", "chunks: 2")
+    )
+    assert len(dvc("repro")) == 8
+    assert Path("results/report.txt").read_text().count("pass ") == 3
+    rows = Path("results/cards/my-model-v-1.md").read_text().splitlines()[2:4]
+    assert [row.split()[1] for row in rows] == ["like-q5_0.gguf", "q8_0.gguf"]
     assert dvc("repro") == []
 
     dvc("remote", "add", "--default", "shelf", tmp_path / "remote")
@@ -101,6 +106,7 @@ def test_the_untied_head_story(report, fresh, converted, wrong_head):
 def test_an_upgrade_reruns_only_the_stages_whose_code_it_changed(report, fresh, checkpoint, wrong_head, tmp_path):
     report("init", fresh, "--model", checkpoint)
     Path("params.yaml").write_text(Path("params.yaml").read_text().replace('swept: ["source"]', "swept: []"))
+    Path("params.yaml").write_text(Path("params.yaml").read_text().replace('measured: ["source"]', "measured: []"))
     stages = dvc("repro")
     assert stages == ["convert@source-q8_0", "verify@source-q8_0", "gate"]
     for names, expected in ((["report/html.py", "steering/steer.py"], []), (["graph/numpy_ops.py"], stages)):

@@ -92,7 +92,7 @@ def convert(
 
 @app.command()
 def quality(
-    files: Annotated[list[str], Argument(metavar="FILE...", help=f"Each is a {o.GGUF_NAMES}.")],
+    files: Annotated[list[str], Argument(metavar="FILE...", help=f"A folder of GGUF files, or a {o.GGUF_NAMES}.")],
     source: Annotated[str, Option(metavar="SRC", help=_SOURCE)],
     text: Annotated[str | None, Option(metavar="FILE", help="A long text to use instead of the built-in one.")] = None,
     context: Annotated[int | None, Option(min=4, help="The tokens in each chunk; 512 by default.")] = None,

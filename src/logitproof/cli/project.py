@@ -48,11 +48,15 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
     folder.mkdir(parents=True, exist_ok=True)
     _start_dvc(folder)
     names: dict[str, list[str]] = {"models": [*pinned], "fetched": pinned, "files": [], "swept": [*pinned]}
+    measured = [name for name in pinned if llamacpp_installed()]
     for subject in own:
         profile = _free_name(subject.name, [*shipped, *names["swept"]])
         _link(folder, profile, subject, original)
         for group in ("files" if subject.model.gguf else "models", "swept"):
             names[group].append(profile)
+        if llamacpp_installed() and not subject.model.gguf and "logits" in subject.model.graph:
+            measured.append(profile)
+    names["measured"] = measured
     values = {key: json.dumps(value) for key, value in names.items()}
     template = Template((PROJECT_TEMPLATE / "params.yaml").read_text(encoding="utf-8"))
     (folder / "params.yaml").write_text(

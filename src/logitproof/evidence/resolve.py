@@ -57,7 +57,9 @@ def resolve(settings: Settings) -> Context:
 
 def _other_models(names: Sequence[str]) -> dict[str, ModelFiles]:
     """Each by its file's name, with as many of its folders as it takes to tell them all apart."""
-    places = list({place.path.absolute(): place for place in map(_locate, names)}.values())
+    # A shell's `*.gguf` names every shard of a model.
+    firsts = (_first_shard_of(place) for name in names for place in _files_in(_locate(name)))
+    places = list({place.path.absolute(): place for place in firsts}.values())
     labels, depth = [place.name for place in places], 1
     while len(set(labels)) < len(labels):
         depth += 1
@@ -66,6 +68,15 @@ def _other_models(names: Sequence[str]) -> dict[str, ModelFiles]:
         label: open_subject(label, place.path, None, "generic").model
         for label, place in zip(labels, places, strict=True)
     }
+
+
+def _files_in(place: _Place) -> list[_Place]:
+    """A folder with GGUF files stands for all of them."""
+    return [_Place(path.name, path) for path in sorted(place.path.glob("*.gguf"))] or [place]
+
+
+def _first_shard_of(place: _Place) -> _Place:
+    return place if (first := first_shard(place.path)) == place.path else _Place(first.name, first)
 
 
 def resolve_name(name: str) -> Subject:

@@ -20,7 +20,7 @@ MAX_DIMENSIONS = 4
 DEFAULT_ALIGNMENT = 32
 ARCHITECTURE = "general.architecture"
 
-_SHARD_NAME = re.compile(r"(?P<stem>.*)-00001-of-(?P<count>\d{5})\.gguf")
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 _KEY_COUNT_OFFSET = 16
 _Error = TypeVar("_Error", bound=MalformedGGUF)
 
@@ -69,11 +69,18 @@ def read_gguf(path: Path) -> GGUFFile:
     return file if file.metadata.get("split.count", 1) in (0, 1) else _with_other_shards(file)
 
 
+def first_shard(path: Path) -> Path:
+    """By its name alone. It is the file itself if that is no shard, or if the first one is absent."""
+    name = _SHARD_NAME.fullmatch(path.name)
+    first = path.with_name(f"{name['stem']}-00001-of-{name['count']}.gguf") if name else path
+    return first if first.is_file() else path
+
+
 def _with_other_shards(file: GGUFFile) -> GGUFFile:
     first = file.paths[0]
     count = file.metadata["split.count"]
     name = _SHARD_NAME.fullmatch(first.name)
-    if not name or int(name["count"]) != count:
+    if not name or (int(name["number"]), int(name["count"])) != (1, count):
         raise file.key_error("split.count", f"the file's name does not end as the first of {count!r} shards")
     for index in range(1, int(count)):
         path = first.with_name(f"{name['stem']}-{index + 1:05d}-of-{name['count']}.gguf")
