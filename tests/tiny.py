@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import socket
 import sys
 from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 import safetensors.torch
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers

@@ -25,7 +25,9 @@ def test_the_figures_are_those_of_transformers(tmp_path, checkpoint):
     ids = torch.tensor(tokenize(read_gguf(file), read_long_text(QUALITY_TEXT))[0][:160]).view(5, 32)
     load = transformers.AutoModelForCausalLM.from_pretrained
     with torch.no_grad():
-        wanted, found = (load(each, dtype="float32")(ids).logits[:, 16:31].log_softmax(-1) for each in (checkpoint, other))
+        wanted, found = (
+            load(each, dtype="float32")(ids).logits[:, 16:31].log_softmax(-1) for each in (checkpoint, other)
+        )
     kl = (wanted.exp() * (wanted - found)).sum(-1).numpy()
     perplexities = [float(each.gather(-1, ids[:, 17:, None]).mean().neg().exp()) for each in (wanted, found)]
     (row,) = report["files"]
@@ -78,7 +80,11 @@ def test_the_table_and_its_plot_are_written(tmp_path, checkpoint, converted):
     assert (tmp_path / "card.md").read_text().splitlines()[2].startswith(r"| a\|b \<i\>.gguf | Q4_0 |")
     assert f"| {row['kl']:.3g} |" in (tmp_path / "card.md").read_text()
     assert (tmp_path / "card-kl.png").read_bytes().startswith(b"\x89PNG")
-    assert json.loads((tmp_path / "result" / "manifest.json").read_text())["inputs"].keys() == {"model", "files", "text"}
+    assert json.loads((tmp_path / "result" / "manifest.json").read_text())["inputs"].keys() == {
+        "model",
+        "files",
+        "text",
+    }
 
 
 @needs_program("llama-gguf-split")

@@ -9,6 +9,7 @@ from logitproof.check import Context
 from logitproof.errors import InputError
 from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import conf_files, read_conf
+from logitproof.formats.gguf_reader import first_shard
 from logitproof.formats.validation import validated
 from logitproof.locations import user_path, workspace
 from logitproof.model.hub import Origin, download_model, fetch_pinned

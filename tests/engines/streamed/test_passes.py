@@ -46,7 +46,11 @@ def test_the_gradients_are_those_of_transformers(tmp_path, checkpoint, monkeypat
     network = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32")
     network(torch.tensor([TOKEN_IDS])).logits[0].backward(at_logits)
     first = network.model.layers[0]
-    for name, module in {"logits": network.lm_head, "blk.0.q": first.self_attn.q_proj, "blk.0.up": first.mlp.up_proj}.items():
+    for name, module in {
+        "logits": network.lm_head,
+        "blk.0.q": first.self_attn.q_proj,
+        "blk.0.up": first.mlp.up_proj,
+    }.items():
         torch.testing.assert_close(found[name], module.weight.grad, atol=1e-3, rtol=1e-3)
 
 

@@ -1,14 +1,18 @@
+import os
 import re
-from logitproof.contract.planting import checkpoints
 import resource
 import signal
 import subprocess
 import time
+from random import Random
 
 import numpy as np
 import pytest
 
 from logitproof import api
+from logitproof.contract.planting import checkpoints
+from logitproof.contract.planting.configs import random_config
+from logitproof.evidence.database import open_store
 from logitproof.families import MODEL_TYPES
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.importance import read_importance
@@ -93,7 +97,9 @@ def test_every_family_is_quantized_within_its_size(tmp_path, family_checkpoint, 
 def test_experts_that_no_token_reached_get_a_type_and_are_counted(tmp_path):
     config = {"model_type": "mixtral", "num_local_experts": 48, "num_experts_per_tok": 1, "num_hidden_layers": 1}
     sizes = {"hidden_size": 256, "intermediate_size": 32, "max_position_embeddings": 32}
-    source = checkpoints.write_checkpoint(tmp_path / "source", random_config("mixtral", Random(0), True) | config | sizes, 0)
+    source = checkpoints.write_checkpoint(
+        tmp_path / "source", random_config("mixtral", Random(0), True) | config | sizes, 0
+    )
     report = api.quantize(source, tmp_path / "out.gguf", like="iq2_xs", chunks=1).as_dict()
     assert report["verdict"] == "pass"
     assert any(re.match(r"No token reached \d+ of the experts' matrices", line) for line in report["summary"])
@@ -128,7 +134,9 @@ def test_a_full_disk_leaves_no_file(tmp_path, uneven, made):
     outputs = ["--out", tmp_path / "out.gguf", "--recipe", tmp_path / "recipe.txt"]
     environment = os.environ | {"LOGITPROOF_HOME": str(tmp_path / "home")}
     open_store(tmp_path / "home")
-    done = subprocess.run([*command, *outputs], preexec_fn=fill_the_disk, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, *outputs], preexec_fn=fill_the_disk, env=environment, capture_output=True, text=True
+    )
     assert (done.returncode, [path.name for path in tmp_path.iterdir()]) == (2, ["home"]), done.stderr
 
 

@@ -37,7 +37,9 @@ def test_misplaced_rows_are_moved_and_not_quantized_again(tmp_path, checkpoint, 
     changed = rewrite_gguf(converted(), tmp_path / "f32.gguf", tensors={"blk.1.attn_q.weight": unpermuted, **swapped})
     # Our quantizer would not give these bytes again, because it lacks the importance matrix.
     importance = {name: np.linspace(0.1, 9, each.shape[-1]) for name, each in exact.items() if name.startswith("blk")}
-    sound, broken = (quantized(x, tmp_path / f"{n}.gguf", "q4_0", importance) for n, x in enumerate((converted(), changed)))
+    sound, broken = (
+        quantized(x, tmp_path / f"{n}.gguf", "q4_0", importance) for n, x in enumerate((converted(), changed))
+    )
     source = converted(source_type) if source_type else checkpoint
     report = api.repair(broken, tmp_path / "out.gguf", source=source).as_dict()
     assert (report["verdict"], sorted(report["repaired"])) == ("pass", ["rope_pairing", "tensor_swapped"])
