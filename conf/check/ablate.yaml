@@ -2,8 +2,10 @@ name: ablate
 # null is the built-in probes, each cut to 64 tokens.
 prompts: null
 max_tokens: 32768
-# Kinds (layer, attn, head, ffn, expert) and names, such as blk.3.head.2 or blk.3.attn+blk.5.ffn.
+# Kinds (layer, attn, head, conv, ffn, expert, shared, neuron) and names, such as blk.3.head.2 or blk.3.attn+blk.5.ffn.
 components: [layer, attn, ffn]
+# With a number, all are estimated, and only those likely to be among so many largest are measured.
+top: null
 # zero or mean
 ablation: zero
 device: cpu

@@ -19,3 +19,4 @@ max_tokens: 2048
 # The length of the openings that are generated before and after.
 new_tokens: 32
 html: null
+device: cpu

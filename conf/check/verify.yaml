@@ -9,3 +9,5 @@ html: null
 allow: []
 # Whether a warning exits with 1.
 strict: false
+# Where the reference runs. The engine runs wherever its own settings say.
+device: cpu

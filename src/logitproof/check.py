@@ -109,7 +109,7 @@ class PromptedCheck(Check):
 
 
 class DeviceCheck(Check):
-    device: str
+    device: str = "cpu"
 
     def decisive(self, context: Context) -> dict[str, Any]:
         """The kind of card counts, and its number does not."""

@@ -34,9 +34,13 @@ def enclosing_project() -> Path | None:
     return next((each for each in (Path.cwd(), *Path.cwd().parents) if (each / WORKSPACE_MARKER).is_file()), None)
 
 
+def cache_folder() -> Path:
+    (cache := workspace() / "cache").mkdir(parents=True, exist_ok=True)
+    return cache
+
+
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """For files too large for the system's temporary folder, which is often held in memory."""
-    (cache := workspace() / "cache").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache, prefix=".logitproof-") as folder:
+    with tempfile.TemporaryDirectory(dir=cache_folder(), prefix=".logitproof-") as folder:
         yield Path(folder)

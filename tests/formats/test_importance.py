@@ -40,6 +40,7 @@ def test_what_is_none_is_refused(tmp_path, content, message):
 def test_a_model_or_another_models_matrix_is_refused(converted):
     with pytest.raises(InputError, match="not an importance matrix"):
         read_importance(converted())
-    assert fitted_to(file := read_gguf(converted()), {NAME: np.ones(64)}, "given")[NAME].shape == (1, 64)
+    file = read_gguf(converted())
+    assert fitted_to(file, {NAME: np.ones(64)}, "given")[NAME].shape == (1, 64)
     with pytest.raises(InputError, match="of another model"):
         fitted_to(file, {NAME: np.ones(32)}, "given")

@@ -45,7 +45,9 @@ def test_the_figures_are_those_of_llama_perplexity(tmp_path, converted, adds_bos
     file = rewrite_gguf(source, tmp_path / "file.gguf", tensors={"blk.1.attn_v.weight": lambda values: -values})
     shared = ["-f", QUALITY_TEXT, "-c", "64", "--chunks", "4", "-t", "1", "--kl-divergence-base", tmp_path / "base"]
     subprocess.run(["llama-perplexity", "-m", source, *shared], check=True, capture_output=True)
-    printed = subprocess.check_output(["llama-perplexity", "-m", file, "--kl-divergence", *shared], text=True)
+    # The program sometimes exits before its logging thread has printed the last lines.
+    tries = (subprocess.check_output(["llama-perplexity", "-m", file, "--kl-divergence", *shared]) for _ in range(20))
+    printed = next(each.decode() for each in tries if b"Same top p:" in each)
     theirs = [float(re.findall(rf"{label} *: +(\S+)", printed)[0]) for label in ("Mean +KLD", r"Mean PPL\(Q\)")]
     (row,) = rows_of(file, source=source)
     assert [row["kl"], row["perplexity"]] == pytest.approx(theirs, 2e-3)

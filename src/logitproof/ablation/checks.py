@@ -1,8 +1,8 @@
 """The checks that sweep a model."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
 from logitproof.ablation.components import require_known
 from logitproof.check import Context, DeviceCheck, PromptedCheck, Size
@@ -14,12 +14,19 @@ class AblateSettings(DeviceCheck, PromptedCheck):
     name: Literal["ablate"]
     max_tokens: PositiveInt
     components: Annotated[list[str], BeforeValidator(comma_separated), AfterValidator(require_known)]
+    top: PositiveInt | None = None
     ablation: Literal["zero", "mean"]
     tf32: bool
     memory: Size
     html: str | None
 
     resumable = True
+
+    @model_validator(mode="after")
+    def _can_be_afforded(self) -> Self:
+        if "neuron" in self.components and not self.top:
+            raise ValueError("a model has too many neurons to measure each; add --top K, or name one: blk.3.neuron.17")
+        return self
 
     def run(self, context: Context) -> CheckResult:
         from logitproof.ablation.ablate import ablate

@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
 from logitproof.errors import InputError
 from logitproof.graph.graph import Graph, PartKind
+from logitproof.graph.operators import Linear
 
-KINDS = ("layer", *get_args(PartKind))
+KINDS = ("layer", *get_args(PartKind), "neuron")
 
 PLURALS = {kind: f"{kind}s" for kind in KINDS} | {"conv": "convolutions", "shared": "shared experts"}
-_NAME = re.compile(r"blk\.(\d{1,9})(?:\.(attn|ffn|conv|shared)|\.(head|expert)\.(\d{1,9}))?", re.ASCII)
+_NAME = re.compile(r"blk\.(\d{1,9})(?:\.(attn|ffn|conv|shared)|\.(head|expert|neuron)\.(\d{1,9}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Site:
 
     tap: str
     index: int = 0
+
+
+class Neuron(Site):
+    """One column of an FFN's activations."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ def require_known(wanted: list[str]) -> list[str]:
 
 
 def select_components(graph: Graph, wanted: Sequence[str]) -> list[Component]:
-    """`wanted` holds kinds and names; `+` joins names. The result is in the order of computation."""
+    """`wanted` holds kinds and names; `+` joins names. Neurons are too many to list, so their kind adds none."""
     known, components = _all_components(graph), dict[str, Component]()
     for item in require_known(list(wanted)):
         if item in KINDS:
@@ -54,13 +59,31 @@ def select_components(graph: Graph, wanted: Sequence[str]) -> list[Component]:
         else:
             named = _joined([_named(graph, known, part.strip()) for part in item.split("+")])
             components[named.name] = named
-    if not components:
+    if not components and not ("neuron" in wanted and neuron_taps(graph)):
         absent = " and no ".join(PLURALS[kind] for kind in require_known(list(wanted)))
         raise InputError(f"nothing to ablate: the model has no {absent}")
+    return in_order(components.values())
+
+
+def in_order(components: Iterable[Component]) -> list[Component]:
+    """That of computation."""
     order = (*KINDS, "joint")
-    return sorted(
-        components.values(), key=lambda each: (each.first_sublayer, order.index(each.kind), each.sites[0].index)
-    )
+    return sorted(components, key=lambda each: (each.first_sublayer, order.index(each.kind), each.sites[0].index))
+
+
+def neuron_taps(graph: Graph) -> dict[str, int]:
+    """The activations of each block's dense FFN or shared expert, with the number of their sublayer."""
+    return {
+        step.tap: number
+        for number, steps in enumerate(graph.sublayers)
+        for step in steps
+        if step.role in ("act", "shared_act") and isinstance(graph.readers[step.tap][0].op, Linear)
+    }
+
+
+def neuron(graph: Graph, tap: str, sublayer: int, index: int) -> Component:
+    layer = graph.stage_of(tap)
+    return Component(f"blk.{layer}.neuron.{index}", "neuron", (Neuron(tap, index),), layer, sublayer)
 
 
 def _all_components(graph: Graph) -> dict[str, Component]:
@@ -83,7 +106,12 @@ def _named(graph: Graph, known: dict[str, Component], name: str) -> Component:
         return replace(found, name=name)
     block = ".".join(plain.split(".")[:2])
     counts = Counter(each.kind for each in known.values() if each.name.startswith(f"{block}."))
-    inside = f", and {block} has {counts['head']} heads and {counts['expert']} experts" * (block in known)
+    for tap, sublayer in ((tap, number) for tap, number in neuron_taps(graph).items() if tap.startswith(f"{block}.")):
+        counts["neuron"] = graph.widths[tap]
+        if ".neuron." in plain and (index := int(plain.rpartition(".")[2])) < graph.widths[tap]:
+            return replace(neuron(graph, tap, sublayer, index), name=name)
+    held = f"{counts['head']} heads, {counts['expert']} experts and {counts['neuron']} neurons"
+    inside = f", and {block} has {held}" * (block in known)
     raise InputError(f"there is no {name}: the model has {graph.layers} blocks{inside}, each counted from 0")
 
 

@@ -6,11 +6,8 @@ import numpy as np
 
 from logitproof.ablation.components import Component, select_components
 from logitproof.ablation.sweep.engine import sweep
-from logitproof.ablation.sweep.sublayers import carried_taps
 from logitproof.engines.numpy_backend import NumpyBackend
-from logitproof.engines.probes import spread_ids
 from logitproof.engines.streamed.device import Device
-from logitproof.engines.streamed.matrices import PackedWeight
 from logitproof.formats.stored import Array
 from logitproof.graph.numpy_ops import largest
 from logitproof.graph.operators import Route, Routed
@@ -19,26 +16,14 @@ from logitproof.results.findings import finding
 from logitproof.results.logits import log_probabilities
 from logitproof.results.result import CheckResult, verdict_of
 from logitproof.results.vectors import cosine_distance
+from logitproof.verify.devices import opening_of, operator_parity
 from logitproof.verify.tolerances import sweep_profile
-
-_TOKENS, _ROWS = 24, 64
 
 
 def device_parity(model: NativeModel, device_name: str, budget: int | None = None) -> CheckResult:
     graph, device, profile = model.graph, Device(device_name), sweep_profile()
-    result = CheckResult(not_checked=["TF32, which rounds more than any limit here allows."])
-    of_each_type = {each.stored.type: name for name, each in model.weights.lazy.items() if len(each.shape) == 2}
-    for type_name, name in of_each_type.items():
-        unpacked = PackedWeight(model.weights, name, device.place, slice(_ROWS)).values().cpu().numpy()
-        if not np.array_equal(unpacked, model.weights.lazy[name].rows(slice(_ROWS)), equal_nan=True):
-            result.findings.append(finding("engine", "tensor_corrupt", f"It unpacks {type_name} wrongly.", name))
-
-    # Far enough to reach a block of each kind, such as one with a window and one without.
-    kinds = {tuple(step.op for step in graph.by_stage[layer]): layer for layer in reversed(range(graph.layers))}
-    # Where blocks read values from outside them, the number of blocks is part of the shapes.
-    depth = graph.layers if carried_taps(graph) else min(graph.layers, max(1, *kinds.values()) + 1)
-    opening = model.with_settings(layers=depth)
-    token_ids = spread_ids(graph.vocab_size, min(_TOKENS, graph.context_length))
+    result, (opening, token_ids) = operator_parity(model, device, budget), opening_of(model)
+    result.not_checked.append("TF32, which rounds more than any limit here allows.")
     reference, routings = NumpyBackend(opening, "float64"), list(opening.graph.ops(Route))[:1]
     intact = reference.trace(token_ids, [*graph.outputs, *routings])
     firsts = {part.kind: graph.stage_of(part.tap) for part in reversed(opening.graph.parts)}
@@ -67,8 +52,8 @@ def device_parity(model: NativeModel, device_name: str, budget: int | None = Non
             result.findings.append(finding("engine", "unknown", detail, graph.output))
     result.verdict = verdict_of(result.findings, complete=True)
     result.headline = f"device_parity on {device.name}: {result.verdict}"
-    result.summary = [
-        f"Unpacked {', '.join(of_each_type)}, and swept {len(branches)} components through {opening.extent.layers} "
+    result.summary += [
+        f"Swept {len(branches)} components through {opening.extent.layers} "
         f"blocks and the head; the worst value is at {max(result.metrics.values()):.2g} of its limit."
     ]
     return result

@@ -30,7 +30,7 @@ def explain(folder: Path, swept: CheckResult, prompt: int, position: int, top: i
     texts = read_json_object(folder / f"{TOKENS}.json")
     rows: list[dict[str, Any]] = [
         {"name": component["name"], **{key: column[key][number] for key in ("kl", "logit_l2", "flipped", "top_change")}}
-        for number, component in enumerate(swept.details["components"])
+        for number, component in enumerate(each for each in swept.details["components"] if each.get("exact", True))
     ]
     rows.sort(key=lambda row: -row["kl"])
     read, predicted = (

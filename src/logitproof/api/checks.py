@@ -57,6 +57,7 @@ def verify(
     max_tokens: int | None = None,
     allow: str | Iterable[str] = (),
     strict: bool = False,
+    device: str = "cpu",
     folder: _Name | None = None,
 ) -> Result:
     """Checks the file against `source`, a checkpoint or another GGUF, and `engine` against the reference.
@@ -65,7 +66,7 @@ def verify(
     become warnings.
     """
     allowed = [allow] if isinstance(allow, str) else list(allow)
-    options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allowed, "strict": strict}
+    options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allowed, "strict": strict, "device": device}
     return _run("verify", fspath(engine), {"path": model, "source": source}, options, folder)
 
 
@@ -141,6 +142,7 @@ def ablate(
     model: _Name,
     *,
     components: str | Sequence[str] = ("layer", "attn", "ffn"),
+    top: int | None = None,
     prompts: _Name | None = None,
     ablation: str = "zero",
     device: str = "cpu",
@@ -152,8 +154,8 @@ def ablate(
 ) -> Result:
     """Ablates each component alone; see `as_dict()["components"]`. `source` only lends its tokenizer."""
     options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
-    machine = {"device": device, "tf32": tf32, "memory": memory}
-    return _run("ablate", "none", {"path": model, "source": source}, options | machine, folder)
+    rest = {"top": top, "device": device, "tf32": tf32, "memory": memory}
+    return _run("ablate", "none", {"path": model, "source": source}, options | rest, folder)
 
 
 def calibrate(
@@ -171,12 +173,13 @@ def calibrate(
     per_stream: bool = False,
     source: _Name | None = None,
     max_tokens: int | None = None,
+    device: str = "cpu",
     folder: _Name | None = None,
 ) -> Result:
     """Writes a steering vector to `out`, if the verdict is a pass. `source` only lends its tokenizer."""
     files = {"positive": positive, "negative": negative, "out": out}
     recipe = {"layer": layer, "strength": strength, "site": site, "hook": hook, "mode": mode, "method": method}
-    rest = {"per_stream": per_stream, "max_tokens": max_tokens}
+    rest = {"per_stream": per_stream, "max_tokens": max_tokens, "device": device}
     return _run("calibrate", "none", {"path": model, "source": source}, files | recipe | rest, folder)
 
 

@@ -58,13 +58,15 @@ def verify(
     max_tokens: o.MaxTokens = None,
     allow: Annotated[list[str] | None, Option(metavar="CAUSE", help=_ALLOW)] = None,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on a warning too.")] = False,
+    device: o.DeviceOption = "cpu",
     html: o.Html = None,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
     """Check a GGUF against its source, and an engine against the reference."""
-    options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allow, "strict": strict, "html": html}
-    _run("verify", engine, {"path": model, "source": source}, options, no_replay, json, judges_files=True)
+    options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allow, "strict": strict}
+    rest = {"device": device, "html": html}
+    _run("verify", engine, {"path": model, "source": source}, {**options, **rest}, no_replay, json, judges_files=True)
 
 
 @app.command()
@@ -171,6 +173,9 @@ def trace(
 def ablate(
     model: o.ModelArgument,
     components: o.Components = "layer,attn,ffn",
+    top: Annotated[
+        int | None, Option(metavar="K", min=1, help="Estimate all, and measure only the likely top K exactly.")
+    ] = None,
     prompts: o.PromptsOption = None,
     ablation: o.Ablation = "zero",
     device: o.DeviceOption = "cpu",
@@ -184,8 +189,8 @@ def ablate(
 ) -> None:
     """Measure how much each layer, head, FFN or expert matters."""
     options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
-    machine = {"device": device, "tf32": tf32, "memory": memory, "html": html}
-    _run("ablate", "none", {"path": model, "source": source}, options | machine, no_replay, json)
+    rest = {"top": top, "device": device, "tf32": tf32, "memory": memory, "html": html}
+    _run("ablate", "none", {"path": model, "source": source}, options | rest, no_replay, json)
 
 
 @app.command()
@@ -239,6 +244,7 @@ def calibrate(
     source: o.TokenizerOption = None,
     max_tokens: o.MaxTokens = None,
     new_tokens: o.NewTokens = None,
+    device: o.DeviceOption = "cpu",
     html: o.Html = None,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
@@ -246,7 +252,7 @@ def calibrate(
     """Derive a steering vector from pairs of prompts, and measure what it does."""
     files = {"positive": positive, "negative": negative, "out": out, "html": html}
     recipe = {"layer": layer, "strength": strength, "site": site, "hook": hook, "mode": mode, "method": method}
-    rest = {"per_stream": per_stream, "max_tokens": max_tokens, "new_tokens": new_tokens}
+    rest = {"per_stream": per_stream, "max_tokens": max_tokens, "new_tokens": new_tokens, "device": device}
     _run("calibrate", "none", {"path": model, "source": source}, {**files, **recipe, **rest}, no_replay, json)
 
 

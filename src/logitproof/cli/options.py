@@ -20,7 +20,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 NoReplay = Annotated[bool, Option("--no-replay", help="Compute it even if the same run is stored.")]
 
 Components = Annotated[
-    str, Option(metavar="LIST", help="Of layer, attn, head, conv, ffn, expert, shared, and names such as blk.3.head.2.")
+    str, Option(metavar="LIST", help="Of layer, attn, head, conv, ffn, expert, shared, neuron; or names: blk.3.head.2.")
 ]
 Ablation = Annotated[str, Option(metavar="zero|mean", help="What takes a component's place.")]
 DeviceOption = Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")]

@@ -2,13 +2,15 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Self
 
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.rounding import Rounding
 from logitproof.formats.stored import Array
+from logitproof.locations import cache_folder
 
 _BYTES_IN_MEMORY = 2**27
 
@@ -25,13 +27,27 @@ class Recording(Backend):
         self.has_exact_taps, self.has_known_kernels = engine.has_exact_taps, engine.has_known_kernels
         self._coarser = engine.coarser()
         self.sample: Sample | None = None
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        # The system's temporary folder is often held in memory.
+        room, folder = (1, cache_folder()) if engine.model.weights.is_large else (_BYTES_IN_MEMORY, None)
+        self._file = tempfile.SpooledTemporaryFile(room, dir=folder)  # noqa: SIM115
         self._offsets: dict[str, list[int]] = defaultdict(list)
         self._rows: dict[str, int] = defaultdict(int)
 
+    @classmethod
+    def of(cls, engine: Backend, token_ids: Sequence[int], taps: Collection[str]) -> Self:
+        """Of one plain call."""
+        recording = cls(engine, engine.rounding, [len(token_ids)])
+
+        def keep(tap: str, values: Array) -> Array:
+            recording.add(tap, values)
+            return values
+
+        engine.forward(token_ids, keep, taps)
+        return recording
+
     def add(self, tap: str, rows: Array) -> None:
         self._offsets[tap].append(self._file.seek(0, 2))
-        self._rows[tap] += len(rows)
+        self._rows[tap] += rows.shape[-2]
         np.save(self._file, rows)
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
@@ -51,7 +67,8 @@ class Recording(Backend):
 
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
         for tap in filter(wanted.__contains__, self.taps()):
-            visit(tap, np.concatenate([self._read(offset) for offset in self._offsets[tap]]))
+            parts = [self._read(offset) for offset in self._offsets[tap]]
+            visit(tap, np.concatenate(parts) if parts[1:] else parts[0])
 
     def _read(self, offset: int) -> Array:
         self._file.seek(offset)

@@ -1,7 +1,9 @@
 """A backend of our own, which runs the model's steps with one table of arithmetic, and takes edits."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,7 +28,7 @@ def _unchanged(_: Call[Weights], value: Array) -> Array:
 
 class Reference(Backend):
     editable = has_cache = has_cache_taps = True
-    table: ClassVar[Table]
+    table: Table
 
     def __init__(self, model: NativeModel, dtype: str = "float32") -> None:
         super().__init__(model)
@@ -38,6 +40,20 @@ class Reference(Backend):
         """From now on, it gives a long prompt's logits only at `logit_rows`."""
         self._samples_logits = True
         return self
+
+    def of(self, model: NativeModel) -> Self:
+        """The same kind of reference, on the same device, for another model."""
+        other = copy(self)
+        other.model, other._states, other._cached_tokens = model, {}, 0
+        return other
+
+    @abstractmethod
+    def product(self, weights: Weights, name: str, x: Array) -> Array:
+        """Without a bias."""
+
+    @abstractmethod
+    def column_energy(self, weights: Weights, name: str) -> Array:
+        """The sum of the squares in each column of a matrix, in float64."""
 
     def reset(self) -> None:
         super().reset()
@@ -104,17 +120,25 @@ class Reference(Backend):
             parts.append(part[total.tap])
         return np.concatenate(parts)
 
-    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
+    def stages(
+        self, token_ids: Sequence[int], visit: Visit, wanted: Collection[str], start: int | None = None
+    ) -> Iterator[int]:
+        """A pass that pauses after each stage, so that several can take a block's weights in turn."""
         graph, values = self.model.graph, {TOKENS: np.asarray(token_ids)}
         whole_scores = start is not None or any(graph[tap].op.per_head for tap in wanted)
-        for steps in graph.by_stage.values():
+        for stage, steps in graph.by_stage.items():
             values = self.run(
                 steps,
                 self.model.weights,
                 values,
                 np.arange(len(token_ids)) + (start or 0),
-                lambda call, x: visit(call.step.tap, x),
+                lambda call, x: visit(call.step.tap, x) if call.step.tap in wanted else x,
                 states=None if start is None else self._states,
                 rows=logit_rows(len(token_ids), graph.vocab_size) if self._samples_logits else None,
                 whole_scores=whole_scores,
             )
+            yield stage
+
+    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
+        for _ in self.stages(token_ids, visit, wanted, start):
+            pass

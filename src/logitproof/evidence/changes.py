@@ -71,9 +71,8 @@ def _components(before: CheckResult, after: CheckResult) -> list[dict[str, Any]]
     sides = []
     for result in (before, after):
         # An encoder's cosine distance stands in for the KL that it does not have.
-        effects = {
-            row["name"]: row.get("kl", row.get("cosine_distance")) for row in result.details.get("components", ())
-        }
+        measured = (row for row in result.details.get("components", ()) if row.get("exact", True))
+        effects = {row["name"]: row.get("kl", row.get("cosine_distance")) for row in measured}
         ranked = sorted(effects, key=lambda name: -effects[name])
         sides.append({name: (effects[name], rank) for rank, name in enumerate(ranked, 1)})
     rows = []

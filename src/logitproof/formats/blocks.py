@@ -1,12 +1,15 @@
 """Unpacks quantized blocks with PyTorch, on whichever device holds them, to the same bits as the gguf package."""
 
 from collections.abc import Callable
+from functools import cache
 
+import numpy as np
 import torch
 from gguf.quants import IQ4_NL
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from logitproof.formats.stored import decode
+from logitproof.formats.stored import FAST_TYPES, Array, decode
 from logitproof.formats.tensor_types import TYPE_BY_NAME
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
@@ -23,11 +26,24 @@ def unpack(raw: Tensor, type_name: str) -> Tensor:
     values = torch.empty((len(blocks), size), dtype=torch.float32, device=raw.device)
     step = _CHUNK_WEIGHTS[raw.device.type] // size
     for chunk, out in zip(blocks.split(step), values.split(step), strict=True):
-        if type_name in _UNPACKERS:
+        if type_name in FAST_TYPES:
             _UNPACKERS[type_name](chunk, out)
         else:
             out.copy_(torch.from_numpy(decode(chunk.cpu().numpy(), type_name)))
     return values.view(len(raw), -1)
+
+
+def unpack_on_this_thread(raw: Array, type_name: str) -> Array:
+    """For NumPy's side, whose own threads have the other cores."""
+    # A thread's first question sets it up, which would undo a limit given before.
+    torch.get_num_threads()
+    with _openmp().limit(limits=1):
+        return np.asarray(unpack(torch.from_numpy(np.array(raw)), type_name))
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:

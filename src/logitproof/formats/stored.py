@@ -16,6 +16,9 @@ Array = npt.NDArray[Any]
 Rows = slice | Array
 ALL_ROWS = slice(None)
 
+FAST_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+"""Those that `blocks.py` unpacks itself, to the same bits as `decode`."""
+_BYTES_THAT_PAY_FOR_PYTORCH = 2**18
 _PLAIN_NUMBERS = {"F64": "<f8", "I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 
 
@@ -47,7 +50,12 @@ class StoredTensor:
 
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
         """Float32 values as `[rows, columns]`; a vector is one row."""
-        return decode(self.raw(rows), self.type)
+        raw = self.raw(rows)
+        if raw.size < _BYTES_THAT_PAY_FOR_PYTORCH or self.type not in FAST_TYPES:
+            return decode(raw, self.type)
+        from logitproof.formats.blocks import unpack_on_this_thread
+
+        return unpack_on_this_thread(raw, self.type)
 
     def part(self, first: int, count: int) -> Self:
         """Some consecutive rows as a matrix of their own, such as one expert of a stack. Of a vector, some elements."""

@@ -160,6 +160,15 @@ class Graph(Extent):
             sublayers += [[]] * step.role.startswith("resid_")
         return sublayers[:-1]
 
+    @cached_property
+    def carried_taps(self) -> list[str]:
+        """The values that a sublayer reads from earlier ones besides the stream, such as keys that blocks share."""
+        taps: dict[str, None] = {}
+        for steps in self.sublayers:
+            own = {steps[0].inputs[0], *(step.tap for step in steps)}
+            taps |= dict.fromkeys(tap for step in steps for tap in step.inputs if tap not in own)
+        return list(taps)
+
     def behind(self, tap: str, known: Collection[str]) -> list[Step]:
         """The tap's step, and those that it takes to compute its inputs from the `known` values."""
         found, pending = set(), [tap]

@@ -1,7 +1,11 @@
 """A model's weights, decoded when asked for and always as the source computes with them."""
 
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
+from threading import Lock
 
 import numpy as np
 
@@ -63,40 +67,55 @@ class ExponentiatedWeight(Weight):
 
 @dataclass
 class _Kept:
+    room: int
     values: dict[Weight, Array] = field(default_factory=dict)
-    room: int = field(default_factory=lambda: KEPT_BYTES)
+    lock: Lock = field(default_factory=Lock)
 
 
 class Weights:
-    """Keeps the first `KEPT_BYTES` that it decodes.
-
-    A forward pass reads in a cycle, so evicting the oldest entry would never give a hit on a large model.
-    """
+    """Keeps what it decodes if the whole model fits in `KEPT_BYTES`, and otherwise only while it is `holding`."""
 
     def __init__(self, lazy: Mapping[str, Weight]) -> None:
         self.lazy = dict(lazy)
-        self._kept = _Kept()
+        self.is_large = 4 * sum(math.prod(each.shape) for each in self.lazy.values()) > KEPT_BYTES
+        self._kept = _Kept(0 if self.is_large else KEPT_BYTES)
         self._given: dict[str, Array] = {}
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """For the time that several prompts go through one block."""
+        kept = self._kept
+        if self.is_large:
+            kept.room = KEPT_BYTES
+        try:
+            yield
+        finally:
+            if self.is_large:
+                kept.room, kept.values = 0, {}
 
     def changed(self, changes: Mapping[str, Weight | Array | None]) -> "Weights":
         """A copy with some weights exchanged, or removed by None. Embedding rows are read from a Weight only."""
-        copy = Weights(self.lazy)
-        copy._kept, copy._given = self._kept, dict(self._given)
+        other = copy(self)
+        other.lazy, other._given = dict(self.lazy), dict(self._given)
         for name, change in changes.items():
-            copy._given.pop(name, None)
+            other._given.pop(name, None)
             if change is None:
-                copy.lazy.pop(name, None)
+                other.lazy.pop(name, None)
             elif isinstance(change, Weight):
-                copy.lazy[name] = change
+                other.lazy[name] = change
             else:
-                copy._given[name] = change
-        return copy
+                other._given[name] = change
+        return other
 
     def with_more_room(self) -> "Weights":
         """A copy for running one block many times. What it decodes goes when it goes."""
-        copy = self.changed({})
-        copy._kept = _Kept(dict(self._kept.values))
-        return copy
+        other = self.changed({})
+        other._kept = _Kept(KEPT_BYTES, dict(self._kept.values))
+        return other
+
+    def is_as_stored(self, name: str) -> bool:
+        """Whether its values are just those of its stored bytes."""
+        return name not in self._given and type(self.lazy[name]) is Weight and not self.lazy[name].offset
 
     def __contains__(self, name: str) -> bool:
         return name in self.lazy
@@ -105,13 +124,16 @@ class Weights:
         if name in self._given:
             return self._given[name]
         weight, kept = self.lazy[name], self._kept
-        values = kept.values.get(weight)
-        if values is None:
-            values = weight.values()
-            values.flags.writeable = False
-            if values.nbytes <= kept.room:
-                kept.room -= values.nbytes
-                kept.values[weight] = values
+        if (values := kept.values.get(weight)) is not None:
+            return values
+        # Two threads often want the same weight at once.
+        with kept.lock:
+            if (values := kept.values.get(weight)) is None:
+                values = weight.values()
+                values.flags.writeable = False
+                if values.nbytes <= kept.room:
+                    kept.room -= values.nbytes
+                    kept.values[weight] = values
         return values
 
     def bias_of(self, name: str) -> Array | float:

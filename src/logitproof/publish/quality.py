@@ -18,6 +18,7 @@ from logitproof.publish.checks import QualitySettings
 from logitproof.publish.chunks import USUAL_CONTEXT, cut, read_long_text, tokenize
 from logitproof.publish.predictions import in_llamacpp, in_reference, in_transformers, is_encoder
 from logitproof.results.result import CheckResult
+from logitproof.verify.devices import trusted_device
 
 _RESAMPLES = 2000
 _PERCENTILES = {"kl_median": 50, "kl_p90": 90, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
@@ -25,7 +26,7 @@ _COLUMNS = ("File", "Type", "Size", "Bits per weight", "Mean KL", "95% interval"
 
 
 def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualitySettings) -> CheckResult:
-    device = Device(settings.device)
+    device = trusted_device(settings.device, source) if isinstance(source, NativeModel) else Device(settings.device)
     for file in files.values():
         _require_comparable(source, file)
     chunks, notes = _chunks(source, files, settings)

@@ -22,7 +22,7 @@ _KL = "KL (nats)"
 _LEAST_KL = 1e-7
 """Stands in for zero on a logarithmic axis."""
 _LABELS = {"layer": "whole block", "attn": "attention", "ffn": "FFN", "head": "top head", "expert": "top expert"}
-_LABELS |= {"conv": "convolution", "shared": "shared expert"}
+_LABELS |= {"conv": "convolution", "shared": "shared expert", "neuron": "top neuron"}
 _AXES = {"kl": _KL, "cosine_distance": "cosine distance"}
 
 
@@ -58,15 +58,21 @@ def _plain_decades(axis: Any) -> None:
     axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
 
 
+def _estimates_note(rows: Records) -> str:
+    return "" if all(row["exact"] for row in rows) else "\nDots were measured; all else is an estimate"
+
+
 def _by_layer(rows: Records) -> Figure:
     key = measure_of(rows[0])
-    figure, axes = _axes("Effect of ablation by block, with 95% intervals", "block", _AXES[key])
+    figure, axes = _axes(f"Effect of ablation by block, with 95% intervals{_estimates_note(rows)}", "block", _AXES[key])
     for kind, label in _LABELS.items():
         top = {row["layer"]: row for row in sorted(rows, key=lambda row: row[key]) if row["kind"] == kind}
         if layers := sorted(top):
             values = [[top[at][key], *(top[at][f"{key}_interval"] or [top[at][key]] * 2)] for at in layers]
             kl, low, high = np.maximum(values, _LEAST_KL).T
-            (line,) = axes.semilogy(layers, kl, marker="o", markersize=3, label=label)
+            exact = [top[at]["exact"] for at in layers]
+            style = "-" if all(exact) else ":"
+            (line,) = axes.semilogy(layers, kl, style, marker="o", markersize=3, markevery=exact, label=label)
             axes.fill_between(layers, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _plain_decades(axes.yaxis)
@@ -78,9 +84,14 @@ def _heat_map(rows: Records, kind: str) -> Figure:
     grid = np.full([1 + max(row[key] for row in rows) for key in ("index", "layer")], np.nan)
     for row in rows:
         grid[row["index"], row["layer"]] = max(row[measure_of(row)], _LEAST_KL)
-    figure, axes = _axes(f"Effect of ablating one {kind}", "block", kind, min(9, 2.2 + len(grid) / 7))
+    figure, axes = _axes(
+        f"Effect of ablating one {kind}{_estimates_note(rows)}", "block", kind, min(9, 2.2 + len(grid) / 7)
+    )
     top = np.nanmax(grid)
     image = axes.imshow(grid, aspect="auto", norm=LogNorm(np.clip(np.nanmin(grid), top / 1e5, top / 2), top))
+    if _estimates_note(rows):
+        measured = [row for row in rows if row["exact"]]
+        axes.scatter(*([row[key] for row in measured] for key in ("layer", "index")), 14, "white", edgecolors="black")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _plain_decades(figure.colorbar(image, label=_AXES[measure_of(rows[0])]).long_axis)

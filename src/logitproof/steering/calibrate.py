@@ -53,7 +53,7 @@ class _Recipe:
 
 
 def calibrate(subject: Subject | GenericSubject, settings: CalibrateSettings) -> CheckResult:
-    steerable = open_steerable(subject)
+    steerable = open_steerable(subject, settings.device)
     facts = steerable.facts
     hook = facts.site(settings.hook or settings.site or facts.default_hook)
     recipe = _Recipe(settings, facts.site(settings.site or hook), hook)

@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field, FiniteFloat, PositiveInt
 
-from logitproof.check import Check, Context, Inputs
+from logitproof.check import Check, Context, DeviceCheck, Inputs
 from logitproof.engines.probes import contrast_file
 from logitproof.errors import InputError
 from logitproof.locations import user_path
 from logitproof.results.result import CheckResult
 
 
-class CalibrateSettings(Check):
+class CalibrateSettings(DeviceCheck):
     name: Literal["calibrate"]
     positive: str
     negative: str

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from logitproof.ablation.device_parity import device_parity
 from logitproof.engines.probes import open_tokenizer
+from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.prompts import Message, Prompt
@@ -13,13 +15,18 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.model.vocabulary import Vocabulary
 from logitproof.steering.native import NativeSteerable
 from logitproof.steering.steerable import Steerable
+from logitproof.verify.devices import require_passed
 
 
-def open_steerable(subject: Subject | GenericSubject) -> Steerable:
-    """Loads no weight."""
-    model = subject.model
+def open_steerable(subject: Subject | GenericSubject, device_name: str = "cpu") -> Steerable:
+    """On a CPU it loads no weight."""
+    model, device = subject.model, Device(device_name)
     if isinstance(model, NativeModel):
-        return NativeSteerable(model)
+        if device.is_cuda:
+            require_passed(device_parity(model, device_name))
+        return NativeSteerable(model, device)
+    if device.is_cuda:
+        raise InputError(f"{model.path} is of no native family, so it runs only on the device cpu")
     if model.gguf:
         name = model.gguf.metadata[ARCHITECTURE]
         raise InputError(f"{model.path}: this {name!r} GGUF has no native reference; give the model's checkpoint")

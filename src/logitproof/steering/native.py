@@ -1,13 +1,13 @@
 """Steers a native family in the sweep's engine, so a quantized GGUF is used as it is and need not fit in memory."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from logitproof.ablation.components import Site
+from logitproof.ablation.components import Neuron, Site
 from logitproof.ablation.sweep.plan import grouped, sizes_for
 from logitproof.ablation.sweep.sublayers import embedded, sublayers_of, to_head
 from logitproof.ablation.sweep.terms import Workbench
@@ -38,11 +38,15 @@ class _AtWriters:
         if site.tap in self._sites:
             self._visit(self._sites[site.tap], layer_of(site.tap) or 0, values, rows)
 
+    def neurons(self, tap: str) -> Sequence[Neuron]:
+        return ()
+
 
 class NativeSteerable(Steerable):
-    def __init__(self, model: NativeModel) -> None:
+    def __init__(self, model: NativeModel, device: Device | None = None) -> None:
         super().__init__(native_facts(model))
-        self._model, self._device = model, Device("cpu")
+        self._model, self._device = model, device or Device("cpu")
+        self._budget = self._device.default_budget()
         self._sublayers = sublayers_of(model.graph)
         self._sizes = sizes_for(model.graph, self._sublayers, self._device.matrix_elements, _TOKENS_AT_ONCE)
 
@@ -52,7 +56,7 @@ class NativeSteerable(Steerable):
 
             def watch(at: str, layer: int, values: Tensor, batch: Prompts = batch) -> None:
                 if at == site and layer in found:
-                    found[layer].append(values[_last_rows(batch)].unflatten(1, (-1, self.facts.width)).numpy())
+                    found[layer].append(values[_last_rows(batch)].unflatten(1, (-1, self.facts.width)).cpu().numpy())
 
             self._stream(batch, watch, depth=max(layers) + 1)
         return {layer: np.concatenate(parts) for layer, parts in found.items()}
@@ -91,7 +95,7 @@ class NativeSteerable(Steerable):
             if watch and (rows is None or rows[-1] == pack.tokens - 1):
                 watch(site, layer, values)
 
-        with self._device.computing(0):
+        with self._device.computing(self._budget):
             pack = Pack(
                 list(map(len, prompts)), 1, graph.streams * graph.width, self._device.place, self._sizes.in_parts
             )
@@ -109,12 +113,12 @@ class NativeSteerable(Steerable):
 
     def _logits(self, stream: Tensor) -> Array:
         graph, weights = self._model.graph, self._weights()
-        with self._device.computing(0):
+        with self._device.computing(self._budget):
             normed = to_head(graph, weights, stream).contiguous()
             parts = [
                 weights.matrix("logits", slab)(normed) for slab in slices(graph.vocab_size, self._sizes.vocabulary_rows)
             ]
-            logits: Array = capped(torch.cat(parts, dim=1), graph.ops(Unembed)["logits"].cap).numpy()
+            logits: Array = capped(torch.cat(parts, dim=1), graph.ops(Unembed)["logits"].cap).cpu().numpy()
         return logits
 
     def _weights(self) -> SweepWeights:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from logitproof.check import Context, PromptedCheck
+from logitproof.check import Context, DeviceCheck, PromptedCheck
 from logitproof.engines.registry import BackendSettings
 from logitproof.errors import suggestion
 from logitproof.formats.validation import comma_separated
@@ -47,7 +47,7 @@ class TraceSettings(_EngineCheck):
         return trace(context.native, context.backend, self)
 
 
-class VerifySettings(_EngineCheck):
+class VerifySettings(DeviceCheck, _EngineCheck):
     name: Literal["verify"]
     html: str | None
     max_tokens: PositiveInt

@@ -43,11 +43,9 @@ def compare_backends(reference: Backend, other: Backend, probes: Probes) -> Chec
     distances = {}
     with progress_bar("Running prompts", probes.tokens * len(other.model.extent.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
-            comparisons, expected, actual = compare_forward(
-                reference, other, prompt, token_ids, advance, every_tap=True
-            )
-            result.comparisons += comparisons
-            distances[prompt] = logit_distance(expected["logits"], actual["logits"])
+            meeting = compare_forward(reference, other, prompt, token_ids, advance)
+            result.comparisons += meeting.comparisons
+            distances[prompt] = logit_distance(meeting.expected["logits"], meeting.actual["logits"])
 
     if first := next((each for each in result.comparisons if not each.within_limit), None):
         detail = f"On {first.prompt!r} it is {first.error:.2g} from {reference.name}; the limit is {first.limit:.2g}."

@@ -1,10 +1,14 @@
 """Verifies a model of any family: compares what is stored, runs the prompts, and concludes."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 
+from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import load_probes
+from logitproof.engines.reference import Reference
 from logitproof.engines.registry import BackendSettings, open_backend
+from logitproof.errors import InputError
 from logitproof.formats.conf import read_conf
+from logitproof.model.model import NativeModel
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.result import CheckResult
 from logitproof.verify.checks import VerifySettings
@@ -32,14 +36,26 @@ def run_legs(
     if broken := miswiring(subject):
         return Legs(broken, LegReport(judged=False)), notes
     native = subject if isinstance(subject, Subject) else None
-    with open_backend(backend, native.model) if native and backend.name != "none" else nullcontext() as engine:
+    if settings.device != "cpu" and not native:
+        raise InputError(f"{subject.model.path} has no built-in reference that could run on {settings.device}")
+    with ExitStack() as stack:
+        engine = stack.enter_context(open_backend(backend, native.model)) if native and backend.name != "none" else None
+        reference = native and _reference(native.model, settings.device, stack)
         probes = open_probes(subject, backend, engine, settings)
         stored = compare_stored(subject, probes)
-        if native:
-            legs = run_with_reference(native, engine, probes, stored)
+        if native and reference:
+            legs = run_with_reference(native, reference, engine, probes, stored)
         else:
             legs = run_without_reference(subject.model, subject.source, backend, probes, stored)
     return legs, probes.left_out + notes
+
+
+def _reference(model: NativeModel, device: str, stack: ExitStack) -> Reference:
+    if device == "cpu":
+        return NumpyBackend(model)
+    from logitproof.verify.devices import reference_on
+
+    return stack.enter_context(reference_on(device, model))
 
 
 def verify_stored(subject: Subject | GenericSubject) -> CheckResult:

@@ -1,20 +1,23 @@
-"""Runs the prompts for both legs of a native family. The legs share the file's logits, one prompt at a time."""
+"""Runs the prompts for both legs of a native family. The legs share the file's logits, a few prompts at a time."""
 
+import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from logitproof.engines.base import Backend
 from logitproof.engines.feeds import logit_rows
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
-from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes, identity
 from logitproof.engines.recorded import RecordedBackend
+from logitproof.engines.reference import Reference
 from logitproof.engines.server import ServerBackend
 from logitproof.errors import EngineError
 from logitproof.formats.prompts import Prompt
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import block_size
 from logitproof.graph.taps import role_of
+from logitproof.locations import cache_folder
 from logitproof.model.model import NativeModel
 from logitproof.model.subject import Subject
 from logitproof.progress import Advance, progress_bar
@@ -24,17 +27,23 @@ from logitproof.verify.engine.coverage import thresholds
 from logitproof.verify.engine.leg import EngineLeg
 from logitproof.verify.engine.serving import compare_chats, compare_tokens, other_file
 from logitproof.verify.file.costs import file_costs
-from logitproof.verify.file.forward import compare_forward
+from logitproof.verify.file.forward import compare_references, outputs_together
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
 from logitproof.verify.legs import NO_ENGINE, LegReport, Legs, joined
 
+_MOST_TOKENS_TOGETHER, _MOST_LOGITS_TOGETHER = 1024, 2**27
 
-def run_with_reference(subject: Subject, engine: Backend | None, probes: Probes, stored: LegReport) -> Legs:
-    """`stored` is the file leg's report so far."""
+
+def run_with_reference(
+    subject: Subject, reference: Reference, engine: Backend | None, probes: Probes, stored: LegReport
+) -> Legs:
+    """`reference` is the file's, and `stored` is the file leg's report so far."""
     model, source = subject.model, subject.source
     before = _before_computing(subject, engine, probes)
-    passes = source and _ForwardPasses(source, model)
-    engine_leg = EngineLeg(engine, thresholds(model, source)) if engine and not _is_other_model(before) else None
+    passes = source and _ForwardPasses(source, reference)
+    engine_leg = (
+        EngineLeg(engine, reference, thresholds(model, source)) if engine and not _is_other_model(before) else None
+    )
     traced = {engine.path.name: engine.token_ids} if isinstance(engine, RecordedBackend) else {}
     prose, perplexity = (
         prose_ids(model, probes.room) if probes.room and not source and "logits" in model.graph else [],
@@ -42,21 +51,24 @@ def run_with_reference(subject: Subject, engine: Backend | None, probes: Probes,
     )
     work = probes.tokens * bool(source) + (sum(map(len, traced.values())) or probes.tokens) * bool(engine_leg)
     with progress_bar("Running prompts", work * len(model.extent.stages)) as advance:
-        for prompt, token_ids in probes.token_ids.items():
-            outputs = passes.run(prompt, token_ids, advance) if passes else None
-            if token_ids == prose and not perplexity:
-                outputs = NumpyBackend(model).trace(prose, model.graph.outputs)
-                perplexity = judge_perplexity(prose, outputs["logits"])
+        for group in _groups(probes.token_ids, model):
+            outputs = passes.run(group, advance) if passes else {}
+            has_prose = not perplexity and prose in group.values()
+            if not outputs and (has_prose or (len(group) > 1 and isinstance(engine, LlamaCppBackend))):
+                outputs = outputs_together(reference.of(model).sampling(), group)
+            if has_prose:
+                logits = next(outputs[prompt]["logits"] for prompt in group if group[prompt] == prose)
+                perplexity = judge_perplexity(prose, logits)
             if engine_leg and not traced:
-                engine_leg.run(prompt, token_ids, advance, outputs)
+                engine_leg.run(group, advance, outputs)
         if engine_leg and traced:
-            engine_leg.run(*next(iter(traced.items())), advance)
+            engine_leg.run(traced, advance)
         if engine_leg:
             engine_leg.run_other_ways()
 
     file = passes.report(stored, probes) if passes else stored
     if prose:
-        file = joined(file, perplexity or judge_perplexity(prose, NumpyBackend(model).logits(prose)))
+        file = joined(file, perplexity or judge_perplexity(prose, reference.logits(prose)))
     if traced:
         # Where the file leg blames an engine it means llama.cpp, and the trace is of another engine.
         faults = [replace(each, warning=each.warning or each.finding.blame == "engine") for each in file.faults]
@@ -67,6 +79,23 @@ def run_with_reference(subject: Subject, engine: Backend | None, probes: Probes,
     computed = engine_leg.report(file, probes) if engine_leg else LegReport()
     # Another model has another template and tokenizer too.
     return Legs(file, computed if _is_other_model(computed) else joined(before, computed), ran)
+
+
+def _groups(prompts: Mapping[str, list[int]], model: NativeModel) -> list[dict[str, list[int]]]:
+    """Prompts that go through each block together. A model that stays in memory takes them one by one."""
+    graph, groups, room = model.graph, list[dict[str, list[int]]](), 0
+    most = 0
+    if model.weights.is_large:
+        # The engine's taps of a group wait on disk, and take at most half of the free space.
+        recordable = shutil.disk_usage(cache_folder()).free // (2 * 4 * sum(graph.widths.values()))
+        most = min(_MOST_TOKENS_TOGETHER, _MOST_LOGITS_TOGETHER // graph.vocab_size, recordable)
+    for prompt, token_ids in prompts.items():
+        if len(token_ids) > room:
+            groups.append({})
+            room = most
+        groups[-1][prompt] = token_ids
+        room -= len(token_ids)
+    return groups
 
 
 def _is_other_model(report: LegReport) -> bool:
@@ -93,18 +122,18 @@ def _before_computing(subject: Subject, engine: Backend | None, probes: Probes) 
 class _ForwardPasses:
     """Runs the source beside the file, to show where they first differ and what each fault costs."""
 
-    def __init__(self, source: NativeModel, file: NativeModel) -> None:
-        self._source, self._file, self._seen = source, file, LegReport()
+    def __init__(self, source: NativeModel, reference: Reference) -> None:
+        self._source, self._file, self._seen = source, reference.model, LegReport()
+        self._reference = reference.of(self._file).sampling()
 
-    def run(self, prompt: str, token_ids: list[int], advance: Advance) -> dict[str, Array]:
-        """Returns the file's outputs, which the engine leg needs too."""
-        backends = NumpyBackend(self._source).sampling(), NumpyBackend(self._file).sampling()
-        comparisons, expected, actual = compare_forward(*backends, prompt, token_ids, advance, every_tap=False)
-        self._seen.comparisons += comparisons
-        self._seen.add_outputs(
-            "file", prompt, expected, actual, logit_rows(len(token_ids), self._file.extent.vocab_size)
-        )
-        return actual
+    def run(self, prompts: Mapping[str, list[int]], advance: Advance) -> dict[str, dict[str, Array]]:
+        """Returns the file's outputs for each prompt, which the engine leg needs too."""
+        meetings = compare_references(self._reference.of(self._source), self._reference, prompts, advance)
+        for prompt, meeting in meetings.items():
+            self._seen.comparisons += meeting.comparisons
+            rows = logit_rows(len(prompts[prompt]), self._file.extent.vocab_size)
+            self._seen.add_outputs("file", prompt, meeting.expected, meeting.actual, rows)
+        return {prompt: meeting.actual for prompt, meeting in meetings.items()}
 
     def report(self, stored: LegReport, probes: Probes) -> LegReport:
         """Returns the whole file leg, in which each fault of `stored` has its position and its cost."""
@@ -114,7 +143,9 @@ class _ForwardPasses:
             replace(fault, finding=replace(fault.finding, position=first.position))
             if first and fault.finding.tap == first.tap
             else fault
-            for fault in file_costs(self._source, self._file, stored.faults, probes.token_ids.values())
+            for fault in file_costs(
+                self._reference.of(self._source), self._file, stored.faults, probes.token_ids.values()
+            )
         ]
         report.layer_metrics["file.output_error"] = worst_by_layer(
             (each.tap, each.relative_error) for each in forward if role_of(each.tap) == "resid_post"
@@ -138,7 +169,5 @@ class _ForwardPasses:
         # With equal steps and the same weights, there is nothing left to differ.
         if given.graph.steps == self._file.graph.steps:
             return False
-        backends = NumpyBackend(given).sampling(), NumpyBackend(self._file).sampling()
-        return not all(
-            each.within_limit for each in compare_forward(*backends, "", token_ids, lambda _: None, False)[0]
-        )
+        meeting = compare_references(self._reference.of(given), self._reference, {"": token_ids}, lambda _: None)[""]
+        return not all(each.within_limit for each in meeting.comparisons)

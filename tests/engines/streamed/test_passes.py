@@ -12,14 +12,17 @@ from logitproof.model.model import open_model
 from tests.tiny import TOKEN_IDS
 
 
-class Gradients(dict):
+class Gradients:
     """Sums the gradient of each matrix."""
 
+    def __init__(self):
+        self.sums = {}
+
     def product(self, name, x, gradient, x_gradient):
-        self[name] = self.get(name, 0) + (gradient.T @ x).cpu()
+        self.sums[name] = self.sums.get(name, 0) + (gradient.T @ x).cpu()
 
     def lookup(self, name, numbers, gradient):
-        self[name] = gradient.cpu()
+        self.sums[name] = gradient.cpu()
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -36,13 +39,13 @@ def test_the_outputs_are_those_of_the_numpy_reference(family_checkpoint, model_t
 @pytest.mark.parametrize("room", [0, 2**30], ids=["on disk", "in memory"])
 def test_the_gradients_are_those_of_transformers(tmp_path, checkpoint, monkeypatch, device_name, room):
     at_logits = torch.randn(len(TOKEN_IDS), 320, generator=torch.Generator().manual_seed(0))
-    monkeypatch.setattr("logitproof.engines.streamed.passes._gradient_of_drawn_tokens", lambda x, _: at_logits.to(x))
+    monkeypatch.setattr("logitproof.engines.streamed.passes._gradients_at_logits", lambda x, _: [at_logits.to(x)])
     device = Device(device_name)
     device.matrix_elements = 1000
     passing = StreamedPass(open_model(checkpoint), [np.array(TOKEN_IDS)], device, room, tmp_path)
     passing.forward(keep=True)
     assert any(tmp_path.iterdir()) == (room == 0)
-    passing.backward(found := Gradients(), lambda: None)
+    passing.backward(weight_observer=(found := Gradients()))
     network = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype="float32")
     network(torch.tensor([TOKEN_IDS])).logits[0].backward(at_logits)
     first = network.model.layers[0]
@@ -51,9 +54,9 @@ def test_the_gradients_are_those_of_transformers(tmp_path, checkpoint, monkeypat
         "blk.0.q": first.self_attn.q_proj,
         "blk.0.up": first.mlp.up_proj,
     }.items():
-        torch.testing.assert_close(found[name], module.weight.grad, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(found.sums[name], module.weight.grad, atol=1e-3, rtol=1e-3)
 
 
 def test_too_little_memory_is_refused_with_what_is_needed(checkpoint):
-    with pytest.raises(InputError, match=r"does not fit in 1 MB; give it \d"):
+    with pytest.raises(InputError, match=r"does not fit in 1M; give it \d"):
         streamed_pass(open_model(checkpoint), [np.array(TOKEN_IDS)], Device("cpu"), 10**6).__enter__()

@@ -50,7 +50,7 @@ def test_bytes_go_where_they_buy_most(uneven, made):
     assert made["kl"] < made["preset_kl"] / 2
     assert 0.5 < made["predicted_kl"] / made["kl"] < 2
     tensors = read_gguf(out).tensors
-    assert tensors["blk.0.ffn_up.weight"].nbytes < tensors["blk.0.attn_q.weight"].nbytes / 1.5
+    assert tensors["blk.0.ffn_up.weight"].nbytes < tensors["blk.0.attn_q.weight"].nbytes / 1.4
     assert api.quality(out, source=uneven, chunks=6).as_dict()["files"][0]["kl"] == pytest.approx(made["kl"], 1e-3)
 
 
@@ -68,21 +68,22 @@ def test_llamacpps_importance_matrix_is_like_ours_and_can_be_used(tmp_path, unev
     options = ["-f", CALIBRATION_TEXT, "-c", "64", "--chunks", "6", "-t", "1", "--output-format", form, "-o", theirs]
     subprocess.run(["llama-imatrix", "-m", source, *options], check=True, capture_output=True)
     ours = read_importance(uneven.with_name("imatrix.gguf"))
-    assert len(read := read_importance(theirs)) == 14
+    read = read_importance(theirs)
+    assert len(read) == 14
     for name, values in read.items():
         assert np.linalg.norm(values.ravel() - ours[name].ravel()) < 0.05 * np.linalg.norm(values), name
     report = api.quantize(source, tmp_path / "out.gguf", like="q4_k_m", chunks=2, imatrix=theirs).as_dict()
     assert (report["verdict"], report["kl"] < report["preset_kl"]) == ("pass", True)
 
 
-def test_a_size_that_cannot_be_reached_is_refused_with_the_least_that_can(tmp_path, uneven):
+def test_a_size_that_cannot_be_reached_is_refused_with_the_least_that_can(tmp_path, checkpoint):
     with pytest.raises(api.LogitproofError, match="the least size is") as refusal:
-        api.quantize(uneven, tmp_path / "out.gguf", size="1K", chunks=1)
+        api.quantize(checkpoint, tmp_path / "out.gguf", size="1K", chunks=1)
     least = int(re.findall(r"the least size is (\d+)", str(refusal.value))[0])
     with pytest.raises(api.LogitproofError, match=f"the least size is {least}"):
-        api.quantize(uneven, tmp_path / "out.gguf", size=least - 1, chunks=1)
+        api.quantize(checkpoint, tmp_path / "out.gguf", size=least - 1, chunks=1)
     assert list(tmp_path.iterdir()) == []
-    assert api.quantize(uneven, tmp_path / "out.gguf", size=least, chunks=1).verdict == "pass"
+    assert api.quantize(checkpoint, tmp_path / "out.gguf", size=least, chunks=1).verdict == "pass"
     assert least - 256 < (tmp_path / "out.gguf").stat().st_size <= least
 
 
@@ -100,7 +101,7 @@ def test_experts_that_no_token_reached_get_a_type_and_are_counted(tmp_path):
     source = checkpoints.write_checkpoint(
         tmp_path / "source", random_config("mixtral", Random(0), True) | config | sizes, 0
     )
-    report = api.quantize(source, tmp_path / "out.gguf", like="iq2_xs", chunks=1).as_dict()
+    report = api.quantize(source, tmp_path / "out.gguf", like="iq4_xs", chunks=1).as_dict()
     assert report["verdict"] == "pass"
     assert any(re.match(r"No token reached \d+ of the experts' matrices", line) for line in report["summary"])
 
@@ -147,3 +148,9 @@ def test_ctrl_c_leaves_no_file(tmp_path, uneven):
             time.sleep(0.02)
         process.send_signal(signal.SIGINT)
     assert (process.returncode, list(tmp_path.iterdir())) == (130, [])
+
+
+def test_below_four_bits_types_are_used_that_verify_cannot_vouch_for(tmp_path, uneven):
+    result = api.quantize(uneven, tmp_path / "out.gguf", like="iq3_s", chunks=1)
+    assert (result.verdict, (tmp_path / "out.gguf").exists()) == ("inconclusive", True)
+    assert any(line.startswith("Damage to single IQ") for line in result.not_checked)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from logitproof.ablation.components import Component, Site
+from logitproof.ablation.components import Component, Neuron, Site
 from logitproof.ablation.sweep.tiles import Tile
 
 
@@ -33,6 +33,13 @@ class Edits:
         for slot, branch in enumerate(branches, 1):
             for site in branch.sites:
                 self._slots[site].append(slot)
+        self._neurons: dict[str, list[Neuron]] = defaultdict(list)
+        for site in dict.fromkeys([*self._slots, *(means.sites if means else ())]):
+            if isinstance(site, Neuron):
+                self._neurons[site.tap].append(site)
+
+    def neurons(self, tap: str) -> Sequence[Neuron]:
+        return self._neurons.get(tap, ())
 
     @property
     def observing(self) -> bool:

@@ -174,8 +174,12 @@ class FeedForward(Term):
         return Demand(units < self._units, min(units, self._units), self._down.unbiased_weights)
 
     def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]:
-        def run(_: int, matrices: list[Matrix], __: Tile, x: Tensor, total: Tensor | None) -> Tensor:
-            return matrices[-1].added(self._activations(matrices, x), total)
+        def run(unit: int, matrices: list[Matrix], tile: Tile, x: Tensor, total: Tensor | None) -> Tensor:
+            act = self._activations(matrices, x)
+            for neuron in bench.edits.neurons(self._steps[-2].tap):
+                if 0 <= (column := neuron.index - unit) < act.shape[1]:
+                    bench.edits.apply(neuron, tile, act.narrow(1, column, 1))
+            return matrices[-1].added(act, total)
 
         return self._stretches(bench, run, 0)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from logitproof.ablation.sweep.fused import QUERY_ROWS, whole_blocks
-from logitproof.ablation.sweep.sublayers import Sublayer, carried_taps
+from logitproof.ablation.sweep.sublayers import Sublayer
 from logitproof.ablation.sweep.terms import Demand
 from logitproof.ablation.sweep.tiles import even_slices
 from logitproof.graph.graph import Graph
@@ -69,7 +69,7 @@ def make_plan(
     tile_rows *= min([4, *(len(step.unbiased_weights) // used for step, used in routed)]) if routed else 1
     widest_mean = max([graph.width, *(graph.widths[step.tap] // used for step, used in routed)])
     results = 16 * (branches + 1) * tokens + 16 * branches * widest_mean
-    carried = sum(graph.widths[tap] for tap in carried_taps(graph))
+    carried = sum(graph.widths[tap] for tap in graph.carried_taps)
     options = []
     while True:
         sizes = sizes_for(graph, sublayers, matrix_elements, min(tile_rows, (branches + 1) * tokens))

@@ -30,19 +30,10 @@ def run_alone(step: Step, weights: SweepWeights, x: Tensor, out: Tensor | None =
     return value if out is None else out.copy_(value)
 
 
-def carried_taps(graph: Graph) -> list[str]:
-    """The values that a sublayer reads from earlier ones besides the stream, such as keys that blocks share."""
-    taps: dict[str, None] = {}
-    for steps in graph.sublayers:
-        own = {steps[0].inputs[0], *(step.tap for step in steps)}
-        taps |= dict.fromkeys(tap for step in steps for tap in step.inputs if tap not in own)
-    return list(taps)
-
-
 def embedded(graph: Graph, weights: SweepWeights, prompts: Sequence[Sequence[int]], pack: Pack) -> Pack:
     """Fills the pack's first slot, and makes room for the values that are carried."""
     starts, steps = pack.cache.lengths if pack.cache else [0] * len(prompts), graph.by_stage[EMBED_STAGE]
-    for tap in carried_taps(graph):
+    for tap in graph.carried_taps:
         slots = 1 if graph.stage_of(tap) == EMBED_STAGE else len(pack.stream)
         pack.carried[tap] = pack.stream.new_zeros((slots, pack.tokens, graph.widths[tap]))
     kept, token_ids = {graph.entering_stream: pack.stream, **pack.carried}, np.concatenate(prompts)
@@ -76,7 +67,7 @@ def to_head(graph: Graph, weights: SweepWeights, stream: Tensor) -> Tensor:
 
 
 def sublayers_of(graph: Graph) -> list["Sublayer"]:
-    carried = set(carried_taps(graph))
+    carried = set(graph.carried_taps)
     return [Sublayer(graph, steps, carried) for steps in graph.sublayers]
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitproof.ablation.components import Site
+from logitproof.ablation.components import Neuron, Site
 from logitproof.ablation.sweep.tiles import Tile
 from logitproof.engines.streamed.matrices import SweepWeights
 from logitproof.graph import torch_ops
@@ -33,6 +33,9 @@ Share = Callable[[Tile, Tensor, Tensor | None], Tensor]
 
 class Editor(Protocol):
     def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None: ...
+
+    def neurons(self, tap: str) -> Sequence[Neuron]:
+        """Those of the tap that it edits. All of them would be too many to offer one by one."""
 
 
 @dataclass(frozen=True)
@@ -131,9 +134,14 @@ class PlainSteps(Term):
     def _edit(
         self, edits: Editor, tile: Tile, rows: Tensor, values: dict[str, Any], call: Any, value: Tensor
     ) -> Tensor:
-        if (part := self._parts.get(call.step.tap)) is None:
+        part, neurons = self._parts.get(call.step.tap), edits.neurons(call.step.tap)
+        if not (part or neurons):
             return value
         flat = (value := value.contiguous()).view(len(rows), -1)
+        for neuron in neurons:
+            edits.apply(neuron, tile, flat.narrow(1, neuron.index, 1), rows=rows)
+        if part is None:
+            return value
         if part.kind != "expert":
             for index, columns in enumerate(flat.chunk(part.count or 1, dim=1)):
                 edits.apply(Site(part.tap, index), tile, columns, rows=rows)

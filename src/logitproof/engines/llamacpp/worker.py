@@ -46,6 +46,9 @@ class Session:
         parameters.vocab_only = vocabulary_only
         parameters.n_gpu_layers = 0
         parameters.use_extra_bufts = repack
+        if repack:
+            # A mapped file would stay in memory beside its repacked copy.
+            parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self._model = llama_cpp.llama_model_load_from_file(path, parameters)
         if not self._model:
             raise Refused("could not load the file")

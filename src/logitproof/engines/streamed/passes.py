@@ -1,10 +1,11 @@
 """A forward and a backward pass that take all sequences through one sublayer before the next."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -31,6 +32,17 @@ _COPIES_OF_A_TAP = 5
 _SLABS_AT_ONCE = 8
 
 
+class TapObserver(Protocol):
+    """Each of its methods also gets all values of the tap's sublayer."""
+
+    taps: Collection[str]
+
+    def value(self, tap: str, values: Mapping[str, Tensor]) -> None: ...
+
+    def gradient(self, tap: str, gradient: Tensor, values: Mapping[str, Tensor], run: tuple[int, int]) -> None:
+        """`run` holds the numbers of the sequence and of the draw."""
+
+
 class StreamedPass:
     """Each of `sequences` holds token ids, on its last axis."""
 
@@ -39,7 +51,7 @@ class StreamedPass:
         self._weight_room, self._shelf = room // 2, Shelf(folder, device.place, room // 2)
         *self._parts, self._head = _parts(model.graph)
 
-    def forward(self, keep: bool) -> None:
+    def forward(self, keep: bool, observer: TapObserver | None = None) -> None:
         """Runs all but the head. The backward pass needs each part's inputs to be kept."""
         graph = self._model.graph
         with progress_bar("Forward pass", len(self._parts)) as advance, torch.no_grad():
@@ -47,6 +59,9 @@ class StreamedPass:
                 weights, live = self._weights(), graph.live_after[steps[-1].tap]
                 for number in range(len(self._sequences)):
                     values = self._run(steps, weights, number, self._inputs(steps, number))
+                    for tap in (step.tap for step in steps if observer and step.tap in observer.taps):
+                        assert observer
+                        observer.value(tap, values)
                     for tap in live & {step.tap for step in steps}:
                         self._shelf[tap, number] = values[tap].contiguous()
                     for tap in () if keep else values.keys() - live:
@@ -63,50 +78,78 @@ class StreamedPass:
                     values = self._run(self._head, weights, number, {tap: x[..., rows, :] for tap, x in inputs.items()})
                 yield values[self._head[-1].tap].cpu().numpy()
 
-    def backward(self, observer: WeightObserver, after_part: Callable[[], None]) -> None:
-        """Takes a gradient g such that a small change d of any value costs half the expectation of (g · d)².
+    def backward(
+        self,
+        after_part: Callable[[], None] = lambda: None,
+        *,
+        weight_observer: WeightObserver | None = None,
+        tap_observer: TapObserver | None = None,
+        draws: int = 1,
+    ) -> None:
+        """Draws gradients g such that a small change d of any value costs half the expectation of (g · d)².
 
         The cost is the KL of the predictions, summed over positions, or the cosine distance of a pooled vector.
         """
-        random = torch.Generator().manual_seed(0)
+        random = np.random.default_rng(0)
         with progress_bar("Backward pass", len(self._parts) + 1) as advance, torch.enable_grad():
             for steps in (self._head, *reversed(self._parts)):
-                weights = self._weights(observer)
+                weights = self._weights(weight_observer)
                 for number in range(len(self._sequences)):
                     inputs = self._inputs(steps, number)
                     inputs = {tap: x.detach().requires_grad_(x.is_floating_point()) for tap, x in inputs.items()}
                     if steps is self._head:
-                        self._back_through_head(weights, number, inputs, random)
+                        self._back_through_head(weights, number, inputs, random, draws)
                     else:
-                        self._back_through(steps, weights, number, inputs)
-                    for tap, x in inputs.items():
-                        if x.grad is not None:
-                            key = "gradient", tap, number
-                            self._shelf[key] = self._shelf[key] + x.grad if key in self._shelf else x.grad
+                        self._back_through(steps, weights, number, inputs, tap_observer, draws)
                 del weights
                 after_part()
                 advance(1)
 
     def _back_through_head(
-        self, weights: StreamedWeights, number: int, inputs: dict[str, Tensor], random: torch.Generator
+        self, weights: StreamedWeights, number: int, inputs: dict[str, Tensor], random: np.random.Generator, draws: int
     ) -> None:
         for rows in self._head_rows(number, slice(None)):
             values = self._run(self._head, weights, number, {tap: x[..., rows, :] for tap, x in inputs.items()})
-            if (logits := values.get("logits")) is not None:
-                logits.backward(_gradient_of_drawn_tokens(logits.detach(), random))
+            if "logits" in values:
+                output, gradients = values["logits"], _gradients_at_logits(values["logits"].detach(), random)
             else:
-                unit = torch.nn.functional.normalize(values["pooled"], dim=-1)
-                unit.backward(torch.randn(unit.shape, generator=random).to(unit.device))
+                output = torch.nn.functional.normalize(values["pooled"], dim=-1)
+                gradients = (_signs(output.shape, random).to(output) for _ in range(draws))
+            for draw, gradient in zip(range(draws), gradients, strict=False):
+                output.backward(gradient, retain_graph=draw + 1 < draws)
+                self._shelve_gradients(inputs, number, draw)
 
     def _back_through(
-        self, steps: Sequence[Step], weights: StreamedWeights, number: int, inputs: dict[str, Tensor]
+        self,
+        steps: Sequence[Step],
+        weights: StreamedWeights,
+        number: int,
+        inputs: dict[str, Tensor],
+        observer: TapObserver | None,
+        draws: int,
     ) -> None:
         values = self._run(steps, weights, number, inputs)
-        taps = [x.tap for x in steps if ("gradient", x.tap, number) in self._shelf and values[x.tap].requires_grad]
-        torch.autograd.backward([values[tap] for tap in taps], [self._shelf["gradient", tap, number] for tap in taps])
+        taps = [x.tap for x in steps if (x.tap, number, 0) in self._shelf and values[x.tap].requires_grad]
+        watched = [x.tap for x in steps if observer and x.tap in observer.taps and values[x.tap].requires_grad]
+        found: dict[str, Tensor] = {}
+        for tap in watched:
+            values[tap].register_hook(partial(found.__setitem__, tap))
+        for draw in range(draws):
+            gradients = [self._shelf[tap, number, draw] for tap in taps]
+            torch.autograd.backward([values[tap] for tap in taps], gradients, retain_graph=draw + 1 < draws)
+            self._shelve_gradients(inputs, number, draw)
+            while observer and found:
+                with torch.no_grad():
+                    observer.gradient(*found.popitem(), values, (number, draw))
         for step in steps:
-            self._shelf.discard(("gradient", step.tap, number))
-            self._shelf.discard((step.tap, number))
+            for key in ((step.tap, number), *((step.tap, number, draw) for draw in range(draws))):
+                self._shelf.discard(key)
+
+    def _shelve_gradients(self, inputs: dict[str, Tensor], number: int, draw: int) -> None:
+        for tap, x in inputs.items():
+            if x.grad is not None:
+                key = tap, number, draw
+                self._shelf[key], x.grad = self._shelf[key] + x.grad if key in self._shelf else x.grad, None
 
     def _head_rows(self, number: int, positions: slice) -> list[slice]:
         if "logits" not in self._model.graph:
@@ -164,12 +207,20 @@ def _parts(graph: Graph) -> list[list[Step]]:
     return [graph.by_stage[EMBED_STAGE], *graph.sublayers, head]
 
 
-def _gradient_of_drawn_tokens(logits: Tensor, random: torch.Generator) -> Tensor:
-    """Of the log-probability of a token that is drawn at each position from the model's own prediction."""
+def _gradients_at_logits(logits: Tensor, random: np.random.Generator) -> Iterator[Tensor]:
+    """Random ones whose covariance is the Hessian of the KL.
+
+    The gradient of a drawn token's log-probability has that covariance too, but it varies far more from draw to draw.
+    """
     if not logits.isfinite().all():
-        raise InputError("the source's logits are not finite on this text, so it has a damaged weight")
+        raise InputError("the logits are not finite on this text, so the model has a damaged weight; verify it")
     probabilities = logits.softmax(dim=-1)
-    totals = probabilities.cumsum(dim=-1)
-    points = torch.rand((*logits.shape[:-1], 1), generator=random).to(logits.device) * totals[..., -1:]
-    drawn = torch.searchsorted(totals, points)
-    return probabilities.neg_().scatter_add_(-1, drawn, torch.ones_like(points))
+    roots = probabilities.sqrt()
+    while True:
+        signed = _signs(logits.shape, random).to(logits.device).to(roots.dtype).mul_(roots)
+        yield signed.addcmul_(probabilities, signed.sum(dim=-1, keepdim=True), value=-1)
+
+
+def _signs(shape: Sequence[int], random: np.random.Generator) -> Tensor:
+    bits = np.unpackbits(np.frombuffer(random.bytes(math.prod(shape) // 8 + 1), np.uint8), count=math.prod(shape))
+    return torch.from_numpy(2 * bits.view(np.int8) - 1).view(*shape)

@@ -8,6 +8,7 @@ from logitproof.engines.llamacpp.quantizer import NEED_IMPORTANCE
 from logitproof.formats.gguf_reader import DEFAULT_ALIGNMENT
 from logitproof.formats.stored import StoredTensor
 from logitproof.formats.tensor_types import TYPE_BY_NAME
+from logitproof.verify.tolerances import weight_profile
 
 _TYPES = (
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K", "IQ4_XS", "Q4_K"),
@@ -47,6 +48,14 @@ def type_options(tensor: StoredTensor, with_importance: Collection[str]) -> list
 
 
 def worth_pricing(options: list[str], mean_bits: float) -> list[str]:
-    """The smallest types take longest to make, and far below the file's mean they do not pay."""
+    """The smallest types take longest to make, and far below the file's mean they do not pay.
+
+    A file of four bits or more gains little from the types whose honest error can hide a damaged row from `verify`.
+    """
+    options = [name for name in options if mean_bits < 4 or name == options[-1] or _is_verifiable(name)]
     least = max((bits(name) for name in options if bits(name) <= 0.7 * mean_bits), default=0)
     return [name for name in options if bits(name) >= least]
+
+
+def _is_verifiable(type_name: str) -> bool:
+    return weight_profile(type_name, True)[1].smallest_fault is not None

@@ -35,6 +35,7 @@ from logitproof.publish.quantize.options import is_quantizable, stored_bytes, ty
 from logitproof.publish.quantize.pricing import Prices
 from logitproof.publish.quantize.sensitivity import SensitivityMeter
 from logitproof.results.result import CheckResult
+from logitproof.verify.devices import trusted_device
 from logitproof.verify.verify import verify_stored
 
 # The quantizer adds a few keys to the header.
@@ -59,7 +60,7 @@ class _Made:
 
 def quantize(subject: Subject, settings: QuantizeSettings) -> CheckResult:
     require_llamacpp("quantize")
-    source, device = subject.model, Device(settings.device)
+    source, device = subject.model, trusted_device(settings.device, subject.model, settings.memory)
     context = min(USUAL_CONTEXT, source.graph.context_length)
     require_memory(source.graph, (context,), device, settings.memory)
     with ExitStack() as stack:
@@ -149,10 +150,8 @@ def _prices(
     assert exact.gguf
     tensors, given = exact.gguf.tensors, settings.imatrix and user_path(settings.imatrix)
     importance = fitted_to(exact.gguf, read_importance(given), given) if given else None
-    options = {
-        name: type_options(each, _multiplied(exact) if importance is None else importance)
-        for name, each in tensors.items()
-    }
+    with_importance = _multiplied(exact) if importance is None else importance
+    options = {name: type_options(each, with_importance) for name, each in tensors.items()}
 
     def least(options: Mapping[str, list[str]]) -> int:
         return _header_bytes(exact) + sum(stored_bytes(tensors[name], own[0]) for name, own in options.items())
@@ -167,7 +166,8 @@ def _prices(
     prices = Prices(exact, options, quantizer, importance, len(chunks) if is_encoder(exact) else chunks.size)
     with streamed_pass(exact, list(chunks), device, settings.memory) as passing:
         passing.forward(keep=True)
-        passing.backward(meter := SensitivityMeter(exact.weights), lambda: prices.add(meter.take()))
+        meter = SensitivityMeter(exact.weights)
+        passing.backward(lambda: prices.add(meter.take()), weight_observer=meter)
     return prices
 
 

@@ -77,7 +77,7 @@ class Diagnosis:
 
     def _with_more_room(self) -> Reference:
         model = self._reference.model
-        return type(self._reference)(replace(model, weights=model.weights.with_more_room()))
+        return self._reference.of(replace(model, weights=model.weights.with_more_room()))
 
     def _explain(
         self, reference: Reference, judge: Judge, span: Span, wrong: Comparison, advance: Advance

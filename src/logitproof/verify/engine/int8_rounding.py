@@ -1,9 +1,11 @@
 """Repeats ggml's rounding of activations to 8 bits, so that it no longer hides a small fault in a product."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.weights import Weight, Weights
+from logitproof.graph.weights import Weight
 from logitproof.results.difference import ratio
 from logitproof.verify.engine.noise import FLOAT32_STEP
 
@@ -14,7 +16,7 @@ _MINIMUM_IN_DEVIATIONS = 2
 
 
 def rounding_shift(
-    x: Array, weights: Weights, name: str, column_energy: Array, block: int, scale_type: str
+    x: Array, weight: Weight, multiply: Callable[[Array], Array], column_energy: Array, block: int, scale_type: str
 ) -> tuple[Array, Array]:
     """What the rounding adds to the product, and how far each row can move if its ties go the other way."""
     blocks = x.astype(np.float32, copy=False).reshape(len(x), -1, block)
@@ -23,10 +25,10 @@ def rounding_shift(
         steps = np.where(step > 0, blocks / step, 0)
         whole, kept_step = np.rint(steps), step.astype(scale_type)
         rounding = (whole * kept_step - blocks).reshape(x.shape)
-        shift = np.hstack([rounding @ slab.T for slab in weights.slabs(name)])
-        near_tie = np.abs(np.abs(steps) % 1 - 0.5) < _NEAR_TIE
+        shift = multiply(rounding)
+        near_tie = np.abs(steps - whole) > 0.5 - _NEAR_TIE
         slack = (near_tie * step).reshape(x.shape) @ np.sqrt(column_energy)
-        if (weight := weights.lazy[name]).stored.type in ("Q2_K", "Q4_K", "Q5_K"):
+        if weight.stored.type in ("Q2_K", "Q4_K", "Q5_K"):
             # These kernels sum the levels and the blocks' minima apart, in float32. Where activations have one sign,
             # both sums are far larger than their difference, and each block rounds them.
             sums_length = _MINIMUM_IN_DEVIATIONS * np.abs(x @ np.sqrt(column_energy))

@@ -1,14 +1,17 @@
 """The engine leg of `verify`: an engine against the reference, on the same file."""
 
-from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap, takewhile
 
 import numpy as np
 
 from logitproof.engines.base import Backend
+from logitproof.engines.cores import side_by_side
 from logitproof.engines.feeds import PLAIN, Feed
+from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
 from logitproof.engines.recording import Recording
@@ -51,10 +54,26 @@ class _Suspect:
     comparison: Comparison
 
 
+@dataclass(eq=False)
+class _Pass:
+    """One run of the engine, and how far its judging has come."""
+
+    prompt: str
+    token_ids: list[int]
+    feed: Feed = PLAIN
+    untapped: Backend | None = None
+    """What gives its result with no tap read, where reading taps changes the engine's kernels."""
+    last: Span | None = None
+    """Set once all of it has been judged."""
+
+
 class EngineLeg:
-    def __init__(self, engine: Backend, wanted: Sequence[Threshold] = ()) -> None:
+    def __init__(self, engine: Backend, reference: Reference, wanted: Sequence[Threshold] = ()) -> None:
         self._engine, self._wanted, self._seen = engine, wanted, LegReport()
-        self._reference = _reference_for(engine)
+        self._reference = _unlike(engine, reference)
+        self._shares_outputs = self._reference is reference
+        # llama.cpp runs whole prompts, so its taps must wait on disk if prompts are to share a block's weights.
+        self._records = isinstance(engine, LlamaCppBackend) and engine.model.weights.is_large
         self._diagnosis = Diagnosis(self._reference)
         self._explanations: list[Explanation] = []
         self._prompts: dict[str, Span] = {}
@@ -63,19 +82,20 @@ class EngineLeg:
         self._server_cache = ServerCache(self._reference)
         self._last_position = 0
 
-    def run(self, prompt: str, token_ids: list[int], advance: Advance, outputs: dict[str, Array] | None = None) -> None:
-        """`outputs` are the NumPy reference's, which spare a pass where the file leg has already made them."""
-        if self._crash or any(each.cause == "wrong_model" for each in self._explanations):
-            return
-        self._prompts[prompt] = whole = whole_pass(self._engine.model.graph, token_ids, self._engine.positions)
-        if not (last := self._judged(prompt, token_ids, PLAIN, advance)) or not last.taps.keys() & {"logits", "pooled"}:
-            return
-        if outputs is None or self._reference.name != "numpy" or last.sample:
-            outputs = free_outputs(self._reference, replace(whole, sample=last.sample))
-        if "logits" in last.taps:
-            self._seen.add_distance("engine", prompt, _distance(last, outputs["logits"]), last.rows("logits"))
-        if "pooled" in last.taps:
-            self._seen.cosine_distances.append(cosine_distance(outputs["pooled"], last.taps["pooled"]))
+    def run(
+        self, prompts: Mapping[str, list[int]], advance: Advance, known: Mapping[str, dict[str, Array]] = {}
+    ) -> None:
+        """`known` has the reference's outputs by prompt, which spare a pass where the file leg has made them."""
+        for passes in self._together(list(starmap(_Pass, prompts.items()))):
+            if self._crash or any(each.cause == "wrong_model" for each in self._explanations):
+                return
+            for each in passes:
+                self._prompts[each.prompt] = whole_pass(
+                    self._engine.model.graph, each.token_ids, self._engine.positions
+                )
+            self._judge(passes, advance)
+            for prompt, last in ((each.prompt, each.last) for each in passes if each.last):
+                self._compare_outputs(prompt, last, known.get(prompt) if self._shares_outputs else None)
 
     def run_other_ways(self) -> None:
         """On the opening of the longest prompt. They would only repeat a fault that has already been found."""
@@ -87,12 +107,13 @@ class EngineLeg:
         for each in unreached(self._wanted, len(token_ids), self._last_position):
             count = min(_LATE_TOKENS, len(token_ids), context - each.position)
             feeds += filter(None, [None if each.counts_keys else self._engine.starting_at(each.position, count)])
-        for feed in feeds:
+        for passes in self._together([_Pass(f"{prompt}, {x.label}", x.opening(token_ids), x) for x in feeds]):
             if self._crash or harmful(self._explanations):
                 self._seen.skip("The engine's other ways of running, because a fault was found first.")
                 return
-            if self._judged(f"{prompt}, {feed.label}", feed.opening(token_ids), feed, lambda _: None):
-                self._seen.summary.append(f"The engine was also judged on the opening of {prompt!r}, {feed.label}.")
+            self._judge(passes, lambda _: None)
+            for label in (each.feed.label for each in passes if each.last):
+                self._seen.summary.append(f"The engine was also judged on the opening of {prompt!r}, {label}.")
 
     def report(self, file: LegReport, probes: Probes) -> LegReport:
         """`file` is the file leg's report, whose findings are not repeated here."""
@@ -121,44 +142,97 @@ class EngineLeg:
         report.not_checked += [*engine.limits(), f"The engine at positions from {self._last_position + 1} on."]
         return report
 
-    def _judged(self, prompt: str, token_ids: list[int], feed: Feed, advance: Advance) -> Span | None:
-        """Returns the last span, or None if the engine did not get that far."""
+    def _together(self, passes: list[_Pass]) -> list[list[_Pass]]:
+        return [passes] if self._records and passes else [[each] for each in passes]
+
+    def _judge(self, passes: Sequence[_Pass], advance: Advance) -> None:
+        with ExitStack() as stack:
+            shown: dict[_Pass, Backend] = {}
+            for each in takewhile(lambda _: not self._crash, passes):
+                with self._catching_a_crash(each.prompt):
+                    if backend := self._started(each, stack, record=len(passes) > 1):
+                        shown[each] = backend
+            if len(passes) > 1:
+                # The engine loads again when it is next needed, and its memory is free until then.
+                self._engine.close()
+            with self._catching_a_crash(passes[0].prompt):
+                self._judge_spans(shown, advance)
+        self._last_position = max([self._last_position, *(int(x.last.token_positions[-1]) for x in passes if x.last)])
+
+    def _started(self, one: _Pass, stack: ExitStack, record: bool) -> Backend | None:
+        """Returns what shows the pass's taps."""
+        engine = self._engine
+        if (shown := engine.fed(one.token_ids, one.feed)) is None:
+            self._seen.skip(f"The engine {one.feed.label}: this model or its cache does not allow that.")
+            return None
+        if shown is not engine:
+            return stack.enter_context(shown)
+        if not record:
+            one.untapped = engine if engine.taps_change_graph else None
+            return engine
+        tapped = stack.enter_context(Recording.of(engine, one.token_ids, engine.taps()))
+        one.untapped = stack.enter_context(Recording.of(engine, one.token_ids, [engine.model.graph.output]))
+        return tapped
+
+    @contextmanager
+    def _catching_a_crash(self, prompt: str) -> Iterator[None]:
         try:
-            if (shown := self._engine.fed(token_ids, feed)) is None:
-                self._seen.skip(f"The engine {feed.label}: this model or its cache does not allow that.")
-                return None
-            with nullcontext() if shown is self._engine else shown:
-                last = self._judge_spans(shown, prompt, token_ids, advance)
-            if last is None:
-                self._seen.skip(f"The steps of {prompt!r} after its first value that is not finite.", True)
-                return None
-            if shown.taps_change_graph:
-                self._require_untapped_agreement(prompt, token_ids, last.taps[self._engine.model.graph.output])
+            yield
         except EngineError as error:
             crash = finding("engine", "unknown", f"On {prompt!r}, {error}")
             self._crash = refusal(error, self._engine.model) if isinstance(error, LoadError) else crash
             self._seen.skip(f"The engine's steps, from {prompt!r} on: {error}", True)
-            return None
-        self._last_position = max(self._last_position, int(last.token_positions[-1]))
-        return last
 
-    def _judge_spans(self, shown: Backend, prompt: str, token_ids: list[int], advance: Advance) -> Span | None:
-        """Returns the last span, or None if a value that is not finite came first."""
-        with closing(spans_of(shown, prompt, token_ids)) as spans:
-            for span in spans:
-                judge, comparisons = self._compare(shown, span)
-                self._seen.comparisons += comparisons
-                if wrong := [each for each in comparisons if not each.within_limit and _judgeable(each)]:
-                    self._explanations += self._diagnosis.explain(judge, span, wrong)
-                for each in comparisons:
-                    assert each.by_position is not None
-                    shares = each.by_position / each.limit
-                    self._seen.add_curve("engine.share_of_limit", prompt, shares, span.rows(each.tap))
-                    self._suspect_if_worst(judge, span, each)
-                advance(len(token_ids) * len(span.stages))
-                if any(is_spoiled(*item) for item in span.taps.items()) or not all(map(_judgeable, comparisons)):
-                    return None
-        return span
+    def _judge_spans(self, shown: Mapping[_Pass, Backend], advance: Advance) -> None:
+        """Each pass's next span is judged while that span's weights are unpacked."""
+        latest: dict[_Pass, Span] = {}
+        ended: list[_Pass] = []
+        with ExitStack() as stack:
+            apply = stack.enter_context(side_by_side()).map if len(shown) > 1 else map
+            going = {x: stack.enter_context(closing(spans_of(shown[x], x.prompt, x.token_ids))) for x in shown}
+
+            def next_span(one: _Pass) -> tuple[Span, Judge, list[Comparison]] | None:
+                return (span, *self._compare(shown[one], span)) if (span := next(going[one], None)) else None
+
+            while going:
+                with self._reference.model.weights.holding():
+                    for one, found in list(zip(going, apply(next_span, going), strict=True)):
+                        if found is None:
+                            ended.append(one)
+                        else:
+                            latest[one] = found[0]
+                            advance(len(one.token_ids) * len(found[0].stages))
+                        if found is None or not self._take(*found):
+                            going.pop(one).close()
+        for one in shown:
+            if one not in ended:
+                self._seen.skip(f"The steps of {one.prompt!r} after its first value that is not finite.", True)
+                continue
+            if one.untapped:
+                self._require_untapped_agreement(one, latest[one].taps[self._engine.model.graph.output])
+            one.last = latest[one]
+
+    def _take(self, span: Span, judge: Judge, comparisons: list[Comparison]) -> bool:
+        """Records and explains a span's comparisons. Returns whether its values are finite, so that more can follow."""
+        self._seen.comparisons += comparisons
+        if wrong := [each for each in comparisons if not each.within_limit and _judgeable(each)]:
+            self._explanations += self._diagnosis.explain(judge, span, wrong)
+        for each in comparisons:
+            assert each.by_position is not None
+            shares = each.by_position / each.limit
+            self._seen.add_curve("engine.share_of_limit", span.prompt, shares, span.rows(each.tap))
+            self._suspect_if_worst(judge, span, each)
+        return not any(is_spoiled(*item) for item in span.taps.items()) and all(map(_judgeable, comparisons))
+
+    def _compare_outputs(self, prompt: str, last: Span, outputs: dict[str, Array] | None) -> None:
+        if not last.taps.keys() & {"logits", "pooled"}:
+            return
+        if outputs is None or last.sample:
+            outputs = free_outputs(self._reference, replace(self._prompts[prompt], sample=last.sample))
+        if "logits" in last.taps:
+            self._seen.add_distance("engine", prompt, _distance(last, outputs["logits"]), last.rows("logits"))
+        if "pooled" in last.taps:
+            self._seen.cosine_distances.append(cosine_distance(outputs["pooled"], last.taps["pooled"]))
 
     def _compare(self, shown: Backend, span: Span) -> tuple[Judge, list[Comparison]]:
         if isinstance(self._engine, ServerBackend):
@@ -186,9 +260,10 @@ class EngineLeg:
         costs = iter(mean_kls(partial(logits, ()), runs, self._prompts.values()))
         return [replace(each, kl=next(costs) if faults else whole_kl) for each, faults in found]
 
-    def _require_untapped_agreement(self, prompt: str, token_ids: list[int], tapped: Array) -> None:
-        engine, profile = self._engine, forward_profile()
-        (untapped,) = engine.trace(token_ids, [output := engine.model.graph.output]).values()
+    def _require_untapped_agreement(self, one: _Pass, tapped: Array) -> None:
+        assert one.untapped
+        engine, profile, prompt, token_ids = self._engine, forward_profile(), one.prompt, one.token_ids
+        (untapped,) = one.untapped.trace(token_ids, [output := engine.model.graph.output]).values()
         if output == "pooled":
             moved = measure(tapped, untapped).relative_error
             difference = f"the vector moves by {moved:.2g} of its length" * (moved > profile.tap_limit)
@@ -203,7 +278,7 @@ class EngineLeg:
             # A GPU fuses many steps when nobody looks between them, so that pass is judged by its result.
             with Recording(engine, engine.rounding, [len(token_ids)]) as recording:
                 recording.add(output, untapped)
-                self._judge_spans(recording, f"{prompt}, without taps", token_ids, lambda _: None)
+                self._judge_spans({_Pass(f"{prompt}, without taps", token_ids): recording}, lambda _: None)
 
 
 def _distance(last: Span, reference_logits: Array) -> LogitDistance:
@@ -212,13 +287,13 @@ def _distance(last: Span, reference_logits: Array) -> LogitDistance:
     return logit_distance(reference_logits, last.taps["logits"])
 
 
-def _reference_for(engine: Backend) -> Reference:
+def _unlike(engine: Backend, reference: Reference) -> Reference:
     """A backend compared with itself would pass whatever it computed."""
-    if not isinstance(engine, NumpyBackend):
-        return NumpyBackend(engine.model)
+    if engine.name != reference.name:
+        return reference
     from logitproof.engines.torch_backend import TorchBackend
 
-    return TorchBackend(engine.model)
+    return TorchBackend(engine.model) if isinstance(engine, NumpyBackend) else NumpyBackend(engine.model)
 
 
 def _judgeable(comparison: Comparison) -> bool:

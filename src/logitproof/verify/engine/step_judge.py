@@ -7,6 +7,7 @@ So a row's error is measured against the length that the row would have if no te
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -44,7 +45,8 @@ class StepJudge:
         def observe(call: NumpyCall, expected: Array) -> Array:
             if (tap := call.step.tap) in taps:
                 # Comparing costs as much as computing, and the reference need not wait for it.
-                pending.append(pool.submit(self.compare, call, span.prompt, expected, span.shown(tap, expected)))
+                actual = span.shown(tap, expected)
+                pending.append(pool.submit(self._compare, reference, call, span.prompt, expected, actual))
             return span.carried(tap, expected)
 
         with ThreadPoolExecutor(max_workers=1) as pool:
@@ -54,7 +56,9 @@ class StepJudge:
         return [x if x.position is None else replace(x, position=int(span.rows(x.tap)[x.position])) for x in found]
 
     @np.errstate(all="ignore")
-    def compare(self, call: NumpyCall, prompt: str, expected: Array, actual: Array) -> Comparison:
+    def _compare(
+        self, reference: Reference, call: NumpyCall, prompt: str, expected: Array, actual: Array
+    ) -> Comparison:
         tap, op = call.step.tap, call.step.op
         profile = step_profile(name := self._engine.precision(tap))
         growth: Array | float = 1.0
@@ -66,70 +70,70 @@ class StepJudge:
             expected = np.where(tied[:, None], as_chosen, expected)
         if isinstance(op, Select):
             expected = np.where(choice_margins(op, call)[:, None] <= _ROUTER_TIE, actual, expected)
-        scale = np.sqrt(self._uncancelled_energy(call, profile))
+        scale = np.sqrt(_uncancelled_energy(reference, call, profile))
         comparison = compare_tap(
             "step", tap, prompt, expected, actual, profile=name, limit=profile.limit, least_scale=scale, growth=growth
         )
         if profile.emulation is None:
             return comparison
-        error = self._beyond_rounding(call, expected, actual, profile.block, profile.emulation)
+        error = _beyond_rounding(reference, call, expected, actual, profile.block, profile.emulation)
         if error <= profile.emulation.limit:
             # Known rounding accounts for all of it, however unlikely its size.
             comparison = replace(comparison, within_limit=True, position=None)
         return replace(comparison, emulated_error=error, emulated_limit=profile.emulation.limit)
 
-    def _beyond_rounding(
-        self, call: NumpyCall, expected: Array, actual: Array, block: int, emulation: Emulation
-    ) -> float:
-        op, weights, tokens = call.step.op, call.weights, len(actual)
-        shifts = np.zeros(actual.shape, actual.dtype).reshape(tokens, -1, weights.lazy[call.step.weights[0]].shape[0])
-        slacks, energy = np.zeros(tokens), np.zeros(tokens)
-        for each in matrix_uses(call):
-            columns = self._column_energy(weights, each.weight)
-            shift, slack = rounding_shift(each.x, weights, each.weight, columns, block, emulation.scale_type)
-            if isinstance(op, Unembed) and op.cap:
-                uncapped = numpy_ops.multiplied(each.x, weights, each.weight)
-                shift = numpy_ops.soft_cap(uncapped + shift, op.cap) - numpy_ops.soft_cap(uncapped, op.cap)
-            shifts[each.tokens, each.slot] += shift * each.share[:, None]
-            slacks[each.tokens] += slack * each.share
-            energy[each.tokens] += np.square(each.x, dtype=np.float64) @ columns * each.share**2
-        scale = np.maximum(row_lengths(expected), np.sqrt(energy))
-        return unexplained_error(actual - expected, shifts.reshape(actual.shape), slacks, scale)
 
-    def _uncancelled_energy(self, call: NumpyCall, profile: StepProfile) -> Array | float:
-        """For each row, the sum of the squares of all the terms that were added to make it."""
+def _beyond_rounding(
+    reference: Reference, call: NumpyCall, expected: Array, actual: Array, block: int, emulation: Emulation
+) -> float:
+    op, weights, tokens = call.step.op, call.weights, len(actual)
+    shifts = np.zeros(actual.shape, actual.dtype).reshape(tokens, -1, weights.lazy[call.step.weights[0]].shape[0])
+    slacks, energy = np.zeros(tokens), np.zeros(tokens)
+    for each in matrix_uses(call):
+        columns = _column_energy(reference, weights, each.weight)
+        multiply = partial(reference.product, weights, each.weight)
+        shift, slack = rounding_shift(each.x, weights.lazy[each.weight], multiply, columns, block, emulation.scale_type)
+        if isinstance(op, Unembed) and op.cap:
+            uncapped = multiply(each.x)
+            shift = numpy_ops.soft_cap(uncapped + shift, op.cap) - numpy_ops.soft_cap(uncapped, op.cap)
+        shifts[each.tokens, each.slot] += shift * each.share[:, None]
+        slacks[each.tokens] += slack * each.share
+        energy[each.tokens] += np.square(each.x, dtype=np.float64) @ columns * each.share**2
+    scale = np.maximum(row_lengths(expected), np.sqrt(energy))
+    return unexplained_error(actual - expected, shifts.reshape(actual.shape), slacks, scale)
 
-        def heads(x: Array, size: int) -> Array:
-            return _rounded_energy(x, profile).reshape(len(x), -1, size)
 
-        match op := call.step.op:
-            case Product():
-                energy = np.zeros(len(call.positions))
-                for each in matrix_uses(call):
-                    columns = self._column_energy(call.weights, each.weight)
-                    energy[each.tokens] += _rounded_energy(each.x, profile) @ columns * each.share**2
-                return energy
-            case Scores():
-                queries, keys = (heads(x, op.head_size) for x in call.inputs)
-                visible = np.cumsum(keys, axis=0) if op.causal else np.broadcast_to(keys.sum(axis=0), keys.shape)
-                if window := op.window:
-                    visible = np.concatenate([visible[:window], visible[window:] - np.cumsum(keys, axis=0)[:-window]])
-                return np.asarray(
-                    np.abs(np.einsum("thd,thd->ht", queries, visible[:, list(op.head_map)])) * op.scale**2
-                )
-            case WeightedSum():
-                values = heads(call.inputs[1], op.head_size).sum(axis=2).T[list(op.head_map)]
-                return np.asarray(np.einsum("hts,hs->t", _rounded_energy(call.inputs[0], profile), values))
-            case Pool(kind="mean"):
-                return float(np.square(call.inputs[0], dtype=np.float64).sum()) / len(call.inputs[0]) ** 2
-        return 0.0
+def _uncancelled_energy(reference: Reference, call: NumpyCall, profile: StepProfile) -> Array | float:
+    """For each row, the sum of the squares of all the terms that were added to make it."""
 
-    def _column_energy(self, weights: Weights, name: str) -> Array:
-        weight = weights.lazy[name]
-        if weight not in _column_energies:
-            parts = [np.einsum("ij,ij->j", slab, slab, dtype=np.float64) for slab in weights.slabs(name)]
-            _column_energies[weight] = np.sum(parts, axis=0)
-        return _column_energies[weight]
+    def heads(x: Array, size: int) -> Array:
+        return _rounded_energy(x, profile).reshape(len(x), -1, size)
+
+    match op := call.step.op:
+        case Product():
+            energy = np.zeros(len(call.positions))
+            for each in matrix_uses(call):
+                columns = _column_energy(reference, call.weights, each.weight)
+                energy[each.tokens] += _rounded_energy(each.x, profile) @ columns * each.share**2
+            return energy
+        case Scores():
+            queries, keys = (heads(x, op.head_size) for x in call.inputs)
+            visible = np.cumsum(keys, axis=0) if op.causal else np.broadcast_to(keys.sum(axis=0), keys.shape)
+            if window := op.window:
+                visible = np.concatenate([visible[:window], visible[window:] - np.cumsum(keys, axis=0)[:-window]])
+            return np.asarray(np.abs(np.einsum("thd,thd->ht", queries, visible[:, list(op.head_map)])) * op.scale**2)
+        case WeightedSum():
+            values = heads(call.inputs[1], op.head_size).sum(axis=2).T[list(op.head_map)]
+            return np.asarray(np.einsum("hts,hs->t", _rounded_energy(call.inputs[0], profile), values))
+        case Pool(kind="mean"):
+            return float(np.square(call.inputs[0], dtype=np.float64).sum()) / len(call.inputs[0]) ** 2
+    return 0.0
+
+
+def _column_energy(reference: Reference, weights: Weights, name: str) -> Array:
+    if (weight := weights.lazy[name]) not in _column_energies:
+        _column_energies[weight] = reference.column_energy(weights, name)
+    return _column_energies[weight]
 
 
 def _rounded_energy(x: Array, profile: StepProfile) -> Array:

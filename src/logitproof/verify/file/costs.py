@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Extent
 from logitproof.model.model import NativeModel
@@ -36,19 +36,17 @@ def mean_kls(
 
 
 def file_costs(
-    source: NativeModel, file: NativeModel, faults: Sequence[FileFault], prompts: Collection[Sequence[int]]
+    reference: Reference, file: NativeModel, faults: Sequence[FileFault], prompts: Collection[Sequence[int]]
 ) -> list[FileFault]:
-    """Each fault is given to the source alone, so that neither rounding nor another fault adds to its cost.
+    """Each fault is given alone to the source's `reference`, so that no rounding or other fault adds to its cost.
 
     A warning gets no cost, because the prompts do not show it. An encoder has no logits, and so no KL.
     """
+    source, sound = reference.model, reference.logits
     if "logits" not in source.graph:
         return list(faults)
-    sound = NumpyBackend(source).sampling().logits
     planted = [fault for fault in faults if (fault.ops or fault.weights) and not fault.warning]
-    costs = iter(
-        mean_kls(sound, [NumpyBackend(_given(source, file, fault)).sampling().logits for fault in planted], prompts)
-    )
+    costs = iter(mean_kls(sound, [reference.of(_given(source, file, fault)).logits for fault in planted], prompts))
     return [
         fault.costing(next(costs) if fault in planted else tokenization_cost(sound, source.extent, fault))
         for fault in faults

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from logitproof.engines.cores import side_by_side
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.tensor_types import block_size
@@ -139,9 +140,10 @@ def rounded_source(count: int) -> str:
 def _compare_all(pairing: Pairing, importance: bool) -> tuple[dict[str, WeightMatch], dict[str, tuple[str, str]]]:
     """Each pair's match, and the cause and the evidence for those that differ."""
     matches, causes, partners = {}, {}, Partners(pairing.source)
-    with progress_bar("Comparing weights", len(pairing.pairs)) as advance:
-        for pair in (replace(each, importance=importance) for each in pairing.pairs):
-            matches[pair.name] = match = compare_weight(pair)
+    pairs = [replace(each, importance=importance) for each in pairing.pairs]
+    with progress_bar("Comparing weights", len(pairs)) as advance, side_by_side() as pool:
+        for pair, match in zip(pairs, pool.map(compare_weight, pairs), strict=True):
+            matches[pair.name] = match
             if not match.comparison.within_limit:
                 is_head = pair.name in ("logits", "output.weight")
                 head = ("output_head", pairing.other_head) if is_head and pairing.other_head else None
