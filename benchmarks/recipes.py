@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import starmap
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -32,7 +33,9 @@ def by_llama_perplexity(source: Path, files: list[Path], text: Path, *options: o
     shared = ("-f", text, "-t", usable_cores(), "-ngl", 0, "--kl-divergence-base", text.with_suffix(".kld"), *options)
     program("llama-perplexity", "-m", source, *shared)
     patterns = {"kl": r"Mean +KLD: +(\S+)", "perplexity": r"Mean PPL\(Q\) +: +(\S+)"}
-    printed = [program("llama-perplexity", "-m", file, "--kl-divergence", *shared) for file in files]
+    # The program sometimes exits before its logging thread has printed the last lines.
+    tries = [starmap(program, [("llama-perplexity", "-m", file, "--kl-divergence", *shared)] * 3) for file in files]
+    printed = [next(each for each in own if re.search(patterns["kl"], each)) for own in tries]
     return [{key: float(re.findall(pattern, each)[0]) for key, pattern in patterns.items()} for each in printed]
 
 

@@ -21,10 +21,14 @@ def test_a_checkpoint_and_its_gguf_open_as_the_same_model(tmp_path, variant):
 
 
 def test_weights_are_read_only_and_kept_within_a_budget(checkpoint, monkeypatch):
+    small = open_model(checkpoint).weights
+    assert small["blk.1.q"] is small["blk.1.q"]
     monkeypatch.setattr(weights_module, "KEPT_BYTES", 64 * 64 * 4)
     weights = open_model(checkpoint).weights
-    assert weights["blk.0.q"] is weights["blk.0.q"]
-    assert weights["blk.1.q"] is not weights["blk.1.q"]
+    with weights.holding():
+        assert weights["blk.0.q"] is weights["blk.0.q"]
+        assert weights["blk.1.q"] is not weights["blk.1.q"]
+    assert weights["blk.0.q"] is not weights["blk.0.q"]
     with pytest.raises(ValueError, match="read-only"):
         weights["blk.0.q"][0] = 0
 

@@ -18,7 +18,8 @@ from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Routed
 from logitproof.model.model import NativeModel
 
-DRAWS = 4
+# Beyond so many gradients of single tokens, an estimate's error comes from the model's nonlinearity, not from chance.
+_ENOUGH_GRADIENTS, _LEAST_DRAWS, _MOST_DRAWS = 512, 2, 16
 _TOKENS_IN_A_BATCH = 512
 
 
@@ -45,11 +46,13 @@ def estimate(
     for length, alike in groupby(sorted(prompts, key=len), len):
         rows = np.array(list(alike))
         batches += np.array_split(rows, -(-len(rows) // max(1, _TOKENS_IN_A_BATCH // length)))
+    outputs = sum(map(len, prompts)) if "logits" in graph else len(prompts)
+    draws = min(max(_ENOUGH_GRADIENTS // outputs, _LEAST_DRAWS), _MOST_DRAWS)
     estimator = _Estimator(graph, components, neuron_taps)
     with streamed_pass(model, batches, device, budget) as passing:
         passing.forward(keep=True, observer=estimator if by_mean else None)
-        passing.backward(tap_observer=estimator, draws=DRAWS)
-    scale = 2 * DRAWS * (sum(map(len, prompts)) if "logits" in graph else len(prompts))
+        passing.backward(tap_observer=estimator, draws=draws)
+    scale = 2 * draws * outputs
     by_tap = {tap: sums.cpu().numpy() / scale for tap, sums in estimator.sums.items()}
     found = [
         estimator.joint_sum(each) / scale if each.sites[1:] else by_tap[each.sites[0].tap][each.sites[0].index]

@@ -12,9 +12,9 @@ from logitproof.ablation.sweep.readout import Effects
 from logitproof.graph.graph import Graph
 
 # Each further round runs the intact model again, so the first takes more than the top itself.
-_FIRST_ROUND = 2
+_FIRST_ROUND = 2.5
 # A component is measured if it would enter the top with an estimate as far too low as this share of the others' were.
-_SHARE_OF_RATIOS = 0.9
+_SHARE_OF_RATIOS = 0.75
 _LEAST_LISTED_NEURONS, _LISTED_NEURONS_FOR_EACH = 1000, 20
 
 
@@ -41,7 +41,7 @@ def candidates(graph: Graph, components: Sequence[Component], found: Estimates, 
 def screen(estimates: dict[Component, float], top: int, sweep: Callable[[list[Component]], SweepOutcome]) -> Screening:
     ranked = sorted(estimates, key=lambda each: -estimates[each])
     exact: dict[Component, float] = {}
-    outcomes, batch = [], in_order(ranked[: _FIRST_ROUND * top + 2])
+    outcomes, batch = [], in_order(ranked[: int(_FIRST_ROUND * top) + 2])
     while batch:
         outcomes.append(outcome := sweep(batch))
         effects = outcome.effects.kl if outcome.effects.kl.size else outcome.effects.cosine_distance

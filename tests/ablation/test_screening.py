@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+import transformers
+
+from logitproof import api
+from logitproof.ablation.components import Component, Site
+from logitproof.ablation.screening import screen
+from logitproof.ablation.sweep.engine import SweepOutcome
+from logitproof.ablation.sweep.readout import Effects
+from logitproof.families import MODEL_TYPES
+from tests.tiny import TOKEN_IDS, write_checkpoint, write_jsonl
+
+
+def rows_of(model, **options):
+    return {row["name"]: row for row in api.ablate(model, **options).as_dict()["components"]}
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    ids = np.random.default_rng(0).integers(3, 300, (4, 30)).tolist()
+    return write_jsonl(tmp_path_factory.mktemp("screening") / "p.jsonl", *({"token_ids": x} for x in [*ids, TOKEN_IDS]))
+
+
+@pytest.mark.parametrize("ablation", ["zero", "mean"])
+def test_where_effects_are_small_the_estimates_are_near_them(tmp_path, prompts, device_name, ablation):
+    def weaken(weights):
+        for name in (name for name in weights if "o_proj" in name or "down_proj" in name):
+            weights[name] *= 0.002
+
+    source = write_checkpoint(tmp_path / "m", change=weaken)
+    options = {"components": "layer,ffn,head,blk.1.neuron.7", "prompts": prompts, "ablation": ablation}
+    exact, screened = rows_of(source, **options), rows_of(source, top=2, device=device_name, **options)
+    assert [name for name in exact if not 0.6 < screened[name]["estimate"] / exact[name]["kl"] < 1.6] == []
+    measured = {name: row for name, row in screened.items() if row["exact"]}
+    assert set(sorted(exact, key=lambda name: -exact[name]["kl"])[:2]) <= measured.keys() < exact.keys()
+    assert {name: row["kl"] for name, row in measured.items()} == pytest.approx(
+        {name: exact[name]["kl"] for name in measured}, rel=1e-3, abs=1e-7
+    )
+    estimated = [row for row in screened.values() if not row["exact"]]
+    assert all((row["kl"], row["flip_rate"], row["kl_interval"]) == (row["estimate"], None, None) for row in estimated)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_each_familys_estimates_rank_its_components(family_checkpoint, prompts, model_type):
+    rows = rows_of(family_checkpoint(model_type), components="head,expert,conv,shared,ffn", prompts=prompts, top=99)
+    measure = "cosine_distance" if model_type.endswith("bert") else "kl"
+    ranks = [np.argsort(np.argsort([row[key] for row in rows.values()])) for key in (measure, "estimate")]
+    assert np.corrcoef(*ranks)[0, 1] > 0.6
+
+
+def test_the_top_neuron_is_found_and_its_kl_is_that_of_transformers(tmp_path, ids_file, device_name):
+    source = write_checkpoint(tmp_path / "m", change=lambda x: x["model.layers.1.mlp.down_proj.weight"][:, 70].mul_(30))
+    options = {"components": "neuron", "prompts": ids_file, "device": device_name}
+    result = api.ablate(source, top=1, folder=tmp_path / "result", **options)
+    assert (len(result.table), result.table[1][0], result.metrics["components"]) == (2, "blk.1.neuron.70", 192)
+    stored = safetensors.numpy.load_file(tmp_path / "result" / "neuron_estimates.safetensors")
+    assert (stored["blk.0.act"].shape, stored["blk.1.act"].argmax()) == ((96,), 70)
+    network = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32").requires_grad_(False)
+    intact = network(torch.tensor([TOKEN_IDS])).logits.log_softmax(-1)
+    network.model.layers[1].mlp.down_proj.weight[:, 70] = 0
+    kl = (intact.exp() * (intact - network(torch.tensor([TOKEN_IDS])).logits.log_softmax(-1))).sum(-1).mean()
+    assert result.metrics["max_kl"] == pytest.approx(float(kl), 1e-3)
+    with pytest.raises(api.LogitproofError, match="too many neurons"):
+        api.ablate(source, **options)
+
+
+def test_a_neuron_is_ablated_alike_without_the_fast_paths(monkeypatch, checkpoint, prompts):
+    options = {"components": "blk.0.neuron.3,blk.0.neuron.95+blk.1.head.0", "prompts": prompts, "ablation": "mean"}
+    fused = [row["kl"] for row in rows_of(checkpoint, **options).values()]
+    monkeypatch.setattr("logitproof.ablation.sweep.sublayers.fused_term", lambda *_: None)
+    assert [row["kl"] for row in rows_of(checkpoint, **options).values()] == pytest.approx(fused, 1e-3)
+
+
+@pytest.mark.parametrize(("truths", "rounds"), [([1] * 13, [12]), ([5, 6, 7, 8, *[1] * 8, 9], [12, 1])])
+def test_estimates_that_prove_low_lead_further_down_the_list(truths, rounds):
+    estimates = {Component(str(at), "head", (Site("", at),)): 1 if at < 13 else 0.01 for at in range(30)}
+    sizes = []
+
+    def sweep(batch):
+        sizes.append(len(batch))
+        effects = Effects.blank(len(batch), 1)
+        effects.kl[:, 0] = [truths[each.sites[0].index] for each in batch]
+        return SweepOutcome(effects, 1, 0, 0)
+
+    assert screen(estimates, 4, sweep).outcome.effects.kl[:, 0].tolist() == truths[: sum(rounds)]
+    assert sizes == rounds
