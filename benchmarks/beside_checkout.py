@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.head_sweep import story_prompts
-from benchmarks.large_sweep import LLAMA_8B, write_large
+from benchmarks.generated import LLAMA_8B, write_random
 from benchmarks.record import Benchmark, run
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve_name
@@ -27,7 +27,7 @@ from tests.tiny import LOGITPROOF, write_jsonl
 def measure(benchmark: Benchmark) -> None:
     small, sides = resolve_name("smollm2-135m").model, {"here": PACKAGE.parent, "there": Path(sys.argv[1], "src")}
     with tempfile.TemporaryDirectory() as folder:
-        write_large(small, large := Path(folder, "large.gguf"))
+        large = write_random(LLAMA_8B, "Q4_K", Path(folder, "large.gguf"))
         os.sync()
         ids = spread_ids(LLAMA_8B["vocab_size"], 24)
         for name, model, prompts, components in (

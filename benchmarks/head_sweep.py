@@ -2,9 +2,12 @@
 
 python -m benchmarks.head_sweep PEERS_PYTHON
 
-PEERS_PYTHON has torch, transformers, nnsight and transformer-lens. Every peer runs all heads. Ours runs before and
-after them. The whole command includes start-up, hashing, plots and logging to an existing MLflow store, and is held
+PEERS_PYTHON has torch, transformers, nnsight and transformer-lens. Every peer runs all heads. Our command runs before
+them, and our sweep after. The whole command includes start-up, hashing, plots and logging to an existing MLflow store, and is held
 against a peer's sweep alone, without its start-up.
+
+Then `api.ablate(top=10)` and attribution patching each look for the ten largest, on three texts. Our time includes
+opening the model and writing the report.
 """
 
 import json
@@ -18,7 +21,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, shares_of_bound
 from benchmarks.record import Benchmark, run
 from logitproof.ablation.components import select_components
 from logitproof.ablation.sweep.engine import sweep
@@ -28,12 +31,47 @@ from logitproof.engines.streamed.matrices import Matrix
 from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import NativeModel
 from tests.tiny import write_jsonl
+import inspect
+import textwrap
+from collections.abc import Sequence
+from pydoc_data.topics import topics
+from logitproof import api
+from logitproof.model.source_tokenizer import source_tokenizer
+
+
+TOP = 10
 
 
 def story_prompts(model: NativeModel, count: int, length: int) -> list[list[int]]:
     """Overlapping stretches of the longest built-in probe."""
     story = max(load_probes(None, model, None, 2048).token_ids.values(), key=len)
     return [story[first : first + length] for first in np.linspace(0, len(story) - length, count, dtype=int)]
+
+
+def other_prompts(model: NativeModel) -> dict[str, list[list[int]]]:
+    """4 by 64 tokens of Python's manual, and of its source."""
+    texts = {"manual": topics["execmodel"], "code": inspect.getsource(textwrap.TextWrapper._wrap_chunks)}
+    encode = partial(source_tokenizer(model).encode, add_special=False)
+    return {name: np.reshape(encode(text)[:256], (4, 64)).tolist() for name, text in texts.items()}
+
+
+def by_peer(benchmark: Benchmark, python: str, name: str, *arguments: object) -> list[float]:
+    command = [python, "-P", Path(__file__).with_name("peers.py"), name, *map(str, arguments)]
+    answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    benchmark.sample(name, answer["seconds"], "s")
+    return answer["effects"]
+
+
+def screened(benchmark: Benchmark, name: str, model: NativeModel, prompts: Path) -> list[float]:
+    """The KL of each head that `--top` measures, and 0 for the others."""
+    work = partial(api.ablate, model.path, components="head", top=TOP, prompts=prompts)
+    result = benchmark.timed(name, work).as_dict()
+    benchmark.sample(f"{name}.measured", result["metrics"]["measured_components"], "heads")
+    return [row["kl"] * row["exact"] for row in result["components"]]
+
+
+def largest(effects: Sequence[float]) -> set[int]:
+    return set(np.argsort(effects)[-TOP:].tolist())
 
 
 def product_rates() -> dict[str, float]:
@@ -62,23 +100,24 @@ def measure(benchmark: Benchmark) -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = write_jsonl(Path(folder, "p.jsonl"), *({"token_ids": ids} for ids in prompts))
 
-        def ours() -> list[float]:
-            benchmark.timed("sweep", lambda: sweep(model, prompts, heads, Device("cpu")))
-            options = ("--components", "head", "--prompts", file, "--no-replay", "--json")
-            done = benchmark.command("command", "ablate", model.path, *options)
-            return [row["kl"] for row in json.loads(done.stdout)["components"]]
-
-        kls = ours()
+        options = ("--components", "head", "--prompts", file, "--no-replay", "--json")
+        done = benchmark.command("command", "ablate", model.path, *options)
+        kls = [row["kl"] for row in json.loads(done.stdout)["components"]]
         for name in PEERS:
-            command = [sys.argv[1], "-P", Path(__file__).with_name("peers.py"), name, model.path, file]
-            answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
-            benchmark.sample(name, answer["seconds"], "s")
-            shares = np.abs(np.subtract(kls, answer["kl"])) / (1e-5 + 1e-3 * np.array(answer["kl"]))
+            shares = shares_of_bound(kls, by_peer(benchmark, sys.argv[1], name, model.path, file))
             benchmark.sample(f"{name}.worst_kl_gap", shares.max(), "of 1e-5 + 0.1%")
             benchmark.gate(f"every KL is {name}'s", shares.max() <= 1)
-        ours()
+        benchmark.timed("sweep", lambda: sweep(model, prompts, heads, Device("cpu")))
+        for name, own in {"story": prompts, **other_prompts(model)}.items():
+            file = write_jsonl(file, *({"token_ids": ids} for ids in own))
+            exact = kls if own is prompts else sweep(model, own, heads, Device("cpu")).effects.kl.mean(axis=1)
+            found = screened(benchmark, f"top.{name}", model, file)
+            scores = by_peer(benchmark, sys.argv[1], "attribution", model.path, file)
+            benchmark.sample(f"top.{name}.found", hits := len(largest(found) & largest(exact)), f"of {TOP}")
+            benchmark.sample(f"attribution.{name}.found", len(largest(scores) & largest(exact)), f"of {TOP}")
+            benchmark.gate("the screening misses at most one", hits >= TOP - 1)
     fastest, rates = min(benchmark.samples[name][0] for name in PEERS), product_rates()
-    for name in ("sweep", "command"):
+    for name in ("sweep", "command", "top.story", "top.manual", "top.code"):
         benchmark.sample(f"{name}.speedup", fastest / np.median(benchmark.samples[name]), "times")
     for name, rate in rates.items():
         benchmark.sample(f"product.{name}", rate, "GFLOP/s")

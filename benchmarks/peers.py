@@ -1,14 +1,18 @@
 """The head sweep as each peer's users write it: one whole batched pass for each head, in float32.
 
-python benchmarks/peers.py NAME CHECKPOINT PROMPTS.jsonl
+python benchmarks/peers.py NAME CHECKPOINT PROMPTS.jsonl [EVERY]
 
 It runs in an environment of its own, and prints the seconds that the sweep took and each head's KL.
+EVERY takes only every so many heads. NAME `attribution` gives attribution patching's scores instead.
 """
 
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import product
+from typing import Any
 from pathlib import Path
 
 import torch
@@ -18,8 +22,10 @@ Run = Callable[[tuple[int, int] | None], torch.Tensor]
 
 
 def hooks(folder: str, ids: torch.Tensor, size: int) -> Run:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return with_hooks(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), ids, size)
 
+
+def with_hooks(model: Any, ids: torch.Tensor, size: int) -> Run:
     def run(place: tuple[int, int] | None) -> torch.Tensor:
         def zero(_: object, inputs: tuple[torch.Tensor]) -> None:
             if place:
@@ -64,19 +70,39 @@ def transformer_lens(folder: str, ids: torch.Tensor, size: int) -> Run:
 PEERS = {peer.__name__: peer for peer in (hooks, nnsight, transformer_lens)}
 
 
-def main(name: str, folder: str, prompts: str) -> None:
+@torch.no_grad()
+def kls_of(run: Run, places: Iterable[Any]) -> list[float]:
+    intact = run(None).log_softmax(dim=-1)
+    shares = intact.exp()
+    return [-run(place).log_softmax(dim=-1).sub_(intact).mul_(shares).sum(dim=-1).mean().item() for place in places]
+
+
+def shares_of_bound(ours: Iterable[float], theirs: Iterable[float]) -> torch.Tensor:
+    """How far each of our KLs is from the peer's, as a share of the 1e-5 + 0.1% that is allowed."""
+    return torch.tensor([abs(a - b) / (1e-5 + 1e-3 * b) for a, b in zip(ours, theirs, strict=True)])
+
+
+def attribution(model: Any, ids: torch.Tensor, size: int) -> list[float]:
+    """Plain attribution patching: each head's output times the gradient there of the loss on the text."""
+    outputs = []
+    for block in model.requires_grad_(False).model.layers:
+        block.self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0].requires_grad_()))
+    gradients = torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, outputs)
+    by_block = [(z * g).unflatten(-1, (-1, size)).sum(dim=(0, 1, 3)) for z, g in zip(outputs, gradients, strict=True)]
+    return torch.cat(by_block).abs().tolist()
+
+
+def main(name: str, folder: str, prompts: str, every: str = "1") -> None:
     config = transformers.AutoConfig.from_pretrained(folder)
     ids = torch.tensor([json.loads(line)["token_ids"] for line in Path(prompts).read_text().splitlines()])
-    run, kls = PEERS[name](folder, ids, config.head_dim), []
-    start = time.perf_counter()
-    with torch.no_grad():
-        intact = run(None).log_softmax(dim=-1)
-        shares = intact.exp()
-        for layer in range(config.num_hidden_layers):
-            for head in range(config.num_attention_heads):
-                gap = run((layer, head)).log_softmax(dim=-1).sub_(intact)
-                kls.append(-gap.mul_(shares).sum(dim=-1).mean().item())
-    print(json.dumps({"seconds": time.perf_counter() - start, "kl": kls}))
+    if name == "attribution":
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        work = partial(attribution, model, ids, config.head_dim)
+    else:
+        heads = list(product(range(config.num_hidden_layers), range(config.num_attention_heads)))
+        work = partial(kls_of, PEERS[name](folder, ids, config.head_dim), heads[:: int(every)])
+    start, effects = time.perf_counter(), work()
+    print(json.dumps({"seconds": time.perf_counter() - start, "effects": effects}))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from typing import Any
 import psutil
 from threadpoolctl import threadpool_info
 
-from logitproof.cli.outcome import log_job, show
 from logitproof.engines.cores import usable_cores
 from logitproof.evidence.identity import identify_code, identify_environment, identify_files
 from logitproof.evidence.jobs import Job
@@ -118,6 +117,8 @@ def hardware() -> dict[str, Any]:
 
 def run(measure: Callable[[Benchmark], None], model: str | None = None) -> None:
     """Measures, logs and exits. The procedure is the docstring of the module that defines `measure`."""
+    from logitproof.cli.outcome import log_job, show
+
     module = sys.modules[measure.__module__]
     name = Path(str(module.__file__)).stem
 

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import torch
 
-from benchmarks.large_sweep import random_blocks
+from benchmarks.generated import random_blocks
 from benchmarks.record import Benchmark, run
 from logitproof.engines.streamed.device import Device
 from logitproof.formats.blocks import unpack
