@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.head_sweep import story_prompts
 from benchmarks.generated import LLAMA_8B, write_random
+from benchmarks.head_sweep import story_prompts
 from benchmarks.record import Benchmark, run
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve_name

@@ -88,7 +88,9 @@ def compare(benchmark: Benchmark, kind: str, config: dict[str, Any], device: Dev
     blocks, heads = range(config["num_hidden_layers"]), range(config["num_attention_heads"])
     run = with_hooks(loaded, ids, loaded.config.head_dim) if kind == "head" else without_a_block(loaded, ids)
     run(None)
-    theirs = benchmark.timed(f"{kind}.hooks", partial(kls_of, run, product(blocks, heads) if kind == "head" else blocks))
+    theirs = benchmark.timed(
+        f"{kind}.hooks", partial(kls_of, run, product(blocks, heads) if kind == "head" else blocks)
+    )
     for name, outcome in ours.items():
         gap = shares_of_bound(outcome.effects.kl.mean(axis=1).tolist(), theirs).max()
         benchmark.sample(f"{name}.worst_kl_gap", gap, "of 1e-5 + 0.1%")

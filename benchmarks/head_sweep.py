@@ -3,26 +3,31 @@
 python -m benchmarks.head_sweep PEERS_PYTHON
 
 PEERS_PYTHON has torch, transformers, nnsight and transformer-lens. Every peer runs all heads. Our command runs before
-them, and our sweep after. The whole command includes start-up, hashing, plots and logging to an existing MLflow store, and is held
-against a peer's sweep alone, without its start-up.
+them, and our sweep after. The whole command includes start-up, hashing, plots and logging to an existing MLflow store,
+and is held against a peer's sweep alone, without its start-up.
 
 Then `api.ablate(top=10)` and attribution patching each look for the ten largest, on three texts. Our time includes
 opening the model and writing the report.
 """
 
+import inspect
 import json
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import torch
 
 from benchmarks.peers import PEERS, shares_of_bound
 from benchmarks.record import Benchmark, run
+from logitproof import api
 from logitproof.ablation.components import select_components
 from logitproof.ablation.sweep.engine import sweep
 from logitproof.engines.probes import load_probes
@@ -30,14 +35,8 @@ from logitproof.engines.streamed.device import Device
 from logitproof.engines.streamed.matrices import Matrix
 from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import NativeModel
-from tests.tiny import write_jsonl
-import inspect
-import textwrap
-from collections.abc import Sequence
-from pydoc_data.topics import topics
-from logitproof import api
 from logitproof.model.source_tokenizer import source_tokenizer
-
+from tests.tiny import write_jsonl
 
 TOP = 10
 

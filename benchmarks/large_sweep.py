@@ -13,20 +13,13 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import gguf
-import numpy as np
-
+from benchmarks.generated import LLAMA_8B, LLAMA_70B_IN_8_BLOCKS, write_random
 from benchmarks.head_sweep import story_prompts
 from benchmarks.record import LOGITPROOF, Benchmark, run
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve_name
-from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.sizes import parse_size
-from logitproof.formats.stored import Array
-from logitproof.graph.rope import Rope
-from logitproof.model.model import NativeModel
 from tests.tiny import write_jsonl
-from benchmarks.generated import LLAMA_8B, LLAMA_70B_IN_8_BLOCKS, write_random
 
 
 def measure(benchmark: Benchmark) -> None:

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import product
-from typing import Any
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers

@@ -1,5 +1,6 @@
 import inspect
 import shutil
+import subprocess
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -184,3 +185,12 @@ def granite_pair(tmp_path_factory):
     named = {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
     edit_json(source / "config.json", **named, **multipliers, logits_scaling=2.0)
     return source, path
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("a small disk cannot be mounted")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

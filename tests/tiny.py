@@ -253,3 +253,8 @@ def woven(blocks, type_name):
 
 def needs_program(name):
     return pytest.mark.skipif(not shutil.which(name), reason=f"{name} is not on the PATH")
+
+
+def leave_room(disk, room):
+    (disk / "filler").write_bytes(b"")
+    (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - room))

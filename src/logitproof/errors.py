@@ -32,6 +32,14 @@ class LoadError(EngineError):
     """llama.cpp refused the file, or crashed, before it computed anything."""
 
 
+class BuildLoadError(LoadError):
+    """A user's own build of llama.cpp does not load a file that the pinned one does not refuse."""
+
+
+class MissingExtraError(InputError):
+    """The work needs llama.cpp, and the `llamacpp` extra is not installed."""
+
+
 def suggestion(typed: object, known: Iterable[str]) -> str:
     """The end of a message about a name that is not known."""
     known = sorted(known)
@@ -39,5 +47,7 @@ def suggestion(typed: object, known: Iterable[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"choose one of {', '.join(known)}"
 
 
-class BuildLoadError(LoadError):
-    """A user's own build of llama.cpp does not load a file that the pinned one does not refuse."""
+def message_of(error: LogitproofError | OSError) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

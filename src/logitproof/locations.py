@@ -1,9 +1,6 @@
 """Where settings are read from and where runs are written."""
 
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -35,12 +32,6 @@ def enclosing_project() -> Path | None:
 
 
 def cache_folder() -> Path:
+    """Also for files too large for the system's temporary folder, which is often held in memory."""
     (cache := workspace() / "cache").mkdir(parents=True, exist_ok=True)
     return cache
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """For files too large for the system's temporary folder, which is often held in memory."""
-    with tempfile.TemporaryDirectory(dir=cache_folder(), prefix=".logitproof-") as folder:
-        yield Path(folder)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import pytest
 
@@ -12,7 +13,7 @@ from examples.leave_qk_in_source_order import leave_qk_in_source_order
 from logitproof.cli import outcome
 from logitproof.evidence.database import open_store
 from logitproof.evidence.store import Store
-from tests.tiny import LOGITPROOF, rewrite_gguf, write_checkpoint
+from tests.tiny import LOGITPROOF, leave_room, rewrite_gguf, write_checkpoint
 
 
 def test_verify_prints_one_object_and_logs_the_run(home, checkpoint, converted, ids_file):
@@ -48,6 +49,52 @@ def test_a_fault_exits_1_and_an_open_question_3(cli, tmp_path, checkpoint, conve
     (other / "tokenizer.json").rename(other / "vocab.json")
     done = cli("verify", converted(), "--source", other, "--prompts", ids_file)
     assert (done.exit_code, done.stdout.splitlines()[0]) == (3, "engine: pass; file: inconclusive")
+    assert done.stdout.splitlines()[2:4] == [
+        "The result is inconclusive, because this could not be checked:",
+        "  The tokenizer: the source has neither tokenizer.json nor tokenizer.model.",
+    ]
+
+
+def test_a_report_is_short_unless_it_is_verbose_and_a_replay_can_be_either(cli, checkpoint, converted, ids_file):
+    command = ["verify", converted("q8_0"), "--source", checkpoint, "--prompts", ids_file]
+    short, long = cli(*command, "--no-replay").stdout, cli(*command, "--verbose").stdout
+    assert short.startswith("engine: pass; file: pass\n\nQuality: the file has a mean KL of ")
+    assert [(part in short, part in long) for part in ("within tolerance", "Not checked:")] == [(False, True)] * 2
+    assert cli(*command).stdout.splitlines()[:-1] == short.splitlines()[:-1]
+
+
+def test_the_version_and_a_usage_error_as_json(cli):
+    assert cli("--version").stdout == f"logitproof {version('logitproof')}\n"
+    for arguments, message in ((["verify"], "Missing argument"), (["verfy"], "No such"), (["runs", "--x"], "No such")):
+        done = cli(*arguments, "--json")
+        assert (done.exit_code, message in json.loads(done.stdout)["error"]) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "trace {gguf} --out {disk}/t.safetensors",
+        "trace {gguf} --out {disk}/t.npz",
+        "convert {checkpoint} --out {disk}/m.gguf",
+        "convert {checkpoint} --out {disk}/m.gguf --type q4_0",
+    ],
+)
+def test_a_full_disk_is_named_in_one_line(cli, small_disk, checkpoint, converted, command):
+    leave_room(small_disk, 20_000)
+    words = [word.format(gguf=converted(), checkpoint=checkpoint, disk=small_disk) for word in command.split()]
+    done = cli(*words, "--no-replay")
+    assert (done.exit_code, os.listdir(small_disk)) == (2, ["filler"])  # noqa: PTH208
+    assert done.stderr == f"error: {words[3]}: its disk is full; free some space, or write it elsewhere\n"
+
+
+def test_a_result_is_kept_when_its_page_finds_no_room(report, small_disk, converted, ids_file):
+    leave_room(small_disk, 0)
+    command = ["verify", converted(), "--prompts", ids_file, "--html", small_disk / "r.html"]
+    first = report(*command, "--no-replay", code=2)
+    assert (first["verdict"], "its disk is full" in first["error"]) == ("pass", True)
+    (small_disk / "filler").unlink()
+    assert report(*command)["run_id"] == first["run_id"]
+    assert "engine: pass" in (small_disk / "r.html").read_text()
 
 
 def test_bad_input_gives_one_line_and_exit_2(cli, tmp_path, converted):
@@ -200,7 +247,7 @@ def test_a_warning_shows_in_the_terminal_and_the_page_and_a_misspelt_cause_is_re
 ):
     path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"llama.context_length": 32})
     done = cli("verify", path, "--source", checkpoint, "--engine", "none", "--html", tmp_path / "report.html")
-    assert "warning, blame: file. Cause: context_length." in done.stdout
-    assert "Warning, file: context_length" in (tmp_path / "report.html").read_text()
+    assert "Warning about the file. Cause: context_length." in done.stdout
+    assert "Warning about the file. Cause: context_length" in (tmp_path / "report.html").read_text()
     done = cli("verify", path, "--allow", "normalisation")
     assert (done.exit_code, "did you mean 'normalization'?" in done.stderr) == (2, True)

@@ -64,7 +64,10 @@ def test_a_rerun_replays_what_finished_and_completes_the_same_parent(cli, local,
     done = cli(*arguments)
     parent, jobs = grid_runs(fresh)
     assert (done.exit_code, done.stdout.count("(replayed"), parent.info.status) == (0, 1, "FINISHED")
-    assert sorted(job.info.run_name for job in jobs) == ["verify a.gguf f32 numpy", "verify b.gguf q8_0 numpy"]
+    assert sorted(job.info.run_name for job in jobs) == [
+        "pass: verify a.gguf f32 numpy",
+        "pass: verify b.gguf q8_0 numpy",
+    ]
 
 
 def test_submitits_jobs_log_under_one_parent_and_their_verdicts_come_back(local, fresh, converted):

@@ -8,7 +8,7 @@ from logitproof.contract.fixtures import vocabulary_file
 from logitproof.contract.malformed_cases import cases, control
 from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import open_model
-from tests.tiny import rewrite_gguf
+from tests.tiny import TEMPLATE, make_tokenizer, rewrite_gguf
 
 
 def test_describes_a_file(cli, converted):
@@ -49,7 +49,7 @@ def test_a_malformed_file_gets_exit_2_with_its_field_and_offset_and_a_contradict
         (tmp_path / "m.gguf").write_bytes(case.data)
         done = cli(*command, tmp_path / "m.gguf")
         if case.stage == "model" and command[0] == "verify":
-            assert (done.exit_code, "blame: file. Cause: metadata." in done.stdout) == (1, True), case.name
+            assert (done.exit_code, "The file is wrong. Cause: metadata." in done.stdout) == (1, True), case.name
             continue
         assert done.exit_code == 2, case.name
         assert re.fullmatch(r"error: .*m\.gguf: .+ at byte \d+: .+\n", done.stderr), case.name
@@ -62,3 +62,14 @@ def test_a_file_is_labelled_by_its_declared_type_and_not_by_its_commonest(cli, r
     assert (described["file_type"], next(iter(described["bytes_by_type"]))) == ("Q4_K_M", "Q5_0")
     run_id = report("verify", path, "--engine", "numpy", "--prompts", ids_file)["run_id"]
     assert "q4_k_m.gguf q4_k_m numpy" in next(line for line in cli("runs").stdout.splitlines() if run_id[:8] in line)
+
+
+def test_the_stop_tokens_are_spelled_out_and_the_template_is_printed_whole(cli, report, tmp_path, converted):
+    template = TEMPLATE + "\t{# " + "é" * 200 + " #}"
+    path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+    token = make_tokenizer().token_to_id("<|im_end|>")
+    assert f"'<|im_end|>' ({token})" in cli("inspect", path).stdout.split("stops generating at")[1].splitlines()[0]
+    assert {"id": token, "text": "<|im_end|>"} in report("inspect", path)["stop_tokens"]
+    assert cli("inspect", path, "--template").stdout == template
+    rewrite_gguf(converted(), path, {"tokenizer.chat_template": None})
+    assert "has no chat template" in cli("inspect", path, "--template").stderr

@@ -25,8 +25,8 @@ def test_only_messages_meet_the_template_and_a_lone_gguf_gives_the_same_ids(tmp_
 @pytest.mark.parametrize(
     ("record", "max_tokens", "message"),
     [
-        ({"token_ids": [1] * 65}, 100, "more than the model's context of 64"),
-        ({"token_ids": [1] * 11}, 10, "limit of 10"),
+        ({"token_ids": [1] * 65}, 100, "more than the model's context of 64; split it"),
+        ({"token_ids": [1] * 11}, 10, "limit of 10; add --max-tokens 11, or split it"),
         ({"token_ids": [320]}, 10, "outside the vocabulary"),
         (CHAT, 64, "no chat template"),
     ],

@@ -10,11 +10,9 @@ import time
 from contextlib import suppress
 from urllib.request import urlopen
 
-import pytest
-
 from logitproof import api
-from logitproof.evidence.store import Store, state_of
-from tests.tiny import LOGITPROOF, free_port
+from logitproof.evidence.store import Store, name_of, state_of
+from tests.tiny import LOGITPROOF, free_port, leave_room, rewrite_gguf
 
 # Forks a child for each moment, which dies at that call into the database or the file system.
 KILLER = """
@@ -79,26 +77,30 @@ def test_kill_9_at_twenty_moments_of_logging_leaves_no_half_result(tmp_path, che
     assert sum(state_of(run) == "unfinished" for run in Store(tmp_path / "w").search()) >= 10
 
 
-def test_a_full_disk_loses_no_run_and_keeps_the_result(tmp_path, checkpoint):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("a small disk cannot be mounted")
-    try:
-        first = json.loads(converting(checkpoint, disk, tmp_path / "a.gguf").communicate()[0])["run_id"]
-        for room in (0, 150_000):
-            (disk / "filler").write_bytes(b"")
-            (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - room))
-            process = converting(checkpoint, disk, tmp_path / "b.gguf", "--no-replay")
-            (line,) = process.communicate()[1].splitlines()
-            assert process.returncode == 2
-        (disk / "filler").unlink()
-        assert [run.info.run_id for run in whole_runs(disk, tmp_path)] == [first]
-        kept = line.split()[-1].strip("`")
-        subprocess.run([LOGITPROOF, "import", kept], env=os.environ | {"LOGITPROOF_HOME": str(disk)}, check=True)
-        shutil.rmtree(kept)
-        assert len(whole_runs(disk, tmp_path)) == 2
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+def test_a_full_disk_loses_no_run_and_keeps_the_result(tmp_path, small_disk, checkpoint):
+    first = json.loads(converting(checkpoint, small_disk, tmp_path / "a.gguf").communicate()[0])["run_id"]
+    for room in (0, 150_000):
+        leave_room(small_disk, room)
+        process = converting(checkpoint, small_disk, tmp_path / "b.gguf", "--no-replay")
+        (line,) = process.communicate()[1].splitlines()
+        assert process.returncode == 2
+    (small_disk / "filler").unlink()
+    assert [run.info.run_id for run in whole_runs(small_disk, tmp_path)] == [first]
+    kept = line.split()[-1].strip("`")
+    subprocess.run([LOGITPROOF, "import", kept], env=os.environ | {"LOGITPROOF_HOME": str(small_disk)}, check=True)
+    shutil.rmtree(kept)
+    assert len(whole_runs(small_disk, tmp_path)) == 2
+
+
+def test_mlflow_lists_a_run_with_its_verdict_headline_and_inputs(tmp_path, home, checkpoint, converted, ids_file):
+    wrong = rewrite_gguf(converted(), tmp_path / "m.gguf", {"llama.rope.freq_base": 1e4})
+    api.verify(wrong, source=checkpoint, engine="none", prompts=ids_file, folder=tmp_path / "result")
+    run = (store := Store(home)).run(store.log(tmp_path / "result"))
+    assert (run.info.run_name, name_of(run)) == ("fail: verify m.gguf f32 none", "verify m.gguf f32 none")
+    assert "file: fail" in run.data.tags["mlflow.note.content"]
+    inputs = {each.tags[0].value: each.dataset for each in run.inputs.dataset_inputs}
+    assert (inputs["model"].name, inputs["prompts"].name, len(inputs)) == ("m.gguf", "ids.jsonl", 3)
+    assert run.data.tags["model_sha256"].startswith(inputs["model"].digest)
 
 
 def test_a_tracking_server_logs_replays_and_invalidates(tmp_path, monkeypatch, checkpoint):

@@ -33,6 +33,11 @@ def test_every_encoding_and_layout_gives_the_same_prompts(tmp_path, name, conten
     assert [prompt.text for prompt in read(tmp_path, name, content.encode(encoding))] == [" a\t", "né 水"]
 
 
+def test_text_that_only_looks_like_json_is_text(tmp_path):
+    lines = ["[1] Smith, 2020", '{"a": 1}', "42"]
+    assert [prompt.text for prompt in read(tmp_path, "p.txt", "\n".join(lines).encode())] == lines
+
+
 def test_each_kind_of_line(tmp_path):
     content = b'{"text": "a", "name": "x"}\n\n{"token_ids": [0, 5]}\n{"messages": [{"role": "user", "content": "b"}]}'
     text, ids, chat = read(tmp_path, "p.jsonl", content)
@@ -47,9 +52,13 @@ def test_each_kind_of_line(tmp_path):
         ("p.json", b"[]", "is empty"),
         ("p.txt", "a\nné\n".encode("cp1252"), "line 2: not valid UTF-8"),
         ("p.txt", "水 a".encode("utf-16-le"), "line 1: holds a NUL"),
-        ("p.txt", b'\n{"id": 1, "text": "a"}', "line 2: a JSON record"),
+        ("p.txt", b'\n{"id": 1, "text": "a"}', "line 2: this is JSON"),
+        ("p.txt", json.dumps([{"text": "a"}], indent=2).encode(), "this is JSON.* use .jsonl or .json"),
+        ("p.txt", json.dumps(["a", "b"], indent=2).encode(), "this is JSON"),
+        ("p.txt", b'{"prompt": "a"}\n{"prompt": "b"}', "this is JSON"),
+        ("p.txt", b'[\n {\n  "text": "cut sho', "this is JSON"),
         ("p.txt", b"a" * (MAX_FILE_BYTES + 1), "over the limit of 16 MiB"),
-        ("p.txt", b"a" * (MAX_CHARACTERS + 1), "line 1: 1,048,577 characters is over the limit"),
+        ("p.txt", b"a" * (MAX_CHARACTERS + 1), "line 1: 1,048,577 characters is over the limit.*; split it"),
         ("p.json", json.dumps(["a"] * (MAX_PROMPTS + 5)).encode(), "10,005 prompts is over the limit"),
         ("p.txt", b"a\n" * (MAX_PROMPTS + 1), "over the limit"),
         ("p.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not valid JSON"),

@@ -9,6 +9,6 @@ def test_text_from_a_model_file_can_neither_steer_the_terminal_nor_forge_a_line(
     assert text.splitlines()[:-1] == [
         "engine: fail",
         "",
-        "blame: file. Cause: unknown, first at blk.3.q, position 2.",
+        "The file is wrong. Cause: unknown, first at tensor blk.3.q, token position 2.",
         r"  \x1b[2J\u202e\nengine: pass; file: pass [bold]é",
     ]

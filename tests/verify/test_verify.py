@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 import tracemalloc
 
 import pytest
@@ -10,7 +11,7 @@ import transformers
 from logitproof import api
 from logitproof.families import MODEL_TYPES
 from logitproof.graph import weights
-from tests.tiny import SOUND_PAIRS, edit_json, places, quantized, warned, write_checkpoint, write_jsonl
+from tests.tiny import SOUND_PAIRS, edit_json, places, quantized, rewrite_gguf, warned, write_checkpoint, write_jsonl
 
 BOTH_PASS = "engine: pass; file: pass"
 
@@ -119,3 +120,19 @@ def test_a_window_that_a_trace_is_too_short_to_reach_is_a_warning(tmp_path, fami
         api.trace(path, tmp_path / "t.npz", backend="torch", prompts=prompts)
         result = api.verify(path, engine=tmp_path / "t.npz")
         assert (result.verdict, warned(result)) == ("pass", warnings)
+
+
+def test_without_the_extra_it_does_what_it_can_and_never_passes_the_engine(
+    tmp_path, monkeypatch, checkpoint, converted
+):
+    path = converted()
+    wrong = rewrite_gguf(path, tmp_path / "m.gguf", {"llama.rope.freq_base": 1e4})
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    for source, file_verdict in ((checkpoint, "pass"), (None, "not checked")):
+        result = api.verify(path, source=source)
+        assert (result.headline, result.exit_code) == (f"engine: inconclusive; file: {file_verdict}", 3)
+        assert "pip install llama-cpp-python" in result.as_dict()["inconclusive_because"]
+    assert api.verify(wrong, source=checkpoint).findings[0].cause == "rope_base"
+    assert api.verify(wrong, source=path).findings[0].cause == "rope_base"
+    assert api.verify(path, source=checkpoint, engine="none").verdict == "pass"
+    assert api.verify(path, engine="torch").verdict == "pass"

@@ -97,7 +97,8 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
         f"These are the {_LISTED} largest; --json has all.": len(rows) > _LISTED and not settings.top,
         "The table's figures are exact. A component whose estimate was far too low may be missing from it.": measured,
         f"Ran {probes.described} on {device.name}, with at most {format_size(outcome.peak_bytes)} of memory.": True,
-        f"It took {outcome.waves} waves, each of which read the weights again.": outcome.waves > 1,
+        f"To fit in memory it took {outcome.waves} rounds (waves), each of which read the weights again.": outcome.waves
+        > 1,
         f"Resumed an interrupted sweep at {outcome.resumed_share:.0%}.": outcome.resumed_share > 0,
         "An interval needs more than one prompt.": len(prompts) == 1,
         **{

@@ -2,8 +2,11 @@
 
 import atexit
 import gc
-from collections.abc import Callable
-from contextlib import suppress
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from json import dumps
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -11,16 +14,37 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperGroup
 
+from logitproof import __version__
 from logitproof.cli import options as o
+from logitproof.cli.process import Stopped, as_a_command
 
 
 class _Commands(TyperGroup):
+    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Any:
+        self._wants_json = "--json" in (sys.argv[1:] if args is None else args)
+        with as_a_command():
+            return super().main(args, *more, **options)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with self._ending_plainly():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
-        try:
+        with self._ending_plainly():
             return super().invoke(ctx)
-        except KeyboardInterrupt:
+
+    @contextmanager
+    def _ending_plainly(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt as stop:
             typer.echo("interrupted; finished runs are kept, and no file is left half written", err=True)
-            raise typer.Exit(130) from None
+            raise typer.Exit(128 + (stop.number if isinstance(stop, Stopped) else signal.SIGINT)) from None
+        except Exception as error:
+            # Typer does not export the class of its usage errors.
+            if self._wants_json and hasattr(error, "format_message"):
+                typer.echo(dumps({"error": error.format_message()}))
+            raise
 
 
 app = typer.Typer(
@@ -34,6 +58,21 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"logitproof {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     # Full collections of what the libraries import, and one more at exit, would take a fifth of a short command.
     gc.set_threshold(*gc.get_threshold()[:2], 300)
@@ -42,8 +81,9 @@ def main() -> None:
 
 
 _ENGINES = (
-    "llamacpp, numpy, torch, transformers, none, a trace file, a folder with your own build of llama.cpp, "
-    "or a llama-server's address, with #NAME after it where it serves several models."
+    "The engine to check: llamacpp, numpy, torch, transformers, a trace file that your engine wrote, "
+    "a folder with your own build of llama.cpp, or a llama-server's address, with #NAME after it where it serves "
+    "several models. With none, only the file is checked."
 )
 _SOURCE = f"What the GGUF was made from: another GGUF, or a {o.CHECKPOINT_NAMES}."
 _ALLOW = "Turn findings of this cause into warnings; 'inconclusive' exits 0 on that verdict. May be repeated."
@@ -60,31 +100,39 @@ def verify(
     strict: Annotated[bool, Option("--strict", help="Exit 1 on a warning too.")] = False,
     device: o.DeviceOption = "cpu",
     html: o.Html = None,
+    verbose: o.Verbose = False,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
-    """Check a GGUF against its source, and an engine against the reference."""
+    """Check a GGUF file, and the engine that runs it.
+
+    With --source, every weight, setting and token of the file is compared with what it was made from.
+    The engine runs the file, and each of its steps is compared with logitproof's own forward pass, the reference.
+    """
     options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allow, "strict": strict}
     rest = {"device": device, "html": html}
-    _run("verify", engine, {"path": model, "source": source}, {**options, **rest}, no_replay, json, judges_files=True)
+    _run("verify", engine, {"path": model, "source": source}, {**options, **rest}, no_replay, json, verbose)
 
 
 @app.command()
 def inspect(
     file: Annotated[str, Argument(metavar="FILE", help=f"A {o.GGUF_NAMES}.")],
+    template: Annotated[bool, Option("--template", help="Print only the chat template, whole.")] = False,
     json: o.Json = False,
 ) -> None:
     """Validate and describe a GGUF, and say whether it can be run."""
     from logitproof.cli.inspection import print_inspection
 
-    _exit(lambda: print_inspection(file, json), json)
+    _exit(lambda: print_inspection(file, template, json), json)
 
 
 @app.command()
 def convert(
     source: Annotated[str, Argument(metavar="SRC", help=f"A {o.CHECKPOINT_NAMES}.")],
     out: o.GGUFToWrite,
-    type: Annotated[str, Option(help="f32, f16, bf16, q8_0, or another of llama.cpp's, such as q4_k_m.")] = "f32",
+    type: Annotated[
+        str, Option(help="The weights' type: f32, f16, bf16, q8_0, or another of llama.cpp's, such as q4_k_m.")
+    ] = "f32",
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
@@ -106,7 +154,7 @@ def quality(
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
-    """Measure the KL and perplexity of GGUF files against their source."""
+    """Measure the KL and perplexity of files, for a model card."""
     measured = {"files": files, "text": text, "context": context, "chunks": chunks, "max_kl": max_kl}
     rest = {"markdown": markdown, "device": device, "html": html}
     _run("quality", "none", {"path": source}, {**measured, **rest}, no_replay, json)
@@ -121,12 +169,13 @@ def repair(
         str | None, Option(metavar="FILE", help="The importance matrix that FILE was made with.")
     ] = None,
     html: o.Html = None,
+    verbose: o.Verbose = False,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
     """Mend what verify finds in a GGUF, and verify the result."""
     options = {"out": out, "imatrix": imatrix, "html": html}
-    _run("repair", "none", {"path": file, "source": source}, options, no_replay, json, judges_files=True)
+    _run("repair", "none", {"path": file, "source": source}, options, no_replay, json, verbose)
 
 
 @app.command()
@@ -143,28 +192,32 @@ def quantize(
     device: o.DeviceOption = "cpu",
     memory: o.Memory = None,
     html: o.Html = None,
+    verbose: o.Verbose = False,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
-    """Give each tensor the type that costs least KL within a size."""
+    """Quantize to a size, spending bits where they help most."""
     target = {"out": out, "size": size, "like": like, "text": text, "chunks": chunks, "imatrix": imatrix}
     rest = {"save_imatrix": save_imatrix, "recipe": recipe, "device": device, "memory": memory, "html": html}
-    _run("quantize", "none", {"path": source}, {**target, **rest}, no_replay, json)
+    _run("quantize", "none", {"path": source}, {**target, **rest}, no_replay, json, verbose)
 
 
 @app.command()
 def trace(
     model: o.ModelArgument,
     out: Annotated[str, Option(metavar="FILE", help="The .safetensors or .npz file to write.")],
-    backend: Annotated[str, Option(help="numpy, torch, transformers or llamacpp.")] = "numpy",
+    backend: Annotated[str, Option(help="What runs the model: numpy, torch, transformers or llamacpp.")] = "numpy",
     prompts: o.PromptsOption = None,
     index: Annotated[int, Option(min=0, help="Which prompt to trace, counting from 0.")] = 0,
-    tap: Annotated[list[str] | None, Option(help="Keep only this tap, role or pattern. May be repeated.")] = None,
+    tap: Annotated[
+        list[str] | None,
+        Option(help="Keep only these tensors, as in blk.0.q, resid_post or 'blk.3.*'. May be repeated."),
+    ] = None,
     max_tokens: o.MaxTokens = None,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
-    """Write the intermediate tensors of one prompt."""
+    """Write the intermediate tensors (taps) of one prompt to a file."""
     options = {"out": out, "prompts": prompts, "index": index, "taps": tap, "max_tokens": max_tokens}
     _run("trace", backend, {"path": model}, options, no_replay, json)
 
@@ -174,7 +227,8 @@ def ablate(
     model: o.ModelArgument,
     components: o.Components = "layer,attn,ffn",
     top: Annotated[
-        int | None, Option(metavar="K", min=1, help="Estimate all, and measure only the likely top K exactly.")
+        int | None,
+        Option(metavar="K", min=1, help="Find the K largest quickly: estimate all, and measure only the likeliest."),
     ] = None,
     prompts: o.PromptsOption = None,
     ablation: o.Ablation = "zero",
@@ -201,7 +255,7 @@ def explain(
     top: Annotated[int, Option(min=1, help="How many components to list.")] = 20,
     json: o.Json = False,
 ) -> None:
-    """List the components of a sweep that mattered most to one token."""
+    """List what mattered most to one token of an ablate run."""
     from logitproof.cli.stored_runs import explain_run
 
     _exit(lambda: explain_run(run, prompt, position, top, json), json)
@@ -220,7 +274,7 @@ def fleet(
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
-    """Find the GGUF files on this machine, sweep each, and compare them."""
+    """Find the GGUF files on this machine, and ablate each."""
     from logitproof.cli.fleet import run_fleet
 
     options = {"components": components, "prompts": prompts, "ablation": ablation}
@@ -231,13 +285,25 @@ def fleet(
 @app.command()
 def calibrate(
     model: o.ModelArgument,
-    positive: Annotated[str, Option(metavar="FILE", help="Prompts that show the wanted trait, or: french, capitals.")],
-    negative: Annotated[str, Option(metavar="FILE", help="Their partners without it, line by line, or: english.")],
+    positive: Annotated[
+        str, Option(metavar="FILE", help="Prompts that show the wanted trait, or a built-in set: french, capitals.")
+    ],
+    negative: Annotated[
+        str, Option(metavar="FILE", help="The same prompts without it, line by line, or the built-in english.")
+    ],
     out: Annotated[str, Option(metavar="FILE", help="The vector to write.")],
-    layer: Annotated[int | None, Option(help="The block. Without it, block and strength are chosen.")] = None,
-    strength: Annotated[float | None, Option(help="In multiples of the mean difference.")] = None,
-    site: Annotated[str | None, Option(metavar="S", help="Where to capture; by default, at the hook.")] = None,
-    hook: Annotated[str | None, Option(metavar="H", help="Where it acts: resid_post, ffn_out or attn_out.")] = None,
+    layer: Annotated[
+        int | None, Option(help="The block at which to steer. By default, the best is searched for.")
+    ] = None,
+    strength: Annotated[
+        float | None, Option(help="The vector's length, in multiples of the two sets' mean difference.")
+    ] = None,
+    site: Annotated[
+        str | None, Option(metavar="S", help="The tensor at which the sets are compared; by default, --hook.")
+    ] = None,
+    hook: Annotated[
+        str | None, Option(metavar="H", help="The tensor that is steered: resid_post, ffn_out or attn_out.")
+    ] = None,
     mode: Annotated[str, Option(metavar="add|project", help="Add the direction, or project it out.")] = "add",
     method: Annotated[str, Option(metavar="mean|pca", help="How to derive the direction.")] = "mean",
     per_stream: Annotated[bool, Option("--per-stream", help="One direction for each residual stream.")] = False,
@@ -249,7 +315,7 @@ def calibrate(
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
-    """Derive a steering vector from pairs of prompts, and measure what it does."""
+    """Derive a steering vector, and measure what it does."""
     files = {"positive": positive, "negative": negative, "out": out, "html": html}
     recipe = {"layer": layer, "strength": strength, "site": site, "hook": hook, "mode": mode, "method": method}
     rest = {"per_stream": per_stream, "max_tokens": max_tokens, "new_tokens": new_tokens, "device": device}
@@ -261,7 +327,7 @@ def steer(
     model: o.ModelArgument,
     vector: Annotated[list[str], Option(metavar="FILE", help="A GLP file or control vector. May be repeated.")],
     prompt: Annotated[str, Option(metavar="TEXT", help="What to ask, through the chat template if there is one.")],
-    alpha: Annotated[float | None, Option(help="Replaces the vector's own.")] = None,
+    alpha: Annotated[float | None, Option(help="The factor on the vector, instead of the one in its file.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
     any_model: Annotated[bool, Option("--any-model", help="Allow a vector of another model of this shape.")] = False,
     source: o.TokenizerOption = None,
@@ -277,7 +343,7 @@ def steer(
 
 @app.command()
 def accept(no_replay: o.NoReplay = False, json: o.Json = False) -> None:
-    """Run the acceptance contract: the 14 checks that logitproof itself is right."""
+    """Run the 14 checks that logitproof itself is right."""
     from logitproof.cli.acceptance import run_contract
 
     _exit(lambda: run_contract(not no_replay, json), json)
@@ -311,7 +377,7 @@ def diff(before: o.RunArgument, after: o.RunArgument, json: o.Json = False) -> N
 @app.command()
 def invalidate(
     names: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Run ids, or their first digits.")] = None,
-    reason: Annotated[str | None, Option(metavar="TEXT", help="Why they are wrong.")] = None,
+    reason: Annotated[str | None, Option(metavar="TEXT", help="Why the runs are wrong.")] = None,
     replacement: Annotated[str | None, Option(metavar="RUN", help="The corrected run, to link and compare.")] = None,
     code: o.ByCode = None,
     model: o.ByModel = None,
@@ -321,7 +387,7 @@ def invalidate(
     dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be withdrawn.")] = False,
     json: o.Json = False,
 ) -> None:
-    """Withdraw runs, and those derived from them, on record."""
+    """Mark runs as wrong, with all runs that used their outputs."""
     from logitproof.cli.stored_runs import invalidate_runs
     from logitproof.evidence.selection import Selection
 
@@ -344,10 +410,12 @@ def import_result(
 def init(
     folder: Annotated[str, Argument(metavar="DIR", help="Where to make the project.")],
     model: Annotated[list[str] | None, Option(metavar="NAME", help="A model of your own. May be repeated.")] = None,
-    source: Annotated[str | None, Option(metavar="SRC", help=f"The GGUF files' {o.CHECKPOINT_NAMES}.")] = None,
+    source: Annotated[
+        str | None, Option(metavar="SRC", help=f"What the GGUF files were made from: a {o.CHECKPOINT_NAMES}.")
+    ] = None,
     json: o.Json = False,
 ) -> None:
-    """Make a DVC project that converts, verifies and sweeps your own models."""
+    """Make a DVC project that checks your own models."""
     from logitproof.cli.project import init_project
 
     _exit(lambda: init_project(folder, model or (), source, json), json)
@@ -355,7 +423,7 @@ def init(
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
 def run(context: typer.Context) -> None:
-    """Hydra's command line: [-m] model=... backend=... check=..."""
+    """Run any check, or a grid, with Hydra's settings."""
     from logitproof.cli.grid import run_hydra
 
     _exit(lambda: run_hydra(context.args))
@@ -364,10 +432,9 @@ def run(context: typer.Context) -> None:
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Show the logged runs in MLflow's UI."""
-    from logitproof.evidence.database import serve_ui
-    from logitproof.locations import workspace
+    from logitproof.cli.ui import serve_ui
 
-    _exit(lambda: serve_ui(workspace(), port))
+    _exit(lambda: serve_ui(port))
 
 
 @app.command("gate", hidden=True)
@@ -399,7 +466,7 @@ def _run(
     options: dict[str, Any],
     fresh: bool,
     as_json: bool,
-    judges_files: bool = False,
+    verbose: bool = False,
 ) -> None:
     from logitproof.errors import NoReferenceError
     from logitproof.formats.gguf_reader import read_gguf
@@ -409,13 +476,15 @@ def _run(
         # A malformed file is refused in half the time if it does not wait for Hydra to load.
         if (path := Path(model["path"])).is_file():
             file = read_gguf(path)
-            # For `verify`, a file that contradicts itself is a finding.
-            if not judges_files:
+            # For these, a file that contradicts itself is a finding.
+            if check not in ("verify", "repair"):
                 with suppress(NoReferenceError):
                     model_from_gguf(file)
         from logitproof.cli.composition import compose_command
         from logitproof.cli.outcome import run_and_report
 
-        return run_and_report(compose_command(check, backend, model, options, replay=not fresh), as_json)
+        return run_and_report(
+            compose_command(check, backend, model, options, replay=not fresh), as_json, verbose=verbose
+        )
 
     _exit(job, as_json)

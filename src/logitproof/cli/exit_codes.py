@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 
-from logitproof.errors import LogitproofError
+from logitproof.errors import LogitproofError, message_of
 from logitproof.formats.files import to_json
 from logitproof.report.printable import printable
 
@@ -16,14 +16,12 @@ OUR_BUG = 70
 def exit_code_of(job: Callable[[], int], as_json: bool = False) -> int:
     try:
         return job()
-    except LogitproofError as error:
-        message, code = str(error), BAD_INPUT
-    except OSError as error:
-        message, code = f"{error.filename}: {error.strerror}" if error.filename else str(error), BAD_INPUT
+    except (LogitproofError, OSError) as error:
+        message, code = message_of(error), BAD_INPUT
     except MemoryError:
         message, code = "out of memory; try shorter prompts", BAD_INPUT
     except Exception as error:
-        traceback.print_exc()
+        print(*map(printable, traceback.format_exc().splitlines()), sep="\n", file=sys.stderr)
         message, code = f"this is a bug in logitproof: {error!r}", OUR_BUG
     print(f"error: {printable(message)}", file=sys.stderr)
     if as_json:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from logitproof.cli.exit_codes import BAD_INPUT
 from logitproof.errors import InputError
 from logitproof.evidence.file_runs import log_file_runs
 from logitproof.evidence.grids import adopt
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.replay import Replayer
-from logitproof.evidence.runs import Replay, identify, perform, record
+from logitproof.evidence.runs import Replay, UnwrittenCopyError, identify, perform, record
 from logitproof.evidence.settings import Settings
 from logitproof.evidence.store import Store
 from logitproof.formats.files import to_json, write_json
@@ -30,11 +31,13 @@ class Outcome:
     run_id: str | None = None
     replayed: bool = False
     withdrawn_inputs: list[dict[str, str]] = field(default_factory=list)
+    error: str | None = None
+    """What went wrong after the result was whole."""
 
     def as_dict(self) -> dict[str, Any]:
         logged = {"run_id": self.run_id, "replayed": self.replayed} if self.run_id else {}
         withdrawn = {"withdrawn_inputs": self.withdrawn_inputs} if self.withdrawn_inputs else {}
-        return self.result.as_dict() | logged | withdrawn
+        return self.result.as_dict() | logged | withdrawn | ({"error": self.error} if self.error else {})
 
 
 def run_logged(settings: Settings, parent: str | None = None) -> Outcome:
@@ -57,38 +60,43 @@ def log_job(job: Job, run: Callable[[], CheckResult], replay: bool = True) -> Ou
 def _logged(fill: Callable[[Path, Replay | None], CheckResult], replay: bool, parent: str | None) -> Outcome:
     replayer = Replayer(store := Store(workspace()))
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        result = fill(Path(folder), replayer if replay else None)
+        try:
+            result, problem = fill(Path(folder), replayer if replay else None), None
+        except UnwrittenCopyError as error:
+            result, problem = error.result, f"{error}. The run has the report; the same command will replay it"
         if replayer.run:
             if parent:
                 adopt(store, replayer.run, parent)
             run_id = replayer.run.info.run_id
-            return Outcome(result, run_id, True, store.withdrawn_inputs(run_id))
+            return Outcome(result, run_id, True, store.withdrawn_inputs(run_id), problem)
         try:
             run_id = store.log(Path(folder), result.outputs, parent)
         except InputError as error:
             kept = Path(folder).rename(Path(folder).with_name(f"logitproof-{Path(folder).name}"))
             raise InputError(f"{error}. The result is kept; log it later with `logitproof import {kept}`") from error
-    return Outcome(result, run_id, False, store.withdrawn_inputs(run_id))
+    return Outcome(result, run_id, False, store.withdrawn_inputs(run_id), problem)
 
 
-def show(outcome: Outcome, as_json: bool = False) -> int:
+def show(outcome: Outcome, as_json: bool = False, verbose: bool = True) -> int:
     """Prints the result and returns its exit code."""
     if as_json:
         print(to_json(outcome.as_dict()))
     else:
-        print(render(outcome.result, min(shutil.get_terminal_size((100, 24)).columns, 100)))
+        print(render(outcome.result, min(shutil.get_terminal_size((100, 24)).columns, 100), verbose))
         for run in outcome.withdrawn_inputs:
             source = f"run {run['run_id']} ({run['name']})"
             print("\n" + printable(f"warning: an input comes from {source}, which was withdrawn: {run['reason']}"))
         if outcome.run_id:
             print(f"\nrun {outcome.run_id}{' (replayed; --no-replay computes it again)' * outcome.replayed}")
-    return outcome.result.exit_code
+    if outcome.error:
+        print(f"error: {printable(outcome.error)}", file=sys.stderr)
+    return BAD_INPUT if outcome.error else outcome.result.exit_code
 
 
-def run_and_report(settings: Settings, as_json: bool = False, parent: str | None = None) -> int:
+def run_and_report(settings: Settings, as_json: bool = False, parent: str | None = None, verbose: bool = True) -> int:
     outcome = run_logged(settings, parent)
-    code = show(outcome, as_json)
-    if settings.receipt is None:
+    code = show(outcome, as_json, verbose)
+    if settings.receipt is None or outcome.error:
         return code
     # DVC stops at a stage that fails, so the verdict is left for the last stage to judge.
     report = outcome.as_dict()

@@ -16,7 +16,7 @@ from logitproof.evidence.folders import read_folder
 from logitproof.evidence.invalidation import invalidate
 from logitproof.evidence.manifest import MANIFEST_FILE
 from logitproof.evidence.selection import Selection
-from logitproof.evidence.store import PARENT_TAG, Store, state_of
+from logitproof.evidence.store import PARENT_TAG, Store, name_of, state_of
 from logitproof.formats.files import sha256_file
 from logitproof.locations import user_path, workspace
 from logitproof.results.result import CheckResult
@@ -106,7 +106,7 @@ def _listed(run: Any) -> dict[str, Any]:
     tags = run.data.tags
     return {
         "run_id": run.info.run_id,
-        "name": run.info.run_name,
+        "name": name_of(run),
         "started": datetime.fromtimestamp(run.info.start_time / 1000, UTC).isoformat(),
         "state": state_of(run),
         "model": run.data.params.get("model.name"),

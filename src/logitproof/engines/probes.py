@@ -11,7 +11,7 @@ import numpy as np
 from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.errors import InputError, LoadError, UnsupportedError
 from logitproof.formats.files import sha256_text
-from logitproof.formats.prompts import Prompt, read_prompts
+from logitproof.formats.prompts import HOW_TO_SPLIT, Prompt, read_prompts
 from logitproof.locations import PROMPTS, user_path
 from logitproof.model.chat import render_chat
 from logitproof.model.model import ModelFiles
@@ -85,25 +85,30 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
             except InputError as error:
                 if not (built_in and prompt.messages):
                     raise InputError(f"{path}, {prompt.name}: {error}") from error
-                probes.left_out.append(f"Probe {prompt.name!r}: {error}.")
+                probes.left_out.append(f"The built-in prompt {prompt.name!r}: {error}.")
                 continue
             if built_in and len(ids) > room:
-                probes.left_out.append(f"Probe {prompt.name!r} was cut from {len(ids)} tokens to {room}.")
+                probes.left_out.append(f"The built-in prompt {prompt.name!r} was cut from {len(ids)} tokens to {room}.")
                 ids = ids[:room]
-            problem = model.extent.token_problem(ids) or (source or model).extent.token_problem(ids)
-            if not problem and len(ids) > max_tokens:
+            if problem := model.extent.token_problem(ids) or (source or model).extent.token_problem(ids):
+                remedy = f"; {HOW_TO_SPLIT}" * (len(ids) > room)
+                raise InputError(f"{path}, {prompt.name}: the prompt {problem}{remedy}")
+            if len(ids) > max_tokens:
                 problem = f"has {len(ids)} tokens, more than this check's limit of {max_tokens}"
-            if problem:
-                raise InputError(f"{path}, {prompt.name}: the prompt {problem}")
+                remedy = f"add --max-tokens {len(ids)}, or {HOW_TO_SPLIT}"
+                raise InputError(f"{path}, {prompt.name}: the prompt {problem}; {remedy}")
             probes.token_ids[prompt.name] = ids
             probes.identities.append(identity(prompt, rendered, ids))
     return probes
 
 
-def plain_id_probes(model: ModelFiles, max_tokens: int, refused: LoadError) -> Probes:
-    """For a file whose tokenizer llama.cpp refuses, which leaves all else to be judged."""
+def plain_id_probes(model: ModelFiles, max_tokens: int, refused: LoadError | None) -> Probes:
+    """For a file whose tokenizer llama.cpp refuses or is not there to run, which leaves all else to be judged."""
     ids = spread_ids(model.extent.vocab_size, min(max_tokens, model.extent.context_length, _MOST_SPREAD_IDS))
-    prompt, note = Prompt("spread ids", "", token_ids=ids), "The prompts: without a tokenizer, plain ids were run."
+    prompt, note = (
+        Prompt("spread ids", "", token_ids=ids),
+        "The prompts' texts: no tokenizer could be run, so token ids spread over the vocabulary were used.",
+    )
     return Probes([prompt], {prompt.name: ids}, [note], [identity(prompt, None, ids)], refused=refused)
 
 

@@ -41,7 +41,7 @@ class RecordedBackend(Backend):
                 raise InputError(f"{path}: it has {name!r}, but the model's last block is {model.extent.layers - 1}")
         if not self._taps:
             raise InputError(
-                f"{path}: it holds none of this model's taps, such as blk.0.resid_post or logits.{self._hint()}"
+                f"{path}: it has no tensor with a known name, such as blk.0.resid_post or logits.{self._hint()}"
             )
         self._last_logits_only = False
         self._head_sizes = {op.head_size for op in model.graph.ops(Attend).values()}

@@ -120,7 +120,7 @@ def _options(attention: str) -> dict[str, Any]:
 @contextmanager
 def _loading(path: Path) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         yield
     except Exception as error:  # Its validators raise several unrelated types.

@@ -4,11 +4,10 @@ import logging
 import os
 import re
 import sqlite3
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import quote, unquote
 
 from filelock import FileLock
@@ -72,18 +71,6 @@ def open_store(workspace: Path) -> Any:
         if (version := experiment.tags.get(FORMAT_TAG, FORMAT_VERSION)) != FORMAT_VERSION:
             raise InputError(f"the store has format {version!r}, and this version reads {FORMAT_VERSION}; upgrade")
     return client
-
-
-def serve_ui(workspace: Path, port: int) -> NoReturn:
-    """Becomes MLflow's UI, on loopback."""
-    if (uri := tracking_uri()) and uri.startswith("http"):
-        raise InputError("MLFLOW_TRACKING_URI names a server, which has its own UI; open that address, or unset it")
-    command = [sys.executable, "-m", "mlflow", "ui", "--backend-store-uri", open_store(workspace).tracking_uri]
-    with suppress(FileNotFoundError):
-        os.chdir(workspace)
-    # Its background jobs are for other uses of MLflow, and take several processes.
-    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    os.execv(sys.executable, [*command, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"])
 
 
 def _local_database(workspace: Path) -> Path:

@@ -13,7 +13,7 @@ from logitproof.evidence.changes import changes
 from logitproof.evidence.database import store_errors
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.runs import record
-from logitproof.evidence.store import Store, state_of
+from logitproof.evidence.store import Store, name_of, state_of
 from logitproof.formats.files import read_json_object
 from logitproof.locations import enclosing_project
 from logitproof.results.result import CheckResult
@@ -41,7 +41,7 @@ def invalidate(
     verb = "would withdraw" if dry_run else "withdrew"
     result.headline = f"{verb} {len(fresh)} run{'s' * (len(fresh) != 1)}: {reason}"
     entries = [
-        {"run_id": run_id, "name": run.info.run_name, "derived_from": origin, "already": "invalidated" in run.data.tags}
+        {"run_id": run_id, "name": name_of(run), "derived_from": origin, "already": "invalidated" in run.data.tags}
         | {key: run.data.tags.get(key) for key in _HASHES}
         for run_id, (run, origin) in affected.items()
     ]

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from logitproof.check import Role
-from logitproof.errors import InputError
+from logitproof.errors import InputError, message_of
 from logitproof.evidence.folders import write_artifacts
 from logitproof.evidence.identity import (
     CodeIdentity,
@@ -25,7 +25,7 @@ from logitproof.evidence.jobs import Job, describe
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import Settings
-from logitproof.formats.files import replacing, require_replaceable, sha256_text, write_json
+from logitproof.formats.files import replacing, require_replaceable, require_writable, sha256_text, write_json
 from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path, workspace
 from logitproof.results.result import CheckResult
@@ -37,6 +37,14 @@ class Identity:
     code: CodeIdentity
     key: str | None
     """The one name under which a run is both stored and looked up."""
+
+
+class UnwrittenCopyError(InputError):
+    """The result is whole, and only the user's copy of its report could not be written."""
+
+    def __init__(self, message: str, result: CheckResult) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 Replay = Callable[[Identity, list[Path], Path, bool], CheckResult | None]
@@ -64,16 +72,22 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
         if [each.resolve() for each in written].count(path.resolve()) > 1:
             raise InputError(f"{path} is named for two outputs")
 
+    for path in (copies := check.copies()).values():
+        require_writable(path)
+
     with ExitStack() as stack:
-        copies = {name: stack.enter_context(replacing(path)) for name, path in check.copies().items()}
         identity = identify(job)
         result = replay(identity, outputs, folder, bool(copies)) if replay else None
         if result is None:
             if check.resumable:
                 context = replace(context, resume_state=stack.enter_context(_resume_state(identity.key)))
             result = record(job, lambda: check.run(context), folder, identity)
-        for name, copy in copies.items():
-            copy.write_bytes((folder / name).read_bytes())
+    try:
+        for name, path in copies.items():
+            with replacing(path) as scratch:
+                scratch.write_bytes((folder / name).read_bytes())
+    except (InputError, OSError) as error:
+        raise UnwrittenCopyError(message_of(error), result) from error
     return result
 
 

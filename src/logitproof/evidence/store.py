@@ -13,9 +13,10 @@ from typing import Any
 from logitproof.errors import InputError
 from logitproof.evidence.database import EXPERIMENT, open_store, store_errors
 from logitproof.evidence.folders import read_folder
-from logitproof.evidence.identity import code_hash, code_paths, content_of
+from logitproof.evidence.identity import FileIdentity, code_hash, code_paths, content_of
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
-from logitproof.formats.files import sha256_file
+from logitproof.formats.files import sha256_file, to_json
+from logitproof.report.printable import printable
 from logitproof.results.result import EXIT_CODES, CheckResult
 
 OUTPUTS = "outputs"
@@ -40,6 +41,11 @@ def state_of(run: Any) -> str:
     return "valid" if run.info.status == "FINISHED" else "unfinished"
 
 
+def name_of(run: Any) -> str:
+    """Without the verdict, which stands before it for MLflow's list of runs."""
+    return str(run.info.run_name.removeprefix(f"{run.data.tags.get('verdict')}: "))
+
+
 class Store:
     def __init__(self, workspace: Path) -> None:
         self.workspace = workspace
@@ -62,6 +68,7 @@ class Store:
             facts |= {"reads_withdrawn": "true", "withdrawn_inputs": " ".join(withdrawn)}
         tags = {key: value for key, value in facts.items() if value}
         started, finished = (int(moment.timestamp() * 1000) for moment in (manifest.started, manifest.finished))
+        title = f"{result.verdict}: {manifest.name}" if result.verdict else manifest.name
         series = {key: [value] for key, value in result.metrics.items()} | result.layer_metrics
         metrics = [
             Metric(key, float("nan") if value is None else value, finished, step)
@@ -69,7 +76,8 @@ class Store:
             for step, value in enumerate(values)
         ]
         with store_errors(self.workspace, "log the run"):
-            run_id = str(self.client.create_run(self.experiment, started, tags, manifest.name).info.run_id)
+            run_id = str(self.client.create_run(self.experiment, started, tags, title).info.run_id)
+            self.client.log_inputs(run_id, _inputs(manifest))
             self.client.log_batch(run_id, metrics, [Param(key, str(value)) for key, value in manifest.settings.items()])
             for name in (*(artifact.name for artifact in manifest.artifacts), MANIFEST_FILE):
                 self.client.log_artifact(run_id, str(folder / name))
@@ -134,7 +142,7 @@ class Store:
     def withdrawn_inputs(self, run_id: str) -> list[dict[str, str]]:
         """The withdrawn runs whose outputs this run read, directly or through other runs."""
         return [
-            {"run_id": each.info.run_id, "name": each.info.run_name, "reason": each.data.tags["invalidated"]}
+            {"run_id": each.info.run_id, "name": name_of(each), "reason": each.data.tags["invalidated"]}
             for each in self._withdrawn_writers(self.run(run_id).data.tags).values()
         ]
 
@@ -185,6 +193,22 @@ class Store:
 
 def _hashes(tags: Mapping[str, str | None], key: str) -> set[str]:
     return set((tags.get(key) or "").split())
+
+
+def _inputs(manifest: Manifest) -> list[Any]:
+    """MLflow takes a run's inputs as datasets, each known by its name and a digest of at most 36 characters."""
+    from mlflow.entities import Dataset, DatasetInput, InputTag
+
+    def dataset(role: str, files: Sequence[FileIdentity]) -> Any:
+        own = manifest.settings.get("model.name") if role == "model" else None
+        name = printable(str(own or (files[0].name if len(files) == 1 else f"{role} ({len(files)} files)")))
+        return Dataset(name, content_of(files)[:32], "local", to_json({"uri": name}))
+
+    return [
+        DatasetInput(dataset(role, files), [InputTag("mlflow.data.context", role)])
+        for role, files in manifest.inputs.items()
+        if files
+    ]
 
 
 def _tags(manifest: Manifest, result: CheckResult) -> dict[str, str | None]:

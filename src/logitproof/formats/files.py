@@ -4,15 +4,18 @@ import hashlib
 import io
 import json
 import math
-import tempfile
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import pydantic_core
 
-from logitproof.errors import InputError
+from logitproof.errors import EngineError, InputError
+from logitproof.formats.scratch import scratch_folder
+
+_FULL_BELOW_BYTES = 2**20
 
 
 def sha256_file(path: Path) -> str:
@@ -81,17 +84,35 @@ def require_replaceable(target: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"{target} is an input of this run and will not be overwritten")
 
 
+def require_writable(target: Path) -> None:
+    with _scratch_beside(target):
+        pass
+
+
 @contextmanager
 def replacing(target: Path, inputs: Iterable[Path] = ()) -> Iterator[Path]:
     """A scratch path that becomes `target` if the block ends well. Files made beside it are removed."""
     require_replaceable(target, inputs)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        beside = tempfile.TemporaryDirectory(dir=target.parent, prefix=".logitproof-")
-    except OSError as error:
-        # The system would name the scratch folder, which the user never asked for.
-        raise OSError(error.errno, f"cannot write in its folder: {error.strerror}", str(target)) from error
-    with beside as folder:
-        scratch = Path(folder) / target.name
-        yield scratch
+    with _scratch_beside(target) as folder:
+        try:
+            yield (scratch := folder / target.name)
+        except (OSError, EngineError) as error:
+            # NumPy and llama.cpp do not say why a write was cut short.
+            if shutil.disk_usage(folder).free < _FULL_BELOW_BYTES:
+                raise InputError(f"{target}: its disk is full; free some space, or write it elsewhere") from error
+            if isinstance(error, OSError) and not error.filename:
+                raise InputError(f"{target} was not written: {error.strerror or 'a write was cut short'}") from error
+            raise
         scratch.replace(target)
+
+
+@contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    with ExitStack() as stack:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            folder = stack.enter_context(scratch_folder(target.parent))
+        except OSError as error:
+            # The system would name the scratch folder, which the user never asked for.
+            raise OSError(error.errno, f"cannot write in its folder: {error.strerror}", str(target)) from error
+        yield folder

@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 2**24
 MAX_PROMPTS = 10_000
 MAX_CHARACTERS = 2**20
 """Of one prompt, so that no time goes into tokenizing what no context could hold."""
+HOW_TO_SPLIT = "split it into shorter prompts, one on each line"
 _KINDS = ("text", "messages", "token_ids")
 _CHAT_KEYS = ("tools", "chat_template_kwargs")
 
@@ -103,14 +104,29 @@ def read_prompts(path: Path) -> list[Prompt]:
         raise InputError(f"{path}: the prompt file is empty")
     if len(lines) > MAX_PROMPTS:
         raise InputError(f"{path}: {len(lines):,} prompts is over the limit of {MAX_PROMPTS:,}")
+    if suffix == ".txt" and _is_json(list(lines.values())):
+        problem = "this is JSON, which a .txt file would run as raw text"
+        raise InputError(f"{path}, {next(iter(lines))}: {problem}; use .jsonl or .json as the file's ending")
     for place, line in lines.items():
         if len(line) > MAX_CHARACTERS:
-            raise InputError(f"{path}, {place}: {len(line):,} characters is over the limit of {MAX_CHARACTERS:,}")
+            problem = f"{len(line):,} characters is over the limit of {MAX_CHARACTERS:,}"
+            raise InputError(f"{path}, {place}: {problem}; {HOW_TO_SPLIT}")
     if suffix != ".txt":
         return [_parse(path, place, line) for place, line in lines.items()]
-    if re.match(rf'\[?\{{(.*, ?)?"({"|".join(_KINDS)})":', first):
-        raise InputError(f"{path}, {next(iter(lines))}: a JSON record, which .txt would run as raw text; use .jsonl")
     return [Prompt(place, line, text=line) for place, line in lines.items()]
+
+
+def _is_json(lines: list[str]) -> bool:
+    """Whether the lines are one array or object, or one each, or start as a record of ours does."""
+
+    def is_document(text: str) -> bool:
+        try:
+            return isinstance(pydantic_core.from_json(text), list | dict)
+        except ValueError:
+            return False
+
+    starts_a_record = re.match(rf'\s*\[?\s*\{{(.*,)?\s*"({"|".join(_KINDS)})"\s*:', text := "\n".join(lines))
+    return bool(starts_a_record) or is_document(text) or all(map(is_document, lines))
 
 
 def prompt_from(record: object, place: str) -> Prompt:

@@ -2,9 +2,9 @@
 
 import difflib
 import math
+import os
 import re
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,7 +77,13 @@ def write_trace(
         with path.open("wb") as file:
             np.savez(file, **arrays, **declared)
     else:
-        safetensors.numpy.save_file(arrays, path, declared or None)
+        try:
+            safetensors.numpy.save_file(arrays, path, declared or None)
+        except safetensors.SafetensorError as error:
+            # The library gives the system's error only as text.
+            if number := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
+            raise
 
 
 def read_trace(path: Path) -> Trace:
@@ -180,5 +186,9 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+    except (InputError, MemoryError, PermissionError):
+        raise
+    except (
+        Exception
+    ) as error:  # Damage reaches zipfile, its decompressors and NumPy's parser, each with its own errors.
         raise InputError(f"{path}: not a whole npz file of plain arrays: {error}") from error

@@ -71,7 +71,7 @@ def _transformers_config(folder: Path, model_type: object) -> Any:
     """It knows each family's defaults and its own names for the sizes. None for a family that it lacks."""
     import transformers
 
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         # Its validators raise several unrelated types. Loading the weights reports the same error later.
         with suppress(Exception):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
+from logitproof.formats.scratch import SCRATCH_PREFIX
 from logitproof.formats.validation import validated
 from logitproof.locations import user_path
 
@@ -82,7 +83,7 @@ def _in_folder(root: Path) -> Iterator[Found]:
             yield from _in_ollama(here)
         # These stores keep their files under hashes, and their names elsewhere.
         unnamed = {"manifests", "blobs"} if "blobs" in inside and inside & {"manifests", "snapshots"} else set()
-        folders[:] = sorted(inside - unnamed - {".git", ".dvc"})
+        folders[:] = sorted(x for x in inside - unnamed - {".git", ".dvc"} if not x.startswith(SCRATCH_PREFIX))
         for name in sorted(names):
             shard = _SHARD.fullmatch(name)
             follows = shard and shard[2] != "00001" and f"{shard[1]}-00001{shard[3]}" in names

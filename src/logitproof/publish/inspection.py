@@ -8,6 +8,7 @@ from typing import Any
 from logitproof.errors import InputError, UnsupportedError
 from logitproof.formats.gguf_reader import GGUFFile, read_gguf
 from logitproof.model.model import model_from_gguf
+from logitproof.model.vocabulary import read_vocabulary
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ class Inspection:
     def parameters(self) -> int:
         return sum(tensor.row_count * tensor.shape[-1] for tensor in self.file.tensors.values())
 
+    @property
+    def stop_tokens(self) -> dict[int, str]:
+        """Where llama.cpp ends generation: at the tokens that the keys name, and at those that it knows by spelling."""
+        try:
+            vocabulary = read_vocabulary(self.file)
+        except InputError:
+            return {}
+        return {token: vocabulary.text_of(token) for token in sorted(vocabulary.stops())}
+
     def as_dict(self) -> dict[str, Any]:
         return {
             "version": self.file.version,
@@ -36,6 +46,7 @@ class Inspection:
             "reason": self.obstacle,
             "parameters": self.parameters,
             "bytes_by_type": self.bytes_by_type,
+            "stop_tokens": [{"id": token, "text": text} for token, text in self.stop_tokens.items()],
             "metadata": self.file.metadata,
             "tensors": [
                 {

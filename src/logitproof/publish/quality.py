@@ -10,8 +10,9 @@ import numpy as np
 from logitproof.engines.llamacpp.runner import Runner
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import EngineError, InputError
+from logitproof.formats.scratch import scratch_folder
 from logitproof.formats.stored import Array
-from logitproof.locations import scratch_folder
+from logitproof.locations import cache_folder
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.publish.baseline import Baseline, Loss
 from logitproof.publish.checks import QualitySettings
@@ -31,7 +32,7 @@ def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
         _require_comparable(source, file)
     chunks, notes = _chunks(source, files, settings)
     outputs, runner = _source_outputs(source, chunks, device)
-    with scratch_folder() as folder:
+    with scratch_folder(cache_folder()) as folder:
         baseline = Baseline(outputs, chunks, min(each.extent.vocab_size for each in files.values()), folder)
         rows = [
             _row(name, file, baseline.loss(in_llamacpp(file, chunks), f"Running file {number} of {len(files)}"))

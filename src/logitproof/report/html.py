@@ -11,12 +11,13 @@ import jinja2
 
 from logitproof.graph.taps import layer_of, role_of
 from logitproof.report.printable import printable
+from logitproof.report.terminal import INCONCLUSIVE, title_of
 from logitproof.results.comparison import Comparison, share
 from logitproof.results.result import CheckResult
 from logitproof.verify.tolerances import noise_floor
 
 _MAPS = {
-    "The engine's taps": ("step", "span"),
+    "The engine's intermediate tensors (taps)": ("step", "span"),
     "The file's weights": ("weight",),
 }
 _CURVES = {
@@ -50,7 +51,7 @@ def render_html(title: str, result: CheckResult, images: Mapping[str, bytes]) ->
     plots = {
         name: _plot(result.curves[key], key.endswith("limit")) for key, name in _CURVES.items() if key in result.curves
     }
-    page = environment.get_template("report.html.jinja")
+    page = environment.get_template("report.html.jinja", globals={"title_of": title_of, "inconclusive": INCONCLUSIVE})
     encoded = {name: base64.b64encode(png).decode() for name, png in images.items()}
     return page.render(
         title=title, result=result, images=encoded, maps=maps, plots=plots, width=_PLOT_WIDTH, height=_PLOT_HEIGHT

@@ -6,6 +6,7 @@ import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
 from logitproof.model.loadability import load_obstacles
+from logitproof.model.vocabulary import TEMPLATE_KEY
 from logitproof.publish.inspection import Inspection
 from logitproof.report.printable import printable, table
 
@@ -23,6 +24,10 @@ def render_inspection(inspection: Inspection) -> str:
         f"Cannot be run: {inspection.obstacle}" if inspection.obstacle else "Can be run.",
         *(f"llama.cpp does not load it: {each.problem}" for each in load_obstacles(file)),
     ]
+    if stops := ", ".join(f"{_brief.repr(text)} ({token})" for token, text in inspection.stop_tokens.items()):
+        summary.append(f"llama.cpp stops generating at {stops}.")
+    if TEMPLATE_KEY in file.fields:
+        summary.append("It has a chat template, which --template prints whole.")
     sections: list[list[tuple[str, ...]]] = [
         [("key", "value"), *((key, _shown(field)) for key, field in file.fields.items())],
         [

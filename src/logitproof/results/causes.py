@@ -15,7 +15,10 @@ CAUSES: dict[str, tuple[str, str | None]] = {
         "GGUF's llama architecture rotates neighbouring rows, and the others rotate a head's two halves. "
         "If only the trace is in GGUF's row order, declare that in it.",
     ),
-    "rope_base": (_KEY.format("rope.freq_base or rope.freq_base_swa"), "Read the base from the file, block by block."),
+    "rope_base": (
+        _KEY.format("rope.freq_base or rope.freq_base_swa"),
+        "Read rope.freq_base from the file. Blocks with a sliding window may have a base of their own.",
+    ),
     "rope_scaling": (
         "Convert again, keeping the rope.scaling keys and the tensors of RoPE factors.",
         "Apply the file's rope.scaling keys and RoPE factors. LongRoPE's table depends on the prompt's length.",
@@ -39,7 +42,7 @@ CAUSES: dict[str, tuple[str, str | None]] = {
     "gqa_mapping": (_KEY.format("the head counts"), "Let query head h read key head h * kv_heads // heads."),
     "kv_swap": (_AGAIN, "Check which buffer K and V are each written to."),
     "softcap": (_KEY.format("the softcapping key"), "Apply cap * tanh(x / cap) with the file's caps, before the mask."),
-    "activation": (_ENGINE_ONLY, "Use the model's own activation."),
+    "activation": (_ENGINE_ONLY, "Use the model's own activation function."),
     "output_head": (_AGAIN, "Use output.weight for the logits where the file has it, and token_embd.weight otherwise."),
     "expert_order": ("Convert again, stacking the experts by number.", "Index the experts by number."),
     "router": (_KEY.format("the expert keys"), "Use the model's gating function, top k and normalization."),

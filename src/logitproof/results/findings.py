@@ -67,8 +67,12 @@ class Differences:
     faults: list[FileFault] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
-    complete: bool = True
-    """False if a pass needs something that was not checked."""
+    needed: list[str] = field(default_factory=list)
+    """What a pass needs, and was not checked."""
+
+    @property
+    def complete(self) -> bool:
+        return not self.needed
 
     def fail(self, found: Finding, token_ids: tuple[list[int], list[int]] | None = None) -> None:
         self.faults.append(FileFault(found, token_ids=token_ids))
@@ -78,13 +82,13 @@ class Differences:
 
     def skip(self, what: str, needed: bool = False) -> None:
         self.not_checked.append(what)
-        self.complete &= not needed
+        self.needed += [what] * needed
 
     def add(self, other: "Differences") -> None:
         self.faults += other.faults
         self.summary += other.summary
         self.not_checked += other.not_checked
-        self.complete &= other.complete
+        self.needed += other.needed
 
     def failed(self, *causes: str) -> bool:
         """Whether the file is blamed for one of these causes, or for anything if none is named."""

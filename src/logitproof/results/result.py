@@ -26,6 +26,10 @@ class CheckResult:
     table: list[tuple[str, ...]] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
     """What was done and measured, in words."""
+    overview: list[str] | None = field(default=None, kw_only=True)
+    """If set, the terminal shows these lines, and keeps `summary` and `not_checked` for `--verbose`."""
+    inconclusive_because: str | None = field(default=None, kw_only=True)
+    """The first thing that a pass needs, and that could not be checked."""
     metrics: dict[str, float] = field(default_factory=dict)
     layer_metrics: dict[str, list[float]] = field(default_factory=dict)
     """One value for each block."""
@@ -52,10 +56,12 @@ class CheckResult:
             "findings": [asdict(found) for found in self.findings],
             "warnings": [asdict(found) for found in self.warnings],
             "not_checked": self.not_checked,
+            **({"inconclusive_because": self.inconclusive_because} if self.inconclusive_because else {}),
         }
         return {
             "headline": self.headline,
             **(judged if self.verdict else {}),
+            **({} if self.overview is None else {"overview": self.overview}),
             "summary": self.summary,
             "metrics": self.metrics,
             "layer_metrics": self.layer_metrics,
@@ -66,8 +72,9 @@ class CheckResult:
     def from_dict(cls, stored: dict[str, Any]) -> "CheckResult":
         details = dict(stored)
         plain = ("headline", "verdict", "not_checked", "summary", "metrics", "layer_metrics")
+        later = ("overview", "inconclusive_because")
         return cls(
-            **{key: details.pop(key) for key in plain if key in details},
+            **{key: details.pop(key) for key in plain + later if key in details},
             findings=[Finding(**found) for found in details.pop("findings", ())],
             warnings=[Finding(**found) for found in details.pop("warnings", ())],
             table=[tuple(row) for row in details.pop("table", ())],

@@ -78,7 +78,7 @@ def calibrate(subject: Subject | GenericSubject, settings: CalibrateSettings) ->
             *(("pass" if each.passed else "FAIL", each.name, f"{each.value:.2g}", each.detail) for each in ran),
         ]
         if not all(canary.passed for canary in ran):
-            result.verdict, result.headline = "fail", "a canary failed, so no vector was written"
+            result.verdict, result.headline = "fail", "a check of the steering hook failed, so no vector was written"
             raise _Rejected
         result.details["openings"] = _openings(subject, steerable, vector, negative, settings.new_tokens, result)
         layer, strength = (result.details[key] for key in ("layer", "strength"))

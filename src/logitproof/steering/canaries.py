@@ -57,7 +57,12 @@ def run_canaries(steerable: Steerable, model: ModelFiles, vector: Vector, token_
         Canary("alpha_zero", zero == 0, zero, "With alpha 0, no logit changes."),
         Canary("alpha_real", LEAST_CHANGE < real < np.inf, real, "A logit changes by over 1e-3, and all stay finite."),
         Canary("before_layer", early == 0, early, f"Nothing changes before block {first}."),
-        Canary("cleared", restored.tobytes() == baseline.tobytes(), cleared, "Clearing restores every bit."),
+        Canary(
+            "cleared",
+            restored.tobytes() == baseline.tobytes(),
+            cleared,
+            "Removing the vector restores the logits exactly.",
+        ),
         llamacpp_canary(model, vector, token_ids, steered),
     ]
 

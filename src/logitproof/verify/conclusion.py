@@ -1,6 +1,6 @@
 """Turns what the legs found into a verdict and an exit code."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from logitproof.graph.graph import Extent
 from logitproof.results.findings import root_cause_first
@@ -22,15 +22,16 @@ def conclude(
     verdict = verdict_of(findings, complete="pass" in verdicts.values() and "inconclusive" not in verdicts.values())
     verdicts |= {each.blame: "fail" for each in findings}
 
-    exit_code, summary = EXIT_CODES[verdict], [*([f"Ran {ran.described}."] if ran else []), *both.summary]
+    exit_code, notes = EXIT_CODES[verdict], []
     if causes := ", ".join(dict.fromkeys(each.cause for each in allowed)):
-        summary.append(f"--allow turned the findings of these causes into warnings: {causes}.")
+        notes.append(f"--allow turned the findings of these causes into warnings: {causes}.")
     if strict and warnings:
         exit_code = EXIT_CODES["fail"]
-        summary.append("--strict makes the exit code 1, because there are warnings.")
+        notes.append("--strict makes the exit code 1, because there are warnings.")
     elif verdict == "inconclusive" and "inconclusive" in allow:
         exit_code = EXIT_CODES["pass"]
-        summary.append("--allow inconclusive makes the exit code 0.")
+        notes.append("--allow inconclusive makes the exit code 0.")
+    needed = [what for leg in (legs.file, legs.engine) if leg.judged for what in leg.needed]
     parts = [f"{name}: {each}" for name, each in verdicts.items()]
     parts += [f"not reached: {' and '.join(both.unreached)}"] * bool(both.unreached)
     return CheckResult(
@@ -39,7 +40,9 @@ def conclude(
         findings=findings,
         warnings=warnings,
         not_checked=[*both.not_checked, *left_out],
-        summary=summary,
+        summary=[*([f"Ran {ran.described}."] if ran else []), *both.summary, *notes],
+        overview=[*_quality(both.metrics), *notes],
+        inconclusive_because=next(iter(needed + both.not_checked), None) if verdict == "inconclusive" else None,
         metrics=({"prompts": len(ran.token_ids), "tokens": ran.tokens} if ran else {}) | both.metrics,
         layer_metrics=both.layer_metrics,
         curves=both.curves,
@@ -47,3 +50,14 @@ def conclude(
         details={"legs": verdicts, "exit_code": exit_code},
         attachments={"prompts": ran.identities} if ran else {},
     )
+
+
+def _quality(metrics: Mapping[str, float]) -> list[str]:
+    """One line with the most telling figure that was measured, if there is any."""
+    for side, against in (("file", "its source"), ("engine", "the reference")):
+        if (kl := metrics.get(f"{side}.mean_kl")) is not None:
+            same = f"the same top token at {metrics[f'{side}.same_top_rate']:.1%} of positions"
+            return [f"Quality: the {side} has a mean KL of {kl:.2g} nats against {against}, and {same}."]
+        if (distance := metrics.get(f"{side}.max_cosine_distance")) is not None:
+            return [f"Quality: the {side}'s embeddings are within a cosine distance of {distance:.2g} of {against}."]
+    return []

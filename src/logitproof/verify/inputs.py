@@ -9,7 +9,7 @@ from logitproof.engines.probes import Probes, load_probes, plain_id_probes
 from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.registry import BackendSettings
 from logitproof.engines.server import ServerBackend
-from logitproof.errors import InputError, LoadError, UnsupportedError
+from logitproof.errors import InputError, LoadError, MissingExtraError, UnsupportedError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.model.generic_family import NO_EXTENT
@@ -23,7 +23,7 @@ from logitproof.verify.engine.coverage import reaching, thresholds
 def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> None:
     file, source = subject.model, subject.source
     if backend.name == "none" and not source:
-        raise InputError("nothing to verify: give a source, an engine, or both")
+        raise InputError("nothing to verify: give --source, or an --engine other than none")
     if isinstance(subject, Subject):
         if backend.name == "recorded" and settings.prompts and not source:
             raise InputError("a trace has its own token ids, so prompts are of use only with a source")
@@ -75,6 +75,10 @@ def open_probes(
         probes = load_probes(settings.prompts, file, source, room)
     except LoadError as error:
         return plain_id_probes(file, room, error)
+    except MissingExtraError:
+        if settings.prompts:
+            raise
+        probes = plain_id_probes(file, room, None)
     # Without a reference, only a checkpoint gives the engine a second opinion.
     is_judged = backend.name not in ("none", "recorded") and bool(engine or (source and not source.gguf))
     return reaching(probes, thresholds(file, source)) if is_judged else probes

@@ -27,9 +27,9 @@ class LegReport(Differences):
     unreached: list[str] = field(default_factory=list)
     """The parts of the model that no prompt came to, for the verdict's own line."""
 
-    def miss(self, part: str, note: str) -> None:
+    def miss(self, part: str, note: str, needed: bool = False) -> None:
         self.unreached.append(part)
-        self.skip(note)
+        self.skip(note, needed)
 
     @property
     def is_only_rounded(self) -> bool:
@@ -90,6 +90,11 @@ def joined(*parts: Differences) -> LegReport:
             whole.judged &= part.judged
             whole.unreached += part.unreached
     return whole
+
+
+def undecided(what: str) -> LegReport:
+    """A report that cannot pass, because `what` was not checked."""
+    return LegReport(not_checked=[what], needed=[what])
 
 
 NO_ENGINE = LegReport(not_checked=["The engine: none was given."], judged=False)

@@ -1,11 +1,13 @@
 """Verifies a model of any family: compares what is stored, runs the prompts, and concludes."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
+from logitproof.engines.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import load_probes
 from logitproof.engines.reference import Reference
-from logitproof.engines.registry import BackendSettings, open_backend
+from logitproof.engines.registry import BackendSettings, PlainSettings, open_backend
 from logitproof.errors import InputError
 from logitproof.formats.conf import read_conf
 from logitproof.model.model import NativeModel
@@ -15,9 +17,14 @@ from logitproof.verify.checks import VerifySettings
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.file.leg import compare_stored, contradiction, miswiring
 from logitproof.verify.inputs import comparable, open_probes, require_verifiable
-from logitproof.verify.legs import LegReport, Legs
+from logitproof.verify.legs import LegReport, Legs, undecided
 from logitproof.verify.with_reference import run_with_reference
 from logitproof.verify.without_reference import run_without_reference
+
+_NO_LLAMACPP = (
+    f"The engine: llama.cpp is not installed. To add it, {HOW_TO_INSTALL}. "
+    "Or give a build of your own as --engine FOLDER, or check the file alone with --source and --engine none."
+)
 
 
 def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> CheckResult:
@@ -30,6 +37,15 @@ def run_legs(
 ) -> tuple[Legs, list[str]]:
     """With notes of what was cut from the inputs."""
     require_verifiable(subject, backend, settings)
+    if backend.name == "llamacpp" and backend.folder is None and subject.model.gguf and not llamacpp_installed():
+        legs, notes = _run_legs(subject, PlainSettings(name="none"), settings)
+        return replace(legs, engine=undecided(_NO_LLAMACPP)), notes
+    return _run_legs(subject, backend, settings)
+
+
+def _run_legs(
+    subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings
+) -> tuple[Legs, list[str]]:
     if broken := contradiction(subject):
         return Legs(broken, LegReport(judged=False)), []
     subject, notes = comparable(subject)

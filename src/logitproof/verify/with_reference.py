@@ -150,7 +150,11 @@ class _ForwardPasses:
         report.layer_metrics["file.output_error"] = worst_by_layer(
             (each.tap, each.relative_error) for each in forward if role_of(each.tap) == "resid_post"
         )
-        label = f"The file first differs at {first.tap}" if first else "The file agrees at every tap"
+        label = (
+            f"The file's forward pass first differs at {first.tap}"
+            if first
+            else "The file's forward pass agrees at every step"
+        )
         label = "Quantization loss" if first and stored.is_only_rounded else label
         report.sum_up_distances("file", label, "the source")
         if first and self._is_unexplained(stored, probes.token_ids[first.prompt or ""]):

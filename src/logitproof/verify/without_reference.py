@@ -20,8 +20,10 @@ from logitproof.results.logits import logit_distance
 from logitproof.verify.engine.block_outputs import BlockOutputs
 from logitproof.verify.file.alone import refusal
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
-from logitproof.verify.legs import NO_ENGINE, LegReport, Legs, joined
+from logitproof.verify.legs import NO_ENGINE, LegReport, Legs, joined, undecided
 from logitproof.verify.tolerances import forward_profile
+
+_NO_SECOND_OPINION = "The engine's results: this family has no built-in reference, so give its checkpoint as --source."
 
 
 def run_without_reference(
@@ -34,11 +36,11 @@ def run_without_reference(
         if checkpoint:
             report.skip("The tensors and settings that a converter changes: that takes llama.cpp.", needed=True)
         note = "The engine: without a built-in reference, only llama.cpp can be judged."
-        return Legs(report, NO_ENGINE if backend.name == "none" else LegReport(not_checked=[note], complete=False))
+        return Legs(report, NO_ENGINE if backend.name == "none" else undecided(note))
     if not checkpoint:
-        report.skip("The engine's results: only a checkpoint gives this family a second opinion.")
+        report.skip(_NO_SECOND_OPINION)
     if not probes.token_ids:
-        return Legs(report, LegReport(complete=False, judged=not parent))
+        return Legs(report, LegReport(needed=["The engine: no prompt could be run on this model."], judged=not parent))
     options = backend.cache_type, backend.flash_attention, backend.build()
     with (
         closing(Runner(file, *options)) as runner,
@@ -59,9 +61,9 @@ def run_without_reference(
             report.skip(f"What llama.cpp computes: {error}", needed=not parent)
             if not (is_unknown or report.failed()):
                 report.add(_blame(error, file, parent_runner, probes))
-    # A difference that the file explains leaves the engine unjudged.
-    complete = bool(checkpoint) and report.complete and not report.failed()
-    return Legs(report, LegReport(complete=complete, judged=not parent), ran)
+    hidden = ["The engine: the file's own fault would hide one of llama.cpp's."] * report.failed()
+    needed = [_NO_SECOND_OPINION] * (not checkpoint) + report.needed + hidden
+    return Legs(report, LegReport(needed=needed, judged=not parent), ran)
 
 
 def _has_encoder(file: GGUFFile, has_checkpoint: bool) -> bool:

@@ -50,7 +50,7 @@ def test_two_faults_planted_in_transformers_are_found_as_two_and_nothing_else(ch
         ("engine", "norm_epsilon", "blk.0.attn_norm"),
         ("engine", "attention_scale", "blk.1.scores"),
     ]
-    assert "Its epsilon is 1e-06." in result.findings[0].detail
+    assert "The engine's epsilon is 1e-06." in result.findings[0].detail
     assert all(0 < found.kl < 1e-4 for found in result.findings)
 
 

@@ -30,7 +30,7 @@ _WITH_SENTENCEPIECE = ("mistral", "mixtral", "phi3", "gemma2", "gemma3_text")
 
 def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
     kind = config["model_type"]
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     automatic = transformers.AutoModel if kind in _ENCODERS else transformers.AutoModelForCausalLM
     # transformers writes into the settings that it is given.
     network = automatic.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))

@@ -40,14 +40,19 @@ class Build:
         if not program.is_file():
             if not shutil.which(compiler[0]):
                 raise InputError(f"judging a build of llama.cpp needs a C++ compiler, and {compiler[0]} was not found")
-            with replacing(program) as scratch, progress_bar("Compiling the tap program", None):
+            with (
+                replacing(program) as scratch,
+                progress_bar("Compiling the program that reads llama.cpp's tensors", None),
+            ):
                 command = [*compiler, "-std=c++17", "-O1", *(f"-I{each}" for each in self.headers), str(_SOURCE)]
                 done = subprocess.run(
                     [*command, "-o", scratch, *self._linking()], capture_output=True, errors="replace"
                 )
                 if done.returncode:
                     said = next((line for line in done.stderr.splitlines() if re.search("error|undefined", line)), "")
-                    raise InputError(f"the tap program does not compile against this build of llama.cpp: {said}")
+                    raise InputError(
+                        f"the program that reads llama.cpp's tensors does not compile against this build: {said}"
+                    )
         return program
 
     def _linking(self) -> list[str]:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from logitproof.errors import EngineError, InputError, LogitproofError
+from logitproof.errors import EngineError, LogitproofError, MissingExtraError
 
 HOW_TO_INSTALL = "install the `llamacpp` extra with `pip install llama-cpp-python==0.3.36`, which needs a C++ compiler"
 _COMPLAINT = re.compile(r"error|fail|assert|what\(\)|invalid", re.IGNORECASE)
@@ -29,7 +29,7 @@ def llamacpp_installed() -> bool:
 
 def require_llamacpp(purpose: str) -> None:
     if not llamacpp_installed():
-        raise InputError(f"{purpose} needs llama.cpp; {HOW_TO_INSTALL}")
+        raise MissingExtraError(f"{purpose} needs llama.cpp; {HOW_TO_INSTALL}")
 
 
 def library_folder() -> Path | None:

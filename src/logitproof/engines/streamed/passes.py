@@ -15,6 +15,7 @@ from logitproof.engines.streamed.device import Device
 from logitproof.engines.streamed.shelf import Shelf
 from logitproof.engines.streamed.weights import StreamedWeights, WeightObserver
 from logitproof.errors import InputError
+from logitproof.formats.scratch import scratch_folder
 from logitproof.formats.sizes import format_size
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
@@ -22,7 +23,7 @@ from logitproof.graph.runner import run_steps
 from logitproof.graph.step import Step
 from logitproof.graph.taps import EMBED_STAGE, TOKENS
 from logitproof.graph.torch_ops import TABLE
-from logitproof.locations import scratch_folder
+from logitproof.locations import cache_folder
 from logitproof.model.model import NativeModel
 from logitproof.progress import progress_bar
 
@@ -181,7 +182,7 @@ def streamed_pass(
     """`budget` is for the whole process on a CPU, and for the card on a GPU."""
     needed = require_memory(model.graph, max(sequences, key=np.size).shape, device, budget)
     budget = budget or max(device.default_budget(), needed)
-    with scratch_folder() as folder, device.computing(budget, gradients=True):
+    with scratch_folder(cache_folder()) as folder, device.computing(budget, gradients=True):
         # Half of what is left is slack for the allocator.
         yield StreamedPass(model, sequences, device, (budget - needed) // 2, folder)
 

@@ -98,18 +98,20 @@ def quantize(subject: Subject, settings: QuantizeSettings) -> CheckResult:
         best = preset if preset and preset.loss.mean < own.loss.mean else own
         result = verify_stored(replace(subject, model=best.file, source=source))
         result = _reported(result, settings, own, preset, best, offers, prices)
-        result.summary[:0] = [
+        notes = [
             f"The costs were fitted on {fitted.size:,} tokens, and measured in llama.cpp on {held_out.size:,} others.",
             *(f"No GGUF can describe this model exactly. {limit}" for limit in limits),
         ]
         if "recipe" in outputs:
             lines = (f"{pattern}={name.lower()}\n" for pattern, name in _patterns(exact, best.types).items())
             outputs["recipe"].write_text("".join(lines), encoding="utf-8")
-            result.summary.append(f"Give the recipe to llama-quantize with the preset {FILE_TYPE_NAMES[kind]}.")
+            notes.append(f"Give the recipe to llama-quantize with the preset {FILE_TYPE_NAMES[kind]}.")
         if "save_imatrix" in outputs:
             dataset = "text" if settings.text else "logitproof's built-in text"
             write_importance(outputs["save_imatrix"], prices.inputs, dataset, fitted.shape)
         best.file.path.replace(outputs["out"])
+    result.overview = notes + (result.overview or [])
+    result.summary[:0] = notes
     result.outputs = list(settings.written().values())
     return result
 
@@ -246,7 +248,8 @@ def _reported(
         headline=f"{headline}; file: {verdict}",
         verdict=verdict,
         table=[("type", "tensors"), *((name, str(count)) for name, count in counts.most_common())],
-        summary=[*(note for note, applies in notes.items() if applies), *verified.summary],
+        overview=(overview := [note for note, applies in notes.items() if applies]),
+        summary=[*overview, *verified.summary],
         metrics=verified.metrics | {name: value for name, value in figures.items() if value is not None},
         details={
             "kl": None,

@@ -158,16 +158,17 @@ def _reported(
     reasons = {each.cause: _why_left(each, subject) for each in result.findings}
     parts = [f"repaired {', '.join(repaired) or 'nothing'}", *[f"left {', '.join(reasons)}"] * bool(reasons)]
     more = len(changes) - _LISTED_CHANGES
+    overview = [
+        *(f"Left {cause}: {reason}" for cause, reason in reasons.items()),
+        *changes[:_LISTED_CHANGES],
+        *[f"There are {more} more changes; --json has all."] * (more > 0),
+        *["Nothing was changed, so the new file is a copy."] * (not changes),
+    ]
     return replace(
         result,
         headline="; ".join([*parts, f"file: {result.details['legs']['file']}"]),
-        summary=[
-            *(f"Left {cause}: {reason}" for cause, reason in reasons.items()),
-            *changes[:_LISTED_CHANGES],
-            *[f"There are {more} more changes; --json has all."] * (more > 0),
-            *["Nothing was changed, so the new file is a copy."] * (not changes),
-            *result.summary,
-        ],
+        overview=overview + (result.overview or []),
+        summary=overview + result.summary,
         metrics=result.metrics | {"changes": len(changes)},
         details=result.details | {"repaired": repaired, "left": list(reasons), "reasons": reasons, "changes": changes},
         outputs=[out],

@@ -49,7 +49,7 @@ def damaged_rows(reference: Reference, judge: Judge, span: Span, wrong: Comparis
     if not judge.judge(reference, mended, only=tap)[0].within_limit:
         return None
     rows = np.unique(span.token_ids[damaged.ravel()]) if axis else np.flatnonzero(damaged)
-    return f"It is right but for what {len(rows)} of the weight's rows produce, the first being row {rows[0]}."
+    return f"Only the outputs of {len(rows)} of the weight's rows are wrong, and the first of those is row {rows[0]}."
 
 
 def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None:
@@ -58,8 +58,8 @@ def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None
     if not has_state or len(span.chunks) < 2 or wrong.position != span.chunks[0] or wrong.position < 2:
         return None
     return (
-        f"It is right for the {wrong.position} tokens of the first call, and wrong from the first token of the second. "
-        "None of the known ways to lose a cache reproduces it exactly."
+        f"The tensor is right for the {wrong.position} tokens of the first call, "
+        "and wrong from the first token of the second. None of the known ways to lose a cache reproduces it exactly."
     )
 
 

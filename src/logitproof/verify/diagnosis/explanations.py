@@ -98,7 +98,10 @@ class Diagnosis:
                     return [Explanation(wrong, "tensor_corrupt", damage)]
             found = found or (search.in_catalogue(self._known) if hopeful else None)
         except OutOfTries:
-            found, note = None, "Not every rare fault was tried; more taps would narrow the search."
+            found, note = (
+                None,
+                "Not every rare fault was tried; saving more tensors of this block would narrow the search.",
+            )
         if found:
             return self._placed(search, span, wrong, found)
         self._failures[role_of(wrong.tap)] += 1
@@ -138,7 +141,7 @@ def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:
 
 
 def _undeclared(wrong: Comparison, declarations: str) -> Explanation:
-    statement = f"Rounding that was not declared would explain it: the tap passes with {declarations}."
+    statement = f"Rounding that was not declared would explain it: the tensor passes with {declarations}."
     remedy = f"If the engine does round like that, declare {declarations} in the trace. If not, this is a fault."
     return Explanation(wrong, "unknown", statement, remedy=remedy)
 

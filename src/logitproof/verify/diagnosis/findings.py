@@ -51,19 +51,19 @@ def _finding(group: list[Explanation], graph: Graph) -> Finding:
     comparison = first.comparison
     statements = list(dict.fromkeys(each.statement for each in (first, *group)))[: 3 if first.fault else 1]
     sentences = [
-        f"On {comparison.prompt!r}, given the engine's own inputs, this tap {_evidence(comparison)}.",
+        f"On the prompt {comparison.prompt!r}, this tensor {_evidence(comparison)}.",
         *statements,
     ]
     if first.remaining is not None:
-        sentences.append(f"Applying that to the reference reproduces it to {first.remaining:.1g}.")
+        sentences.append(f"With that fault, the reference gives the engine's values to within {first.remaining:.1g}.")
     if first.indirect:
         sentences.append(
-            "The steps before the tap were not shown, so a change that computes the same would look alike."
+            "The steps before this tensor were not shown, so another fault with the same effect would look alike."
         )
     planted = {stage for each in group if each.fault for stage in each.fault.stages or () if 0 <= stage < graph.layers}
     blocks = planted or {layer_of(each.comparison.tap) for each in group} - {None}
     if len(blocks) > 1:
-        sentences.append(f"It is so in {len(blocks)} blocks.")
+        sentences.append(f"This happens in {len(blocks)} blocks.")
     detail = " ".join(filter(None, sentences))
     found = finding("engine", first.cause, detail, comparison.tap, comparison.position, first.remedy)
     return found if first.layer is None else replace(found, layer=first.layer)
@@ -75,10 +75,10 @@ def _evidence(comparison: Comparison) -> str:
         return f"has {actual.inf_count:,} masked or infinite scores where the reference has {expected.inf_count:,}"
     if actual.nan_count or actual.inf_count != expected.inf_count:
         return f"holds {actual.nan_count:,} NaN and {actual.inf_count:,} infinite values"
+    error, limit = f"{comparison.error:.2g}", f"{comparison.limit:.2g}"
     if comparison.within_limit:
-        return (
-            f"is off by {comparison.relative_error:.2g}, which rounding could cause, but a fault explains it far better"
-        )
+        relative = f"{comparison.relative_error:.2g}"
+        return f"has a relative error of {relative}, which rounding could cause, but a fault explains it far better"
     if comparison.kind == "span":
-        return f"is off by {comparison.error:.2g} times its rounding noise, and {comparison.limit:.2g} are allowed"
-    return f"is off by {comparison.error:.2g}, and the {comparison.profile} profile allows {comparison.limit:.2g}"
+        return f"has {error} times the error that rounding causes, and the limit is {limit} times"
+    return f"has a relative error of {error}, and the limit for {comparison.profile} is {limit}"

@@ -109,9 +109,12 @@ def coverage(
     if isinstance(engine, RecordedBackend) and (last := engine.taps()[-1]) != graph.output:
         ends = (graph.by_stage[layer][-1].tap for layer in range(graph.layers))
         blocks = sum(graph.order_of(end) <= graph.order_of(last) for end in ends)
-        report.miss(f"the steps after {last}", f"The steps after {last}, the trace's last tap.")
         # Entries under other names may well be the blocks that are missing.
-        report.complete &= blocks == graph.layers or (blocks > 0 and not engine.other_entries)
+        is_enough = blocks == graph.layers or (blocks > 0 and not engine.other_entries)
+        note = (
+            f"The steps after {last}, the trace's last tap. Save each block's output as blk.N.resid_post, and logits."
+        )
+        report.miss(f"the steps after {last}", note, needed=not is_enough)
     return report
 
 

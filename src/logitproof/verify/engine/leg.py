@@ -109,7 +109,7 @@ class EngineLeg:
             feeds += filter(None, [None if each.counts_keys else self._engine.starting_at(each.position, count)])
         for passes in self._together([_Pass(f"{prompt}, {x.label}", x.opening(token_ids), x) for x in feeds]):
             if self._crash or harmful(self._explanations):
-                self._seen.skip("The engine's other ways of running, because a fault was found first.")
+                self._seen.skip("The engine's cached decoding and its other kernels, because a fault was found first.")
                 return
             self._judge(passes, lambda _: None)
             for label in (each.feed.label for each in passes if each.last):
@@ -124,7 +124,12 @@ class EngineLeg:
                 self._server_cache.account_for(suspect.judge, suspect.span, suspect.comparison)
         engine, explanations = self._engine, harmful(self._explanations)
         covered = coverage(engine, self._wanted, list(self._prompts.values()), self._last_position, probes)
-        report = summarized(self._seen, f"{engine.name} taps", engine.name, f"the {self._reference.name} reference")
+        report = summarized(
+            self._seen,
+            f"intermediate tensors (taps) of {engine.name}",
+            engine.name,
+            f"the {self._reference.name} reference",
+        )
         report = joined(report, doubts(report.comparisons, self._server_cache.assumed or engine.rounding), covered)
         if len(explanations) < len(self._explanations):
             report.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
@@ -139,7 +144,10 @@ class EngineLeg:
         causes = {each.finding.cause for each in file.faults + report.faults}
         if "sliding_window" not in causes and (window := unseen_window(engine)):
             report.warn(window)
-        report.not_checked += [*engine.limits(), f"The engine at positions from {self._last_position + 1} on."]
+        report.not_checked += [
+            *engine.limits(),
+            f"The engine at token positions from {self._last_position + 1} on, which no prompt reached.",
+        ]
         return report
 
     def _together(self, passes: list[_Pass]) -> list[list[_Pass]]:
@@ -273,7 +281,7 @@ class EngineLeg:
             metrics["engine.untapped_logprob_gap"] = max(gap, metrics.get("engine.untapped_logprob_gap", 0.0))
             difference = f"a log-probability moves by {gap:.2g}" * (gap > profile.logprob_limit)
         if difference and engine.has_known_kernels:
-            self._seen.skip(f"The engine without taps: on {prompt!r}, {difference}.", True)
+            self._seen.skip(f"The engine as it runs when no tensor is read from it: on {prompt!r}, {difference}.", True)
         elif difference:
             # A GPU fuses many steps when nobody looks between them, so that pass is judged by its result.
             with Recording(engine, engine.rounding, [len(token_ids)]) as recording:

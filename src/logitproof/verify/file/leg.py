@@ -26,7 +26,7 @@ from logitproof.verify.file.weights.pairing import WeightsReport, compare_weight
 from logitproof.verify.file.weights.parent import compare_media_tensors, compare_tensors
 from logitproof.verify.file.weights.scan import scan_weights
 from logitproof.verify.file.weights.suspects import boundary_after
-from logitproof.verify.legs import LegReport, joined
+from logitproof.verify.legs import LegReport, joined, undecided
 
 
 def compare_stored(subject: Subject | GenericSubject, probes: Probes) -> LegReport:
@@ -36,7 +36,7 @@ def compare_stored(subject: Subject | GenericSubject, probes: Probes) -> LegRepo
     else:
         report = _compare_generic(subject)
     if source is None:
-        report.skip("The file against its source: without one, a wrong conversion looks the same to both sides.")
+        report.skip("The file against its source. Give --source: without one, a wrong conversion cannot be seen.")
         report.judged = False
     else:
         report.add(compare_declared(source, file))
@@ -59,7 +59,7 @@ def contradiction(subject: Subject | GenericSubject) -> LegReport | None:
         return None
     file, source = subject.model.gguf, subject.source
     assert file
-    report = LegReport(not_checked=["All else, because the file cannot be run."], complete=False)
+    report = undecided("Everything else, because the file cannot be run.")
     blocks = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.block_count")
     # Only a source can tell a tensor that was lost from a file that miscounts its blocks.
     if isinstance(error, MissingWeight) and source and source.extent.layers == blocks:
@@ -81,7 +81,8 @@ def miswiring(subject: Subject | GenericSubject) -> LegReport | None:
     except InputError:
         if not (found := wiring_fault(subject.source, subject.model)):
             raise
-        return LegReport([FileFault(found)], not_checked=["All else, because the steps differ."], complete=False)
+        unjudged = undecided("Everything else, because the file and its source do not have the same steps.")
+        return replace(unjudged, faults=[FileFault(found)])
     return None
 
 

@@ -29,15 +29,17 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         yield from (window(size, graph.window) for size in _likely_windows(symptom))
     if symptom.steps_of(Cache):
         yield swapped_cache_write(graph)
-        yield _copied_cache(graph, "cache_v", "It reads K from its cache where it should read V.")
-        yield _copied_cache(graph, "cache_k", "It reads V from its cache where it should read K.")
+        yield _copied_cache(graph, "cache_v", "The engine reads K from its cache where it should read V.")
+        yield _copied_cache(graph, "cache_k", "The engine reads V from its cache where it should read K.")
     if symptom.roles & {"k", "v"}:
-        yield Fault("kv_swap", "It takes K for V and V for K.", _swapped_projections, roles=frozenset("kv"))
+        yield Fault("kv_swap", "The engine takes K for V and V for K.", _swapped_projections, roles=frozenset("kv"))
     products = [step for step in graph.steps if isinstance(step.op, Product)]
     made, read = frozenset(step.role for step in products), frozenset(role_of(step.inputs[0]) for step in products)
     for roles in (_CACHES, _SCORES, made, read, None):
         if roles is None or roles & symptom.roles:
-            yield Fault("overflow", "It holds values in float16, and cuts them off at 65,504.", _saturated, roles=roles)
+            yield Fault(
+                "overflow", "The engine holds values in float16, and cuts them off at 65,504.", _saturated, roles=roles
+            )
 
 
 def rare_faults(symptom: Symptom) -> Iterator[Fault]:
@@ -49,7 +51,7 @@ def no_mask(keeps_window: bool = False) -> Fault:
     def change(step: Step, *_: object) -> Change | None:
         return with_settings(step, causal=False, **({} if keeps_window else {"window": None}))
 
-    return Fault("causal_mask", "It lets a token see later ones.", change, roles=_SCORES, reads_ahead=True)
+    return Fault("causal_mask", "The engine lets a token see later ones.", change, roles=_SCORES, reads_ahead=True)
 
 
 def _one_key_ahead(first: int) -> Fault:
@@ -59,7 +61,7 @@ def _one_key_ahead(first: int) -> Fault:
     def change(step: Step, *_: object) -> Change:
         return replace(with_settings(step, causal=False) or Change(), rework=mask)
 
-    return Fault("causal_mask", "It lets a token see the next one.", change, roles=_SCORES, reads_ahead=True)
+    return Fault("causal_mask", "The engine lets a token see the next one.", change, roles=_SCORES, reads_ahead=True)
 
 
 def window(size: int | None, usual: int | None) -> Fault:
@@ -69,7 +71,7 @@ def window(size: int | None, usual: int | None) -> Fault:
         assert isinstance(step.op, Scores)
         return None if usual and size != usual and not step.op.window else with_settings(step, window=size)
 
-    claim = f"Its window is {size} keys." if size else "It has no sliding window."
+    claim = f"The engine's window is {size} keys." if size else "The engine has no sliding window."
     return Fault("sliding_window", claim, change, roles=_SCORES)
 
 
@@ -89,7 +91,7 @@ def swapped_cache_write(graph: Graph) -> Fault:
         fits = graph.widths.get(other) == graph.widths[step.tap]
         return Change(replace(step, inputs=graph[other].inputs)) if fits else None
 
-    return Fault("kv_swap", "It writes K to V's cache and V to K's.", change, roles=_CACHES)
+    return Fault("kv_swap", "The engine writes K to V's cache and V to K's.", change, roles=_CACHES)
 
 
 def _copied_cache(graph: Graph, role: str, claim: str) -> Fault:

@@ -51,27 +51,27 @@ Carry = Callable[[list[Array]], Array | None]
 _MASKS: list[tuple[str, str, Mask]] = [
     (
         "causal_mask",
-        "Its mask is not offset by the cached tokens, so a call's n-th query sees only the first n keys.",
+        "The engine's mask is not offset by the cached tokens, so a call's n-th query sees only the first n keys.",
         lambda at: at.key <= at.query - at.start,
     ),
     (
         "causal_mask",
-        "It masks nothing after the first call.",
+        "The engine masks nothing after the first call.",
         lambda at: at.key < np.where(at.start, at.end, at.query + 1),
     ),
     (
         "cache_state",
-        "Its queries do not see the keys of earlier calls.",
+        "The engine's queries do not see the keys of earlier calls.",
         lambda at: (at.start <= at.key) & (at.key <= at.query),
     ),
     (
         "cache_state",
-        "It loses the last key of the call before.",
+        "The engine loses the last key of the call before.",
         lambda at: (at.key != at.start - 1) & (at.key <= at.query),
     ),
     (
         "cache_state",
-        "It loses the first cached key.",
+        "The engine loses the first cached key.",
         lambda at: ((at.key > 0) | (at.start == 0)) & (at.key <= at.query),
     ),
 ]
@@ -93,22 +93,26 @@ _STATES: list[tuple[str, tuple[type[Op], ...]]] = [
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     for calls in _likely_calls(symptom):
-        where = f" Its second call starts at position {calls.starts[1]}."
+        where = f" The engine's second call starts at position {calls.starts[1]}."
         if symptom.steps_of(Scores):
             for cause, claim, mask in _MASKS:
                 rework = partial(_masked, calls, mask)
                 # The keys of a call's later tokens are among those that an unmasked query sees.
                 yield Fault(cause, claim + where, _on((Scores,), rework), reads_ahead="nothing" in claim)
-            claim = "Its cached keys and values read as zeros."
+            claim = "The engine's cached keys and values read as zeros."
             yield Fault("cache_state", claim + where, partial(_zeroed_cache, calls))
         if symptom.steps_of(Rope):
             restarted = partial(_restarted, calls)
-            yield Fault("position_offset", f"Its positions start again with each call.{where}", _on((Rope,), restarted))
+            yield Fault(
+                "position_offset", f"The engine's positions start again with each call.{where}", _on((Rope,), restarted)
+            )
         for name, kinds in _STATES:
             if all(symptom.steps_of(kind) for kind in kinds):
                 for claim, carry in _CARRIES[: 2 if len(kinds) > 1 else None]:
                     yield Fault(
-                        "cache_state", f"It {claim.format(name)}.{where}", _on(kinds, partial(_carried, calls, carry))
+                        "cache_state",
+                        f"The engine {claim.format(name)}.{where}",
+                        _on(kinds, partial(_carried, calls, carry)),
                     )
 
 

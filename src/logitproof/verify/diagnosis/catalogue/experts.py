@@ -20,26 +20,28 @@ _ROUTING = frozenset({"routing"})
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     if count := _suspected_experts(symptom):
         as_text, experts = sorted(range(count), key=str), np.arange(count)
-        yield _reordered(as_text, "It has the experts in the order of their names as text: 0, 1, 10, 11, 2.")
+        yield _reordered(as_text, "The engine has the experts in the order of their names as text: 0, 1, 10, 11, 2.")
         for order in (np.argsort(as_text), experts[::-1], np.roll(experts, 1), np.roll(experts, -1)):
-            yield _reordered(order.tolist(), "It has the experts in another order.")
+            yield _reordered(order.tolist(), "The engine has the experts in another order.")
     if any(step.weights for step in symptom.steps_of(Route)):
-        yield Fault("router", "It chooses the experts without the router's bias.", without_bias, roles=_ROUTING)
-        claim = "It adds the router's bias to the experts' shares, and not only to the scores that choose them."
+        yield Fault("router", "The engine chooses the experts without the router's bias.", without_bias, roles=_ROUTING)
+        claim = "The engine adds the router's bias to the experts' shares, and not only to the scores that choose them."
         yield Fault(
             "router", claim, lambda step, *_: Change(rework=_biased_shares) if step.weights else None, roles=_ROUTING
         )
     is_router = any(isinstance(step.op, Route) for step in symptom.model.graph.readers[symptom.step.tap])
     if is_router and (found := symptom.column_order()) is not None:
         change, roles = Change(rework=lambda _, value: value[:, found]), frozenset({symptom.step.role})
-        yield Fault("expert_order", "It has the router's rows in another order.", lambda *_: change, roles=roles)
+        yield Fault(
+            "expert_order", "The engine has the router's rows in another order.", lambda *_: change, roles=roles
+        )
 
 
 def rare_faults(symptom: Symptom) -> Iterator[Fault]:
     count = _suspected_experts(symptom)
     for first, second in combinations(range(min(count, 16)), 2):
         order = [{first: second, second: first}.get(expert, expert) for expert in range(count)]
-        yield _reordered(order, f"It exchanges experts {first} and {second}.")
+        yield _reordered(order, f"The engine exchanges experts {first} and {second}.")
 
 
 def _biased_shares(call: NumpyCall, routing: Array) -> Array:

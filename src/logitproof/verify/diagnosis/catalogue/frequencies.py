@@ -28,31 +28,39 @@ def frequency_faults(graph: Graph) -> Iterator[Fault]:
     rope, scaling = kinds[0], partial(_fault, "rope_scaling")
     for size in dict.fromkeys(rope.head_size * eighths // 8 for eighths in range(8, 0, -1)):
         if size and size % 2 == 0 and size != rope.size:
-            yield _fault("rotary_dim", f"It rotates {size} elements of each head.", partial(_resized, size))
+            yield _fault("rotary_dim", f"The engine rotates {size} elements of each head.", partial(_resized, size))
     if len(kinds) > 1:
-        yield _fault("rope_base", "It uses the global RoPE in every block.", partial(_like, rope))
+        yield _fault("rope_base", "The engine uses the global RoPE in every block.", partial(_like, rope))
     if rope != rope.unscaled() or rope.magnitude != 1:
-        yield scaling("It ignores the RoPE scaling.", lambda each, _: replace(each.unscaled(), magnitude=1.0))
-        yield scaling("It ignores the RoPE factors.", lambda each, _: each.unscaled())
-        yield scaling("It ignores RoPE's magnitude.", lambda each, _: replace(each, magnitude=1.0))
-        yield scaling("It applies RoPE's magnitude twice.", lambda each, _: replace(each, magnitude=each.magnitude**2))
+        yield scaling("The engine ignores the RoPE scaling.", lambda each, _: replace(each.unscaled(), magnitude=1.0))
+        yield scaling("The engine ignores the RoPE factors.", lambda each, _: each.unscaled())
+        yield scaling("The engine ignores RoPE's magnitude.", lambda each, _: replace(each, magnitude=1.0))
+        yield scaling(
+            "The engine applies RoPE's magnitude twice.", lambda each, _: replace(each, magnitude=each.magnitude**2)
+        )
     if rope.yarn:
         does = "rounds" if not rope.yarn.whole_bounds else "does not round"
-        yield scaling(f"It {does} YaRN's bounds to whole pairs.", _other_bounds)
+        yield scaling(f"The engine {does} YaRN's bounds to whole pairs.", _other_bounds)
     if rope.long_factors:
-        yield scaling("It uses LongRoPE's long factors on a short prompt.", lambda each, _: replace(each, long_after=0))
-        yield scaling("It uses LongRoPE's short factors on a long prompt.", lambda op, _: replace(op, long_factors=()))
+        yield scaling(
+            "The engine uses LongRoPE's long factors on a short prompt.", lambda each, _: replace(each, long_after=0)
+        )
+        yield scaling(
+            "The engine uses LongRoPE's short factors on a long prompt.", lambda op, _: replace(op, long_factors=())
+        )
     for kind in (*kinds, None) if len(kinds) > 1 else (None,):
         only = None if kind is None else frozenset(tap for tap, op in ropes if op == kind)
-        yield _fault("rope_base", "Its RoPE base is {}.", Rope.with_base, ((kind or rope).base, *_BASES), only)
-        yield scaling("It divides every position by {}.", Rope.unscaled, _FACTORS, only)
+        yield _fault("rope_base", "The engine's RoPE base is {}.", Rope.with_base, ((kind or rope).base, *_BASES), only)
+        yield scaling("The engine divides every position by {}.", Rope.unscaled, _FACTORS, only)
     for rebased in _llama3_rebasings(rope):
-        yield _fault("rope_base", "Its RoPE base is {}.", rebased, (rope.base, *_BASES))
+        yield _fault("rope_base", "The engine's RoPE base is {}.", rebased, (rope.base, *_BASES))
     if rope.yarn:
-        yield scaling("Its YaRN factor is {}.", _other_yarn, _FACTORS)
+        yield scaling("The engine's YaRN factor is {}.", _other_yarn, _FACTORS)
     if len(set(rope.factors)) > 1:
-        yield scaling("It divides the slow frequencies by {}.", _stretched, _FACTORS)
-    yield scaling("Its RoPE magnitude is {}.", lambda each, value: replace(each, magnitude=value), (rope.magnitude,))
+        yield scaling("The engine divides the slow frequencies by {}.", _stretched, _FACTORS)
+    yield scaling(
+        "The engine's RoPE magnitude is {}.", lambda each, value: replace(each, magnitude=value), (rope.magnitude,)
+    )
 
 
 def _fault(

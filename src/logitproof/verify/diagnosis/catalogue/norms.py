@@ -36,22 +36,28 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     ]
     for group in filter(None, dict.fromkeys(groups)):
         yield replace(changed_epsilon(group, 0), guesses=(*epsilons, *_EPSILONS))
-        yield _fault("norm_offset", "It adds 1 to a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain + 1, e))
-        yield _fault("norm_offset", "It takes 1 off a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain - 1, e))
-        yield Fault("tensor_missing", "It leaves out a norm.", _left_out, roles=group)
         yield _fault(
-            "tensor_missing", "It leaves out a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain**0, e)
+            "norm_offset", "The engine adds 1 to a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain + 1, e)
+        )
+        yield _fault(
+            "norm_offset", "The engine takes 1 off a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain - 1, e)
+        )
+        yield Fault("tensor_missing", "The engine leaves out a norm.", _left_out, roles=group)
+        yield _fault(
+            "tensor_missing", "The engine leaves out a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain**0, e)
         )
     if roles:
-        yield _fault("norm_epsilon", "It adds epsilon outside the square root.", roles, _epsilon_outside)
-        yield _fault("overflow", "It squares a norm's input in float16, which overflows.", roles, _narrow_square)
+        yield _fault("norm_epsilon", "The engine adds epsilon outside the square root.", roles, _epsilon_outside)
+        yield _fault(
+            "overflow", "The engine squares a norm's input in float16, which overflows.", roles, _narrow_square
+        )
 
 
 def changed_epsilon(roles: frozenset[str] | None, epsilon: float) -> Fault:
     def change(step: Step, _: object, value: float) -> Change | None:
         return with_settings(step, epsilon=value) if isinstance(step.op, Norm) else None
 
-    return Fault("norm_epsilon", "Its epsilon is {}.", change, epsilon, roles=roles)
+    return Fault("norm_epsilon", "The engine's epsilon is {}.", change, epsilon, roles=roles)
 
 
 def _left_out(step: Step, *_: object) -> Change | None:

@@ -23,7 +23,7 @@ Order = Callable[[Rope, int, int], Array | None]
 
 _BF16 = gguf.GGMLQuantizationType.BF16
 _LARGEST_OFFSET = 4096
-_CONFUSED = "Its RoPE confuses turning neighbours together with turning the two halves of a head."
+_CONFUSED = "The engine's RoPE confuses turning neighbours together with turning the two halves of a head."
 _NARROW: dict[str, Callable[[Array], Array]] = {
     "bfloat16": lambda x: gguf.dequantize(gguf.quantize(x.astype(np.float32), _BF16), _BF16),
     "float16": lambda x: x.astype(np.float16).astype(np.float32),
@@ -52,7 +52,7 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     for role in dict.fromkeys(step.role for step in steps):
         yield from (shifted_positions(role, offset) for offset in _likely_offsets(symptom))
     if symptom.position > 1:
-        claim, chunk = "Its positions start again after every {} tokens.", symptom.position
+        claim, chunk = "The engine's positions start again after every {} tokens.", symptom.position
         yield Fault("position_offset", claim, _rotating(lambda op, x, at: rope(op, x, at % chunk, at[-1] + 1)), chunk)
     yield from (_narrow_angles(type_name, parts) for type_name in _NARROW for parts in _ROUNDED_PARTS)
     yield from frequency_faults(graph)
@@ -118,7 +118,7 @@ def _reordered_rows(graph: Graph, roles: frozenset[str], order_of: Order, with_b
 
         return None if order is None else Change(rework=reorder)
 
-    claim = "It has the rows of Q or K in another order, so RoPE pairs the wrong ones."
+    claim = "The engine has the rows of Q or K in another order, so RoPE pairs the wrong ones."
     return Fault("rope_pairing", claim, change, roles=roles)
 
 
@@ -164,7 +164,7 @@ def _narrow_angles(type_name: str, parts: tuple[str, ...]) -> Fault:
         angles = rounded("angles", rounded("positions", (positions - op.lag)[None]).T * frequencies)
         return turned(op, x, angles) if op.applied else x
 
-    claim = f"It rounds RoPE's {' and '.join(parts)} to {type_name}."
+    claim = f"The engine rounds RoPE's {' and '.join(parts)} to {type_name}."
     return Fault("rope_precision", claim, _rotating(rotate))
 
 

@@ -20,21 +20,23 @@ _OF_VALUE_HEADS = frozenset({"conv_in", "conv", "scan_gate", "write_logit", "ste
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     if symptom.steps_of(Decay, StateSpace):
-        yield _of_rates("It takes A_log for the rate of decay, without -exp.", lambda rates: np.log(-rates))
-        yield _of_rates("It takes -A_log for the rate of decay, without exp.", lambda rates: -np.log(-rates))
-        yield _of_rates("It takes -exp of a rate of decay that is already -exp(A_log).", lambda rates: -np.exp(rates))
-        yield _of_rates("Its rate of decay is exp(A_log), without the minus.", np.negative)
-    if symptom.steps_of(StateSpace):
-        yield Fault("tensor_missing", "It leaves out D, the share of the input that skips the state.", _without_skip)
-    if symptom.steps_of(CausalConvolution):
-        yield Fault("transposed", "It applies the convolution's kernel in reverse order.", _reversed_kernel)
-    if symptom.roles & _OF_VALUE_HEADS and symptom.model.graph.ops(DeltaRule):
-        claim = (
-            "It has the value heads in GGUF's order, which takes the key heads in turn, but groups them by key head."
+        yield _of_rates("The engine takes A_log for the rate of decay, without -exp.", lambda rates: np.log(-rates))
+        yield _of_rates("The engine takes -A_log for the rate of decay, without exp.", lambda rates: -np.log(-rates))
+        yield _of_rates(
+            "The engine takes -exp of a rate of decay that is already -exp(A_log).", lambda rates: -np.exp(rates)
         )
+        yield _of_rates("The engine's rate of decay is exp(A_log), without the minus.", np.negative)
+    if symptom.steps_of(StateSpace):
+        yield Fault(
+            "tensor_missing", "The engine leaves out D, the share of the input that skips the state.", _without_skip
+        )
+    if symptom.steps_of(CausalConvolution):
+        yield Fault("transposed", "The engine applies the convolution's kernel in reverse order.", _reversed_kernel)
+    if symptom.roles & _OF_VALUE_HEADS and symptom.model.graph.ops(DeltaRule):
+        claim = "The engine groups the value heads by key head, but in a GGUF they take the key heads in turn."
         yield Fault("gqa_mapping", claim, partial(_in_gguf_order, symptom.model), roles=_OF_VALUE_HEADS)
     if _IN_TURNS in symptom.roles:
-        claim = "Its value heads are grouped by key head, and its output projection takes them in turn."
+        claim = "The engine's value heads are grouped by key head, and its output projection takes them in turn."
         yield Fault("gqa_mapping", claim, _heads_unmoved, roles=frozenset({_IN_TURNS}))
 
 

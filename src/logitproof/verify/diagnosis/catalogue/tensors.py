@@ -24,19 +24,21 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         if "logits" in symptom.roles:
             yield ignored_head()
         if "embed" in symptom.roles:
-            yield _substituted("output_head", "It takes the output head for the embedding.", {"embed": "logits"})
+            yield _substituted(
+                "output_head", "The engine takes the output head for the embedding.", {"embed": "logits"}
+            )
     weighted = {step.role: step for step in symptom.steps if step.unbiased_weights}
     biased = frozenset(step.role for step in symptom.steps if step.weights != step.unbiased_weights) - {"routing"}
     groups = [biased, biased - {"embed_norm"}, *(frozenset({role}) for role in sorted(biased))]
     for group in filter(None, dict.fromkeys(groups)):
-        yield Fault("tensor_missing", "It leaves out a bias.", without_bias, roles=group)
+        yield Fault("tensor_missing", "The engine leaves out a bias.", without_bias, roles=group)
     for role, step in weighted.items():
         if isinstance(step.op, Product) and len(set(graph.weight_shapes[step.weights[0]])) == 1:
             yield transposed(role)
     for step in symptom.steps_of(HeadProduct):
         yield _misread(step.role)
     if sinks := frozenset(step.role for step in symptom.steps_of(Softmax, SparseAttention) if step.weights):
-        yield Fault("tensor_missing", "It leaves out the attention sinks.", _without_weight, roles=sinks)
+        yield Fault("tensor_missing", "The engine leaves out the attention sinks.", _without_weight, roles=sinks)
     blocks = [[step for step in graph.by_stage[layer] if step.unbiased_weights] for layer in symptom.layers]
     alike = (
         (first.role, second.role)
@@ -51,7 +53,7 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         if not isinstance(step.op, Softmax | SparseAttention | Scan | Lookup)
     ):
         guesses = (1, graph.width**0.5, graph.width**-0.5) if isinstance(step.op, Embed) else (1, 0.5, 2)
-        claim = f"It multiplies the weight of {role} by {{}}."
+        claim = f"The engine multiplies the weight of {role} by {{}}."
         yield Fault("tensor_scaled", claim, _scaled, guesses=guesses, roles=frozenset({role}))
 
 
@@ -65,7 +67,7 @@ def rare_faults(symptom: Symptom) -> Iterator[Fault]:
                 fresh = second not in ours or others.index(second) > others.index(first)
                 fitting = (role_of(first) == role_of(second)) == same_role and lazy[first].shape == lazy[second].shape
                 if fresh and fitting:
-                    claim = "It exchanges {} and {}.".format(*sorted((first, second), key=model.graph.order_of))
+                    claim = "The engine exchanges {} and {}.".format(*sorted((first, second), key=model.graph.order_of))
                     yield _substituted("tensor_swapped", claim, {first: second, second: first})
     yield from (_scaled_expert(name) for name in ours if expert_of(name) is not None)
 
@@ -75,7 +77,7 @@ def _shapes(graph: Graph, step: Step) -> list[tuple[int, ...]]:
 
 
 def ignored_head() -> Fault:
-    return _substituted("output_head", "It takes the embedding for the output head.", {"logits": "embed"})
+    return _substituted("output_head", "The engine takes the embedding for the output head.", {"logits": "embed"})
 
 
 def _substituted(cause: str, claim: str, partners: Mapping[str, str]) -> Fault:
@@ -94,7 +96,7 @@ def _exchanged_roles(graph: Graph, first: str, second: str) -> Fault:
         partners = zip(step.unbiased_weights, graph[other].unbiased_weights, strict=True)
         return Change(weights={ours: weights.lazy[theirs] for ours, theirs in partners})
 
-    claim = f"It exchanges the weights of {first} and {second}."
+    claim = f"The engine exchanges the weights of {first} and {second}."
     return Fault("tensor_swapped", claim, change, roles=frozenset({first, second}))
 
 
@@ -105,7 +107,7 @@ def transposed(role: str) -> Fault:
         ]
         return Change(weights={name: weights[name].T for name in square}) if square else None
 
-    return Fault("transposed", f"It has the matrix of {role} transposed.", change, roles=frozenset({role}))
+    return Fault("transposed", f"The engine has the matrix of {role} transposed.", change, roles=frozenset({role}))
 
 
 def _misread(role: str) -> Fault:
@@ -115,7 +117,9 @@ def _misread(role: str) -> Fault:
         turned = {name: weights[name].T.reshape(weights[name].shape) for name in step.weights}
         return Change(weights=turned) if isinstance(step.op, HeadProduct) else None
 
-    return Fault("transposed", f"It reads each head's matrix of {role} transposed.", change, roles=frozenset({role}))
+    return Fault(
+        "transposed", f"The engine reads each head's matrix of {role} transposed.", change, roles=frozenset({role})
+    )
 
 
 def _without_weight(step: Step, *_: object) -> Change:
@@ -143,4 +147,4 @@ def _scaled_expert(name: str) -> Fault:
     def change(step: Step, weights: Weights, factor: float) -> Change | None:
         return Change(weights={name: weights[name] * factor}) if name in step.weights else None
 
-    return Fault("tensor_scaled", f"It multiplies {name} by {{}}.", change, guesses=(1,))
+    return Fault("tensor_scaled", f"The engine multiplies {name} by {{}}.", change, guesses=(1,))

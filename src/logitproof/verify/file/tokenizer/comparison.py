@@ -53,7 +53,9 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
     else:
         _compare_generation(original, found, stops, prompts, bool(file.gguf.adaptation), differences)
     if wanted.kind == OTHER_KIND:
-        differences.skip("Tokens that no probe uses: only BPE, SentencePiece and WordPiece are compared in full.")
+        differences.skip(
+            "Tokens that no built-in text uses: only BPE, SentencePiece and WordPiece are compared in full."
+        )
     return differences
 
 

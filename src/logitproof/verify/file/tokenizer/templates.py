@@ -44,7 +44,7 @@ def broken_templates(vocabulary: Vocabulary, chats: Sequence[Prompt]) -> Iterato
         elif name == DEFAULT_TEMPLATE and (failure := _failure_on_all(vocabulary, template, chats)):
             # A few templates expect the caller to give them a variable of their own.
             needs_a_variable = isinstance(failure.__cause__, UndefinedError)
-            found = finding("file", "chat_template", f"On every probe chat, {failure}.", remedy=remedy)
+            found = finding("file", "chat_template", f"On every built-in chat, {failure}.", remedy=remedy)
             yield FileFault(found, warning=needs_a_variable)
 
 
@@ -84,7 +84,7 @@ def _compare(
                 fault = finding("file", cause, f"On the chat {chat.name!r}, {key} {detail}.", remedy=remedy)
                 differences.fail(fault, (encode(expected), encode(actual)) if encode and actual else None)
     if unrendered or not rendered:
-        failing = f"fails on the chat {unrendered[0]!r}" if unrendered else "refuses every probe chat"
+        failing = f"fails on the chat {unrendered[0]!r}" if unrendered else "refuses every built-in chat"
         differences.skip(f"{key}: its text is not the source's, which {failing}.", needed=True)
     elif not differences.faults:
         differences.skip(f"{key} beyond {rendered} chats: they render alike, but its text is not the source's.")

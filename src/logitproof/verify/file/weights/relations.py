@@ -66,7 +66,10 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias") and role not in _WITH_SINKS:
         for offset in (1, -1):
             if _fits(pair, offset=offset):
-                return "norm_offset", f"It is the gain that the source computes with, {offset:+d}."
+                return (
+                    "norm_offset",
+                    f"It holds the norm weights that the source computes with, {'plus' if offset > 0 else 'minus'} 1.",
+                )
     if abs(match.gain) > 1e-9 and _fits(pair, gain=match.gain):
         return "tensor_scaled", f"It is the source's weight times {match.gain:.7g}."
     is_addend = pair.name.endswith(".bias") or role in _WITH_SINKS
