@@ -13,7 +13,8 @@ from logitproof.formats.traces import read_trace, write_trace
 from tests.tiny import write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-SEEDS = range(int(os.environ.get("MUTATION_SEEDS", "12")))
+# The later seeds make the search try faults that do not fit the shapes, or that need an earlier block's cache.
+SEEDS = sorted({*range(int(os.environ.get("MUTATION_SEEDS", "8"))), 21, 23, 44, 56})
 
 
 @pytest.fixture(scope="module")

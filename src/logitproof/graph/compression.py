@@ -47,7 +47,10 @@ class Select(OnGroups):
 
     def mistakes(self) -> Iterator[Mistake]:
         yield Mistake(
-            "sliding_window", "It ignores the indexer, and attends to every group.", {"count": 2**12}, reshapes=True
+            "sliding_window",
+            "The engine ignores the indexer, and attends to every group.",
+            {"count": 2**12},
+            reshapes=True,
         )
 
 
@@ -65,7 +68,7 @@ class SparseAttention(Attend):
     group_size: int = setting("sliding_window", "The number of tokens that are compressed together", 0)
 
     def mistakes(self) -> Iterator[Mistake]:
-        yield Mistake("attention_scale", "It scales the scores by {}.", fitted="scale", guesses=(self.scale, 1))
+        yield Mistake("attention_scale", "The engine scales the scores by {}.", fitted="scale", guesses=(self.scale, 1))
         for window in (self.window - 1, self.window + 1, 2**31):
-            claim = f"Its window is {window} keys." if window < 2**31 else "It has no sliding window."
+            claim = f"The engine's window is {window} keys." if window < 2**31 else "The engine has no sliding window."
             yield Mistake("sliding_window", claim, {"window": window})

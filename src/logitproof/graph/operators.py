@@ -90,7 +90,7 @@ class Add(Op):
 
     def mistakes(self) -> Iterator[Mistake]:
         if self.scale != 1:
-            claim = "It scales what it adds to the residual stream by {}."
+            claim = "The engine scales what it adds to the residual stream by {}."
             yield Mistake("tensor_scaled", claim, fitted="scale", guesses=(1, self.scale))
 
 
@@ -107,7 +107,7 @@ class Scale(Op):
 
     def mistakes(self) -> Iterator[Mistake]:
         if self.factor != 1:
-            yield Mistake("tensor_scaled", "It scales by {}.", fitted="factor", guesses=(1, self.factor))
+            yield Mistake("tensor_scaled", "The engine scales by {}.", fitted="factor", guesses=(1, self.factor))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +132,9 @@ class Activate(Op):
     def mistakes(self) -> Iterator[Mistake]:
         for function in get_args(Function):
             if function != self.function:
-                yield Mistake("activation", f"Its activation is {_FUNCTION_NAMES[function]}.", {"function": function})
+                yield Mistake(
+                    "activation", f"The engine's activation is {_FUNCTION_NAMES[function]}.", {"function": function}
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,13 +154,17 @@ class ClampedGlu(Activate):
     offset: float = setting("activation", "What the activation adds to its linear input", 0.0)
 
     def mistakes(self) -> Iterator[Mistake]:
-        yield Mistake("activation", "It does not clamp the activation's inputs.", {"limit": None})
-        yield Mistake("activation", "It clamps the activation's inputs at {}.", fitted="limit", guesses=(1, 3, 7, 10))
+        yield Mistake("activation", "The engine does not clamp the activation's inputs.", {"limit": None})
+        yield Mistake(
+            "activation", "The engine clamps the activation's inputs at {}.", fitted="limit", guesses=(1, 3, 7, 10)
+        )
         if (self.sharpness, self.offset) != (1, 0):
             plain = {"sharpness": 1.0, "offset": 0.0}
-            yield Mistake("activation", "Its activation is a plain SwiGLU.", plain | {"limit": None})
-            yield Mistake("activation", "Its activation is a clamped SwiGLU with no slope and no offset.", plain)
-            yield Mistake("activation", "It does not add 1 to the activation's linear input.", {"offset": 0.0})
+            yield Mistake("activation", "The engine's activation is a plain SwiGLU.", plain | {"limit": None})
+            yield Mistake(
+                "activation", "The engine's activation is a clamped SwiGLU with no slope and no offset.", plain
+            )
+            yield Mistake("activation", "The engine does not add 1 to the activation's linear input.", {"offset": 0.0})
             yield Mistake("activation", "The slope inside its activation is {}.", fitted="sharpness", guesses=(1,))
         yield from super().mistakes()
 
@@ -195,7 +201,7 @@ class Attend(Op):
         maps.setdefault(tuple(kv_heads - 1 - head for head in self.head_map), "the key heads in reverse order")
         for head_map, description in maps.items():
             if head_map != self.head_map:
-                yield Mistake("gqa_mapping", f"Its query head h reads {description}.", {"head_map": head_map})
+                yield Mistake("gqa_mapping", f"The engine's query head h reads {description}.", {"head_map": head_map})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,9 +226,11 @@ class Scores(Attend):
 
     def mistakes(self) -> Iterator[Mistake]:
         scales = (self.scale, self.head_size**-0.5, 1 / self.head_size, 1)
-        yield Mistake("attention_scale", "It scales the scores by {}.", fitted="scale", guesses=scales)
+        yield Mistake("attention_scale", "The engine scales the scores by {}.", fitted="scale", guesses=scales)
         if self.growth:
-            yield Mistake("attention_scale", "It does not scale the queries by their position.", {"growth": 0.0})
+            yield Mistake(
+                "attention_scale", "The engine does not scale the queries by their position.", {"growth": 0.0}
+            )
         yield from _wrong_caps("scores", self.cap)
         yield from super().mistakes()
 
@@ -268,16 +276,20 @@ class Route(Routed):
     def mistakes(self) -> Iterator[Mistake]:
         for gating, normalized in product(get_args(Gating), (True, False)):
             if (gating, normalized) != (self.gating, self.normalized):
-                claim = f"It takes the experts' shares from a {gating}, {'' if normalized else 'not '}normalized."
+                claim = (
+                    f"The engine takes the experts' shares from a {gating}, {'' if normalized else 'not '}normalized."
+                )
                 yield Mistake("router", claim, {"gating": gating, "normalized": normalized})
         for used in sorted({1, self.used - 1, self.used + 1} - {0, self.used}):
-            yield Mistake("router", f"It uses {used} experts for each token.", {"used": used}, reshapes=True)
+            yield Mistake("router", f"The engine uses {used} experts for each token.", {"used": used}, reshapes=True)
         if self.groups > 1:
-            yield Mistake("router", "It ignores the expert groups.", {"groups": 1, "groups_used": 1})
-            claim = f"It scores a group of experts by its best {3 - self.group_leaders}."
+            yield Mistake("router", "The engine ignores the expert groups.", {"groups": 1, "groups_used": 1})
+            claim = f"The engine scores a group of experts by its best {3 - self.group_leaders}."
             yield Mistake("router", claim, {"group_leaders": 3 - self.group_leaders})
         if self.scale != 1:
-            yield Mistake("router", "It scales the experts' shares by {}.", fitted="scale", guesses=(1, self.scale))
+            yield Mistake(
+                "router", "The engine scales the experts' shares by {}.", fitted="scale", guesses=(1, self.scale)
+            )
 
 
 class ExpertProduct(Routed, Product):
@@ -303,10 +315,10 @@ class Pool(Op):
 
     def mistakes(self) -> Iterator[Mistake]:
         for kind in get_args(Pooling):
-            yield Mistake("pooling", f"It pools the tokens' vectors by {kind}.", {"kind": kind})
+            yield Mistake("pooling", f"The engine pools the tokens' vectors by {kind}.", {"kind": kind})
 
 
 def _wrong_caps(what: str, cap: float | None) -> Iterator[Mistake]:
     if cap:
-        yield Mistake("softcap", f"It does not cap the {what}.", {"cap": None})
-    yield Mistake("softcap", f"It caps the {what} at {{}}.", fitted="cap", guesses=(cap or 10, 3, 30, 50))
+        yield Mistake("softcap", f"The engine does not cap the {what}.", {"cap": None})
+    yield Mistake("softcap", f"The engine caps the {what} at {{}}.", fitted="cap", guesses=(cap or 10, 3, 30, 50))

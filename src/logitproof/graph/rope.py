@@ -116,13 +116,17 @@ class Rope(Op):
 
     def mistakes(self) -> Iterator[Mistake]:
         if not self.applied:
-            yield Mistake("rotary_dim", "It uses RoPE in a block that has none.", {"applied": True})
+            yield Mistake("rotary_dim", "The engine uses RoPE in a block that has none.", {"applied": True})
         if self.trailing:
-            yield Mistake("rotary_dim", "It rotates the start of each head, and not its end.", {"trailing": False})
+            yield Mistake(
+                "rotary_dim", "The engine rotates the start of each head, and not its end.", {"trailing": False}
+            )
         if self.backward:
-            yield Mistake("rope_pairing", "It rotates the heads' outputs forward, and not back.", {"backward": False})
+            yield Mistake(
+                "rope_pairing", "The engine rotates the heads' outputs forward, and not back.", {"backward": False}
+            )
         if self.lag:
-            yield Mistake("position_offset", "It gives a compressed key its last token's position.", {"lag": 0})
+            yield Mistake("position_offset", "The engine gives a compressed key its last token's position.", {"lag": 0})
 
     def _of_factors(self, mismatch: Mismatch, found: Self) -> Mismatch:
         if self.yarn and found.yarn == replace(self.yarn, whole_bounds=True) != self.yarn:

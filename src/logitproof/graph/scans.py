@@ -37,7 +37,7 @@ class Scan(Op):
     def mistakes(self) -> Iterator[Mistake]:
         heads, groups = range(len(self.key_heads)), max(self.key_heads) + 1
         each = len(heads) // groups
-        claim = "It confuses value heads that are grouped by key head with value heads that take the key heads in turn."
+        claim = "The engine confuses value heads that are grouped by key head with ones that take them in turn."
         # The second is what grouping does to the heads of a GGUF, which take turns.
         for wrong in (
             [head % groups for head in heads],
@@ -58,8 +58,8 @@ class DeltaRule(Scan):
 
     def mistakes(self) -> Iterator[Mistake]:
         yield from super().mistakes()
-        yield Mistake("attention_scale", "It scales the recurrent queries by {}.", fitted="scale", guesses=(1,))
-        claim = "It adds {} to the squared length of the recurrent queries and keys."
+        yield Mistake("attention_scale", "The engine scales the recurrent queries by {}.", fitted="scale", guesses=(1,))
+        claim = "The engine adds {} to the squared length of the recurrent queries and keys."
         yield Mistake("norm_epsilon", claim, fitted="epsilon", guesses=(1e-12, 1e-5, 1e-4))
 
 

@@ -21,7 +21,9 @@ class StreamMix(Op):
     epsilon: float = setting("norm_epsilon", "The epsilon of the streams' shares")
 
     def mistakes(self) -> Iterator[Mistake]:
-        yield Mistake("tensor_scaled", "It normalizes the flows between the streams only once.", {"iterations": 1})
+        yield Mistake(
+            "tensor_scaled", "The engine normalizes the flows between the streams only once.", {"iterations": 1}
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

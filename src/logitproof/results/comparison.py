@@ -77,6 +77,7 @@ def compare_tap(
     return compare_rows(kind, tap, prompt, meter, (expected.dtype.name, actual.dtype.name), by_token, profile, limit)
 
 
+@np.errstate(over="ignore")
 def compare_rows(
     kind: Kind, tap: str, prompt: str, meter: Meter, types: tuple[str, str], by_token: Array, profile: str, limit: float
 ) -> Comparison:

@@ -54,7 +54,7 @@ def library_files() -> set[Path]:
 class Process(ABC):
     """llama.cpp aborts on some files, so it never runs in our own process."""
 
-    _WRONG_PROCESSOR = "llama.cpp was built for another processor"
+    _WRONG_PROCESSOR = "llama.cpp was built for another processor, or its AMX kernels by GCC 12, which breaks them"
 
     def __init__(self, command: Sequence[str | Path], environment: Mapping[str, str] = {}) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -132,7 +132,7 @@ class Process(ABC):
 class Worker(Process):
     """The pinned build, through llama-cpp-python."""
 
-    _WRONG_PROCESSOR = f"{Process._WRONG_PROCESSOR}; reinstall llama-cpp-python with pip's --no-cache-dir"
+    _WRONG_PROCESSOR = "llama.cpp was built for another processor; reinstall llama-cpp-python with pip's --no-cache-dir"
 
     def __init__(self) -> None:
         super().__init__([sys.executable, "-P", "-m", "logitproof.engines.llamacpp.worker"])

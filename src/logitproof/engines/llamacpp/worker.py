@@ -45,6 +45,8 @@ class Session:
         parameters.kv_overrides = key_overrides(overrides)
         parameters.vocab_only = vocabulary_only
         parameters.n_gpu_layers = 0
+        # GCC 12 compiles away the setup of AMX's tiles, so those kernels crash. They run only on repacked weights.
+        repack = repack and b"AMX_INT8 = 1" not in llama_cpp.llama_print_system_info()
         parameters.use_extra_bufts = repack
         if repack:
             # A mapped file would stay in memory beside its repacked copy.

@@ -116,10 +116,14 @@ class Target:
         return rerun(self._reference, self._span, observe, faults, [self._tap])
 
     def _residual(self, faults: Faults) -> Array:
-        expected = self._rerun(faults)
-        actual = self._span.shown(self._tap, expected)
-        with np.errstate(all="ignore"):
-            gap = np.where(expected == actual, 0, (expected.astype(np.float64) - actual) / self._scale)
+        try:
+            expected = self._rerun(faults)
+            actual = self._span.shown(self._tap, expected)
+            with np.errstate(all="ignore"):
+                gap = np.where(expected == actual, 0, (expected.astype(np.float64) - actual) / self._scale)
+        except ValueError:
+            # With these faults a tensor would have another shape than the engine's has, so they explain nothing.
+            gap = np.full(self.actual.shape, 1e6)
         # A key that is masked on one side only counts as much as a whole wrong row.
         return np.nan_to_num(gap[..., self._rows, :], nan=1, posinf=1, neginf=1).clip(-1e6, 1e6)
 

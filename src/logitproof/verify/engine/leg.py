@@ -227,7 +227,7 @@ class EngineLeg:
             self._explanations += self._diagnosis.explain(judge, span, wrong)
         for each in comparisons:
             assert each.by_position is not None
-            shares = each.by_position / each.limit
+            shares = each.by_position.astype(np.float64) / each.limit
             self._seen.add_curve("engine.share_of_limit", span.prompt, shares, span.rows(each.tap))
             self._suspect_if_worst(judge, span, each)
         return not any(is_spoiled(*item) for item in span.taps.items()) and all(map(_judgeable, comparisons))

@@ -139,9 +139,11 @@ def rerun(
     shown = span.entering | span.taps
     needed = {step.tap for tap in taps for step in span.untapped_steps(graph, tap)}
     # A fault may fill one of a block's two caches from the other's input, which may come from an earlier block.
-    caching = {graph.stage_of(tap) for tap in needed if faults and isinstance(graph[tap].op, Cache)}
-    others = {step.inputs[0] for at in caching for step in graph.by_stage[at] if isinstance(step.op, Cache)}
-    needed |= {step.tap for tap in others.difference(shown) for step in span.untapped_steps(graph, tap)}
+    for at in reversed(span.stages) if faults else ():
+        caches = [step for step in graph.by_stage[at] if isinstance(step.op, Cache)]
+        if any(step.tap in needed for step in caches):
+            others = {step.inputs[0] for step in caches}.difference(shown)
+            needed |= {step.tap for tap in others for step in span.untapped_steps(graph, tap)}
     whole_scores = any(graph[tap].op.per_head for tap in span.taps)
 
     def rework(call: NumpyCall, value: Array) -> Array:
