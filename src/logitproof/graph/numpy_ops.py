@@ -45,7 +45,11 @@ def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
 
 def product(x: Array, weight: Array) -> Array:
     """`weight` is `[outputs, inputs]`."""
-    result: Array = x @ weight.astype(x.dtype, copy=False).T
+    weight = weight.astype(x.dtype, copy=False)
+    # With a large matrix and few rows, OpenBLAS is a quarter faster this way round.
+    if weight.size >= 2**21 and x.ndim == 2 and len(x) <= 256:
+        return np.ascontiguousarray((weight @ x.T).T)
+    result: Array = x @ weight.T
     return result
 
 

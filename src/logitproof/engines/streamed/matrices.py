@@ -26,14 +26,15 @@ def uses_onednn(x: Tensor) -> bool:
 
 class Matrix:
     def __init__(self, values: Tensor, bias: Tensor | None = None) -> None:
-        self._values, self._bias, self._uses = values.contiguous(), bias, 0
+        # Every product takes a transposed matrix as it lies.
+        self._values, self._bias, self._uses = values if values.T.is_contiguous() else values.contiguous(), bias, 0
 
     def __call__(self, x: Tensor, activation: str | None = None, by_column: bool = False) -> Tensor:
         """For few rows the default product is faster by column. `by_column` lets the result stay so in memory."""
         if uses_onednn(x):
             self._uses += 1
             if self._uses == USES_THAT_PAY_FOR_PACKING:
-                self._values = torch.ops.mkldnn._reorder_linear_weight(self._values, 256)
+                self._values = torch.ops.mkldnn._reorder_linear_weight(self._values.contiguous(), 256)
             kind, variant = _FUSED.get(activation, _FUSED[None])
             product = torch.ops.mkldnn._linear_pointwise(x, self._values, self._bias, kind, [], variant)
             return product if activation is None or activation in _FUSED else ACTIVATIONS[activation](product)
