@@ -6,8 +6,8 @@ PEERS_PYTHON has torch, transformers, nnsight and transformer-lens. Every peer r
 them, and our sweep after. The whole command includes start-up, hashing, plots and logging to an existing MLflow store,
 and is held against a peer's sweep alone, without its start-up.
 
-Then `api.ablate(top=10)` and attribution patching each look for the ten largest, on three texts. Our time includes
-opening the model and writing the report.
+Then `api.ablate(top=10)` and attribution patching each look for the ten largest, on three texts. That call also opens the
+model and writes a report, so its screening is timed alone too, as the peers' sweeps are.
 """
 
 import inspect
@@ -28,7 +28,9 @@ import torch
 from benchmarks.peers import PEERS, shares_of_bound
 from benchmarks.record import Benchmark, run
 from logitproof import api
-from logitproof.ablation.components import select_components
+from logitproof.ablation.components import Component, select_components
+from logitproof.ablation.estimates import estimate
+from logitproof.ablation.screening import candidates, screen
 from logitproof.ablation.sweep.engine import sweep
 from logitproof.engines.probes import load_probes
 from logitproof.engines.streamed.device import Device
@@ -69,6 +71,12 @@ def screened(benchmark: Benchmark, name: str, model: NativeModel, prompts: Path)
     return [row["kl"] * row["exact"] for row in result["components"]]
 
 
+def screening_alone(model: NativeModel, prompts: list[list[int]], heads: list[Component]) -> None:
+    device = Device("cpu")
+    estimates = candidates(model.graph, heads, estimate(model, prompts, heads, (), device), TOP)
+    screen(estimates, TOP, lambda branches: sweep(model, prompts, branches, device))
+
+
 def largest(effects: Sequence[float]) -> set[int]:
     return set(np.argsort(effects)[-TOP:].tolist())
 
@@ -107,16 +115,17 @@ def measure(benchmark: Benchmark) -> None:
             benchmark.sample(f"{name}.worst_kl_gap", shares.max(), "of 1e-5 + 0.1%")
             benchmark.gate(f"every KL is {name}'s", shares.max() <= 1)
         benchmark.timed("sweep", lambda: sweep(model, prompts, heads, Device("cpu")))
-        for name, own in {"story": prompts, **other_prompts(model)}.items():
+        for name, own in (texts := {"story": prompts, **other_prompts(model)}).items():
             file = write_jsonl(file, *({"token_ids": ids} for ids in own))
             exact = kls if own is prompts else sweep(model, own, heads, Device("cpu")).effects.kl.mean(axis=1)
             found = screened(benchmark, f"top.{name}", model, file)
+            benchmark.timed(f"screening.{name}", partial(screening_alone, model, own, heads))
             scores = by_peer(benchmark, sys.argv[1], "attribution", model.path, file)
             benchmark.sample(f"top.{name}.found", hits := len(largest(found) & largest(exact)), f"of {TOP}")
             benchmark.sample(f"attribution.{name}.found", len(largest(scores) & largest(exact)), f"of {TOP}")
             benchmark.gate("the screening misses at most one", hits >= TOP - 1)
     fastest, rates = min(benchmark.samples[name][0] for name in PEERS), product_rates()
-    for name in ("sweep", "command", "top.story", "top.manual", "top.code"):
+    for name in ("sweep", "command", *(f"{way}.{text}" for way in ("screening", "top") for text in texts)):
         benchmark.sample(f"{name}.speedup", fastest / np.median(benchmark.samples[name]), "times")
     for name, rate in rates.items():
         benchmark.sample(f"product.{name}", rate, "GFLOP/s")

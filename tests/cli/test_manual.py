@@ -69,7 +69,11 @@ def test_the_commands_and_examples_run(page, reader, cli):
                 else:
                     done = cli(*words)
                     assert (program, done.exit_code) == ("logitproof", int("broken.gguf" in words)), line + done.output
-                    assert kind == "sh" or words[0] == "convert" or done.stdout.splitlines()[:3] == block.split(line)[1].splitlines()[1:4]
+                    assert (
+                        kind == "sh"
+                        or words[0] == "convert"
+                        or done.stdout.splitlines()[:3] == block.split(line)[1].splitlines()[1:4]
+                    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
