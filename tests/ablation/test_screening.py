@@ -43,11 +43,12 @@ def test_where_effects_are_small_the_estimates_are_near_them(tmp_path, prompts, 
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_each_familys_estimates_rank_its_components(family_checkpoint, prompts, model_type):
+def test_each_familys_estimates_follow_its_components_effects(family_checkpoint, prompts, model_type):
     rows = rows_of(family_checkpoint(model_type), components="head,expert,conv,shared,ffn", prompts=prompts, top=99)
     measure = "cosine_distance" if model_type.endswith("bert") else "kl"
-    ranks = [np.argsort(np.argsort([row[key] for row in rows.values()])) for key in (measure, "estimate")]
-    assert np.corrcoef(*ranks)[0, 1] > 0.6
+    # A random model's heads matter almost equally, so their ranks are chance, and sizes are compared instead.
+    sizes = np.log([[row[key] for row in rows.values() if row[measure] > 1e-6] for key in (measure, "estimate")])
+    assert np.corrcoef(sizes)[0, 1] > 0.8
 
 
 def test_the_top_neuron_is_found_and_its_kl_is_that_of_transformers(tmp_path, ids_file, device_name):

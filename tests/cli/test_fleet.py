@@ -63,7 +63,7 @@ def test_what_would_fail_every_sweep_is_bad_input(cli, tmp_path, ollama, convert
     for arguments, message in (
         ([tmp_path / "absent"], "no such file"),
         ([tmp_path], "no GGUF file was found"),
-        ([converted(), "--components", "neuron"], "unknown component"),
+        ([converted(), "--components", "synapse"], "unknown component"),
         ([converted(), "--device", "tpu"], "unknown device"),
     ):
         done = cli("fleet", *arguments)
