@@ -6,8 +6,8 @@ PEERS_PYTHON has torch, transformers, nnsight and transformer-lens. Every peer r
 them, and our sweep after. The whole command includes start-up, hashing, plots and logging to an existing MLflow store,
 and is held against a peer's sweep alone, without its start-up.
 
-Then `api.ablate(top=10)` and attribution patching each look for the ten largest, on three texts. That call also opens the
-model and writes a report, so its screening is timed alone too, as the peers' sweeps are.
+Then `api.ablate(top=10)` and attribution patching each look for the ten largest, on three texts. That call also opens
+the model and writes a report, so its screening is timed alone too, as the peers' sweeps are.
 """
 
 import inspect

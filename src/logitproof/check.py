@@ -24,7 +24,7 @@ Inputs = dict[Role, tuple[Path, ...]]
 
 HTML_FILE, MARKDOWN_FILE, QUALITY_PLOT = "report.html", "quality.md", "quality.png"
 
-Size = Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))]
+ByteCount = Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))]
 
 
 @dataclass(frozen=True)

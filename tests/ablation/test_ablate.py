@@ -7,8 +7,9 @@ from logitproof import api
 from logitproof.ablation.ablate import component_rows
 from logitproof.ablation.components import Component, Site
 from logitproof.ablation.device_parity import device_parity
-from logitproof.ablation.sweep import matrices, sublayers
+from logitproof.ablation.sweep import sublayers
 from logitproof.ablation.sweep.readout import Effects
+from logitproof.engines.streamed import matrices
 from logitproof.errors import InputError
 from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import open_model

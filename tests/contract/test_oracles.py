@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from logitproof.contract import oracles
-from logitproof.engines import torch_backend
 from logitproof.engines.base import Backend
 from logitproof.engines.llamacpp.process import Worker
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.graph import numpy_ops as numpy_operators
+from logitproof.graph import torch_ops
 from logitproof.graph.operators import Cache
 from logitproof.graph.rope import Rope
 from logitproof.results.logits import greedy
@@ -22,7 +22,7 @@ def test_passes(run_check, name):
 
 
 def test_layer_taps_fail_when_one_reference_forgets_rope(monkeypatch, assert_broken):
-    monkeypatch.setitem(torch_backend.TorchBackend.table, Rope, lambda op, call, x: x)
+    monkeypatch.setitem(torch_ops.TABLE, Rope, lambda op, call, x: x)
     assert_broken("synthetic_layer_taps", "blk.0.q_rope")
 
 

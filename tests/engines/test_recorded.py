@@ -39,7 +39,7 @@ def test_any_subset_of_taps_passes_a_sound_engine_and_names_a_wrong_base(checkpo
     config.rope_parameters["rope_theta"] = 1e4
     (found,) = judged(TransformersBackend(open_model(checkpoint), config).trace(TOKEN_IDS), roles).findings
     assert (found.blame, found.cause, found.layer) == ("engine", "rope_base", 0)
-    assert "Its RoPE base is 10000." in found.detail
+    assert "The engine's RoPE base is 10000." in found.detail
 
 
 def test_what_no_fault_reproduces_is_unknown_with_its_place(sound, judged):

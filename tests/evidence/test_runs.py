@@ -36,8 +36,9 @@ def test_a_result_needs_no_mlflow_hydra_dvc_or_llama_cpp(checkpoint, converted):
         "import sys; sys.modules.update(dict.fromkeys(['mlflow', 'hydra', 'omegaconf', 'dvc', 'llama_cpp']))\n"
         "from logitproof import api\n"
         "print(api.verify(sys.argv[1], source=sys.argv[2], engine='torch').verdict)\n"
-        "api.verify(sys.argv[1])"
+        "print(api.verify(sys.argv[1], source=sys.argv[2]).as_dict())"
     )
     done = subprocess.run([sys.executable, "-c", script, converted(), checkpoint], capture_output=True, text=True)
-    assert done.stdout == "pass\n"
-    assert f"`pip install llama-cpp-python=={metadata.version('llama-cpp-python')}`" in done.stderr
+    assert done.stdout.startswith("pass\n")
+    assert "'verdict': 'inconclusive'" in done.stdout
+    assert f"`pip install llama-cpp-python=={metadata.version('llama-cpp-python')}`" in done.stdout

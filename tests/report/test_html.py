@@ -26,7 +26,7 @@ def test_the_report_maps_the_fault_and_keeps_users_text_as_text(tmp_path, checkp
     api.verify(path, source=checkpoint, prompts=prompts, folder=tmp_path / "result")
     page = Page(tmp_path / "result" / "report.html")
     assert page.text.count(MARKUP) >= 2
-    assert "tensor_scaled, first at blk.1.v" in page.text
+    assert "tensor_scaled, first at tensor blk.1.v" in page.text
     tags = {tag for tag, _ in page.elements}
     assert "polyline" in tags
     assert not tags & {"script", "img", "link", "a"}

@@ -97,7 +97,7 @@ def test_only_a_sound_files_distance_is_called_quantization_loss(verify_changed)
     assert "21 tensors compared, all match" in sound[1]
     assert sound[-1].startswith("Quantization loss: mean KL")
     wrong = verify_changed({"llama.rope.freq_base": 100.0}, type_name="q8_0").summary
-    assert wrong[-1].startswith("The file first differs at")
+    assert wrong[-1].startswith("The file's forward pass first differs at")
 
 
 def test_neither_model_is_held_in_memory(tmp_path, monkeypatch, ids_file):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
 
 from logitproof.ablation.components import require_known
-from logitproof.check import Context, DeviceCheck, PromptedCheck, Size
+from logitproof.check import ByteCount, Context, DeviceCheck, PromptedCheck
 from logitproof.formats.validation import comma_separated
 from logitproof.results.result import CheckResult
 
@@ -17,7 +17,7 @@ class AblateSettings(DeviceCheck, PromptedCheck):
     top: PositiveInt | None = None
     ablation: Literal["zero", "mean"]
     tf32: bool
-    memory: Size
+    memory: ByteCount
     html: str | None
 
     resumable = True

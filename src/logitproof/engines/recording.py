@@ -28,7 +28,7 @@ class Recording(Backend):
         self._coarser = engine.coarser()
         self.sample: Sample | None = None
         # The system's temporary folder is often held in memory.
-        room, folder = (1, cache_folder()) if engine.model.weights.is_large else (_BYTES_IN_MEMORY, None)
+        room, folder = (1, str(cache_folder())) if engine.model.weights.is_large else (_BYTES_IN_MEMORY, None)
         self._file = tempfile.SpooledTemporaryFile(room, dir=folder)  # noqa: SIM115
         self._offsets: dict[str, list[int]] = defaultdict(list)
         self._rows: dict[str, int] = defaultdict(int)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
-from logitproof.check import MARKDOWN_FILE, QUALITY_PLOT, Check, Context, DeviceCheck, Inputs, Size
+from logitproof.check import MARKDOWN_FILE, QUALITY_PLOT, ByteCount, Check, Context, DeviceCheck, Inputs
 from logitproof.engines.registry import BackendSettings
 from logitproof.errors import InputError, suggestion
 from logitproof.formats.importance import read_importance
@@ -139,13 +139,13 @@ def _quantized_preset(name: str) -> str:
 class QuantizeSettings(DeviceCheck, _ImportanceCheck):
     name: Literal["quantize"]
     out: str
-    size: Size
+    size: ByteCount
     like: Annotated[str, AfterValidator(_quantized_preset)] | None
     text: str | None
     chunks: PositiveInt
     save_imatrix: str | None
     recipe: str | None
-    memory: Size
+    memory: ByteCount
     html: str | None
 
     @model_validator(mode="after")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-_AGAIN = "Convert again, for example with `logitproof convert`."
+_AGAIN = "Convert again, or mend this file with `logitproof repair`."
 _KEY = "Convert again, or set {} to the source's value."
 _ENGINE_ONLY = "GGUF cannot record this for the architecture, so no file of it computes this model."
 _TOKENIZER = "Convert again from the source's tokenizer files, with a current converter."

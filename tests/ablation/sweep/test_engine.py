@@ -7,10 +7,11 @@ import torch
 
 from logitproof import api
 from logitproof.ablation.components import KINDS, Component, select_components
-from logitproof.ablation.sweep import engine, fused, matrices, plan, sublayers
+from logitproof.ablation.sweep import engine, fused, plan, sublayers
 from logitproof.ablation.sweep import resume_state as resume_state
 from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.sweep.terms import PlainSteps
+from logitproof.engines.streamed import matrices
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError
 from logitproof.families import MODEL_TYPES

@@ -6,6 +6,7 @@ import pytest
 
 from logitproof import api
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
+from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
 from logitproof.engines.torch_backend import TorchBackend
 from logitproof.engines.transformers_backend import TransformersBackend
@@ -24,9 +25,8 @@ PROBES = Probes([], {"ids": TOKEN_IDS})
 def judged(engine):
     subject = Subject("m", engine.model, None, None, None)
     with engine:
-        return conclude(
-            run_with_reference(subject, engine, PROBES, compare_stored(subject, PROBES)), engine.model.extent
-        )
+        legs = run_with_reference(subject, NumpyBackend(engine.model), engine, PROBES, compare_stored(subject, PROBES))
+        return conclude(legs, engine.model.extent)
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "numpy", "torch", "transformers"])
