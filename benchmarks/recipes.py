@@ -1,10 +1,10 @@
 """Compares `quantize --like PRESET` with that preset, by llama.cpp's own programs, which must be on the PATH.
 
-Usage: python -m benchmarks.recipes MODEL PRESET [--quality]
+Usage: python -m benchmarks.recipes MODEL PRESET
 
 `quantize` fits on its built-in text within 4 GB. `llama-quantize` makes the preset with the same importance matrix.
-`llama-perplexity` measures both on 8 chunks of Python's manual, and `llama-bench` generates 32 tokens with each.
-With --quality, our own figures for the same files and text are held to within 5% of `llama-perplexity`'s.
+`llama-perplexity` measures both on 8 chunks of Python's manual.
+The pinned llama.cpp, which is compiled for this processor, then generates 32 tokens with each, three times in turn.
 """
 
 import json
@@ -12,14 +12,18 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import closing
 from itertools import starmap
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.record import Benchmark, run
-from logitproof import api
 from logitproof.engines.cores import usable_cores
+from logitproof.engines.feeds import Feed
+from logitproof.engines.llamacpp.runner import Runner
 from logitproof.evidence.resolve import resolve_name
+from logitproof.model.model import open_model
 from logitproof.publish.convert import write_exact
 
 CHUNKS = 8
@@ -29,14 +33,41 @@ def program(*words: object) -> str:
     return subprocess.run(list(map(str, words)), check=True, capture_output=True, text=True, errors="replace").stdout
 
 
-def by_llama_perplexity(source: Path, files: list[Path], text: Path, *options: object) -> list[dict[str, float]]:
-    shared = ("-f", text, "-t", usable_cores(), "-ngl", 0, "--kl-divergence-base", text.with_suffix(".kld"), *options)
+def by_llama_perplexity(
+    source: Path, files: list[Path], text: Path, chunks: int, *files_options: object
+) -> list[dict[str, float]]:
+    shared: tuple[object, ...] = (
+        "-f",
+        text,
+        "-t",
+        usable_cores(),
+        "-ngl",
+        0,
+        "--kl-divergence-base",
+        text.with_suffix(".kld"),
+    )
+    shared += ("-c", 512, "--chunks", chunks)
     program("llama-perplexity", "-m", source, *shared)
+    shared += files_options
     patterns = {"kl": r"Mean +KLD: +(\S+)", "perplexity": r"Mean PPL\(Q\) +: +(\S+)"}
     # The program sometimes exits before its logging thread has printed the last lines.
     tries = [starmap(program, [("llama-perplexity", "-m", file, "--kl-divergence", *shared)] * 3) for file in files]
     printed = [next(each for each in own if re.search(patterns["kl"], each)) for own in tries]
     return [{key: float(re.findall(pattern, each)[0]) for key, pattern in patterns.items()} for each in printed]
+
+
+def write_manual(path: Path) -> None:
+    path.write_text("\n".join(re.sub(r"[ *=]{3,}", " ", each)[:1500] for each in topics.values()), encoding="utf-8")
+
+
+def tokens_per_second(path: Path, count: int = 32) -> float:
+    with closing(Runner(open_model(path), "f16")) as runner:
+        runner.empty_context(count + 1, Feed(chunks=(1,), defaults=True))
+        logits = runner.decode([[0]], 0)
+        start = time.perf_counter()
+        for position in range(1, count + 1):
+            logits = runner.decode([[int(logits.argmax())]], position)
+        return count / (time.perf_counter() - start)
 
 
 def measure(benchmark: Benchmark) -> None:
@@ -54,20 +85,14 @@ def measure(benchmark: Benchmark) -> None:
         write_exact(source, exact)
         program("llama-quantize", "--imatrix", importance, exact, files["preset"], preset, usable_cores())
         benchmark.gate("the recipe is no larger", files["recipe"].stat().st_size <= files["preset"].stat().st_size)
-        text.write_text("\n".join(re.sub(r"[ *=]{3,}", " ", each)[:1500] for each in topics.values()), encoding="utf-8")
-        theirs = by_llama_perplexity(exact, list(files.values()), text, "-c", 512, "--chunks", CHUNKS)
+        write_manual(text)
+        theirs = by_llama_perplexity(exact, list(files.values()), text, CHUNKS)
         benchmark.sample("KL saved", 100 * (1 - theirs[0]["kl"] / theirs[1]["kl"]), "percent")
         for (name, path), figures in zip(files.items(), theirs, strict=True):
             benchmark.sample(f"{name}.kl", figures["kl"], "nats")
             benchmark.sample(f"{name}.size", path.stat().st_size / 1e6, "MB")
-            speed = program("llama-bench", "-m", path, "-p", 0, "-n", 32, "-ngl", 0, "-t", usable_cores(), "-o", "json")
-            benchmark.sample(f"{name}.generation", json.loads(speed)[0]["avg_ts"], "tokens/s")
-        if "--quality" in sys.argv:
-            ours = api.quality(files.values(), source=exact, text=text, chunks=CHUNKS).as_dict()["files"]
-            for row, figures in zip(ours, theirs, strict=True):
-                for key, value in figures.items():
-                    benchmark.sample(f"quality.{key} off by", 100 * (row[key] / value - 1), "percent")
-                    benchmark.gate("quality agrees with llama-perplexity", abs(row[key] / value - 1) < 0.05)
+        for name, path in [*files.items()] * 3:
+            benchmark.sample(f"{name}.generation", tokens_per_second(path), "tokens/s")
 
 
 if __name__ == "__main__":

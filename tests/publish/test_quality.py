@@ -53,6 +53,17 @@ def test_the_figures_are_those_of_llama_perplexity(tmp_path, converted, adds_bos
     assert [row["kl"], row["perplexity"]] == pytest.approx(theirs, 2e-3)
 
 
+def test_weights_only_is_the_kl_of_the_unpacked_weights(tmp_path, converted, granite):
+    source, file = converted(), converted("q8_0")
+    tensors = {name: each.rows().reshape(each.shape) for name, each in read_gguf(file).tensors.items()}
+    unpacked = rewrite_gguf(source, tmp_path / "unpacked.gguf", tensors=tensors)
+    own, wanted = (row["kl"] for row in rows_of(file, unpacked, source=source, weights_only=True))
+    assert own == pytest.approx(wanted, 1e-3)
+    assert rows_of(file, source=source)[0]["kl"] > 1.2 * own
+    with pytest.raises(api.LogitproofError, match="leave out --weights-only"):
+        rows_of(granite[1], source=granite[1], weights_only=True)
+
+
 def test_a_family_without_a_reference_is_measured_against_either_kind_of_source(tmp_path, granite):
     source, exact = granite
     file = rewrite_gguf(exact, tmp_path / "file.gguf", {"granite.logit_scale": 1.0})

@@ -84,13 +84,15 @@ def quality(
     chunks: int | None = None,
     markdown: _Name | None = None,
     max_kl: float | None = None,
+    weights_only: bool = False,
     device: str = "cpu",
     folder: _Name | None = None,
 ) -> Result:
     """Measures GGUF files against their source; see `as_dict()["files"]`. It has a verdict only with `max_kl`."""
     names = [fspath(each) for each in ([files] if isinstance(files, str | PathLike) else files)]
     options = {"files": names, "text": text, "context": context, "chunks": chunks, "markdown": markdown}
-    return _run("quality", "none", {"path": source}, {**options, "max_kl": max_kl, "device": device}, folder)
+    rest = {"max_kl": max_kl, "weights_only": weights_only, "device": device}
+    return _run("quality", "none", {"path": source}, {**options, **rest}, folder)
 
 
 def repair(

@@ -85,6 +85,7 @@ _ENGINES = (
     "a folder with your own build of llama.cpp, or a llama-server's address, with #NAME after it where it serves "
     "several models. With none, only the file is checked."
 )
+_WEIGHTS_ONLY = "Run the files in float32, as BLAS builds of llama.cpp do. Its own kernels also round the activations."
 _SOURCE = f"What the GGUF was made from: another GGUF, or a {o.CHECKPOINT_NAMES}."
 _ALLOW = "Turn findings of this cause into warnings; 'inconclusive' exits 0 on that verdict. May be repeated."
 
@@ -149,6 +150,7 @@ def quality(
     chunks: Annotated[int | None, Option(min=1, help="Run only this many chunks of the text.")] = None,
     markdown: Annotated[str | None, Option(metavar="FILE", help="Write the table here, and a plot beside it.")] = None,
     max_kl: Annotated[float | None, Option(help="Exit 1 if a file's mean KL is above this.")] = None,
+    weights_only: Annotated[bool, Option("--weights-only", help=_WEIGHTS_ONLY)] = False,
     device: o.DeviceOption = "cpu",
     html: o.Html = None,
     no_replay: o.NoReplay = False,
@@ -156,7 +158,7 @@ def quality(
 ) -> None:
     """Measure the KL and perplexity of files, for a model card."""
     measured = {"files": files, "text": text, "context": context, "chunks": chunks, "max_kl": max_kl}
-    rest = {"markdown": markdown, "device": device, "html": html}
+    rest = {"markdown": markdown, "weights_only": weights_only, "device": device, "html": html}
     _run("quality", "none", {"path": source}, {**measured, **rest}, no_replay, json)
 
 

@@ -64,6 +64,7 @@ class QualitySettings(DeviceCheck):
     context: Annotated[int, Field(ge=4)] | None
     chunks: PositiveInt | None
     max_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
+    weights_only: bool
     markdown: str | None
     html: str | None
 

@@ -30,18 +30,27 @@ def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
     device = trusted_device(settings.device, source) if isinstance(source, NativeModel) else Device(settings.device)
     for file in files.values():
         _require_comparable(source, file)
+        if settings.weights_only and not isinstance(file, NativeModel):
+            raise InputError(f"{file.path} is of no native family, so only llama.cpp runs it; leave out --weights-only")
     chunks, notes = _chunks(source, files, settings)
-    outputs, runner = _source_outputs(source, chunks, device)
+
+    def file_outputs(file: ModelFiles) -> Iterator[Array]:
+        if settings.weights_only and isinstance(file, NativeModel):
+            return in_reference(file, chunks, device)
+        return in_llamacpp(file, chunks)
+
+    outputs, runner = _source_outputs(source, chunks, device, settings.weights_only)
     with scratch_folder(cache_folder()) as folder:
         baseline = Baseline(outputs, chunks, min(each.extent.vocab_size for each in files.values()), folder)
         rows = [
-            _row(name, file, baseline.loss(in_llamacpp(file, chunks), f"Running file {number} of {len(files)}"))
+            _row(name, file, baseline.loss(file_outputs(file), f"Running file {number} of {len(files)}"))
             for number, (name, file) in enumerate(files.items(), 1)
         ]
     count, context = chunks.shape
     text = f"the text {settings.text_path.name}" if settings.text else "logitproof's built-in text"
+    where = "float32, which leaves out llama.cpp's rounding of activations," if settings.weights_only else "llama.cpp"
     method = (
-        f"Measured in llama.cpp on {count} chunk{'s' * (count > 1)} of {context} tokens of {text}, counting the "
+        f"Measured in {where} on {count} chunk{'s' * (count > 1)} of {context} tokens of {text}, counting the "
         f"second half of each as llama-perplexity does. KL is in nats, against the source in {runner}, whose "
         f"perplexity is {baseline.perplexity:.5g}."
     )
@@ -96,9 +105,11 @@ def _chunks(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
     return cut(*token_ids, context, settings.text_path)[: settings.chunks], notes
 
 
-def _source_outputs(source: ModelFiles, chunks: Array, device: Device) -> tuple[Iterator[Array], str]:
+def _source_outputs(
+    source: ModelFiles, chunks: Array, device: Device, weights_only: bool
+) -> tuple[Iterator[Array], str]:
     """With what computes them, in words."""
-    if isinstance(source, NativeModel) and (device.is_cuda or not source.gguf):
+    if isinstance(source, NativeModel) and (device.is_cuda or weights_only or not source.gguf):
         return in_reference(source, chunks, device), "float32"
     if device.is_cuda:
         raise InputError(f"{source.path} is of no native family, so it runs only on the device cpu")
