@@ -18,12 +18,11 @@ from itertools import starmap
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from llama_cpp import Llama
+
 from benchmarks.record import Benchmark, run
 from logitproof.engines.cores import usable_cores
-from logitproof.engines.feeds import Feed
-from logitproof.engines.llamacpp.runner import Runner
 from logitproof.evidence.resolve import resolve_name
-from logitproof.model.model import open_model
 from logitproof.publish.convert import write_exact
 
 CHUNKS = 8
@@ -61,12 +60,12 @@ def write_manual(path: Path) -> None:
 
 
 def tokens_per_second(path: Path, count: int = 32) -> float:
-    with closing(Runner(open_model(path), "f16")) as runner:
-        runner.empty_context(count + 1, Feed(chunks=(1,), defaults=True))
-        logits = runner.decode([[0]], 0)
+    model = Llama(str(path), n_ctx=2 * count, n_threads=usable_cores(), n_threads_batch=usable_cores(), verbose=False)
+    with closing(model):
+        model.eval([0])
         start = time.perf_counter()
-        for position in range(1, count + 1):
-            logits = runner.decode([[int(logits.argmax())]], position)
+        for token in range(count):
+            model.eval([token])
         return count / (time.perf_counter() - start)
 
 
