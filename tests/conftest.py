@@ -77,6 +77,12 @@ def device_name(request):
     return request.param
 
 
+@pytest.fixture(params=["default", "oneDNN"][: 1 + torch.backends.mkldnn.is_available()])
+def either_product(request, monkeypatch):
+    """The processor decides which of the two is used, and they lay their results out differently."""
+    monkeypatch.setattr("logitproof.engines.streamed.matrices.USES_ONEDNN", request.param == "oneDNN")
+
+
 @pytest.fixture(scope="session")
 def ids_file(tmp_path_factory):
     return write_jsonl(tmp_path_factory.mktemp("prompts") / "ids.jsonl", {"token_ids": TOKEN_IDS})

@@ -37,6 +37,14 @@ def test_capture_probe_and_cached_generation_equal_edits_to_numpy(family_checkpo
     assert steerable.generate(PROMPTS[:1], 4, expected[0][:1]) == [[]]
 
 
+@pytest.mark.usefixtures("either_product")
+def test_one_prompt_is_generated_without_a_vector(checkpoint):
+    model = open_model(checkpoint)
+    (made,) = NativeSteerable(model).generate([TOKEN_IDS], 3, ())
+    logits = NumpyBackend(model).trace([*TOKEN_IDS, *made[:-1]], ["logits"])["logits"]
+    assert made == logits[-3:].argmax(axis=1).tolist()
+
+
 @pytest.mark.parametrize(
     ("vectors", "message"),
     [

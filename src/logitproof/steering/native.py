@@ -84,7 +84,8 @@ class NativeSteerable(Steerable):
         graph, written = self._model.graph, dict[tuple[str, int], Tensor]()
 
         def visit(site: str, layer: int, values: Tensor, rows: Tensor | None = None) -> None:
-            values.copy_(self._steer(site, layer, values.unflatten(1, (-1, graph.width))).flatten(1))
+            streams = values.unflatten(1, (-1, graph.width))
+            streams.copy_(self._steer(site, layer, streams))
             if watch and rows is not None:
                 # Steps that are run one by one show a few prompts at a time.
                 if (site, layer) not in written:

@@ -10,7 +10,6 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from logitproof.engines.llamacpp import quantizing
 from logitproof.engines.llamacpp.key_overrides import key_overrides
 from logitproof.engines.llamacpp.node import Key
 from logitproof.engines.llamacpp.pinned_node import PinnedNode
@@ -137,12 +136,17 @@ class Session:
         self._send(bool(can))
 
     def quantize(self, request: Quantization) -> None:
-        if not quantizing.quantize_file(request):
+        # Most workers never quantize, and this import is a fifth of their start.
+        from logitproof.engines.llamacpp.quantizing import quantize_file
+
+        if not quantize_file(request):
             raise Refused("could not quantize")
 
     def quantize_rows(self, rows: Array, type_names: Sequence[str], importance: Array | None) -> None:
         """Sends the rows' bytes in each type."""
-        for packed in quantizing.quantize_rows(rows, type_names, importance):
+        from logitproof.engines.llamacpp.quantizing import quantize_rows
+
+        for packed in quantize_rows(rows, type_names, importance):
             self._send(packed)
 
     def _on_node(self, address: int, asking: bool, _: Any) -> bool:
