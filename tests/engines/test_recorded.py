@@ -49,6 +49,19 @@ def test_what_no_fault_reproduces_is_unknown_with_its_place(sound, judged):
     ]
 
 
+def test_damaged_rows_are_named_with_their_weight(sound, judged):
+    halved = sound["blk.1.up"].copy()
+    halved[:, 5:8] /= 2
+    (found,) = judged({"blk.1.ffn_norm": sound["blk.1.ffn_norm"], "blk.1.up": halved}).findings
+    assert "3 rows of the weight for blk.1.up are wrong, the first being row 5" in found.detail
+
+
+def test_a_trace_of_the_checkpoint_held_against_a_quantized_file_gets_a_hint(tmp_path, sound, converted):
+    np.savez(tmp_path / "t.npz", token_ids=TOKEN_IDS, **{"blk.0.resid_post": sound["blk.0.resid_post"]})
+    (found,) = api.verify(converted("q8_0"), engine=tmp_path / "t.npz").findings
+    assert "The file is quantized, so a trace made with the checkpoint's weights" in found.detail
+
+
 def test_gguf_row_order_must_be_declared(converted, sound, judged):
     model = open_model(converted())
     orders = {tap: model.gguf_order(tap) for tap in sound}

@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from logitproof.graph.taps import layer_of
 from logitproof.report.printable import printable
@@ -55,7 +55,10 @@ def _axes(title: str, x: str, y: str, height: float = 4) -> tuple[Figure, Any]:
 def _plain_decades(axis: Any) -> None:
     axis.set_major_formatter("{x:g}")
     low, high = axis.get_view_interval()
-    axis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    # An axis of less than two decades may show only one of them, and one number gives no scale.
+    if is_short := high < 100 * low:
+        axis.set_minor_locator(LogLocator(subs=(2, 5)))
+    axis.set_minor_formatter("{x:g}" if is_short else "")
 
 
 def _estimates_note(rows: Records) -> str:

@@ -105,7 +105,10 @@ def quantize(subject: Subject, settings: QuantizeSettings) -> CheckResult:
         if "recipe" in outputs:
             lines = (f"{pattern}={name.lower()}\n" for pattern, name in _patterns(exact, best.types).items())
             outputs["recipe"].write_text("".join(lines), encoding="utf-8")
-            notes.append(f"Give the recipe to llama-quantize with the preset {FILE_TYPE_NAMES[kind]}.")
+            notes.append(
+                "To get the same types from llama.cpp, run: llama-quantize --imatrix IMATRIX --tensor-type-file RECIPE "
+                f"IN.gguf OUT.gguf {FILE_TYPE_NAMES[kind]}. --save-imatrix writes that IMATRIX."
+            )
         if "save_imatrix" in outputs:
             dataset = "text" if settings.text else "logitproof's built-in text"
             write_importance(outputs["save_imatrix"], prices.inputs, dataset, fitted.shape)

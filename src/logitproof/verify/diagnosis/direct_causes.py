@@ -7,6 +7,7 @@ import numpy as np
 from logitproof.engines.base import Backend
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
+from logitproof.formats.tensor_types import block_size
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Add, Embed, Product
 from logitproof.results.comparison import Comparison
@@ -42,14 +43,27 @@ def damaged_rows(reference: Reference, judge: Judge, span: Span, wrong: Comparis
         return None
     axis = int(isinstance(step.op, Embed))
     energy = np.square(target.actual - target.expected, dtype=np.float64).sum(axis=axis, keepdims=True)
-    damaged = energy > 1e3 * np.median(energy)
+    # Most rows may agree to the last bit, and the others are not damaged for being rounded otherwise.
+    last_bit = np.square(np.spacing(target.expected), dtype=np.float64).sum(axis=axis, keepdims=True)
+    damaged = energy > 1e3 * max(np.median(energy), np.median(last_bit))
     if not 0 < damaged.mean() <= 1 / 4:
         return None
     mended = replace(span, taps=span.taps | {tap: np.where(damaged, target.expected, target.actual)})
     if not judge.judge(reference, mended, only=tap)[0].within_limit:
         return None
     rows = np.unique(span.token_ids[damaged.ravel()]) if axis else np.flatnonzero(damaged)
-    return f"Only the outputs of {len(rows)} of the weight's rows are wrong, and the first of those is row {rows[0]}."
+    return (
+        f"Only the outputs of {len(rows)} rows of the weight for {step.tap} are wrong, the first being row {rows[0]}."
+    )
+
+
+def other_weights(reference: Reference, span: Span, tap: str) -> str:
+    """A trace of the checkpoint is easily held against a quantized file, and then looks like rounding."""
+    model = reference.model
+    names = (name for step in span.untapped_steps(model.graph, tap) for name in step.weights if name in model.weights)
+    if all(block_size(model.weights.lazy[name].stored.type) == 1 for name in names):
+        return ""
+    return "The file is quantized, so a trace made with the checkpoint's weights would also differ like this."
 
 
 def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None:

@@ -12,7 +12,13 @@ from logitproof.progress import Advance, progress_bar
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue import usual_faults
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.direct_causes import at_the_first_edge, damaged_rows, not_finite, undeclared_rounding
+from logitproof.verify.diagnosis.direct_causes import (
+    at_the_first_edge,
+    damaged_rows,
+    not_finite,
+    other_weights,
+    undeclared_rounding,
+)
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, OutOfTries
 from logitproof.verify.diagnosis.search import Reproduction, Search
@@ -108,9 +114,11 @@ class Diagnosis:
         if edge := at_the_first_edge(reference.model.graph, span, wrong):
             return [Explanation(wrong, "cache_state", edge)]
         is_trace = isinstance(judge.engine, RecordedBackend)
+        found_nothing = Explanation(wrong, "unknown", note)
         if hopeful and is_trace and (ways := undeclared_rounding(reference, judge.engine, span, wrong.tap)):
-            return [_undeclared(wrong, " or ".join(ways))]
-        return [Explanation(wrong, "unknown", note)]
+            found_nothing = _undeclared(wrong, " or ".join(ways))
+        hint = other_weights(reference, span, wrong.tap) if is_trace else ""
+        return [replace(found_nothing, statement=f"{hint} {found_nothing.statement}".strip())]
 
     def _placed(self, search: Search, span: Span, wrong: Comparison, found: Reproduction) -> Iterator[Explanation]:
         (faults, again), model, steps = found, search.symptom.model, search.symptom.steps
