@@ -45,9 +45,10 @@ def render_html(title: str, result: CheckResult, images: Mapping[str, bytes]) ->
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    maps = {
-        name: _error_map(each for each in result.comparisons if each.kind in kinds) for name, kinds in _MAPS.items()
-    }
+    compared = {name: [each for each in result.comparisons if each.kind in kinds] for name, kinds in _MAPS.items()}
+    # A map that shows a fault comes first.
+    names = sorted(compared, key=lambda name: all(each.within_limit for each in compared[name]))
+    maps = {name: _error_map(compared[name]) for name in names}
     plots = {
         name: _plot(result.curves[key], key.endswith("limit")) for key, name in _CURVES.items() if key in result.curves
     }
