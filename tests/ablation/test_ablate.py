@@ -79,7 +79,7 @@ def test_refusals(checkpoint, options, message):
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma3_text"])
 def test_device_parity_passes_and_can_fail(tmp_path, monkeypatch, family_checkpoint, device_name, model_type):
-    api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q4_0")
+    api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
     model = open_model(tmp_path / "m.gguf")
     assert device_parity(model, device_name).verdict == "pass"
     unpack, normalized = matrices.unpack, sublayers.normalized

@@ -75,7 +75,8 @@ def test_each_family_equals_a_plain_float64_run_from_a_checkpoint(family_checkpo
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.usefixtures("in_small_pieces")
 def test_each_family_in_parts_by_the_mean_from_a_quantized_gguf(tmp_path, family_checkpoint, device, model_type):
-    api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q5_1")
+    # This type needs no llama.cpp, which a GPU's host may lack.
+    api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
     assert_exact(open_model(tmp_path / "m.gguf"), device, by_mean=True)
 
 
