@@ -7,15 +7,6 @@ from logitproof.graph.operators import Add
 from logitproof.results.logits import log_probabilities
 
 
-def float32_error(model, prompts):
-    """The furthest that float32's rounding takes one token's logits from float64's."""
-    narrow, wide = (
-        np.concatenate([NumpyBackend(model, dtype).trace(prompt, ["logits"])["logits"] for prompt in prompts])
-        for dtype in ("float32", "float64")
-    )
-    return np.linalg.norm(narrow - wide, axis=1).max()
-
-
 def plain_effects(model, prompts, names, by_mean=False):
     """For each of kl, logit_l2, flipped and top_change, an array of `[components, tokens]`.
 

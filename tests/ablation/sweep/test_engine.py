@@ -17,7 +17,7 @@ from logitproof.errors import InputError
 from logitproof.families import MODEL_TYPES
 from logitproof.formats.sizes import parse_size
 from logitproof.model.model import open_model
-from tests.plain_ablation import float32_error, plain_effects
+from tests.plain_ablation import plain_effects
 from tests.tiny import TOKEN_IDS, VARIANTS, assigned, rewrite_gguf, write_checkpoint
 
 # Of unequal lengths, in no order; longer than any window; and on both sides of LongRoPE's switch.
@@ -58,9 +58,7 @@ def assert_exact(model, device, wanted=(*KINDS, *JOINT), prompts=PROMPTS, **opti
     if "logits" not in model.graph:
         return outcome
     np.testing.assert_allclose(found.kl, expected["kl"], rtol=1e-3, atol=1e-5)
-    np.testing.assert_allclose(found.logit_l2[1:], expected["logit_l2"][1:], rtol=1e-4, atol=1e-4)
-    # A product's last bits depend on how many rows it has, so the no-op and the intact run are two float32 runs.
-    assert found.logit_l2[0].max() < 1e-4 or found.logit_l2[0].max() < 2 * float32_error(model, prompts)
+    np.testing.assert_allclose(found.logit_l2, expected["logit_l2"], rtol=1e-4, atol=1e-4)
     np.testing.assert_allclose(found.top_change, expected["top_change"], atol=1e-4)
     np.testing.assert_array_equal(found.flipped, expected["flipped"])
     assert found.kl[0].max() < 1e-6 < 1e-2 < found.kl[1].mean()
