@@ -17,7 +17,7 @@ from logitproof.evidence.manifest import Setting
 from logitproof.evidence.settings import Settings
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.tensor_types import block_size
+from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.operators import Route
 from logitproof.graph.rope import Rope
 from logitproof.locations import user_path
@@ -125,7 +125,7 @@ def _properties(model: ModelFiles) -> tuple[str, ...]:
         graph.window,
         any(op != op.unscaled() for op in graph.ops(Rope).values()),
         any(name.endswith(".bias") for name in weights),
-        any(block_size(weight.stored.type) > 1 for weight in weights.values()),
+        any(is_quantized(weight.stored.type) for weight in weights.values()),
     )
     return tuple(name for name, holds in zip(PROPERTIES, facts, strict=True) if holds)
 

@@ -53,3 +53,7 @@ FILE_TYPE_NAMES = {number: name for name, number in FILE_TYPES.items()} | {
 
 def block_size(type_name: str) -> int:
     return TYPE_BY_NAME[type_name].block
+
+
+def is_quantized(type_name: str) -> bool:
+    return block_size(type_name) > 1

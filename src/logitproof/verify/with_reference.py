@@ -15,7 +15,7 @@ from logitproof.engines.server import ServerBackend
 from logitproof.errors import EngineError
 from logitproof.formats.prompts import Prompt
 from logitproof.formats.stored import Array
-from logitproof.formats.tensor_types import block_size
+from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.taps import role_of
 from logitproof.locations import cache_folder
 from logitproof.model.model import NativeModel
@@ -165,7 +165,7 @@ class _ForwardPasses:
         """Whether a float file still differs once the source has its weights, and every setting that was warned of."""
         weights = self._file.weights
         if not all(each.warning for each in stored.faults) or any(
-            block_size(x.stored.type) > 1 for x in weights.lazy.values()
+            is_quantized(x.stored.type) for x in weights.lazy.values()
         ):
             return False
         ops = {tap: op for each in stored.faults for tap, op in each.ops.items()}

@@ -11,7 +11,7 @@ from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import PendingTensor
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, TensorView
-from logitproof.formats.tensor_types import block_size
+from logitproof.formats.tensor_types import block_size, is_quantized
 from logitproof.publish.repair.original import Original, OriginalTensor
 from logitproof.publish.repair.rows import RowFinder, filled, redone
 
@@ -44,7 +44,7 @@ class TensorMender:
         suspects = [
             TensorView.of(stored[name], rows)
             for name in causes
-            if name in sound and block_size(stored[name].type) > 1
+            if name in sound and is_quantized(stored[name].type)
             for rows, _ in wanted[name].pieces()
         ]
         finder = RowFinder(suspects, any(key.startswith("quantize.imatrix.") for key in self._file.fields))
@@ -52,7 +52,7 @@ class TensorMender:
             if name not in wanted:
                 if name in stored:
                     yield TensorEdit(name, None, f"Removed {name}, which the source does not have.")
-            elif name in sound and block_size(stored[name].type) > 1:
+            elif name in sound and is_quantized(stored[name].type):
                 yield from self._mended(name, finder, causes[name])
             else:
                 yield self._remade(name)
@@ -77,7 +77,7 @@ class TensorMender:
 
     def _remade(self, name: str) -> TensorEdit:
         wanted, type_name = self._original.tensors[name], self._type_for(name)
-        if block_size(type_name) == 1:
+        if not is_quantized(type_name):
             made = partial(wanted.as_floats, type_name)
         else:
             fillings = list(map(redone, wanted.pieces()))

@@ -7,7 +7,7 @@ import numpy as np
 from logitproof.engines.base import Backend
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
-from logitproof.formats.tensor_types import block_size
+from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Add, Embed, Product
 from logitproof.results.comparison import Comparison
@@ -61,7 +61,7 @@ def other_weights(reference: Reference, span: Span, tap: str) -> str:
     """A trace of the checkpoint is easily held against a quantized file, and then looks like rounding."""
     model = reference.model
     names = (name for step in span.untapped_steps(model.graph, tap) for name in step.weights if name in model.weights)
-    if all(block_size(model.weights.lazy[name].stored.type) == 1 for name in names):
+    if not any(is_quantized(model.weights.lazy[name].stored.type) for name in names):
         return ""
     return "The file is quantized, so a trace made with the checkpoint's weights would also differ like this."
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from logitproof.engines.cores import side_by_side
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array, StoredTensor
-from logitproof.formats.tensor_types import block_size
+from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.taps import role_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles, NativeModel
@@ -79,7 +79,7 @@ def compare_weights(source: NativeModel, file: NativeModel) -> WeightsReport:
 def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> WeightsReport:
     report, importance = WeightsReport(), has_importance_matrix(file)
     matches, causes = _compare_all(pairing, importance)
-    quantized = {pair.name for pair in pairing.pairs if block_size(pair.stored.stored.type) > 1}
+    quantized = {pair.name for pair in pairing.pairs if is_quantized(pair.stored.stored.type)}
     if not importance and len(_unexplained(causes) & quantized) > len(quantized) / 4:
         # Older quantizers did not record their importance matrix. That is no ground to fail a file, nor to pass it.
         lenient = _compare_all(pairing, importance=True)
@@ -124,7 +124,7 @@ def other_head(source_is_tied: bool, file_is_tied: bool) -> str | None:
 def within_both_roundings(pair: WeightPair, match: WeightMatch, importance: bool) -> bool:
     """Whether a quantized source and the file could each be an honest rounding of one more exact model."""
     source = pair.source.stored
-    if not _is_quantized(source):
+    if not _was_quantized(source):
         return False
     of_source = _FP8_ROUNDING.get(source.type_on_disk) or weight_profile(_rounded_as(source), importance)[1].row_limit
     return match.worst_row <= math.hypot(of_source, weight_profile(pair.stored.stored.type, importance)[1].row_limit)
@@ -160,8 +160,8 @@ def _rounded_as(tensor: StoredTensor) -> str:
     return "MXFP4" if tensor.converted_from == "MXFP4" else tensor.type
 
 
-def _is_quantized(tensor: StoredTensor) -> bool:
-    return tensor.converted_from is not None or block_size(tensor.type) > 1
+def _was_quantized(tensor: StoredTensor) -> bool:
+    return tensor.converted_from is not None or is_quantized(tensor.type)
 
 
 def _refuse_another_model(
@@ -169,7 +169,7 @@ def _refuse_another_model(
 ) -> None:
     """Only the tensors that neither side quantized can tell: in the others, a faulty quantizer would look the same."""
     exact = {
-        pair.name for pair in pairs if not (_is_quantized(pair.source.stored) or _is_quantized(pair.stored.stored))
+        pair.name for pair in pairs if not (_was_quantized(pair.source.stored) or _was_quantized(pair.stored.stored))
     }
     if len(differing & exact) > len(exact) / 2:
         counts = f"{len(differing)} of {len(pairs)} tensors"
