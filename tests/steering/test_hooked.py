@@ -47,6 +47,16 @@ def folders(tmp_path_factory):
     return folders
 
 
+@pytest.fixture
+def contrast(tmp_path):
+    sides = {
+        side: write_jsonl(tmp_path / f"{side}.jsonl", *({"token_ids": [*IDS[first:], last]} for first in range(6)))
+        for side, last in (("positive", 7), ("negative", 50))
+    }
+    # No test here reads the sample replies, which take most of a calibration's time.
+    return {**sides, "new_tokens": 2}
+
+
 def written_out(network, at_writer=lambda x: x, at_residual=lambda x: x):
     """Block 2's FFN and its fold into the streams, by hand. Returns the writer, the streams and the logits."""
     block, seen = network.model.layers[2], {}
@@ -117,17 +127,13 @@ def test_cached_generation_equals_whole_passes(folders, name):
     ],
 )
 @pytest.mark.usefixtures("only_first_families")
-def test_calibration(tmp_path, folders, monkeypatch, name, options, hook, width):
-    sides = {
-        side: write_jsonl(tmp_path / f"{side}.jsonl", *({"token_ids": [*IDS[first:], last]} for first in range(6)))
-        for side, last in (("positive", 7), ("negative", 50))
-    }
-    result = api.calibrate(folders[name], tmp_path / "v.gguf", **sides, **options)
+def test_calibration(tmp_path, folders, contrast, monkeypatch, name, options, hook, width):
+    result = api.calibrate(folders[name], tmp_path / "v.gguf", **contrast, **options)
     assert [canary["passed"] for canary in result.details["canaries"]] == [True] * 4 + [None]
     assert (read_vector(tmp_path / "v.gguf").hook, read_vector(tmp_path / "v.gguf").width) == (hook, width)
     monkeypatch.setattr(hooked, "load_checkpoint", None)
     with pytest.raises(InputError, match="blocks 1 to 3"):
-        api.calibrate(folders[name], tmp_path / "w.gguf", **sides, **options, layer=4)
+        api.calibrate(folders[name], tmp_path / "w.gguf", **contrast, **options, layer=4)
 
 
 @pytest.mark.parametrize(
@@ -140,16 +146,14 @@ def test_calibration(tmp_path, folders, monkeypatch, name, options, hook, width)
         ("deepseek_v4", {"hook": RESIDUAL, "mode": "project", "per_stream": True}),
     ],
 )
-def test_a_gguf_gives_the_vector_and_the_steered_tokens_of_the_adapter(tmp_path, folders, request, name, options):
-    sides = {
-        side: write_jsonl(tmp_path / f"{side}.jsonl", *({"token_ids": [*IDS[first:], last]} for first in range(6)))
-        for side, last in (("positive", 7), ("negative", 50))
-    }
+def test_a_gguf_gives_the_vector_and_the_steered_tokens_of_the_adapter(
+    tmp_path, folders, contrast, request, name, options
+):
     write_weights_alone(open_model(folders[name]), tmp_path / "m.gguf")
     native, adapter = NativeSteerable(open_model(tmp_path / "m.gguf")), HookedSteerable(open_generic(folders[name]))
-    api.calibrate(tmp_path / "m.gguf", tmp_path / "native.gguf", **sides, **options)
+    api.calibrate(tmp_path / "m.gguf", tmp_path / "native.gguf", **contrast, **options)
     request.getfixturevalue("only_first_families")
-    api.calibrate(folders[name], tmp_path / "adapter.gguf", **sides, **options)
+    api.calibrate(folders[name], tmp_path / "adapter.gguf", **contrast, **options)
     ours, theirs = (read_vector(tmp_path / f"{each}.gguf") for each in ("native", "adapter"))
     assert (ours.hook, ours.mode, ours.directions.keys()) == (theirs.hook, theirs.mode, theirs.directions.keys())
     for layer, direction in ours.directions.items():
