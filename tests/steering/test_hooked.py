@@ -9,7 +9,8 @@ from logitproof.formats.vectors import FFN_WRITER, RESIDUAL, Vector, read_vector
 from logitproof.model.generic_family import open_generic
 from logitproof.model.model import open_model
 from logitproof.publish.convert import write_weights_alone
-from logitproof.steering import hooked
+from logitproof.steering import calibrate, hooked
+from logitproof.steering.effect import replies
 from logitproof.steering.hooked import HookedSteerable
 from logitproof.steering.native import NativeSteerable
 from tests.tiny import write_jsonl
@@ -48,13 +49,13 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def contrast(tmp_path):
-    sides = {
+def contrast(tmp_path, monkeypatch):
+    # No test here reads the sample replies, which at full length take most of a calibration's time.
+    monkeypatch.setattr(calibrate, "replies", lambda *arguments: replies(*arguments[:-1], 2))
+    return {
         side: write_jsonl(tmp_path / f"{side}.jsonl", *({"token_ids": [*IDS[first:], last]} for first in range(6)))
         for side, last in (("positive", 7), ("negative", 50))
     }
-    # No test here reads the sample replies, which take most of a calibration's time.
-    return {**sides, "new_tokens": 2}
 
 
 def written_out(network, at_writer=lambda x: x, at_residual=lambda x: x):
