@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from logitproof import api
 from logitproof.engines.numpy_backend import NumpyBackend
@@ -54,6 +55,17 @@ def test_damaged_rows_are_named_with_their_weight(sound, judged):
     halved[:, 5:8] /= 2
     (found,) = judged({"blk.1.ffn_norm": sound["blk.1.ffn_norm"], "blk.1.up": halved}).findings
     assert "3 rows of the weight for blk.1.up are wrong, the first being row 5" in found.detail
+
+
+def test_rows_that_differ_in_the_last_bit_are_not_counted_as_damaged(checkpoint, sound, judged):
+    # With one input channel in use, a product is one multiplication, and so the same on every processor.
+    normed = np.zeros_like(sound["blk.1.ffn_norm"])
+    normed[:, 0] = 1
+    up = normed @ load_file(checkpoint / "model.safetensors")["model.layers.1.mlp.up_proj.weight"].float().numpy().T
+    up[:, :2] = np.nextafter(up[:, :2], np.inf)
+    up[:, 5:8] /= 2
+    details = [found.detail for found in judged({"blk.1.ffn_norm": normed, "blk.1.up": up}).findings]
+    assert any("3 rows of the weight for blk.1.up are wrong, the first being row 5" in each for each in details)
 
 
 def test_a_trace_of_the_checkpoint_held_against_a_quantized_file_gets_a_hint(tmp_path, sound, converted):

@@ -33,3 +33,4 @@ def test_the_report_maps_the_fault_and_keeps_users_text_as_text(tmp_path, checkp
     cells = [values for tag, values in page.elements if tag == "td" and values]
     assert [cell["title"].partition(":")[0] for cell in cells if cell["class"] in ("over", "far")] == ["blk.1.v"]
     assert len(cells) == 37 + 21
+    assert page.text.index("The file's weights") < page.text.index("The engine's intermediate tensors")

@@ -1,0 +1,15 @@
+import pytest
+from matplotlib.figure import Figure
+
+from logitproof.report.plots import _plain_decades
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "expected"),
+    [(0.015, 0.6, [0.02, 0.05, 0.1, 0.2, 0.5]), (0.0005, 2, [0.001, 0.01, 0.1, 1])],
+)
+def test_a_short_logarithmic_axis_is_numbered_between_its_decades(low, high, expected):
+    axis = Figure().add_subplot(yscale="log", ylim=(low, high)).yaxis
+    _plain_decades(axis)
+    numbers = [float(label.get_text()) for label in axis.get_ticklabels(which="both") if label.get_text()]
+    assert sorted(number for number in numbers if low <= number <= high) == expected
