@@ -1,4 +1,4 @@
-"""Records release 1 into this folder. README.md says how to run it."""
+"""Records a release into its folder. README.md says how to run it."""
 
 import dataclasses
 import io
@@ -12,26 +12,19 @@ import sys
 import tarfile
 import tempfile
 from contextlib import chdir, closing, contextmanager
+from importlib import import_module
 from pathlib import Path
+from random import Random
 
 import gguf
 
 from logitproof import api
-from tests.release1 import surface, values
-from tests.release1.models import FAMILIES, write_model
-from tests.release1.surface import HERE, answer, logitproof
+from tests.releases import surface, values
+from tests.releases.models import FAMILIES, write_model
+from tests.releases.questions import FIRST, RELEASES
+from tests.releases.surface import answer, logitproof
 
-COMMIT = "9960b9c"
 CHECKOUT = Path(api.__file__).parents[3]
-MOVED_FROM = "/release1"
-_STORED = {
-    "convert": "convert source --out model.gguf --type f16",
-    "verify": "verify model.gguf --source source --engine numpy --prompts prompts.txt",
-    "withdrawn": "verify wrong.gguf --source source --engine none --prompts prompts.txt",
-    "trace": "trace model.gguf --out trace.safetensors --prompts prompts.txt",
-    "ablate": "ablate model.gguf --components layer,attn --prompts prompts.txt",
-    "steer": "steer model.gguf --vector vector.gguf --prompt 'the tide' --new-tokens 8",
-}
 
 
 @contextmanager
@@ -41,20 +34,20 @@ def workspace():
         yield Path(folder).resolve()
 
 
-def record_workspace():
+def record_workspace(release):
     with workspace() as folder:
         surface.write_inputs(folder)
         inputs, run_ids = set(folder.rglob("*")), {}
-        for name, line in _STORED.items():
+        for name, line in release.stored.items():
             if name == "withdrawn":
                 _write_files()
             code, report = answer(line)
             assert code == (name == "withdrawn"), report
             run_ids[name] = report["run_id"]
         assert answer("invalidate {withdrawn} --reason 'the wrong file'", **run_ids)[0] == 0
-        _hide_the_folder(folder)
+        _hide_the_folder(folder, f"/release{release.number}")
         made = [path for path in sorted(folder.rglob("*")) if path not in inputs and path.is_file()]
-        _pack(folder, [path for path in made if not path.is_symlink() and path.suffix != ".lock"])
+        _pack(release, folder, [path for path in made if not path.is_symlink() and path.suffix != ".lock"])
     return run_ids
 
 
@@ -66,17 +59,19 @@ def _write_files():
     api.calibrate("model.gguf", "vector.gguf", positive="positive.txt", negative="negative.txt", layer=1)
 
 
-def _hide_the_folder(folder):
+def _hide_the_folder(folder, other):
     """MLflow stores absolute paths. With another in their place, the store is one that was moved."""
     with closing(sqlite3.connect(folder / "mlruns" / "mlflow.db", isolation_level=None)) as database:
         for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [str(folder), MOVED_FROM])
+            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [str(folder), other])
         database.execute("VACUUM")
 
 
-def _pack(folder, paths):
-    private = [f"{place}/".encode() for place in (folder.parent, CHECKOUT, HERE, Path.home(), sys.prefix)]
-    with tarfile.open(HERE / "workspace.tar.xz", "w:xz") as archive:
+def _pack(release, folder, paths):
+    private = [
+        f"{place}/".encode() for place in (folder.parent, CHECKOUT, release.folder.parents[2], Path.home(), sys.prefix)
+    ]
+    with tarfile.open(release.folder / "workspace.tar.xz", "w:xz") as archive:
         for path in paths:
             content, member = path.read_bytes(), tarfile.TarInfo(path.relative_to(folder).as_posix())
             assert not [place for place in private if place in content], path
@@ -84,20 +79,18 @@ def _pack(folder, paths):
             archive.addfile(member, io.BytesIO(content))
 
 
-def record_answers(run_ids):
+def record_answers(release, run_ids):
     answers = {}
-    for name, line in (surface.READING | surface.COMPUTING).items():
+    for name, line in (release.reading | release.computing).items():
         with workspace() as folder:
-            surface.unpack(folder)
+            surface.unpack(release, folder)
             code, report = answer(line, **run_ids)
-            assert ("error" in report) == (name == "bad input"), report
-            answers[name] = {"exit_code": code, "json": surface.promised(report, stored=name in surface.READING)}
+            assert ("error" in report) == name.startswith("bad "), report
+            answers[name] = {"exit_code": code, "json": surface.promised(report, stored=name in release.reading)}
     return answers
 
 
-def record_surface():
-    from logitproof.compare.causes import CAUSES
-
+def record_surface(release):
     listed = re.findall(r"^  ([a-z]+)  ", logitproof("--help")[1].partition("Commands:")[2], re.M)
     groups = [path for group in ("model", "backend", "check") for path in (CHECKOUT / "conf" / group).glob("*.yaml")]
     choices = sorted(f"{path.parent.name}={path.stem}" for path in groups)
@@ -109,7 +102,7 @@ def record_surface():
             # The help of `run` is Hydra's, and `gate` is not listed.
             "commands": {name: surface.parameters_of(name) for name in (*listed, "gate") if name != "run"},
             "settings": {each: _settings_of(each) for each in choices},
-            "causes": list(CAUSES),
+            "causes": list(import_module(release.causes_module).CAUSES),
             "names": api.__all__,
             "signatures": {name: surface.signature_of(name) for name in (*functions, "Model.tokenize", "Model.trace")},
             "result": [name for name in vars(api.Result) if not name.startswith("_")],
@@ -142,8 +135,23 @@ def record_values(family):
         }
 
 
-def _write(name, value, depth):
-    (HERE / f"{name}.json").write_text(_laid_out(value, depth) + "\n")
+def record_taps():
+    """For every family, a config and the names of its taps."""
+    from logitproof.contract.planting.checkpoints import write_checkpoint
+    from logitproof.contract.planting.configs import random_config
+    from logitproof.families import MODEL_TYPES
+
+    families = {}
+    with workspace() as folder:
+        for family in MODEL_TYPES:
+            config = random_config(family, Random(0))
+            taps = api.open_model(write_checkpoint(folder / family, config, seed=0)).taps
+            families[family] = {"config": config, "taps": " ".join(taps)}
+    return families
+
+
+def _write(release, name, value, depth):
+    (release.folder / f"{name}.json").write_text(_laid_out(value, depth) + "\n")
 
 
 def _laid_out(value, depth, indent=""):
@@ -156,13 +164,17 @@ def _laid_out(value, depth, indent=""):
 
 def main():
     state = subprocess.check_output(["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=CHECKOUT, text=True)
-    if not state.startswith(COMMIT) or "dirty" in state:
-        sys.exit(f"logitproof comes from {CHECKOUT}, which is not a clean checkout of {COMMIT}")
-    run_ids = record_workspace()
-    _write("answers", {"run_ids": run_ids, "answers": record_answers(run_ids)}, depth=4)
-    _write("surface", record_surface(), depth=3)
-    computed = json.dumps({family: record_values(family) for family in FAMILIES})
-    _write("values", json.loads(computed, parse_float=lambda text: float(f"{float(text):.8g}")), depth=3)
+    release = next((each for each in RELEASES if state.startswith(each.commit)), None)
+    if release is None or "dirty" in state:
+        sys.exit(f"logitproof comes from {CHECKOUT}, which is not a clean checkout of a release")
+    run_ids = record_workspace(release)
+    _write(release, "answers", {"run_ids": run_ids, "answers": record_answers(release, run_ids)}, depth=4)
+    _write(release, "surface", record_surface(release), depth=3)
+    if release is FIRST:
+        computed = json.dumps({family: record_values(family) for family in FAMILIES})
+        _write(release, "values", json.loads(computed, parse_float=lambda text: float(f"{float(text):.8g}")), depth=3)
+    else:
+        _write(release, "taps", record_taps(), depth=2)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What release 1 stored opens whole, and the commands give its answers there."""
+"""What a release stored opens whole, and the commands give its answers there."""
 
 import json
 import shlex
@@ -8,61 +8,68 @@ import numpy as np
 import pytest
 
 from logitproof import api
-from tests.release1.surface import COMPUTING, READING, answer, broken, logitproof, recorded
+from tests.releases.questions import RELEASES
+from tests.releases.surface import answer, broken, logitproof
 
-RUN_IDS, ANSWERS = (recorded("answers")[part] for part in ("run_ids", "answers"))
-
-
-def stored(workspace, name):
-    return workspace / "mlruns" / "artifacts" / "1" / RUN_IDS[name] / "artifacts"
+ANSWERS = {release: release.recorded("answers")["answers"] for release in RELEASES}
+STORED = [(release, name) for release in RELEASES for name in release.stored]
 
 
-@pytest.mark.parametrize("name", ANSWERS)
-def test_a_command_keeps_its_exit_code_and_its_json(workspace, name):
-    code, report = answer((READING | COMPUTING)[name], **RUN_IDS)
-    assert broken(ANSWERS[name], {"exit_code": code, "json": report}) == [], report
+@pytest.fixture
+def run_ids(release):
+    return release.recorded("answers")["run_ids"]
 
 
-@pytest.mark.parametrize("name", RUN_IDS)
-def test_a_stored_result_comes_back_with_all_that_it_held(workspace, name):
-    folder = stored(workspace, name)
+def stored(workspace, run_id):
+    return workspace / "mlruns" / "artifacts" / "1" / run_id / "artifacts"
+
+
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in RELEASES for name in ANSWERS[release]])
+def test_a_command_keeps_its_exit_code_and_its_json(release, workspace, run_ids, name):
+    code, report = answer((release.reading | release.computing)[name], **run_ids)
+    assert broken(ANSWERS[release][name], {"exit_code": code, "json": report}) == [], report
+
+
+@pytest.mark.parametrize(("release", "name"), STORED)
+def test_a_stored_result_comes_back_with_all_that_it_held(workspace, run_ids, name):
+    folder = stored(workspace, run_ids[name])
     code, report = answer(f"import {shlex.quote(str(folder))}")
     held = json.loads((folder / "result.json").read_bytes())
     del held["table"]
     if name == "withdrawn":
         assert "the wrong file" in report["summary"].pop()
-    assert (code, report["run_id"], broken(held, report)) == (0, RUN_IDS[name], [])
+    assert (code, report["run_id"], broken(held, report)) == (0, run_ids[name], [])
     assert held["headline"] in " ".join(logitproof("import", folder)[1].split())
 
 
-@pytest.mark.parametrize("name", RUN_IDS)
-def test_the_command_in_a_manifest_repeats_the_run_and_does_not_replay_it(workspace, name):
-    folder = stored(workspace, name)
+@pytest.mark.parametrize(("release", "name"), STORED)
+def test_the_command_in_a_manifest_repeats_the_run_and_does_not_replay_it(workspace, run_ids, name):
+    folder = stored(workspace, run_ids[name])
     command = json.loads((folder / "manifest.json").read_bytes())["command"]
     code, _, errors = logitproof(*shlex.split(command)[1:], "receipt=receipt.json")
     assert code == 0, errors
     receipt, held = (json.loads(path.read_bytes()) for path in (workspace / "receipt.json", folder / "result.json"))
-    assert receipt["run_id"] != RUN_IDS[name]
+    assert receipt["run_id"] != run_ids[name]
     assert receipt["verdict"] == held.get("verdict")
     assert held["metrics"].keys() <= receipt["metrics"].keys()
 
 
-def test_a_new_sweep_holds_every_value_of_the_stored_one(workspace):
+def test_a_new_sweep_holds_every_value_of_the_stored_one(workspace, run_ids):
     new = answer("ablate model.gguf --components layer,attn --prompts prompts.txt")[1]["run_id"]
-    ranks = answer("diff {ablate} {new}", new=new, **RUN_IDS)[1]["ranks"]
+    ranks = answer("diff {ablate} {new}", new=new, **run_ids)[1]["ranks"]
     assert [(row["value_held"], row["rank_held"]) for row in ranks] == [(True, True)] * 4
 
 
-def test_withdrawing_a_stored_run_reaches_a_new_run_that_read_its_output(workspace):
+def test_withdrawing_a_stored_run_reaches_a_new_run_that_read_its_output(workspace, run_ids):
     new = answer("verify model.gguf --engine trace.safetensors")[1]["run_id"]
-    answer("invalidate {trace} --reason 'a bad trace'", **RUN_IDS)
+    answer("invalidate {trace} --reason 'a bad trace'", **run_ids)
     withdrawn = {run["run_id"] for run in answer("runs")[1]["runs"] if run["state"] == "invalidated"}
-    assert withdrawn == {new, RUN_IDS["trace"], RUN_IDS["withdrawn"]}
+    assert withdrawn == {new, run_ids["trace"], run_ids["withdrawn"]}
 
 
-def test_an_altered_stored_result_is_refused(workspace):
-    shutil.copy(workspace / "result" / "positions.safetensors", stored(workspace, "ablate"))
-    code, report = answer("explain {ablate} --prompt 0 --position 0", **RUN_IDS)
+def test_an_altered_stored_result_is_refused(workspace, run_ids):
+    shutil.copy(workspace / "result" / "positions.safetensors", stored(workspace, run_ids["ablate"]))
+    code, report = answer("explain {ablate} --prompt 0 --position 0", **run_ids)
     assert (code, "altered" in report["error"]) == (2, True)
 
 

@@ -1,4 +1,4 @@
-"""Asks the same questions of release 1, to record its answers, and of today's code. It uses nothing private."""
+"""Asks the same questions of a release, to record its answers, and of today's code. It uses nothing private."""
 
 import inspect
 import io
@@ -9,63 +9,16 @@ import sys
 import tarfile
 from contextlib import redirect_stderr, redirect_stdout
 from importlib.metadata import entry_points
-from pathlib import Path
 
 import yaml
 
 from logitproof import api
-from tests.release1.models import write_model
-
-HERE = Path(__file__).parent
-_PROMPTS = "--prompts prompts.txt"
-_PAIRS = "--positive positive.txt --negative negative.txt"
-_STEER = "--vector vector.gguf --prompt 'the tide' --new-tokens 8"
-
-READING = {
-    "runs": "runs",
-    "runs by check": "runs --check ablate --limit 1",
-    "runs by model": "runs --model model.gguf --family llama --property untied_head",
-    "runs by code": "runs --code 9960b9c",
-    "diff of verdicts": "diff {verify} {withdrawn}",
-    "diff of sweeps": "diff {ablate} result",
-    "explain a run": "explain {ablate} --prompt 1 --position 3 --top 4",
-    "explain a folder": "explain result --prompt 0 --position 2",
-    "import": "import result",
-    "invalidate": "invalidate {convert} --reason 'wrong file'",
-    "invalidate a selection": "invalidate --check steer --dry-run",
-    "replace": "invalidate {withdrawn} --replacement {verify}",
-}
-"""These answer from what release 1 stored, so every value must hold. A name in braces stands for a run's id."""
-
-COMPUTING = {
-    "inspect": "inspect model.gguf",
-    "convert": "convert source --out new.gguf --type q8_0 --no-replay",
-    "trace": f"trace model.gguf --out new.npz --backend torch {_PROMPTS} --index 1 --tap q --tap logits "
-    "--max-tokens 40",
-    "verify": f"verify model.gguf --source source {_PROMPTS} --max-tokens 40 --html new.html --no-replay",
-    "verify a safetensors trace": "verify model.gguf --engine trace.safetensors",
-    "verify an npz trace": "verify model.gguf --engine trace.npz",
-    "verify a wrong file": f"verify wrong.gguf --source source --engine none {_PROMPTS} --no-replay",
-    "verify a wrong engine": "verify wrong.gguf --engine trace.safetensors",
-    "verify too little": f"verify model.gguf --source untokenized --engine none {_PROMPTS}",
-    "ablate": f"ablate model.gguf --components head,blk.1.ffn {_PROMPTS} --ablation mean --device cpu --memory 8G "
-    "--source source --max-tokens 40 --html new.html",
-    "fleet": f"fleet . --no-stores --components ffn {_PROMPTS} --ablation zero --device cpu --memory 8G",
-    "calibrate": f"calibrate model.gguf {_PAIRS} --out new.gguf --layer 1 --strength 2 --site ffn_out --hook ffn_out "
-    "--mode add --method pca --source source --max-tokens 40 --new-tokens 4 --html new.html",
-    "steer a file": f"steer model.gguf {_STEER} --alpha 3 --raw --source source",
-    "steer a checkpoint": f"steer source {_STEER} --any-model",
-    "init": "init project --model model.gguf --source source",
-    "bad input": "inspect prompts.txt",
-}
+from tests.releases.models import write_model
 
 _FIXED = {"verdict", "blame", "cause", "layer", "tap", "engine", "file", "name", "kind", "index", "passed"}
-_FIXED |= {"baseline", "steered", "runnable"}
+_FIXED |= {"baseline", "steered", "runnable", "exit_code"}
+_FIXED_LISTS = {"findings", "repaired", "left"}
 _FREE = {"headline", "summary", "not_checked", "detail", "remedy", "time", "error"}
-
-
-def recorded(name):
-    return json.loads((HERE / f"{name}.json").read_bytes())
 
 
 def logitproof(*arguments):
@@ -95,11 +48,12 @@ def write_inputs(folder):
     phrases = ["the tide is in", "another ferry", "in the winter", "the other harbour"]
     for name, lines in (("prompts", phrases[:2]), ("negative", phrases), ("positive", map(str.upper, phrases))):
         (folder / f"{name}.txt").write_text("\n".join(lines))
+    (folder / "text.txt").write_text(", ".join(phrases * 8))
 
 
-def unpack(folder):
-    """Makes `folder` the workspace that release 1 left, with the files that it wrote there."""
-    with tarfile.open(HERE / "workspace.tar.xz") as archive:
+def unpack(release, folder):
+    """Makes `folder` the workspace that the release left, with the files that it wrote there."""
+    with tarfile.open(release.folder / "workspace.tar.xz") as archive:
         for member in archive:
             (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
             (folder / member.name).write_bytes(archive.extractfile(member).read())
@@ -112,9 +66,9 @@ def promised(value, stored, key=None):
         # A command that logs a run gives it a new id.
         new = {"run_id": "<text>"} if key is None and "run_id" in value else {}
         return {name: promised(item, stored, name) for name, item in value.items()} | new
-    if isinstance(value, list) and key not in _FREE and (stored or key == "findings" or dict in map(type, value)):
+    if isinstance(value, list) and key not in _FREE and (stored or key in _FIXED_LISTS or dict in map(type, value)):
         return [promised(item, stored, key) for item in value]
-    return value if key in _FIXED or (stored and key not in _FREE) else _kind(value)
+    return value if key in _FIXED | _FIXED_LISTS or (stored and key not in _FREE) else _kind(value)
 
 
 def _kind(value):

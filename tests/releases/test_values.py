@@ -1,14 +1,15 @@
-"""Each family of release 1 has the same taps, and computes the same values within float32 rounding."""
+"""Each family keeps its taps, and those of release 1 compute the same values within float32 rounding."""
 
 import numpy as np
 import pytest
 
 from logitproof import api
-from tests.release1.models import write_model
-from tests.release1.surface import recorded
-from tests.release1.values import edit_effects, sweep_values, tap_values
+from logitproof.contract.planting.checkpoints import write_checkpoint
+from tests.releases.models import write_model
+from tests.releases.questions import FIRST, SECOND
+from tests.releases.values import edit_effects, sweep_values, tap_values
 
-VALUES = recorded("values")
+VALUES, TAPS = FIRST.recorded("values"), SECOND.recorded("taps")
 ROUNDING = 1e-5
 """As a share of a tap's root mean square."""
 
@@ -30,6 +31,13 @@ def moved(old, new):
 def test_the_taps_keep_their_names_and_their_order(source, family):
     old = VALUES[family]["taps"]
     assert [tap for tap in api.open_model(source).taps if tap in old] == list(old)
+
+
+@pytest.mark.parametrize("model_type", TAPS)
+def test_every_family_of_release_2_keeps_its_taps(tmp_path, model_type):
+    old = TAPS[model_type]["taps"].split()
+    model = api.open_model(write_checkpoint(tmp_path / "source", TAPS[model_type]["config"], seed=0))
+    assert [tap for tap in model.taps if tap in old] == old
 
 
 @pytest.mark.parametrize(("backend", "converted"), [("numpy", False), ("torch", False), ("numpy", True)])
