@@ -37,7 +37,9 @@ def test_the_families_can_be_chosen_on_the_command_line(monkeypatch):
         (replace(NAMED, found=[("softcap", 1), ("router", 1)]), "misnamed"),
         (replace(NAMED, wrongly_blamed=True), "misnamed"),
         (replace(NAMED, found=[("softcap", 0)]), "misplaced"),
-        (replace(CONTROL, verdict="inconclusive"), "false alarm"),
+        (replace(NAMED, verdict="inconclusive", found=[]), "inconclusive"),
+        (replace(CONTROL, verdict="fail", found=[("router", 1)]), "false alarm"),
+        (replace(CONTROL, verdict="inconclusive"), "inconclusive"),
     ],
 )
 def test_one_wrong_answer_fails_the_check(case, problem):
@@ -51,3 +53,15 @@ def test_one_in_twenty_may_be_unknown(unknown, verdict):
     result = scored([*cases, replace(NAMED, observable=False, found=[])], every_cause=False)
     assert result.verdict == verdict
     assert result.attachments["confusion"]["softcap"] == {"softcap": 100 - unknown, "unknown": unknown, "nothing": 1}
+
+
+@pytest.mark.parametrize(("open_faults", "rate", "verdict"), [(2, "80.0%", "pass"), (8, "50.0%", "fail")])
+def test_inconclusive_cases_of_an_engine_that_rounds_count_and_are_shown(open_faults, rate, verdict):
+    named, control = (replace(each, precision="bfloat16") for each in (NAMED, CONTROL))
+    open_fault, open_control = (replace(each, verdict="inconclusive", found=[]) for each in (named, control))
+    result = scored([NAMED, *[named] * 8, *[open_fault] * open_faults, *[control] * 3, open_control], every_cause=False)
+    assert result.verdict == verdict
+    assert result.headline.endswith("0 false alarms and 1 inconclusive in 4 controls")
+    assert f"8 of {8 + open_faults} observable faults named ({rate}, {open_faults} inconclusive)" in result.summary[-1]
+    counted = [result.metrics[f"bfloat16.{key}"] for key in ("named_rate", "inconclusive", "inconclusive_controls")]
+    assert counted == [8 / (8 + open_faults), open_faults, 1]

@@ -18,8 +18,12 @@ from logitproof.progress import progress_bar
 from logitproof.results.causes import CAUSES
 from logitproof.results.result import CheckResult
 
-_LEAST_NAMED = 0.95
-_OUTCOMES = ("named", "unknown", "misnamed", "misplaced", "missed", "unobservable")
+_LEAST_NAMED, _MOST_INCONCLUSIVE = 0.95, 0.25
+_EXACT = "float32"
+_OUTCOMES = ("named", "unknown", "misnamed", "misplaced", "missed", "inconclusive", "unobservable")
+_ALWAYS_WRONG = ("missed", "false alarm")
+# An engine's rounding can hide a fault in its first block, make two faults alike, or leave a router's choices open.
+_WRONG_IF_EXACT = (*_ALWAYS_WRONG, "misnamed", "misplaced", "inconclusive")
 _NO_FAULT = "no fault"
 # Only a server can run another file.
 _PLANTED = [cause for cause in CAUSES if cause != "wrong_model"]
@@ -43,61 +47,77 @@ def planted_faults(settings: PlantingSettings) -> CheckResult:
 
 
 def scored(cases: list[Case], every_cause: bool) -> CheckResult:
-    """The named share is that of files and exact engines. Engines that round have their own, which is only reported."""
-    outcomes: dict[str, Counter[str]] = defaultdict(Counter)
-    narrow: dict[str, Counter[str]] = defaultdict(Counter)
+    """Scores files and exact engines together, and each kind of engine that rounds apart."""
+    by_cause: dict[str, Counter[str]] = defaultdict(Counter)
+    faults: dict[str, Counter[str]] = defaultdict(Counter)
+    controls: dict[str, Counter[str]] = defaultdict(Counter)
     confusion: dict[str, Counter[str]] = defaultdict(Counter)
-    problems, controls = [], [case for case in cases if not case.planted]
+    problems = []
     for case in cases:
         for cause in case.planted or (_NO_FAULT,):
-            others = [found for found, _ in case.found if found == cause or found not in case.planted]
-            outcome, is_exact = _outcome(case, cause), case.precision == "float32"
-            confusion[cause].update((set(others) or ["nothing"]) if is_exact else ())
-            (outcomes[cause] if is_exact else narrow[case.precision])[outcome] += 1
-            # Noise can hide a fault in its first block, or make two faults alike.
-            if outcome in ("missed", "false alarm") or (is_exact and outcome in ("misnamed", "misplaced")):
+            outcome, is_exact = _outcome(case, cause), case.precision == _EXACT
+            (faults if case.planted else controls)[case.precision][outcome] += 1
+            if is_exact:
+                others = {found for found, _ in case.found if found == cause or found not in case.planted}
+                confusion[cause].update(others or ["nothing"])
+                by_cause[cause][outcome] += 1
+            if outcome in (_WRONG_IF_EXACT if is_exact else _ALWAYS_WRONG):
                 place = f"{case.planter or _NO_FAULT} on {case.family} as {case.type}, by {case.seen_by}"
-                place += f" in {case.precision}" * (not is_exact)
+                place += "" if is_exact else f" in {case.precision}"
                 problems.append(f"{outcome}: {place}: {case.found or case.verdict}")
-    total = sum(outcomes.values(), Counter[str]())
-    observable, false_alarms = _observable(total), sum(each["false alarm"] for each in (total, *narrow.values()))
-    named_rate = total["named"] / max(observable, 1)
-    problems += [f"never named: {cause}" for cause in _PLANTED if every_cause and not outcomes[cause]["named"]]
-    passed = not problems and named_rate >= _LEAST_NAMED
-    rows = [(cause, *(str(outcomes[cause][outcome]) for outcome in _OUTCOMES)) for cause in CAUSES if outcomes[cause]]
+    exact, all_controls = faults[_EXACT], sum(controls.values(), Counter[str]())
+    rounding = sorted({*faults, *controls} - {_EXACT})
+    problems += [f"never named: {cause}" for cause in _PLANTED if every_cause and not by_cause[cause]["named"]]
+    for precision in rounding:
+        both = faults[precision] + controls[precision]
+        if both["inconclusive"] > _MOST_INCONCLUSIVE * (both.total() - both["unobservable"]):
+            problems.append(f"too often inconclusive: the engine with {precision} rounding")
+    passed = not problems and _named_rate(exact) >= _LEAST_NAMED
+    rows = [(cause, *(str(by_cause[cause][outcome]) for outcome in _OUTCOMES)) for cause in CAUSES if by_cause[cause]]
+    metrics = {**{outcome: exact[outcome] for outcome in _OUTCOMES}, **_metrics(exact, all_controls)}
+    for precision in rounding:
+        metrics |= {f"{precision}.{key}": x for key, x in _metrics(faults[precision], controls[precision]).items()}
     return CheckResult(
-        headline=(
-            f"planted_faults: {'pass' if passed else 'fail'}; {total['named']} of {observable} observable faults "
-            f"named ({named_rate:.1%}), {false_alarms} false alarms in {len(controls)} controls"
-        ),
+        headline=f"planted_faults: {'pass' if passed else 'fail'}; {_in_words(exact, all_controls)}",
         verdict="pass" if passed else "fail",
         table=[("planted", *_OUTCOMES), *rows],
-        summary=[*problems, *(_in_words(*each) for each in sorted(narrow.items()))],
-        metrics={
-            "named_rate": named_rate,
-            "controls": len(controls),
-            "false_alarms": false_alarms,
-            **{f"{name}.named_rate": each["named"] / max(_observable(each), 1) for name, each in narrow.items()},
-            **{outcome: total[outcome] for outcome in _OUTCOMES},
-        },
+        summary=[*problems, *(f"With {x} rounding, {_in_words(faults[x], controls[x])}." for x in rounding)],
+        metrics=metrics,
         attachments={"confusion": confusion, "cases": [asdict(case) for case in cases]},
     )
 
 
-def _observable(outcomes: Counter[str]) -> int:
-    return sum(outcomes[outcome] for outcome in _OUTCOMES) - outcomes["unobservable"]
+def _observable(faults: Counter[str]) -> int:
+    return faults.total() - faults["unobservable"]
 
 
-def _in_words(precision: str, outcomes: Counter[str]) -> str:
-    others = ", ".join(f"{outcomes[each]} {each}" for each in (*_OUTCOMES[1:], "undecided") if outcomes[each])
-    named = f"With {precision} rounding, {outcomes['named']} of {_observable(outcomes)} observable faults were named"
-    return f"{named}; {others}." if others else f"{named}."
+def _named_rate(faults: Counter[str]) -> float:
+    return faults["named"] / max(_observable(faults), 1)
+
+
+def _metrics(faults: Counter[str], controls: Counter[str]) -> dict[str, float]:
+    return {
+        "named_rate": _named_rate(faults),
+        "inconclusive": faults["inconclusive"],
+        "controls": controls.total(),
+        "false_alarms": controls["false alarm"],
+        "inconclusive_controls": controls["inconclusive"],
+    }
+
+
+def _in_words(faults: Counter[str], controls: Counter[str]) -> str:
+    others = [f"{faults[each]} {each}" for each in _OUTCOMES if faults[each] and each not in ("named", "unobservable")]
+    rate = ", ".join([f"{_named_rate(faults):.1%}", *others])
+    return (
+        f"{faults['named']} of {_observable(faults)} observable faults named ({rate}), "
+        f"{controls['false alarm']} false alarms and {controls['inconclusive']} inconclusive "
+        f"in {controls.total()} controls"
+    )
 
 
 def _outcome(case: Case, cause: str) -> str:
-    # Rounding may leave a router's choices open, and saying so is neither an alarm nor a miss.
-    if case.precision != "float32" and case.verdict == "inconclusive":
-        return "undecided"
+    if case.verdict == "inconclusive" and not case.found:
+        return "inconclusive" if case.observable or not case.planted else "unobservable"
     if not case.planted:
         return "quiet" if case.verdict == "pass" and not case.found else "false alarm"
     causes = {found for found, _ in case.found}
