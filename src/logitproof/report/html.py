@@ -4,6 +4,7 @@ import base64
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -36,7 +37,8 @@ class _Cell:
     hint: str
 
 
-def render_html(title: str, result: CheckResult, images: Mapping[str, bytes]) -> str:
+@cache
+def _page() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("logitproof.report", ""),
         autoescape=True,
@@ -45,6 +47,10 @@ def render_html(title: str, result: CheckResult, images: Mapping[str, bytes]) ->
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    return environment.get_template("report.html.jinja", globals={"title_of": title_of, "inconclusive": INCONCLUSIVE})
+
+
+def render_html(title: str, result: CheckResult, images: Mapping[str, bytes]) -> str:
     compared = {name: [each for each in result.comparisons if each.kind in kinds] for name, kinds in _MAPS.items()}
     # A map that shows a fault comes first.
     names = sorted(compared, key=lambda name: all(each.within_limit for each in compared[name]))
@@ -52,9 +58,8 @@ def render_html(title: str, result: CheckResult, images: Mapping[str, bytes]) ->
     plots = {
         name: _plot(result.curves[key], key.endswith("limit")) for key, name in _CURVES.items() if key in result.curves
     }
-    page = environment.get_template("report.html.jinja", globals={"title_of": title_of, "inconclusive": INCONCLUSIVE})
     encoded = {name: base64.b64encode(png).decode() for name, png in images.items()}
-    return page.render(
+    return _page().render(
         title=title, result=result, images=encoded, maps=maps, plots=plots, width=_PLOT_WIDTH, height=_PLOT_HEIGHT
     )
 

@@ -1,5 +1,6 @@
 """Starts a process that runs llama.cpp, and turns its death into an error of ours."""
 
+import atexit
 import importlib.util
 import os
 import pickle
@@ -11,13 +12,16 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from logitproof.errors import EngineError, LogitproofError, MissingExtraError
 
 HOW_TO_INSTALL = "install the `llamacpp` extra with `pip install llama-cpp-python==0.3.36`, which needs a C++ compiler"
 _COMPLAINT = re.compile(r"error|fail|assert|what\(\)|invalid", re.IGNORECASE)
+_READ_BY_A_WORKER = re.compile(r"GGML_|LLAMA_|OMP_|PYTHON|LD_")
+_MOST_IDLE_WORKERS = 2
 _PRINT_MAPPINGS = (
     "import ctypes, sys; ctypes.CDLL(sys.argv[1]); sys.stdout.buffer.write(open('/proc/self/maps', 'rb').read())"
 )
@@ -51,46 +55,65 @@ def library_files() -> set[Path]:
     return {path for path in (*libraries, Path(os.environ.get("GGML_BACKEND_PATH", ""))) if path.is_file()}
 
 
+@dataclass(frozen=True)
+class Child:
+    """A process that takes requests on its standard input, and the file that receives its standard error."""
+
+    process: subprocess.Popen[bytes]
+    log: IO[bytes]
+
+    @classmethod
+    def start(cls, command: Sequence[str | Path], environment: Mapping[str, str] = {}) -> Self:
+        log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            pipesize=2**20,
+            # Threads that spin between nodes would starve the reference, and a backtrace would start a debugger.
+            env={**os.environ, "OMP_WAIT_POLICY": "PASSIVE", "GGML_NO_BACKTRACE": "1", **environment},
+        )
+        return cls(process, log)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.log.close()
+        # Leaving the block closes the pipes and reaps the process.
+        with suppress(BrokenPipeError), self.process:
+            pass
+
+
 class Process(ABC):
     """llama.cpp aborts on some files, so it never runs in our own process."""
 
     _WRONG_PROCESSOR = "llama.cpp was built for another processor, or its AMX kernels by GCC 12, which breaks them"
 
-    def __init__(self, command: Sequence[str | Path], environment: Mapping[str, str] = {}) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            pipesize=2**20,
-            # Threads that spin between nodes would starve the reference, and a backtrace would start a debugger.
-            env={**os.environ, "OMP_WAIT_POLICY": "PASSIVE", "GGML_NO_BACKTRACE": "1", **environment},
-        )
+    def __init__(self, child: Child) -> None:
+        self._child, self.process = child, child.process
+        self.closed = False
 
     def call(self, method: str, *arguments: Any, on_item: Callable[[Any], None] | None = None) -> None:
-        """Calls a method of `worker.Session`. After any exception, the process is closed."""
+        """Calls a method of `worker.Session`. After any exception, the process is killed."""
+        assert not self.closed
         try:
             for item in self._answers(method, arguments):
                 assert on_item
                 on_item(item)
         except BaseException:
-            self.close()
+            self._kill()
             raise
 
     @abstractmethod
     def _answers(self, method: str, arguments: tuple[Any, ...]) -> Iterable[Any]: ...
 
-    @property
-    def closed(self) -> bool:
-        return self._log.closed
-
     def close(self) -> None:
-        self.process.kill()
-        self._log.close()
-        # Leaving the block closes the pipes and reaps the process.
-        with suppress(BrokenPipeError), self.process:
-            pass
+        self._kill()
+
+    def _kill(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._child.kill()
 
     def __enter__(self) -> Self:
         return self
@@ -122,25 +145,48 @@ class Process(ABC):
         return EngineError(f"llama.cpp crashed with {name}{self._complaint()}")
 
     def _complaint(self) -> str:
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        self._child.log.seek(0)
+        lines = self._child.log.read().decode(errors="replace").strip().splitlines()
         line = next((line for line in lines if _COMPLAINT.search(line)), lines[-1] if lines else "")
         # An assertion starts with the path at which llama.cpp was built.
         return ": " + re.sub(r"^/\S*/|^\w+: error loading model: ", "", line.strip()) if line else ""
 
 
 class Worker(Process):
-    """The pinned build, through llama-cpp-python."""
+    """The pinned build, through llama-cpp-python.
+
+    Starting a process takes longer than checking a small model, so one that ends its work unharmed is used again.
+    """
 
     _WRONG_PROCESSOR = "llama.cpp was built for another processor; reinstall llama-cpp-python with pip's --no-cache-dir"
 
     def __init__(self) -> None:
-        super().__init__([sys.executable, "-P", "-m", "logitproof.engines.llamacpp.worker"])
+        self._conditions, self._busy = _start_conditions(), False
+        while child := _take_idle(self._conditions):
+            super().__init__(child)
+            # An idle process may have been killed meanwhile.
+            with suppress(LogitproofError):
+                self.call("enter_folder", os.getcwdb())
+                return
+        super().__init__(Child.start([sys.executable, "-P", "-m", "logitproof.engines.llamacpp.worker"]))
+
+    def close(self) -> None:
+        if self.closed or self._busy or len(_idle) >= _MOST_IDLE_WORKERS:
+            self._kill()
+            return
+        with suppress(LogitproofError):
+            self.call("unload")
+            # The complaints about this file must not be quoted for the next.
+            self._child.log.truncate(self._child.log.seek(0))
+            self.closed = True
+            _idle.append((self._conditions, self._child))
 
     def _answers(self, method: str, arguments: tuple[Any, ...]) -> Iterator[Any]:
+        self._busy = True
         self._write(pickle.dumps((method, arguments)))
         while (reply := self._reply())[0] == "item":
             yield reply[1]
+        self._busy = False
         if reply[0] == "refused":
             raise self._refusal(reply[1])
 
@@ -151,3 +197,26 @@ class Worker(Process):
         except (EOFError, pickle.UnpicklingError):
             raise self._death() from None
         return kind, payload
+
+
+_idle: list[tuple[object, Child]] = []
+"""Workers that hold no model, each with the conditions under which it was started."""
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _start_conditions() -> object:
+    """Returns what a new worker would depend on: the environment's switches and the state of its libraries."""
+    switches = {name: value for name, value in os.environ.items() if _READ_BY_A_WORKER.match(name)}
+    return switches, {path: path.stat().st_ctime_ns for path in library_files()}
+
+
+def _take_idle(conditions: object) -> Child | None:
+    """Returns an idle worker that was started under these conditions, and kills the others that it comes across."""
+    with suppress(IndexError):
+        while (spare := _idle.pop())[0] != conditions:
+            spare[1].kill()
+        return spare[1]
+    return None
+
+
+atexit.register(_take_idle, conditions=None)

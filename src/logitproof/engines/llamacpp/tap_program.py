@@ -9,7 +9,7 @@ import numpy as np
 
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.node import TYPES, Item, Key, Node
-from logitproof.engines.llamacpp.process import Process
+from logitproof.engines.llamacpp.process import Child, Process
 from logitproof.engines.llamacpp.requests import Batch, ContextSettings
 from logitproof.formats.stored import Array
 
@@ -22,7 +22,7 @@ class TapProgram(Process):
     def __init__(self, build: Build) -> None:
         # A library's own search path may still name the folder in which it was built.
         path = os.pathsep.join(filter(None, [*map(str, build.folders), os.environ.get("LD_LIBRARY_PATH")]))
-        super().__init__([build.tap_program(), *build.folders], {"LD_LIBRARY_PATH": path})
+        super().__init__(Child.start([build.tap_program(), *build.folders], {"LD_LIBRARY_PATH": path}))
         self.nodes: dict[int, Node] = {}
         self._watched: set[Key] = set()
 

@@ -36,10 +36,20 @@ class Session:
         self._watched: set[Key] = set()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
-    def load(self, path: bytes, vocabulary_only: bool, repack: bool, overrides: Mapping[str, bool | int | str]) -> None:
-        """`overrides` take the place of the file's keys."""
+    def enter_folder(self, path: bytes) -> None:
+        """Makes relative paths mean what they now mean to the caller."""
+        os.chdir(path)
+
+    def unload(self) -> None:
+        if self._context:
+            llama_cpp.llama_free(self._context)
         if self._model:
             llama_cpp.llama_model_free(self._model)
+        self._model = self._context = None
+
+    def load(self, path: bytes, vocabulary_only: bool, repack: bool, overrides: Mapping[str, bool | int | str]) -> None:
+        """`overrides` take the place of the file's keys."""
+        self.unload()
         parameters = llama_cpp.llama_model_default_params()
         parameters.kv_overrides = key_overrides(overrides)
         parameters.vocab_only = vocabulary_only
