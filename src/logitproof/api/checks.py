@@ -96,10 +96,20 @@ def quality(
 
 
 def repair(
-    file: _Name, out: _Name, *, source: _Name, imatrix: _Name | None = None, folder: _Name | None = None
+    file: _Name,
+    out: _Name,
+    *,
+    source: _Name,
+    imatrix: _Name | None = None,
+    keep: str | Iterable[str] = (),
+    folder: _Name | None = None,
 ) -> Result:
-    """Writes a copy of `file` in which all that `source` can mend is mended. The verdict is that of the copy."""
-    return _run("repair", "none", {"path": file, "source": source}, {"out": out, "imatrix": imatrix}, folder)
+    """Writes a copy of `file` in which all that `source` can mend is mended. The verdict is that of the copy.
+
+    Differences of the causes in `keep` are left as they are.
+    """
+    options = {"out": out, "imatrix": imatrix, "keep": [keep] if isinstance(keep, str) else list(keep)}
+    return _run("repair", "none", {"path": file, "source": source}, options, folder)
 
 
 def quantize(

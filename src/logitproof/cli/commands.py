@@ -170,13 +170,16 @@ def repair(
     imatrix: Annotated[
         str | None, Option(metavar="FILE", help="The importance matrix that FILE was made with.")
     ] = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="CAUSE", help="Leave differences of this cause as they are. May be repeated.")
+    ] = None,
     html: o.Html = None,
     verbose: o.Verbose = False,
     no_replay: o.NoReplay = False,
     json: o.Json = False,
 ) -> None:
     """Mend what verify finds in a GGUF, and verify the result."""
-    options = {"out": out, "imatrix": imatrix, "html": html}
+    options = {"out": out, "imatrix": imatrix, "keep": keep, "html": html}
     _run("repair", "none", {"path": file, "source": source}, options, no_replay, json, verbose)
 
 

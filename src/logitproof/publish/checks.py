@@ -116,6 +116,7 @@ class _ImportanceCheck(Check):
 class RepairSettings(_ImportanceCheck):
     name: Literal["repair"]
     out: str
+    keep: list[str]
     html: str | None
 
     takes_generic_family = True

@@ -51,6 +51,8 @@ CAUSES: dict[str, tuple[str, str | None]] = {
     "tensor_scaled": (_AGAIN, "Look for a scale that is lost or applied twice."),
     "tensor_missing": (_AGAIN, "Load and apply every tensor in the file."),
     "tensor_corrupt": ("Download the file again, or else convert again.", "Check how those rows are read and decoded."),
+    "zeroed": (_AGAIN, "Check that the weights of that step are loaded, and that its kernel writes every row."),
+    "fused_layout": (_AGAIN, "Check whether the parts of the fused tensor alternate or follow one another."),
     "nonfinite": (
         "Check the source and any importance matrix for NaN, and convert again.",
         "Look for a damaged weight, a division by zero or memory that was never written.",
@@ -80,6 +82,7 @@ CAUSES: dict[str, tuple[str, str | None]] = {
         _KEY.format("pooling_type"),
         "No GGUF can record this pooling. Pool the tokens' vectors in the caller.",
     ),
+    "sampling": ("Convert again, or give the general.sampling keys the source's values.", None),
     "context_length": (_KEY.format("context_length"), None),
     "metadata": (_AGAIN, "Use a build of llama.cpp that loads this variant of the architecture."),
     "unknown": (
