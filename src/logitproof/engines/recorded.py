@@ -12,7 +12,7 @@ from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.node_names import accepted, suggested
 from logitproof.engines.rounding import Precision, Rounding, coarsest, finest
 from logitproof.errors import InputError
-from logitproof.formats.traces import FLOAT_TYPES, read_trace
+from logitproof.formats.traces import FLOAT_TYPES, CacheType, read_trace
 from logitproof.graph.compression import SparseAttention
 from logitproof.graph.operators import Attend
 from logitproof.graph.taps import role_of
@@ -25,10 +25,16 @@ class RecordedBackend(Backend):
     name = "recorded"
     computes_here = False
 
-    def __init__(self, model: NativeModel, path: Path) -> None:
+    def __init__(self, model: NativeModel, path: Path, cache_type: CacheType | None = None) -> None:
         super().__init__(model)
         self.path, self._trace = path, read_trace(path)
         self.token_ids, self.positions, declared = self._trace.token_ids, self._trace.positions, self._trace.declared
+        if cache_type and declared.cache_type not in (None, cache_type):
+            raise InputError(
+                f"{path}: it declares the cache type {declared.cache_type}, which --cache-type {cache_type} contradicts"
+            )
+        declared = declared.model_copy(update={"cache_type": cache_type or declared.cache_type})
+        self._trace = replace(self._trace, declared=declared)
         # A name that is already a tap's keeps its entry.
         renamed = {accepted(name): entry for name, entry in self._trace.entries.items()}
         self._entries = renamed | {name: entry for name, entry in self._trace.entries.items() if name in renamed}
