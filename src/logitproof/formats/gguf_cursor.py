@@ -38,6 +38,14 @@ class MalformedGGUF(InputError):
         self.offset = offset
 
 
+class InnerArray(list[Any]):
+    """An array inside an array. It remembers the type of its items, so that it can be written again."""
+
+    def __init__(self, array: GGUFValue) -> None:
+        super().__init__(array.value)
+        self.item_type = array.sub_type
+
+
 class Cursor:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
@@ -111,7 +119,7 @@ class Cursor:
         if kind == GGUFValueType.STRING:
             return [self.string(field) for _ in range(length)]
         if kind == GGUFValueType.ARRAY:
-            return [self._array(field, depth + 1).value for _ in range(length)]
+            return [InnerArray(self._array(field, depth + 1)) for _ in range(length)]
         code = _SCALAR_CODES[kind]
         values = np.frombuffer(self.read(field, length * struct.calcsize(code)), code)
         if kind != GGUFValueType.BOOL:

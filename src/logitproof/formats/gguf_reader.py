@@ -18,7 +18,7 @@ MAX_TENSORS = 2**18
 MAX_NAME_BYTES = 2**16 - 1
 MAX_DIMENSIONS = 4
 DEFAULT_ALIGNMENT = 32
-ARCHITECTURE = "general.architecture"
+ARCHITECTURE, ALIGNMENT = "general.architecture", "general.alignment"
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 _KEY_COUNT_OFFSET = 16
@@ -181,11 +181,11 @@ def _tensor(cursor: Cursor, name: str) -> StoredTensor:
 
 def _placed(file: GGUFFile, header_end: int, size: int) -> GGUFFile:
     """Checks the tensors' extents, and makes their offsets count from the start of the file."""
-    field = file.fields.get("general.alignment", GGUFValue(DEFAULT_ALIGNMENT, GGUFValueType.UINT32))
+    field = file.fields.get(ALIGNMENT, GGUFValue(DEFAULT_ALIGNMENT, GGUFValueType.UINT32))
     alignment = field.value
     # The specification allows multiples of 8 and ggml powers of two; either is legal here.
     if field.type != GGUFValueType.UINT32 or alignment == 0 or (alignment % 8 and alignment not in (1, 2, 4)):
-        raise file.key_error("general.alignment", "must be a uint32, and a multiple of 8 or a power of two")
+        raise file.key_error(ALIGNMENT, "must be a uint32, and a multiple of 8 or a power of two")
     data_start = header_end + -header_end % alignment
     previous = None
     for tensor in sorted(file.tensors.values(), key=lambda tensor: tensor.offset):

@@ -1,16 +1,18 @@
 """Writes a GGUF file one tensor at a time."""
 
 import math
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter
 
-from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.gguf_cursor import InnerArray
+from logitproof.formats.gguf_reader import ALIGNMENT, ARCHITECTURE
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.tensor_types import TYPE_BY_NAME
 from logitproof.progress import progress_bar
@@ -39,13 +41,28 @@ def typed(value: Plain) -> GGUFValue:
 
 
 def rewritable(fields: Mapping[str, GGUFValue]) -> dict[str, GGUFValue]:
-    """A file's keys, for a copy that is one file with the usual alignment. The writer refuses an empty array."""
-    kept = (key for key in fields if not key.startswith(("split.", "general.alignment")))
-    return {key: fields[key] for key in kept if fields[key].value != []}
+    """Returns a file's keys for a copy that is one file, even if the original is in shards."""
+    is_split = "split.count" in fields and fields["split.count"].value not in (0, 1)
+    return {key: field for key, field in fields.items() if not (is_split and key.startswith("split."))}
+
+
+class _Writer(GGUFWriter):
+    """The package's own writer refuses an empty array, and guesses the types in a nested one."""
+
+    def _pack_val(
+        self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: GGUFValueType | None = None
+    ) -> bytes:
+        sub_type = val.item_type if isinstance(val, InnerArray) else sub_type
+        if vtype != GGUFValueType.ARRAY or len(val):
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+        empty = struct.pack("<IQ", sub_type, 0)
+        return struct.pack("<I", vtype) + empty if add_vtype else empty
 
 
 def write_gguf(path: Path, fields: Mapping[str, GGUFValue], tensors: Sequence[PendingTensor]) -> None:
-    with closing(GGUFWriter(path, "")) as writer:
+    with closing(_Writer(path, "")) as writer:
+        if ALIGNMENT in fields:
+            writer.data_alignment = fields[ALIGNMENT].value
         # The writer starts with an architecture, which an importance matrix does not have.
         writer.kv_data[0].clear()
         for key in sorted(fields, key=lambda key: key != ARCHITECTURE):
