@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -8,6 +9,9 @@ import pytest
 from logitproof import api
 from logitproof.errors import InputError
 from logitproof.evidence.manifest import Manifest
+from logitproof.evidence.runs import perform
+from logitproof.evidence.settings import Settings
+from logitproof.formats.conf import read_conf
 from logitproof.formats.files import sha256_file
 
 
@@ -27,8 +31,50 @@ def test_a_result_folder_stands_alone(tmp_path, checkpoint, converted, ids_file)
     assert by_place["weight", "blk.0.q"]["profile"].startswith("weights.Q8_0")
     assert by_place["step", "logits"]["profile"] == "int8_block32"
     assert by_place["step", "logits"]["difference"]["shape"] == [24, 320]
-    with pytest.raises(InputError, match="is not empty"):
-        api.verify(converted(), folder=tmp_path)
+    for folder in (tmp_path, tmp_path / "absent" / ".."):
+        with pytest.raises(InputError, match="is not empty"):
+            api.verify(converted(), folder=folder)
+
+
+@pytest.mark.parametrize(
+    ("check", "given", "written", "victim"),
+    [
+        ("quantize", {"like": "Q4_0"}, "out", "in.gguf"),
+        ("quantize", {"like": "Q4_0", "out": "new.gguf", "text": "text.txt"}, "recipe", "text.txt"),
+        ("quantize", {"like": "Q4_0", "out": "new.gguf"}, "save_imatrix", "in.gguf"),
+        ("repair", {}, "out", "in.gguf"),
+        ("repair", {}, "out", "source/model.safetensors"),
+        ("verify", {}, "html", "source/merges.txt"),
+        ("verify", {}, "receipt", "source/config.json"),
+        ("trace", {"prompts": "text.txt"}, "out", "source/model.safetensors"),
+        ("quality", {"files": ["other.gguf"]}, "markdown", "other.gguf"),
+        ("calibrate", {"positive": "text.txt", "negative": "english"}, "out", "text.txt"),
+    ],
+)
+def test_no_check_writes_over_a_file_that_it_reads(
+    tmp_path, monkeypatch, checkpoint, converted, check, given, written, victim
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(checkpoint, "source")
+    for name in ("in.gguf", "other.gguf"):
+        shutil.copy(converted(), name)
+    for name in ("text.txt", "source/merges.txt"):
+        (tmp_path / name).write_text("The tide.\n")
+    before = {path: path.is_file() and sha256_file(path) for path in tmp_path.rglob("*")}
+    config = {
+        "model": read_conf("model", "local") | {"path": "in.gguf", "source": "source"},
+        "backend": read_conf("backend", "numpy"),
+        "check": read_conf("check", check) | given,
+    }
+    (config if written == "receipt" else config["check"])[written] = f"absent/../{victim}"
+    with pytest.raises(InputError, match="is an input"):
+        perform(Settings.model_validate(config), tmp_path / "result")
+    assert {path: path.is_file() and sha256_file(path) for path in tmp_path.rglob("*")} == before
+
+
+def test_two_names_of_one_file_are_not_two_outputs(tmp_path, converted):
+    with pytest.raises(InputError, match="is named for two outputs"):
+        api.quantize(converted(), tmp_path / "out", like="Q4_0", recipe=tmp_path / "absent" / ".." / "out")
 
 
 def test_a_result_needs_no_mlflow_hydra_dvc_or_llama_cpp(checkpoint, converted):

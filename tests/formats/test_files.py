@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from logitproof.errors import InputError
@@ -13,11 +15,24 @@ def test_an_interrupted_write_keeps_the_old_file_and_leaves_nothing(tmp_path):
     assert (list(tmp_path.iterdir()), target.read_text()) == ([target], "old")
 
 
-def test_an_input_is_not_overwritten_through_a_link(tmp_path):
+@pytest.mark.parametrize(
+    "name", ["link", "hard link", "here/in", "absent/../in", "absent/../link", "a/b/../../here/in"]
+)
+def test_an_input_is_not_overwritten_under_another_name(tmp_path, name):
     (tmp_path / "in").touch()
     (tmp_path / "link").symlink_to("in")
-    with pytest.raises(InputError, match="is an input"), replacing(tmp_path / "link", [tmp_path / "in"]):
+    (tmp_path / "hard link").hardlink_to(tmp_path / "in")
+    (tmp_path / "here").symlink_to(".")
+    with pytest.raises(InputError, match="is an input"), replacing(tmp_path / name, [tmp_path / "in"]):
         pass
+
+
+def test_a_folder_or_a_pipe_is_not_replaced_under_another_name(tmp_path):
+    (tmp_path / "folder").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("folder", "pipe"):
+        with pytest.raises(InputError, match=f"a {name}; name a file"), replacing(tmp_path / "absent" / ".." / name):
+            pass
 
 
 def test_json_has_no_bare_nan():

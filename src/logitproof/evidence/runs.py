@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from logitproof.check import Role
+from logitproof.check import Context, Role
 from logitproof.errors import InputError, message_of
 from logitproof.evidence.folders import write_artifacts
 from logitproof.evidence.identity import (
@@ -25,9 +25,18 @@ from logitproof.evidence.jobs import Job, describe
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import Settings
-from logitproof.formats.files import replacing, require_replaceable, require_writable, sha256_text, write_json
+from logitproof.formats.files import (
+    is_same_file,
+    replacing,
+    require_replaceable,
+    require_writable,
+    resolved,
+    sha256_text,
+    write_json,
+)
 from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path, workspace
+from logitproof.model.checkpoint import readable_files
 from logitproof.results.result import CheckResult
 
 
@@ -61,18 +70,16 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
     check = settings.check
     # A bad file should not wait for a download, or for gigabytes of hashing.
     check.require_inputs()
+    if resolved(folder).exists() and any(resolved(folder).iterdir()):
+        raise InputError(f"{folder} is not empty")
     if settings.backend.name == "recorded":
         read_trace(user_path(settings.backend.path))
     context = resolve(settings)
     job = describe(settings, context)
-    inputs, outputs = [path for paths in job.inputs.values() for path in paths], check.outputs(context)
-    written = [*check.copies().values(), *([Path(settings.receipt)] if settings.receipt else []), *outputs]
-    for path in written:
-        require_replaceable(path, inputs)
-        if [each.resolve() for each in written].count(path.resolve()) > 1:
-            raise InputError(f"{path} is named for two outputs")
-
-    for path in (copies := check.copies()).values():
+    outputs, copies = check.outputs(context), check.copies()
+    receipts = [Path(settings.receipt)] if settings.receipt else []
+    _require_nothing_destroyed([*copies.values(), *receipts, *outputs], job, context)
+    for path in copies.values():
         require_writable(path)
 
     with ExitStack() as stack:
@@ -89,6 +96,19 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
     except (InputError, OSError) as error:
         raise UnwrittenCopyError(message_of(error), result) from error
     return result
+
+
+def _require_nothing_destroyed(written: Sequence[Path], job: Job, context: Context) -> None:
+    """Refuses to write over a file that the run reads, or to write one file twice."""
+    inputs = [path for paths in job.inputs.values() for path in paths]
+    for model in (context.subject.model, context.subject.source):
+        # transformers reads more of a checkpoint's files than we do.
+        if model and not model.gguf:
+            inputs += readable_files(model.path)
+    for number, path in enumerate(written):
+        require_replaceable(path, inputs)
+        if any(is_same_file(path, earlier) for earlier in written[:number]):
+            raise InputError(f"{path} is named for two outputs")
 
 
 def record(job: Job, run: Callable[[], CheckResult], folder: Path, identity: Identity | None = None) -> CheckResult:

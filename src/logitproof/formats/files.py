@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import math
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -75,12 +76,25 @@ def write_json(target: Path, value: Any) -> None:
         scratch.write_text(to_json(value, indent=2) + "\n", encoding="utf-8")
 
 
+def resolved(path: Path) -> Path:
+    """Returns where a path leads once its missing folders are made, so `absent/../x` is `x`."""
+    # Path.resolve() raises on a loop of links.
+    return Path(os.path.realpath(path))
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    """Says whether two paths lead to one file, which need not exist yet. Hard links count as one file."""
+    first, second = resolved(first), resolved(second)
+    return first == second or (first.exists() and second.exists() and first.samefile(second))
+
+
 def require_replaceable(target: Path, inputs: Iterable[Path]) -> None:
-    if target.is_dir():
+    place = resolved(target)
+    if place.is_dir():
         raise InputError(f"{target} is a folder; name a file to write")
-    if target.exists() and not target.is_file():
+    if place.exists() and not place.is_file():
         raise InputError(f"{target} is a device or a pipe; name a file to write")
-    if target.exists() and any(target.samefile(path) for path in inputs):
+    if any(is_same_file(place, path) for path in inputs):
         raise InputError(f"{target} is an input of this run and will not be overwritten")
 
 
