@@ -7,6 +7,7 @@ from logitproof.contract.planting.checkpoints import write_checkpoint
 from logitproof.contract.planting.configs import random_config
 from logitproof.errors import VariantError
 from logitproof.model.model import open_model
+from tests.headlines import verdicts
 from tests.tiny import edit_json, keys_of, rewrite_gguf
 
 BOTH_PASS = "engine: pass; file: pass"
@@ -20,7 +21,7 @@ def written(folder, model_type="deepseek_v3", **changes):
 def test_each_kind_of_yarn_converts_to_keys_that_llama_cpp_computes_rightly(tmp_path, ids_file, scales):
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 24}
     api.convert(source := written(tmp_path / "m", rope_parameters=yarn | scales), tmp_path / "m.gguf")
-    assert api.verify(tmp_path / "m.gguf", source=source, prompts=ids_file).headline == BOTH_PASS
+    assert verdicts(api.verify(tmp_path / "m.gguf", source=source, prompts=ids_file)) == BOTH_PASS
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,18 @@ def test_a_limit_of_llama_cpp_does_not_hide_the_files_fault_of_the_same_cause(
     of_file, of_engine = api.verify(path, source=source, engine="none", prompts=ids_file).findings
     assert [(each.blame, each.cause) for each in (of_file, of_engine)] == [("file", cause), ("engine", cause)]
     mended = rewrite_gguf(path, tmp_path / "mended.gguf", keys_of(of_file.remedy))
-    assert api.verify(mended, source=source, engine="none", prompts=ids_file).headline == "engine: fail; file: pass"
+    assert verdicts(api.verify(mended, source=source, engine="none", prompts=ids_file)) == "engine: fail; file: pass"
+
+
+def test_yarn_without_its_type_is_one_fault_and_llama_cpp_scales_linearly(tmp_path, ids_file):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 24}
+    source = written(tmp_path / "m", rope_parameters=yarn | {"mscale": 1.0, "mscale_all_dim": 1.0})
+    api.convert(source, tmp_path / "own.gguf")
+    path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "m.gguf", {"deepseek2.rope.scaling.type": None})
+    result = api.verify(path, source=source, prompts=ids_file)
+    (found,) = result.findings
+    assert (verdicts(result), found.cause) == ("engine: pass; file: fail", "rope_scaling")
+    assert (keys_of(found.remedy), "attention scale" in found.detail) == ({"deepseek2.rope.scaling.type": "yarn"}, True)
 
 
 def test_a_model_without_experts_is_a_variant_and_not_malformed(tmp_path):

@@ -245,10 +245,12 @@ def _read_attention(keys: ArchitectureKeys, extent: Mapping[str, int], norm: Rms
     keys.require("attention.key_length", size + rotated)
     keys.require("attention.value_length", size)
     rope, growth = read_rope(keys, rotated, extent["context_length"]), keys.signed_real(_SCALE_GROWTH)
-    if rope != rope.unscaled() and not rope.yarn:
-        raise keys.variant("RoPE is scaled in another way than YaRN")
+    if rope != rope.unscaled(rope.factors[0]) and not rope.yarn:
+        raise keys.variant("RoPE is scaled by a table of factors")
     if rope.yarn and growth:
         rope = replace(rope, magnitude=rope.magnitude / rope.yarn.magnitude)
+    # llama.cpp puts RoPE's magnitude into the scale as well, and YaRN's own even where the scaling is linear.
+    magnitude = rope.magnitude if rope.yarn else rope.magnitude * (1 + 0.1 * _stretch(rope))
     # llama.cpp tells the Lite models by their sizes, and ignores this key in them.
     is_lite = extent["layers"] in (26, 27) or (extent["layers"], extent["vocab_size"]) == (48, 128256)
     return LatentAttention(
@@ -257,8 +259,7 @@ def _read_attention(keys: ArchitectureKeys, extent: Mapping[str, int], norm: Rms
         latent_size=size,
         unrotated_size=unrotated,
         value_size=keys.count("attention.value_length_mla"),
-        # llama.cpp puts RoPE's magnitude into the scale as well.
-        scale=_scale(rope, unrotated, growth, rope.magnitude),
+        scale=_scale(rope, unrotated, growth, magnitude),
         rope=replace(rope, adjacent=True),
         norm=norm,
     )
@@ -266,8 +267,12 @@ def _read_attention(keys: ArchitectureKeys, extent: Mapping[str, int], norm: Rms
 
 def _scale(rope: Rope, unrotated: int, growth: float, magnitude: float = 1.0) -> float:
     """YaRN sharpens the attention by `growth` for each unit of the logarithm of its factor."""
-    stretch = math.log(max(rope.yarn.factor, 1)) if rope.yarn else 0
-    return single((magnitude * (1 + single(growth) * stretch)) ** 2 / math.sqrt(unrotated + rope.size))
+    return single((magnitude * (1 + single(growth) * _stretch(rope))) ** 2 / math.sqrt(unrotated + rope.size))
+
+
+def _stretch(rope: Rope) -> float:
+    """Returns the logarithm of the factor by which RoPE is scaled."""
+    return math.log(max(rope.yarn.factor, 1) if rope.yarn else rope.factors[0])
 
 
 DEEPSEEK_V3 = DeepSeekFamily(architecture="deepseek2", model_type="deepseek_v3", prediction_blocks="dropped")

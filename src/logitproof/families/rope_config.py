@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from logitproof.errors import InputError, VariantError
-from logitproof.families.config_keys import Positive, Size, validated_keys
+from logitproof.families.config_keys import Epsilon, Positive, Size, validated_keys
 from logitproof.graph.rope import STILL, Rope, Yarn, single
 from logitproof.layers.attention import head_problem
 
@@ -64,8 +64,9 @@ class YarnScaled(_Scaling):
     attention_factor: Positive | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
-    mscale: Positive | None = None
-    mscale_all_dim: Positive | None = None
+    # transformers takes a zero in either of these for no value.
+    mscale: Epsilon | None = None
+    mscale_all_dim: Epsilon | None = None
     truncate: bool = True
     finetuned: bool = False
 

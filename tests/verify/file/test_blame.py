@@ -1,6 +1,7 @@
 import pytest
 
 from logitproof import api
+from tests.headlines import verdicts
 from tests.tiny import places, rewrite_gguf, warned, write_checkpoint, write_jsonl
 
 WINDOW = "llama.attention.sliding_window"
@@ -12,7 +13,7 @@ def test_a_window_that_llama_cpp_ignores_is_never_the_files_fault(tmp_path, ids_
     api.convert(source, tmp_path / "own.gguf")
     path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "m.gguf", keys)
     beyond = api.verify(path, source=source, prompts=ids_file)
-    assert (beyond.headline, places(beyond)) == (
+    assert (verdicts(beyond), places(beyond)) == (
         "engine: fail; file: pass",
         [("engine", "sliding_window", "blk.0.scores")],
     )
@@ -24,7 +25,7 @@ def test_a_window_that_llama_cpp_ignores_is_never_the_files_fault(tmp_path, ids_
 def test_a_window_that_llama_cpp_reads_is_the_files(family_checkpoint, verify_own, mended):
     result = verify_own(source := family_checkpoint("gemma2"), {"gemma2.attention.sliding_window": None})
     assert places(result) == [("file", "sliding_window", "blk.0.scores")]
-    assert mended(result, source, "llamacpp").headline == "engine: pass; file: pass"
+    assert verdicts(mended(result, source, "llamacpp")) == "engine: pass; file: pass"
 
 
 @pytest.mark.parametrize(
@@ -38,5 +39,5 @@ def test_a_window_that_llama_cpp_reads_is_the_files(family_checkpoint, verify_ow
 )
 def test_the_remedy_names_every_key_that_must_change(family_checkpoint, verify_own, mended, model_type, keys):
     result = verify_own(source := family_checkpoint(model_type), keys)
-    assert result.headline == "engine: not checked; file: fail"
-    assert mended(result, source, "llamacpp").headline == "engine: pass; file: pass"
+    assert verdicts(result) == "engine: not checked; file: fail"
+    assert verdicts(mended(result, source, "llamacpp")) == "engine: pass; file: pass"

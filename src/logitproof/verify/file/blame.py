@@ -13,6 +13,7 @@ from logitproof.graph.rope import single
 from logitproof.graph.step import Op
 from logitproof.model.model import NativeModel
 from logitproof.results.causes import key_remedy
+from logitproof.results.causes import remedy as usual_remedy
 from logitproof.results.findings import FileFault, Finding, finding
 from logitproof.verify.file.steps import compare_steps, is_approximation, require_same_shape
 
@@ -22,7 +23,7 @@ KeyChanges = dict[str, Plain | None]
 _YARN_BETAS = {"rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"}
 _COMPARED_APART = ("context_length", "pooling_type")
 _KEEP_WITHIN = "No GGUF can change this. With llama.cpp, keep the prompt and the reply within the window."
-_NEAR_ENOUGH = "Nothing. No GGUF can change this, and the two compute nearly the same."
+_NEAR_ENOUGH = "No GGUF can change this. The two compute nearly the same; for exact results, run the checkpoint."
 _OTHER_ENGINE = "No GGUF can change this. Run this model with an engine that has the setting."
 
 
@@ -33,7 +34,22 @@ def setting_faults(source: NativeModel, file: NativeModel, longest_prompt: int) 
     best = None if source.gguf or not _same_tables(source, file) else _with_keys(source, file, _differing(source, file))
     attainable = source.with_ops(dict(_limited_ops(source, best, file))) if best else source
     faults = [_as_limit(fault, source, file, longest_prompt) for fault in compare_steps(source, attainable)]
-    return faults + [_blamed(fault, attainable, file, longest_prompt) for fault in compare_steps(attainable, file)]
+    own = [_blamed(fault, attainable, file, longest_prompt) for fault in compare_steps(attainable, file)]
+    return faults + _one_for_each_remedy(own)
+
+
+def _one_for_each_remedy(faults: list[FileFault]) -> list[FileFault]:
+    """One wrong key can change several settings. That is one fault, named after the first step that it changes."""
+    merged: dict[tuple[str, str], FileFault] = {}
+    for fault in faults:
+        found = fault.finding
+        names_keys = found.blame == "file" and not fault.warning and found.remedy != usual_remedy("file", found.cause)
+        if first := merged.get(key := (found.remedy, "" if names_keys else found.cause)):
+            both = replace(first.finding, detail=f"{first.finding.detail} {found.detail}")
+            merged[key] = replace(first, finding=both, ops={**fault.ops, **first.ops})
+        else:
+            merged[key] = fault
+    return list(merged.values())
 
 
 def _limited_ops(source: NativeModel, best: NativeModel, file: NativeModel) -> Iterator[tuple[str, Op]]:

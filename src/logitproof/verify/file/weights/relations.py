@@ -65,7 +65,7 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
         return "expert_order", "It holds the source's rows in another order of the experts."
     if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias") and role not in _WITH_SINKS:
         for offset in (1, -1):
-            if _fits(pair, offset=offset):
+            if _fits(pair, offset=offset) or _fits_through_bfloat16(pair, offset):
                 return (
                     "norm_offset",
                     f"It holds the norm weights that the source computes with, {'plus' if offset > 0 else 'minus'} 1.",
@@ -136,6 +136,13 @@ def _fits(pair: WeightPair, gain: float = 1, offset: float = 0) -> bool:
     changed = abs(gain - 1) > rounding or offset != 0
     near = comparison.relative_error < rounding or (offset != 0 and comparison.difference.max_abs_error < rounding)
     return comparison.within_limit or (changed and near)
+
+
+def _fits_through_bfloat16(pair: WeightPair, offset: float) -> bool:
+    """A program that adds the 1 to a bfloat16 checkpoint also rounds the sum, to a step that is coarse near 1."""
+    wanted = pair.source.rows()
+    half_step = 2.0**-8 * np.maximum(np.abs(wanted), np.abs(wanted + offset))
+    return bool((np.abs(pair.stored.rows() - (wanted + offset)) <= np.minimum(half_step, 1 / 4)).all())
 
 
 def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> NamedCause | None:
