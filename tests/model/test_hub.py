@@ -15,6 +15,7 @@ from logitproof.formats.files import sha256_file
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.model.hub import Pin, download_model, fetch_pinned
 from logitproof.model.hub_names import HubName
+from tests.headlines import verdicts
 from tests.tiny import free_port
 
 PIN = read_conf("model", "smollm2-135m")["hub"]
@@ -133,6 +134,6 @@ def test_only_the_named_shards_are_fetched_and_they_open_again_offline(tmp_path,
             result = api.verify("hf.co/owner/repo:Q8_0", source="owner/repo/m-F32.gguf", prompts=ids_file)
         finally:
             server.shutdown()
-    assert (result.headline, len(files)) == ("engine: pass; file: pass", 2)
+    assert (verdicts(result), len(files)) == ("engine: pass; file: pass", 2)
     assert len(list((tmp_path / "cache").rglob("*.gguf"))) == 3
     assert api.open_model("owner/repo:q8_0").layers == 2

@@ -12,10 +12,13 @@ from logitproof.formats.validation import comma_separated
 from logitproof.results.causes import CAUSES
 from logitproof.results.result import CheckResult
 
+OPTIMIZED_ROUNDING = "optimized_rounding"
+
 
 def _allowable(given: list[str]) -> list[str]:
     """Sorted, so that the same wishes in another order are the same run."""
-    names, known = {name.strip().lower() for each in given for name in each.split(",")}, {*CAUSES, "inconclusive"}
+    names = {name.strip().lower() for each in given for name in each.split(",")}
+    known = {*CAUSES, "inconclusive", OPTIMIZED_ROUNDING}
     if unknown := names - known:
         raise ValueError(f"{min(unknown)!r} is no cause; {suggestion(min(unknown), known)}")
     return sorted(names)

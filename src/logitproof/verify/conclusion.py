@@ -1,17 +1,24 @@
 """Turns what the legs found into a verdict and an exit code."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from logitproof.graph.graph import Extent
 from logitproof.results.findings import root_cause_first
 from logitproof.results.result import EXIT_CODES, CheckResult, verdict_of
-from logitproof.verify.legs import Legs, joined
+from logitproof.verify.checks import OPTIMIZED_ROUNDING
+from logitproof.verify.file.weights.order import ReversedOrder, has_reversals
+from logitproof.verify.legs import LegReport, Legs, joined
 
 
 def conclude(
     legs: Legs, extent: Extent, left_out: Sequence[str] = (), allow: Collection[str] = (), strict: bool = False
 ) -> CheckResult:
     """A leg fails if a finding blames its side, whichever leg found it. `left_out` is what was cut from the inputs."""
+    notes = []
+    if OPTIMIZED_ROUNDING in allow and has_reversals(legs.file):
+        legs = replace(legs, file=_without_reversals(legs.file), engine=_without_reversals(legs.engine))
+        notes.append(f"--allow {OPTIMIZED_ROUNDING} accepts weights that are not in the source's order.")
     both, ran, sides = joined(legs.file, legs.engine), legs.ran, {"engine": legs.engine, "file": legs.file}
     found = root_cause_first((each.finding for each in both.faults if not each.warning), extent)
     findings = [each for each in found if each.cause not in allow]
@@ -22,7 +29,7 @@ def conclude(
     verdict = verdict_of(findings, complete="pass" in verdicts.values() and "inconclusive" not in verdicts.values())
     verdicts |= {each.blame: "fail" for each in findings}
 
-    exit_code, notes = EXIT_CODES[verdict], []
+    exit_code = EXIT_CODES[verdict]
     if causes := ", ".join(dict.fromkeys(each.cause for each in allowed)):
         notes.append(f"--allow turned the findings of these causes into warnings: {causes}.")
     if strict and warnings:
@@ -50,6 +57,11 @@ def conclude(
         details={"legs": verdicts, "exit_code": exit_code},
         attachments={"prompts": ran.identities} if ran else {},
     )
+
+
+def _without_reversals(leg: LegReport) -> LegReport:
+    """Returns the report in which reversed weights no longer prevent a pass. They stay among what was not checked."""
+    return replace(leg, needed=[note for note in leg.needed if not isinstance(note, ReversedOrder)])
 
 
 def _quality(metrics: Mapping[str, float]) -> list[str]:

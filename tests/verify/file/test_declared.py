@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 
 from logitproof import api
+from tests.headlines import verdicts
 from tests.tiny import places, warned, write_checkpoint
 
 
@@ -27,7 +28,7 @@ def test_a_pooling_that_was_lost_or_changed_is_found(tmp_path, verify_own, mende
     source = pooling_by(tmp_path / "m", "lasttoken")
     result = verify_own(source, {"llama.pooling_type": stored})
     assert places(result) == [("file", "pooling", None)]
-    assert mended(result, source, "llamacpp").headline == "engine: pass; file: pass"
+    assert verdicts(mended(result, source, "llamacpp")) == "engine: pass; file: pass"
 
 
 def test_a_pooling_that_gguf_lacks_is_the_engines_fault(tmp_path, ids_file):

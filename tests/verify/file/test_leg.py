@@ -9,6 +9,7 @@ from logitproof import api
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.verify.file.tokenizer import comparison as tokenizer_leg
+from tests.headlines import verdicts
 from tests.tiny import (
     VARIANTS,
     assigned,
@@ -24,7 +25,7 @@ from tests.tiny import (
 
 def test_an_untouched_file_passes_and_the_engine_is_not_claimed(verify_changed):
     result = verify_changed()
-    assert (result.verdict, result.headline) == ("pass", "engine: not checked; file: pass")
+    assert (result.verdict, verdicts(result)) == ("pass", "engine: not checked; file: pass")
     assert result.metrics["file.mean_kl"] == 0
 
 
@@ -165,9 +166,8 @@ def test_without_llama_cpp_only_the_expected_pretokenizer_passes(verify_changed,
 
 
 def test_rounding_that_only_an_importance_matrix_excuses_needs_one_declared(converted, verify_changed):
-    random = np.random.default_rng(0)
     coarse = {
-        name: tensor.rows() + random.uniform(-0.05, 0.05, tensor.shape) * (np.arange(len(tensor.rows())) < 2)[:, None]
+        name: np.concatenate([tensor.rows()[:2].round(1), tensor.rows()[2:]])
         for name, tensor in read_gguf(converted()).tensors.items()
         if len(tensor.shape) == 2 and name.startswith("blk")
     }
@@ -219,7 +219,7 @@ def test_a_source_without_tokenizer_json_still_has_its_weights_compared(tmp_path
     source = write_checkpoint(tmp_path / "m")
     (source / "tokenizer.json").rename(source / "vocab.json")
     result = api.verify(converted(), source=source)
-    assert (result.headline, result.metrics["file.tensors"]) == ("engine: pass; file: inconclusive", 21)
+    assert (verdicts(result), result.metrics["file.tensors"]) == ("engine: pass; file: inconclusive", 21)
 
 
 def test_a_detour_through_16_bits_is_a_finding_and_not_another_model(tmp_path, converted, ids_file):
@@ -230,7 +230,7 @@ def test_a_detour_through_16_bits_is_a_finding_and_not_another_model(tmp_path, c
 
 def test_an_engine_is_not_blamed_for_refusing_a_wrong_file(tmp_path, checkpoint, converted, ids_file):
     path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"tokenizer.ggml.pre": "nonesuch"})
-    assert api.verify(path, source=checkpoint, prompts=ids_file).headline == "engine: inconclusive; file: fail"
+    assert verdicts(api.verify(path, source=checkpoint, prompts=ids_file)) == "engine: inconclusive; file: fail"
 
 
 def test_another_model_is_refused(tmp_path, converted, ids_file):
@@ -270,7 +270,7 @@ def test_fused_q_k_and_v_are_the_same_model(tmp_path, checkpoint, converted, ids
     }
     path = rewrite_gguf(converted(), tmp_path / "m.gguf", tensors=dict.fromkeys(parts[0] + parts[1]) | fused)
     for source in (checkpoint, converted()):
-        assert api.verify(path, source=source, prompts=ids_file).headline == "engine: pass; file: pass"
+        assert verdicts(api.verify(path, source=source, prompts=ids_file)) == "engine: pass; file: pass"
 
 
 def test_fused_gate_and_up_experts_are_the_same_model(tmp_path, family_checkpoint, ids_file):
@@ -281,7 +281,7 @@ def test_fused_gate_and_up_experts_are_the_same_model(tmp_path, family_checkpoin
         both = np.concatenate([stored[each].rows().reshape(stored[each].shape) for each in pair], axis=1)
         changes |= dict.fromkeys(pair) | {gate.replace("gate", "gate_up"): both}
     path = rewrite_gguf(tmp_path / "apart.gguf", tmp_path / "m.gguf", tensors=changes)
-    assert api.verify(path, source=source, engine="numpy", prompts=ids_file).headline == "engine: pass; file: pass"
+    assert verdicts(api.verify(path, source=source, engine="numpy", prompts=ids_file)) == "engine: pass; file: pass"
 
 
 def test_neutral_keys_and_arrays_of_one_value_pass_in_silence(tmp_path, checkpoint, converted, ids_file):
@@ -291,7 +291,7 @@ def test_neutral_keys_and_arrays_of_one_value_pass_in_silence(tmp_path, checkpoi
         **{"llama.attention.head_count_kv": [2, 2], "llama.feed_forward_length": [96, 96]},
     }
     result = api.verify(rewrite_gguf(converted(), tmp_path / "m.gguf", keys), source=checkpoint, prompts=ids_file)
-    assert (result.headline, result.warnings) == ("engine: pass; file: pass", [])
+    assert (verdicts(result), result.warnings) == ("engine: pass; file: pass", [])
 
 
 def test_a_key_that_nothing_reads_is_a_warning_and_changes_no_logit(tmp_path, ids_file):
@@ -299,5 +299,5 @@ def test_a_key_that_nothing_reads_is_a_warning_and_changes_no_logit(tmp_path, id
     api.convert(source, tmp_path / "own.gguf")
     path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "m.gguf", {"llama.attention.clamp_kqv": 0.01})
     result = api.verify(path, source=source, prompts=ids_file)
-    assert (result.headline, warned(result)) == ("engine: pass; file: pass", [("file", "metadata")] * 2)
+    assert (verdicts(result), warned(result)) == ("engine: pass; file: pass", [("file", "metadata")] * 2)
     assert api.verify(source, engine="transformers", prompts=ids_file).verdict == "pass"

@@ -26,11 +26,12 @@ from logitproof.progress import progress_bar
 from logitproof.verify.file.weights.pairing import (
     WeightsReport,
     has_importance_matrix,
+    order_of_rounded,
     rounded_source,
     within_both_roundings,
 )
 from logitproof.verify.file.weights.relations import Partners, explain, nearest_rows
-from logitproof.verify.file.weights.rounding import WeightPair, compare_weight
+from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, boundary_after, weight_faults
 
 _BLOCKS_TO_LEARN_FROM = 3
@@ -50,6 +51,7 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
     plain = {stored.name: Weight(each) for kind in kinds for each, stored in kind if each.shape == stored.shape}
     report, partners, suspects, excused = WeightsReport(), Partners(plain), [], 0
     layouts: list[Layout] = []
+    judged: list[WeightMatch] = []
     with progress_bar("Comparing weights", len(kinds)) as advance:
         for kind in kinds:
             layout = _learned_layout(kind[:_BLOCKS_TO_LEARN_FROM], importance, layouts)
@@ -72,8 +74,10 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
                         excused += 1
                     else:
                         suspects.append(Suspect(boundary_after(pair.name), pair.name, cause, evidence))
-                report.comparisons += [match.comparison] if match else []
+                judged += [match] if match else []
             advance(1)
+    report.comparisons = [match.comparison for match in judged]
+    report.add(order_of_rounded(judged))
     paired, matching = sum(map(len, kinds)), sum(each.within_limit for each in report.comparisons)
     if paired > 3 and not matching:
         raise InputError(f"{source.path} is another model than {file.path}: none of {paired} tensors is the same")

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from logitproof.engines.cores import side_by_side
@@ -15,6 +15,7 @@ from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.progress import progress_bar
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Differences
+from logitproof.verify.file.weights.order import judge_order
 from logitproof.verify.file.weights.relations import SIXTEEN_BIT_ERROR, Partners, explain, lost_cause
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, weight_faults
@@ -100,6 +101,7 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Wei
     report.faults = weight_faults(
         [*(pairing.suspect(name, *cause) for name, cause in causes.items()), *pairing.unpaired], file.extent
     )
+    report.add(order_of_rounded(matches.values()))
     report.comparisons = [match.comparison for match in matches.values()]
     types = Counter(each.difference.actual.type for each in report.comparisons)
     listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
@@ -107,6 +109,13 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Wei
     outcome = "all" if matching == len(matches) else matching
     report.summary.append(f"{len(matches)} tensors compared, {outcome} match the source within rounding ({listed}).")
     return report
+
+
+def order_of_rounded(matches: Iterable[WeightMatch]) -> Differences:
+    """Applies the order test to the weights that pass as rounded. The others are reported as faults."""
+    rounded = [each for each in matches if each.comparison.within_limit]
+    types = {each.comparison.difference.actual.type for each in rounded}
+    return judge_order({each.comparison.tap: each.reversals for each in rounded}, types)
 
 
 def has_importance_matrix(file: ModelFiles) -> bool:

@@ -47,7 +47,8 @@ def compare_media_tensors(parent: ModelFiles, file: ModelFiles) -> WeightsReport
     report = WeightsReport()
     if wanted:
         detail = f"The file leaves out the source's {len(wanted)} image or sound tensors, so it takes only text."
-        report.warn(finding("file", "tensor_missing", detail, remedy="Nothing, if text is all that it is for."))
+        remedy = "To use images or sound, quantize again and keep those tensors, or load the model's projector file."
+        report.warn(finding("file", "tensor_missing", detail, remedy=remedy))
     elif found:
         report.skip(f"The file's {len(found)} image or sound tensors: the source has none.")
     return report

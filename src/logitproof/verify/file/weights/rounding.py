@@ -10,12 +10,15 @@ from logitproof.formats.tensor_types import block_size
 from logitproof.graph.weights import ExponentiatedWeight, Weight
 from logitproof.results.comparison import Comparison, share
 from logitproof.results.difference import Meter, ratio
+from logitproof.verify.file.weights.order import count_reversals
 from logitproof.verify.tolerances import weight_profile
 
 # How many standard errors a fitted gain may stray by chance.
 _GAIN_SIGMAS = 6
 # A ternary model in a ternary type keeps all but the rounding of its scales.
 _NEARLY_EXACT = 0.01
+# Two programs that merge one adapter in float32 add in different orders. This is a share of a row's largest weight.
+_FLOAT32_SUMS = 2 * np.finfo(np.float32).eps
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class WeightMatch:
     """The largest error of a row, over that row's length."""
     conclusive: bool
     """False where the type's honest error is so large that a damaged row could hide in it."""
+    reversals: int
+    """How many pairs of neighbours a quantized weight has in the reverse of the source's order. Rounding makes none."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     type_name = stored.stored.type
     profile_name, profile = weight_profile(type_name, pair.importance)
     meter = Meter(stored.shape)
-    worst_by_row, mean_by_row, variances, blocks_over = [], [], [], []
+    worst_by_row, mean_by_row, variances, blocks_over, leeways, reversals = [], [], [], [], [], 0
     for wanted, found in zip(source.chunks(), stored.chunks(), strict=True):
         if (gain, offset) != (1, 0):
             wanted = wanted * np.float32(gain) + np.float32(offset)
@@ -55,12 +60,16 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
             wanted = np.where(np.abs(found - wanted) <= np.abs(np.spacing(wanted)), found, wanted)
         meter.add(wanted, found)
         same = np.array_equal(wanted, found)
-        blocks = np.zeros((len(found), 1)) if same else block_errors(wanted, found, type_name, profile.underflow)
+        leeway = np.zeros(len(wanted), np.float32) if same else _float32_leeway(source, wanted)
+        allowed = profile.underflow + leeway[:, None]
+        blocks = np.zeros((len(found), 1)) if same else block_errors(wanted, found, type_name, allowed)
+        reversals += 0 if same else count_reversals(wanted, found, type_name, math.prod(stored.shape), leeway)
+        leeways.append(leeway)
         worst_by_row.append(blocks.max(axis=1))
         blocks_over.append((blocks > profile.block_limit).mean(axis=1))
         mean_by_row.append(blocks.mean(axis=1))
         variances.append(0.0 if same else gain_variance(wanted, found, meter.gain))
-    slack = profile.underflow * math.sqrt(stored.shape[-1])
+    slack = (profile.underflow + np.concatenate(leeways).astype(np.float64)) * math.sqrt(stored.shape[-1])
     row_errors = ratio(np.maximum(meter.row_errors - slack, 0), meter.row_norms)
     worst = np.concatenate(worst_by_row)
     over = np.flatnonzero((worst > profile.block_limit) | (row_errors > profile.row_limit))
@@ -86,10 +95,17 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     )
     worst_row, share_over = float(row_errors.max()), float(np.concatenate(blocks_over).mean())
     conclusive = profile.smallest_fault is not None or worst_row < _NEARLY_EXACT
-    return WeightMatch(comparison, over, share_over, meter.gain, worst_row, conclusive)
+    return WeightMatch(comparison, over, share_over, meter.gain, worst_row, conclusive, reversals)
 
 
-def block_errors(expected: Array, actual: Array, type_name: str, underflow: float) -> Array:
+def _float32_leeway(source: Weight, rows: Array) -> Array:
+    """Returns how far each row of a float32 matrix may lie from another program's result of the same merge."""
+    if source.stored.type_on_disk != "F32" or len(source.shape) == 1:
+        return np.zeros(len(rows), np.float32)
+    return np.asarray(_FLOAT32_SUMS * np.nan_to_num(np.abs(rows).max(axis=1), posinf=0))
+
+
+def block_errors(expected: Array, actual: Array, type_name: str, underflow: Array | float) -> Array:
     """`[rows, blocks]`: each block's RMS error over its largest weight.
 
     One damaged block would drown in the honest error of a long row, and a block's step follows its largest weight.
@@ -108,11 +124,11 @@ def gain_variance(expected: Array, actual: Array, gain: float) -> float:
         return float(np.einsum("ij,ij->", terms, terms))
 
 
-def gain_error(meter: Meter, variance: float, slack: float) -> float:
+def gain_error(meter: Meter, variance: float, slack: Array | float) -> float:
     """How far the whole tensor is scaled beyond chance. Rounding averages out of this, so it sees a small factor."""
     norms = meter.row_norms
     energy = float(np.sum(norms**2))
     if not energy or not math.isfinite(variance):
         return 0.0
-    chance = (_GAIN_SIGMAS * math.sqrt(variance) + slack * float(norms.sum())) / energy
+    chance = (_GAIN_SIGMAS * math.sqrt(variance) + float(np.sum(slack * norms))) / energy
     return max(abs(meter.gain - 1) - chance, 0.0)
