@@ -3,7 +3,10 @@
 # One row's noise is estimated from few draws and can lie along one direction, so its limit is wide.
 row_limit: 10
 typical_limit: 3
+# A tap's gain must be beyond both of these to fail. One constant that is rounded to bfloat16 can cause 0.0039.
+gain_limit: 6.0e-3
+gain_sigmas: 5
 draws: 2
 draws_before_failing: 8
-noise_floor: {row: 3.3, typical: 1.1}
+noise_floor: {row: 3.3, typical: 1.1, gain: 3.9e-3}
 smallest_fault: {float32: 1.0e-5, float16: 5.0e-3, bfloat16: 2.0e-2, ggml_q4_k_m: 0.1}

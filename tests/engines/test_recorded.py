@@ -15,6 +15,7 @@ from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.errors import InputError
 from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
+from tests.headlines import verdicts
 from tests.tiny import TOKEN_IDS, places
 
 
@@ -152,10 +153,10 @@ def test_a_cut_trace_is_refused(tmp_path, converted):
 
 def test_a_trace_that_judges_no_block_is_inconclusive_and_has_no_kl(sound, judged):
     result = judged({"embed": sound["embed"], "layer_0": 2 * sound["blk.0.resid_post"]})
-    assert result.headline == "engine: inconclusive; file: not checked; not reached: the steps after embed"
+    assert verdicts(result) == "engine: inconclusive; file: not checked; not reached: the steps after embed"
     assert "engine.mean_kl" not in result.metrics
     first = {"blk.0.resid_post": sound["blk.0.resid_post"]}
-    assert judged(first).headline == "engine: pass; file: not checked; not reached: the steps after blk.0.resid_post"
+    assert verdicts(judged(first)) == "engine: pass; file: not checked; not reached: the steps after blk.0.resid_post"
     assert judged(first | {"layer_1": sound["blk.1.resid_post"]}).verdict == "inconclusive"
 
 

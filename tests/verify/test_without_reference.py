@@ -7,12 +7,13 @@ import transformers
 from logitproof import api
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
+from tests.headlines import verdicts
 from tests.tiny import CONFIG, as_architecture, assigned, edit_json, quantized, rewrite_gguf, warned, write_checkpoint
 
 
 def test_a_sound_file_passes_and_what_was_not_seen_is_listed(granite, ids_file):
     result = api.verify(granite[1], source=granite[0], prompts=ids_file)
-    assert result.headline == "engine: pass; file: pass"
+    assert verdicts(result) == "engine: pass; file: pass"
     assert result.metrics["engine.steps"] == CONFIG["num_hidden_layers"] + 1
     assert result.not_checked[0].startswith("The steps inside a block")
 
@@ -64,7 +65,7 @@ def test_the_remedy_for_a_setting_names_its_key(tmp_path, granite, ids_file, men
 def test_a_variant_of_a_native_family_takes_this_path_with_a_warning(tmp_path, converted, ids_file):
     source = write_checkpoint(tmp_path / "m", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
     result = api.verify(converted(), source=source, prompts=ids_file)
-    assert (result.headline, warned(result)) == ("engine: pass; file: pass", [("file", "metadata")])
+    assert (verdicts(result), warned(result)) == ("engine: pass; file: pass", [("file", "metadata")])
     assert api.verify(converted(), source=source, engine="numpy", prompts=ids_file).verdict == "inconclusive"
 
 

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.node_names import accepted, suggested
 from logitproof.engines.rounding import Precision, Rounding, coarsest, finest
 from logitproof.errors import InputError
-from logitproof.formats.traces import FLOAT_TYPES, CacheType, read_trace
+from logitproof.formats.traces import FLOAT_TYPES, CacheType, Declarations, read_trace
 from logitproof.graph.compression import SparseAttention
 from logitproof.graph.operators import Attend
 from logitproof.graph.taps import role_of
@@ -34,7 +35,6 @@ class RecordedBackend(Backend):
                 f"{path}: it declares the cache type {declared.cache_type}, which --cache-type {cache_type} contradicts"
             )
         declared = declared.model_copy(update={"cache_type": cache_type or declared.cache_type})
-        self._trace = replace(self._trace, declared=declared)
         # A name that is already a tap's keeps its entry.
         renamed = {accepted(name): entry for name, entry in self._trace.entries.items()}
         self._entries = renamed | {name: entry for name, entry in self._trace.entries.items() if name in renamed}
@@ -53,15 +53,7 @@ class RecordedBackend(Backend):
         self._head_sizes = {op.head_size for op in model.graph.ops(Attend).values()}
         for tap in self._taps:
             self._require_fitting(tap)
-        # An engine that stores its whole residual stream in 16 bits computes in them. Its logits say nothing of that.
-        inner = [tap for tap in self._taps if tap not in model.graph.outputs]
-        stream = [tap for tap in inner if role_of(tap).startswith("resid_")] or inner or self._taps
-        self.rounding = Rounding(
-            everywhere=coarsest([finest(map(self.stored_as, stream)), _STORED.get(declared.precision, "float32")]),
-            like_ggml=declared.precision == "ggml",
-            cache_type=declared.cache_type or ("f16" if declared.precision == "ggml" else "f32"),
-        )
-        self.has_exact_taps = self.rounding.everywhere == "float32" and not self.rounding.like_ggml
+        self._declare(declared)
         self._feeding: dict[str, Precision] = {}
         for tap in self._taps:
             for step in model.graph.behind(tap, self._taps):
@@ -77,14 +69,11 @@ class RecordedBackend(Backend):
     def stored_as(self, tap: str) -> Precision:
         return _STORED.get(self._entries[tap].dtype, "float32") if tap in self._entries else "float32"
 
-    def coarser(self) -> list[Rounding]:
-        own = self.rounding
-        caches = [] if self._trace.declared.cache_type else ["f16", "bf16", "q8_0", "q4_0"]
-        arithmetic = [replace(own, everywhere=coarsest([own.everywhere, each])) for each in _STORED.values()]
-        ggml = replace(own, like_ggml=True, cache_type=self._trace.declared.cache_type or "f16")
-        cached = [replace(own, cache_type=each) for each in caches]  # type: ignore[arg-type]
-        ways = [*cached[:1], arithmetic[0], *cached[1:3], ggml, arithmetic[1], *cached[3:]]
-        return [each for each in dict.fromkeys(ways) if each != own]
+    def declaring(self, changes: Mapping[str, str]) -> Self:
+        """Returns the same trace, read as if it had these declarations."""
+        other = copy(self)
+        other._declare(self.declared.model_copy(update=changes))
+        return other
 
     def logits_sample(self) -> Sample | None:
         return Sample(np.array([len(self.token_ids) - 1])) if self._last_logits_only else None
@@ -97,6 +86,18 @@ class RecordedBackend(Backend):
             named = ", ".join(map(repr, others[:3])) + f" and {len(others) - 3} more" * (len(others) > 3)
             limits.append(f"The trace's {named}: this model has no such tap.{self._hint()}")
         return limits
+
+    def _declare(self, declared: Declarations) -> None:
+        self.declared = declared
+        # An engine that stores its whole residual stream in 16 bits computes in them. Its logits say nothing of that.
+        inner = [tap for tap in self._taps if tap not in self.model.graph.outputs]
+        stream = [tap for tap in inner if role_of(tap).startswith("resid_")] or inner or self._taps
+        self.rounding = Rounding(
+            everywhere=coarsest([finest(map(self.stored_as, stream)), _STORED.get(declared.precision, "float32")]),
+            like_ggml=declared.precision == "ggml",
+            cache_type=declared.cache_type or ("f16" if declared.precision == "ggml" else "f32"),
+        )
+        self.has_exact_taps = self.rounding.everywhere == "float32" and not self.rounding.like_ggml
 
     def _hint(self) -> str:
         free = [tap for tap in self.model.graph.taps(cached=True) if tap not in self._entries]
@@ -111,7 +112,7 @@ class RecordedBackend(Backend):
             with np.errstate(over="ignore"):
                 values = self._entries[tap].read().astype(np.float32, copy=False).reshape(shape)
             order = self.model.gguf_order(tap)
-            visit(tap, values if order is None or self._trace.declared.row_order == "source" else values[:, order])
+            visit(tap, values if order is None or self.declared.row_order == "source" else values[:, order])
 
     def _require_positions(self) -> None:
         graph, positions = self.model.graph, self.positions

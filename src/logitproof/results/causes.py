@@ -87,8 +87,7 @@ CAUSES: dict[str, tuple[str, str | None]] = {
     "metadata": (_AGAIN, "Use a build of llama.cpp that loads this variant of the architecture."),
     "unknown": (
         "Check that the source is the revision that the file was made from, and convert again.",
-        "Compare that step with what `logitproof trace` writes. If a trace comes from 16-bit or 8-bit arithmetic, "
-        "declare its precision.",
+        "Compare that step with what `logitproof trace` writes. A trace with more taps of that block narrows it down.",
     ),
 }
 

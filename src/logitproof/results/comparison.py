@@ -35,6 +35,8 @@ class Comparison:
     """Tokens that were not judged, because rounding could have changed their experts."""
     unsure: bool = False
     """Whether so much was left out that a fault could be among it."""
+    gain: float | None = None
+    """For an engine that rounds: the share by which the usual token's values are surely too large or too small."""
     by_position: Array | None = field(default=None, compare=False, repr=False)
     """`error` for each token."""
 

@@ -38,6 +38,8 @@ class ForwardProfile(Closed):
 class SpanProfile(Closed):
     row_limit: float
     typical_limit: float
+    gain_limit: float
+    gain_sigmas: float
     draws: int
     draws_before_failing: int
     noise_floor: dict[str, float]

@@ -1,7 +1,7 @@
 """Runs the prompts for both legs of a native family. The legs share the file's logits, a few prompts at a time."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -24,27 +24,38 @@ from logitproof.progress import Advance, progress_bar
 from logitproof.results.findings import FileFault
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.engine.coverage import thresholds
+from logitproof.verify.engine.declarations import with_advice
+from logitproof.verify.engine.first_token import compare_first_token
+from logitproof.verify.engine.held_model import HeldModel, held_model
 from logitproof.verify.engine.leg import EngineLeg
 from logitproof.verify.engine.serving import compare_chats, compare_tokens, other_file
 from logitproof.verify.file.costs import file_costs
 from logitproof.verify.file.forward import compare_references, outputs_together
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
-from logitproof.verify.legs import NO_ENGINE, LegReport, Legs, joined
+from logitproof.verify.legs import NO_ENGINE, LegReport, Legs, joined, undecided
 
 _MOST_TOKENS_TOGETHER, _MOST_LOGITS_TOGETHER = 1024, 2**27
 
 
 def run_with_reference(
-    subject: Subject, reference: Reference, engine: Backend | None, probes: Probes, stored: LegReport
+    subject: Subject,
+    reference: Reference,
+    engine: Backend | None,
+    probes: Probes,
+    stored: LegReport,
+    allow: Collection[str] = (),
 ) -> Legs:
-    """`reference` is the file's, and `stored` is the file leg's report so far."""
+    """`reference` is the file's, `stored` is the file leg's report so far, and `allow` names the accepted causes."""
     model, source = subject.model, subject.source
     before = _before_computing(subject, engine, probes)
     passes = source and _ForwardPasses(source, reference)
-    engine_leg = (
-        EngineLeg(engine, reference, thresholds(model, source)) if engine and not _is_other_model(before) else None
-    )
-    traced = {engine.path.name: engine.token_ids} if isinstance(engine, RecordedBackend) else {}
+    trace = engine if isinstance(engine, RecordedBackend) else None
+    traced = {trace.path.name: trace.token_ids} if trace else {}
+    held, engine_leg = HeldModel(model), None
+    if engine and not _is_other_model(before):
+        if source and not engine.computes_here:
+            held = held_model(engine, reference, source, stored, max((traced or probes.token_ids).values(), key=len))
+        engine_leg = EngineLeg(engine, reference.of(held.model), thresholds(model, source), allow)
     prose, perplexity = (
         prose_ids(model, probes.room) if probes.room and not source and "logits" in model.graph else [],
         None,
@@ -69,16 +80,23 @@ def run_with_reference(
     file = passes.report(stored, probes) if passes else stored
     if prose:
         file = joined(file, perplexity or judge_perplexity(prose, reference.logits(prose)))
-    if traced:
-        # Where the file leg blames an engine it means llama.cpp, and the trace is of another engine.
-        faults = [replace(each, warning=each.warning or each.finding.blame == "engine") for each in file.faults]
-        file = replace(file, faults=faults)
     every = {str(index): ids for index, ids in enumerate([*probes.token_ids.values(), *traced.values()])}
     identities = [identity(Prompt(name, "", token_ids=ids), None, ids) for name, ids in traced.items()]
     ran = Probes([], every, identities=probes.identities + identities)
-    computed = engine_leg.report(file, probes) if engine_leg else LegReport()
+    computed = joined(engine_leg.report(file, probes), LegReport(summary=held.notes)) if engine_leg else LegReport()
+
+    def judge_again(declaring: RecordedBackend) -> LegReport:
+        again = EngineLeg(declaring, reference.of(held.model), thresholds(model, source))
+        again.run(traced, lambda _: None)
+        return again.report(file, probes)
+
+    if trace:
+        computed = with_advice(computed, trace, reference.of(held.model), judge_again)
+    if engine and not engine.computes_here:
+        file = replace(file, faults=held.file_faults(file, computed, engine))
     # Another model has another template and tokenizer too.
-    return Legs(file, computed if _is_other_model(computed) else joined(before, computed), ran)
+    is_other_model = _is_other_model(computed) and "wrong_model" not in allow
+    return Legs(file, computed if is_other_model else joined(before, computed), ran)
 
 
 def _groups(prompts: Mapping[str, list[int]], model: NativeModel) -> list[dict[str, list[int]]]:
@@ -107,10 +125,12 @@ def _before_computing(subject: Subject, engine: Backend | None, probes: Probes) 
     file, source = subject.model, subject.source
     if isinstance(engine, ServerBackend):
         if found := other_file(engine):
-            return LegReport([FileFault(found)], not_checked=["What the server computes: it has another file."])
+            return replace(undecided("What the server computes: it has another file."), faults=[FileFault(found)])
         untold = ["The sizes of the server's model, which it does not tell."] * (engine.sizes is None)
         chats = [compare_chats(engine)] * ("logits" in file.graph)
         return joined(LegReport(not_checked=untold), compare_tokens(engine.client.encode, file, source, probes), *chats)
+    if isinstance(engine, RecordedBackend):
+        return joined(compare_first_token(engine, source))
     if isinstance(engine, LlamaCppBackend) and engine.runner.build:
         # A build that cannot load the file is judged when it runs the first prompt.
         with suppress(EngineError):

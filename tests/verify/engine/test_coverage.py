@@ -9,6 +9,7 @@ from logitproof.contract.planting.checkpoints import write_checkpoint
 from logitproof.contract.planting.configs import random_config
 from logitproof.engines.probes import spread_ids
 from tests import tiny
+from tests.headlines import verdicts
 from tests.tiny import edit_json, places, rewrite_gguf, warned, write_jsonl
 
 
@@ -31,7 +32,7 @@ def test_an_ignored_window_of_1024_is_found_with_the_built_in_probes(with_window
 
 def test_a_window_beyond_the_longest_prompt_is_named_in_the_verdicts_line(with_window):
     result = api.verify(path := with_window("phi3", 1024), max_tokens=600)
-    assert result.headline == "engine: pass; file: not checked; not reached: the sliding window of 1,024 tokens"
+    assert verdicts(result) == "engine: pass; file: not checked; not reached: the sliding window of 1,024 tokens"
     assert "--max-tokens 1040 would reach it" in str(result.not_checked)
     assert places(api.verify(path, max_tokens=1040))[0][1] == "sliding_window"
 
@@ -41,7 +42,7 @@ def test_a_late_start_reaches_the_growth_of_the_attention_scale(tmp_path, ids_fi
     config["rope_parameters"] |= {"original_max_position_embeddings": 16384}
     api.convert(write_checkpoint(tmp_path / "m", config, seed=0), path := tmp_path / "m.gguf")
     result = api.verify(path, prompts=ids_file)
-    assert (result.headline, "from position 16,384 on" in str(result.summary)) == (
+    assert (verdicts(result), "from position 16,384 on" in str(result.summary)) == (
         "engine: pass; file: not checked",
         True,
     )

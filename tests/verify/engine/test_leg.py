@@ -17,6 +17,7 @@ from logitproof.model.subject import Subject
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.file.leg import compare_stored
 from logitproof.verify.with_reference import run_with_reference
+from tests.headlines import verdicts
 from tests.tiny import TOKEN_IDS, assigned, places, rewrite_gguf, write_checkpoint
 
 PROBES = Probes([], {"ids": TOKEN_IDS})
@@ -32,7 +33,7 @@ def judged(engine):
 @pytest.mark.parametrize("engine", ["llamacpp", "numpy", "torch", "transformers"])
 def test_without_a_source_only_the_engine_is_claimed(converted, engine):
     result = api.verify(converted(), engine=engine)
-    assert (result.verdict, result.headline) == ("pass", "engine: pass; file: not checked")
+    assert (result.verdict, verdicts(result)) == ("pass", "engine: pass; file: not checked")
     assert result.not_checked[0].startswith("The file")
     # llama.cpp also has three short runs, in which the two blocks' scores and probabilities are not shown.
     assert result.metrics["engine.steps"] == 37 * 6 + 33 * 3 * (engine == "llamacpp")
@@ -45,7 +46,7 @@ def test_two_faults_planted_in_transformers_are_found_as_two_and_nothing_else(ch
     engine.network.model.layers[0].input_layernorm.variance_epsilon = 1e-6
     engine.network.model.layers[1].self_attn.scaling *= 1.001
     result = judged(engine)
-    assert result.headline == "engine: fail; file: not checked"
+    assert verdicts(result) == "engine: fail; file: not checked"
     assert places(result) == [
         ("engine", "norm_epsilon", "blk.0.attn_norm"),
         ("engine", "attention_scale", "blk.1.scores"),

@@ -5,13 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from logitproof.engines.base import Backend
+from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.graph import Graph
-from logitproof.graph.operators import Add, Embed, Product
+from logitproof.graph.operators import Add, Embed, Norm, Product, Route
+from logitproof.graph.taps import tap_name
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
+from logitproof.verify.diagnosis.catalogue.shared_keys import lenders
 from logitproof.verify.diagnosis.fitting import Target
 from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.spans import Span, rerun
@@ -48,8 +51,7 @@ def damaged_rows(reference: Reference, judge: Judge, span: Span, wrong: Comparis
     damaged = energy > 1e3 * max(np.median(energy), np.median(last_bit))
     if not 0 < damaged.mean() <= 1 / 4:
         return None
-    mended = replace(span, taps=span.taps | {tap: np.where(damaged, target.expected, target.actual)})
-    if not judge.judge(reference, mended, only=tap)[0].within_limit:
+    if not _passes_with(reference, judge, span, tap, np.where(damaged, target.expected, target.actual)):
         return None
     rows = np.unique(span.token_ids[damaged.ravel()]) if axis else np.flatnonzero(damaged)
     return (
@@ -63,7 +65,10 @@ def other_weights(reference: Reference, span: Span, tap: str) -> str:
     names = (name for step in span.untapped_steps(model.graph, tap) for name in step.weights if name in model.weights)
     if not any(is_quantized(model.weights.lazy[name].stored.type) for name in names):
         return ""
-    return "The file is quantized, so a trace made with the checkpoint's weights would also differ like this."
+    return (
+        "The file is quantized, so a trace made with the checkpoint's weights would also differ like this. "
+        "With --source, such a trace is judged on those weights."
+    )
 
 
 def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None:
@@ -77,16 +82,41 @@ def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None
     )
 
 
-def undeclared_rounding(reference: Reference, engine: Backend, span: Span, tap: str) -> list[str]:
-    """The finest cache type and the finest precision with each of which the tap would pass, as declarations."""
-    found: dict[str, str] = {}
-    for rounding in engine.coarser():
-        key, value = (
-            "precision",
-            str("ggml" if rounding.like_ggml != engine.rounding.like_ggml else rounding.everywhere),
-        )
-        if replace(rounding, cache_type=engine.rounding.cache_type) == engine.rounding:
-            key, value = "cache_type", rounding.cache_type
-        if key not in found and Judge(engine.rounded(rounding)).judge(reference, span, only=tap)[0].within_limit:
-            found[key] = value
-    return [f"`{key}: {value}`" for key, value in found.items()]
+def zeros(reference: Reference, judge: Judge, span: Span, wrong: Comparison, target: Target) -> str | None:
+    """Returns the evidence, if the tap has zeros where it should have values, and is right everywhere else."""
+    graph, tap, expected, actual = reference.model.graph, wrong.tap, target.expected, target.actual
+    op, lost = graph[tap].op, (actual == 0) & (expected != 0)
+    # Zeros among scores or among the experts' shares are a matter of the mask or of the router.
+    if op.per_head or op.gives_numbers or isinstance(op, Route) or not lost.any():
+        return None
+    if not actual.any():
+        from_embedding = graph["embed"] in span.untapped_steps(graph, tap) and len(span.taps) > 1
+        if from_embedding and not any(values.any() for values in span.taps.values()):
+            return (
+                "It is all zeros, as is all that was shown of its block. An embedding that was never loaded does that."
+            )
+        return "It is all zeros."
+    # A norm also gives rows of zeros where its square overflows, which the search tells apart.
+    if isinstance(op, Norm) or not _passes_with(reference, judge, span, tap, np.where(lost, expected, actual)):
+        return None
+    rows, columns = (np.flatnonzero(lost.any(axis=axis)) for axis in (1, 0))
+    return (
+        f"It is right but for {lost.sum():,} zeros, in {len(rows):,} of its {len(lost):,} rows "
+        f"and in {len(columns):,} of its {lost.shape[1]:,} columns from column {columns[0]} on."
+    )
+
+
+def keys_not_shared(graph: Graph, engine: Backend, span: Span, tap: str) -> tuple[str, bool] | None:
+    """For a tap in a block that shares keys, returns what can be said of them, and whether the trace proves it."""
+    block = graph.stage_of(tap)
+    if (lender := lenders(span.untapped_steps(graph, tap)).get(block)) is None:
+        return None
+    statement = f"Block {block} should attend with the keys and values of block {lender}"
+    entries = engine.other_entries if isinstance(engine, RecordedBackend) else []
+    if own := [name for name in entries if name in (tap_name(block, "k"), tap_name(block, "v"))]:
+        return f"{statement}, but the trace has {own[0]}, so the engine makes its own.", True
+    return f"{statement}. An engine that makes its own there would differ from this tensor on.", False
+
+
+def _passes_with(reference: Reference, judge: Judge, span: Span, tap: str, values: Array) -> bool:
+    return judge.judge(reference, replace(span, taps=span.taps | {tap: values}), only=tap)[0].within_limit

@@ -10,18 +10,20 @@ from logitproof.engines.reference import Reference
 from logitproof.graph.taps import role_of
 from logitproof.progress import Advance, progress_bar
 from logitproof.results.comparison import Comparison
-from logitproof.verify.diagnosis.catalogue import usual_faults
+from logitproof.verify.diagnosis.catalogue import shared_keys, usual_faults
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.direct_causes import (
     at_the_first_edge,
     damaged_rows,
+    keys_not_shared,
     not_finite,
     other_weights,
-    undeclared_rounding,
+    zeros,
 )
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, OutOfTries
 from logitproof.verify.diagnosis.search import Reproduction, Search
+from logitproof.verify.engine.gain import GAIN
 from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.noise import multiples_of
 from logitproof.verify.engine.spans import Span, is_spoiled
@@ -29,6 +31,8 @@ from logitproof.verify.tolerances import span_profile
 
 _FAILED_SEARCHES = 2
 """For one kind of step. After that, only the faults already found are tried on it."""
+_MOST_SEARCHED_AGAIN = 4
+"""So many unexplained taps are kept, each with all the values of its span."""
 # A wrong weight is one of thousands, so only settings are looked for where nothing has failed.
 _OF_ONE_TOKEN = {"norm_epsilon", "softcap", "activation", "router"}
 _OF_SEVERAL_TOKENS = {
@@ -61,29 +65,60 @@ class Explanation:
     remedy: str = ""
 
 
+@dataclass(frozen=True)
+class _Unexplained:
+    """A wrong tap that is searched again when another fault has been named."""
+
+    judge: Judge
+    span: Span
+    wrong: Comparison
+    explanation: Explanation
+
+
 class Diagnosis:
     def __init__(self, reference: Reference) -> None:
+        self.explanations: list[Explanation] = []
         self._reference = reference
         self._known: list[Faults] = []
+        self._unexplained: list[_Unexplained] = []
         self._failures: Counter[str] = Counter()
 
-    def explain(self, judge: Judge, span: Span, wrong: Sequence[Comparison]) -> list[Explanation]:
+    def explain(self, judge: Judge, span: Span, wrong: Sequence[Comparison]) -> None:
         reference = self._with_more_room()
         with progress_bar("Looking for the cause", None) as advance:
-            found = [each for tap in wrong for each in self._explain(reference, judge, span, tap, advance)]
-        return [_at_its_position(span, each) for each in found]
+            for each in wrong:
+                claims = self._claims()
+                found = [_at_its_position(span, x) for x in self._explain(reference, judge, span, each, advance)]
+                self.explanations += found
+                if found[0].cause == "unknown" and len(self._unexplained) < _MOST_SEARCHED_AGAIN:
+                    self._unexplained.append(_Unexplained(judge, span, each, found[0]))
+                elif self._claims() - claims:
+                    self._search_again(reference, advance)
 
-    def hidden_in_noise(self, judge: Judge, span: Span, passed: Comparison) -> list[Explanation]:
-        """A setting that explains a tap far better than the honest model does, though the tap is within its limit."""
+    def look_in_noise(self, judge: Judge, span: Span, passed: Comparison) -> None:
+        """Looks for settings that explain a tap within its limit far better than the honest model does."""
         with progress_bar("Looking for a fault within the noise", None) as advance, suppress(OutOfTries):
             search = Search(self._with_more_room(), judge, span, passed, advance)
             if found := search.among_likeliest(_settings(search.symptom, _OF_ONE_TOKEN | _OF_SEVERAL_TOKENS)):
-                return [_at_its_position(span, each) for each in self._placed(search, span, passed, found)]
-        return []
+                self.explanations += (_at_its_position(span, x) for x in self._placed(search, span, passed, found))
 
     def _with_more_room(self) -> Reference:
         model = self._reference.model
         return self._reference.of(replace(model, weights=model.weights.with_more_room()))
+
+    def _claims(self) -> set[str]:
+        return {fault.claim for faults in self._known for fault in faults}
+
+    def _search_again(self, reference: Reference, advance: Advance) -> None:
+        for each in list(self._unexplained):
+            with suppress(OutOfTries):
+                search = Search(reference, each.judge, each.span, each.wrong, advance)
+                if found := search.with_known(self._known):
+                    placed = self._placed(search, each.span, each.wrong, found)
+                    self.explanations = [x for x in self.explanations if x is not each.explanation]
+                    self.explanations += (_at_its_position(each.span, x) for x in placed)
+                    self._unexplained = [x for x in self._unexplained if x is not each]
+                    self._failures[role_of(each.wrong.tap)] = 0
 
     def _explain(
         self, reference: Reference, judge: Judge, span: Span, wrong: Comparison, advance: Advance
@@ -91,34 +126,41 @@ class Diagnosis:
         if is_spoiled(wrong.tap, span.taps[wrong.tap]):
             return [Explanation(wrong, *not_finite(reference, span, wrong.tap))]
         search = Search(reference, judge, span, wrong, advance)
-        hopeful, note = self._failures[role_of(wrong.tap)] < _FAILED_SEARCHES, ""
+        sharing = keys_not_shared(reference.model.graph, judge.engine, span, wrong.tap)
+        if evidence := zeros(reference, judge, span, wrong, search.whole):
+            return [Explanation(wrong, "zeroed", f"{evidence} {sharing[0]}" if sharing else evidence)]
+        hopeful, notes = self._failures[role_of(wrong.tap)] < _FAILED_SEARCHES, []
         try:
             found = search.among_known(self._known)
-            if not found and is_first_token_wrong(span, wrong):
+            if not found and wrong.profile == GAIN:
+                found = search.among(usual_faults(search.symptom), ()) if hopeful else None
+            elif not found and is_first_token_wrong(span, wrong):
                 found = search.among_likeliest(_settings(search.symptom, _OF_ONE_TOKEN))
                 if not found:
                     return [Explanation(wrong, "wrong_model", _ANOTHER_MODEL)]
-            if not found and (damage := damaged_rows(reference, judge, span, wrong, search.whole)):
+            elif not found and (damage := damaged_rows(reference, judge, span, wrong, search.whole)):
                 found = search.among(usual_faults(search.symptom), ()) if hopeful else None
                 if not found:
                     return [Explanation(wrong, "tensor_corrupt", damage)]
-            found = found or (search.in_catalogue(self._known) if hopeful else None)
+            elif not found and hopeful:
+                found = search.in_catalogue(self._known)
         except OutOfTries:
-            found, note = (
-                None,
-                "Not every rare fault was tried; saving more tensors of this block would narrow the search.",
-            )
+            found = None
+            notes.append("Not every rare fault was tried; saving more tensors of this block would narrow the search.")
         if found:
             return self._placed(search, span, wrong, found)
         self._failures[role_of(wrong.tap)] += 1
+        if wrong.profile == GAIN:
+            return [Explanation(wrong, "tensor_scaled", "")]
         if edge := at_the_first_edge(reference.model.graph, span, wrong):
             return [Explanation(wrong, "cache_state", edge)]
-        is_trace = isinstance(judge.engine, RecordedBackend)
-        found_nothing = Explanation(wrong, "unknown", note)
-        if hopeful and is_trace and (ways := undeclared_rounding(reference, judge.engine, span, wrong.tap)):
-            found_nothing = _undeclared(wrong, " or ".join(ways))
-        hint = other_weights(reference, span, wrong.tap) if is_trace else ""
-        return [replace(found_nothing, statement=f"{hint} {found_nothing.statement}".strip())]
+        if sharing and sharing[1]:
+            return [Explanation(wrong, "cache_state", sharing[0], remedy=shared_keys.REMEDY)]
+        if sharing:
+            notes.insert(0, sharing[0])
+        if isinstance(judge.engine, RecordedBackend):
+            notes.insert(0, other_weights(reference, span, wrong.tap))
+        return [Explanation(wrong, "unknown", " ".join(filter(None, notes)))]
 
     def _placed(self, search: Search, span: Span, wrong: Comparison, found: Reproduction) -> Iterator[Explanation]:
         (faults, again), model, steps = found, search.symptom.model, search.symptom.steps
@@ -132,13 +174,18 @@ class Diagnosis:
             stages = {graph.stage_of(step.tap) for step in steps if fault.reaches(model, step)}
             layer = min((max(stage, earliest) for stage in stages if 0 <= stage < graph.layers), default=None)
             placed = fault.within(*stages)
-            yield Explanation(wrong, fault.cause, fault.statement, placed, again.relative_error, indirect, layer)
+            yield Explanation(
+                wrong, fault.cause, fault.statement, placed, again.relative_error, indirect, layer, fault.remedy
+            )
 
 
 def _settings(symptom: Symptom, causes: set[str]) -> Iterator[Fault]:
     """A cap that the model does not have is left out, because it imitates whatever makes a prediction less sure."""
     has_cap = any(getattr(step.op, "cap", None) for step in symptom.steps)
-    return (each for each in usual_faults(symptom) if each.cause in causes and (has_cap or each.cause != "softcap"))
+    for fault in usual_faults(symptom):
+        scales_logits = fault.cause == "tensor_scaled" and fault.roles == {"logits"}
+        if scales_logits or (fault.cause in causes and (has_cap or fault.cause != "softcap")):
+            yield fault
 
 
 def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:
@@ -146,12 +193,6 @@ def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:
     if not span.sample or span.sample.token_ids is None or span.sample.positions[0]:
         return False
     return bool(multiples_of(wrong)[0] > span_profile().typical_limit)
-
-
-def _undeclared(wrong: Comparison, declarations: str) -> Explanation:
-    statement = f"Rounding that was not declared would explain it: the tensor passes with {declarations}."
-    remedy = f"If the engine does round like that, declare {declarations} in the trace. If not, this is a fault."
-    return Explanation(wrong, "unknown", statement, remedy=remedy)
 
 
 def _at_its_position(span: Span, explanation: Explanation) -> Explanation:

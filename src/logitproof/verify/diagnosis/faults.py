@@ -39,6 +39,8 @@ class Fault:
     """Whether a token's result then depends on later ones."""
     shifts_positions: bool = False
     """Whether it adds its value to RoPE's positions."""
+    remedy: str = ""
+    """What to do, where the cause's usual remedy does not fit."""
 
     @property
     def statement(self) -> str:

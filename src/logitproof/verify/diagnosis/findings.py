@@ -1,5 +1,6 @@
 """Gathers the explanations of an engine's wrong taps into one finding for each fault."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,9 +11,11 @@ from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Finding, finding
 from logitproof.verify.diagnosis.explanations import Explanation
 from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.engine.gain import GAIN
 
 # Two of these at different kinds of step are two faults; any other cause is one wherever it shows.
 _LOCAL_CAUSES = ("unknown", "transposed", "tensor_scaled", "tensor_corrupt")
+_SAME_FIT = 0.02
 
 
 def harmful(explanations: Sequence[Explanation]) -> list[Explanation]:
@@ -49,7 +52,7 @@ def _faults(group: list[Explanation]) -> list[Fault]:
 def _finding(group: list[Explanation], graph: Graph) -> Finding:
     first = min(group, key=lambda each: (graph.order_of(each.comparison.tap), each.comparison.position or 0))
     comparison = first.comparison
-    statements = list(dict.fromkeys(each.statement for each in (first, *group)))[: 3 if first.fault else 1]
+    statements = _distinct_statements([first, *group])[: 3 if first.fault else 1]
     sentences = [
         f"On the prompt {comparison.prompt!r}, this tensor {_evidence(comparison)}.",
         *statements,
@@ -69,6 +72,21 @@ def _finding(group: list[Explanation], graph: Graph) -> Finding:
     return found if first.layer is None else replace(found, layer=first.layer)
 
 
+def _distinct_statements(group: Sequence[Explanation]) -> list[str]:
+    """Two fits of one fault give slightly different values, and only the first is told."""
+    told: list[Explanation] = []
+    for each in group:
+        if not any(each.statement == other.statement or _is_refitted(each.fault, other.fault) for other in told):
+            told.append(each)
+    return [each.statement for each in told]
+
+
+def _is_refitted(fault: Fault | None, other: Fault | None) -> bool:
+    if fault is None or other is None or not fault.guesses:
+        return False
+    return fault.claim == other.claim and math.isclose(fault.value, other.value, rel_tol=_SAME_FIT)
+
+
 def _evidence(comparison: Comparison) -> str:
     expected, actual = comparison.difference.expected, comparison.difference.actual
     if role_of(comparison.tap) == "scores" and comparison.error == float("inf") and not actual.nan_count:
@@ -79,6 +97,10 @@ def _evidence(comparison: Comparison) -> str:
     if comparison.within_limit:
         relative = f"{comparison.relative_error:.2g}"
         return f"has a relative error of {relative}, which rounding could cause, but a fault explains it far better"
+    if comparison.profile == GAIN:
+        return (
+            f"is {1 + (comparison.gain or 0):.3f} times the reference's for the usual token, which no rounding causes"
+        )
     if comparison.kind == "span":
         return f"has {error} times the error that rounding causes, and the limit is {limit} times"
     return f"has a relative error of {error}, and the limit for {comparison.profile} is {limit}"

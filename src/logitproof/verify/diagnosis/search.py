@@ -14,6 +14,7 @@ from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue import rare_faults, usual_faults
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
+from logitproof.verify.diagnosis.catalogue.zeros import ZEROED
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, Target, Tries
 from logitproof.verify.engine.judge import Judge
@@ -31,7 +32,13 @@ _FAR_BETTER = 0.6
 _LIKE_THE_ERROR = 0.3
 """The least cosine between an error and the effect of a fault that is worth fitting."""
 
+_MOST_FAULTS = 4
+_WORTH_ADDING_TO = 0.85
+"""A search goes on from some faults only if the last of them left no more than this share of the error before it."""
+
 Reproduction = tuple[Faults, Comparison]
+Partial = tuple[float, Faults]
+"""Faults that explain a part of an error, after the share of it that they leave."""
 
 
 class Search:
@@ -63,7 +70,7 @@ class Search:
         expected, actual = self.whole.expected, self.whole.actual
         self.symptom = Symptom(model, steps, wrong.position or 0, expected, actual, span.token_positions, span.chunks)
         self._before = {target: target.misfit(()) for target in {self.whole, self._opening}}
-        self._partial: list[tuple[float, Faults]] = []
+        self._partial: list[Partial] = []
 
     def among_likeliest(self, candidates: Iterable[Fault]) -> Reproduction | None:
         """Tries each once, and fits only those whose effect looks like the error."""
@@ -74,29 +81,33 @@ class Search:
             if self._reaches(tried) and (self._opening is self.whole or not fault.reads_ahead):
                 likeness[fault] = self._opening.likeness(tried)
         ranked = sorted(likeness, key=lambda fault: -likeness[fault])
-        return self.among((fault for fault in ranked[:4] if likeness[fault] > _LIKE_THE_ERROR), ())
+        found = self.among((fault for fault in ranked[:4] if likeness[fault] > _LIKE_THE_ERROR), ())
+        return found or self._one_after_another(ranked, self._partial)
 
     def among_known(self, known: Sequence[Faults]) -> Reproduction | None:
         singles = list(dict.fromkeys(fault for faults in known for fault in faults))
         for faults in dict.fromkeys([*known, *((fault,) for fault in singles), tuple(singles)]):
-            target = self._target(faults)
-            if faults and (found := self._confirmed(faults, target.misfit(faults) / self._before[target])):
+            if faults and (found := self._confirmed(faults, self._share(faults))):
                 return found
         return None
 
+    def with_known(self, known: Sequence[Faults]) -> Reproduction | None:
+        """Plants the faults that were named elsewhere, and looks for further ones on top of them."""
+        usual, tried = list(usual_faults(self.symptom)), len(self._partial)
+        for base in self._carried(known, usual):
+            if found := self._confirmed(base, self._share(base)) or self.among(usual, base):
+                return found
+        return self._one_after_another(usual, self._partial[tried:])
+
     def in_catalogue(self, known: Sequence[Faults]) -> Reproduction | None:
-        """One fault; then one on top of those that explain a part; then the rare ones; then each block alone."""
+        """Tries one fault, then others on top of the known ones, then each block alone, the rare ones, and several."""
         usual, layers = list(usual_faults(self.symptom)), self.symptom.layers
         each_block = (fault.within(layer) for layer in layers for fault in usual) if len(layers) > 1 else iter(())
         if found := self.among(usual, ()):
             return found
-        helpful = [
-            faults for faults in known if self._target(faults).misfit(faults) < self._before[self._target(faults)]
-        ]
         partial = [faults for _, faults in sorted(self._partial, key=lambda each: each[0])]
-        for base in helpful[:2]:
-            if found := self.among(usual, base):
-                return found
+        if found := self.with_known(known):
+            return found
         if len(layers) > 1:
             # A fault that does part of the job in all blocks may do all of it in one.
             likely = [fault.within(layer) for (fault,) in partial[:3] for layer in layers]
@@ -109,10 +120,10 @@ class Search:
         for base in sorted(by_cause.values(), key=partial.index)[:3]:
             if found := self.among(usual, base):
                 return found
-        return None
+        return self._one_after_another(usual, self._partial)
 
     def among(self, candidates: Iterable[Fault], base: Faults) -> Reproduction | None:
-        near: list[tuple[float, Faults]] = []
+        near: list[Partial] = []
         for fault in candidates:
             if not (fault.guesses or self._reaches(fault)):
                 continue
@@ -121,13 +132,42 @@ class Search:
             share = misfit / self._before[target]
             if share < 1 / _CLEAR_GAIN and (found := self._confirmed(faults, share)):
                 return found
-            if share < 0.99:
+            # Zeros are nearer to the engine's values than any unrelated values are, whatever the fault.
+            if share < (1 / 2 if fault.cause == ZEROED else 0.99):
                 near.append((share, faults))
         self._partial += near
-        # Among faults that fit equally well the earlier is the likelier, and the sort is stable.
-        least = min((share for share, _ in near), default=0)
-        ranked = sorted(near, key=lambda each: max(each[0], 1.02 * least))
-        return next(filter(None, (self._confirmed(faults, share) for share, faults in ranked[:3])), None)
+        return next(filter(None, (self._confirmed(faults, share) for share, faults in _ranked(near)[:3])), None)
+
+    def _carried(self, known: Sequence[Faults], usual: Sequence[Fault]) -> list[Faults]:
+        """Returns the sets of known faults to go on from.
+
+        A fault that was named at other steps, such as in the FFN's norm, is also tried at the like steps here.
+        """
+        twins: list[Fault] = []
+        for fault in {fault.claim: fault for faults in known for fault in faults}.values():
+            alike = [replace(each, value=fault.value) for each in (fault, *usual) if each.claim == fault.claim]
+            if alike := list(filter(self._reaches, alike)):
+                twins.append(min(alike, key=lambda each: self._share((each,))))
+        helpful = [faults for faults in known if self._share(faults) < 1][:2]
+        return [faults for faults in dict.fromkeys([*helpful, tuple(twins)]) if faults]
+
+    def _one_after_another(self, candidates: Sequence[Fault], partial: list[Partial]) -> Reproduction | None:
+        """Goes on from the faults that explain most, and adds the best further one for as long as that helps."""
+        before = 1.0
+        while partial:
+            share, base = _ranked(partial)[0]
+            if share > _WORTH_ADDING_TO * before or len(base) >= _MOST_FAULTS:
+                break
+            before, tried = share, len(self._partial)
+            if found := self.among(candidates, base):
+                return found
+            partial = self._partial[tried:]
+        return None
+
+    def _share(self, faults: Faults) -> float:
+        """Returns how much of the error remains with these faults."""
+        target = self._target(faults)
+        return target.misfit(faults) / self._before[target]
 
     def _reaches(self, fault: Fault) -> bool:
         return any(fault.reaches(self.symptom.model, step) for step in self.symptom.steps)
@@ -143,24 +183,30 @@ class Search:
         if share > (_FAR_BETTER if self._wrong.within_limit else 1 / 2) or 30 < left < np.inf:
             return None
         if len(faults) > 1:
-            faults = self._without_a_needless_one(faults)
+            faults = self._without_needless_ones(faults)
         if self._target(faults) is not self.whole and not (again := self._passes(self._opening.rounded(faults))):
             faults = self.whole.refitted(faults)[0]
         elif self._target(faults) is not self.whole:
             return again
         return self._passes(self.whole.rounded(faults))
 
-    def _without_a_needless_one(self, faults: Faults) -> Faults:
+    def _without_needless_ones(self, faults: Faults) -> Faults:
         target = self._target(faults)
         for fault in reversed(faults):
             others, misfit = target.refitted(tuple(each for each in faults if each is not fault))
             if misfit <= 1.5 * target.misfit(faults):
-                return others
+                return self._without_needless_ones(others) if len(others) > 1 else others
         return faults
 
     def _passes(self, faults: Faults) -> Reproduction | None:
         (again,) = self._judge.judge(self._reference, self._span, faults, self._wrong.tap)
         return (faults, again) if again.within_limit and not again.unsure else None
+
+
+def _ranked(partial: Sequence[Partial]) -> list[Partial]:
+    """Sorts the best first. Among faults that fit equally well the earlier is the likelier, and the sort is stable."""
+    least = min((share for share, _ in partial), default=0)
+    return sorted(partial, key=lambda each: max(each[0], 1.02 * least))
 
 
 def _as_if_long(model: NativeModel, tokens: int) -> NativeModel:

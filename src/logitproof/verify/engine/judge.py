@@ -5,9 +5,11 @@ from functools import partial
 
 from logitproof.engines.base import Backend
 from logitproof.engines.reference import Reference
+from logitproof.formats.stored import Array
 from logitproof.graph.operators import Attend, Cache
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.engine.gain import is_suspicious
 from logitproof.verify.engine.noise_judge import NoiseJudge
 from logitproof.verify.engine.spans import Span, judgeable_taps
 from logitproof.verify.engine.step_judge import StepJudge
@@ -27,9 +29,16 @@ class Judge:
         alone = list(filter(partial(self._stands_alone, span), taps))
         comparisons = self._alone.judge(reference, span, faults, alone) if alone else []
         comparisons = list(filter(self._is_settled, comparisons))
-        if others := [tap for tap in taps if tap not in {each.tap for each in comparisons}]:
-            comparisons += self._by_noise.judge(reference, span, faults, others)
-        return sorted(comparisons, key=lambda each: taps.index(each.tap))
+        by_tap = {each.tap: each for each in comparisons}
+        # Only the noise can tell whether a gain is chance. A step whose gain is keeps its first judgement.
+        if others := [tap for tap in taps if tap not in by_tap or is_suspicious(by_tap[tap])]:
+            by_noise = self._by_noise.judge(reference, span, faults, others)
+            by_tap |= {each.tap: each for each in by_noise if each.tap not in by_tap or not each.within_limit}
+        return [by_tap[tap] for tap in taps if tap in by_tap]
+
+    def routing(self, span: Span, tap: str) -> Array | None:
+        """Returns the engine's shares of the experts at a router, or else those with which the span was judged."""
+        return span.taps.get(tap, self._by_noise.routings.get(tap))
 
     def _is_settled(self, alone: Comparison) -> bool:
         """How much a compound step amplifies rounding depends on its inputs, so one that fails has that measured.

@@ -1,6 +1,6 @@
 """The engine leg of `verify`: an engine against the reference, on the same file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
+from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.recording import Recording
 from logitproof.engines.reference import Reference
 from logitproof.engines.server import ServerBackend
@@ -30,6 +31,7 @@ from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
 from logitproof.verify.engine.coverage import Threshold, coverage, unreached, unseen_window
+from logitproof.verify.engine.experts import ExpertCoverage
 from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.noise import multiples_of
 from logitproof.verify.engine.server_cache import ServerCache
@@ -68,14 +70,17 @@ class _Pass:
 
 
 class EngineLeg:
-    def __init__(self, engine: Backend, reference: Reference, wanted: Sequence[Threshold] = ()) -> None:
-        self._engine, self._wanted, self._seen = engine, wanted, LegReport()
+    def __init__(
+        self, engine: Backend, reference: Reference, wanted: Sequence[Threshold] = (), allow: Collection[str] = ()
+    ) -> None:
+        """A finding of a cause in `allow` will not fail the verdict, so it does not end the runs either."""
+        self._engine, self._wanted, self._allow, self._seen = engine, wanted, allow, LegReport()
         self._reference = _unlike(engine, reference)
-        self._shares_outputs = self._reference is reference
+        self._shares_outputs = self._reference is reference and reference.model is engine.model
         # llama.cpp runs whole prompts, so its taps must wait on disk if prompts are to share a block's weights.
         self._records = isinstance(engine, LlamaCppBackend) and engine.model.weights.is_large
         self._diagnosis = Diagnosis(self._reference)
-        self._explanations: list[Explanation] = []
+        self._experts = ExpertCoverage()
         self._prompts: dict[str, Span] = {}
         self._suspect: _Suspect | None = None
         self._crash: Finding | None = None
@@ -87,7 +92,7 @@ class EngineLeg:
     ) -> None:
         """`known` has the reference's outputs by prompt, which spare a pass where the file leg has made them."""
         for passes in self._together(list(starmap(_Pass, prompts.items()))):
-            if self._crash or any(each.cause == "wrong_model" for each in self._explanations):
+            if self._crash or "wrong_model" in self._failing_causes():
                 return
             for each in passes:
                 self._prompts[each.prompt] = whole_pass(
@@ -108,7 +113,7 @@ class EngineLeg:
             count = min(_LATE_TOKENS, len(token_ids), context - each.position)
             feeds += filter(None, [None if each.counts_keys else self._engine.starting_at(each.position, count)])
         for passes in self._together([_Pass(f"{prompt}, {x.label}", x.opening(token_ids), x) for x in feeds]):
-            if self._crash or harmful(self._explanations):
+            if self._crash or self._failing_causes():
                 self._seen.skip("The engine's cached decoding and its other kernels, because a fault was found first.")
                 return
             self._judge(passes, lambda _: None)
@@ -117,12 +122,12 @@ class EngineLeg:
 
     def report(self, file: LegReport, probes: Probes) -> LegReport:
         """`file` is the file leg's report, whose findings are not repeated here."""
-        if self._suspect and not harmful(self._explanations):
+        if self._suspect and not self._failing_causes():
             suspect = self._suspect
-            self._explanations += self._diagnosis.hidden_in_noise(suspect.judge, suspect.span, suspect.comparison)
-            if isinstance(self._engine, ServerBackend) and not self._explanations:
+            self._diagnosis.look_in_noise(suspect.judge, suspect.span, suspect.comparison)
+            if isinstance(self._engine, ServerBackend) and not self._diagnosis.explanations:
                 self._server_cache.account_for(suspect.judge, suspect.span, suspect.comparison)
-        engine, explanations = self._engine, harmful(self._explanations)
+        engine, explanations = self._engine, harmful(self._diagnosis.explanations)
         covered = coverage(engine, self._wanted, list(self._prompts.values()), self._last_position, probes)
         report = summarized(
             self._seen,
@@ -131,7 +136,8 @@ class EngineLeg:
             f"the {self._reference.name} reference",
         )
         report = joined(report, doubts(report.comparisons, self._server_cache.assumed or engine.rounding), covered)
-        if len(explanations) < len(self._explanations):
+        report = joined(report, self._experts.report())
+        if len(explanations) < len(self._diagnosis.explanations):
             report.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
         whole_kl = report.metrics.get("engine.mean_kl")
         report.faults += map(FileFault, self._with_costs(explanations, whole_kl))
@@ -149,6 +155,9 @@ class EngineLeg:
             f"The engine at token positions from {self._last_position + 1} on, which no prompt reached.",
         ]
         return report
+
+    def _failing_causes(self) -> set[str]:
+        return {each.cause for each in harmful(self._diagnosis.explanations)}.difference(self._allow)
 
     def _together(self, passes: list[_Pass]) -> list[list[_Pass]]:
         return [passes] if self._records and passes else [[each] for each in passes]
@@ -224,7 +233,8 @@ class EngineLeg:
         """Records and explains a span's comparisons. Returns whether its values are finite, so that more can follow."""
         self._seen.comparisons += comparisons
         if wrong := [each for each in comparisons if not each.within_limit and _judgeable(each)]:
-            self._explanations += self._diagnosis.explain(judge, span, wrong)
+            self._diagnosis.explain(judge, span, wrong)
+        self._experts.add_span(self._engine.model.graph, judge, span)
         for each in comparisons:
             assert each.by_position is not None
             shares = each.by_position.astype(np.float64) / each.limit
@@ -251,7 +261,9 @@ class EngineLeg:
         if comparison.within_limit and (comparison.noise or 0) > _NOISE_THAT_CAN_HIDE:
             # A fault of positions shows only in the later tokens.
             multiple = float(np.quantile(multiples_of(comparison), 0.75))
-            least = 0 if self._server_cache.assumed else _SUSPICIOUS_MULTIPLE
+            # A trace may declare more rounding than it has, and a quantized cache's noise can hide a large fault.
+            is_wide = isinstance(self._engine, RecordedBackend) or judge.engine.rounding.has_quantized_cache
+            least = 0 if is_wide else _SUSPICIOUS_MULTIPLE
             if multiple > (self._suspect.multiple if self._suspect else least):
                 self._suspect = _Suspect(multiple, judge, span, comparison)
 

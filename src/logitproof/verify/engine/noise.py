@@ -14,6 +14,7 @@ from logitproof.graph.operators import Route
 from logitproof.graph.taps import role_of
 from logitproof.results.comparison import Comparison, compare_rows
 from logitproof.results.difference import measure, ratio
+from logitproof.verify.engine.gain import is_suspicious
 from logitproof.verify.tolerances import span_profile, step_profile
 
 FLOAT32_STEP = 2.0**-24
@@ -63,7 +64,8 @@ def angle_spread() -> float:
 
 def could_be_chance(comparison: Comparison) -> bool:
     """Whether more draws could change the judgement. They would not raise the noise a hundredfold."""
-    return bool(comparison.left_out) or (not comparison.within_limit and comparison.share_of_limit < 100)
+    is_near = not comparison.within_limit and comparison.share_of_limit < 100
+    return is_near or bool(comparison.left_out) or is_suspicious(comparison)
 
 
 def token_energy(values: Array) -> Array:

@@ -20,6 +20,7 @@ from logitproof.graph.operators import Cache, Route, WeightedSum
 from logitproof.graph.rope import Rope
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.engine.gain import can_have_gain, drawn_gain, judged_by_gain, sure_gain
 from logitproof.verify.engine.noise import (
     STEP_SIGMAS,
     Noise,
@@ -39,6 +40,8 @@ from logitproof.verify.tolerances import span_profile
 class NoiseJudge:
     def __init__(self, engine: Backend) -> None:
         self._engine, self._graph = engine, engine.model.graph
+        self.routings: dict[str, Array] = {}
+        """The reference's choice of experts, at each router that it has run without a fault."""
 
     def judge(self, reference: Reference, span: Span, faults: Sequence[Fault], taps: Sequence[str]) -> list[Comparison]:
         profile, clean, margins = span_profile(), dict[str, Array](), dict[str, Array]()
@@ -49,22 +52,33 @@ class NoiseJudge:
                 clean[tap] = span.as_shown(tap, value)
             if isinstance(op, Route | Select):
                 margins[tap], clean[tap + ".input"] = choice_margins(op, call), call.inputs[0]
+            if isinstance(op, Route) and not faults:
+                self.routings[tap] = value
             return span.carried(tap, value)
 
         rerun(reference, span, keep, faults, taps)
         energies: dict[str, list[Array]] = defaultdict(list)
+        gains: dict[str, list[float]] = defaultdict(list)
         comparisons: dict[str, Comparison] = {}
         doubted = list(taps)
         for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
             for seed in seeds:
-                self._draw(reference, span, faults, doubted, Noise(seed), clean, energies)
+                self._draw(reference, span, faults, doubted, Noise(seed), clean, energies, gains)
             noise = {tap: np.mean(draws, axis=0) for tap, draws in energies.items()}
             torn = {
                 tap: margin < STEP_SIGMAS * np.sqrt(2 * noise[tap + ".input"] / clean[tap + ".input"].shape[1])
                 for tap, margin in margins.items()
                 if tap + ".input" in noise
             }
-            comparisons |= {tap: self._compare(span, tap, clean[tap], noise[tap], torn) for tap in doubted}
+            for tap in doubted:
+                comparison = self._compare(span, tap, clean[tap], noise[tap], torn)
+                if comparison.within_limit and tap in gains:
+                    gain = sure_gain(tap, clean[tap], span.shown(tap, clean[tap]))
+                    comparison = judged_by_gain(replace(comparison, gain=gain), gains[tap])
+                position = comparison.position
+                comparisons[tap] = replace(
+                    comparison, position=None if position is None else int(span.rows(tap)[position])
+                )
             doubted = [tap for tap in doubted if could_be_chance(comparisons[tap])]
             if not doubted:
                 break
@@ -88,11 +102,11 @@ class NoiseJudge:
             for excused, unsure in ((own[positions], False), ((own | reached)[positions], True)):
                 left_out = excused & over
                 again = compare_to_noise(tap, span.prompt, expected, actual, noise, left_out)
-                comparison = replace(again, left_out=int(left_out.sum()), unsure=unsure or left_out.mean() > 1 / 4)
+                too_many = bool(left_out.mean() > 1 / 4)
+                comparison = replace(again, left_out=int(left_out.sum()), unsure=unsure or too_many)
                 if comparison.within_limit:
                     break
-        position = comparison.position
-        return replace(comparison, position=None if position is None else int(positions[position]))
+        return comparison
 
     def _draw(
         self,
@@ -103,6 +117,7 @@ class NoiseJudge:
         noise: Noise,
         clean: dict[str, Array],
         energies: dict[str, list[Array]],
+        gains: dict[str, list[float]],
     ) -> None:
         def observe(call: NumpyCall, value: Array) -> Array:
             if (tap := call.step.tap) + ".input" in clean:
@@ -117,7 +132,10 @@ class NoiseJudge:
                 value = roughly(call, noise)
             value = noise.of_size(value, self._own_spread(call, value))
             if tap in clean:
-                energies[tap].append(token_energy(span.as_shown(tap, value) - clean[tap]))
+                noisy = span.as_shown(tap, value)
+                energies[tap].append(token_energy(noisy - clean[tap]))
+                if can_have_gain(call.step.op):
+                    gains[tap].append(drawn_gain(tap, clean[tap], noisy))
             value = span.carried(tap, value)
             precision = self._input_precision(tap)
             exact = tap == "logits" or (precision == "float32" and tap not in span.taps)

@@ -6,6 +6,7 @@ The reference can run a span alone, on the engine's own inputs, as it is or with
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
-from logitproof.graph.operators import Cache
 from logitproof.graph.step import Step
 from logitproof.graph.taps import EMBED_STAGE, TOKENS, role_of
 from logitproof.results.logits import log_probabilities
@@ -138,11 +138,12 @@ def rerun(
     graph, latest, values = reference.model.graph, span.token_ids, dict[str, Array]()
     shown = span.entering | span.taps
     needed = {step.tap for tap in taps for step in span.untapped_steps(graph, tap)}
-    # A fault may fill one of a block's two caches from the other's input, which may come from an earlier block.
+    with_faults = cache(partial(planted, reference.model, faults))
+    # A fault may give a step other inputs, which may come from an earlier block.
     for at in reversed(span.stages) if faults else ():
-        caches = [step for step in graph.by_stage[at] if isinstance(step.op, Cache)]
-        if any(step.tap in needed for step in caches):
-            others = {step.inputs[0] for step in caches}.difference(shown)
+        if any(step.tap in needed for step in graph.by_stage[at]):
+            inputs = {tap for step in with_faults(at)[0] if step.tap in needed for tap in step.inputs}
+            others = inputs.difference(shown, needed, [TOKENS])
             needed |= {step.tap for tap in others for step in span.untapped_steps(graph, tap)}
     whole_scores = any(graph[tap].op.per_head for tap in span.taps)
 
@@ -156,7 +157,7 @@ def rerun(
         return (latest := observe(call, value))
 
     for stage in sorted(set(map(graph.stage_of, needed))) or span.stages:
-        steps, weights, reworks = planted(reference.model, faults, stage)
+        steps, weights, reworks = with_faults(stage)
         steps = [step for step in steps if step.tap in needed or not taps]
         given = dict.fromkeys(tap for step in steps for tap in step.inputs if tap in shown and tap not in values)
         for tap in (tap for tap in given if tap not in {step.tap for step in steps}):

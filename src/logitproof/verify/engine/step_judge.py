@@ -24,6 +24,7 @@ from logitproof.graph.rope import Rope
 from logitproof.graph.weights import Weight, Weights
 from logitproof.results.comparison import Comparison, compare_tap
 from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.engine.gain import can_have_gain, sure_gain
 from logitproof.verify.engine.int8_rounding import rounding_shift, row_lengths, unexplained_error
 from logitproof.verify.engine.noise import choice_margins
 from logitproof.verify.engine.spans import Span, rerun
@@ -74,13 +75,15 @@ class StepJudge:
         comparison = compare_tap(
             "step", tap, prompt, expected, actual, profile=name, limit=profile.limit, least_scale=scale, growth=growth
         )
-        if profile.emulation is None:
-            return comparison
-        error = _beyond_rounding(reference, call, expected, actual, profile.block, profile.emulation)
-        if error <= profile.emulation.limit:
-            # Known rounding accounts for all of it, however unlikely its size.
-            comparison = replace(comparison, within_limit=True, position=None)
-        return replace(comparison, emulated_error=error, emulated_limit=profile.emulation.limit)
+        if profile.emulation:
+            error = _beyond_rounding(reference, call, expected, actual, profile.block, profile.emulation)
+            comparison = replace(comparison, emulated_error=error, emulated_limit=profile.emulation.limit)
+            if error <= profile.emulation.limit:
+                # Known rounding accounts for all of it, however unlikely its size.
+                return replace(comparison, within_limit=True, position=None)
+        if name != "float32" and can_have_gain(op):
+            return replace(comparison, gain=sure_gain(tap, expected, actual))
+        return comparison
 
 
 def _beyond_rounding(

@@ -7,11 +7,14 @@ from logitproof.verify.diagnosis.catalogue import (
     blocks,
     calls,
     experts,
+    fused,
     norms,
     positions,
     recurrent,
     settings,
+    shared_keys,
     tensors,
+    zeros,
 )
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Fault
@@ -19,7 +22,7 @@ from logitproof.verify.diagnosis.faults import Fault
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     """Those that could cause the symptom. Of two that compute the same, the likelier comes first."""
-    parts = [settings, attention, positions, norms, experts, recurrent, tensors, blocks]
+    parts = [settings, attention, shared_keys, positions, norms, experts, recurrent, tensors, fused, blocks, zeros]
     # A fault at the edge of a call is likelier where the engine told its calls than where they must be guessed.
     parts.insert(0 if len(symptom.chunks) > 1 else len(parts), calls)
     faults = [fault for part in parts for fault in part.usual_faults(symptom)]

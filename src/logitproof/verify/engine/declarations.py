@@ -1,0 +1,58 @@
+"""Advises that a failing trace declare its precision or its cache, but only if the whole trace then passes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
+
+from logitproof.engines.recorded import RecordedBackend
+from logitproof.engines.reference import Reference
+from logitproof.verify.engine.judge import Judge
+from logitproof.verify.engine.spans import spans_of
+from logitproof.verify.legs import LegReport
+
+# Each is in the order from the finest to the coarsest.
+_PRECISIONS = ("float16", "ggml", "bfloat16")
+_CACHE_TYPES = ("f16", "bf16", "q8_0", "q4_0")
+
+Declaration = Mapping[str, str]
+
+
+def with_advice(
+    report: LegReport, trace: RecordedBackend, reference: Reference, judge_fully: Callable[[RecordedBackend], LegReport]
+) -> LegReport:
+    """Returns the engine leg's `report`, with one finding for all that undeclared rounding would explain."""
+    unexplained = [each for each in report.faults if each.finding.cause == "unknown" and not each.warning]
+    if not unexplained:
+        return report
+
+    def passes(declaration: Declaration) -> bool:
+        declaring = trace.declaring(declaration)
+        if declaring.rounding == trace.rounding or not _is_within_limits(declaring, reference):
+            return False
+        again = judge_fully(declaring)
+        return again.complete and all(each.warning for each in again.faults)
+
+    def finest(declarations: Iterable[Declaration]) -> list[Declaration]:
+        return next(([each] for each in declarations if passes(each)), [])
+
+    precisions = [{"precision": each} for each in _PRECISIONS]
+    caches = [] if trace.declared.cache_type else [{"cache_type": each} for each in _CACHE_TYPES]
+    both = (precision | cache for cache in caches for precision in precisions)
+    if not (found := finest(precisions) + finest(caches) or finest(both)):
+        return report
+    words = " or ".join(" with ".join(f"`{key}: {value}`" for key, value in each.items()) for each in found)
+    first = unexplained[0].finding
+    advised = replace(
+        first,
+        detail=f"{first.detail} Rounding that was not declared would explain it: the whole trace passes with {words}.",
+        remedy=f"If the engine does round like that, declare {words} in the trace. If not, this is a fault.",
+    )
+    others = [each for each in report.faults if each not in unexplained]
+    return replace(report, faults=[replace(unexplained[0], finding=advised), *others])
+
+
+def _is_within_limits(trace: RecordedBackend, reference: Reference) -> bool:
+    """Stops at the first wrong span and looks for no cause, so most declarations cost little."""
+    judge = Judge(trace)
+    with closing(spans_of(trace, "", trace.token_ids)) as spans:
+        return all(each.within_limit for span in spans for each in judge.judge(reference, span))

@@ -1,0 +1,38 @@
+"""Checks that a trace starts as the model's texts do. Its steps can all be right on tokens that no user should send."""
+
+from contextlib import suppress
+
+from logitproof.engines.recorded import RecordedBackend
+from logitproof.errors import InputError
+from logitproof.model.model import ModelFiles
+from logitproof.model.source_tokenizer import source_tokenizer
+from logitproof.model.vocabulary import SENTENCEPIECE, read_vocabulary
+from logitproof.results.findings import Differences, finding
+
+_REMEDY = "If the engine tokenized this prompt itself, make it put token {} once at the start of every text."
+
+
+def compare_first_token(trace: RecordedBackend, source: ModelFiles | None) -> Differences:
+    report, bos = Differences(), _needed_bos(source or trace.model)
+    # A trace that starts at a later position is not the start of a text.
+    if bos is None or (trace.positions is not None and trace.positions[0] > 0):
+        return report
+    if (first := trace.token_ids[0]) != bos:
+        detail = f"The model's texts start with BOS, token {bos}, and the trace starts with token {first}."
+        report.warn(finding("engine", "bos", detail, position=0, remedy=_REMEDY.format(bos)))
+    elif trace.token_ids[1:2] == [bos]:
+        detail = f"The trace starts with BOS, token {bos}, twice."
+        report.warn(finding("engine", "bos", detail, position=1, remedy=_REMEDY.format(bos)))
+    return report
+
+
+def _needed_bos(model: ModelFiles) -> int | None:
+    if model.gguf:
+        vocabulary = read_vocabulary(model.gguf)
+        by_default = vocabulary.add_bos is None and vocabulary.kind == SENTENCEPIECE
+        return vocabulary.bos if vocabulary.add_bos or by_default or "bos" in vocabulary.forced_ends else None
+    # A trace needs no tokenizer, so one that cannot be read does not stop it from being judged.
+    with suppress(InputError):
+        if (tokenizer := source_tokenizer(model)) and tokenizer.vocabulary.add_bos:
+            return tokenizer.vocabulary.bos
+    return None
