@@ -52,7 +52,8 @@ def read_experts(keys: ArchitectureKeys, units: int, **routing: Any) -> Experts:
     """Reads what llama.cpp reads for every architecture. `routing` holds the router's other settings."""
     count = keys.count("expert_count")
     route = Route(used=keys.size("expert_used_count", limit=count), **routing)
-    groups, used = (keys.optional_size(key) or 1 for key in ("expert_group_count", "expert_group_used_count"))
+    groups = keys.optional_size("expert_group_count") or 1
+    used = keys.size("expert_group_used_count") if groups > 1 else keys.optional_size("expert_group_used_count") or 1
     layer = Experts(count=count, units=units, route=_grouped(route, groups, used, leaders=2))
     if layer.problem:
         raise keys.error("expert_used_count", layer.problem)

@@ -55,6 +55,8 @@ class Family(ABC, Generic[Own]):
     """Whether llama.cpp knows them for this architecture, and if so, what its converter does with them."""
     needs_own_head: bool = False
     """Whether llama.cpp never takes the embedding for an absent output head."""
+    needed_keys: tuple[str, ...] = ()
+    """Keys without which llama.cpp refuses a file, though `read_keys` can tell the model from the others."""
     reads_yarn_betas: bool = False
     """Whether llama.cpp does, for this architecture."""
     usual_limits: frozenset[str] = frozenset()

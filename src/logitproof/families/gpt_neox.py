@@ -66,6 +66,7 @@ GPT_NEOX = NeoXFamily(
     architecture="gptneox",
     model_type="gpt_neox",
     blocks="gpt_neox.layers",
+    needed_keys=(_PARALLEL,),
     buffers=r".*\.attention\.(masked_)?bias|.*\.rotary_emb\.inv_freq",
     renames={r"^embed_out\.": "lm_head."},
     needs_own_head=True,

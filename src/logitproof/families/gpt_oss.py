@@ -87,6 +87,7 @@ GPT_OSS = GptOssFamily(
     local_period=2,
     llamacpp_keys=frozenset({WINDOW, PATTERN, LOCAL_BASE, EXPERT_WIDTH}),
     needs_own_head=True,
+    needed_keys=(EXPERT_WIDTH,),
     # llama.cpp rounds YaRN's bounds, and the published models do not.
     usual_limits=frozenset({"rope_scaling"}),
     llamacpp_labels={"routing": "ffn_moe_weights_softmax"},

@@ -225,4 +225,4 @@ class Lfm2Family(Family[Lfm2]):
 
 
 LFM2 = Lfm2Family(architecture="lfm2", model_type="lfm2", llamacpp_labels={"embed": "model.embed_tokens"})
-LFM2_MOE = replace(LFM2, architecture="lfm2moe", model_type="lfm2_moe", has_experts=True)
+LFM2_MOE = replace(LFM2, architecture="lfm2moe", model_type="lfm2_moe", has_experts=True, needed_keys=(GATING,))

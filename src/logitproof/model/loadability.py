@@ -7,7 +7,11 @@ from math import prod
 from gguf import GGUFValueType
 
 from logitproof.families.gguf_keys import PER_BLOCK_KEYS
+from logitproof.families.tensor_map import Stack
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.tensor_types import block_size
+from logitproof.graph.operators import Lookup
+from logitproof.model.model import NativeModel
 from logitproof.model.vocabulary import key_of
 
 _COUNTS = (
@@ -49,3 +53,12 @@ def load_obstacles(file: GGUFFile) -> Iterator[Obstacle]:
             f"{retired.name} has the type {retired.converted_from}, which llama.cpp no longer loads.",
             f"Quantize again as {retired.type}. llama.cpp now rearranges that type for the processor as it loads.",
         )
+
+
+def tensor_type(source: NativeModel, stack: Stack, type_name: str) -> str:
+    """llama.cpp keeps vectors in float32, and falls back to float16 for rows that are not whole blocks."""
+    if stack.members.keys() & source.graph.ops(Lookup).keys():
+        return "I32"
+    if stack.holds_vectors or stack.place.float32:
+        return "F32"
+    return "F16" if stack.shape[-1] % block_size(type_name) else type_name

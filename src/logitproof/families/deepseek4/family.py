@@ -8,9 +8,10 @@ from typing import Any
 
 from logitproof.families.deepseek4.config import read_config
 from logitproof.families.deepseek4.settings import DeepSeek4, deepseek4_graph, table_role
-from logitproof.families.experts import grouped_expert_keys, read_grouped_experts
+from logitproof.families.experts import EXPERT_SCALE, GATING, grouped_expert_keys, read_grouped_experts
 from logitproof.families.family import Family, GGUFValues, Places
 from logitproof.families.gguf_keys import (
+    EXPERT_NORM,
     FFN_WIDTH,
     HEADS,
     KV_HEADS,
@@ -200,6 +201,7 @@ DEEPSEEK_V4 = DeepSeek4Family(
     model_type="deepseek_v4",
     buffers=r"mtp\..*|.*inv_freq",
     renames=_RENAMES,
+    needed_keys=(KV_HEADS, "attention.value_length", GATING, EXPERT_SCALE, EXPERT_NORM, _TABLE_LAYERS),
     needs_own_head=True,
     llamacpp_labels={
         **{"attn_in": "hc_attn_pre", "ffn_in": "hc_ffn_pre", "final_in": "hc_head"},

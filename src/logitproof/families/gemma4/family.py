@@ -164,6 +164,7 @@ GEMMA4 = Gemma4Family(
     architecture="gemma4",
     model_type="gemma4_text",
     rope_tables=(ROPE_FACTORS,),
+    needed_keys=("attention.value_length", "attention.value_length_swa", "rope.dimension_count_swa", _LAYER_WIDTH),
     llamacpp_labels={
         **{"embed": "inp_scaled", "embed_layers": "inp_per_layer_selected", "embed_per_layer": "inp_per_layer"},
         **{"v_norm": "Vcur_normed", "shares": ""},

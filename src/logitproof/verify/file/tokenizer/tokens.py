@@ -25,6 +25,7 @@ from logitproof.model.vocabulary import (
     PRETOKENIZER_KEY,
     SENTENCEPIECE,
     WORDPIECE,
+    Vocabulary,
     key_of,
 )
 from logitproof.results.causes import key_remedy
@@ -46,7 +47,7 @@ class _Text:
 
 
 @dataclass(frozen=True)
-class _KeyChange:
+class KeyChange:
     cause: str
     key: str
     value: bool | int | str
@@ -68,7 +69,7 @@ class TokenizationComparison:
         # Each text goes in without BOS and EOS, which are compared apart.
         self._wanted = {each: self._source.encode(each.text, False) for each in self._texts(built_in, users_own)}
         mismatches = self._mismatches()
-        for change in list(self._key_changes()):
+        for change in list(key_changes(self._source, self._file)):
             mismatches = self._try(change, mismatches)
         if mismatches and self._source.vocabulary.kind == BYTE_LEVEL_BPE and not self._source.vocabulary.pretokenizer:
             mismatches = self._try_every_pretokenizer(mismatches)
@@ -124,38 +125,7 @@ class TokenizationComparison:
             if ids != self._wanted[each]
         }
 
-    def _key_changes(self) -> Iterator[_KeyChange]:
-        """The keys on which llama.cpp's tokenizing depends, where they are not what the source calls for."""
-        wanted, found = self._source.vocabulary, self._file.vocabulary
-        if wanted.kind == BYTE_LEVEL_BPE and wanted.pretokenizer not in (None, found.pretokenizer):
-            reason = (
-                f"{PRETOKENIZER_KEY} is {found.pretokenizer!r}, but the source splits text as {wanted.pretokenizer!r}."
-            )
-            yield _KeyChange("pretokenizer", PRETOKENIZER_KEY, str(wanted.pretokenizer), reason)
-        prefixed = found.kind == SENTENCEPIECE if found.add_space_prefix is None else found.add_space_prefix
-        if wanted.kind == SENTENCEPIECE and wanted.add_space_prefix != prefixed:
-            reason = f"Only the {'file' if prefixed else 'source'} puts a space before a text."
-            yield _KeyChange("pretokenizer", _SPACE_PREFIX_KEY, not prefixed, reason)
-        if self._source.merges and found.merges and found.kind != GEMMA4_BPE:
-            reason = f"As {found.kind!r}, llama.cpp does not apply the file's merges to SentencePiece's pieces."
-            yield _KeyChange("vocabulary", key_of("kind"), GEMMA4_BPE, reason)
-        if wanted.kind == WORDPIECE:
-            strips = wanted.lowercase if wanted.strip_accents is None else wanted.strip_accents
-            for name, value in (("lowercase", wanted.lowercase), ("strip_accents", strips)):
-                if getattr(found, name) != value:
-                    reason = "The file declares another normalizer."
-                    yield _KeyChange("normalization", key_of(name), bool(value), reason)
-            if wanted.unknown is not None and wanted.unknown != found.unknown:
-                reason = "The file has another token for unknown words."
-                yield _KeyChange("special_token", key_of("unknown"), wanted.unknown, reason)
-        if (strips := self._source.strips_like_phi3()) != self._file.strips_like_phi3:
-            reason = (
-                f"In the source, special tokens {'swallow' if strips else 'keep'} the white space after them. "
-                f"llama.cpp lets them swallow it exactly when {NAME} contains 'phi3' or 'phi-3'."
-            )
-            yield _KeyChange("special_token", NAME, PHI3_NAME if strips else "model", reason)
-
-    def _try(self, change: _KeyChange, before: dict[_Text, TokenMismatch]) -> dict[_Text, TokenMismatch]:
+    def _try(self, change: KeyChange, before: dict[_Text, TokenMismatch]) -> dict[_Text, TokenMismatch]:
         if not before:
             return before
         try:
@@ -183,7 +153,7 @@ class TokenizationComparison:
             if not all(map(limits.shown_by, left)):
                 return before
         reason = f"With {best!r} as {PRETOKENIZER_KEY}, llama.cpp follows the source better."
-        return self._try(_KeyChange("pretokenizer", PRETOKENIZER_KEY, best, reason), before)
+        return self._try(KeyChange("pretokenizer", PRETOKENIZER_KEY, best, reason), before)
 
     def _explain(self, mismatches: dict[_Text, TokenMismatch]) -> None:
         limits = Limits(self._source, self._file)
@@ -226,6 +196,41 @@ class TokenizationComparison:
         kept = self._faults.setdefault((blame, cause), fault)
         kept = fault if kept.warning and not warning else kept
         self._faults[blame, cause] = replace(kept, token_ids=kept.token_ids or (mismatch.wanted, mismatch.found))
+
+
+def key_changes(source: SourceTokenizer, file: LlamaCppTokenizer) -> Iterator[KeyChange]:
+    """Yields the keys on which llama.cpp's tokenizing depends, where they are not what the source calls for."""
+    wanted, found = source.vocabulary, file.vocabulary
+    if wanted.kind == BYTE_LEVEL_BPE and wanted.pretokenizer not in (None, found.pretokenizer):
+        reason = f"{PRETOKENIZER_KEY} is {found.pretokenizer!r}, but the source splits text as {wanted.pretokenizer!r}."
+        yield KeyChange("pretokenizer", PRETOKENIZER_KEY, str(wanted.pretokenizer), reason)
+    prefixed = found.kind == SENTENCEPIECE if found.add_space_prefix is None else found.add_space_prefix
+    if wanted.kind == SENTENCEPIECE and wanted.add_space_prefix != prefixed:
+        reason = f"Only the {'file' if prefixed else 'source'} puts a space before a text."
+        yield KeyChange("pretokenizer", _SPACE_PREFIX_KEY, not prefixed, reason)
+    if source.merges and found.merges and found.kind != GEMMA4_BPE:
+        reason = f"As {found.kind!r}, llama.cpp does not apply the file's merges to SentencePiece's pieces."
+        yield KeyChange("vocabulary", key_of("kind"), GEMMA4_BPE, reason)
+    if wanted.kind == WORDPIECE:
+        for name, value in _normalizer(wanted).items():
+            if _normalizer(found)[name] != value:
+                reason = "The file declares another normalizer."
+                yield KeyChange("normalization", key_of(name), value, reason)
+        if wanted.unknown is not None and wanted.unknown != found.unknown:
+            reason = "The file has another token for unknown words."
+            yield KeyChange("special_token", key_of("unknown"), wanted.unknown, reason)
+    if (strips := source.strips_like_phi3()) != file.strips_like_phi3:
+        reason = (
+            f"In the source, special tokens {'swallow' if strips else 'keep'} the white space after them. "
+            f"llama.cpp lets them swallow it exactly when {NAME} contains 'phi3' or 'phi-3'."
+        )
+        yield KeyChange("special_token", NAME, PHI3_NAME if strips else "model", reason)
+
+
+def _normalizer(vocabulary: Vocabulary) -> dict[str, bool]:
+    """Returns a WordPiece's switches, with llama.cpp's defaults for those that are not stated."""
+    lowercase, strips = vocabulary.lowercase is not False, vocabulary.strip_accents
+    return {"lowercase": lowercase, "strip_accents": lowercase if strips is None else strips}
 
 
 def _distance(mismatches: dict[_Text, TokenMismatch]) -> int:
