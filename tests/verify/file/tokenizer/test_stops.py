@@ -44,6 +44,22 @@ def test_but_not_where_the_template_writes_eos(tmp_path, verify_own, mended):
     assert (places(result), mended(result, source).verdict) == ([("file", "eos", None)], "pass")
 
 
+@pytest.mark.parametrize("eos", [0, None])
+def test_the_eos_key_must_be_a_stop_though_llama_cpp_goes_by_spelling_too(
+    tmp_path, checkpoint, converted, ids_file, mended, eos
+):
+    path = rewrite_gguf(converted(), tmp_path / "changed.gguf", {EOS: eos})
+    for source in (checkpoint, converted()):
+        result = api.verify(path, source=source, engine="none", prompts=ids_file)
+        assert (places(result), mended(result, source).verdict) == ([("file", "eos", None)], "pass")
+        assert "programs that go by this key never stop at '<|im_end|>'" in result.findings[0].detail
+
+
+def test_a_parent_also_stops_at_the_end_of_its_turn(tmp_path, converted, ids_file):
+    parent = rewrite_gguf(converted(), tmp_path / "parent.gguf", {EOS: 0})
+    assert api.verify(converted(), source=parent, engine="none", prompts=ids_file).verdict == "pass"
+
+
 def test_more_stops_than_any_gguf_can_hold_are_the_engines_fault(tmp_path, verify_own):
     source = stopping_at(tmp_path / "m", [2, NOTE, 300, 301, 302], "<a>", "<b>", "<c>")
     assert places(verify_own(source)) == [("engine", "eos", None)]

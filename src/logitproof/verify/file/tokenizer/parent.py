@@ -25,7 +25,7 @@ from logitproof.model.vocabulary import (
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.parent_keys import both_values, differing_keys
-from logitproof.verify.file.tokenizer.stops import NO_GENERATION, compare_stops, compare_suppressed
+from logitproof.verify.file.tokenizer.stops import NO_GENERATION, compare_stops, compare_suppressed, intended_stops
 from logitproof.verify.file.tokenizer.templates import compare_templates
 from logitproof.verify.file.tokenizer.vocabularies import first_mismatch
 
@@ -80,8 +80,7 @@ def compare_with_parent(
         differences.skip(NO_GENERATION)
         return differences
     if set(keys) & {*STOP_KEYS, *FIM_STOP_KEYS}:
-        listed = [token for key, token in wanted.stops_by_key().items() if key in STOP_KEYS]
-        differences.add(compare_stops(listed, found, found.stops()))
+        differences.add(compare_stops(intended_stops(wanted), found, found.stops()))
     differences.add(compare_suppressed(wanted.suppressed, found))
     templates = compare_templates(wanted, found, prompts, None)
     templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]

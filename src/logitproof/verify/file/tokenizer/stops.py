@@ -55,30 +55,43 @@ def compare_stops(
         if key in STOP_KEYS or file.type_of(token) == TokenType.NORMAL
     }
     extra = sorted(set(by_key.values()).intersection(stops) - {*wanted, *stale, *by_spelling})
-    if turn and turn.token in extra:
+    if turn and turn.token in extra and turn.token != file.eos:
         extra.remove(turn.token)
-        detail = f"The file also stops at {_named(file, [turn.token])}, which ends a turn in its chat template."
-        differences.warn(finding("file", "eos", detail, remedy="Nothing, if the source's list is what is incomplete."))
+        detail = f"The file also stops at {named_tokens(file, [turn.token])}, which ends a turn in its chat template."
+        remedy = f"Add {turn.token} to eos_token_id in the source's generation_config.json."
+        differences.warn(finding("file", "eos", detail, remedy=remedy))
     best = file.keys_to_stop_at(wanted)
     has_room = set(wanted) <= {*best.values(), *by_spelling}
-    problems = [f"The source stops at {_named(file, lost)}, and llama.cpp does not."] * bool(lost)
-    problems += [f"llama.cpp stops at {_named(file, extra)}, and the source does not."] * bool(extra)
+    problems = []
+    if lost:
+        problems.append(f"The source stops at {named_tokens(file, lost)}, and llama.cpp does not.")
+    if extra:
+        problems.append(f"llama.cpp stops at {named_tokens(file, extra)}, and the source does not.")
+    # llama.cpp may stop in the right place by a token's spelling, but other programs know only the key.
+    if has_wrong_key := file.eos not in wanted:
+        named = "missing" if file.eos is None else named_tokens(file, [file.eos])
+        problems.append(
+            f"{STOP_KEYS[0]} is {named}, so programs that go by this key never stop at {named_tokens(file, wanted)}."
+        )
     current = dict(zip(STOP_KEYS, (file.eos, file.end_of_turn, file.end_of_message), strict=True))
     changes = {key: best.get(key) for key in STOP_KEYS if best.get(key) != current[key]}
     changes |= {key: None for key in FIM_STOP_KEYS if by_key.get(key) in extra}
-    if changes and (extra or (lost and has_room)):
+    if changes and (extra or has_wrong_key or (lost and has_room)):
         differences.fail(finding("file", "eos", " ".join(problems), remedy=key_remedy(changes)))
     elif lost:
         differences.fail(finding("engine", "eos", f"{problems[0]} The file's keys cannot make it do so."))
     if unheeded := [token for token in stale if token not in stops]:
-        detail = f"llama.cpp does not stop at {_named(file, unheeded)}, which only the source's config.json lists."
-        remedy = "Nothing, unless the model writes that token. Then list it in generation_config.json."
+        detail = f"llama.cpp does not stop at {named_tokens(file, unheeded)}, which only config.json lists."
+        remedy = (
+            "If the model writes that token, list it in generation_config.json and convert again. "
+            "If it does not, take it out of config.json."
+        )
         differences.warn(finding("file", "eos", detail, remedy=remedy))
     if not problems:
         also = sorted(set(stops) - {*wanted, *stale})
-        spelled = f" It also stops at {_named(file, also)}." * bool(also)
+        spelled = f" It also stops at {named_tokens(file, also)}." if also else ""
         differences.summary.append(
-            f"llama.cpp stops generating at {_named(file, wanted)}, as the source does.{spelled}"
+            f"llama.cpp stops generating at {named_tokens(file, wanted)}, as the source does.{spelled}"
         )
     return differences
 
@@ -88,12 +101,12 @@ def compare_suppressed(wanted: Sequence[int], file: Vocabulary) -> Differences:
     differences, remedy = Differences(), key_remedy({"tokenizer.ggml.suppress_tokens": list(wanted) or None})
     if extra := sorted(set(file.suppressed) - set(wanted)):
         cause = "eos" if file.stops().intersection(extra) else "special_token"
-        detail = f"The file never lets the model write {_named(file, extra[:_LISTED])}, and the source does."
+        detail = f"The file never lets the model write {named_tokens(file, extra[:_LISTED])}, and the source does."
         # A converter may bar special tokens that the model was never trained on.
         matters = cause == "eos" or TokenType.NORMAL in map(file.type_of, extra)
         (differences.fail if matters else differences.warn)(finding("file", cause, detail, remedy=remedy))
     elif lost := sorted(set(wanted) - set(file.suppressed)):
-        detail = f"The source never lets the model write {_named(file, lost[:_LISTED])}, and the file does."
+        detail = f"The source never lets the model write {named_tokens(file, lost[:_LISTED])}, and the file does."
         differences.warn(finding("file", "special_token", detail, remedy=remedy))
     return differences
 
@@ -106,7 +119,7 @@ def unusable_special_tokens(vocabulary: Vocabulary) -> Finding | None:
             detail = f"tokenizer.ggml.{name}_token_id is {token}, but the vocabulary has only {size} tokens."
             return finding("file", "metadata", detail)
     if vocabulary.eos is None and default is not None and vocabulary.type_of(default) == TokenType.NORMAL:
-        detail = f"The file names no EOS, so llama.cpp stops generating at {_named(vocabulary, [default])}."
+        detail = f"The file names no EOS, so llama.cpp stops generating at {named_tokens(vocabulary, [default])}."
         return finding("file", "eos", detail, remedy=f"Convert again, or set {STOP_KEYS[0]} to the model's EOS.")
     return None
 
@@ -125,6 +138,14 @@ def unheeded_end_of_turn(vocabulary: Vocabulary) -> Finding | None:
     key = next((key for key, token in zip(STOP_KEYS, taken, strict=True) if token is None), STOP_KEYS[1])
     detail = f"{start}, token {turn.token}, and llama.cpp does not stop generating there."
     return finding("file", "eos", detail, remedy=key_remedy({key: turn.token}))
+
+
+def intended_stops(vocabulary: Vocabulary) -> list[int]:
+    """Returns the stops that a GGUF means, EOS first: those of its keys, and the one that ends a turn of a chat."""
+    listed = [token for key, token in vocabulary.stops_by_key().items() if key in STOP_KEYS]
+    if (turn := end_of_turn(vocabulary)) and turn.token in vocabulary.stops() - set(listed):
+        listed.append(turn.token)
+    return listed
 
 
 def end_of_turn(vocabulary: Vocabulary) -> EndOfTurn | None:
@@ -146,5 +167,5 @@ def end_of_turn(vocabulary: Vocabulary) -> EndOfTurn | None:
     return None
 
 
-def _named(vocabulary: Vocabulary, tokens: Iterable[int]) -> str:
+def named_tokens(vocabulary: Vocabulary, tokens: Iterable[int]) -> str:
     return ", ".join(f"{vocabulary.text_of(token)!r} ({token})" for token in tokens)
