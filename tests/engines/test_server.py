@@ -7,11 +7,17 @@ import time
 from contextlib import contextmanager, suppress
 from urllib.request import urlopen
 
+import numpy as np
 import pytest
 
 from logitproof import api
 from logitproof.errors import InputError
-from tests.tiny import free_port, places, write_checkpoint
+from tests.headlines import verdicts
+from tests.tiny import TEMPLATE, free_port, places, rewrite_gguf, write_checkpoint
+
+pytestmark = pytest.mark.slow
+WITH_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + TEMPLATE
+Q4_0_CACHE = ["-fa", "on", "-ctk", "q4_0", "-ctv", "q4_0"]
 
 
 @contextmanager
@@ -48,7 +54,7 @@ def serving(path, *options):
 def test_a_sound_server_passes_for_what_it_shows(checkpoint, converted, type_name):
     with serving(converted(type_name)) as url:
         result = api.verify(converted(type_name), source=checkpoint, engine=url + "/v1/")
-    assert result.headline == "engine: pass; file: pass"
+    assert verdicts(result) == "engine: pass; file: pass"
     assert any("100 likeliest tokens" in line for line in result.not_checked)
 
 
@@ -81,10 +87,13 @@ def test_a_server_of_another_file_is_the_wrong_model(tmp_path, converted, ids_fi
     [
         (["--override-kv", "tokenizer.ggml.add_bos_token=bool:true"], "bos"),
         (["--override-kv", "tokenizer.ggml.pre=str:gpt-2"], "pretokenizer"),
+        (["--override-kv", "tokenizer.ggml.eos_token_id=int:300"], "eos"),
+        (["--override-kv", "tokenizer.ggml.eot_token_id=int:3"], "eos"),
+        (["--ignore-eos"], "eos"),
         (["--chat-template", "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"], "chat_template"),
     ],
 )
-def test_its_tokenizer_and_template_are_asked_for_their_own_results(converted, ids_file, options, cause):
+def test_its_tokenizer_stops_and_template_are_asked_for_their_own_results(converted, ids_file, options, cause):
     with serving(converted(), *options) as url:
         assert places(api.verify(converted(), engine=url, prompts=ids_file)) == [("engine", cause, None)]
 
@@ -97,14 +106,71 @@ def wide_heads(tmp_path_factory):
     return folder / "m.gguf"
 
 
-def test_a_quantized_cache_passes_with_its_cost_and_hides_no_wrong_base(wide_heads, ids_file):
-    cache = ["-fa", "on", "-ctk", "q4_0", "-ctv", "q4_0"]
-    with serving(wide_heads, *cache) as url:
+def test_a_quantized_cache_passes_only_once_it_is_stated(wide_heads, ids_file):
+    with serving(wide_heads, *Q4_0_CACHE) as url:
+        unstated, too_fine, stated = (
+            api.verify(wide_heads, engine=url, prompts=ids_file, cache_type=each) for each in (None, "f16", "q4_0")
+        )
+    assert (unstated.verdict, too_fine.verdict, stated.verdict) == ("inconclusive", "fail", "pass")
+    assert "A q4_0 cache would do that" in unstated.inconclusive_because
+    assert "--cache-type" in unstated.inconclusive_because
+    assert "The q4_0 KV cache" in str(stated.summary)
+    assert "engine" not in [each.blame for each in stated.warnings]
+
+
+@pytest.mark.parametrize(("cache", "base"), [([], "45000"), (Q4_0_CACHE, "500")], ids=["f16", "q4_0"])
+def test_a_known_fault_is_named_before_any_cache_is_thought_of(wide_heads, ids_file, cache, base):
+    with serving(wide_heads, *cache, "--rope-freq-base", base) as url:
         result = api.verify(wide_heads, engine=url, prompts=ids_file)
+    assert [each.cause for each in result.findings] == ["rope_base"]
+
+
+def test_noise_on_q_and_k_does_not_pass_as_a_quantized_cache(tmp_path, wide_heads, ids_file):
+    def noisy(values):
+        return (values + np.random.default_rng(0).normal(0, 0.1 * values.std(), values.shape)).astype(np.float32)
+
+    tensors = {f"blk.{layer}.attn_{kind}.weight": noisy for layer in (0, 1) for kind in "qk"}
+    with serving(rewrite_gguf(wide_heads, tmp_path / "noisy.gguf", None, tensors)) as url:
+        assert api.verify(wide_heads, engine=url, prompts=ids_file).verdict == "inconclusive"
+
+
+def test_a_stop_that_the_server_lost_is_found(tmp_path, converted, ids_file):
+    path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"tokenizer.ggml.eot_token_id": 3})
+    with serving(path) as url:
+        assert api.verify(path, engine=url, prompts=ids_file).verdict == "pass"
+    with serving(path, "--override-kv", "tokenizer.ggml.eot_token_id=int:2") as url:
+        (found,) = api.verify(path, engine=url, prompts=ids_file).findings
+    assert (found.blame, found.cause) == ("engine", "eos")
+    assert "goes on after '<note>' (3)" in found.detail
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "shown"),
+    [
+        (WITH_TOOLS, [], None),
+        (TEMPLATE, ["--no-jinja"], None),
+        (WITH_TOOLS, ["--chat-template", TEMPLATE], '{"type": "function"'),
+        (WITH_TOOLS, ["--no-jinja"], "requires --jinja"),
+        (TEMPLATE.replace("m.content", "m.content ~ none"), [], "None"),
+    ],
+    ids=["tools", "no tools to render", "tools left out", "tools refused", "the file's own template"],
+)
+def test_its_prompts_are_held_to_those_of_transformers(tmp_path, converted, ids_file, template, options, shown):
+    path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+    with serving(path, *options) as url:
+        result = api.verify(path, source=path, engine=url, prompts=ids_file)
+    assert (places(result), result.warnings) == ([("engine", "chat_template", None)] if shown else [], [])
+    assert all(shown in each.detail for each in result.findings)
+
+
+def test_a_server_with_a_draft_model_gets_a_verdict(converted, ids_file):
+    draft = ["-md", converted(), "-td", "1", "--spec-type", "draft-simple", "--spec-draft-p-min", "0"]
+    with serving(converted(), *draft) as url:
+        result = api.verify(converted(), engine=url, prompts=ids_file)
     assert result.verdict == "pass"
-    assert any(each.blame == "engine" and "q4_0" in each.detail and each.kl > 0 for each in result.warnings)
-    with serving(wide_heads, *cache, "--rope-freq-base", "500") as url:
-        assert [each.cause for each in api.verify(wide_heads, engine=url, prompts=ids_file).findings] == ["rope_base"]
+    assert "speculative decoding" in str(result.not_checked)
+    with serving(converted(), *draft, "--rope-freq-base", "1000") as url:
+        assert [each.cause for each in api.verify(converted(), engine=url, prompts=ids_file).findings] == ["rope_base"]
 
 
 def test_the_api_key_comes_from_the_environment(converted, ids_file, monkeypatch):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from logitproof.engines.registry import engine_choice
-from logitproof.errors import InputError
 from logitproof.evidence.runs import perform
 from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import read_conf
@@ -53,6 +52,7 @@ def verify(
     *,
     source: _Name | None = None,
     engine: _Name = "llamacpp",
+    cache_type: str | None = None,
     prompts: _Name | None = None,
     max_tokens: int | None = None,
     allow: str | Iterable[str] = (),
@@ -62,12 +62,12 @@ def verify(
 ) -> Result:
     """Checks the file against `source`, a checkpoint or another GGUF, and `engine` against the reference.
 
-    `engine` is a backend's name, a trace file, a llama-server's address, or "none". Findings of the causes in `allow`
-    become warnings.
+    `engine` is a backend's name, a trace file, a llama-server's address, or "none". `cache_type` states its KV cache,
+    such as "q8_0". Findings of the causes in `allow` become warnings.
     """
     allowed = [allow] if isinstance(allow, str) else list(allow)
     options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allowed, "strict": strict, "device": device}
-    return _run("verify", fspath(engine), {"path": model, "source": source}, options, folder)
+    return _run("verify", fspath(engine), {"path": model, "source": source}, options, folder, cache_type)
 
 
 def convert(source: _Name, out: _Name, *, type: str = "f32", folder: _Name | None = None) -> Result:
@@ -195,19 +195,24 @@ def calibrate(
     return _run("calibrate", "none", {"path": model, "source": source}, files | recipe | rest, folder)
 
 
-def _run(check: str, backend: str, model: dict[str, Any], options: dict[str, Any], folder: _Name | None) -> Result:
+def _run(
+    check: str,
+    backend: str,
+    model: dict[str, Any],
+    options: dict[str, Any],
+    folder: _Name | None,
+    cache_type: str | None = None,
+) -> Result:
     def given(values: dict[str, Any]) -> dict[str, Any]:
         named = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in values.items()}
         return {key: value for key, value in named.items() if value is not None}
 
-    backend, located = engine_choice(backend)
+    backend, located = engine_choice(backend, cache_type)
     config = {
         "model": read_conf("model", "local") | given(model),
         "backend": read_conf("backend", backend) | located,
         "check": read_conf("check", check) | given(options),
     }
     settings = validated(Settings, config, "arguments")
-    if folder is not None and Path(folder).exists() and any(Path(folder).iterdir()):
-        raise InputError(f"{fspath(folder)} is not empty")
     with tempfile.TemporaryDirectory() as scratch:
         return perform(settings, Path(folder or scratch))

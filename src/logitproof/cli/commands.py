@@ -85,6 +85,10 @@ _ENGINES = (
     "a folder with your own build of llama.cpp, or a llama-server's address, with #NAME after it where it serves "
     "several models. With none, only the file is checked."
 )
+_CACHE_TYPE = (
+    "The type of the engine's KV cache, such as f16, q8_0 or q4_0. llama.cpp is run with it, "
+    "and a server or a trace is allowed its rounding."
+)
 _WEIGHTS_ONLY = "Run the files in float32, as BLAS builds of llama.cpp do. Its own kernels also round the activations."
 _SOURCE = f"What the GGUF was made from: another GGUF, or a {o.CHECKPOINT_NAMES}."
 _ALLOW = "Turn findings of this cause into warnings; 'inconclusive' exits 0 on that verdict. May be repeated."
@@ -95,6 +99,7 @@ def verify(
     model: o.ModelArgument,
     source: Annotated[str | None, Option(metavar="SRC", help=_SOURCE)] = None,
     engine: Annotated[str, Option(metavar="E", help=_ENGINES)] = "llamacpp",
+    cache_type: Annotated[str | None, Option(metavar="T", help=_CACHE_TYPE)] = None,
     prompts: o.PromptsOption = None,
     max_tokens: o.MaxTokens = None,
     allow: Annotated[list[str] | None, Option(metavar="CAUSE", help=_ALLOW)] = None,
@@ -112,7 +117,8 @@ def verify(
     """
     options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allow, "strict": strict}
     rest = {"device": device, "html": html}
-    _run("verify", engine, {"path": model, "source": source}, {**options, **rest}, no_replay, json, verbose)
+    subject = {"path": model, "source": source}
+    _run("verify", engine, subject, {**options, **rest}, no_replay, json, verbose, cache_type)
 
 
 @app.command()
@@ -472,6 +478,7 @@ def _run(
     fresh: bool,
     as_json: bool,
     verbose: bool = False,
+    cache_type: str | None = None,
 ) -> None:
     from logitproof.errors import NoReferenceError
     from logitproof.formats.gguf_reader import read_gguf
@@ -488,8 +495,7 @@ def _run(
         from logitproof.cli.composition import compose_command
         from logitproof.cli.outcome import run_and_report
 
-        return run_and_report(
-            compose_command(check, backend, model, options, replay=not fresh), as_json, verbose=verbose
-        )
+        settings = compose_command(check, backend, model, options, replay=not fresh, cache_type=cache_type)
+        return run_and_report(settings, as_json, verbose=verbose)
 
     _exit(job, as_json)

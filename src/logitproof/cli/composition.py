@@ -26,10 +26,15 @@ class CommandSettings(Settings):
 
 
 def compose_command(
-    check: str, backend: str, model: Mapping[str, Any], options: Mapping[str, Any], replay: bool
+    check: str,
+    backend: str,
+    model: Mapping[str, Any],
+    options: Mapping[str, Any],
+    replay: bool,
+    cache_type: str | None = None,
 ) -> Settings:
     """Users' values are set afterwards: as override text, a path with `=`, `,` or `${` would be parsed."""
-    backend, located = engine_choice(backend)
+    backend, located = engine_choice(backend, cache_type)
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         groups = ["model=local", f"backend={require_conf('backend', backend)}", f"check={check}"]
         config = plain(hydra.compose("config", groups), allow_missing=True)

@@ -34,6 +34,7 @@ class ServerBackend(Backend):
             like_ggml=True, products="float16", cache_type=cache_type or "f16", flash_attention=True
         )
         self._knows_cache = cache_type is not None or "logits" not in model.graph
+        self._speculates = False
         self.properties, self.sizes = client.describe(model.path)
         # It needs room for the token that it generates, and stops one short of its context.
         self.max_tokens = self.properties.default_generation_settings.n_ctx - 2
@@ -55,8 +56,7 @@ class ServerBackend(Backend):
         if "logits" not in self.model.graph:
             return self._embedded(token_ids)
         if feed.reply_token is not None:
-            positions, prompt = np.arange(feed.chunks[0] - 1, len(token_ids)), token_ids[: feed.chunks[0]]
-            rows = self.client.likeliest(prompt, self._top, True, [feed.reply_token] * len(positions))
+            rows = self._reply(token_ids, positions := np.arange(feed.chunks[0] - 1, len(token_ids)))
         else:
             count, first = len(token_ids), self._asked // 2
             spread = np.linspace(count - 1, min(first, count - 1), self._asked - first).round().astype(int)
@@ -71,15 +71,27 @@ class ServerBackend(Backend):
     def limits(self) -> list[str]:
         if "logits" not in self.model.graph:
             return []
-        return [
+        limits = [
             f"All but the server's {self._top} likeliest tokens, at up to {self._asked} positions of a prompt.",
-            "The server's sampling, and its handling of tools.",
+            "The server's sampling, and how it reads tool calls out of a reply.",
         ]
+        if self._speculates:
+            limits.append("The server's speculative decoding: it gives no probabilities for the tokens of a draft.")
+        return limits
 
     @cached_property
     def _letter(self) -> int:
         """A token that is a whole character."""
         return [0, *self.client.encode("a", add_special=False)][-1]
+
+    def _reply(self, token_ids: Sequence[int], positions: Array) -> list[list[LikelyToken]]:
+        """Makes the server generate the tokens after the first position, which must all be the same."""
+        rows = self.client.likeliest(token_ids[: positions[0] + 1], self._top, True, [token_ids[-1]] * len(positions))
+        if all(rows):
+            return rows
+        # The first token of a reply never comes from a draft.
+        self._speculates = True
+        return self._prefixes(token_ids, positions)
 
     def _prefixes(self, token_ids: Sequence[int], positions: Array) -> list[list[LikelyToken]]:
         """Each request goes on from the cache that the one before has left."""

@@ -2,22 +2,31 @@
 
 import json
 import os
+import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlencode, urlsplit
-from urllib.request import Request, urlopen
+from urllib.request import ProxyHandler, Request, build_opener, getproxies
 
 from pydantic import BaseModel, Field, NonNegativeInt, RootModel
 
 from logitproof.errors import InputError
+from logitproof.formats.prompts import Prompt
 from logitproof.formats.validation import Schema, validated
+from logitproof.model.chat import in_openai_form
+from logitproof.progress import progress_bar
 
 API_KEY = "LLAMA_API_KEY"
 """The environment variable from which llama-server itself takes its key."""
-_MAX_ANSWER_BYTES = 2**28
+_MAX_ANSWER_BYTES, _MAX_COMPLAINT_BYTES = 2**28, 2**12
+_SECONDS_BETWEEN_TRIES = 0.1
+_THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 
 class ServedSizes(BaseModel):
@@ -47,6 +56,7 @@ class _Slot(BaseModel):
 class Properties(BaseModel):
     default_generation_settings: _Slot
     chat_template: str = ""
+    eos_token: str = ""
 
 
 class _Tokens(BaseModel):
@@ -63,14 +73,30 @@ class LikelyToken(BaseModel):
     """JSON has no NaN."""
 
 
-class _Choice(BaseModel):
+class _GeneratedToken(BaseModel):
     id: int
-    top_logprobs: list[LikelyToken] = Field(min_length=2)
+    top_logprobs: list[LikelyToken] = []
+    """It is empty for a token that came out of speculative decoding."""
 
 
 class _Completion(BaseModel):
-    completion_probabilities: list[_Choice] = Field(min_length=1)
+    completion_probabilities: list[_GeneratedToken] = Field(min_length=1)
     tokens_evaluated: int
+
+
+class _Bias(BaseModel):
+    token: NonNegativeInt
+    bias: float | None
+    """JSON has no minus infinity, which bars a token."""
+
+
+class _Sampling(BaseModel):
+    logit_bias: list[_Bias] = []
+
+
+class _Ending(BaseModel):
+    stop_type: str
+    generation_settings: _Sampling
 
 
 class _Embedding(BaseModel):
@@ -79,11 +105,12 @@ class _Embedding(BaseModel):
 
 
 class ServerClient:
-    def __init__(self, url: str, model: str | None, timeout: float) -> None:
-        self.url, self._model, self._timeout = server_address(url), model, timeout
-        self._key = os.environ.get(API_KEY, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{API_KEY} must be one line of ASCII")
+    def __init__(
+        self, url: str, timeout: float, model: str | None = None, key: str = "", always_proxy: bool = False
+    ) -> None:
+        self.url, self._model, self._timeout, self._key = server_address(url), model, timeout, key
+        self._is_direct = not always_proxy and avoids_proxy(self.url, has_key=bool(key))
+        self._opener = build_opener(ProxyHandler({} if self._is_direct else None))
 
     def describe(self, file: Path) -> tuple[Properties, ServedSizes | None]:
         """Of the model that was named, or else of the only one, or else of the one that is named like the file."""
@@ -103,8 +130,26 @@ class ServerClient:
     def encode(self, text: str, add_special: bool) -> list[int]:
         return self._ask(_Tokens, "/tokenize", {"content": text, "add_special": add_special}).tokens
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        return self._ask(_Rendered, "/apply-template", {"messages": messages}).prompt
+    def render(self, chat: Prompt) -> "str | ServerRefusal":
+        """Returns the prompt that the server makes of a chat, or its refusal to make one."""
+        request: dict[str, Any] = {"messages": in_openai_form(chat)}
+        if chat.tools:
+            request["tools"] = chat.tools
+        if chat.chat_template_kwargs:
+            request["chat_template_kwargs"] = chat.chat_template_kwargs
+        try:
+            return self._ask(_Rendered, "/apply-template", request).prompt
+        except ServerRefusal as refusal:
+            return refusal
+
+    def listed_stops(self, prompt: Sequence[int]) -> set[int]:
+        """Returns the tokens that the server bars when told to ignore EOS, which are those that end generation."""
+        biases = self._one_token(prompt, ignore_eos=True).generation_settings.logit_bias
+        return {each.token for each in biases if each.bias is None}
+
+    def stops_at(self, prompt: Sequence[int], token: int) -> bool:
+        """Makes the server choose the token, and returns whether that ended its reply."""
+        return self._one_token(prompt, logit_bias=[[token, 1e4]]).stop_type == "eos"
 
     def embed(self, token_ids: Sequence[int]) -> list[float | None]:
         request = {"content": [int(token) for token in token_ids], "embd_normalize": -1}
@@ -113,7 +158,10 @@ class ServerClient:
     def likeliest(
         self, token_ids: Sequence[int], top: int, fresh: bool, reply: Sequence[int]
     ) -> list[list[LikelyToken]]:
-        """Before each token of the reply, which must repeat one token."""
+        """Returns the likeliest tokens before each token of the reply, which must repeat one token.
+
+        A row after the first is empty where the server used speculative decoding.
+        """
         request = {
             "prompt": [int(token) for token in token_ids],
             "n_predict": len(reply),
@@ -128,9 +176,14 @@ class ServerClient:
         answer = self._ask(_Completion, "/completion", request)
         rows = [each.top_logprobs for each in answer.completion_probabilities]
         is_steered = len(reply) == 1 or [each.id for each in answer.completion_probabilities] == list(reply)
-        if answer.tokens_evaluated != len(token_ids) or not is_steered or any(len(row) != top for row in rows):
+        is_whole = len(rows[0]) == top and all(len(row) in (0, top) for row in rows)
+        if answer.tokens_evaluated != len(token_ids) or not is_steered or not is_whole:
             raise InputError(f"{self.url} did not give {top} log-probabilities for {len(token_ids)} tokens")
         return rows[: len(reply)]
+
+    def _one_token(self, prompt: Sequence[int], **options: Any) -> _Ending:
+        request = {"prompt": list(prompt), "n_predict": 1, "samplers": ["temperature"], "temperature": 0}
+        return self._ask(_Ending, "/completion", request | options)
 
     def _ask(self, schema: type[Schema], route: str, body: dict[str, Any] | None = None) -> Schema:
         named = {"model": self._model} if self._model else {}
@@ -140,23 +193,81 @@ class ServerClient:
             # A redirect must not carry the key to another host.
             request.add_unredirected_header("Authorization", f"Bearer {self._key}")
         try:
-            with urlopen(request, timeout=self._timeout) as response:
-                answer = json.loads(response.read(_MAX_ANSWER_BYTES))
-        except HTTPError as error:
-            with error:
-                said = error.read(300).decode(errors="replace")
-            if error.code == 401:
-                raise InputError(f"{self.url} needs its API key in the environment variable {API_KEY}") from error
-            raise ServerRefusal(f"{self.url}{route} answered {error.code}: {said}") from error
+            answer = json.loads(self._once_loaded(request))
         except (OSError, HTTPException) as error:
-            raise InputError(f"{self.url} did not answer: {getattr(error, 'reason', error)}") from error
+            problem = f"{self.url} did not answer: {getattr(error, 'reason', error)}"
+            if self._is_direct and self._key and "http" in getproxies():
+                problem += (
+                    ". It was not asked through http_proxy, which would see the API key; "
+                    "use https, or set backend.always_proxy=true"
+                )
+            raise InputError(problem) from error
         except ValueError as error:
             raise InputError(f"{self.url}{route} did not answer in JSON; is it a llama-server?") from error
         return validated(schema, answer, f"{self.url}{route} did not answer as a llama-server does")
 
+    def _once_loaded(self, request: Request) -> bytes:
+        """Repeats the request for as long as the server says that it is loading, and returns the answer."""
+        deadline = time.monotonic() + self._timeout
+        try:
+            return self._send(request)
+        except _StillLoading:
+            with progress_bar("Waiting for the server to load its model", None):
+                while time.monotonic() < deadline:
+                    time.sleep(_SECONDS_BETWEEN_TRIES)
+                    with suppress(_StillLoading):
+                        return self._send(request)
+        raise InputError(
+            f"{self.url} was still loading its model after {self._timeout:g} seconds; "
+            "try again, or raise backend.timeout"
+        )
+
+    def _send(self, request: Request) -> bytes:
+        try:
+            with self._opener.open(request, timeout=self._timeout) as response:
+                return bytes(response.read(_MAX_ANSWER_BYTES))
+        except HTTPError as error:
+            with error:
+                said = _complaint(error.read(_MAX_COMPLAINT_BYTES))
+            if error.code == HTTPStatus.UNAUTHORIZED:
+                raise InputError(f"{self.url} needs its API key in the environment variable {API_KEY}") from error
+            # A proxy that cannot reach the server answers 503 too, in other words.
+            if error.code == HTTPStatus.SERVICE_UNAVAILABLE and "loading" in said.lower():
+                raise _StillLoading from error
+            raise ServerRefusal(request.full_url, error.code, said) from error
+
 
 class ServerRefusal(InputError):
     """The server is there, and will not do this."""
+
+    def __init__(self, url: str, status: int, said: str) -> None:
+        super().__init__(f"{url} answered {status}: {said[:300]}")
+        self.status, self.said = status, said
+
+
+class _StillLoading(Exception):
+    pass
+
+
+def _complaint(body: bytes) -> str:
+    """Returns the message of llama-server's error object, or the whole body of any other answer."""
+    with suppress(ValueError, LookupError, TypeError):
+        return str(json.loads(body)["error"]["message"])
+    return body.decode(errors="replace")
+
+
+def api_key() -> str:
+    """Returns the user's key for a server, which is empty if there is none."""
+    key = os.environ.get(API_KEY, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{API_KEY} must be one line of ASCII")
+    return key
+
+
+def avoids_proxy(url: str, has_key: bool) -> bool:
+    """A proxy can read the key in a plain HTTP request, and it cannot reach a server on this machine's loopback."""
+    parts = urlsplit(url)
+    return (has_key and parts.scheme == "http") or bool(_THIS_MACHINE.fullmatch(parts.hostname or ""))
 
 
 def server_address(url: str) -> str:

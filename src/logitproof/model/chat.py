@@ -18,6 +18,34 @@ TOOL_TEMPLATE = "tool_use"
 def render_chat(vocabulary: Vocabulary, chat: Prompt, template: str | None = None) -> str:
     """A chat that does not end with the assistant gets the opening of its reply."""
     template = template or _template_for(vocabulary, chat)
+    *preferred, last = _variables(vocabulary, chat, template)
+    for variables in preferred:
+        with suppress(InputError):
+            if _shows_the_parts(text := render_template(template, variables), variables["messages"]):
+                return text
+    return render_template(template, last)
+
+
+def every_rendering(vocabulary: Vocabulary, chat: Prompt) -> Iterator[tuple[list[dict[str, Any]], str]]:
+    """Yields the messages and their text, for each form of the chat that the template takes."""
+    template = _template_for(vocabulary, chat)
+    for variables in _variables(vocabulary, chat, template):
+        with suppress(InputError):
+            yield variables["messages"], render_template(template, variables)
+
+
+def renderable_chats(
+    vocabulary: Vocabulary, prompts: Sequence[Prompt], template: str | None = None
+) -> Iterator[tuple[Prompt, str]]:
+    """A template may refuse a chat, such as one with a system message."""
+    for prompt in prompts:
+        if prompt.messages:
+            with suppress(InputError):
+                yield prompt, render_chat(vocabulary, prompt, template)
+
+
+def _variables(vocabulary: Vocabulary, chat: Prompt, template: str) -> list[dict[str, Any]]:
+    """Returns what transformers would give the template, for each form of the chat."""
     given = [message.as_given() for message in chat.messages or ()]
     for key in sorted({key for message in given for key in message} - _USUAL_KEYS):
         if not re.search(rf"\b{re.escape(key)}\b", template):
@@ -30,22 +58,12 @@ def render_chat(vocabulary: Vocabulary, chat: Prompt, template: str | None = Non
         **{f"{name}_token": vocabulary.text_of(token) for name, token in named.items()},
         **(chat.chat_template_kwargs or {}),
     }
-    *preferred, last = _spellings(given)
-    for messages in preferred:
-        with suppress(InputError):
-            if _shows_the_parts(text := render_template(template, variables | {"messages": messages}), messages):
-                return text
-    return render_template(template, variables | {"messages": last})
+    return [variables | {"messages": messages} for messages in _spellings(given)]
 
 
-def renderable_chats(
-    vocabulary: Vocabulary, prompts: Sequence[Prompt], template: str | None = None
-) -> Iterator[tuple[Prompt, str]]:
-    """A template may refuse a chat, such as one with a system message."""
-    for prompt in prompts:
-        if prompt.messages:
-            with suppress(InputError):
-                yield prompt, render_chat(vocabulary, prompt, template)
+def in_openai_form(chat: Prompt) -> list[dict[str, Any]]:
+    """Returns the messages as a server takes them, with the arguments of each call as JSON text."""
+    return [_respelled(each.as_given(), parts_joined=False, arguments_as_text=True) for each in chat.messages or ()]
 
 
 def _template_for(vocabulary: Vocabulary, chat: Prompt) -> str:

@@ -28,7 +28,7 @@ from logitproof.verify.engine.declarations import with_advice
 from logitproof.verify.engine.first_token import compare_first_token
 from logitproof.verify.engine.held_model import HeldModel, held_model
 from logitproof.verify.engine.leg import EngineLeg
-from logitproof.verify.engine.serving import compare_chats, compare_tokens, other_file
+from logitproof.verify.engine.serving import compare_generation, compare_tokens, other_file
 from logitproof.verify.file.costs import file_costs
 from logitproof.verify.file.forward import compare_references, outputs_together
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
@@ -127,8 +127,8 @@ def _before_computing(subject: Subject, engine: Backend | None, probes: Probes) 
         if found := other_file(engine):
             return replace(undecided("What the server computes: it has another file."), faults=[FileFault(found)])
         untold = ["The sizes of the server's model, which it does not tell."] * (engine.sizes is None)
-        chats = [compare_chats(engine)] * ("logits" in file.graph)
-        return joined(LegReport(not_checked=untold), compare_tokens(engine.client.encode, file, source, probes), *chats)
+        tokens = compare_tokens(engine.client.encode, file, source, probes)
+        return joined(LegReport(not_checked=untold), tokens, compare_generation(engine, source, probes))
     if isinstance(engine, RecordedBackend):
         return joined(compare_first_token(engine, source))
     if isinstance(engine, LlamaCppBackend) and engine.runner.build:

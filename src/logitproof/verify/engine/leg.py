@@ -17,7 +17,6 @@ from logitproof.engines.probes import Probes
 from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.recording import Recording
 from logitproof.engines.reference import Reference
-from logitproof.engines.server import ServerBackend
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import role_of
@@ -34,7 +33,7 @@ from logitproof.verify.engine.coverage import Threshold, coverage, unreached, un
 from logitproof.verify.engine.experts import ExpertCoverage
 from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.noise import multiples_of
-from logitproof.verify.engine.server_cache import ServerCache
+from logitproof.verify.engine.server_cache import UnstatedCache
 from logitproof.verify.engine.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
 from logitproof.verify.engine.summary import cache_cost, doubts, summarized
 from logitproof.verify.file.alone import refusal
@@ -84,7 +83,7 @@ class EngineLeg:
         self._prompts: dict[str, Span] = {}
         self._suspect: _Suspect | None = None
         self._crash: Finding | None = None
-        self._server_cache = ServerCache(self._reference)
+        self._unstated_cache = UnstatedCache(self._reference, self._diagnosis)
         self._last_position = 0
 
     def run(
@@ -125,8 +124,8 @@ class EngineLeg:
         if self._suspect and not self._failing_causes():
             suspect = self._suspect
             self._diagnosis.look_in_noise(suspect.judge, suspect.span, suspect.comparison)
-            if isinstance(self._engine, ServerBackend) and not self._diagnosis.explanations:
-                self._server_cache.account_for(suspect.judge, suspect.span, suspect.comparison)
+        if not self._failing_causes():
+            self._unstated_cache.look_in_noise()
         engine, explanations = self._engine, harmful(self._diagnosis.explanations)
         covered = coverage(engine, self._wanted, list(self._prompts.values()), self._last_position, probes)
         report = summarized(
@@ -135,15 +134,16 @@ class EngineLeg:
             engine.name,
             f"the {self._reference.name} reference",
         )
-        report = joined(report, doubts(report.comparisons, self._server_cache.assumed or engine.rounding), covered)
+        report = joined(report, doubts(report.comparisons, engine.rounding), covered)
         report = joined(report, self._experts.report())
         if len(explanations) < len(self._diagnosis.explanations):
             report.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
         whole_kl = report.metrics.get("engine.mean_kl")
         report.faults += map(FileFault, self._with_costs(explanations, whole_kl))
+        if not self._failing_causes():
+            report.add(self._unstated_cache.doubt())
         if whole_kl is not None and not explanations:
-            assumed = self._server_cache.assumed
-            report.add(cache_cost(assumed or engine.rounding, bool(assumed), whole_kl))
+            report.add(cache_cost(engine.rounding, whole_kl))
         # An engine may refuse a file that is already known to be wrong.
         if self._crash and (report.comparisons or not file.failed()):
             report.fail(self._crash)
@@ -209,7 +209,8 @@ class EngineLeg:
             going = {x: stack.enter_context(closing(spans_of(shown[x], x.prompt, x.token_ids))) for x in shown}
 
             def next_span(one: _Pass) -> tuple[Span, Judge, list[Comparison]] | None:
-                return (span, *self._compare(shown[one], span)) if (span := next(going[one], None)) else None
+                judge, span = Judge(shown[one]), next(going[one], None)
+                return (span, judge, judge.judge(self._reference, span)) if span else None
 
             while going:
                 with self._reference.model.weights.holding():
@@ -233,7 +234,7 @@ class EngineLeg:
         """Records and explains a span's comparisons. Returns whether its values are finite, so that more can follow."""
         self._seen.comparisons += comparisons
         if wrong := [each for each in comparisons if not each.within_limit and _judgeable(each)]:
-            self._diagnosis.explain(judge, span, wrong)
+            self._unstated_cache.explain(judge, span, wrong)
         self._experts.add_span(self._engine.model.graph, judge, span)
         for each in comparisons:
             assert each.by_position is not None
@@ -251,11 +252,6 @@ class EngineLeg:
             self._seen.add_distance("engine", prompt, _distance(last, outputs["logits"]), last.rows("logits"))
         if "pooled" in last.taps:
             self._seen.cosine_distances.append(cosine_distance(outputs["pooled"], last.taps["pooled"]))
-
-    def _compare(self, shown: Backend, span: Span) -> tuple[Judge, list[Comparison]]:
-        if isinstance(self._engine, ServerBackend):
-            return self._server_cache.judged(shown, span)
-        return (judge := Judge(shown)), judge.judge(self._reference, span)
 
     def _suspect_if_worst(self, judge: Judge, span: Span, comparison: Comparison) -> None:
         if comparison.within_limit and (comparison.noise or 0) > _NOISE_THAT_CAN_HIDE:

@@ -1,45 +1,62 @@
-"""A server does not tell the type of its KV cache, so it is taken to have the finest that accounts for its error."""
+"""A server does not tell the type of its KV cache, so an error that only a quantized one explains stays undecided."""
 
-import numpy as np
+from collections.abc import Sequence
 
-from logitproof.engines.base import Backend
 from logitproof.engines.reference import Reference
-from logitproof.engines.rounding import Rounding
+from logitproof.engines.rounding import CACHE_LEVELS
 from logitproof.results.comparison import Comparison
-from logitproof.verify.diagnosis.explanations import is_first_token_wrong
+from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation, is_first_token_wrong
 from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.noise import multiples_of
 from logitproof.verify.engine.spans import Span
-from logitproof.verify.tolerances import span_profile
+from logitproof.verify.legs import LegReport, undecided
 
 
-class ServerCache:
-    def __init__(self, reference: Reference) -> None:
-        self._reference = reference
-        self.assumed: Rounding | None = None
-        """None while the server's default will do."""
+class UnstatedCache:
+    """Hands an engine's wrong taps to the diagnosis, except those that a quantized cache would account for."""
 
-    def judged(self, shown: Backend, span: Span) -> tuple[Judge, list[Comparison]]:
-        """With the finest type at which it passes, or else with the coarsest that could be its own."""
-        judge, ways = Judge(shown.rounded(self.assumed) if self.assumed else shown), shown.coarser()
-        (comparison,) = judge.judge(self._reference, span)
-        for rounding in ways[ways.index(self.assumed) + 1 if self.assumed else 0 :]:
-            if comparison.within_limit:
-                break
-            (again,) = (coarser := Judge(shown.rounded(rounding))).judge(self._reference, span)
+    def __init__(self, reference: Reference, diagnosis: Diagnosis) -> None:
+        self._reference, self._diagnosis = reference, diagnosis
+        self._first_search = Diagnosis(reference)
+        self._fitting: list[tuple[Judge, Span, Comparison]] = []
+        """The spans that are within the limit only with a quantized cache, each with the finest one that fits."""
+
+    def explain(self, judge: Judge, span: Span, wrong: Sequence[Comparison]) -> None:
+        if not (roundings := judge.engine.coarser()):
+            self._diagnosis.explain(judge, span, wrong)
+            return
+        found = self._searched_first(judge, span, wrong)
+        if any(each.fault for each in found):
+            self._diagnosis.explanations += found
+            return
+        for rounding in roundings:
+            (again,) = (coarser := Judge(judge.engine.rounded(rounding))).judge(self._reference, span)
             # Other weights can be as near as a 4-bit cache is, except at the first token, where keys do not matter.
-            if not is_first_token_wrong(span, again):
-                judge, comparison = coarser, again
-                self.assumed = rounding if again.within_limit else self.assumed
-        return judge, [comparison]
-
-    def account_for(self, judge: Judge, span: Span, passed: Comparison) -> None:
-        """A server may be within the limits, and still further off than any with a float16 cache has been."""
-        for rounding in judge.engine.coarser() if not self.assumed and _is_unusual(passed) else ():
-            self.assumed = rounding
-            if not _is_unusual(Judge(judge.engine.rounded(rounding)).judge(self._reference, span)[0]):
+            if again.within_limit and not is_first_token_wrong(span, again):
+                self._fitting.append((coarser, span, again))
                 return
+        if is_first_token_wrong(span, again):
+            self._diagnosis.explanations += found
+        else:
+            # The server may have both a quantized cache and a known fault.
+            self._diagnosis.explain(coarser, span, [again])
 
+    def look_in_noise(self) -> None:
+        """Looks for a known fault within the noise that such a cache would cause, on the longest prompt."""
+        if self._fitting:
+            self._diagnosis.look_in_noise(*max(self._fitting, key=lambda each: len(each[1].token_ids)))
 
-def _is_unusual(comparison: Comparison) -> bool:
-    return bool(np.median(multiples_of(comparison)) > span_profile().noise_floor["typical"])
+    def doubt(self) -> LegReport:
+        """Returns a report that cannot pass if any span needed a quantized cache."""
+        if not self._fitting:
+            return LegReport()
+        cache = min((judge.engine.rounding.cache_type for judge, _, _ in self._fitting), key=CACHE_LEVELS.__getitem__)
+        return undecided(
+            f"Why the server is further from the reference than a float16 KV cache explains. A {cache} cache would do "
+            "that, and so would an unknown fault. If it was started with a quantized cache, state it with --cache-type."
+        )
+
+    def _searched_first(self, judge: Judge, span: Span, wrong: Sequence[Comparison]) -> list[Explanation]:
+        """Searches the known faults with no allowance for a cache, and returns what that adds."""
+        earlier = list(self._first_search.explanations)
+        self._first_search.explain(judge, span, wrong)
+        return [each for each in self._first_search.explanations if all(each is not other for other in earlier)]

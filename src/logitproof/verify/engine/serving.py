@@ -2,30 +2,39 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from logitproof.engines.probes import Probes, open_tokenizer, tokenizer_probes
 from logitproof.engines.server import ServerBackend
-from logitproof.engines.server_client import ServerRefusal
 from logitproof.errors import InputError
-from logitproof.formats.prompts import Message, Prompt
-from logitproof.model.chat import render_chat
+from logitproof.formats.prompts import Prompt
 from logitproof.model.model import ModelFiles
+from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import Tokenizer
 from logitproof.model.vocabulary import Vocabulary, read_vocabulary
 from logitproof.results.findings import Differences, FileFault, Finding, finding
+from logitproof.verify.file.tokenizer.renderings import OTHER_ENGINE, chats_to_ask, compare_renderings
+from logitproof.verify.file.tokenizer.stops import intended_stops, named_tokens, only_embeds
 
-_CHATS = [
-    [Message(role="user", content="Name a colour.")],
-    [
-        Message(role="system", content="Answer briefly."),
-        Message(role="user", content="Name a colour."),
-        Message(role="assistant", content="Green."),
-        Message(role="user", content="Another."),
-    ],
-]
 _OTHER_TOKENS = "Start it without overriding the file's tokenizer keys, or use a newer build of llama.cpp."
+_OTHER_STOPS = "Start it without --ignore-eos or overrides of the file's tokenizer keys, or use a newer build."
+# llama.cpp also stops at some marks of fill-in-the-middle prompts, which it knows by their spelling.
+_FIM_MARK = re.compile(r"[<\[]\|?(fim[_-])?(pad|repo|repo_?name|file_sep)\|?[>\]]", re.IGNORECASE)
+
+
+def compare_generation(server: ServerBackend, source: ModelFiles | None, probes: Probes) -> Differences:
+    """Judges where the server stops generating, and the prompts that it makes of chats."""
+    report = Differences()
+    if only_embeds(server.model, source):
+        return report
+    if (file := _vocabulary(server.model)) is None:
+        report.skip("Where the server stops, and its chat template: the file has no vocabulary.")
+        return report
+    original = _vocabulary(source) if source else None
+    report.add(_compare_stops(server, file, original))
+    report.add(_compare_chats(server, file, original, probes.prompts if probes.users_own else []))
+    return report
 
 
 def other_file(server: ServerBackend) -> Finding | None:
@@ -79,45 +88,44 @@ def compare_tokens(
     return report
 
 
-def compare_chats(server: ServerBackend) -> Differences:
-    report, file = Differences(), server.model.gguf
-    vocabulary = read_vocabulary(file) if file else None
-    if not (vocabulary and vocabulary.chat_template):
-        report.skip("The server's chat template: the file has none.")
-        return report
-    compared = 0
-    for messages in _CHATS:
-        if not (expected := list(_renderings(vocabulary, messages))):
-            continue
-        try:
-            found = _undated(server.client.render([each.as_given() for each in messages]), vocabulary)
-        except ServerRefusal as refusal:
-            report.skip(f"The server's chat template: {refusal}")
-            return report
-        if found not in expected:
-            detail = f"The server renders a chat as {found[:200]!r}, and the file's template as {expected[0][:200]!r}."
-            if server.properties.chat_template.strip() == vocabulary.chat_template.strip():
-                remedy = "Start it with --jinja, so that it runs the file's template, or send it token ids."
-                report.warn(finding("engine", "chat_template", detail, remedy=remedy))
-            else:
-                remedy = "Start it without --chat-template or --chat-template-file."
-                report.fail(finding("engine", "chat_template", detail, remedy=remedy))
-            return report
-        compared += 1
-    report.summary += [f"The server renders {compared} chats as the file's template does."] * bool(compared)
+def _compare_stops(server: ServerBackend, file: Vocabulary, source: Vocabulary | None) -> Differences:
+    """The server must stop where the file means it to, and only where the file or its source would."""
+    report, prompt = Differences(), [0]
+    allowed = file.stops() | (source.stops() if source else set())
+    # Where the file is wrong and the server was told better, the file leg has the finding.
+    wanted = [token for token in intended_stops(source or file) if token in file.stops()]
+    candidates = {*wanted, *server.client.listed_stops(prompt)}
+    if len(own_eos := server.client.encode(server.properties.eos_token, add_special=False)) == 1:
+        candidates.update(own_eos)
+    stops = {token for token in candidates if server.client.stops_at(prompt, token)}
+    problems = []
+    if lost := [token for token in wanted if token not in stops]:
+        problems.append(f"The server goes on after {named_tokens(file, lost)}, where the model ends a reply.")
+    if extra := [token for token in sorted(stops - allowed) if not _FIM_MARK.fullmatch(file.text_of(token))]:
+        problems.append(f"The server stops generating at {named_tokens(file, extra)}, and the file does not.")
+    if problems:
+        report.fail(finding("engine", "eos", " ".join(problems), remedy=_OTHER_STOPS))
+    elif wanted:
+        report.summary.append(f"The server stops generating at {named_tokens(file, wanted)}, as it should.")
     return report
 
 
-def _renderings(vocabulary: Vocabulary, messages: list[Message]) -> Iterator[str]:
-    """A server has its own default for thinking. A template may refuse a chat."""
-    for switches in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
-        with suppress(InputError):
-            yield _undated(
-                render_chat(vocabulary, Prompt("", "", messages=messages, chat_template_kwargs=switches)), vocabulary
-            )
+def _compare_chats(
+    server: ServerBackend, file: Vocabulary, source: Vocabulary | None, own: Sequence[Prompt]
+) -> Differences:
+    if not (vocabularies := [each for each in (file, source) if each and each.chat_template]):
+        return Differences(not_checked=["The server's chat template: the file has none."])
+    theirs, remedy = server.properties.chat_template, "Start it without --chat-template or --chat-template-file."
+    if theirs.strip() == (file.chat_template or "").strip():
+        remedy = f"Start it with --jinja and without --chat-template-kwargs. If it was, {OTHER_ENGINE}"
+    chats = chats_to_ask([theirs, *(text for each in vocabularies for text in each.templates.values())], own)
+    return compare_renderings(server.client, "The server", vocabularies, chats, remedy)
 
 
-def _undated(text: str, vocabulary: Vocabulary) -> str:
-    """A template may write today's date, and a server leaves the first BOS to its tokenizer."""
-    text = text.removeprefix(vocabulary.text_of(vocabulary.bos) or "")
-    return re.sub(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?, \d{4}", "DATE", text)
+def _vocabulary(model: ModelFiles) -> Vocabulary | None:
+    with suppress(InputError):
+        if model.gguf:
+            return None if (vocabulary := read_vocabulary(model.gguf)).is_empty else vocabulary
+        if tokenizer := source_tokenizer(model):
+            return tokenizer.vocabulary
+    return None

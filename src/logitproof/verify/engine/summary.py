@@ -1,11 +1,9 @@
 """Sums up an engine's comparisons, whichever reference they were made against."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from logitproof.engines.rounding import Rounding
 from logitproof.results.comparison import Comparison
-from logitproof.results.findings import finding
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.legs import LegReport, joined
 from logitproof.verify.tolerances import span_profile
@@ -61,17 +59,8 @@ def doubts(comparisons: list[Comparison], rounding: Rounding) -> LegReport:
     return report
 
 
-def cache_cost(rounding: Rounding, is_assumed: bool, kl: float) -> LegReport:
+def cache_cost(rounding: Rounding, kl: float) -> LegReport:
     report, cache = LegReport(), rounding.cache_type
     if rounding.has_quantized_cache:
         report.summary.append(f"The {cache} KV cache, with the engine's other rounding, costs a mean KL of {kl:.2g}.")
-    if is_assumed:
-        detail = (
-            f"The server is further from the reference than a float16 KV cache explains, and within what a {cache} "
-            "cache does. No known fault explains the difference."
-        )
-        remedy = (
-            "Nothing, if it was started with a quantized cache. If not, it has a fault: set backend.cache_type=f16."
-        )
-        report.warn(replace(finding("engine", "unknown", detail, remedy=remedy), kl=kl))
     return report
