@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.check import Check, Context, Inputs
+from logitproof.engines.llamacpp.server_program import identify_server
 from logitproof.engines.llamacpp.tap_program import gpus_of
+from logitproof.engines.registry import server_at_hand
 from logitproof.engines.server_client import server_address
 from logitproof.evidence.identity import identify_layout, identify_libraries, identify_processor
 from logitproof.evidence.manifest import Setting
@@ -111,6 +113,9 @@ def _decisive(check: Check, context: Context, flat: dict[str, Setting]) -> dict[
     decisive["processor"] = identify_processor()
     if flat.get("backend.folder") and context.backend.name == "llamacpp" and (build := context.backend.build()):
         decisive["gpus"] = gpus_of(build)
+    # Such a check may ask a llama-server whether the file loads, and how it renders chats.
+    if check.judges_files and (program := server_at_hand(context.backend)):
+        decisive["llama-server"] = identify_server(program)
     return decisive | own
 
 

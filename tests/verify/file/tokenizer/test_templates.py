@@ -60,7 +60,8 @@ def test_without_a_source_a_template_that_cannot_work_is_found(tmp_path, convert
     assert api.verify(rewrite_gguf(path, tmp_path / "mended.gguf", {KEY: TEMPLATE}), engine="numpy").verdict == "pass"
 
 
-def test_a_flaw_that_the_source_shares_is_a_warning(tmp_path, verify_own):
+def test_a_flaw_that_the_source_shares_is_a_warning_where_no_llama_server_refuses_it(tmp_path, verify_own, monkeypatch):
+    monkeypatch.setenv("PATH", "")
     edit_json(write_checkpoint(tmp_path / "m") / "tokenizer_config.json", chat_template="{% for")
     result = verify_own(tmp_path / "m")
     assert (result.verdict, warned(result)) == ("pass", [("file", "chat_template")])
