@@ -77,8 +77,8 @@ def test_of_a_rules_names_a_family_gets_the_one_that_llama_cpps_converter_gives_
     assert written(source)["tokenizer.ggml.pre"] == name
 
 
-def test_a_tiktoken_vocabulary_is_refused_with_a_way_out(tmp_path):
+def test_a_vocabulary_that_only_the_models_code_can_run_is_refused_with_a_way_out(tmp_path):
     source = write_checkpoint(tmp_path / "m", tokenizer=False)
-    (source / "tiktoken.model").write_text("IQ== 0\n")
+    (source / "qwen.tiktoken").write_text("IQ== 0\n")
     with pytest.raises(UnsupportedError, match=r"put a tokenizer\.json beside it"):
         written(source)

@@ -87,6 +87,19 @@ def test_a_file_that_gives_nan_or_other_ids_does_not_pass(tmp_path, converted):
     assert verdicts == ["fail", "inconclusive"]
 
 
+def test_a_tokenizer_that_is_not_the_checkpoints_does_not_pass(tmp_path, checkpoint, converted):
+    def exchanged(tokens):
+        return [{"Ā": "ā", "ā": "Ā"}.get(each, each) for each in tokens]
+
+    # The text has neither of these two tokens, so its ids and the KL stay the same.
+    scrambled = rewrite_gguf(converted(), tmp_path / "tokens.gguf", {"tokenizer.ggml.tokens": exchanged})
+    own_chats = rewrite_gguf(converted(), tmp_path / "chats.gguf", {"tokenizer.chat_template": "{{ messages }}"})
+    result = api.quality([scrambled, own_chats], source=checkpoint, chunks=2, max_kl=1e-3).as_dict()
+    assert [row["verdict"] for row in result["files"]] == ["inconclusive", "pass"]
+    assert result["verdict"] == "inconclusive"
+    assert "tokenizer of tokens.gguf differs" in result["inconclusive_because"]
+
+
 def test_the_table_and_its_plot_are_written(tmp_path, checkpoint, converted):
     file = shutil.copy(converted("q4_0"), tmp_path / "a|b <i>.gguf")
     (row,) = rows_of(file, source=checkpoint, markdown=tmp_path / "card.md", folder=tmp_path / "result")

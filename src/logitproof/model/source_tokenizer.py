@@ -8,8 +8,16 @@ from gguf import TokenType
 from logitproof.errors import InputError, UnsupportedError
 from logitproof.model.json_tokenizer import OTHER_KIND, JsonTokenizer
 from logitproof.model.model import ModelFiles
+from logitproof.model.ranked_tokenizer import TekkenTokenizer, TiktokenTokenizer
 from logitproof.model.sentencepiece_tokenizer import SentencePieceTokenizer
-from logitproof.model.tokenizer import ADDED_SCORE, SourceTokenizer, optional_json, segment_types
+from logitproof.model.tokenizer import (
+    ADDED_SCORE,
+    TEKKEN_FILE,
+    TIKTOKEN_FILE,
+    SourceTokenizer,
+    optional_json,
+    segment_types,
+)
 from logitproof.model.vocabulary import GEMMA4_BPE, GEMMA4_VISIBLE, Vocabulary
 from logitproof.model.wordpiece import VOCAB_FILE
 
@@ -19,11 +27,15 @@ def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
     folder, vocab_size = checkpoint.path, checkpoint.extent.vocab_size
     if (folder / "tokenizer.json").is_file():
         return JsonTokenizer(folder, vocab_size)
+    if (folder / TEKKEN_FILE).is_file():
+        return TekkenTokenizer(folder, vocab_size)
     if (folder / "tokenizer.model").is_file():
         return SentencePieceTokenizer(folder, vocab_size)
+    if (folder / TIKTOKEN_FILE).is_file():
+        return TiktokenTokenizer(folder, vocab_size)
     if _has_plain_vocab_file(folder):
         return JsonTokenizer(folder, vocab_size, VOCAB_FILE)
-    if tiktoken := next((path for name in ("tiktoken.model", "*.tiktoken") for path in folder.glob(name)), None):
+    if tiktoken := next(folder.glob("*.tiktoken"), None):
         raise UnsupportedError(
             f"{folder}: its tokenizer is {tiktoken.name}, which only the model's own code can run; "
             "put a tokenizer.json beside it, such as transformers' convert_tiktoken_to_fast writes"

@@ -19,6 +19,7 @@ ADDED_SCORE = -1000.0
 PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 _PLACEHOLDER = re.compile("reserved|unused|placeholder", re.IGNORECASE)
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
+TEKKEN_FILE, TIKTOKEN_FILE, TOKENIZER_CODE = "tekken.json", "tiktoken.model", "tokenization_*.py"
 
 
 class Tokenizer(Protocol):
@@ -87,6 +88,10 @@ class SourceTokenizer(ABC):
     def encode_as_sentencepiece(self, text: str) -> list[int]:
         """SentencePiece puts a space before every run of text, where `tokenizer.json` may have a rule of its own."""
         return self.encode(text, False)
+
+    def merges_alike(self, merges: Sequence[str]) -> bool:
+        """Says whether a GGUF's list of merges joins text as this tokenizer does."""
+        return list(merges) == (list(self.merges) or self.vocabulary.merges)
 
     def strips_like_phi3(self) -> bool:
         """Whether most added tokens swallow the white space after them, which llama.cpp can do only for all or none."""

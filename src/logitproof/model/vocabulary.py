@@ -39,7 +39,7 @@ GEMMA4_VISIBLE = frozenset(
 """llama.cpp parses Gemma 4's replies by these special tokens, so they must not have the type that it hides."""
 # Byte-level BPE spells a printable byte as itself, and each other as the next letter from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTES_BY_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -143,8 +143,8 @@ class Vocabulary(BaseModel):
             text, kind = self.text_of(token), self.type_of(token)
             if kind == TokenType.BYTE and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", text):
                 return bytes.fromhex(text[3:5])
-            if self.kind == BYTE_LEVEL_BPE and kind == TokenType.NORMAL and _BYTES.keys() >= set(text):
-                return bytes(map(_BYTES.__getitem__, text))
+            if self.kind == BYTE_LEVEL_BPE and kind == TokenType.NORMAL and BYTES_BY_LETTER.keys() >= set(text):
+                return bytes(map(BYTES_BY_LETTER.__getitem__, text))
             return text.replace("▁", " ").encode()
 
         return b"".join(map(spelling, token_ids)).decode(errors="replace")

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 
 from logitproof.engines.llamacpp.runner import Runner
+from logitproof.engines.probes import Probes
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import EngineError, InputError
 from logitproof.formats.scratch import scratch_folder
 from logitproof.formats.stored import Array
 from logitproof.locations import cache_folder
 from logitproof.model.model import ModelFiles, NativeModel
+from logitproof.model.vocabulary import TEMPLATE_KEY
 from logitproof.publish.baseline import Baseline, Loss
 from logitproof.publish.checks import QualitySettings
 from logitproof.publish.chunks import USUAL_CONTEXT, cut, read_long_text, tokenize
 from logitproof.publish.predictions import in_llamacpp, in_reference, in_transformers, is_encoder
 from logitproof.results.result import CheckResult
 from logitproof.verify.devices import trusted_device
+from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
 
 _RESAMPLES = 2000
 _PERCENTILES = {"kl_median": 50, "kl_p90": 90, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
@@ -32,7 +35,9 @@ def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
         _require_comparable(source, file)
         if settings.weights_only and not isinstance(file, NativeModel):
             raise InputError(f"{file.path} is of no native family, so only llama.cpp runs it; leave out --weights-only")
-    chunks, notes = _chunks(source, files, settings)
+    chunks, id_notes = _chunks(source, files, settings)
+    doubts = {name: doubt for name, file in files.items() if (doubt := _tokenizer_doubt(name, source, file))}
+    notes = [*doubts.values(), *id_notes]
 
     def file_outputs(file: ModelFiles) -> Iterator[Array]:
         if settings.weights_only and isinstance(file, NativeModel):
@@ -66,9 +71,11 @@ def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
         over = [row["name"] for row in rows if row["kl"] > limit]
         # Equal predictions for equal ids say nothing of a file that gives a text other ids.
         result.verdict = "fail" if over else "inconclusive" if notes else "pass"
+        result.inconclusive_because = notes[0] if result.verdict == "inconclusive" else None
         result.headline += f"; over the limit of {limit:g}: {', '.join(over) or 'none'}"
         for row in rows:
-            row["verdict"] = "fail" if row["name"] in over else "inconclusive" if notes else "pass"
+            is_doubted = row["name"] in doubts or id_notes
+            row["verdict"] = "fail" if row["name"] in over else "inconclusive" if is_doubted else "pass"
     return result
 
 
@@ -86,6 +93,17 @@ def _require_comparable(source: ModelFiles, file: ModelFiles) -> None:
             runner.start()
         except EngineError as error:
             raise InputError(f"{file.path}: {error}; `logitproof verify` names the cause") from error
+
+
+def _tokenizer_doubt(name: str, source: ModelFiles, file: ModelFiles) -> str | None:
+    """Returns a warning unless the file's tokenizer is known to be the source's. No chat is run, so none counts."""
+    compared = compare_tokenizers(source, file, Probes([]))
+    faults = (each.finding for each in compared.faults if not each.warning and each.finding.cause != "chat_template")
+    if found := next(faults, None):
+        return f"Warning: the tokenizer of {name} differs from the source's. {found.detail} Verify it."
+    if unchecked := next((note for note in compared.needed if not note.startswith(TEMPLATE_KEY)), None):
+        return f"Warning: the tokenizer of {name} may differ from the source's. Not checked: {unchecked}"
+    return None
 
 
 def _chunks(source: ModelFiles, files: dict[str, ModelFiles], settings: QualitySettings) -> tuple[Array, list[str]]:

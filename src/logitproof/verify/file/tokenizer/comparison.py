@@ -14,7 +14,14 @@ from logitproof.model.model import ModelFiles
 from logitproof.model.pretokenizers import split_alike
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import SourceTokenizer
-from logitproof.model.vocabulary import BYTE_LEVEL_BPE, NAME, PRETOKENIZER_KEY, TEMPLATE_KEY, Vocabulary
+from logitproof.model.vocabulary import (
+    BYTE_LEVEL_BPE,
+    NAME,
+    PRETOKENIZER_KEY,
+    TEMPLATE_KEY,
+    Vocabulary,
+    read_vocabulary,
+)
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.tokenizer.framing import compare_framing
@@ -32,11 +39,14 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
         return compare_with_parent(source.gguf, file.gguf, prompts, llamacpp_installed(), only_embeds(file, source))
     try:
         original = source_tokenizer(source)
-    except UnsupportedError:
-        differences.skip("The tokenizer: the source has neither tokenizer.json nor tokenizer.model.", needed=True)
+    except UnsupportedError as error:
+        reason = str(error).replace(str(source.path), source.path.name, 1).rstrip(".")
+        differences.skip(f"The tokenizer, because the source's cannot be read. {reason}.", needed=True)
         return differences
     if original is None:
-        differences.skip("The tokenizer: the source has none.")
+        # The source may keep one in a file that we do not know.
+        note = "The tokenizer: none was found in the source. Put the model's tokenizer.json there."
+        differences.skip(note, needed=not read_vocabulary(file.gguf).is_empty)
         return differences
     with closing(LlamaCppTokenizer(file.gguf)) as stored:
         wanted, found = original.vocabulary, stored.vocabulary

@@ -83,8 +83,9 @@ def _entries(source: SourceTokenizer, found: Vocabulary) -> Iterator[tuple[int, 
             if score != wanted.scores[token]:
                 scores = f"{score:g} in the file, {wanted.scores[token]:g} in the source"
                 yield token, f"Token {token}, {text!r}, scores {scores}."
-    merges = list(source.merges) or wanted.merges
-    if (wanted.kind == BYTE_LEVEL_BPE or found.merges) and wanted.kind != WORDPIECE and merges != found.merges:
+    has_merges = (wanted.kind == BYTE_LEVEL_BPE or found.merges) and wanted.kind != WORDPIECE
+    if has_merges and not source.merges_alike(found.merges):
+        merges = list(source.merges) or wanted.merges
         index = first_mismatch(merges, found.merges)
         merged = "".join(merges[index : index + 1]).replace(" ", "")
         token = wanted.tokens.index(merged) if merged in wanted.tokens else len(wanted.tokens) - 1
