@@ -8,7 +8,7 @@ most rows of the tensor itself do.
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -16,9 +16,12 @@ import gguf
 import numpy as np
 
 from logitproof.errors import InputError
+from logitproof.families.places import PREDICTION
+from logitproof.families.qwen35 import QWEN35
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.stored import Array, StoredTensor, TensorView, is_decodable
+from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, TensorView, is_decodable
+from logitproof.graph.taps import layer_of
 from logitproof.graph.weights import HeldWeight, Weight
 from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import ModelFiles
@@ -30,6 +33,7 @@ from logitproof.verify.file.weights.pairing import (
     rounded_source,
     within_both_roundings,
 )
+from logitproof.verify.file.weights.prediction import uncompared_prediction
 from logitproof.verify.file.weights.relations import Partners, explain, nearest_rows
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, boundary_after, weight_faults
@@ -37,6 +41,9 @@ from logitproof.verify.file.weights.suspects import Suspect, boundary_after, wei
 _BLOCKS_TO_LEARN_FROM = 3
 _MOST_ROWS_TO_MATCH = 2**14
 _FUSED_EXPERTS = re.compile(r".*\.layers\.(\d+)\.(?:mlp|feed_forward)\.experts\.(gate_up|down)_proj")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\..*)")
+_IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.*)\.weight")
+_PREDICTION_NAMES = {str(source): str(stored) for source, stored in PREDICTION.values()}
 
 _Member = tuple[StoredTensor, StoredTensor]
 """A source's tensor, and the file's."""
@@ -65,7 +72,9 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
                     cause, evidence = explain(pair, match, partners, [])
                     damaged_table = cause == "tensor_corrupt" and not pair.name.startswith("blk.")
                     everywhere = (
-                        damaged_table or cause == "block_layout" or (cause, layout) == ("norm_offset", _plus_one)
+                        damaged_table
+                        or cause in ("block_layout", "zeroed")
+                        or (cause, layout) == ("norm_offset", _plus_one)
                     )
                     # RWKV's converter halves the weights of later blocks, and NaN is reported apart.
                     if cause in ("tensor_scaled", "nonfinite") or not (usually_kept or everywhere):
@@ -88,9 +97,44 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
     )
     if excused:
         report.skip(rounded_source(excused), needed=True)
+    report.add(uncompared_prediction(file, {each.tap for each in report.comparisons}))
     if unpaired := len(file.gguf.tensors) - len(report.comparisons):
         report.skip(f"{unpaired} tensors that a converter may change, beyond what the prompts reach of them.")
     return report
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _StackedExperts(StoredTensor):
+    """The matrices that a checkpoint keeps apart for each expert, as the one tensor that a GGUF makes of them."""
+
+    experts: Sequence[StoredTensor]
+
+    def raw(self, rows: Rows = ALL_ROWS) -> Array:
+        numbers, own_rows = np.divmod(np.arange(self.row_count)[rows], self.shape[1])
+        raw = np.empty((len(numbers), self.nbytes // self.row_count), np.uint8)
+        for number in np.unique(numbers):
+            raw[numbers == number] = self.experts[number].raw(own_rows[numbers == number])
+        return raw
+
+
+def _source_tensors(source: ModelFiles) -> Iterator[tuple[str, StoredTensor]]:
+    """Yields each with its name in a plain text model, in which the blocks that predict further tokens come last."""
+    experts: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
+    for stored_name, tensor in read_checkpoint_tensors(source.path).items():
+        name = text_model_name(stored_name).removeprefix("bert.")
+        # Most families that keep these blocks apart name them as Qwen does.
+        for pattern, replacement in QWEN35.renames.items():
+            name = re.sub(pattern, replacement.format(layers=source.extent.layers), name)
+        if expert := _ONE_EXPERT.fullmatch(name):
+            experts[expert[1] + expert[3]][int(expert[2])] = tensor
+        else:
+            yield name, tensor
+    for name, by_number in experts.items():
+        first, parts = by_number[min(by_number)], [by_number[number] for number in sorted(by_number)]
+        if len(first.shape) == 2 and all((each.type, each.shape) == (first.type, first.shape) for each in parts):
+            shape, nbytes = (len(parts), *first.shape), len(parts) * first.nbytes
+            stacked = (first.name, first.type, shape, first.path, first.offset, nbytes, first.converted_from)
+            yield name, _StackedExperts(*stacked, experts=parts)
 
 
 def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
@@ -100,18 +144,25 @@ def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
     if (architecture := architectures.get(file.gguf.metadata[ARCHITECTURE])) not in gguf.MODEL_TENSORS:
         return []
     assert architecture is not None
-    names, sources = gguf.get_tensor_name_map(architecture, file.extent.layers), defaultdict(list)
-    for name, tensor in read_checkpoint_tensors(source.path).items():
+    blocks = 1 + max((layer_of(name) or 0 for name in file.gguf.tensors), default=0)
+    names, sources = gguf.get_tensor_name_map(architecture, max(blocks, file.extent.layers)), defaultdict(list)
+    for name, tensor in _source_tensors(source):
+        in_block = _IN_BLOCK.fullmatch(name)
         if fused := _FUSED_EXPERTS.fullmatch(name):
             for part in fused[2].split("_"):
-                sources[f"blk.{fused[1]}.ffn_{part}_exps.weight"].append(tensor)
+                sources[f"blk.{fused[1]}.ffn_{part}_exps.weight"].append((name, tensor))
+        elif in_block and in_block[2] in _PREDICTION_NAMES:
+            sources[f"blk.{in_block[1]}.{_PREDICTION_NAMES[in_block[2]]}.weight"].append((name, tensor))
         elif tensor.type in ("F32", "F16", "BF16"):
-            bare = text_model_name(name).removeprefix("bert.")
-            sources[str(names.get_name(bare, (".weight", ".bias")))].append(tensor)
+            # llama.cpp's converter gives a router's bias the usual ending.
+            usual = name.replace("e_score_correction_bias", "e_score_correction.bias")
+            sources[str(names.get_name(usual, (".weight", ".bias")))].append((name, tensor))
     kinds = defaultdict(list)
     for name, stored in file.gguf.tensors.items():
-        if len(sources[name]) == 1 and is_decodable(stored.type) and is_decodable(sources[name][0].type):
-            kinds[re.sub(r"\d+", "", f"{name} {sources[name][0].name}")].append((sources[name][0], stored))
+        if len(sources[name]) == 1 and is_decodable(stored.type):
+            ((source_name, tensor),) = sources[name]
+            if is_decodable(tensor.type):
+                kinds[re.sub(r"\d+", "", f"{name} {source_name}")].append((tensor, stored))
     # A bias is best put in the order that was learned from its matrix.
     return sorted(kinds.values(), key=lambda kind: -len(kind[0][1].shape))
 

@@ -16,7 +16,8 @@ from logitproof.progress import progress_bar
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Differences
 from logitproof.verify.file.weights.order import judge_order
-from logitproof.verify.file.weights.relations import SIXTEEN_BIT_ERROR, Partners, explain, lost_cause
+from logitproof.verify.file.weights.prediction import pair_prediction_blocks, uncompared_prediction
+from logitproof.verify.file.weights.relations import ALL_ZEROS, SIXTEEN_BIT_ERROR, Partners, explain, lost_cause
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, weight_faults
 from logitproof.verify.tolerances import weight_profile
@@ -47,8 +48,13 @@ class Pairing:
 
 
 def compare_weights(source: NativeModel, file: NativeModel) -> WeightsReport:
+    predicting = pair_prediction_blocks(source, file)
+
     def suspect(name: str, cause: str, evidence: str) -> Suspect:
-        return Suspect(name, file.gguf_map.name(name), cause, evidence)
+        # A converter that drops such a block may leave zeros in its place.
+        if name in predicting.tensors and evidence == ALL_ZEROS:
+            cause = "tensor_missing"
+        return Suspect(name, predicting.tensors.get(name) or file.gguf_map.name(name), cause, evidence)
 
     pairs, unpaired = [], []
     for name in source.stored_weights() | file.stored_weights():
@@ -58,19 +64,15 @@ def compare_weights(source: NativeModel, file: NativeModel) -> WeightsReport:
             unpaired.append(suspect(name, lost_cause(role_of(name)), "The source has this bias and the file does not."))
         elif name in file.weights and file.weights[name].any():
             unpaired.append(suspect(name, "unknown", "The file has this bias and the source does not."))
-    predicting = [name for name in file.prediction_weights if name in source.prediction_weights]
-    pairs += [WeightPair(name, source.prediction_weights[name], file.prediction_weights[name]) for name in predicting]
+    pairs, unpaired = pairs + predicting.pairs, unpaired + predicting.unpaired
     orders = list(
         {len(each.order): each.order for each in file.weights.lazy.values() if each.order is not None}.values()
     )
     head = other_head(source.settings.tied_head, file.settings.tied_head)
     pairing = Pairing(pairs, {**source.stored_weights(), **source.prediction_weights}, suspect, unpaired, orders, head)
     report = compare_pairs(pairing, source, file)
-    if file.settings.prediction_layers and not 0 < len(predicting) == len(file.prediction_weights):
-        report.skip(
-            "Some weights of the file's blocks that predict further tokens: none in the source were found for them."
-        )
-    elif source.prediction_weights and not file.settings.prediction_layers:
+    report.add(uncompared_prediction(file, {*predicting.tensors.values(), *(each.tensor for each in unpaired)}))
+    if source.prediction_weights and not file.settings.prediction_layers:
         report.summary.append(
             "The file leaves out the source's blocks that predict further tokens, which no pass needs."
         )

@@ -15,6 +15,8 @@ from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, com
 SIXTEEN_BIT_ERROR = 2.5e-3
 """The relative error of a tensor that went through bfloat16 is about 1.7e-3, and at worst near this."""
 
+ALL_ZEROS = "It is all zeros, and the source's is not."
+
 NamedCause = tuple[str, str]
 """A cause and its evidence."""
 
@@ -73,8 +75,8 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     if abs(match.gain) > 1e-9 and _fits(pair, gain=match.gain):
         return "tensor_scaled", f"It is the source's weight times {match.gain:.7g}."
     is_addend = pair.name.endswith(".bias") or role in _WITH_SINKS
-    if match.comparison.difference.cosine is None and is_addend and match.gain != 1:
-        return lost_cause(role), "It is all zeros, and the source's is not."
+    if match.comparison.difference.cosine is None and match.gain != 1:
+        return lost_cause(role) if is_addend else "zeroed", ALL_ZEROS
     if found := _exchange(pair, partners, orders):
         return found
     if _is_transposed(pair):
