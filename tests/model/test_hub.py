@@ -16,7 +16,7 @@ from logitproof.formats.gguf_reader import read_gguf
 from logitproof.model.hub import Pin, download_model, fetch_pinned
 from logitproof.model.hub_names import HubName
 from tests.headlines import verdicts
-from tests.tiny import free_port
+from tests.tiny import free_port, write_checkpoint
 
 PIN = read_conf("model", "smollm2-135m")["hub"]
 COMMIT = "5e" * 20
@@ -137,3 +137,20 @@ def test_only_the_named_shards_are_fetched_and_they_open_again_offline(tmp_path,
     assert (verdicts(result), len(files)) == ("engine: pass; file: pass", 2)
     assert len(list((tmp_path / "cache").rglob("*.gguf"))) == 3
     assert api.open_model("owner/repo:q8_0").layers == 2
+
+
+def test_a_checkpoints_shards_are_those_that_its_index_names(tmp_path, hub_at):
+    source = write_checkpoint(tmp_path / "m", shards=2)
+    files = {path.name.replace("model-", "weights[a]-"): path.read_bytes() for path in source.iterdir()}
+    files["model.safetensors.index.json"] = files["model.safetensors.index.json"].replace(b"model-", b"weights[a]-")
+    files["modules.json"] = json.dumps([{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]).encode()
+    files |= dict.fromkeys(("2_Dense/config.json", "2_Dense/model.safetensors", "tekken.json"), b"{}")
+    with serving(files | dict.fromkeys(("model-old.safetensors", "consolidated.safetensors"), b"")) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            hub_at(server.server_port)
+            folder, _ = download_model(HubName("owner/repo"))
+        finally:
+            server.shutdown()
+    assert {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()} == files.keys()
+    assert api.open_model(folder).layers == 2

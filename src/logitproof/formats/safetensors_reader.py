@@ -38,14 +38,19 @@ def _shards(folder: Path) -> list[Path]:
     index = folder / INDEX_FILE
     if not index.is_file():
         raise InputError(f"{folder}: no {SINGLE_FILE} or {INDEX_FILE}; pickled weights are never loaded")
-    weight_map = read_json_object(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise InputError(f"{index}: no weight_map")
-    names = sorted({str(name) for name in weight_map.values()})
+    names = indexed_shards(folder)
     for name in names:
         if Path(name).name != name or not (folder / name).is_file():
             raise InputError(f"{index}: shard {name!r} is not in the folder")
     return [folder / name for name in names]
+
+
+def indexed_shards(folder: Path) -> list[str]:
+    """Returns the names of the files in which the index places the tensors."""
+    weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise InputError(f"{folder / INDEX_FILE}: no weight_map")
+    return sorted({str(name) for name in weight_map.values()})
 
 
 def read_safetensors(path: Path) -> list[StoredTensor]:

@@ -7,8 +7,8 @@ from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
 from logitproof.formats.scaled_tensors import ScaledTensor
 from logitproof.formats.stored import StoredTensor
-from logitproof.model.pooling import MODULES_FILE, pooling_file
-from logitproof.model.tokenizer import NAMED_TEMPLATES_FOLDER
+from logitproof.model.modules import MODULES_FILE, module_files
+from logitproof.model.tokenizer import NAMED_TEMPLATES_FOLDER, TEKKEN_FILE, TIKTOKEN_FILE, TOKENIZER_CODE
 
 CHECKPOINT_SIDE_FILES = (
     "config.json",
@@ -16,6 +16,8 @@ CHECKPOINT_SIDE_FILES = (
     "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer.model",
+    TEKKEN_FILE,
+    TIKTOKEN_FILE,
     "vocab.txt",
     "tokenizer_config.json",
     "added_tokens.json",
@@ -43,7 +45,9 @@ def read_checkpoint_config(folder: Path) -> dict[str, Any]:
 def checkpoint_files(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[Path, ...]:
     files = {tensor.path for tensor in tensors.values()} | {folder / name for name in CHECKPOINT_SIDE_FILES}
     files |= {tensor.scales.path for tensor in tensors.values() if isinstance(tensor, ScaledTensor)}
-    files |= {*folder.glob(NAMED_TEMPLATES), *filter(None, [pooling_file(folder)])}
+    files |= {*folder.glob(NAMED_TEMPLATES), *(folder / name for name in module_files(folder))}
+    if (folder / TIKTOKEN_FILE).is_file():
+        files |= set(folder.glob(TOKENIZER_CODE))
     return tuple(sorted(path for path in files if path.is_file()))
 
 

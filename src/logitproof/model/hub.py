@@ -5,7 +5,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,12 +14,13 @@ from pydantic import Field
 from logitproof.errors import InputError
 from logitproof.formats.files import replacing, sha256_file
 from logitproof.formats.hashes import content_hash
+from logitproof.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_shards
 from logitproof.formats.validation import Closed, Sha256, Text
 from logitproof.model.checkpoint import ADAPTER_CONFIG, CHECKPOINT_SIDE_FILES, NAMED_TEMPLATES
 from logitproof.model.hub_names import HubName, chosen_gguf
+from logitproof.model.modules import module_files
 
 MODEL_CARD = "README.md"
-_WEIGHTS = "model*.safetensors"
 
 Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -63,16 +64,24 @@ def fetch_pinned(pin: Pin, folder: Path) -> None:
 def download_model(name: HubName, gguf_only: bool = False) -> tuple[Path, Origin]:
     """A checkpoint's folder, or a GGUF's first shard. Code and pickles are not downloaded."""
     files, shards = _repository_files(name), []
-    is_checkpoint = any(fnmatch(file, _WEIGHTS) or file == ADAPTER_CONFIG for file in files)
+    is_checkpoint = not {SINGLE_FILE, INDEX_FILE, ADAPTER_CONFIG}.isdisjoint(files)
     has_only_gguf = not is_checkpoint and any(file.lower().endswith(".gguf") for file in files)
     if gguf_only or name.tag or name.path or has_only_gguf:
         shards = chosen_gguf(name, files)
     elif not is_checkpoint:
-        raise InputError(f"{name.repository} holds neither safetensors weights nor a GGUF file")
-    checkpoint = [*CHECKPOINT_SIDE_FILES, ADAPTER_CONFIG, NAMED_TEMPLATES, "*Pooling/config.json", _WEIGHTS]
-    folder = _snapshot(name, [glob.escape(shard) for shard in shards] or checkpoint)
+        raise InputError(f"{name.repository} holds no {SINGLE_FILE}, no {INDEX_FILE} and no GGUF file")
+    folder = _snapshot(name, [glob.escape(shard) for shard in shards]) if shards else _checkpoint(name, files)
     origin = Origin(repository=name.repository, revision=folder.name, licence=None, licence_sha256=None)
     return (folder / shards[0] if shards else folder), origin
+
+
+def _checkpoint(name: HubName, files: list[str]) -> Path:
+    """Downloads the small files first, because they name the shards and the folders of further modules."""
+    folder = _snapshot(name, [*CHECKPOINT_SIDE_FILES, ADAPTER_CONFIG, NAMED_TEMPLATES])
+    # The single file wins over an index, as in transformers.
+    weights = indexed_shards(folder) if INDEX_FILE in files and SINGLE_FILE not in files else [SINGLE_FILE]
+    # The branch may move meanwhile, so the rest comes from the same commit.
+    return _snapshot(replace(name, revision=folder.name), list(map(glob.escape, [*weights, *module_files(folder)])))
 
 
 def _repository_files(name: HubName) -> list[str]:

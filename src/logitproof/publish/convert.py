@@ -22,6 +22,7 @@ from logitproof.formats.tensor_types import FILE_TYPES, block_size
 from logitproof.graph.operators import Lookup
 from logitproof.graph.weights import ExponentiatedWeight, Weight
 from logitproof.model.model import ModelFiles, NativeModel, open_model
+from logitproof.model.modules import further_modules
 from logitproof.model.pooling import GGUF_POOLINGS
 from logitproof.model.source_tokenizer import bare_vocabulary, convertible_vocabulary, source_tokenizer
 from logitproof.model.vocabulary import NAME, PHI3_NAME, Vocabulary
@@ -57,6 +58,8 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
     notes += [f"No GGUF can describe this model exactly. {limit}" for limit in limits]
     if source.pooling and not pooling_key(source):
         notes.append(f"GGUF cannot record the source's pooling, {source.pooling}, so the file has none.")
+    if modules := ", ".join(each.path for each in further_modules(source.path)):
+        notes.append(f"The file leaves out the modules {modules}, so the caller must apply them to each embedding.")
     return CheckResult(
         headline=f"wrote a GGUF: {type_name}, {size / 1e6:,.1f} MB",
         summary=[f"SHA-256 {sha256}", *notes],

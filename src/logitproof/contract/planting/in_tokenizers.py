@@ -1,4 +1,4 @@
-"""Faults planted in the vocabulary and the chat template of a model that generates text."""
+"""Faults planted in the vocabulary, the chat template and the sampling of a model that generates text."""
 
 from gguf import TokenType
 
@@ -99,4 +99,11 @@ def a_part_of_the_template_lost(draft: Draft) -> int:
 @plants("chat_template")
 def a_newline_lost(draft: Draft) -> int:
     draft.set("tokenizer.chat_template", draft.get("tokenizer.chat_template").replace("<|im_end|>\n", "<|im_end|>"))
+    return NOWHERE
+
+
+@plants("sampling")
+def a_temperature_of_its_own(draft: Draft) -> int:
+    draft.keys["general.sampling.temp"] = draft.random.choice([0.125, 5.0])
+    draft.is_warning = True
     return NOWHERE

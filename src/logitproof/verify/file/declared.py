@@ -1,4 +1,4 @@
-"""Compares what a model of any family declares about its use: its context length and its pooling."""
+"""Compares what a model of any family declares about its use: its context length, sampling and pooling."""
 
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.model.generic_family import UNLIMITED_CONTEXT
@@ -6,6 +6,8 @@ from logitproof.model.model import ModelFiles
 from logitproof.model.pooling import GGUF_POOLINGS
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, finding
+from logitproof.verify.file.sampling import compare_sampling
+from logitproof.verify.file.weights.modules import compare_modules
 
 # With fewer positions, the probes would hardly reach RoPE and the mask.
 _LEAST_CONTEXT = 16
@@ -34,4 +36,6 @@ def compare_declared(source: ModelFiles, file: ModelFiles) -> Differences:
         differences.fail(finding("file", "pooling", poolings, remedy=remedy))
     else:
         differences.fail(finding("engine", "pooling", poolings))
+    differences.add(compare_modules(source, file))
+    differences.add(compare_sampling(source, file))
     return differences

@@ -1,0 +1,96 @@
+"""Compares the modules that sentence-transformers applies after the model, such as a Dense layer, with the file."""
+
+from itertools import zip_longest
+from pathlib import Path
+
+import gguf
+
+from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.safetensors_reader import SINGLE_FILE, read_safetensors
+from logitproof.formats.stored import StoredTensor, is_decodable
+from logitproof.graph.weights import Weight
+from logitproof.model.model import ModelFiles
+from logitproof.model.modules import MODULE_CONFIG, further_modules
+from logitproof.model.tokenizer import optional_json
+from logitproof.results.findings import Differences, finding
+from logitproof.verify.file.weights.pairing import has_importance_matrix, order_of_rounded
+from logitproof.verify.file.weights.relations import Partners, explain
+from logitproof.verify.file.weights.rounding import WeightPair, compare_weight
+
+_PLACES = {gguf.MODEL_TENSOR.DENSE_2_OUT: "dense_2", gguf.MODEL_TENSOR.DENSE_3_OUT: "dense_3"}
+_CONVERT_AGAIN = "Convert again with llama.cpp's converter, and give it --sentence-transformers-dense-modules."
+
+
+def compare_modules(source: ModelFiles, file: ModelFiles) -> Differences:
+    """A GGUF as the source needs none of this, because all its tensors are compared by name."""
+    assert file.gguf
+    differences = Differences()
+    if source.gguf:
+        return differences
+    modules = further_modules(source.path)
+    for module in modules:
+        if module.kind != "Dense":
+            differences.skip(f"The source's {module.kind} module, which no GGUF holds and we cannot read.", needed=True)
+    folders = [source.path / each.path for each in modules if each.kind == "Dense"]
+    for folder, place in zip_longest(folders, _PLACES.values()):
+        if folder:
+            differences.add(_compare_dense(folder, place, file))
+        elif f"{place}.weight" in file.gguf.tensors:
+            differences.fail(finding("file", "unknown", f"The file has {place}.weight, and the source no such module."))
+    return differences
+
+
+def _compare_dense(folder: Path, place: str | None, file: ModelFiles) -> Differences:
+    assert file.gguf
+    differences, config = Differences(), optional_json(folder / MODULE_CONFIG)
+    # These are the defaults of sentence-transformers.
+    activation, has_bias = str(config.get("activation_function", "Tanh")).rpartition(".")[2], config.get("bias", True)
+    in_caller = f"No GGUF can change this. Apply the module {folder.name} to each embedding in the caller."
+    if f"{place}.weight" not in file.gguf.tensors:
+        detail = f"The source sends each embedding through the Dense module {folder.name}, and the file lacks it."
+        if activation == "Identity" and place in _places_in(file.gguf):
+            differences.fail(finding("file", "tensor_missing", detail, remedy=_CONVERT_AGAIN))
+        else:
+            detail += f" llama.cpp has no such layer for the {file.gguf.metadata[ARCHITECTURE]} architecture."
+            differences.fail(finding("engine", "tensor_missing", detail, remedy=in_caller))
+            differences.skip(f"The weights of the module {folder.name}, which the file does not hold.", needed=True)
+        return differences
+    if activation != "Identity":
+        detail = f"The module {folder.name} ends with {activation}, and llama.cpp applies no function there."
+        differences.fail(finding("engine", "activation", detail, remedy="Apply it to each embedding in the caller."))
+    wanted = {each.name: each for each in read_safetensors(path)} if (path := folder / SINGLE_FILE).is_file() else {}
+    for part in ("weight", "bias") if has_bias else ("weight",):
+        if original := wanted.pop(f"linear.{part}", None):
+            differences.add(_compare_tensor(original, f"{place}.{part}", file))
+        else:
+            differences.skip(f"The {part} of the module {folder.name}: it is not in a {SINGLE_FILE}.", needed=True)
+    if wanted:
+        differences.skip(f"The tensor {min(wanted)} of the module {folder.name}, which no GGUF holds.", needed=True)
+    return differences
+
+
+def _compare_tensor(original: StoredTensor, name: str, file: ModelFiles) -> Differences:
+    assert file.gguf
+    differences, stored = Differences(), file.gguf.tensors.get(name)
+    if stored is None:
+        differences.fail(finding("file", "tensor_missing", f"The file lacks {name}.", remedy=_CONVERT_AGAIN))
+    elif stored.shape != original.shape:
+        detail = f"{name} has the shape {stored.shape}, and the source's {original.shape}."
+        differences.fail(finding("file", "metadata", detail, remedy=_CONVERT_AGAIN))
+    elif not (is_decodable(stored.type) and is_decodable(original.type)):
+        differences.skip(f"{name}, whose type cannot be decoded.", needed=True)
+    else:
+        match = compare_weight(pair := WeightPair(name, Weight(original), Weight(stored), has_importance_matrix(file)))
+        if match.comparison.within_limit:
+            differences.add(order_of_rounded([match]))
+            differences.summary.append(f"{name} matches the source's Dense module within rounding.")
+        else:
+            cause, evidence = explain(pair, match, Partners({}), [])
+            differences.fail(finding("file", cause, f"{name}: {evidence}", remedy=_CONVERT_AGAIN))
+    return differences
+
+
+def _places_in(file: GGUFFile) -> list[str]:
+    """Returns the names of the Dense layers that llama.cpp's converter can write for the file's architecture."""
+    kinds = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == file.metadata[ARCHITECTURE])
+    return [name for kind in kinds for tensor, name in _PLACES.items() if tensor in gguf.MODEL_TENSORS.get(kind, ())]
