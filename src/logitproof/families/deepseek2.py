@@ -275,7 +275,12 @@ def _stretch(rope: Rope) -> float:
     return math.log(max(rope.yarn.factor, 1) if rope.yarn else rope.factors[0])
 
 
-DEEPSEEK_V3 = DeepSeekFamily(architecture="deepseek2", model_type="deepseek_v3", prediction_blocks="dropped")
+DEEPSEEK_V3 = DeepSeekFamily(
+    architecture="deepseek2",
+    model_type="deepseek_v3",
+    prediction_blocks="dropped",
+    needed_keys=("attention.head_count_kv", "attention.key_length"),
+)
 # llama.cpp scores a group of experts as V3 does.
 DEEPSEEK_V2 = replace(DEEPSEEK_V3, model_type="deepseek_v2", defaults=_V2_DEFAULTS, usual_limits=frozenset({"router"}))
 GLM4_MOE_LITE = replace(DEEPSEEK_V3, model_type="glm4_moe_lite", defaults=_GLM_DEFAULTS, prediction_blocks="kept")

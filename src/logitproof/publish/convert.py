@@ -12,15 +12,14 @@ from logitproof.engines.llamacpp.process import require_llamacpp
 from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.errors import InputError
-from logitproof.families.tensor_map import Stack
 from logitproof.formats.files import replacing
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.stored import ALL_ROWS, Array, Rows
-from logitproof.formats.tensor_types import FILE_TYPES, block_size
-from logitproof.graph.operators import Lookup
+from logitproof.formats.tensor_types import FILE_TYPES
 from logitproof.graph.weights import ExponentiatedWeight, Weight
+from logitproof.model.loadability import tensor_type
 from logitproof.model.model import ModelFiles, NativeModel, open_model
 from logitproof.model.modules import further_modules
 from logitproof.model.pooling import GGUF_POOLINGS
@@ -159,15 +158,6 @@ class _RoundedAsUpstream(Weight):
         import torch
 
         return np.asarray(-torch.exp(torch.tensor(super().rows(rows))))
-
-
-def tensor_type(source: NativeModel, stack: Stack, type_name: str) -> str:
-    """llama.cpp keeps vectors in float32, and falls back to float16 for rows that are not whole blocks."""
-    if stack.members.keys() & source.graph.ops(Lookup).keys():
-        return "I32"
-    if stack.holds_vectors or stack.place.float32:
-        return "F32"
-    return "F16" if stack.shape[-1] % block_size(type_name) else type_name
 
 
 def encode(type_name: str, rows: Array, weight: Weight) -> Array:

@@ -3,19 +3,16 @@
 from contextlib import closing
 from functools import partial
 
-from logitproof.engines.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
+from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.engines.probes import Probes, tokenizer_probes
 from logitproof.errors import EngineError, LoadError, UnsupportedError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.json_tokenizer import OTHER_KIND
-from logitproof.model.loadability import load_obstacles
 from logitproof.model.model import ModelFiles
-from logitproof.model.pretokenizers import split_alike
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import SourceTokenizer
 from logitproof.model.vocabulary import (
-    BYTE_LEVEL_BPE,
     NAME,
     PRETOKENIZER_KEY,
     TEMPLATE_KEY,
@@ -29,6 +26,7 @@ from logitproof.verify.file.tokenizer.parent import compare_with_parent
 from logitproof.verify.file.tokenizer.stops import NO_GENERATION, compare_stops, compare_suppressed, only_embeds
 from logitproof.verify.file.tokenizer.templates import compare_templates
 from logitproof.verify.file.tokenizer.tokens import TokenizationComparison
+from logitproof.verify.file.tokenizer.unrun import judge_unrun
 from logitproof.verify.file.tokenizer.vocabularies import compare_vocabularies, is_same_kind
 
 
@@ -98,8 +96,7 @@ def _compare_in_llamacpp(
     own = probes.prompts if probes.users_own else []
     built_in = [*tokenizer_probes(), *([] if own else probes.prompts)]
     if not llamacpp_installed():
-        vouched = _vouched_for(source, file.vocabulary, [*built_in, *own])
-        differences.skip(f"Tokenization by llama.cpp; {HOW_TO_INSTALL}.", needed=not vouched)
+        differences.add(judge_unrun(source, file, own))
         return None
     try:
         _start(source, file, differences)
@@ -109,8 +106,9 @@ def _compare_in_llamacpp(
         compared.add(compare_framing(source, file.vocabulary, file))
     except EngineError as error:
         differences.skip("Tokenization, because llama.cpp does not run the file's tokenizer.", needed=True)
-        explained = any(load_obstacles(file.file))
-        if not explained and all(each.warning for each in compare_vocabularies(source, file.vocabulary)):
+        # Why llama.cpp refuses a file is reported where the whole file is loaded.
+        is_reported = isinstance(error, LoadError) and "pre-tokenizer" not in str(error)
+        if not is_reported and all(each.warning for each in compare_vocabularies(source, file.vocabulary)):
             cause = "pretokenizer" if "pre-tokenizer" in str(error) else "metadata"
             differences.fail(finding("file", cause, f"The file's tokenizer does not run: {error}"))
         return None
@@ -134,12 +132,3 @@ def _start(source: SourceTokenizer, file: LlamaCppTokenizer, differences: Differ
         file.start()
         detail = f"With the file's {next(iter(change))}, {error}"
         differences.fail(finding("file", cause, detail, remedy=key_remedy(change)))
-
-
-def _vouched_for(source: SourceTokenizer, file: Vocabulary, prompts: list[Prompt]) -> bool:
-    """Whether equal vocabularies are known to give equal ids."""
-    wanted = source.vocabulary
-    same_splitting = (
-        wanted.kind == BYTE_LEVEL_BPE and wanted.pretokenizer and split_alike(wanted.pretokenizer, file.pretokenizer)
-    )
-    return bool(same_splitting) and all(source.normalized(each.text) == each.text for each in prompts if each.text)
