@@ -47,7 +47,7 @@ def measure(benchmark: Benchmark) -> None:
             for type_name in ("f32", "q8_0", "q4_k_m"):
                 api.convert(model, sound, type=type_name)
                 result = api.verify(sound, source=model)
-                benchmark.gate(f"{model} passes as {type_name}", result.headline == "engine: pass; file: pass")
+                benchmark.gate(f"{model} passes as {type_name}", result.headline.startswith("engine: pass; file: pass"))
                 benchmark.sample(f"{model}.{type_name}.kl", result.metrics["file.mean_kl"], "nats")
         for cause, plant in IN_THE_FILE.items():
             plant(sound, broken)

@@ -1,6 +1,7 @@
 # How far a stored weight may lie from its source, by type. docs/tolerances.md explains the measures.
 #
 # Float types are held to half a rounding step in every element, which needs no measurement.
+# A matrix of a float32 source may also differ by the last bit of each row's largest weight, as two merges of a LoRA do.
 F32:
   {block_limit: 0, row_limit: 0, typical_limit: 0, gain_limit: 0, underflow: 0,
    noise_floor: {block: 0}, smallest_fault: 1.2e-7}

@@ -48,17 +48,18 @@ def test_a_fault_exits_1_and_an_open_question_3(cli, tmp_path, checkpoint, conve
     other = write_checkpoint(tmp_path / "m")
     (other / "tokenizer.json").rename(other / "vocab.json")
     done = cli("verify", converted(), "--source", other, "--prompts", ids_file)
-    assert (done.exit_code, done.stdout.splitlines()[0]) == (3, "engine: pass; file: inconclusive")
+    assert (done.exit_code, done.stdout.splitlines()[0]) == (3, "engine: pass; file: inconclusive; ran on llama.cpp")
     assert done.stdout.splitlines()[2:4] == [
         "The result is inconclusive, because this could not be checked:",
-        "  The tokenizer: the source has neither tokenizer.json nor tokenizer.model.",
+        "  The tokenizer, because the source's cannot be read. m: has vocab.json but neither tokenizer.json nor "
+        "tokenizer.model.",
     ]
 
 
 def test_a_report_is_short_unless_it_is_verbose_and_a_replay_can_be_either(cli, checkpoint, converted, ids_file):
     command = ["verify", converted("q8_0"), "--source", checkpoint, "--prompts", ids_file]
     short, long = cli(*command, "--no-replay").stdout, cli(*command, "--verbose").stdout
-    assert short.startswith("engine: pass; file: pass\n\nQuality: the file has a mean KL of ")
+    assert short.startswith("engine: pass; file: pass; ran on llama.cpp\n\nQuality: the file has a mean KL of ")
     assert [(part in short, part in long) for part in ("within tolerance", "Not checked:")] == [(False, True)] * 2
     assert cli(*command).stdout.splitlines()[:-1] == short.splitlines()[:-1]
 

@@ -12,6 +12,7 @@ from logitproof.locations import CHECKOUT
 from logitproof.model.model import open_model
 from logitproof.report.terminal import render
 from logitproof.results.logits import log_probabilities
+from tests.headlines import verdicts
 from tests.tiny import places, write_jsonl
 
 TOKEN_IDS = [504, 3575, 282, 4649, 314]
@@ -50,7 +51,7 @@ def test_the_broken_file_picks_the_same_token_while_its_distribution_is_far_off(
 def test_verify_blames_the_file_at_block_0_and_clears_the_engine(files, tmp_path):
     prompts = write_jsonl(tmp_path / "p.jsonl", {"token_ids": TOKEN_IDS})
     result = api.verify(files[1], source="smollm2-135m", prompts=prompts)
-    assert (result.headline, places(result)) == ("engine: pass; file: fail", [("file", "rope_pairing", "blk.0.q")])
+    assert (verdicts(result), places(result)) == ("engine: pass; file: fail", [("file", "rope_pairing", "blk.0.q")])
     assert render(result).partition("Cost:")[0] in (CHECKOUT / "README.md").read_text()
     assert result.metrics["file.tensors_differing"] == 60
     assert result.metrics["file.max_logprob_error"] == pytest.approx(4.2, abs=0.05)

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from logitproof import api
+from tests.headlines import verdicts
 from tests.tiny import places, rewrite_gguf
 
 
@@ -24,7 +25,7 @@ def test_the_pooled_vector_is_judged_and_swept(tmp_path, family_checkpoint, ids_
     source = with_pooling(family_checkpoint(model_type), tmp_path / "m", mode)
     api.convert(source, path := tmp_path / "m.gguf", type="q8_0")
     result = api.verify(path, source=source, prompts=ids_file)
-    assert result.headline == "engine: pass; file: pass"
+    assert verdicts(result) == "engine: pass; file: pass"
     assert 0 < result.metrics["engine.max_cosine_distance"] < 0.01
     assert 0 < result.metrics["file.max_cosine_distance"] < 0.01
     swept = api.ablate(path, components="ffn", prompts=ids_file)

@@ -9,6 +9,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from logitproof import api
 from logitproof.errors import InputError
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from tests.headlines import verdicts
 from tests.tiny import assigned, edit_json, places, rewrite_gguf, write_checkpoint
 
 TILES = {
@@ -53,7 +54,7 @@ def test_fp8_is_read_as_pytorch_reads_it(tmp_path, scheme, dtype):
 def test_a_file_is_verified_against_an_fp8_checkpoint(tmp_path, converted, ids_file):
     as_fp8(source := write_checkpoint(tmp_path / "m"), "blocks")
     api.convert(source, path := tmp_path / "m.gguf", type="q8_0")
-    assert api.verify(path, source=source, prompts=ids_file).headline == "engine: pass; file: pass"
+    assert verdicts(api.verify(path, source=source, prompts=ids_file)) == "engine: pass; file: pass"
     assert api.verify(source, engine="transformers", prompts=ids_file).verdict == "pass"
     damaged = rewrite_gguf(path, tmp_path / "damaged.gguf", tensors={"blk.1.ffn_up.weight": assigned(7, 0)})
     assert places(api.verify(damaged, source=source, prompts=ids_file)) == [("file", "tensor_corrupt", "blk.1.up")]

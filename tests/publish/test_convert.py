@@ -9,6 +9,7 @@ from logitproof.errors import EngineError, InputError
 from logitproof.formats.files import sha256_file
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.model.model import open_model
+from tests.headlines import verdicts
 from tests.tiny import SOUND_PAIRS, edit_json, write_checkpoint
 
 
@@ -61,13 +62,13 @@ def test_every_type_verifies(tmp_path, wide, ids_file, type_name, stored):
     assert list(tmp_path.iterdir()) == [out]
     types = {name: tensor.tensor_type.name for name, tensor in tensors_of(out).items()}
     assert (types["blk.0.ffn_up.weight"], types["blk.0.ffn_norm.weight"]) == (stored, "F32")
-    assert api.verify(out, source=wide, prompts=ids_file).headline == "engine: pass; file: pass"
+    assert verdicts(api.verify(out, source=wide, prompts=ids_file)) == "engine: pass; file: pass"
 
 
 def test_a_type_too_coarse_to_judge_is_inconclusive(tmp_path, wide, ids_file):
     api.convert(wide, tmp_path / "m.gguf", type="tq2_0")
     result = api.verify(tmp_path / "m.gguf", source=wide, prompts=ids_file)
-    assert result.headline == "engine: pass; file: inconclusive"
+    assert verdicts(result) == "engine: pass; file: inconclusive"
 
 
 def test_the_bytes_depend_on_neither_folder_nor_sharding(tmp_path, converted):

@@ -11,6 +11,7 @@ import transformers
 from logitproof import api
 from logitproof.families import MODEL_TYPES
 from logitproof.graph import weights
+from tests.headlines import verdicts
 from tests.tiny import SOUND_PAIRS, edit_json, places, quantized, rewrite_gguf, warned, write_checkpoint, write_jsonl
 
 BOTH_PASS = "engine: pass; file: pass"
@@ -23,19 +24,19 @@ def past_the_window(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SOUND_PAIRS)
 def test_llama_cpps_own_conversions_pass_as_they_are_and_quantized(tmp_path, pairs, past_the_window, name):
-    assert api.verify(pairs / f"{name}.gguf", source=pairs / name).headline == BOTH_PASS
+    assert verdicts(api.verify(pairs / f"{name}.gguf", source=pairs / name)) == BOTH_PASS
     # llama.cpp's quantizer takes no file with MXFP4 experts.
     types = {"deepseek4": (), "llama": ("f16", "bf16", "q8_0", "q4_0"), "gemma3": ("f16", "bf16", "q4_0")}
     for type_name in types.get(name, ("q4_0",)):
         path = quantized(pairs / f"{name}.gguf", tmp_path / "m.gguf", type_name)
-        assert api.verify(path, source=pairs / name, prompts=past_the_window).headline == BOTH_PASS, type_name
+        assert verdicts(api.verify(path, source=pairs / name, prompts=past_the_window)) == BOTH_PASS, type_name
 
 
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])
 def test_llama_cpp_is_blamed_for_ignoring_phi3s_window(tmp_path, pairs, past_the_window, type_name):
     path = quantized(pairs / "phi3-window.gguf", tmp_path / "m.gguf", type_name)
     result = api.verify(path, source=pairs / "phi3-window", prompts=past_the_window)
-    assert result.headline == "engine: fail; file: pass"
+    assert verdicts(result) == "engine: fail; file: pass"
     assert places(result) == [("engine", "sliding_window", "blk.0.scores")]
     assert result.findings[0].kl > 0.1
 
@@ -52,7 +53,7 @@ def test_what_llama_cpp_or_its_converter_gets_wrong_is_blamed_on_that_side(pairs
 def test_our_conversion_of_each_family_passes(tmp_path, family_checkpoint, past_the_window, model_type):
     api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
     result = api.verify(tmp_path / "m.gguf", source=family_checkpoint(model_type), prompts=past_the_window)
-    assert result.headline == BOTH_PASS
+    assert verdicts(result) == BOTH_PASS
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def test_the_text_model_is_found_inside_a_multimodal_checkpoint(
     safetensors.torch.save_file(tensors | {"vision_tower.patches": torch.ones(3)}, whole / "model.safetensors")
     hashes = {api.convert(source, tmp_path / "m.gguf").details["sha256"] for source in (text, whole)}
     result = api.verify(tmp_path / "m.gguf", source=whole, prompts=ids_file)
-    assert (len(hashes), result.headline) == (1, BOTH_PASS)
+    assert (len(hashes), verdicts(result)) == (1, BOTH_PASS)
     assert any("image encoder" in line for line in result.not_checked)
 
 
@@ -108,7 +109,7 @@ def test_neither_model_is_held_in_memory(tmp_path, monkeypatch, ids_file):
     result = api.verify(tmp_path / "m.gguf", source=source, prompts=ids_file)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert result.headline == BOTH_PASS
+    assert verdicts(result) == BOTH_PASS
     assert peak < (tmp_path / "m.gguf").stat().st_size
 
 
@@ -130,7 +131,7 @@ def test_without_the_extra_it_does_what_it_can_and_never_passes_the_engine(
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     for source, file_verdict in ((checkpoint, "pass"), (None, "not checked")):
         result = api.verify(path, source=source)
-        assert (result.headline, result.exit_code) == (f"engine: inconclusive; file: {file_verdict}", 3)
+        assert (verdicts(result), result.exit_code) == (f"engine: inconclusive; file: {file_verdict}", 3)
         assert "pip install llama-cpp-python" in result.as_dict()["inconclusive_because"]
     assert api.verify(wrong, source=checkpoint).findings[0].cause == "rope_base"
     assert api.verify(wrong, source=path).findings[0].cause == "rope_base"

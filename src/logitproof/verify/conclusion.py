@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from logitproof.engines.registry import BackendSettings
+from logitproof.engines.server_client import server_address
 from logitproof.graph.graph import Extent
 from logitproof.results.findings import root_cause_first
 from logitproof.results.result import EXIT_CODES, CheckResult, verdict_of
@@ -40,7 +42,10 @@ def conclude(
         notes.append("--allow inconclusive makes the exit code 0.")
     needed = [what for leg in (legs.file, legs.engine) if leg.judged for what in leg.needed]
     parts = [f"{name}: {each}" for name, each in verdicts.items()]
-    parts += [f"not reached: {' and '.join(both.unreached)}"] * bool(both.unreached)
+    if both.unreached:
+        parts.append(f"not reached: {' and '.join(both.unreached)}")
+    if ran and legs.backend and legs.backend.name != "none":
+        parts.append(f"ran on {_engine_name(legs.backend)}")
     return CheckResult(
         headline="; ".join(parts),
         verdict=verdict,
@@ -57,6 +62,17 @@ def conclude(
         details={"legs": verdicts, "exit_code": exit_code},
         attachments={"prompts": ran.identities} if ran else {},
     )
+
+
+def _engine_name(backend: BackendSettings) -> str:
+    """It holds no path, because a stored result is replayed for the same files under other names."""
+    if backend.name == "llamacpp":
+        return "llama.cpp" if backend.folder is None else "your build of llama.cpp"
+    if backend.name == "server":
+        return f"the server at {server_address(backend.url)}"
+    if backend.name == "recorded":
+        return "the engine that wrote the trace"
+    return "transformers" if backend.name == "transformers" else f"logitproof's own {backend.name} reference"
 
 
 def _without_reversals(leg: LegReport) -> LegReport:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from logitproof.engines.probes import Probes
+from logitproof.engines.registry import BackendSettings
 from logitproof.formats.stored import Array
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Differences
@@ -73,6 +74,8 @@ class Legs:
     engine: LegReport
     ran: Probes | None = None
     """The prompts, if any were run."""
+    backend: BackendSettings | None = None
+    """The engine that they were given to."""
 
 
 def joined(*parts: Differences) -> LegReport:

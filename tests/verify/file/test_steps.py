@@ -17,6 +17,7 @@ from logitproof.model.model import open_model
 from logitproof.model.subject import Subject
 from logitproof.results.causes import CAUSES
 from logitproof.verify.file.leg import compare_stored
+from tests.headlines import verdicts
 from tests.tiny import TOKEN_IDS, keys_of, rewrite_gguf
 
 SETTINGS = [(kind, each) for kind in TABLE for each in fields(kind) if each.compare]
@@ -83,7 +84,7 @@ def test_each_key_that_changes_the_logits_is_found_and_its_remedy_mends_it(
             continue
         if not np.array_equal(logits, sound):
             result = api.verify(path, source=source.path, engine="none", prompts=ids_file)
-            assert result.headline == "engine: not checked; file: fail", key
+            assert verdicts(result) == "engine: not checked; file: fail", key
             changes = {name: each for one in result.findings for name, each in keys_of(one.remedy).items()}
             assert np.allclose(
                 output_of(open_model(rewrite_gguf(path, tmp_path / "mended.gguf", changes))),

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from logitproof import api
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.model.pretokenizers import PRETOKENIZERS, splitting_sample
+from tests.headlines import verdicts
 from tests.tiny import (
     assigned,
     change_tokenizer,
@@ -88,7 +89,7 @@ def test_a_limit_on_the_users_own_prompt_is_a_finding_that_its_remedy_mends(tmp_
         return api.verify(path, source=like_qwen, prompts=write_jsonl(tmp_path / "p.jsonl", record))
 
     result = verify({"text": text})
-    assert (result.headline, places(result)) == ("engine: fail; file: pass", [("engine", cause, None)])
+    assert (verdicts(result), places(result)) == ("engine: fail; file: pass", [("engine", cause, None)])
     if "Normalize text" in result.findings[0].remedy:
         assert verify({"text": unicodedata.normalize("NFC", text)}).verdict == "pass"
     else:
