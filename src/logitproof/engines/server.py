@@ -50,7 +50,7 @@ class ServerBackend(Backend):
         if "logits" not in self.model.graph or tokens < 2 * _REPLY:
             return []
         chunks = (min(tokens - _REPLY, _PROMPT_BEFORE_A_REPLY), *[1] * (_REPLY - 1))
-        return [Feed(label="and a reply that the server generates", chunks=chunks, reply_token=self._letter)]
+        return [Feed(label="and a reply that the server generates", chunks=chunks, reply_token=self.letter)]
 
     def fed(self, token_ids: Sequence[int], feed: Feed) -> Backend:
         if "logits" not in self.model.graph:
@@ -80,8 +80,8 @@ class ServerBackend(Backend):
         return limits
 
     @cached_property
-    def _letter(self) -> int:
-        """A token that is a whole character."""
+    def letter(self) -> int:
+        """Returns a token that is a whole character."""
         return [0, *self.client.encode("a", add_special=False)][-1]
 
     def _reply(self, token_ids: Sequence[int], positions: Array) -> list[list[LikelyToken]]:
@@ -98,7 +98,7 @@ class ServerBackend(Backend):
         rows: list[list[LikelyToken]] = []
         with progress_bar("Asking the server", len(positions)) as advance:
             for position in positions:
-                rows += self.client.likeliest(token_ids[: position + 1], self._top, not rows, [self._letter])
+                rows += self.client.likeliest(token_ids[: position + 1], self._top, not rows, [self.letter])
                 advance(1)
         return rows
 

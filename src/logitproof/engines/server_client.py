@@ -56,7 +56,6 @@ class _Slot(BaseModel):
 class Properties(BaseModel):
     default_generation_settings: _Slot
     chat_template: str = ""
-    eos_token: str = ""
 
 
 class _Tokens(BaseModel):
@@ -142,14 +141,17 @@ class ServerClient:
         except ServerRefusal as refusal:
             return refusal
 
-    def listed_stops(self, prompt: Sequence[int]) -> set[int]:
-        """Returns the tokens that the server bars when told to ignore EOS, which are those that end generation."""
-        biases = self._one_token(prompt, ignore_eos=True).generation_settings.logit_bias
+    def listed_stops(self, letter: int) -> set[int]:
+        """Returns the tokens that the server bars when told to ignore EOS, which are those that end generation.
+
+        It must generate something for that, and `letter` is a token that it can spell.
+        """
+        biases = self._generate(letter, ignore_eos=True).generation_settings.logit_bias
         return {each.token for each in biases if each.bias is None}
 
-    def stops_at(self, prompt: Sequence[int], token: int) -> bool:
+    def stops_at(self, token: int) -> bool:
         """Makes the server choose the token, and returns whether that ended its reply."""
-        return self._one_token(prompt, logit_bias=[[token, 1e4]]).stop_type == "eos"
+        return self._generate(token).stop_type == "eos"
 
     def embed(self, token_ids: Sequence[int]) -> list[float | None]:
         request = {"content": [int(token) for token in token_ids], "embd_normalize": -1}
@@ -168,10 +170,8 @@ class ServerClient:
             "n_probs": top,
             "post_sampling_probs": False,
             "cache_prompt": not fresh,
-            "samplers": ["temperature"],
-            "temperature": 0,
             # It reports nothing with a token that is half a character. The bias does not reach the probabilities.
-            "logit_bias": [[reply[0], 1e4]],
+            **_choosing(reply[0]),
         }
         answer = self._ask(_Completion, "/completion", request)
         rows = [each.top_logprobs for each in answer.completion_probabilities]
@@ -181,9 +181,9 @@ class ServerClient:
             raise InputError(f"{self.url} did not give {top} log-probabilities for {len(token_ids)} tokens")
         return rows[: len(reply)]
 
-    def _one_token(self, prompt: Sequence[int], **options: Any) -> _Ending:
-        request = {"prompt": list(prompt), "n_predict": 1, "samplers": ["temperature"], "temperature": 0}
-        return self._ask(_Ending, "/completion", request | options)
+    def _generate(self, token: int, **options: Any) -> _Ending:
+        request = {"prompt": [token], "n_predict": 1, **_choosing(token), **options}
+        return self._ask(_Ending, "/completion", request)
 
     def _ask(self, schema: type[Schema], route: str, body: dict[str, Any] | None = None) -> Schema:
         named = {"model": self._model} if self._model else {}
@@ -247,6 +247,11 @@ class ServerRefusal(InputError):
 
 class _StillLoading(Exception):
     pass
+
+
+def _choosing(token: int) -> dict[str, Any]:
+    """Returns the sampling options with which a server can only generate this token."""
+    return {"samplers": ["temperature"], "temperature": 0, "logit_bias": [[token, 1e4]]}
 
 
 def _complaint(body: bytes) -> str:

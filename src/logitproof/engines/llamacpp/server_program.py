@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -37,7 +38,7 @@ def find_server(build: Build | None) -> Path | None:
 def identify_server(program: Path) -> list[str]:
     """Returns the hashes of the program and of llama.cpp's libraries, which hold its loader and its template engine."""
     if libraries := _linked_libraries(program, program.stat().st_ctime_ns, os.environ.get("LD_LIBRARY_PATH")):
-        return [content_hash(path) for path in (program, *libraries)]
+        return [_hash_at(path, path.stat().st_ctime_ns) for path in (program, *libraries)]
     # It may be a script that starts the real program, and then only its version tells of an upgrade.
     return [content_hash(program), *re.findall(r"version: .*", _output(program, "--version"))]
 
@@ -51,7 +52,9 @@ def running_server(program: Path, model: Path, *options: str, seconds: float = 6
     with tempfile.NamedTemporaryFile() as output:
         log = Path(output.name)
         try:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, process_group=0
+            )
         except OSError as error:
             raise ServerEnded(str(error)) from error
         with process:
@@ -63,7 +66,9 @@ def running_server(program: Path, model: Path, *options: str, seconds: float = 6
                     raise ServerEnded(log.read_text(errors="replace")) from error
                 raise
             finally:
-                process.kill()
+                # The program may be a script, whose child is the real server.
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 def _address(process: subprocess.Popen[bytes], log: Path, seconds: float) -> str:
@@ -80,6 +85,11 @@ def _address(process: subprocess.Popen[bytes], log: Path, seconds: float) -> str
 def _linked_libraries(program: Path, *_conditions: object) -> list[Path]:
     """Asks the dynamic linker. `_conditions` are what its answer depends on."""
     return [Path(path) for path in re.findall(r"=> (.*/libllama[^/]*) \(", _output("ldd", program))]
+
+
+@cache
+def _hash_at(path: Path, _changed: int) -> str:
+    return content_hash(path)
 
 
 def _output(*command: str | Path) -> str:

@@ -90,16 +90,13 @@ def compare_tokens(
 
 def _compare_stops(server: ServerBackend, file: Vocabulary, source: Vocabulary | None) -> Differences:
     """The server must stop where the file means it to, and only where the file or its source would."""
-    report, prompt = Differences(), [0]
+    report, problems = Differences(), []
     allowed = file.stops() | (source.stops() if source else set())
     # Where the file is wrong and the server was told better, the file leg has the finding.
     wanted = [token for token in intended_stops(source or file) if token in file.stops()]
-    candidates = {*wanted, *server.client.listed_stops(prompt)}
-    if len(own_eos := server.client.encode(server.properties.eos_token, add_special=False)) == 1:
-        candidates.update(own_eos)
-    stops = {token for token in candidates if server.client.stops_at(prompt, token)}
-    problems = []
-    if lost := [token for token in wanted if token not in stops]:
+    if not (stops := server.client.listed_stops(server.letter)):
+        report.skip("Other tokens at which the server may stop: it is too old to list them.")
+    if lost := [token for token in wanted if not server.client.stops_at(token)]:
         problems.append(f"The server goes on after {named_tokens(file, lost)}, where the model ends a reply.")
     if extra := [token for token in sorted(stops - allowed) if not _FIM_MARK.fullmatch(file.text_of(token))]:
         problems.append(f"The server stops generating at {named_tokens(file, extra)}, and the file does not.")
