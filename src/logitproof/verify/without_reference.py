@@ -3,6 +3,7 @@
 Nothing then tells a fault of the file from one of llama.cpp, so all that the prompts show joins the file's report.
 """
 
+from collections.abc import Collection
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 
@@ -27,9 +28,14 @@ _NO_SECOND_OPINION = "The engine's results: this family has no built-in referenc
 
 
 def run_without_reference(
-    file: ModelFiles, source: ModelFiles | None, backend: BackendSettings, probes: Probes, stored: LegReport
+    file: ModelFiles,
+    source: ModelFiles | None,
+    backend: BackendSettings,
+    probes: Probes,
+    stored: LegReport,
+    allow: Collection[str] = (),
 ) -> Legs:
-    """`stored` is the file leg's report so far."""
+    """`stored` is the file leg's report so far, and `allow` names the accepted causes."""
     report, ran = joined(stored), None
     parent, checkpoint = (source, None) if source and source.gguf else (None, source)
     if backend.name != "llamacpp" or file.gguf is None:
@@ -51,7 +57,7 @@ def run_without_reference(
             if file.pooling or _has_encoder(file.gguf, bool(checkpoint)):
                 report.skip("What llama.cpp computes: a model with an encoder or pooling is only loaded.", not parent)
             elif (ran := probes) and checkpoint:
-                report = BlockOutputs(file, checkpoint, probes, report).judge(runner)
+                report = BlockOutputs(file, checkpoint, probes, report, allow).judge(runner)
             else:
                 report = joined(report, _compare_logits(file, runner, parent_runner, probes, report))
         except EngineError as error:
@@ -61,8 +67,9 @@ def run_without_reference(
             report.skip(f"What llama.cpp computes: {error}", needed=not parent)
             if not (is_unknown or report.failed()):
                 report.add(_blame(error, file, parent_runner, probes))
-    hidden = ["The engine: the file's own fault would hide one of llama.cpp's."] * report.failed()
-    needed = [_NO_SECOND_OPINION] * (not checkpoint) + report.needed + hidden
+    needed = list(report.needed) if checkpoint else [_NO_SECOND_OPINION, *report.needed]
+    if any(report.failed(each.finding.cause) for each in report.faults if each.finding.cause not in allow):
+        needed.append("The engine: the file's own fault would hide one of llama.cpp's.")
     return Legs(report, LegReport(needed=needed, judged=not parent), ran)
 
 

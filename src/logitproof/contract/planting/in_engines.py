@@ -304,6 +304,45 @@ def a_row_damaged(bench: Bench) -> int | None:
     return _changed(picked, lambda values: values.index_fill(0, row, 0.1))
 
 
+@plants("zeroed")
+def a_matrix_never_loaded(bench: Bench) -> int | None:
+    picked = bench.matrix(lambda step, _: step.role in ("ffn_out", "ffn_proj", "shared_out"))
+    return _changed(picked, torch.zeros_like)
+
+
+@plants("zeroed")
+def late_queries_left_unwritten(bench: Bench) -> int | None:
+    written = bench.random.randint(6, 24)
+
+    def rotate(original: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        q, k = original(q, k, cos, sin)
+        return q.index_fill(2, torch.arange(written, q.shape[2]), 0), k
+
+    if not bench.rotates_like_llama:
+        return None
+    bench.wrap("apply_rotary_pos_emb", rotate)
+    return bench.rotated_layers[0]
+
+
+@plants("fused_layout")
+def gate_and_up_split_the_other_way(bench: Bench) -> int | None:
+    """gpt-oss stores their rows in turn, and the other families that fuse them store halves."""
+    changed, alternate = [], bench.config.model_type == "gpt_oss"
+    for layer in bench.some(bench.layers("gate")):
+        for name, values in bench.block(layer).named_parameters():
+            if "gate_up_proj" in name:
+                axis = -1 if alternate else -2
+                values.copy_(values.index_select(axis, _regrouped(values.shape[axis], alternate)))
+                changed.append(layer)
+    return first(changed)
+
+
+def _regrouped(rows: int, alternate: bool) -> Tensor:
+    """Returns the order of rows that gives a sound engine what one with the other layout would take."""
+    in_turns = torch.arange(rows).view(2, -1).T.flatten()
+    return in_turns if alternate else in_turns.argsort()
+
+
 @plants("nonfinite")
 def a_nan_weight(bench: Bench) -> int | None:
     return _changed(bench.matrix(), lambda values: values.index_fill(0, torch.tensor([0]), torch.nan))

@@ -1,5 +1,6 @@
 """Faults of the layers that only some families have, planted in transformers."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from logitproof.contract.planting.bench import Bench, EnginePlanter, first
 from logitproof.contract.planting.registry import Planters
 from logitproof.graph.operators import Add, ClampedGlu
 from logitproof.graph.taps import tap_name
+from logitproof.verify.diagnosis.catalogue.shared_keys import lenders
 
 plants = Planters[EnginePlanter]()
 
@@ -76,6 +78,17 @@ def sinks_lost(bench: Bench) -> int | None:
     attending = {layer: bench.module(layer, "q", parent=True) for layer in bench.layers("q")}
     for layer in (layers := bench.some([layer for layer, each in attending.items() if hasattr(each, "sinks")])):
         attending[layer].sinks.fill_(-1e30)
+    return first(layers)
+
+
+@plants("cache_state")
+def shared_keys_made_again(bench: Bench) -> int | None:
+    sharing = lenders(bench.graph.steps)
+    for layer in (layers := bench.some(list(sharing))):
+        own, lender = (bench.module(each, "q", parent=True) for each in (layer, sharing[layer]))
+        own.is_kv_shared_layer = False
+        for name in ("k_proj", "k_norm", "v_proj", "v_norm"):
+            setattr(own, name, deepcopy(getattr(lender, name)))
     return first(layers)
 
 

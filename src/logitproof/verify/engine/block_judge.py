@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,14 @@ from logitproof.engines.rounding import CACHE_LEVELS, Precision, Rounding, coars
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import tap_name
 from logitproof.results.comparison import Comparison
+from logitproof.verify.engine.gain import drawn_gain, judged_by_gain, sure_gain
 from logitproof.verify.engine.noise import (
     Noise,
     angle_spread,
     cache_spread,
     compare_to_noise,
     could_be_chance,
+    multiples_of,
     token_energy,
 )
 from logitproof.verify.tolerances import span_profile, weight_profile
@@ -54,11 +57,16 @@ class BlockJudge:
             for tap, value in clean.items()
         }
         energies: dict[str, list[Array]] = {tap: [] for tap in clean}
+        gains: dict[str, list[float]] = {tap: [] for tap in clean}
         for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
             for seed in seeds:
                 for tap, value in self._run(token_ids, shown, Noise(seed)).items():
                     energies[tap].append(token_energy(value - clean[tap]))
+                    gains[tap].append(drawn_gain(tap, clean[tap], value))
             comparisons = [compare_to_noise(tap, prompt, *sides[tap], np.mean(energies[tap], axis=0)) for tap in clean]
+            # transformers has the source's weights, and a quantizer's rounding does shrink those a little.
+            if self._weight_error < profile.gain_limit:
+                comparisons = [_with_gain(each, *sides[each.tap], gains[each.tap]) for each in comparisons]
             if not any(map(could_be_chance, comparisons)):
                 break
         return comparisons
@@ -112,6 +120,11 @@ class BlockJudge:
                 size = size.maximum(inputs[0].norm(dim=-1, keepdim=True) * matrix.norm() / matrix.numel() ** 0.5)
             values = noise.of_size(values, self._weight_error * size.numpy())
         return torch.from_numpy(values)
+
+
+def _with_gain(comparison: Comparison, expected: Array, actual: Array, drawn: Sequence[float]) -> Comparison:
+    measured = replace(comparison, gain=sure_gain(comparison.tap, expected, actual))
+    return judged_by_gain(measured, drawn, size=float(np.median(multiples_of(comparison))))
 
 
 def _with_angle_errors(noise: Noise, table: Any) -> Any:

@@ -22,6 +22,8 @@ from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Finding, finding
 from logitproof.results.logits import logit_distance
 from logitproof.verify.engine.coverage import ONE_TOKEN, how_to_reach, thresholds, unreached
+from logitproof.verify.engine.experts import ExpertCoverage
+from logitproof.verify.engine.gain import GAIN
 from logitproof.verify.engine.summary import hidden_by_noise, summarized
 from logitproof.verify.file.costs import tokenization_cost
 from logitproof.verify.file.weights.pairing import has_importance_matrix
@@ -55,22 +57,28 @@ class _Guess:
 
 
 class BlockOutputs:
-    def __init__(self, file: ModelFiles, source: ModelFiles, probes: Probes, stored: LegReport) -> None:
+    def __init__(
+        self, file: ModelFiles, source: ModelFiles, probes: Probes, stored: LegReport, allow: Collection[str] = ()
+    ) -> None:
         assert file.gguf
+        self._allow, self._experts = allow, ExpertCoverage()
         self._file, self._gguf, self._source, self._probes = file, file.gguf, source, probes
         self._stored, self._types = stored, {tensor.type for tensor in file.gguf.tensors.values()}
         # A checkpoint that was published as MXFP4 or bfloat16 loses nothing in that type.
         exact = {each.tap for each in stored.comparisons if each.relative_error == 0}
         self._rounded_types = {each.type for name, each in file.gguf.tensors.items() if name not in exact}
 
-    def judge(self, runner: Runner) -> LegReport:
-        """Returns the file leg's report with the cost of each fault, and with what the blocks show."""
+    def judge(self, runner: Runner, config: Any = None) -> LegReport:
+        """Returns the file leg's report with the cost of each fault, and with what the blocks show.
+
+        `config` stands in for the source's, to give transformers the differences that are allowed.
+        """
         report = joined(self._stored)
         if coarse := sorted(self._rounded_types - {"F32", "F16"}):
             advice = "Verify an f16 conversion against the checkpoint, and this file against that one."
             report.skip(f"Faults as small as the rounding of {', '.join(coarse)}. {advice}", needed=True)
         try:
-            judge = self._judge(runner)
+            judge = self._judge(runner, config)
         except EngineError as error:
             report.skip(f"The blocks: {str(error).replace(str(self._source.path), 'the source')}", needed=True)
             return report
@@ -93,7 +101,10 @@ class BlockOutputs:
         del judge
         guesses = [*self._differing_settings(config), *self._other_scaling(config)]
         if shown and not any(fault.weights for fault in report.faults):
-            report.fail(replace(self._explain(runner, shown, [*guesses, *_limits_of_llamacpp(config)]), kl=cost))
+            found, changed = self._explain(runner, shown, [*guesses, *_limits_of_llamacpp(config)])
+            if found.cause in self._allow and changed:
+                report, shown = self.judge(runner, changed), None
+            report.fail(replace(found, kl=cost))
         else:
             if wrong and not shown:
                 report.skip(f"Whether rounding or a fault makes single tokens differ, first at {wrong[0].tap}.", True)
@@ -107,16 +118,20 @@ class BlockOutputs:
         taps = {(f"l_out-{layer}", None): tap_name(layer, "resid_post") for layer in range(self._file.extent.layers)}
         feed = feed if feed.chunks else replace(feed, chunks=(len(token_ids),))
         calls: list[dict[str, Array]] = []
+        used = self._gguf.metadata.get(f"{self._gguf.metadata[ARCHITECTURE]}.expert_used_count")
+        routed_layers = range(self._file.extent.layers if isinstance(used, int) and not feed.beside else 0)
+        rankings = {(f"ffn_moe_argsort-{layer}", None): layer for layer in routed_layers}
 
         def watch(count: int) -> tuple[Collection[Key], Take]:
             def take(key: Key, values: Array, _: object) -> None:
                 rows = values.reshape(-1, values.shape[-1])
-                calls[-1] |= (
-                    {taps[key[0], None]: rows[count // 2 :] if feed.beside else rows} if len(rows) == count else {}
-                )
+                if (layer := rankings.get((key[0], None))) is not None:
+                    self._experts.add(layer, rows.shape[1], rows[:, :used].ravel().tolist())
+                elif len(rows) == count:
+                    calls[-1][taps[key[0], None]] = rows[count // 2 :] if feed.beside else rows
 
             calls.append({})
-            return taps, take
+            return [*taps, *rankings], take
 
         logits = runner.feed(token_ids, feed, watch)
         assert logits is not None
@@ -168,7 +183,7 @@ class BlockOutputs:
             report.miss(missed.name, how_to_reach(missed, self._probes))
         if all(len(set(each)) == 1 for each in self._probes.token_ids.values()):
             report.skip(ONE_TOKEN, needed=True)
-        return report
+        return joined(report, self._experts.report())
 
     def _is_fault(self, comparison: Comparison) -> bool:
         """A few tokens alone may owe their error to a router's choice, or to a step that magnifies rounding."""
@@ -177,7 +192,7 @@ class BlockOutputs:
         typical = np.median(comparison.by_position) > span_profile().typical_limit
         over = comparison.by_position > comparison.limit
         sustained = np.convolve(over, np.ones(_SUSTAINED)).max() >= _SUSTAINED
-        if comparison.profile == "span.typical" or (typical and len(over) > _SUSTAINED):
+        if comparison.profile in ("span.typical", GAIN) or (typical and len(over) > _SUSTAINED):
             return True
         exact = self._types <= {"F32"}
         return bool((sustained and (exact or not routed)) or (comparison.share_of_limit > 100 and not routed))
@@ -219,20 +234,29 @@ class BlockOutputs:
                 rope |= {"rope_type": "default"} if is_lost else differing
                 yield _Guess(finding("file", "rope_scaling", f"the source scales RoPE by {kind}, and {how}."), changed)
 
-    def _explain(self, runner: Runner, wrong: Comparison, guesses: list[_Guess]) -> Finding:
+    def _explain(self, runner: Runner, wrong: Comparison, guesses: list[_Guess]) -> tuple[Finding, Any]:
+        """Returns the finding, and the config with which transformers reproduces the tap if there is one."""
         token_ids = self._probes.token_ids[wrong.prompt or ""]
         for guess in guesses:
             again = self._judge(runner, guess.config).judge("", token_ids, self._shown(runner, token_ids))
             if (same := next(each for each in again if each.tap == wrong.tap)).within_limit:
                 found = guess.finding
                 evidence = f"{found.detail} Given that, transformers reproduces the block to {same.relative_error:.1g}."
-                return finding(found.blame, found.cause, evidence, wrong.tap, wrong.position, found.remedy)
+                return finding(
+                    found.blame, found.cause, evidence, wrong.tap, wrong.position, found.remedy
+                ), guess.config
+        if wrong.profile == GAIN:
+            detail = (
+                f"On {wrong.prompt!r}, llama.cpp's values are {1 + (wrong.gain or 0):.3f} times those of transformers "
+                "on the source. With no native reference, a fault of llama.cpp would look the same."
+            )
+            return finding("file", "tensor_scaled", detail, wrong.tap, wrong.position), None
         detail = (
             f"On {wrong.prompt!r}, from the same input, llama.cpp on the file and transformers on the source differ by "
             f"{wrong.relative_error:.2g} of its length, {wrong.error:.2g} times the rounding noise. "
             "With no native reference, a fault of llama.cpp would look the same."
         )
-        return finding("file", "unknown", detail, wrong.tap, wrong.position)
+        return finding("file", "unknown", detail, wrong.tap, wrong.position), None
 
 
 def _limits_of_llamacpp(config: Any) -> Iterator[_Guess]:

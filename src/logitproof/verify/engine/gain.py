@@ -40,12 +40,15 @@ def is_suspicious(comparison: Comparison) -> bool:
     return comparison.within_limit and abs(comparison.gain or 0) > span_profile().gain_limit
 
 
-def judged_by_gain(comparison: Comparison, drawn: Sequence[float]) -> Comparison:
-    """Fails a suspicious comparison, unless the `drawn` gains show that chance could cause its gain."""
+def judged_by_gain(comparison: Comparison, drawn: Sequence[float], size: float) -> Comparison:
+    """Fails a suspicious comparison, unless the `drawn` gains show that chance could cause its gain.
+
+    The draws are as large as the engine's rounding could be. Its real error is `size` times as large.
+    """
     if not is_suspicious(comparison):
         return comparison
     profile, error = span_profile(), abs(comparison.gain or 0)
-    limit = max(profile.gain_limit, profile.gain_sigmas * float(np.sqrt(np.mean(np.square(drawn)))))
+    limit = max(profile.gain_limit, profile.gain_sigmas * size * float(np.sqrt(np.mean(np.square(drawn)))))
     if error <= limit:
         return comparison
     assert comparison.by_position is not None

@@ -7,20 +7,23 @@ random errors of the engine's precision at every step.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from logitproof.engines.base import Backend
 from logitproof.engines.reference import Reference
-from logitproof.engines.rounding import CACHE_LEVELS, Precision, coarsest
+from logitproof.engines.rounding import CACHE_LEVELS, Precision, Rounding, coarsest
 from logitproof.formats.stored import Array
 from logitproof.graph.compression import Select
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Cache, Route, WeightedSum
 from logitproof.graph.rope import Rope
+from logitproof.graph.taps import layer_of
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.engine.gain import can_have_gain, drawn_gain, judged_by_gain, sure_gain
+from logitproof.verify.engine.head_input import HeadInput, has_final_norm
 from logitproof.verify.engine.noise import (
     STEP_SIGMAS,
     Noise,
@@ -29,6 +32,7 @@ from logitproof.verify.engine.noise import (
     choice_margins,
     compare_to_noise,
     could_be_chance,
+    multiples_of,
     rounding_spread,
     token_energy,
 )
@@ -73,8 +77,7 @@ class NoiseJudge:
             for tap in doubted:
                 comparison = self._compare(span, tap, clean[tap], noise[tap], torn)
                 if comparison.within_limit and tap in gains:
-                    gain = sure_gain(tap, clean[tap], span.shown(tap, clean[tap]))
-                    comparison = judged_by_gain(replace(comparison, gain=gain), gains[tap])
+                    comparison = self._with_gain(span, comparison, clean[tap], gains[tap])
                 position = comparison.position
                 comparisons[tap] = replace(
                     comparison, position=None if position is None else int(span.rows(tap)[position])
@@ -108,6 +111,24 @@ class NoiseJudge:
                     break
         return comparison
 
+    def _with_gain(self, span: Span, passed: Comparison, expected: Array, drawn: Sequence[float]) -> Comparison:
+        actual = span.shown(passed.tap, expected)
+        if self._needs_head(span, passed.tap):
+            return judged_by_gain(replace(passed, gain=self._head.gain(expected, actual)), drawn, size=1)
+        size = float(np.median(multiples_of(passed)))
+        return judged_by_gain(replace(passed, gain=sure_gain(passed.tap, expected, actual)), drawn, size)
+
+    def _needs_head(self, span: Span, tap: str) -> bool:
+        """Says whether the tap holds whole rows of logits, with the noise of blocks that round in them."""
+        if tap != "logits" or (span.sample and span.sample.token_ids is not None):
+            return False
+        has_blocks = any(layer_of(step.tap) is not None for step in span.untapped_steps(self._graph, tap))
+        return has_blocks and self._engine.rounding != Rounding() and has_final_norm(self._engine.model)
+
+    @cached_property
+    def _head(self) -> HeadInput:
+        return HeadInput(self._engine.model)
+
     def _draw(
         self,
         reference: Reference,
@@ -135,7 +156,8 @@ class NoiseJudge:
                 noisy = span.as_shown(tap, value)
                 energies[tap].append(token_energy(noisy - clean[tap]))
                 if can_have_gain(call.step.op):
-                    gains[tap].append(drawn_gain(tap, clean[tap], noisy))
+                    measure = self._head.gain if self._needs_head(span, tap) else partial(drawn_gain, tap)
+                    gains[tap].append(measure(clean[tap], noisy))
             value = span.carried(tap, value)
             precision = self._input_precision(tap)
             exact = tap == "logits" or (precision == "float32" and tap not in span.taps)
