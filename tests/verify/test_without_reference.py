@@ -43,6 +43,14 @@ def test_a_fault_is_found(tmp_path, granite, ids_file, keys, tensors, cause, lay
     assert [(found.blame, found.cause, found.layer) for found in result.findings] == [("file", cause, layer)]
 
 
+@pytest.mark.parametrize(("more", "causes"), [({}, []), ({"granite.logit_scale": 2.1}, ["unknown"])])
+def test_an_allowed_setting_hides_no_other_fault(tmp_path, granite, ids_file, more, causes):
+    path = rewrite_gguf(granite[1], tmp_path / "m.gguf", {"granite.rope.freq_base": 1e4} | more)
+    result = api.verify(path, source=granite[0], prompts=ids_file, allow="rope_base")
+    assert (result.exit_code, [found.cause for found in result.findings]) == (len(causes), causes)
+    assert warned(result) == [("file", "rope_base")]
+
+
 def test_only_llama_cpp_is_judged_without_a_reference(granite):
     with pytest.raises(InputError, match=r"can only be verified as a GGUF in llama\.cpp"):
         api.verify(granite[1], source=granite[0], engine="numpy")

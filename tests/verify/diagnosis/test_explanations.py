@@ -6,7 +6,10 @@ from logitproof import api
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
+from logitproof.verify.diagnosis.catalogue import usual_faults
+from logitproof.verify.diagnosis.search import Search
 from tests.tiny import TOKEN_IDS
+from tests.traces import BLOCKS, bench_of, saved
 
 
 @pytest.mark.parametrize(("base", "causes"), [(50_000.0, []), (43_000.0, ["rope_base"])])
@@ -19,3 +22,46 @@ def test_a_fault_within_the_noise_is_found_if_it_explains_the_engine_far_better(
     result = api.verify(checkpoint, engine=tmp_path / "t.npz")
     assert result.metrics["engine.worst_share_of_limit"] < 1
     assert [found.cause for found in result.findings] == causes
+
+
+def with_three_faults_of_attention(checkpoint):
+    bench = bench_of(checkpoint)
+    bench.config.rope_parameters["rope_theta"] = 2000.0
+    for layer in range(2):
+        bench.module(layer, "q", parent=True).scaling *= 0.6
+        bench.module(layer, "attn_norm").weight += 1
+    return bench
+
+
+@pytest.mark.slow
+def test_three_faults_in_one_span_are_each_told_once(tmp_path, checkpoint):
+    trace = saved(tmp_path, with_three_faults_of_attention(checkpoint).engine.trace(TOKEN_IDS), ["attn_out", *BLOCKS])
+    findings = api.verify(checkpoint, engine=trace).findings
+    assert sorted(found.cause for found in findings) == ["attention_scale", "norm_offset", "rope_base"]
+    assert [found.detail.count("The engine") for found in findings] == [1, 1, 1]
+
+
+def test_a_fault_that_is_named_later_is_carried_into_an_earlier_search(tmp_path, monkeypatch, checkpoint):
+    bench = bench_of(checkpoint)
+    bench.config.rope_parameters["rope_theta"] = 2000.0
+    for role in ("attn_norm", "ffn_norm"):
+        bench.module(0, role).weight += 1
+    trace = saved(tmp_path, bench.engine.trace(TOKEN_IDS), ["attn_out", "resid_mid", "ffn_out", *BLOCKS])
+    # A search that may try one fault only cannot explain attention by itself.
+    monkeypatch.setattr(Search, "in_catalogue", lambda self, _: self.among(usual_faults(self.symptom), ()))
+    findings = api.verify(checkpoint, engine=trace).findings
+    assert {(found.cause, found.tap) for found in findings} == {
+        ("norm_offset", "blk.0.attn_out"),
+        ("rope_base", "blk.0.attn_out"),
+    }
+
+
+def test_faults_do_not_pass_as_the_noise_of_a_declared_4_bit_cache(tmp_path, checkpoint):
+    bench = bench_of(checkpoint)
+    bench.config.rope_parameters["rope_theta"] = 25_000.0
+    for layer in range(2):
+        bench.module(layer, "q", parent=True).scaling *= 0.9
+    result = api.verify(checkpoint, engine=saved(tmp_path, bench.engine.trace(TOKEN_IDS), cache_type="q4_0"))
+    assert result.metrics["engine.worst_share_of_limit"] < 1
+    assert result.findings
+    assert {found.cause for found in result.findings} <= {"attention_scale", "rope_base"}

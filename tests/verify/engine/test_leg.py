@@ -11,6 +11,7 @@ from logitproof.engines.probes import Probes
 from logitproof.engines.torch_backend import TorchBackend
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.errors import LogitproofError
+from logitproof.formats.gguf_reader import read_gguf
 from logitproof.graph.rope import Rope
 from logitproof.model.model import open_model
 from logitproof.model.subject import Subject
@@ -23,11 +24,13 @@ from tests.tiny import TOKEN_IDS, assigned, places, rewrite_gguf, write_checkpoi
 PROBES = Probes([], {"ids": TOKEN_IDS})
 
 
-def judged(engine):
+def judged(engine, allow=()):
     subject = Subject("m", engine.model, None, None, None)
     with engine:
-        legs = run_with_reference(subject, NumpyBackend(engine.model), engine, PROBES, compare_stored(subject, PROBES))
-        return conclude(legs, engine.model.extent)
+        legs = run_with_reference(
+            subject, NumpyBackend(engine.model), engine, PROBES, compare_stored(subject, PROBES), allow
+        )
+        return conclude(legs, engine.model.extent, allow=allow)
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "numpy", "torch", "transformers"])
@@ -96,6 +99,18 @@ def test_an_overflowing_float16_cache_is_the_engines_fault(tmp_path):
     (found,) = judged(LlamaCppBackend(model, "f32")).findings
     assert (found.cause, "with a float16 cache" in found.detail) == ("overflow", True)
     assert places(judged(LlamaCppBackend(model, "f16"))) == [("engine", "overflow", "blk.1.context")]
+
+
+def test_an_allowed_finding_does_not_end_the_runs_that_would_show_another(tmp_path):
+    def enlarge(weights):
+        weights["model.layers.1.self_attn.v_proj.weight"] *= 1e6
+
+    api.convert(write_checkpoint(tmp_path / "m", change=enlarge), file := tmp_path / "m.gguf")
+    other = read_gguf(rewrite_gguf(file, tmp_path / "other.gguf", {"llama.rope.freq_base": 1000.0}))
+    for allow, cause in (([], "rope_base"), (["rope_base"], "overflow")):
+        engine = LlamaCppBackend(open_model(file), "f32")
+        engine.runner._file = other
+        assert [found.cause for found in judged(engine, allow).findings] == [cause]
 
 
 @pytest.mark.parametrize(("tensor", "tap"), [("token_embd.weight", "embed"), ("blk.1.ffn_up.weight", "blk.1.up")])

@@ -312,7 +312,7 @@ def a_matrix_never_loaded(bench: Bench) -> int | None:
 
 @plants("zeroed")
 def late_queries_left_unwritten(bench: Bench) -> int | None:
-    written = bench.random.randint(6, 24)
+    written = bench.random.randint(6, 16)
 
     def rotate(original: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         q, k = original(q, k, cos, sin)

@@ -12,9 +12,8 @@ from logitproof.graph.rope import Rope
 from logitproof.model.model import NativeModel
 from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison
-from logitproof.verify.diagnosis.catalogue import rare_faults, usual_faults
+from logitproof.verify.diagnosis.catalogue import rare_faults, usual_faults, zeros
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.catalogue.zeros import ZEROED
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, Target, Tries
 from logitproof.verify.engine.judge import Judge
@@ -32,7 +31,7 @@ _FAR_BETTER = 0.6
 _LIKE_THE_ERROR = 0.3
 """The least cosine between an error and the effect of a fault that is worth fitting."""
 
-_MOST_FAULTS = 4
+_MOST_FAULTS, _ALMOST_NOTHING = 4, 1e-2
 _WORTH_ADDING_TO = 0.85
 """A search goes on from some faults only if the last of them left no more than this share of the error before it."""
 
@@ -133,7 +132,7 @@ class Search:
             if share < 1 / _CLEAR_GAIN and (found := self._confirmed(faults, share)):
                 return found
             # Zeros are nearer to the engine's values than any unrelated values are, whatever the fault.
-            if share < (1 / 2 if fault.cause == ZEROED else 0.99):
+            if share < (1 / 2 if fault.cause == "zeroed" else 0.99):
                 near.append((share, faults))
         self._partial += near
         return next(filter(None, (self._confirmed(faults, share) for share, faults in _ranked(near)[:3])), None)
@@ -182,6 +181,7 @@ class Search:
         left = share * self._wrong.share_of_limit / max(1, self._wrong.relative_error)
         if share > (_FAR_BETTER if self._wrong.within_limit else 1 / 2) or 30 < left < np.inf:
             return None
+        faults = self._with_true_zeros(faults)
         if len(faults) > 1:
             faults = self._without_needless_ones(faults)
         if self._target(faults) is not self.whole and not (again := self._passes(self._opening.rounded(faults))):
@@ -189,6 +189,14 @@ class Search:
         elif self._target(faults) is not self.whole:
             return again
         return self._passes(self.whole.rounded(faults))
+
+    def _with_true_zeros(self, faults: Faults) -> Faults:
+        """A factor that was fitted to almost nothing imitates zeros, which are named instead if they fit as well."""
+        for fault in (each for each in faults if each.guesses and each.value < _ALMOST_NOTHING * min(each.guesses)):
+            zeroed = (replace(each, stages=fault.stages) for each in zeros.usual_faults(self.symptom))
+            tried = [tuple(zero if each is fault else each for each in faults) for zero in zeroed]
+            faults = min([*tried, faults], key=self._share)
+        return faults
 
     def _without_needless_ones(self, faults: Faults) -> Faults:
         target = self._target(faults)

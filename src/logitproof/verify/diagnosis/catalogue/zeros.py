@@ -12,8 +12,6 @@ from logitproof.graph.rope import Rope
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Change, Fault
 
-ZEROED = "zeroed"
-
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     """Zeros pass through later steps, so the last step that would explain them comes first."""
@@ -23,10 +21,10 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         roles = frozenset({role})
         if step.weights:
             claim = f"The engine's weight for {role} is all zeros, as if it had never been loaded."
-            yield Fault(ZEROED, claim, lambda *_: Change(rework=_only_the_bias), roles=roles)
+            yield Fault("zeroed", claim, lambda *_: Change(rework=_only_the_bias), roles=roles)
         if symptom.position or not step.weights:
             claim = f"The engine leaves the rows of {role} zero from position {{}} on."
-            yield Fault(ZEROED, claim, _unwritten, first_wrong, roles=roles)
+            yield Fault("zeroed", claim, _unwritten, first_wrong, roles=roles)
 
 
 def _only_the_bias(call: NumpyCall, value: Array) -> Array:

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from logitproof import api
+from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
+from logitproof.engines.llamacpp.runner import Runner
+from logitproof.verify.engine.gain import sure_gain
+from tests.tiny import TOKEN_IDS, places, quantized, rewrite_gguf
+from tests.traces import BLOCKS, bench_of, causes, saved
+
+
+@pytest.mark.parametrize("shown", ["blocks", "logits", "last logits"])
+@pytest.mark.parametrize(
+    "declared", [{"precision": "bfloat16"}, {"precision": "ggml"}, {"precision": "ggml", "cache_type": "q8_0"}]
+)
+def test_logits_one_percent_too_large_fail_whatever_the_rounding(tmp_path, checkpoint, converted, declared, shown):
+    bench = bench_of(checkpoint, file := converted("q4_0"))
+    with bench.patches:
+        NARROW_ENGINES[declared["precision"]](bench)
+        taps = bench.engine.trace(TOKEN_IDS)
+    logits, roles = taps["logits"][-1 if shown == "last logits" else ...], BLOCKS if shown == "blocks" else ["logits"]
+
+    def verify(factor):
+        return api.verify(file, engine=saved(tmp_path, taps | {"logits": logits * factor}, roles, **declared))
+
+    assert verify(1).verdict == "pass"
+    assert places(verify(0.99 if shown == "logits" else 1.01)) == [("engine", "tensor_scaled", "logits")]
+
+
+def test_a_block_that_is_one_percent_too_large_fails_in_bfloat16(tmp_path, checkpoint):
+    NARROW_ENGINES["bfloat16"](bench := bench_of(checkpoint))
+    taps = {"blk.0.resid_post": bench.engine.trace(TOKEN_IDS)["blk.0.resid_post"] * 1.01}
+    (found,) = api.verify(checkpoint, engine=saved(tmp_path, taps, precision="bfloat16")).findings
+    assert (found.cause, "times the reference's for the usual token" in found.detail) == ("tensor_scaled", True)
+
+
+@pytest.mark.parametrize("type_name", ["bf16", "q8_0"])
+def test_a_single_step_of_llama_cpp_fails_by_its_gain(monkeypatch, converted, ids_file, type_name):
+    decode = Runner.decode
+    monkeypatch.setattr(Runner, "decode", lambda *arguments: decode(*arguments) * np.float32(1.01))
+    assert places(api.verify(converted(type_name), prompts=ids_file)) == [("engine", "tensor_scaled", "logits")]
+
+
+def test_a_family_without_a_reference_fails_by_its_gain(tmp_path, granite, ids_file):
+    narrow = quantized(granite[1], tmp_path / "narrow.gguf", "bf16")
+    assert api.verify(narrow, source=granite[0], prompts=ids_file).verdict == "pass"
+    wrong = rewrite_gguf(narrow, tmp_path / "m.gguf", {"granite.logit_scale": 2.0 / 1.007})
+    assert causes(api.verify(wrong, source=granite[0], prompts=ids_file)) == [("file", "tensor_scaled")]
+
+
+def test_noise_is_no_gain_whether_or_not_a_norm_follows_it():
+    expected, noise = np.random.default_rng(0).normal(size=(2, 64, 4096))
+    noisy = expected + 0.3 * noise
+    for actual in (noisy, noisy / 1.09**0.5):
+        assert abs(sure_gain("blk.0.up", expected, actual)) < 2e-3
+    assert sure_gain("logits", expected, 1.01 * expected - 7) == pytest.approx(0.01)
