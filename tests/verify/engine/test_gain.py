@@ -5,6 +5,7 @@ from logitproof import api
 from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
 from logitproof.engines.llamacpp.runner import Runner
 from logitproof.verify.engine.gain import sure_gain
+from tests.engines.test_server import serving
 from tests.tiny import TOKEN_IDS, places, quantized, rewrite_gguf
 from tests.traces import BLOCKS, bench_of, causes, saved
 
@@ -46,6 +47,14 @@ def test_a_family_without_a_reference_fails_by_its_gain(tmp_path, granite, ids_f
     assert api.verify(narrow, source=granite[0], prompts=ids_file).verdict == "pass"
     wrong = rewrite_gguf(narrow, tmp_path / "m.gguf", {"granite.logit_scale": 2.0 / 1.007})
     assert causes(api.verify(wrong, source=granite[0], prompts=ids_file)) == [("file", "tensor_scaled")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type_name", ["f32", "bf16", "q4_0"])
+def test_a_server_fails_by_its_gain(tmp_path, granite_pair, type_name):
+    file = quantized(granite_pair[1], tmp_path / "m.gguf", type_name)
+    with serving(file, "--override-kv", f"granite.logit_scale=float:{2 / 1.01}") as url:
+        assert causes(api.verify(file, engine=url)) == [("engine", "tensor_scaled")]
 
 
 def test_noise_is_no_gain_whether_or_not_a_norm_follows_it():

@@ -4,8 +4,9 @@ import pytest
 
 from logitproof import api
 from logitproof.contract.planting.narrow_engines import as_bfloat16
+from tests.engines.test_server import serving
 from tests.headlines import verdicts
-from tests.tiny import TOKEN_IDS, edit_json, needs_program, rewrite_gguf, warned, write_checkpoint
+from tests.tiny import TOKEN_IDS, edit_json, rewrite_gguf, warned, write_checkpoint
 from tests.traces import bench_of, causes, saved
 
 
@@ -78,10 +79,7 @@ def test_llama_cpps_near_stand_in_stays_a_warning(tmp_path, family_checkpoint, i
 
 
 @pytest.mark.slow
-@needs_program("llama-server")
 def test_a_server_is_held_to_the_source(tmp_path, unrounded_yarn, checkpoint, converted, ids_file):
-    from tests.engines.test_server import serving
-
     source, file = unrounded_yarn
     with serving(file) as url:
         assert causes(api.verify(file, source=source, engine=url, prompts=ids_file)) == [("engine", "rope_scaling")]

@@ -82,8 +82,8 @@ class Bench:
     @property
     def rotates_like_llama(self) -> bool:
         """Whether one function turns Q and K, with a cosine for each element."""
-        rotate = getattr(self._code, "apply_rotary_pos_emb", None)
-        takes_both = bool(rotate and "k" in inspect.signature(rotate).parameters and self.rotated_layers)
+        # Where the `kernels` package is installed, it wraps that function and hides its signature.
+        takes_both = "def apply_rotary_pos_emb(q, k," in inspect.getsource(self._code) and bool(self.rotated_layers)
         return takes_both and self.config.model_type != "gpt_oss" and not self.layers("latent")
 
     def matrix(self, test: Callable[[Step, Tensor], bool] = lambda *_: True) -> tuple[Tensor, int] | None:

@@ -183,7 +183,7 @@ def _settings(symptom: Symptom, causes: set[str]) -> Iterator[Fault]:
     """A cap that the model does not have is left out, because it imitates whatever makes a prediction less sure."""
     has_cap = any(getattr(step.op, "cap", None) for step in symptom.steps)
     for fault in usual_faults(symptom):
-        scales_logits = fault.cause == "tensor_scaled" and fault.roles == {"logits"}
+        scales_logits = fault.cause == "tensor_scaled" and fault.roles == frozenset({"logits"})
         if scales_logits or (fault.cause in causes and (has_cap or fault.cause != "softcap")):
             yield fault
 

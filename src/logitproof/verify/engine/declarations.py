@@ -11,7 +11,7 @@ from logitproof.verify.engine.spans import spans_of
 from logitproof.verify.legs import LegReport
 
 # Each is in the order from the finest to the coarsest.
-_PRECISIONS = ("float16", "ggml", "bfloat16")
+_FLOATS = ("float16", "bfloat16")
 _CACHE_TYPES = ("f16", "bf16", "q8_0", "q4_0")
 
 Declaration = Mapping[str, str]
@@ -35,10 +35,10 @@ def with_advice(
     def finest(declarations: Iterable[Declaration]) -> list[Declaration]:
         return next(([each] for each in declarations if passes(each)), [])
 
-    precisions = [{"precision": each} for each in _PRECISIONS]
+    floats, ggml = [{"precision": each} for each in _FLOATS], [{"precision": "ggml"}]
     caches = [] if trace.declared.cache_type else [{"cache_type": each} for each in _CACHE_TYPES]
-    both = (precision | cache for cache in caches for precision in precisions)
-    if not (found := finest(precisions) + finest(caches) or finest(both)):
+    both = (precision | cache for cache in caches for precision in floats + ggml)
+    if not (found := finest(floats) + finest(ggml) + finest(caches) or finest(both)):
         return report
     words = " or ".join(" with ".join(f"`{key}: {value}`" for key, value in each.items()) for each in found)
     first = unexplained[0].finding

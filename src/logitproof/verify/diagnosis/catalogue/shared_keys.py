@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.graph.graph import Graph
@@ -71,4 +73,4 @@ def _own_keys(graph: Graph, weight_for: WeightFor, step: Step, weights: Weights,
 def _made_again(steps: Sequence[Step], start: str, weights: Weights, call: NumpyCall, _: Array) -> Array:
     values = {start: call.inputs[0]}
     run_steps(steps, TABLE, weights, values, call.positions, None, lambda _, value: value)
-    return values[steps[-1].tap]
+    return np.asarray(values[steps[-1].tap])
