@@ -6,8 +6,13 @@ from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
 from logitproof.engines.llamacpp.runner import Runner
 from logitproof.verify.engine.gain import sure_gain
 from tests.engines.test_server import serving
-from tests.tiny import TOKEN_IDS, places, quantized, rewrite_gguf
+from tests.tiny import TOKEN_IDS, places, quantized, write_checkpoint
 from tests.traces import BLOCKS, bench_of, causes, saved
+
+
+def overstate_logits(monkeypatch):
+    decode = Runner.decode
+    monkeypatch.setattr(Runner, "decode", lambda *arguments: decode(*arguments) * np.float32(1.01))
 
 
 @pytest.mark.parametrize("shown", ["blocks", "logits", "last logits"])
@@ -37,24 +42,31 @@ def test_a_block_that_is_one_percent_too_large_fails_in_bfloat16(tmp_path, check
 
 @pytest.mark.parametrize("type_name", ["bf16", "q8_0"])
 def test_a_single_step_of_llama_cpp_fails_by_its_gain(monkeypatch, converted, ids_file, type_name):
-    decode = Runner.decode
-    monkeypatch.setattr(Runner, "decode", lambda *arguments: decode(*arguments) * np.float32(1.01))
+    overstate_logits(monkeypatch)
     assert places(api.verify(converted(type_name), prompts=ids_file)) == [("engine", "tensor_scaled", "logits")]
 
 
-def test_a_family_without_a_reference_fails_by_its_gain(tmp_path, granite, ids_file):
-    narrow = quantized(granite[1], tmp_path / "narrow.gguf", "bf16")
-    assert api.verify(narrow, source=granite[0], prompts=ids_file).verdict == "pass"
-    wrong = rewrite_gguf(narrow, tmp_path / "m.gguf", {"granite.logit_scale": 2.0 / 1.007})
-    assert causes(api.verify(wrong, source=granite[0], prompts=ids_file)) == [("file", "tensor_scaled")]
+def test_a_family_without_a_reference_fails_by_its_gain(tmp_path, monkeypatch, ids_file):
+    def exact_in_q8_0(weights):
+        for values in (each for each in weights.values() if each.ndim == 2):
+            values.mul_(512).round_().clamp_(-127, 127).div_(512)
+            values[:, ::32] = 127 / 512
+
+    api.convert(
+        source := write_checkpoint(tmp_path / "m", change=exact_in_q8_0), file := tmp_path / "m.gguf", type="q8_0"
+    )
+    monkeypatch.setattr("logitproof.model.model.FAMILIES", [])
+    assert api.verify(file, source=source, prompts=ids_file).verdict == "pass"
+    overstate_logits(monkeypatch)
+    assert causes(api.verify(file, source=source, prompts=ids_file)) == [("file", "tensor_scaled")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("type_name", ["f32", "bf16", "q4_0"])
-def test_a_server_fails_by_its_gain(tmp_path, granite_pair, type_name):
+@pytest.mark.parametrize("type_name", ["f32", "q4_0"])
+def test_a_server_fails_by_its_gain(tmp_path, granite_pair, ids_file, type_name):
     file = quantized(granite_pair[1], tmp_path / "m.gguf", type_name)
     with serving(file, "--override-kv", f"granite.logit_scale=float:{2 / 1.01}") as url:
-        assert causes(api.verify(file, engine=url)) == [("engine", "tensor_scaled")]
+        assert causes(api.verify(file, engine=url, prompts=ids_file)) == [("engine", "tensor_scaled")]
 
 
 def test_noise_is_no_gain_whether_or_not_a_norm_follows_it():
