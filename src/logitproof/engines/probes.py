@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
-from logitproof.errors import InputError, LoadError, UnsupportedError
+from logitproof.errors import InputError, UnsupportedError
 from logitproof.formats.files import sha256_text
 from logitproof.formats.prompts import HOW_TO_SPLIT, Prompt, read_prompts
 from logitproof.locations import PROMPTS, user_path
@@ -36,8 +36,6 @@ class Probes:
     users_own: bool = False
     room: int = 0
     """The most tokens that a prompt was allowed."""
-    refused: LoadError | None = None
-    """Why llama.cpp did not tokenize the prompts."""
 
     @property
     def tokens(self) -> int:
@@ -102,14 +100,14 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
     return probes
 
 
-def plain_id_probes(model: ModelFiles, max_tokens: int, refused: LoadError | None) -> Probes:
+def plain_id_probes(model: ModelFiles, max_tokens: int) -> Probes:
     """For a file whose tokenizer llama.cpp refuses or is not there to run, which leaves all else to be judged."""
     ids = spread_ids(model.extent.vocab_size, min(max_tokens, model.extent.context_length, _MOST_SPREAD_IDS))
     prompt, note = (
         Prompt("spread ids", "", token_ids=ids),
         "The prompts' texts: no tokenizer could be run, so token ids spread over the vocabulary were used.",
     )
-    return Probes([prompt], {prompt.name: ids}, [note], [identity(prompt, None, ids)], refused=refused)
+    return Probes([prompt], {prompt.name: ids}, [note], [identity(prompt, None, ids)])
 
 
 def open_tokenizer(model: ModelFiles, source: ModelFiles | None, stack: ExitStack) -> Tokenizer | None:

@@ -1,5 +1,6 @@
 """Shapes that refuse unknown keys and placeholders, and pydantic's report on a file as one line."""
 
+from collections.abc import Collection
 from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -58,3 +59,11 @@ def validated(schema: type[Schema], values: object, origin: object) -> Schema:
 
 def comma_separated(items: object) -> object:
     return items.split(",") if isinstance(items, str) else items
+
+
+def causes_among(given: list[str], known: Collection[str]) -> list[str]:
+    """Validates the causes that an option names. They are sorted, so that another order is the same run."""
+    names = {name.strip().lower() for each in given for name in each.split(",")}
+    if unknown := names - set(known):
+        raise ValueError(f"{min(unknown)!r} is no cause; {suggestion(min(unknown), known)}")
+    return sorted(names)

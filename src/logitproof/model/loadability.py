@@ -1,58 +1,64 @@
-"""What keeps the pinned llama.cpp from loading a GGUF, as far as its header shows."""
+"""Compares a GGUF's keys and the types of its tensors with what our converter writes for the same model.
 
-from collections.abc import Iterator
+Whether a file loads is found by loading it. This stands in where no llama.cpp is at hand, and it tells what to change
+in a file that llama.cpp refuses.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
-from gguf import GGUFValueType
+from gguf import GGUFValue, GGUFValueType
 
-from logitproof.families.gguf_keys import PER_BLOCK_KEYS
+from logitproof.families.gguf_keys import PATTERN, PER_BLOCK_KEYS, PREDICTION_LAYERS
 from logitproof.families.tensor_map import Stack
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
-from logitproof.formats.tensor_types import block_size
+from logitproof.formats.gguf_reader import ALIGNMENT, ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_writer import Plain, typed
+from logitproof.formats.tensor_types import block_size, is_quantized
 from logitproof.graph.operators import Lookup
-from logitproof.model.model import NativeModel
-from logitproof.model.vocabulary import key_of
+from logitproof.graph.rope import single
+from logitproof.model.model import ModelFiles, NativeModel
+from logitproof.model.vocabulary import NAME, key_of, read_vocabulary
+from logitproof.results.causes import key_remedy
 
-_COUNTS = (
-    *("context_length", "embedding_length", "block_count", "pooling_type", "expert_count", *PER_BLOCK_KEYS),
-    *("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.scaling.original_context_length"),
-)
-_REALS = ("rope.freq_base", "rope.scaling.factor", "rope.scaling.attn_factor", "attention.layer_norm_rms_epsilon")
-_SPECIAL_TOKENS = ("bos", "eos", "eot", "eom", "unknown", "padding", "seperator", "mask")
+_GENERAL_TYPES = {NAME: typed(""), "general.file_type": typed(0)}
+# llama.cpp takes any of these for an array that has a value for each block.
+_WHOLE_NUMBERS = {GGUFValueType.INT32, GGUFValueType.UINT32, GGUFValueType.BOOL}
+_FLOATS = ("F32", "F16", "BF16")
 _SEGMENT_EMBEDDING = "token_types.weight"
+_AGAIN = "Convert again, or mend this file with `logitproof repair`."
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class Departure:
+    """A key or a tensor that is not as our converter writes it."""
+
+    name: str
     problem: str
     remedy: str
+    is_fatal: bool = True
+    """False where llama.cpp may load the file all the same."""
 
 
-def load_obstacles(file: GGUFFile) -> Iterator[Obstacle]:
-    architecture = file.metadata[ARCHITECTURE]
-    blocks = file.metadata.get(f"{architecture}.block_count")
-    expected = {f"{architecture}.{key}": GGUFValueType.UINT32 for key in _COUNTS}
-    expected |= {f"{architecture}.{key}": GGUFValueType.FLOAT32 for key in _REALS}
-    expected |= {f"tokenizer.ggml.{kind}_token_id": GGUFValueType.UINT32 for kind in _SPECIAL_TOKENS}
-    for key, field in file.fields.items():
-        if isinstance(field.value, list) and key.removeprefix(f"{architecture}.") in PER_BLOCK_KEYS:
-            if len(field.value) != blocks:
-                problem = f"{key} has {len(field.value)} values, but the file has {blocks} blocks."
-                yield Obstacle(problem, f"Give {key} one value for each block, or convert again.")
-        elif key in expected and field.type != expected[key]:
-            found, wanted = field.type.name.lower(), expected[key].name.lower()
-            problem = f"{key} is stored as {found}, and llama.cpp takes it only as {wanted}."
-            yield Obstacle(problem, f"Store {key} as {wanted}, or convert again.")
-    if segments := file.tensors.get(_SEGMENT_EMBEDDING):
-        key, rows = key_of("segment_types"), prod(segments.shape[:-1])
-        if (count := file.metadata.get(key, "absent")) != rows:
-            yield Obstacle(f"{key} is {count}, but {_SEGMENT_EMBEDDING} has {rows} rows.", f"Set {key} to {rows}.")
-    if retired := next((tensor for tensor in file.tensors.values() if tensor.converted_from), None):
-        yield Obstacle(
-            f"{retired.name} has the type {retired.converted_from}, which llama.cpp no longer loads.",
-            f"Quantize again as {retired.type}. llama.cpp now rearranges that type for the processor as it loads.",
-        )
+@dataclass(frozen=True, kw_only=True)
+class KeyDeparture(Departure):
+    value: GGUFValue | None
+    """What the key should be. None means that it should be removed."""
+
+
+class TensorDeparture(Departure):
+    """The tensor should be made again from the source, or removed if the source does not have it."""
+
+
+def departures(model: ModelFiles, parent: GGUFFile | None = None) -> list[Departure]:
+    """`parent` is the GGUF that the file was made from. It stands in for the converter where the family is unknown."""
+    assert model.gguf
+    written = _written_keys(model)
+    found = [*_wrong_types(model.gguf, written, parent), *_wrong_layout(model.gguf), *_wrong_tensors(model)]
+    if isinstance(model, NativeModel):
+        found += _wrong_keys(model, written)
+    return list({each.name: each for each in reversed(found)}.values())[::-1]
 
 
 def tensor_type(source: NativeModel, stack: Stack, type_name: str) -> str:
@@ -62,3 +68,122 @@ def tensor_type(source: NativeModel, stack: Stack, type_name: str) -> str:
     if stack.holds_vectors or stack.place.float32:
         return "F32"
     return "F16" if stack.shape[-1] % block_size(type_name) else type_name
+
+
+def _written_keys(model: ModelFiles) -> dict[str, GGUFValue]:
+    """Returns the keys that our converter would write for the file's own settings and vocabulary."""
+    assert model.gguf
+    keys: dict[str, Plain] = read_vocabulary(model.gguf).metadata()
+    if isinstance(model, NativeModel):
+        values, _ = model.family.gguf_values(model.settings)
+        keys |= {f"{model.family.architecture}.{key}": value for key, value in values.items()}
+        if segments := model.gguf.tensors.get(_SEGMENT_EMBEDDING):
+            keys[key_of("segment_types")] = prod(segments.shape[:-1])
+    return {key: typed(single(value) if isinstance(value, float) else value) for key, value in keys.items()}
+
+
+def _wrong_types(file: GGUFFile, written: Mapping[str, GGUFValue], parent: GGUFFile | None) -> Iterator[Departure]:
+    prefix = f"{file.metadata[ARCHITECTURE]}."
+    for key, field in file.fields.items():
+        if field.sub_type == GGUFValueType.ARRAY:
+            yield Departure(key, f"{key} is an array of arrays, which llama.cpp does not read.", f"Remove {key}.")
+        elif field.value != [] and (key in _GENERAL_TYPES or key.startswith((prefix, "tokenizer."))):
+            known = written.get(key) or _GENERAL_TYPES.get(key)
+            inherited = parent.fields.get(key) if parent else None
+            usual = known or typed(inherited.value if inherited and inherited.value != [] else field.value)
+            if key.removeprefix(prefix) in (*PER_BLOCK_KEYS, PATTERN) and _holds_whole_numbers(field):
+                usual = typed(field.value)
+            if not _is_same_type(field, usual, is_setting=key.startswith(prefix)):
+                yield _retyped(key, field, usual, written.get(key), is_fatal=known is not None)
+
+
+def _holds_whole_numbers(field: GGUFValue) -> bool:
+    return isinstance(field.value[0] if isinstance(field.value, list) else field.value, int)
+
+
+def _is_same_type(found: GGUFValue, usual: GGUFValue, *, is_setting: bool) -> bool:
+    if found.type != usual.type:
+        return False
+    return found.sub_type == usual.sub_type or (is_setting and {found.sub_type, usual.sub_type} <= _WHOLE_NUMBERS)
+
+
+def _retyped(key: str, found: GGUFValue, usual: GGUFValue, written: GGUFValue | None, *, is_fatal: bool) -> Departure:
+    def in_words(field: GGUFValue) -> str:
+        return f"an array of {field.sub_type.name.lower()}" if field.sub_type else field.type.name.lower()
+
+    own = typed(found.value)
+    value = own if (own.type, own.sub_type) == (usual.type, usual.sub_type) else written
+    if value and value.type == GGUFValueType.UINT32 and value.value not in range(2**32):
+        value = None
+    problem = f"{key} is stored as {in_words(found)}, and converters write it as {in_words(usual)}."
+    remedy = f"Store {key} as {in_words(usual)}, or convert again." if value else f"Remove {key}, or convert again."
+    return KeyDeparture(key, problem, remedy, is_fatal, value=value)
+
+
+def _wrong_layout(file: GGUFFile) -> Iterator[Departure]:
+    metadata = file.metadata
+    if (alignment := metadata.get(ALIGNMENT, 1)).bit_count() != 1:
+        yield KeyDeparture(ALIGNMENT, f"{ALIGNMENT} is {alignment}, which is no power of two.", _AGAIN, value=None)
+    blocks = metadata.get(f"{metadata[ARCHITECTURE]}.block_count")
+    for key in (f"{metadata[ARCHITECTURE]}.{name}" for name in PER_BLOCK_KEYS):
+        if isinstance(values := metadata.get(key), list) and len(values) != blocks:
+            problem = f"{key} has {len(values)} values, but the file has {blocks} blocks."
+            yield Departure(key, problem, f"Give {key} one value for each block, or convert again.")
+
+
+def _wrong_keys(model: NativeModel, written: Mapping[str, GGUFValue]) -> Iterator[Departure]:
+    assert model.gguf
+    prefix, fields = f"{model.family.architecture}.", model.gguf.fields
+    needed = {prefix + key for key in model.family.needed_keys} | {key_of("kind"), key_of("segment_types")}
+    for key, field in written.items():
+        if key not in fields and key in needed:
+            problem = f"The file lacks {key}, which llama.cpp needs."
+            yield KeyDeparture(key, problem, key_remedy({key: field.value}), value=field)
+        elif key in fields and key in (*model.unread_keys, key_of("segment_types")) and fields[key] != field:
+            problem = f"{key} is {fields[key].value}, but the file's tensors and other keys make it {field.value}."
+            yield KeyDeparture(key, problem, key_remedy({key: field.value}), key in needed, value=field)
+    if model.settings.prediction_layers and not model.prediction_weights:
+        key = prefix + PREDICTION_LAYERS
+        yield Departure(key, f"{key} counts a block whose tensors are absent or have other shapes.", _AGAIN)
+
+
+def _wrong_tensors(model: ModelFiles) -> Iterator[Departure]:
+    assert model.gguf
+    file = model.gguf
+    if retired := next((tensor for tensor in file.tensors.values() if tensor.converted_from), None):
+        yield Departure(
+            retired.name,
+            f"{retired.name} has the type {retired.converted_from}, which llama.cpp no longer loads.",
+            f"Quantize again as {retired.type}. llama.cpp now rearranges that type for the processor as it loads.",
+        )
+    for name in () if file.adaptation else file.media_tensors:
+        yield TensorDeparture(name, f"{name} is no tensor of the text model.", _AGAIN)
+    if isinstance(model, NativeModel):
+        yield from _wrong_native_tensors(model)
+        return
+    for name, tensor in file.tensors.items():
+        if len(tensor.shape) == 1 and tensor.type != "F32":
+            problem = f"{name} is a vector of {tensor.type}, and converters write vectors as F32."
+            yield TensorDeparture(name, problem, _AGAIN, is_fatal=False)
+
+
+def _wrong_native_tensors(model: NativeModel) -> Iterator[Departure]:
+    assert model.gguf
+    weights = {**model.stored_weights(), **model.prediction_weights}
+    stacks = model.gguf_map.stacks({name: weight.shape for name, weight in weights.items()})
+    for name, tensor in model.gguf.tensors.items():
+        if re.fullmatch(model.family.buffers, name):
+            yield TensorDeparture(name, f"{name} is no tensor of this architecture.", _AGAIN)
+        elif name in stacks or name in model.family.rope_tables:
+            stack, is_usable = stacks.get(name), tensor.type in _FLOATS or is_quantized(tensor.type)
+            # A type is fixed if the converter would not store the tensor as asked.
+            wanted = tensor_type(model, stack, "BF16") if stack else "F32"
+            if tensor.type != wanted and not (wanted == "BF16" and is_usable):
+                usual = "floats, or quantized" if wanted == "BF16" else wanted
+                problem = f"{name} is stored as {tensor.type}, and converters write it as {usual}."
+                # Some of the matrices that converters keep in float32, such as a router, also run in other types.
+                may_run = stack and wanted == "F32" and is_usable and not stack.holds_vectors
+                yield TensorDeparture(name, problem, _AGAIN, is_fatal=not may_run)
+    if model.family.needs_own_head and model.settings.tied_head:
+        name = model.gguf_map.name("logits")
+        yield TensorDeparture(name, f"The file lacks {name}, which llama.cpp needs even where it is tied.", _AGAIN)

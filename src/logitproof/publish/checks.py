@@ -3,18 +3,20 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from logitproof.check import MARKDOWN_FILE, QUALITY_PLOT, ByteCount, Check, Context, DeviceCheck, Inputs
 from logitproof.engines.registry import BackendSettings
 from logitproof.errors import InputError, suggestion
 from logitproof.formats.importance import read_importance
 from logitproof.formats.tensor_types import FILE_TYPES
+from logitproof.formats.validation import causes_among, comma_separated
 from logitproof.locations import user_path
 from logitproof.model.profile import ModelSettings
 from logitproof.publish.chunks import CALIBRATION_TEXT, QUALITY_TEXT, read_long_text
 from logitproof.publish.convert import convert, file_type
 from logitproof.publish.fetch import fetch, profile_folder
+from logitproof.results.causes import CAUSES
 from logitproof.results.result import CheckResult
 
 
@@ -113,10 +115,14 @@ class _ImportanceCheck(Check):
             read_importance(user_path(self.imatrix))
 
 
+def _causes(given: list[str]) -> list[str]:
+    return causes_among(given, CAUSES)
+
+
 class RepairSettings(_ImportanceCheck):
     name: Literal["repair"]
     out: str
-    keep: list[str]
+    keep: Annotated[list[str], BeforeValidator(comma_separated), AfterValidator(_causes)] = Field([])
     html: str | None
 
     takes_generic_family = True

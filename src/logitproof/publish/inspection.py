@@ -7,6 +7,7 @@ from typing import Any
 
 from logitproof.errors import InputError, UnsupportedError
 from logitproof.formats.gguf_reader import GGUFFile, read_gguf
+from logitproof.model.loadability import Departure, departures
 from logitproof.model.model import model_from_gguf
 from logitproof.model.vocabulary import read_vocabulary
 
@@ -16,6 +17,8 @@ class Inspection:
     file: GGUFFile
     obstacle: str | None
     """Why the reference cannot run it."""
+    departures: list[Departure]
+    """How it differs from what converters write, where that can keep llama.cpp from loading it."""
 
     @property
     def bytes_by_type(self) -> dict[str, int]:
@@ -67,7 +70,7 @@ def inspect(path: Path) -> Inspection:
         raise InputError(f"{path}: {'a folder, not a GGUF file' if path.is_dir() else 'no such file'}")
     file = read_gguf(path)
     try:
-        model_from_gguf(file)
+        model = model_from_gguf(file)
     except UnsupportedError as error:
-        return Inspection(file, str(error).removeprefix(f"{path}: "))
-    return Inspection(file, None)
+        return Inspection(file, str(error).removeprefix(f"{path}: "), [])
+    return Inspection(file, None, departures(model))

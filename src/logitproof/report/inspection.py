@@ -5,7 +5,6 @@ import reprlib
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from logitproof.model.loadability import load_obstacles
 from logitproof.model.vocabulary import TEMPLATE_KEY
 from logitproof.publish.inspection import Inspection
 from logitproof.report.printable import printable, table
@@ -22,7 +21,7 @@ def render_inspection(inspection: Inspection) -> str:
         f"{file.paths[0].name}: valid GGUF, version {file.version}{shards}{declared}",
         f"{len(file.tensors)} tensors, {inspection.parameters:,} parameters, {len(file.fields)} keys",
         f"Cannot be run: {inspection.obstacle}" if inspection.obstacle else "Can be run.",
-        *(f"llama.cpp does not load it: {each.problem}" for each in load_obstacles(file)),
+        *(f"llama.cpp does not load it: {each.problem}" for each in inspection.departures if each.is_fatal),
     ]
     if stops := ", ".join(f"{_brief.repr(text)} ({token})" for token, text in inspection.stop_tokens.items()):
         summary.append(f"llama.cpp stops generating at {stops}.")

@@ -73,12 +73,12 @@ def open_probes(
     room = min(room, engine.max_tokens) if isinstance(engine, ServerBackend) else room
     try:
         probes = load_probes(settings.prompts, file, source, room)
-    except LoadError as error:
-        return plain_id_probes(file, room, error)
+    except LoadError:
+        return plain_id_probes(file, room)
     except MissingExtraError:
         if settings.prompts:
             raise
-        probes = plain_id_probes(file, room, None)
+        probes = plain_id_probes(file, room)
     # Without a reference, only a checkpoint gives the engine a second opinion.
     is_judged = backend.name not in ("none", "recorded") and bool(engine or (source and not source.gguf))
     return reaching(probes, thresholds(file, source)) if is_judged else probes

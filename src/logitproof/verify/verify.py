@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
+from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import load_probes
@@ -16,8 +17,10 @@ from logitproof.results.result import CheckResult
 from logitproof.verify.checks import VerifySettings
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.file.leg import compare_stored, contradiction, miswiring
+from logitproof.verify.file.loading import judge_loading
+from logitproof.verify.file.tokenizer.template_engine import judge_template_engine
 from logitproof.verify.inputs import comparable, open_probes, require_verifiable
-from logitproof.verify.legs import LegReport, Legs, undecided
+from logitproof.verify.legs import LegReport, Legs, joined, undecided
 from logitproof.verify.with_reference import run_with_reference
 from logitproof.verify.without_reference import run_without_reference
 
@@ -25,10 +28,13 @@ _NO_LLAMACPP = (
     f"The engine: llama.cpp is not installed. To add it, {HOW_TO_INSTALL}. "
     "Or give a build of your own as --engine FOLDER, or check the file alone with --source and --engine none."
 )
+_NOT_RUN = "The engine: llama.cpp does not run this file."
 
 
 def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> CheckResult:
     legs, left_out = run_legs(subject, backend, settings)
+    templates = judge_template_engine(subject, backend, settings.prompts, legs.file)
+    legs = replace(legs, file=joined(legs.file, templates))
     return conclude(legs, subject.model.extent, left_out, settings.allow, settings.strict)
 
 
@@ -59,11 +65,20 @@ def _run_legs(
         reference = native and _reference(native.model, settings.device, stack)
         probes = open_probes(subject, backend, engine, settings)
         stored = compare_stored(subject, probes)
-        if native and reference:
-            legs = run_with_reference(native, reference, engine, probes, stored)
+        runner = engine.runner if isinstance(engine, LlamaCppBackend) else None
+        build = backend.build() if backend.name == "llamacpp" else None
+        loading = judge_loading(subject.model, subject.source, stored, build, runner)
+        stored.add(loading)
+        # Even with no source, a doubt about loading must keep the file from passing.
+        stored.judged |= not loading.complete
+        if native and reference and runner and loading.is_refused:
+            legs = run_with_reference(native, reference, None, probes, stored)
+            legs = replace(legs, engine=undecided(_NOT_RUN))
+        elif native and reference:
+            legs = run_with_reference(native, reference, engine, probes, stored, settings.allow)
         else:
-            legs = run_without_reference(subject.model, subject.source, backend, probes, stored)
-    return legs, probes.left_out + notes
+            legs = run_without_reference(subject.model, subject.source, backend, probes, stored, settings.allow)
+    return replace(legs, backend=backend), probes.left_out + notes
 
 
 def _reference(model: NativeModel, device: str, stack: ExitStack) -> Reference:

@@ -1,14 +1,19 @@
 import json
+import re
 
 import numpy as np
 import pytest
+from gguf import GGUFValue, GGUFValueType
 
 from logitproof import api
 from logitproof.contract.planting.cases import planted_files
+from logitproof.formats.conf import read_conf
 from logitproof.formats.files import sha256_file
+from logitproof.formats.gguf_cursor import InnerArray
 from logitproof.formats.gguf_reader import read_gguf
+from logitproof.publish.repair import repair as repairing
 from logitproof.publish.repair.repair import CHANGES_KEY, INPUT_KEY
-from tests.tiny import assigned, quantized, rewrite_gguf, write_checkpoint
+from tests.tiny import TEMPLATE, assigned, quantized, rewrite_gguf, write_checkpoint
 
 
 def contents(path):
@@ -86,3 +91,120 @@ def test_a_family_without_a_reference_is_mended_from_a_gguf_and_says_what_a_chec
     result = api.repair(broken, tmp_path / "out.gguf", source=source)
     assert result.exit_code == 1
     assert all("Give a GGUF" in result.as_dict()["reasons"][found.cause] for found in result.findings)
+
+
+@pytest.fixture
+def short_prompts(monkeypatch, ids_file):
+    """The built-in prompts take most of a repair's time, and decide nothing in these tests."""
+
+    def changed(group, name):
+        return read_conf(group, name) | ({"prompts": str(ids_file)} if name == "verify" else {})
+
+    monkeypatch.setattr(repairing, "read_conf", changed)
+
+
+def trained(values, share=0.05):
+    return values + share * values.std() * np.random.default_rng(0).normal(size=values.shape)
+
+
+@pytest.mark.parametrize(
+    ("type_name", "pattern", "update"),
+    [
+        ("q8_0", r"blk.*(attn|ffn)_(?!norm)", trained),
+        ("f32", "output.weight", trained),
+        ("q8_0", "blk.*ffn_(?!norm)", lambda values: trained(values, 3.0)),
+    ],
+    ids=["every matrix", "only the head", "far from the base"],
+)
+def test_a_fine_tune_is_not_turned_into_its_base(
+    tmp_path, checkpoint, converted, short_prompts, type_name, pattern, update
+):
+    names = [name for name in read_gguf(converted()).tensors if re.match(pattern, name)]
+    tuned = rewrite_gguf(
+        converted(type_name), tmp_path / "m.gguf", {"llama.rope.freq_base": 1e4}, dict.fromkeys(names, update)
+    )
+    with pytest.raises(api.LogitproofError, match=r"is another model .* may be its fine-tune"):
+        api.repair(tuned, tmp_path / "out.gguf", source=checkpoint)
+    assert not (tmp_path / "out.gguf").exists()
+    report = api.repair(tuned, tmp_path / "out.gguf", source=checkpoint, keep="unknown,tensor_corrupt").as_dict()
+    assert (report["repaired"], contents(tmp_path / "out.gguf")) == (["rope_base"], contents(tuned))
+
+
+@pytest.mark.parametrize("damage", [np.zeros_like, lambda values: trained(values, 9.0)], ids=["zeros", "noise"])
+def test_one_ruined_tensor_is_no_fine_tune(tmp_path, checkpoint, converted, short_prompts, damage):
+    broken = rewrite_gguf(converted("q8_0"), tmp_path / "m.gguf", tensors={"blk.0.ffn_up.weight": damage})
+    assert api.repair(broken, tmp_path / "out.gguf", source=checkpoint).verdict == "pass"
+    assert contents(tmp_path / "out.gguf") == contents(converted("q8_0"))
+
+
+@pytest.mark.parametrize("keys", [{"llama.vision.block_count": 3}, {}], ids=["Ollama's", "stray"])
+def test_a_damaged_tensor_of_an_image_encoder_is_mended_and_none_is_removed(tmp_path, converted, short_prompts, keys):
+    encoder = {f"v.blk.{n}.attn_q.weight": np.random.default_rng(n).normal(size=(8, 8)) for n in range(3)}
+    parent = rewrite_gguf(converted(), tmp_path / "parent.gguf", keys, encoder)
+    damaged = rewrite_gguf(parent, tmp_path / "m.gguf", tensors={"v.blk.1.attn_q.weight": assigned(0, 0)})
+    assert api.repair(damaged, tmp_path / "out.gguf", source=parent).as_dict()["repaired"] == ["tensor_corrupt"]
+    assert contents(tmp_path / "out.gguf") == contents(parent)
+
+
+DELIBERATE = {
+    "chat_template": {"tokenizer.chat_template": "Mine. " + TEMPLATE, "tokenizer.chat_template.tool_use": "Tools."},
+    "rope_base": {"llama.rope.freq_base": 1e4},
+    "norm_epsilon": {"llama.attention.layer_norm_rms_epsilon": 0.25},
+}
+
+
+@pytest.mark.parametrize("cause", ["chat_template", "rope_base"])
+def test_a_kept_cause_is_left_alone_and_the_others_are_mended(tmp_path, checkpoint, converted, short_prompts, cause):
+    keys = {key: value for own in DELIBERATE.values() for key, value in own.items()}
+    broken = rewrite_gguf(converted(), tmp_path / "m.gguf", keys)
+    result = api.repair(broken, tmp_path / "out.gguf", source=checkpoint, keep=cause)
+    report = result.as_dict()
+    assert (result.exit_code, report["left"], set(report["repaired"])) == (0, [cause], DELIBERATE.keys() - {cause})
+    found = {key: value for key, value in read_gguf(tmp_path / "out.gguf").metadata.items() if "repair" not in key}
+    assert found == read_gguf(converted()).metadata | DELIBERATE[cause]
+
+
+def test_keep_takes_only_causes(tmp_path, checkpoint, converted):
+    with pytest.raises(api.LogitproofError, match="did you mean 'chat_template'"):
+        api.repair(converted(), tmp_path / "out.gguf", source=checkpoint, keep="template")
+
+
+def test_keys_of_every_form_survive(tmp_path, checkpoint, converted, short_prompts):
+    inner = InnerArray(GGUFValue([2**40], GGUFValueType.ARRAY, GGUFValueType.UINT64))
+    own = {
+        "my.nested": GGUFValue([inner], GGUFValueType.ARRAY, GGUFValueType.ARRAY),
+        "my.empty": GGUFValue([], GGUFValueType.ARRAY, GGUFValueType.STRING),
+        "general.alignment": GGUFValue(64, GGUFValueType.UINT32),
+    }
+    broken = rewrite_gguf(converted(), tmp_path / "m.gguf", own | DELIBERATE["rope_base"])
+    result = api.repair(broken, tmp_path / "out.gguf", source=checkpoint)
+    assert read_gguf(tmp_path / "out.gguf").fields.items() >= own.items()
+    # llama.cpp reads no nested array, and only the publisher can decide to drop it.
+    assert (result.as_dict()["repaired"], [each.remedy for each in result.findings]) == (
+        ["rope_base"],
+        ["Remove my.nested."],
+    )
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        {"keys": {"general.type": None}},
+        {"keys": {"general.quantization_version": GGUFValue(2, GGUFValueType.INT32)}},
+        {"tensors": {"blk.0.ffn_up.weight": lambda values: values * np.float32(1 + 2**-23)}},
+    ],
+    ids=["lost key", "retyped key", "last bit"],
+)
+def test_a_change_that_is_not_reported_keeps_the_old_output(
+    tmp_path, checkpoint, converted, short_prompts, monkeypatch, slip
+):
+    check = repairing.require_rest_unchanged
+
+    def after_a_slip(before, after, *reported):
+        check(before, rewrite_gguf(after, tmp_path / "slipped.gguf", **slip), *reported)
+
+    monkeypatch.setattr(repairing, "require_rest_unchanged", after_a_slip)
+    (out := tmp_path / "out.gguf").write_text("old")
+    with pytest.raises(api.LogitproofError, match="did not mean to change"):
+        api.repair(rewrite_gguf(converted(), tmp_path / "m.gguf", DELIBERATE["rope_base"]), out, source=checkpoint)
+    assert out.read_text() == "old"

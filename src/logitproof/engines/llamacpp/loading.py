@@ -1,8 +1,8 @@
-"""Has the worker load a GGUF."""
+"""Has llama.cpp load a GGUF."""
 
 import os
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import starmap
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from logitproof.engines.llamacpp.process import Process
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import PendingTensor, rewritable, write_gguf
+from logitproof.formats.scratch import scratch_folder
+from logitproof.locations import cache_folder
 
 Overrides = Mapping[str, bool | int | str]
 """Keys that llama.cpp is to take instead of the file's own."""
@@ -18,14 +20,21 @@ Overrides = Mapping[str, bool | int | str]
 def load(
     worker: Process, file: GGUFFile, *, vocabulary_only: bool, repack: bool = False, overrides: Overrides | None = None
 ) -> None:
-    """A file in another dialect is loaded from a temporary copy in llama.cpp's own."""
-    with tempfile.TemporaryDirectory() as scratch:
-        path = file.paths[0]
-        # llama.cpp reads no key of a file that has a tensor of a retired type.
-        if file.adaptation or (vocabulary_only and any(each.converted_from for each in file.tensors.values())):
-            tensors = [] if vocabulary_only else list(starmap(PendingTensor.copy_of, file.tensors.items()))
-            write_gguf(path := Path(scratch, "adapted.gguf"), rewritable(file.fields), tensors)
+    with path_to_load(file, vocabulary_only=vocabulary_only) as path:
         try:
             worker.call("load", os.fsencode(path), vocabulary_only, repack, dict(overrides or {}))
         except EngineError as error:
             raise LoadError(str(error)) from error
+
+
+@contextmanager
+def path_to_load(file: GGUFFile, *, vocabulary_only: bool) -> Iterator[Path]:
+    """Yields the file's path, or for a file in Ollama's dialect, that of a temporary copy in llama.cpp's own."""
+    # llama.cpp reads no key of a file that has a tensor of a retired type.
+    if not (file.adaptation or (vocabulary_only and any(each.converted_from for each in file.tensors.values()))):
+        yield file.paths[0]
+        return
+    with scratch_folder(cache_folder()) as scratch:
+        tensors = [] if vocabulary_only else list(starmap(PendingTensor.copy_of, file.tensors.items()))
+        write_gguf(scratch / "adapted.gguf", rewritable(file.fields), tensors)
+        yield scratch / "adapted.gguf"

@@ -17,7 +17,7 @@ from logitproof.engines.llamacpp.process import Process, Worker, llamacpp_instal
 from logitproof.engines.llamacpp.requests import Batch, ContextSettings
 from logitproof.engines.llamacpp.tap_program import TapProgram, gpus_of
 from logitproof.engines.rounding import CACHE_LEVELS, Rounding
-from logitproof.errors import BuildLoadError, InputError, LoadError
+from logitproof.errors import BuildLoadError, EngineError, InputError, LoadError
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType
 from logitproof.model.model import ModelFiles
@@ -67,7 +67,16 @@ class Runner:
             # A vector of one call's tokens would mean nothing.
             pooling=self._pooling * (len(feed.chunks) < 2),
         )
-        self._running().call("empty_context", settings)
+        process = self._running()
+        try:
+            process.call("empty_context", settings)
+        except EngineError as error:
+            if rounding.has_quantized_cache and "could not create a context" in str(error):
+                raise InputError(
+                    f"llama.cpp cannot keep a {rounding.cache_type} KV cache for this model, because that takes heads "
+                    "of a multiple of 32 values; choose another --cache-type"
+                ) from error
+            raise
         if self.build is None:
             # llama.cpp's buffer starts at block 1.
             rows = np.zeros(

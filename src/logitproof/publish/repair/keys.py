@@ -2,24 +2,27 @@
 
 import re
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from gguf import GGUFValue
 
 from logitproof.errors import InputError, NoReferenceError
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
-from logitproof.model.dialects import as_text_model
-from logitproof.model.loadability import load_obstacles
+from logitproof.model.generic_family import without_extent
+from logitproof.model.loadability import Departure, KeyDeparture, TensorDeparture, departures
 from logitproof.model.model import model_from_gguf
-from logitproof.model.vocabulary import NAME
+from logitproof.model.vocabulary import NAME, read_vocabulary
 from logitproof.publish.repair.original import Original
 from logitproof.verify.file.parent_keys import compare_keys
+from logitproof.verify.file.steps import compare_steps, require_same_shape
 
 KeyEdits = dict[str, GGUFValue | None]
 """None removes its key."""
 
 _VOCABULARY = r"tokenizer\.ggml\.(tokens|token_type|scores|merges|unknown_token_id)"
+_OF_THE_VOCABULARY = r"tokenizer\.ggml\..*"
 _TEMPLATES = r"tokenizer\.chat_template.*"
 _KEYS_OF_CAUSE = {
     "pretokenizer": r"tokenizer\.ggml\.(pre|add_space_prefix)",
@@ -38,34 +41,65 @@ _OF_THE_TOKENIZER = ("pretokenizer", "normalization", "vocabulary", "special_tok
 _NEVER_REMOVED = re.compile(r"general\..*|tokenizer\.ggml\.(model|tokens|token_type|token_type_count)")
 
 
-def declared_edits(file: GGUFFile, original: Original, causes: Collection[str], tried: Collection[str]) -> KeyEdits:
-    """For the tokenizer, the pooling and the context length.
+def declared_edits(
+    file: GGUFFile, original: Original, causes: Collection[str], tried: Collection[str], keep: Collection[str]
+) -> KeyEdits:
+    """Mends the tokenizer, the pooling and the context length, but for the keys of the causes in `keep`.
 
     A cause that its own keys did not mend in an earlier round, which `tried` holds, gets more of the source's keys.
     """
     by_cause = {each: _differing(file, original, _KEYS_OF_CAUSE[each]) for each in causes if each in _KEYS_OF_CAUSE}
+    # Templates that only the file has are removed only if the source's own ones do not mend it.
+    if any(by_cause.get("chat_template", {}).values()):
+        by_cause["chat_template"] = {key: value for key, value in by_cause["chat_template"].items() if value}
     edits = {key: value for own in by_cause.values() for key, value in own.items()}
     stubborn = [each for each, own in by_cause.items() if each in _OF_THE_TOKENIZER and (each in tried or not own)]
     # A template that writes BOS gives a chat two.
-    if "bos" in stubborn and (templates := _differing(file, original, _TEMPLATES)):
-        return edits | templates
-    if stubborn or any("tokenizer." in each.problem for each in load_obstacles(file)):
-        edits |= _differing(file, original, r"tokenizer\.ggml\..*")
+    if "bos" in stubborn and "chat_template" not in keep and (templates := _differing(file, original, _TEMPLATES)):
+        edits |= templates
+    elif set(stubborn) - {"chat_template"}:
+        edits |= _differing(file, original, _OF_THE_VOCABULARY)
     # By a file's name, llama.cpp decides whether special tokens swallow white space.
-    return edits | (_differing(file, original, re.escape(NAME)) if "special_token" in stubborn else {})
+    if "special_token" in stubborn:
+        edits |= _differing(file, original, re.escape(NAME))
+    kept = [_KEYS_OF_CAUSE[each] for each in keep if each in _KEYS_OF_CAUSE]
+    return {key: value for key, value in edits.items() if not any(re.fullmatch(each, key) for each in kept)}
 
 
-def setting_edits(file: GGUFFile, original: Original, repaired: GGUFFile) -> KeyEdits:
-    """The fewest changes under the architecture's name with which the file computes what the original does.
+def loading_edits(file: GGUFFile, original: Original, obstacles: Sequence[Departure]) -> KeyEdits:
+    """Mends the keys that keep the file from being loaded, as far as their types or their absence show it."""
+    edits: KeyEdits = {}
+    for key, wanted in original.fields.items():
+        found = file.fields.get(key)
+        if found and key.startswith("tokenizer.") and (found.type, found.sub_type) != (wanted.type, wanted.sub_type):
+            edits[key] = wanted
+    edits |= {each.name: each.value for each in obstacles if isinstance(each, KeyDeparture)}
+    try:
+        read_vocabulary(edited(file, edits))
+    except InputError:
+        edits |= _differing(file, original, _VOCABULARY)
+    return edits
 
-    `repaired` is the file's header with all other changes, where only the tensors' names and shapes are new.
+
+def setting_edits(
+    file: GGUFFile, original: Original, repaired: GGUFFile, keep: Collection[str], *, takes_all: bool
+) -> KeyEdits:
+    """Returns the fewest changes under the architecture's name with which the file computes what the original does.
+
+    `repaired` is the file's header with all other changes, where only the tensors' names and shapes are new. The
+    differences of the causes in `keep` stay.
     """
     architecture = re.escape(file.metadata[ARCHITECTURE])
     edits = _differing(file, original, rf"({architecture}|xielu|diffusion)\.(?!context_length|pooling_type).*")
-    wanted = _meaning(edited(repaired, edits), original)
-    for key in list(edits) if wanted else ():
+    best = edited(repaired, edits)
+    if takes_all or (unavoidable := _shortcomings(best, best, original)) is None:
+        return edits
+    for key in list(edits):
         fewer = {other: value for other, value in edits.items() if other != key}
-        if _meaning(edited(repaired, fewer), original) == wanted:
+        if (left := _shortcomings(edited(repaired, fewer), best, original)) is not None and left <= {
+            *unavoidable,
+            *keep,
+        }:
             edits = fewer
     return edits
 
@@ -83,6 +117,8 @@ def described(file: GGUFFile, edits: KeyEdits) -> list[str]:
         old = file.fields.get(key)
         if value is None:
             lines.append(f"Removed {key}, which was {old and shown(old)}.")
+        elif old and old.value == value.value:
+            lines.append(f"Stored {key} as {(value.sub_type or value.type).name.lower()}, with the same value.")
         elif old and (shown(old) == shown(value) or "..." in shown(value)):
             lines.append(f"Took {key} from the source.")
         else:
@@ -105,15 +141,25 @@ def _plain(field: GGUFValue | None) -> object:
     return field and (field.type, field.value)
 
 
-def _meaning(file: GGUFFile, original: Original) -> object:
-    """What two headers have in common if they compute the same. None for one that llama.cpp would not load."""
-    if any(load_obstacles(file)):
-        return None
+def _shortcomings(file: GGUFFile, best: GGUFFile, original: Original) -> set[str] | None:
+    """Returns the causes by which a header differs from the best one, and the keys for which it may not load.
+
+    It returns None for a header that contradicts itself, or that describes other steps.
+    """
     try:
-        model = model_from_gguf(file)
+        wanted = model_from_gguf(best)
     except NoReferenceError:
-        found = compare_keys(replace(file, fields=original.fields), as_text_model(file)).faults
-        return ["of no native family", *(each.finding for each in found if not each.warning)]
+        model = without_extent(file)
+        faults = [each for each in compare_keys(replace(file, fields=original.fields), file).faults if not each.warning]
     except InputError:
         return None
-    return model.graph.steps
+    else:
+        try:
+            require_same_shape(wanted, model := model_from_gguf(file))
+        except InputError:
+            return None
+        faults = compare_steps(wanted, model)
+    with suppress(InputError):
+        found = departures(model, best)
+        return {each.finding.cause for each in faults} | {x.name for x in found if not isinstance(x, TensorDeparture)}
+    return None

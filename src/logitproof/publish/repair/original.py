@@ -9,14 +9,16 @@ import numpy as np
 from gguf import GGUFValue
 
 from logitproof.errors import InputError
-from logitproof.families.gguf_keys import PREDICTION_LAYERS
+from logitproof.families.gguf_keys import MAX_COUNT, PREDICTION_LAYERS
 from logitproof.families.tensor_map import Stack
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.gguf_writer import Plain, typed
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.graph.step import Shape
+from logitproof.graph.taps import layer_of
 from logitproof.graph.weights import Weight
 from logitproof.model.json_tokenizer import OTHER_KIND
+from logitproof.model.loadability import tensor_type
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import convertible_vocabulary, source_tokenizer
 from logitproof.publish.convert import (
@@ -25,7 +27,6 @@ from logitproof.publish.convert import (
     name_key,
     pooling_key,
     settings_to_store,
-    tensor_type,
     weights_to_store,
 )
 
@@ -58,21 +59,31 @@ def original_of(source: ModelFiles, file: GGUFFile) -> Original:
     if source.gguf:
         fields = source.gguf.fields
         tensors = {name: _from_stored(each) for name, each in source.gguf.tensors.items()}
+        # A file that leaves out the whole image or sound encoder stays without it.
+        media = {name: _from_stored(each) for name, each in source.gguf.media_tensors.items() if file.media_tensors}
         if not isinstance(source, NativeModel):
-            return Original(fields, tensors)
+            return Original(fields, tensors | media)
         tables = {name: each for name, each in tensors.items() if name in source.family.rope_tables}
-        return Original(fields, tables | _from_weights(source, file), source.family.rope_tables)
+        return Original(fields, tables | _from_weights(source, file) | media, source.family.rope_tables)
     keys = _tokenizer_keys(source)
     if isinstance(source, NativeModel) and source.family.architecture == architecture:
         # The file keeps the blocks that predict further tokens, or stays without them.
         source = replace(as_converted(source), prediction_weights=source.prediction_weights)
-        predicting = file.metadata.get(f"{architecture}.{PREDICTION_LAYERS}", 0)
+        has_them = any((layer_of(name) or 0) >= source.extent.layers for name in file.tensors)
+        counted = prediction_blocks_of(file) or (source.settings.prediction_layers if has_them else 0)
+        predicting = counted if has_them or source.prediction_weights else 0
         source = replace(source, settings=replace(source.settings, prediction_layers=predicting))
         settings, tables_to_store = settings_to_store(source)
         tensors = {each.name: _from_table(each.encoded()) for each in tables_to_store} | _from_weights(source, file)
         return Original(_typed(keys | settings), tensors, source.family.rope_tables)
     declared = {"context_length": source.extent.context_length, **pooling_key(source)}
     return Original(_typed(keys | {f"{architecture}.{key}": value for key, value in declared.items()}))
+
+
+def prediction_blocks_of(file: GGUFFile) -> int:
+    """Returns how many blocks that predict further tokens the file counts."""
+    count = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.{PREDICTION_LAYERS}")
+    return count if type(count) is int and 0 <= count <= MAX_COUNT else 0
 
 
 def _typed(keys: dict[str, Plain]) -> dict[str, GGUFValue]:

@@ -3,7 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from pathlib import Path
 
@@ -22,12 +22,25 @@ from logitproof.formats.hashes import content_hash
 from logitproof.formats.importance import fitted_to, read_importance
 from logitproof.graph.taps import layer_of
 from logitproof.locations import user_path
+from logitproof.model.dialects import as_text_model
+from logitproof.model.generic_family import NO_EXTENT
+from logitproof.model.loadability import Departure, TensorDeparture, departures
 from logitproof.model.opening import open_subject
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.publish.checks import RepairSettings
-from logitproof.publish.repair.keys import DECLARED_CAUSES, declared_edits, described, edited, setting_edits
-from logitproof.publish.repair.original import Original, original_of
-from logitproof.publish.repair.tensors import TensorMender, header_after
+from logitproof.publish.repair.ancestry import sign_of_training
+from logitproof.publish.repair.keys import (
+    DECLARED_CAUSES,
+    KeyEdits,
+    declared_edits,
+    described,
+    edited,
+    loading_edits,
+    setting_edits,
+)
+from logitproof.publish.repair.original import Original, original_of, prediction_blocks_of
+from logitproof.publish.repair.tensors import WRONG_TYPE, TensorEdit, TensorMender, header_after
+from logitproof.publish.repair.unchanged import require_rest_unchanged
 from logitproof.results.findings import FileFault, Finding
 from logitproof.results.result import CheckResult
 from logitproof.verify.checks import VerifySettings
@@ -47,33 +60,50 @@ def repair(subject: Subject | GenericSubject, settings: RepairSettings) -> Check
         raise InputError("repair takes a GGUF file, and the source that it was made from")
     require_llamacpp("repair")
     given, source, out = subject.model, subject.source, user_path(settings.out)
-    changes: list[str] = []
-    seen: dict[str, None] = {}
+    changes, seen = _Changes(), dict[str, None]()
     with replacing(out, [*given.files, *source.files]) as scratch, Quantizer() as quantizer:
         legs, notes = _judged(subject)
         for number in range(_MOST_ROUNDS):
-            faults = [each for each in (*legs.file.faults, *legs.engine.faults) if _is_mendable(each)]
-            plan = _plan(subject, faults, seen, quantizer, settings) if faults else None
+            faults = _to_mend(legs, settings.keep)
+            if sign := sign_of_training(legs.file, faults):
+                raise InputError(
+                    f"{source.path} is another model than {given.path}, which may be its fine-tune: {sign}. Give the "
+                    "source that the file was made from, or leave the weights alone with --keep unknown,tensor_corrupt"
+                )
+            plan = _plan(subject, legs, seen, quantizer, settings) if faults else None
             seen |= dict.fromkeys(each.finding.cause for each in faults)
-            if not (plan and plan.changes):
+            if not (plan and plan.descriptions):
                 break
-            changes += plan.changes
             _write(plan, changes, given.files, path := scratch.with_name(f"{number}-{scratch.name[:40]}"))
             path.replace(scratch)
             subject = open_subject(subject.name, scratch, source.path, "malformed")
             legs, notes = _judged(subject)
-        if not changes:
+        if not changes.descriptions:
             _copy(given.files, scratch)
-    result = conclude(legs, subject.model.extent, notes)
-    still = {each.finding.cause for each in (*legs.file.faults, *legs.engine.faults) if _is_mendable(each)}
-    return _reported(result, [cause for cause in seen if cause not in still], changes, subject, out)
+        require_rest_unchanged(given.path, scratch, {*changes.keys, *_keys_of_shards(given.path)}, changes.tensors)
+    result = conclude(legs, subject.model.extent, notes, allow=settings.keep)
+    still = {each.finding.cause for each in _to_mend(legs, settings.keep)}
+    repaired = [cause for cause in seen if cause not in still]
+    return _reported(result, repaired, changes.descriptions, subject, settings)
 
 
 @dataclass(frozen=True)
 class _Plan:
-    header: GGUFFile
-    tensors: list[PendingTensor]
-    changes: list[str]
+    """One round's changes to `file`, under the names that it has on disk."""
+
+    file: GGUFFile
+    keys: KeyEdits
+    tensors: dict[str, PendingTensor | None]
+    descriptions: list[str]
+
+
+@dataclass
+class _Changes:
+    """What all rounds so far have changed."""
+
+    descriptions: list[str] = field(default_factory=list)
+    keys: set[str] = field(default_factory=set)
+    tensors: set[str] = field(default_factory=set)
 
 
 def _judged(subject: Subject | GenericSubject) -> tuple[Legs, list[str]]:
@@ -83,20 +113,26 @@ def _judged(subject: Subject | GenericSubject) -> tuple[Legs, list[str]]:
     return run_legs(subject, backend, VerifySettings.model_validate(read_conf("check", "verify")))
 
 
-def _is_mendable(fault: FileFault) -> bool:
+def _to_mend(legs: Legs, keep: Collection[str]) -> list[FileFault]:
     """Most warnings are of choices that a publisher may have made, but the source can give a context its length."""
-    return fault.finding.blame == "file" and (not fault.warning or fault.finding.cause == "context_length")
+    return [
+        fault
+        for fault in (*legs.file.faults, *legs.engine.faults)
+        if fault.finding.blame == "file" and fault.finding.cause not in keep
+        if not fault.warning or fault.finding.cause == "context_length"
+    ]
 
 
 def _plan(
     subject: Subject | GenericSubject,
-    faults: Sequence[FileFault],
+    legs: Legs,
     tried: Collection[str],
     quantizer: Quantizer,
     settings: RepairSettings,
 ) -> _Plan | None:
-    """None if the source is not this file's."""
-    file, causes = read_gguf(subject.model.path), {each.finding.cause for each in faults}
+    """Returns None if the source is not this file's. `tried` holds the causes that earlier rounds worked on."""
+    faults, keep = _to_mend(legs, settings.keep), settings.keep
+    file, causes = as_text_model(read_gguf(subject.model.path)), {each.finding.cause for each in faults}
     # A file may rightly leave out the embedding's padding, but not the positions that its context lost.
     is_cut = isinstance(subject, Subject) and "context_length" not in causes
     source = comparable(subject)[0].source if is_cut else subject.source
@@ -104,11 +140,12 @@ def _plan(
     original, imatrix = original_of(source, file), settings.imatrix and user_path(settings.imatrix)
     importance = fitted_to(file, read_importance(imatrix), imatrix) if imatrix else {}
     mender = TensorMender(file, original, quantizer, importance)
-    if original.tensors and not _is_same_model(file, original, mender.absent_or_misshapen()):
+    if original.tensors and not _is_same_model(file, original, mender.absent_or_misshapen(), source.extent.layers):
         return None
+    obstacles = _obstacles(subject, tried) if "metadata" in causes else []
 
     by_tensor: dict[str, list[str]] = defaultdict(list)
-    for fault in faults if original.tensors else ():
+    for fault in faults:
         for name in fault.tensors:
             by_tensor[name].append(fault.finding.cause)
     of_settings = bool(original.tensors) and any(
@@ -116,31 +153,72 @@ def _plan(
     )
     if of_settings or "context_length" in causes:
         by_tensor |= {name: [] for name in mender.absent_or_misshapen() if name not in original.tables}
-    tensor_edits = list(mender.edits(by_tensor, of_settings))
-    keys = declared_edits(file, original, causes, tried)
-    if of_settings:
-        keys |= setting_edits(file, original, header_after(edited(file, keys), tensor_edits))
+    by_tensor |= {each.name: [WRONG_TYPE] for each in obstacles if isinstance(each, TensorDeparture)}
+    kept = {name for fault in legs.file.faults if fault.finding.cause in keep for name in fault.tensors}
+    by_tensor = {name: own for name, own in by_tensor.items() if original.tensors and name not in kept}
+    tensor_edits = list(mender.edits(by_tensor, with_tables=of_settings and "rope_scaling" not in keep))
 
-    changes = described(file, keys) + [each.description for each in tensor_edits]
+    keys = loading_edits(file, original, obstacles) if "metadata" in causes else {}
+    keys |= declared_edits(file, original, causes, tried, keep)
+    if of_settings:
+        # Where nothing tells why llama.cpp still refuses the file, it gets every setting as our converter writes it.
+        takes_all = "metadata" in causes and "metadata" in tried and not (obstacles or keep)
+        repaired = header_after(edited(file, keys), tensor_edits)
+        keys |= setting_edits(file, original, repaired, keep, takes_all=takes_all)
+    return _on_disk(file, keys, tensor_edits)
+
+
+def _obstacles(subject: Subject | GenericSubject, tried: Collection[str]) -> list[Departure]:
+    """Returns what may keep llama.cpp from loading the file. The doubtful ones wait while there are certain ones."""
+    if subject.model.extent == NO_EXTENT:
+        return []
+    found = departures(subject.model, subject.source.gguf if subject.source else None)
+    fatal = [each for each in found if each.is_fatal]
+    return fatal if fatal and "metadata" not in tried else found
+
+
+def _is_same_model(file: GGUFFile, original: Original, absent: Collection[str], layers: int) -> bool:
+    """A file that contradicts itself was never compared with its source, and must not be turned into it."""
+    ours, theirs = ({layer_of(name) for name in names} - {None} for names in (file.tensors, original.tensors))
+    architecture = original.fields.get(ARCHITECTURE, file.fields[ARCHITECTURE]).value
+    # Either side may lack the blocks that predict further tokens.
+    has_its_blocks = set(range(layers)) <= ours and (ours <= theirs or len(ours) == layers + prediction_blocks_of(file))
+    return architecture == file.metadata[ARCHITECTURE] and has_its_blocks and 2 * len(absent) < len(original.tensors)
+
+
+def _on_disk(model: GGUFFile, keys: KeyEdits, tensor_edits: Sequence[TensorEdit]) -> _Plan:
+    """Takes edits under llama.cpp's names. A file in Ollama's dialect has others, and keeps them."""
+    file, stored = read_gguf(model.paths[0]), model.tensors | model.media_tensors
+    ours, theirs = (f"{each.metadata[ARCHITECTURE]}." for each in (model, file))
+    keys = {theirs + key.removeprefix(ours) if key.startswith(ours) else key: value for key, value in keys.items()}
+    keys = {key: value for key, value in keys.items() if value != file.fields.get(key)}
+    descriptions = described(file, keys) + [each.description for each in tensor_edits]
+    tensors: dict[str, PendingTensor | None] = {}
     if woven := [each for each in file.tensors.values() if each.converted_from]:
-        changes.append(
+        tensors |= {each.name: PendingTensor.copy_of(each.name, each) for each in woven}
+        descriptions.append(
             f"Stored {len(woven)} tensors of {woven[0].converted_from} as {woven[0].type}, with the same values."
         )
-    tensors = {name: PendingTensor.copy_of(name, each) for name, each in file.tensors.items()}
-    replaced = tensors | {each.name: each.tensor for each in tensor_edits}
-    return _Plan(edited(file, keys), [each for each in replaced.values() if each], changes)
+    for edit in tensor_edits:
+        name = stored[edit.name].name if edit.name in stored else edit.name
+        tensors[name] = edit.tensor and replace(edit.tensor, name=name)
+    return _Plan(file, keys, tensors, descriptions)
 
 
-def _is_same_model(file: GGUFFile, original: Original, absent: Collection[str]) -> bool:
-    """A file that contradicts itself was never compared with its source, and must not be turned into it."""
-    ours, theirs = ({layer_of(name) for name in names} for names in (file.tensors, original.tensors))
-    architecture = original.fields.get(ARCHITECTURE, file.fields[ARCHITECTURE]).value
-    return architecture == file.metadata[ARCHITECTURE] and ours == theirs and 2 * len(absent) < len(original.tensors)
+def _write(plan: _Plan, changes: _Changes, inputs: Sequence[Path], path: Path) -> None:
+    """Writes the file with the plan's changes, and adds those to `changes`."""
+    changes.descriptions += plan.descriptions
+    record = {CHANGES_KEY: typed(changes.descriptions), INPUT_KEY: typed([content_hash(each) for each in inputs])}
+    changes.keys |= {*plan.keys, *record}
+    changes.tensors |= plan.tensors.keys()
+    tensors = {name: PendingTensor.copy_of(name, each) for name, each in plan.file.tensors.items()} | plan.tensors
+    write_gguf(path, rewritable(edited(plan.file, plan.keys).fields) | record, list(filter(None, tensors.values())))
 
 
-def _write(plan: _Plan, changes: list[str], inputs: Sequence[Path], path: Path) -> None:
-    record = {CHANGES_KEY: typed(changes), INPUT_KEY: typed([content_hash(each) for each in inputs])}
-    write_gguf(path, rewritable(plan.header.fields) | record, plan.tensors)
+def _keys_of_shards(path: Path) -> set[str]:
+    """Returns the keys that a file loses when its shards are joined."""
+    fields = read_gguf(path).fields
+    return fields.keys() - rewritable(fields).keys()
 
 
 def _copy(files: Sequence[Path], path: Path) -> None:
@@ -153,9 +231,14 @@ def _copy(files: Sequence[Path], path: Path) -> None:
 
 
 def _reported(
-    result: CheckResult, repaired: list[str], changes: list[str], subject: Subject | GenericSubject, out: Path
+    result: CheckResult,
+    repaired: list[str],
+    changes: list[str],
+    subject: Subject | GenericSubject,
+    settings: RepairSettings,
 ) -> CheckResult:
     reasons = {each.cause: _why_left(each, subject) for each in result.findings}
+    reasons |= {each.cause: "--keep names it." for each in result.warnings if each.cause in settings.keep}
     parts = [f"repaired {', '.join(repaired) or 'nothing'}", *[f"left {', '.join(reasons)}"] * bool(reasons)]
     more = len(changes) - _LISTED_CHANGES
     overview = [
@@ -167,12 +250,17 @@ def _reported(
     return replace(
         result,
         headline="; ".join([*parts, f"file: {result.details['legs']['file']}"]),
-        overview=overview + (result.overview or []),
-        summary=overview + result.summary,
+        overview=overview + _without_allow(result.overview or []),
+        summary=overview + _without_allow(result.summary),
         metrics=result.metrics | {"changes": len(changes)},
         details=result.details | {"repaired": repaired, "left": list(reasons), "reasons": reasons, "changes": changes},
-        outputs=[out],
+        outputs=[user_path(settings.out)],
     )
+
+
+def _without_allow(lines: list[str]) -> list[str]:
+    """Leaves out the note of `verify` about --allow, which `repair` has given the causes of --keep."""
+    return [line for line in lines if not line.startswith("--allow ")]
 
 
 def _why_left(found: Finding, subject: Subject | GenericSubject) -> str:
@@ -185,4 +273,4 @@ def _why_left(found: Finding, subject: Subject | GenericSubject) -> str:
         and not subject.source.gguf
     ):
         return "logitproof cannot convert this family. Give a GGUF of the model as the source."
-    return "no key or tensor of this source mends it. Check that the file was made from this source."
+    return "no key or tensor of this source mends it. Follow its own remedy, or check that the source is this file's."

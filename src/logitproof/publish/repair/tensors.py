@@ -12,9 +12,12 @@ from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import PendingTensor
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, TensorView
 from logitproof.formats.tensor_types import block_size, is_quantized
+from logitproof.model.dialects import is_media
 from logitproof.publish.repair.original import Original, OriginalTensor
 from logitproof.publish.repair.rows import RowFinder, filled, redone
 
+WRONG_TYPE = "type"
+"""Stands among a tensor's causes if llama.cpp cannot use the tensor as it is stored."""
 _HEAD = "output.weight"
 
 
@@ -30,7 +33,9 @@ class TensorMender:
     def __init__(
         self, file: GGUFFile, original: Original, quantizer: Quantizer, importance: Mapping[str, Array]
     ) -> None:
-        self._file, self._original, self._quantizer, self._importance = file, original, quantizer, importance
+        self._original, self._quantizer, self._importance = original, quantizer, importance
+        self._file = replace(file, tensors=file.tensors | file.media_tensors)
+        self._media = file.media_tensors.keys()
 
     def absent_or_misshapen(self) -> list[str]:
         stored = self._file.tensors
@@ -52,10 +57,14 @@ class TensorMender:
             if name not in wanted:
                 if name in stored:
                     yield TensorEdit(name, None, f"Removed {name}, which the source does not have.")
+            elif WRONG_TYPE in causes.get(name, ()):
+                # An encoder that the source has too is no stray tensor, and a repair does not remove it.
+                if name not in self._media:
+                    yield self._remade(name, wanted[name].float_type or self._type_for(name, keeps_own=False))
             elif name in sound and is_quantized(stored[name].type):
                 yield from self._mended(name, finder, causes[name])
             else:
-                yield self._remade(name)
+                yield self._remade(name, self._type_for(name, keeps_own=True))
 
     def _has_table(self, name: str) -> bool:
         stored, wanted = self._file.tensors.get(name), self._original.tensors.get(name)
@@ -75,8 +84,8 @@ class TensorMender:
                 name, PendingTensor(name, stored.type, stored.shape, made), f"In {name}, {' and '.join(done)}."
             )
 
-    def _remade(self, name: str) -> TensorEdit:
-        wanted, type_name = self._original.tensors[name], self._type_for(name)
+    def _remade(self, name: str, type_name: str) -> TensorEdit:
+        wanted = self._original.tensors[name]
         if not is_quantized(type_name):
             made = partial(wanted.as_floats, type_name)
         else:
@@ -86,7 +95,7 @@ class TensorMender:
         tensor = PendingTensor(name, type_name, wanted.shape, made)
         return TensorEdit(name, tensor, f"{verb} {name} from the source, as {type_name}.")
 
-    def _type_for(self, name: str) -> str:
+    def _type_for(self, name: str, *, keeps_own: bool) -> str:
         """Its own, or else that of its kind in another block. A head that was lost gets the embedding's."""
         stored, wanted = self._file.tensors, self._original.tensors[name]
         kind = re.sub(r"\d+", "", name, count=1)
@@ -97,17 +106,19 @@ class TensorMender:
         ]
         types = [stored[each].type for each in sorted(peers, key=lambda each: each != name)]
         usable = (each for each in types if wanted.shape[-1] % block_size(each) == 0)
+        if not keeps_own and name in stored:
+            usable = (each for each in usable if each != stored[name].type)
         return next(usable, wanted.float_type or "F16")
 
 
 def header_after(file: GGUFFile, edits: Collection[TensorEdit]) -> GGUFFile:
     """The file as it will be, for reading its settings before it is written."""
     tensors = dict(file.tensors)
-    for edit in edits:
+    for edit in (each for each in edits if not is_media(each.name)):
         if new := edit.tensor:
             tensors[edit.name] = _Unwritten(new.name, new.type, new.shape, file.paths[0], 0, 0, pending=new)
         else:
-            del tensors[edit.name]
+            tensors.pop(edit.name, None)
     return replace(file, tensors=tensors, tensor_offsets=dict.fromkeys(tensors, 0) | file.tensor_offsets)
 
 

@@ -7,7 +7,6 @@ from logitproof.engines.probes import tokenizer_probes
 from logitproof.errors import BuildLoadError, LoadError, UnsupportedError
 from logitproof.families.config_keys import sounds_mathematical
 from logitproof.formats.gguf_cursor import MalformedGGUF
-from logitproof.model.loadability import load_obstacles
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.vocabulary import read_vocabulary
@@ -16,19 +15,16 @@ from logitproof.verify.file.tokenizer.stops import only_embeds, unheeded_end_of_
 from logitproof.verify.file.tokenizer.templates import broken_templates
 
 
-def header_faults(file: ModelFiles, contradiction: MalformedGGUF | None = None) -> Differences:
-    """Finds what keeps llama.cpp from loading the file, and what had to be assumed or left unread."""
+def contradiction_finding(error: MalformedGGUF) -> Finding:
+    problem = str(error).removeprefix(f"{error.path}: ")
+    return finding("file", "metadata", f"The file contradicts itself at {problem}.")
+
+
+def dialect_warning(file: ModelFiles) -> Differences:
+    """Says what had to be assumed or renamed to read one of Ollama's files."""
     differences = Differences()
-    if file.gguf is None:
-        return differences
-    if obstacles := list(load_obstacles(file.gguf)):
-        problems, remedies = zip(*((each.problem, each.remedy) for each in obstacles), strict=True)
-        differences.fail(finding("file", "metadata", " ".join(problems), remedy=" ".join(remedies)))
-    elif contradiction:
-        problem = str(contradiction).removeprefix(f"{contradiction.path}: ")
-        differences.fail(finding("file", "metadata", f"The file contradicts itself at {problem}."))
-    if file.gguf.adaptation:
-        detail = f"llama.cpp alone does not load this file. It was read as Ollama reads it: {file.gguf.adaptation}."
+    if file.gguf and file.gguf.adaptation:
+        detail = f"The file is in Ollama's dialect, and was read as Ollama reads it: {file.gguf.adaptation}."
         remedy = "Run it in Ollama, or convert again for llama.cpp."
         differences.warn(finding("file", "metadata", detail, remedy=remedy))
     return differences
@@ -51,7 +47,7 @@ def unread_key_warnings(model: NativeModel) -> Differences:
     notable = [key for key in model.unread_keys if model.gguf or sounds_mathematical(key)]
     if notable:
         detail = f"The {owner} sets {', '.join(notable)}, which llama.cpp and transformers ignore in this family."
-        remedy = "Nothing, unless the model comes with code of its own that reads it."
+        remedy = "Check whether the model comes with code of its own that reads it. If so, run it with that code."
         differences.warn(finding("file", "metadata", detail, remedy=remedy))
     for key in sorted(set(model.unread_keys) - set(notable)):
         differences.skip(f"The key {key!r} of config.json, which transformers does not compute with.")

@@ -15,7 +15,7 @@ from logitproof.model.model import MissingWeight, NativeModel
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.findings import Differences, FileFault, finding
 from logitproof.results.result import worst_by_layer
-from logitproof.verify.file.alone import chat_faults, header_faults, refusal, unread_key_warnings
+from logitproof.verify.file.alone import chat_faults, contradiction_finding, dialect_warning, unread_key_warnings
 from logitproof.verify.file.blame import setting_faults, wiring_fault
 from logitproof.verify.file.declared import compare_declared
 from logitproof.verify.file.parent_keys import compare_keys
@@ -44,12 +44,10 @@ def compare_stored(subject: Subject | GenericSubject, probes: Probes) -> LegRepo
             media = compare_media_tensors(source, file)
             # The text model's reference cannot measure what these faults cost.
             report.add(replace(media, faults=[replace(each, weights=()) for each in media.faults]))
+            report.comparisons += media.comparisons
         report.add(compare_tokenizers(source, file, probes))
     report.add(chat_faults(file, source, report))
-    report.add(header_faults(file))
-    # With no native reference, the refusal is judged when llama.cpp runs the file.
-    if probes.refused and isinstance(subject, Subject) and not report.failed():
-        report.fail(refusal(probes.refused, file))
+    report.add(dialect_warning(file))
     return report
 
 
@@ -65,7 +63,7 @@ def contradiction(subject: Subject | GenericSubject) -> LegReport | None:
     if isinstance(error, MissingWeight) and source and source.extent.layers == blocks:
         report.fail(finding("file", "tensor_missing", f"The file lacks a tensor: {subject.reason}.", error.weight))
     else:
-        report.add(header_faults(subject.model, error))
+        report.fail(contradiction_finding(error))
     return report
 
 
@@ -105,7 +103,7 @@ def _compare_generic(subject: GenericSubject) -> LegReport:
     """Compares the settings and the weights by their names."""
     file, source, report = subject.model, subject.source, LegReport()
     if subject.is_variant:
-        remedy = "Nothing. The model was checked like one of an unknown family, which shows less."
+        remedy = "Check that this is meant, and if not, convert again. It was judged like a model of an unknown family."
         report.warn(finding("file", "metadata", f"{subject.reason}.", remedy=remedy))
     report.skip(f"The steps inside a block, and most causes: {subject.reason.split(': ', 1)[-1]}.")
     if source and source.gguf and file.gguf:

@@ -8,6 +8,7 @@ from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.verify.file import parent_keys
+from tests.headlines import verdicts
 from tests.tiny import as_architecture, assigned, quantized, rewrite_gguf, warned, write_checkpoint
 
 
@@ -37,7 +38,7 @@ def causes(result):
 def test_a_quantized_file_earns_a_pass_against_its_parent(pair, verify_child):
     result = verify_child({"general.name": "Renamed", "quantize.by": "us"}, engine="llamacpp")
     architecture = read_gguf(pair[0]).metadata["general.architecture"]
-    assert result.headline == f"engine: {'pass' if architecture == 'llama' else 'not checked'}; file: pass"
+    assert verdicts(result) == f"engine: {'pass' if architecture == 'llama' else 'not checked'}; file: pass"
     assert (result.verdict, result.warnings, result.metrics["file.tensors"]) == ("pass", [], 21)
     assert (result.metrics.get("file.mean_kl", 0) > 0) == (architecture != "unheard-of")
 
@@ -152,10 +153,11 @@ def test_a_fused_tensor_is_compared_with_its_parts(tmp_path, family_checkpoint, 
         assert api.verify(path, source=apart).verdict == api.verify(apart, source=path).verdict == verdict
 
 
-def test_a_refusal_that_the_parent_shares_is_a_warning(tmp_path, granite, ids_file):
+def test_a_refusal_that_the_parent_shares_blames_nobody_and_is_no_pass(tmp_path, granite, ids_file):
     parent = rewrite_gguf(granite[1], tmp_path / "parent.gguf", tensors={"blk.0.new_kind.weight": np.ones(4)})
     result = api.verify(rewrite_gguf(parent, tmp_path / "m.gguf"), source=parent, prompts=ids_file)
-    assert (result.verdict, warned(result)) == ("pass", [("file", "metadata")])
+    assert (result.verdict, warned(result)) == ("inconclusive", [("file", "metadata")])
+    assert api.verify(tmp_path / "m.gguf", source=parent, engine="none", prompts=ids_file).verdict == "inconclusive"
 
 
 def test_a_projector_can_be_verified_against_its_parent(tmp_path):

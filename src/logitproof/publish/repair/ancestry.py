@@ -1,0 +1,34 @@
+"""Tells damage from training, so that a repair never turns a fine-tune into the model that it was trained from."""
+
+from collections.abc import Sequence
+
+from logitproof.results.findings import FileFault
+from logitproof.verify.file.weights.order import has_reversals
+from logitproof.verify.legs import LegReport
+
+# Under these causes, a tensor differs from its source in a way that no mistake of a converter explains.
+_UNEXPLAINED = ("unknown", "tensor_corrupt")
+# A tensor that lost half of its rows, or that training changed by its own length, has a cosine of 0.71.
+_LEAST_COSINE_AFTER_TRAINING = 0.75
+_MOST_DAMAGED_SHARE, _FEW = 1 / 8, 3
+
+
+def sign_of_training(report: LegReport, faults: Sequence[FileFault]) -> str | None:
+    """Returns why the weights that `faults` would have replaced look trained, or None if they look damaged."""
+    cosines = {each.tap: each.difference.cosine for each in report.comparisons if each.kind == "weight"}
+    unexplained = [each for each in faults if each.finding.cause in _UNEXPLAINED]
+    # A weight is compared under our name for it if the family is native, and otherwise under the file's.
+    differing = {
+        name: fault.finding.cause
+        for fault in unexplained
+        for name in (*fault.weights, *fault.tensors)
+        if name in cosines
+    }
+    for name, cause in differing.items():
+        if cause == "unknown" and (cosines[name] or 0) > _LEAST_COSINE_AFTER_TRAINING:
+            return f"{name} is near the source's, but differs in most rows"
+    if len(differing) > max(_FEW, _MOST_DAMAGED_SHARE * len(cosines)):
+        return f"{len(differing)} of {len(cosines)} weights differ, and no conversion fault explains it"
+    if differing and has_reversals(report):
+        return "some weights differ, and the others are not in the source's order"
+    return None
