@@ -26,7 +26,7 @@ from logitproof.graph.operators import Linear
 from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel, open_model
 from logitproof.publish.convert import convert
-from logitproof.verify.file.weights.order import ReversedOrder, has_reversals
+from logitproof.verify.file.weights.order import has_reversals
 from logitproof.verify.file.weights.pairing import compare_weights
 from logitproof.verify.file.weights.rounding import WeightPair, compare_weight
 
@@ -92,20 +92,19 @@ def measure_fine_tune(benchmark: Benchmark, base: NativeModel, folder: Path) -> 
 
 def measure_honest_types(benchmark: Benchmark, base: NativeModel, folder: Path) -> None:
     source, path, made = open_model(write_cut_down(base.path, folder / "cut")), folder / "honest.gguf", 0
-    with Quantizer() as quantizer:
-        for through, importance in (("BF16", {}), ("F16", importance_of(base))):
-            convert(source, folder / "wide.gguf", through)
-            for type_name in sorted(FILE_TYPES.keys() - {"F32", "F16", "BF16"}):
-                case = f"{type_name} from {through}, {'with' if importance else 'without'} an importance matrix"
-                try:
+    for through, importance in (("BF16", {}), ("F16", importance_of(base))):
+        convert(source, folder / "wide.gguf", through)
+        for type_name in sorted(FILE_TYPES.keys() - {"F32", "F16", "BF16"}):
+            case = f"{type_name} from {through}, {'with' if importance else 'without'} an importance matrix"
+            try:
+                with Quantizer() as quantizer:
                     quantizer.write(Quantization(folder / "wide.gguf", path, FILE_TYPES[type_name], importance))
-                except EngineError as error:
-                    print(f"{case}: not made: {error}", flush=True)
-                    continue
-                report, made = compare_weights(source, open_model(path)), made + 1
-                others = [note for note in report.needed if not isinstance(note, ReversedOrder)]
-                print(f"{case}: {len(report.faults)} faults; {others}", flush=True)
-                benchmark.gate(f"{case} is not flagged", not has_reversals(report))
+            except EngineError as error:
+                print(f"{case}: not made: {error}", flush=True)
+                continue
+            report, made = compare_weights(source, open_model(path)), made + 1
+            print(f"{case}: {[each.finding.detail for each in report.faults]} {report.needed}", flush=True)
+            benchmark.gate(f"{case} is not flagged", not has_reversals(report))
     benchmark.sample("honest_files", made, "files")
 
 

@@ -10,7 +10,7 @@ from logitproof.formats.conf import read_conf
 from logitproof.formats.stored import decode
 from logitproof.formats.tensor_types import TYPE_BY_NAME
 from logitproof.verify.file.weights.order import count_reversals, judge_order, keeps_order
-from tests.tiny import as_architecture, places, rewrite_gguf, write_checkpoint
+from tests.tiny import as_architecture, assigned, places, rewrite_gguf, write_checkpoint
 
 ORDERED_TYPES = [each for each in read_conf("tolerance", "weights") if "+" not in each and keeps_order(each)]
 RANDOM = np.random.default_rng(0)
@@ -100,6 +100,18 @@ def test_a_base_does_not_pass_as_its_fine_tune(tmp_path, converted, tuned, ids_f
     assert (doubted.verdict, allowed.verdict, allowed.exit_code) == ("inconclusive", "pass", 0)
     reason = doubted.as_dict()["inconclusive_because"]
     assert all(words in reason for words in ("In 2 of its matrices", "fine-tune", "--allow optimized_rounding"))
+
+
+def test_rows_beyond_rounding_are_not_called_damage_if_the_others_are_out_of_order(
+    tmp_path, tuned, converted, ids_file
+):
+    path = rewrite_gguf(converted("q4_0"), tmp_path / "m.gguf", tensors={"blk.0.ffn_up.weight": assigned(3, 0)})
+    parent = rewrite_gguf(
+        converted(), tmp_path / "p.gguf", tensors={"blk.0.ffn_up.weight": lambda x: x + update(x, 0.06)}
+    )
+    damaged, other = (api.verify(path, source=each, engine="none", prompts=ids_file) for each in (converted(), parent))
+    assert [each.cause for each in damaged.findings + other.findings] == ["tensor_corrupt", "unknown"]
+    assert "base of a fine-tune" in other.findings[0].detail
 
 
 def test_the_order_is_tested_in_a_family_without_a_reference(monkeypatch, converted, checkpoint, tuned, ids_file):

@@ -10,6 +10,7 @@ from logitproof.formats.stored import Array, ColumnView
 from logitproof.formats.tensor_types import block_size
 from logitproof.graph.taps import expert_of, role_of, tap_of
 from logitproof.graph.weights import HeldWeight, Weight
+from logitproof.verify.file.weights.order import count_reversals
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 
 SIXTEEN_BIT_ERROR = 2.5e-3
@@ -23,6 +24,11 @@ NamedCause = tuple[str, str]
 
 # Values that are in their right places correlate by about 0.95 even at two bits, and unrelated ones hardly at all.
 _SAME_VALUES = 0.6
+_PARTS, _ROWS_OF_A_PART = 8, 256
+_OTHER_WEIGHTS = (
+    "Its other rows are not in the source's order either, so it was probably made from slightly different weights, "
+    "such as the base of a fine-tune."
+)
 _WITH_SINKS = ("probs", "rotated_context")
 
 
@@ -84,6 +90,8 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     rows, beyond = pair.stored.stored.row_count, f"beyond {pair.stored.stored.type}'s rounding"
     if (over := len(match.rows_over)) and (over < rows / 2 or 0 < match.share_of_blocks_over < 1 / 2):
         place = f"{over} of {rows} rows, first row {match.comparison.position}"
+        if _is_disordered_throughout(pair, match):
+            return "unknown", f"It differs {beyond} in {place}. {_OTHER_WEIGHTS}"
         return "tensor_corrupt", f"It differs {beyond} in {place}."
     error = match.comparison.relative_error
     hint = " Rounding to 16 bits on the way would do that." if error <= SIXTEEN_BIT_ERROR else ""
@@ -93,6 +101,21 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
 def lost_cause(role: str) -> str:
     """Of a bias or a sink that the file does not have."""
     return "router" if role == "routing" else "tensor_missing"
+
+
+def _is_disordered_throughout(pair: WeightPair, match: WeightMatch) -> bool:
+    """Damage is local. An update of the whole source also reverses pairs in the rows that stay within rounding."""
+    sound = np.setdiff1d(np.arange(pair.stored.stored.row_count), match.rows_over)
+    if not match.reversals or len(sound) < _PARTS:
+        return False
+
+    def has_reversals(rows: Array) -> bool:
+        wanted, found = pair.source.rows(rows), pair.stored.rows(rows)
+        return bool(
+            count_reversals(wanted, found, pair.stored.stored.type, wanted.size, np.zeros(len(rows), np.float32))
+        )
+
+    return sum(has_reversals(rows[:_ROWS_OF_A_PART]) for rows in np.array_split(sound, _PARTS)) > 3 / 4 * _PARTS
 
 
 def _of_recurrent_layer(pair: WeightPair, role: str) -> NamedCause | None:
