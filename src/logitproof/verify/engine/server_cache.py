@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from logitproof.engines.reference import Reference
 from logitproof.engines.rounding import CACHE_LEVELS
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation, is_first_token_wrong
 from logitproof.verify.engine.judge import Judge
+from logitproof.verify.engine.noise import multiples_of
 from logitproof.verify.engine.spans import Span
 from logitproof.verify.legs import LegReport, undecided
+from logitproof.verify.tolerances import span_profile
 
 
 class UnstatedCache:
@@ -18,27 +22,31 @@ class UnstatedCache:
         self._reference, self._diagnosis = reference, diagnosis
         self._first_search = Diagnosis(reference)
         self._fitting: list[tuple[Judge, Span, Comparison]] = []
-        """The spans that are within the limit only with a quantized cache, each with the finest one that fits."""
+        """The spans that only a quantized cache accounts for, each judged with the finest one that does."""
 
     def explain(self, judge: Judge, span: Span, wrong: Sequence[Comparison]) -> None:
-        if not (roundings := judge.engine.coarser()):
+        if not judge.engine.coarser():
             self._diagnosis.explain(judge, span, wrong)
             return
         found = self._searched_first(judge, span, wrong)
         if any(each.fault for each in found):
             self._diagnosis.explanations += found
             return
-        for rounding in roundings:
-            (again,) = (coarser := Judge(judge.engine.rounded(rounding))).judge(self._reference, span)
-            # Other weights can be as near as a 4-bit cache is, except at the first token, where keys do not matter.
-            if again.within_limit and not is_first_token_wrong(span, again):
-                self._fitting.append((coarser, span, again))
-                return
+        coarser, again = self._finest_cache(judge, span)
+        # Other weights can be as near as a 4-bit cache is, except at the first token, where keys do not matter.
         if is_first_token_wrong(span, again):
             self._diagnosis.explanations += found
+        elif again.within_limit:
+            self._fitting.append((coarser, span, again))
         else:
             # The server may have both a quantized cache and a known fault.
             self._diagnosis.explain(coarser, span, [again])
+
+    def weigh(self, judge: Judge, span: Span, comparison: Comparison) -> None:
+        """Takes note of a span that is within its limit, and still much further off than a float16 cache leaves one."""
+        if comparison.within_limit and judge.engine.coarser() and _is_unusual(comparison):
+            coarser, again = self._finest_cache(judge, span)
+            self._fitting.append((coarser, span, again))
 
     def look_in_noise(self) -> None:
         """Looks for a known fault within the noise that such a cache would cause, on the longest prompt."""
@@ -55,8 +63,22 @@ class UnstatedCache:
             "that, and so would an unknown fault. If it was started with a quantized cache, state it with --cache-type."
         )
 
+    def _finest_cache(self, judge: Judge, span: Span) -> tuple[Judge, Comparison]:
+        """Judges the span with the finest quantized cache that accounts for its error, or else with the coarsest."""
+        for rounding in judge.engine.coarser():
+            (again,) = (coarser := Judge(judge.engine.rounded(rounding))).judge(self._reference, span)
+            if again.within_limit and not (_is_unusual(again) or is_first_token_wrong(span, again)):
+                break
+        return coarser, again
+
     def _searched_first(self, judge: Judge, span: Span, wrong: Sequence[Comparison]) -> list[Explanation]:
         """Searches the known faults with no allowance for a cache, and returns what that adds."""
         earlier = list(self._first_search.explanations)
         self._first_search.explain(judge, span, wrong)
         return [each for each in self._first_search.explanations if all(each is not other for other in earlier)]
+
+
+def _is_unusual(comparison: Comparison) -> bool:
+    """Says whether the usual token's error is nearer to the limit than to the most that rounding has caused."""
+    profile = span_profile()
+    return bool(np.median(multiples_of(comparison)) > (profile.noise_floor["typical"] + profile.typical_limit) / 2)
