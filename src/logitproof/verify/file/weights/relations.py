@@ -12,6 +12,7 @@ from logitproof.graph.taps import expert_of, role_of, tap_of
 from logitproof.graph.weights import HeldWeight, Weight
 from logitproof.verify.file.weights.order import count_reversals
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
+from logitproof.verify.tolerances import weight_profile
 
 SIXTEEN_BIT_ERROR = 2.5e-3
 """The relative error of a tensor that went through bfloat16 is about 1.7e-3, and at worst near this."""
@@ -26,7 +27,7 @@ NamedCause = tuple[str, str]
 _SAME_VALUES = 0.6
 _PARTS, _ROWS_OF_A_PART = 8, 256
 _OTHER_WEIGHTS = (
-    "Its other rows are not in the source's order either, so it was probably made from slightly different weights, "
+    "Throughout, its weights are not in the source's order, so it was probably made from slightly different ones, "
     "such as the base of a fine-tune."
 )
 _WITH_SINKS = ("probs", "rotated_context")
@@ -106,8 +107,11 @@ def lost_cause(role: str) -> str:
 def _is_disordered_throughout(pair: WeightPair, match: WeightMatch) -> bool:
     """Damage is local. An update of the whole source also reverses pairs in the rows that stay within rounding."""
     sound = np.setdiff1d(np.arange(pair.stored.stored.row_count), match.rows_over)
-    if not match.reversals or len(sound) < _PARTS:
+    if not match.reversals:
         return False
+    if len(sound) < _PARTS:
+        # Nearly every row has a block over the limit. A damaged block would also put its whole row over.
+        return match.worst_row <= weight_profile(pair.stored.stored.type, pair.importance)[1].row_limit
 
     def has_reversals(rows: Array) -> bool:
         wanted, found = pair.source.rows(rows), pair.stored.rows(rows)
