@@ -11,6 +11,7 @@ from logitproof.ablation.sweep import engine, fused, plan, sublayers
 from logitproof.ablation.sweep import resume_state as resume_state
 from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.sweep.terms import PlainSteps
+from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.engines.streamed import matrices
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError
@@ -73,9 +74,20 @@ def test_each_family_equals_a_plain_float64_run_from_a_checkpoint(family_checkpo
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.usefixtures("in_small_pieces")
 def test_each_family_in_parts_by_the_mean_from_a_quantized_gguf(tmp_path, family_checkpoint, device, model_type):
-    # This type needs no llama.cpp, which a GPU's host may lack.
-    api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
+    # Only llama.cpp makes Q5_1, and a GPU's host may lack it.
+    api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q5_1" if llamacpp_installed() else "q8_0")
     assert_exact(open_model(tmp_path / "m.gguf"), device, by_mean=True)
+
+
+@pytest.mark.usefixtures("in_small_pieces", "either_product")
+def test_a_token_that_no_edit_reaches_has_no_effect_at_all(family_checkpoint, device):
+    model = open_model(family_checkpoint("qwen3_5_moe_text"))
+    branches = select_components(model.graph, ["expert"])
+    device.tile_rows = 4
+    found = sweep(model, PROMPTS, branches, device).effects.logit_l2
+    expected = plain_effects(model, PROMPTS, [each.name for each in branches])["logit_l2"]
+    assert found[expected == 0].max() == 0
+    assert expected[found == 0].max() < 1e-9
 
 
 @pytest.mark.parametrize("by_mean", [False, True])

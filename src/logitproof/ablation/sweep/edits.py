@@ -63,3 +63,4 @@ class Edits:
         for slot in self._slots.get(site, ()):
             if first <= slot < tile.slots.stop:
                 values[rows_of(slot)] = self._means.of(site, column) if self._means else 0.0
+                tile.pack.edited[slot, slice(None) if rows is None else rows[rows_of(slot)] % tokens] = True

@@ -152,6 +152,8 @@ class _Sweep:
         sublayer = self._sublayers[step]
         while sublayer.output and edits.bypasses(running - 1, sublayer.output):
             running -= 1
+            for pack in packs:
+                pack.edited[running] = True
         stretches = ((0, 1), (1, running)) if edits.observing else ((0, running),)
         tiles = [tile for stretch in stretches for pack in packs for tile in pack.tiles(*stretch, rows)]
         sublayer.run(
@@ -168,6 +170,7 @@ class _Sweep:
             for tile in pack.tiles(0, len(pack.stream), sizes.tile_rows):
                 to_head(graph, weights, tile.stream)
             pack.stream = pack.stream[..., : graph.width].contiguous()
+            pack.reset_unreached(graph.is_causal)
         for (numbers, pack), op in product(zip(wave.packs, packs, strict=True), graph.ops(Pool).values()):
             self.effects.cosine_distance[wave.branches, numbers] = distances = cosine_distances(op, pack)
             self._require_finite_branches(wave.branches, "the pooled vector is", distances)
@@ -207,6 +210,7 @@ class _Sweep:
         for array in self.effects.arrays().values():
             yield from torch.from_numpy(array).view(-1).split(2**20)
         for pack in packs:
+            yield pack.edited
             yield from (tile.stream for tile in pack.tiles(0, _slots(branches, step - 1), self._plan.sizes.tile_rows))
             yield from (slot for values in pack.carried.values() for slot in values[: _slots(branches, step - 1)])
 

@@ -35,11 +35,23 @@ class Pack:
         self.cache: DecodingCache | None = None
         self.carried: dict[str, Tensor] = {}
         """By tap, what later sublayers read besides the stream. One that no edit can reach has a single slot."""
+        self.edited = torch.zeros((slots, self.tokens), dtype=torch.bool, device=place)
+        """Marks the tokens at which each branch has made an edit."""
 
     def fork(self, slots: slice) -> None:
         """Those slots start as copies of the intact run."""
         for values in (self.stream, *self.carried.values()):
             values[slots] = values[0]
+
+    def reset_unreached(self, is_causal: bool) -> None:
+        """Gives the intact run's row to each token that none of a branch's edits can reach.
+
+        Kernels round a row differently in tiles of different sizes, and that must not be measured as an effect.
+        """
+        prompts = self.edited.split(list(self.lengths), dim=1)
+        edits = [each.cumsum(dim=1) if is_causal else each.sum(dim=1, keepdim=True).expand_as(each) for each in prompts]
+        for stream, unreached in zip(self.stream[1:], torch.cat(edits, dim=1)[1:] == 0, strict=True):
+            stream[unreached] = self.stream[0][unreached]
 
     def runs(self) -> Iterator[tuple[slice, int]]:
         """The tokens of each run of prompts that have one length, and that length. With a cache, each is a run."""
