@@ -251,6 +251,12 @@ def woven(blocks, type_name):
     return np.concatenate(packed)
 
 
+def quick_only(cases, *quick):
+    """For `parametrize`: leaves these cases in the quick tier, and puts all others in the slow one."""
+    assert all(each in cases for each in quick)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def needs_program(name):
     return pytest.mark.skipif(not shutil.which(name), reason=f"{name} is not on the PATH")
 

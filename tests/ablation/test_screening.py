@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -5,12 +7,18 @@ import torch
 import transformers
 
 from logitproof import api
-from logitproof.ablation.components import Component, Site
+from logitproof.ablation.components import Component, Site, select_components
+from logitproof.ablation.estimates import estimate
 from logitproof.ablation.screening import screen
 from logitproof.ablation.sweep.engine import SweepOutcome
 from logitproof.ablation.sweep.readout import Effects
+from logitproof.engines.streamed.device import Device
 from logitproof.families import MODEL_TYPES
-from tests.tiny import TOKEN_IDS, write_checkpoint, write_jsonl
+from logitproof.formats.stored import StoredTensor
+from logitproof.graph.operators import Add, Columns
+from logitproof.graph.weights import Weight, Weights
+from logitproof.model.model import open_model
+from tests.tiny import TOKEN_IDS, quick_only, write_checkpoint, write_jsonl
 
 
 def rows_of(model, **options):
@@ -42,13 +50,59 @@ def test_where_effects_are_small_the_estimates_are_near_them(tmp_path, prompts, 
     assert all((row["kl"], row["flip_rate"], row["kl_interval"]) == (row["estimate"], None, None) for row in estimated)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_each_familys_estimates_follow_its_components_effects(family_checkpoint, prompts, model_type):
-    rows = rows_of(family_checkpoint(model_type), components="head,expert,conv,shared,ffn", prompts=prompts, top=99)
-    measure = "cosine_distance" if model_type.endswith("bert") else "kl"
-    # A random model's heads matter almost equally, so their ranks are chance, and sizes are compared instead.
-    sizes = np.log([[row[key] for row in rows.values() if row[measure] > 1e-6] for key in (measure, "estimate")])
-    assert np.corrcoef(sizes)[0, 1] > 0.8
+def makers(graph, tap):
+    """Names the weights that scale a tap, and nothing else, when they are all scaled."""
+    step = graph[tap]
+    factors = step.inputs if isinstance(step.op, Add) else step.inputs[-1:]
+    return step.weights or [name for each in factors for name in makers(graph, each)]
+
+
+def amplify(graph, values, component, factor):
+    """Scales what a component passes on, in `values`, which holds the weights by name."""
+    (site,) = component.sites
+    reader = graph.readers[site.tap][0]
+    if component.kind == "head":
+        size = graph.widths[site.tap] // next(part.count for part in graph.parts if part.tap == site.tap)
+        own = np.arange(graph.widths[site.tap]) // size == site.index
+        if isinstance(reader.op, Columns):
+            own, reader = own[list(reader.op.chosen)], graph.readers[reader.tap][0]
+        for name, columns in zip(reader.unbiased_weights, np.split(own, len(reader.unbiased_weights)), strict=True):
+            values[name][:, columns] *= factor
+    else:
+        for name in [reader.weights[site.index]] if component.kind == "expert" else makers(graph, site.tap):
+            values[name] *= factor
+
+
+def amplified(model, factors, folder):
+    """Returns the model with each of these components scaled by its factor."""
+    values, weights = {name: model.weights[name].copy() for name in model.weights.lazy}, {}
+    for component, factor in factors:
+        amplify(model.graph, values, component, factor)
+    folder.mkdir()
+    for name, each in values.items():
+        each.tofile(folder / name)
+        weights[name] = Weight(StoredTensor(name, "F32", each.shape, folder / name, 0, each.nbytes))
+    return replace(model, weights=Weights(weights))
+
+
+@pytest.mark.parametrize("model_type", quick_only(MODEL_TYPES, "qwen3_moe"))
+def test_each_familys_estimates_put_a_strong_component_of_each_kind_first(tmp_path, family_checkpoint, model_type):
+    model, prompts = open_model(family_checkpoint(model_type)), np.random.default_rng(0).integers(3, 300, (9, 30))
+    sublayers = select_components(model.graph, ["attn", "ffn"])
+    # Estimates hold where effects are small.
+    weak = amplified(model, [(each, 1e-4) for each in sublayers], tmp_path / "weak")
+    for kind in sorted({part.kind for part in model.graph.parts} - {None}):
+        components = select_components(model.graph, [kind])
+        before = estimate(weak, prompts.tolist(), components, (), Device("cpu")).components
+        # The best of the weakest sublayer has far to move up, and is no expert that goes unused.
+        best = {components[at].first_sublayer: at for at in before.argsort()}
+        strong = components[min(best.values(), key=before.__getitem__)]
+        factors = [(each, 30) for each in sublayers if each.first_sublayer == strong.first_sublayer]
+        # Gemma 4 normalizes the sum of a token's experts, so no gradient shows that one of them was scaled.
+        if (model_type, kind) != ("gemma4_text", "expert"):
+            factors.append((strong, 4))
+        after = estimate(amplified(weak, factors, tmp_path / kind), prompts.tolist(), components, (), Device("cpu"))
+        assert components[after.components.argmax()].name == strong.name
 
 
 def test_the_top_neuron_is_found_and_its_kl_is_that_of_transformers(tmp_path, ids_file, device_name):

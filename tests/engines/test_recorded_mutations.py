@@ -1,7 +1,6 @@
 """Whatever is done to a trace, `verify` gives a verdict or one of our own errors, and no warning."""
 
 import os
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -56,10 +55,15 @@ def test_changed_values_and_shapes(tmp_path, traced, model_type, seed):
     kept = {name: values for name, values in taps.items() if random.random() < share or name == "logits"}
     name = random.choice(list(kept))
     write_trace(tmp_path / "t.npz", token_ids, kept | {name: (changed := mutated(kept[name], random))})
-    with suppress(InputError):
+    try:
         verdict = api.verify(model, engine=tmp_path / "t.npz").verdict
-        is_harmless = changed.dtype == np.float16 or np.array_equal(changed.ravel(), kept[name].ravel())
-        assert verdict != "pass" or is_harmless, name
+    except InputError as refusal:
+        # Floats in the right shape are what an engine computed, however wrong, so they must get a verdict.
+        assert changed.dtype.kind != "f" or changed.shape != kept[name].shape, refusal
+        assert name in str(refusal)
+    else:
+        is_same = np.array_equal(changed.ravel(), kept[name].ravel())
+        assert verdict == ("pass" if is_same else "fail") or changed.dtype == np.float16, name
 
 
 @pytest.mark.parametrize(("model_type", "tap", "factor"), [("qwen3_moe", "gate", 1.5), ("llama", "resid_post", 1e30)])

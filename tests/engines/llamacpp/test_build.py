@@ -29,6 +29,14 @@ def installed():
     return Path(server).resolve().parents[1]
 
 
+def linked_copy(installed, folder):
+    (folder / "lib").mkdir(parents=True)
+    (folder / "include").symlink_to(installed / "include")
+    for path in (installed / "lib").iterdir():
+        (folder / "lib" / path.name).symlink_to(path)
+    return folder
+
+
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])
 def test_another_build_passes_step_by_step(installed, converted, ids_file, type_name):
     result = api.verify(converted(type_name), engine=installed / "bin", prompts=ids_file)
@@ -38,10 +46,7 @@ def test_another_build_passes_step_by_step(installed, converted, ids_file, type_
 
 
 def test_a_wrong_operator_is_blamed_at_its_step_and_never_replayed_as_a_pass(tmp_path, installed, converted, ids_file):
-    (tmp_path / "include").symlink_to(installed / "include")
-    (libraries := tmp_path / "lib").mkdir()
-    for path in (installed / "lib").iterdir():
-        (libraries / path.name).symlink_to(path)
+    libraries = linked_copy(installed, tmp_path) / "lib"
     command = ["verify", converted(), "--engine", tmp_path, "--prompts", ids_file, "--json"]
     assert [
         json.loads(subprocess.run([LOGITPROOF, *command], capture_output=True).stdout)["replayed"] for _ in range(2)
@@ -59,9 +64,18 @@ def test_a_wrong_operator_is_blamed_at_its_step_and_never_replayed_as_a_pass(tmp
     ]
 
 
-def test_a_build_that_is_too_old_for_a_file_is_blamed_itself(installed, pairs, ids_file):
-    result = api.verify(pairs / "deepseek4.gguf", engine=installed, prompts=ids_file)
-    assert "file" not in [blame for blame, _, _ in places(result)]
+def test_a_build_that_is_too_old_for_a_file_is_blamed_itself(tmp_path, installed, family_checkpoint, ids_file):
+    build = linked_copy(installed, tmp_path / "old")
+    # With this name spoiled, the build is one from before the architecture was added.
+    library = (installed / "lib" / "libllama.so").read_bytes()
+    assert b"\0qwen3moe\0" in library
+    for path in list((build / "lib").glob("libllama.so*")):
+        path.unlink()
+        path.write_bytes(library.replace(b"\0qwen3moe\0", b"\0________\0"))
+    api.convert(family_checkpoint("qwen3_moe"), file := tmp_path / "m.gguf")
+    result = api.verify(file, engine=build, prompts=ids_file)
+    assert (result.verdict, places(result)) == ("fail", [("engine", "metadata", None)])
+    assert "unknown model architecture: 'qwen3moe'" in result.findings[0].detail
 
 
 def touched(folder, *names):
