@@ -1,7 +1,6 @@
 import inspect
 import shutil
 import subprocess
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from random import Random
@@ -18,6 +17,7 @@ from logitproof.contract.pairs.converter import convert_all, source_package
 from logitproof.contract.planting import checkpoints
 from logitproof.contract.planting.configs import random_config
 from logitproof.contract.planting.wordpiece import write_wordpiece
+from logitproof.evidence import database
 from logitproof.families import FAMILIES
 from logitproof.formats.files import sha256_file, sha256_text
 from logitproof.locations import PROMPTS
@@ -32,40 +32,65 @@ from tests.tiny import (
     write_jsonl,
 )
 
+# These need a download, or minutes to make.
+SLOW_FIXTURES = {"pairs", "berts", "gemma4_vocabulary"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory, worker_id):
+    """Returns the path of this name, which the first worker to ask fills by calling `make` with it."""
+    own = tmp_path_factory.getbasetemp()
+    shared = (own if worker_id == "master" else own.parent) / "made once"
+
+    def made(name, make):
+        (folder := shared / name).mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            if not (folder / "done").exists():
+                make(folder / Path(name).name)
+                (folder / "done").touch()
+        return folder / Path(name).name
+
+    return made
+
 
 @pytest.fixture(scope="session", autouse=True)
-def home(tmp_path_factory):
-    """One workspace for all tests, because creating MLflow's database takes seconds."""
-    folder = tmp_path_factory.mktemp("home") / "a b,c=d%20 é"
+def home(tmp_path_factory, made_once):
+    """One workspace for all tests. Creating MLflow's database takes seconds, so each new one is a copy of the first."""
+    folder, create = tmp_path_factory.mktemp("home") / "a b,c=d%20 é", database._create
+
+    def copy_database(path, artifacts):
+        shutil.copy(made_once("mlflow.db", lambda first: create(first, artifacts)), path)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOGITPROOF_HOME", str(folder))
+        patch.setattr(database, "_create", copy_database)
         yield folder
 
 
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("tiny") / "source")
+def checkpoint(made_once):
+    return made_once("tiny/source", write_checkpoint)
 
 
 @pytest.fixture(scope="session")
-def converted(checkpoint):
-    def convert(type_name="f32"):
-        path = checkpoint.with_name(f"{type_name}.gguf")
-        if not path.exists():
-            api.convert(checkpoint, path, type=type_name)
-        return path
-
-    return convert
+def converted(made_once, checkpoint):
+    return lambda kind="f32": made_once(f"tiny/{kind}.gguf", lambda path: api.convert(checkpoint, path, type=kind))
 
 
 @pytest.fixture(scope="session")
-def family_checkpoint(tmp_path_factory):
+def family_checkpoint(made_once):
     """A random model of a native family, saved by transformers."""
 
-    @cache
     def write(model_type):
         config = random_config(model_type, Random(0))
-        return checkpoints.write_checkpoint(tmp_path_factory.mktemp(model_type) / "source", config, seed=0)
+        return made_once(f"{model_type}/source", lambda path: checkpoints.write_checkpoint(path, config, seed=0))
 
     return write
 

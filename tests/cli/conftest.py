@@ -29,16 +29,10 @@ def report(cli):
     return run
 
 
-@pytest.fixture(scope="session")
-def empty_store(tmp_path_factory):
-    open_store(folder := tmp_path_factory.mktemp("empty"))
-    return folder
-
-
 @pytest.fixture
-def fresh(tmp_path, monkeypatch, empty_store):
+def fresh(tmp_path, monkeypatch):
     """A workspace without runs, which is also the current folder."""
-    folder = shutil.copytree(empty_store, tmp_path / "work space", symlinks=True)
+    open_store(folder := tmp_path / "work space")
     monkeypatch.setenv("LOGITPROOF_HOME", str(folder))
     monkeypatch.chdir(folder)
     return folder
