@@ -1,20 +1,22 @@
 # Receipts are uncached and ignored by git, and `persist` keeps their stages out of DVC's run cache.
 # Otherwise DVC could restore one without making its MLflow run, or bring back one that `invalidate` deleted.
-# A stage depends on the code that its check may import, which is what `code_paths` in evidence/identity.py lists.
 stages:
+  # One hash for each package with checks, of all the code that it may import. A stage depends on that of its check.
+  code:
+    cmd: logitproof code-hashes results/code
+    always_changed: true
+    outs:
+      - results/code:
+          cache: false
+
   fetch:
     matrix:
       model: ${models}
     cmd: logitproof run model=${item.model} check=fetch receipt=results/checks/fetch-${item.model}.json
     params:
       - conf/model/${item.model}.yaml: [hub]
-    deps: [
-      src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
-      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
-      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
-      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
-      conf/tolerance, data/prompts,
-    ]
+    deps:
+      - results/code/publish
     outs:
       - data/models/${item.model}/source
       - results/checks/fetch-${item.model}.json: &uncached
@@ -28,14 +30,10 @@ stages:
     cmd: >-
       logitproof run model=${item.model} model.type=${item.type} check=convert
       receipt=results/checks/convert-${item.model}-${item.type}.json
-    deps: [
-      "data/models/${item.model}/source",
-      src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
-      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
-      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
-      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
-      conf/tolerance, data/prompts, constraints.txt,
-    ]
+    deps:
+      - data/models/${item.model}/source
+      - results/code/publish
+      - constraints.txt
     outs:
       - data/models/${item.model}/${item.type}.gguf
       - results/checks/convert-${item.model}-${item.type}.json: *uncached
@@ -50,15 +48,11 @@ stages:
     params:
       - conf/check/verify.yaml:
       - conf/backend/${engine}.yaml:
-    deps: [
-      "data/models/${item.model}/source",
-      "data/models/${item.model}/${item.type}.gguf",
-      src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines, src/logitproof/model,
-      src/logitproof/results, src/logitproof/families, src/logitproof/layers, src/logitproof/graph,
-      src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py, src/logitproof/errors.py,
-      src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
-      conf/tolerance, data/prompts, constraints.txt,
-    ]
+    deps:
+      - data/models/${item.model}/source
+      - data/models/${item.model}/${item.type}.gguf
+      - results/code/verify
+      - constraints.txt
     metrics:
       - results/checks/verify-${item.model}-${item.type}.json: *uncached
 
@@ -72,15 +66,11 @@ stages:
     params:
       - conf/check/parity.yaml:
       - conf/backend/${item.backend}.yaml:
-    deps: [
-      "data/models/${item.model}/source",
-      "data/models/${item.model}/f32.gguf",
-      src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines, src/logitproof/model,
-      src/logitproof/results, src/logitproof/families, src/logitproof/layers, src/logitproof/graph,
-      src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py, src/logitproof/errors.py,
-      src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
-      conf/tolerance, data/prompts, constraints.txt,
-    ]
+    deps:
+      - data/models/${item.model}/source
+      - data/models/${item.model}/f32.gguf
+      - results/code/verify
+      - constraints.txt
     metrics:
       - results/checks/parity-${item.model}-${item.backend}.json: *uncached
 
@@ -94,14 +84,10 @@ stages:
       receipt=results/checks/quantize-${item.model}-${item.like}.json
     params:
       - conf/check/quantize.yaml:
-    deps: [
-      "data/models/${item.model}/source",
-      src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
-      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
-      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
-      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
-      conf/tolerance, data/prompts, constraints.txt,
-    ]
+    deps:
+      - data/models/${item.model}/source
+      - results/code/publish
+      - constraints.txt
     outs:
       - data/models/${item.model}/like-${item.like}.gguf
     metrics:
@@ -116,14 +102,10 @@ stages:
       check.markdown=results/cards/${item.model}.md receipt=results/checks/quality-${item.model}.json
     params:
       - conf/check/quality.yaml:
-    deps: [
-      "data/models/${item.model}",
-      src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
-      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
-      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
-      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
-      conf/tolerance, data/prompts, constraints.txt,
-    ]
+    deps:
+      - data/models/${item.model}
+      - results/code/publish
+      - constraints.txt
     outs:
       - results/cards/${item.model}.md: *uncached
       - results/cards/${item.model}-kl.png: *uncached
@@ -138,14 +120,10 @@ stages:
       receipt=results/checks/ablate-${item.model}.json
     params:
       - conf/check/ablate.yaml:
-    deps: [
-      "data/models/${item.model}/source",
-      src/logitproof/ablation, src/logitproof/verify, src/logitproof/check.py, src/logitproof/engines,
-      src/logitproof/model, src/logitproof/results, src/logitproof/families, src/logitproof/layers,
-      src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py, src/logitproof/progress.py,
-      src/logitproof/errors.py, src/logitproof/__init__.py, src/logitproof/evidence/resolve.py,
-      conf/tolerance, data/prompts, constraints.txt,
-    ]
+    deps:
+      - data/models/${item.model}/source
+      - results/code/ablation
+      - constraints.txt
     metrics:
       - results/checks/ablate-${item.model}.json: *uncached
 
@@ -156,14 +134,9 @@ stages:
     params:
       - conf/model/${steering.model}.yaml:
       - conf/check/calibrate.yaml:
-    deps: [
-      src/logitproof/steering, src/logitproof/ablation, src/logitproof/publish, src/logitproof/verify,
-      src/logitproof/check.py, src/logitproof/engines, src/logitproof/model, src/logitproof/results,
-      src/logitproof/families, src/logitproof/layers, src/logitproof/graph, src/logitproof/formats,
-      src/logitproof/locations.py, src/logitproof/progress.py, src/logitproof/errors.py, src/logitproof/__init__.py,
-      src/logitproof/evidence/resolve.py,
-      conf/tolerance, data/prompts, constraints.txt,
-    ]
+    deps:
+      - results/code/steering
+      - constraints.txt
     outs:
       - results/vector.gguf
     metrics:
@@ -171,14 +144,11 @@ stages:
 
   corrupt:
     cmd: logitproof run check=malformed_corpus receipt=results/checks/malformed_corpus.json
-    deps: &contract [
-      src/logitproof/contract, src/logitproof/evidence, src/logitproof/report, src/logitproof/steering,
-      src/logitproof/ablation, src/logitproof/publish, src/logitproof/verify, src/logitproof/check.py,
-      src/logitproof/engines, src/logitproof/model, src/logitproof/results, src/logitproof/families,
-      src/logitproof/layers, src/logitproof/graph, src/logitproof/formats, src/logitproof/locations.py,
-      src/logitproof/progress.py, src/logitproof/errors.py, src/logitproof/__init__.py,
-      conf, data/prompts, constraints.txt, pyproject.toml,
-    ]
+    deps: &contract
+      - results/code/contract
+      - conf
+      - constraints.txt
+      - pyproject.toml
     outs:
       - data/fixtures/malformed
     metrics:
@@ -225,6 +195,6 @@ stages:
       - params.yaml:
     deps:
       - results/checks
-      - src/logitproof
+      - results/code
     outs:
       - results/report.txt: *uncached

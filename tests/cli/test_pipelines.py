@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from logitproof.cli.composition import AnyCheck
+from logitproof.cli.project import write_code_hashes
 from logitproof.evidence.identity import UPPER_LAYERS, code_paths, identify_code
 from logitproof.locations import CHECKOUT, PACKAGE, PROJECT_TEMPLATE
 
@@ -42,19 +43,15 @@ def test_a_code_hash_covers_what_the_import_contract_allows(package):
     assert {path.stem for path in code_paths(package) if path.parent == PACKAGE} == allowed
 
 
-def test_each_stage_depends_on_the_code_of_its_check_and_on_no_other():
-    for name, package, dependencies in stages(CHECKOUT):
-        code = {path.relative_to(CHECKOUT).as_posix() for path in code_paths(package)}
-        source = {path for path in code if path.startswith("src/")}
-        assert {path for path in dependencies if path.startswith("src")} == source, name
-        assert all(path in dependencies or path.partition("/")[0] in dependencies for path in code), name
-
-
-def test_each_stage_of_a_users_project_depends_on_the_hash_of_its_check():
-    found = list(stages(PROJECT_TEMPLATE))
-    assert len(found) == 8
+@pytest.mark.parametrize(
+    ("folder", "count"), [(CHECKOUT, len(EVERY_STAGE)), (PROJECT_TEMPLATE, 8)], ids=["ours", "init"]
+)
+def test_each_stage_depends_on_the_hash_of_its_check_and_on_no_other_code(folder, count):
+    found = list(stages(folder))
+    assert len(found) == count
     for name, package, dependencies in found:
-        assert [path for path in dependencies if path.startswith("results/code")] == [f"results/code/{package}"], name
+        code = [path for path in dependencies if path.startswith(("results/code", "src"))]
+        assert code == [f"results/code/{package}"], name
 
 
 @pytest.mark.parametrize(
@@ -70,9 +67,12 @@ def test_each_stage_of_a_users_project_depends_on_the_hash_of_its_check():
         ("graph/torch_ops.py", EVERY_STAGE),
     ],
 )
-def test_an_edit_reruns_the_stages_whose_code_hash_it_changes(edit_code, edited, rerun):
-    found, path = list(stages(CHECKOUT)), PACKAGE / edited
-    before = {package: identify_code(package).sha256 for _, package, _ in found}
+def test_an_edit_reruns_the_stages_whose_code_hash_it_changes(tmp_path, edit_code, edited, rerun):
+    def hashes():
+        write_code_hashes(tmp_path / "code")
+        return {name: (tmp_path / "code" / package).read_text() for name, package, _ in stages(CHECKOUT)}
+
+    before = hashes()
+    assert before["verify"].strip() == identify_code("verify").sha256
     edit_code(edited)
-    assert {name for name, package, _ in found if identify_code(package).sha256 != before[package]} == rerun
-    assert {name for name, _, deps in found if any(path.is_relative_to(CHECKOUT / each) for each in deps)} == rerun
+    assert {name for name, after in hashes().items() if after != before[name]} == rerun

@@ -449,7 +449,7 @@ def gate_stage(receipts: Path, report: Path) -> None:
 
 @app.command("code-hashes", hidden=True)
 def code_stage(folder: Path) -> None:
-    """The first stage of a user's pipeline."""
+    """The first stage of a pipeline."""
     from logitproof.cli.project import write_code_hashes
 
     _exit(lambda: write_code_hashes(folder))

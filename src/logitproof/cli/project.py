@@ -73,7 +73,7 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
 def write_code_hashes(folder: Path) -> int:
     """DVC cannot see the installed code, so each stage depends on a file that holds the hash of its part."""
     folder.mkdir(parents=True, exist_ok=True)
-    for package in ("publish", "verify", "ablation"):
+    for package in ("verify", "publish", "ablation", "steering", "contract"):
         (folder / package).write_text(code_hash(code_paths(package)) + "\n")
     return 0
 
