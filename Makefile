@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: evidence test lint setup lock
+.PHONY: evidence test test-slow test-all lint setup lock
 
 # DVC cannot see MLflow, so the gate is asked again in case a run was withdrawn since its stage ran.
 evidence: setup
@@ -9,8 +9,16 @@ evidence: setup
 	logitproof gate results/checks results/report.txt
 
 # One thread for each worker, so that they do not fight over the cores.
+PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
 test: setup
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+test-all: setup
+	$(PYTEST)
 
 lint: setup
 	ruff check .

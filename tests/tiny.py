@@ -254,7 +254,10 @@ def woven(blocks, type_name):
 def quick_only(cases, *quick):
     """For `parametrize`: leaves these cases in the quick tier, and puts all others in the slow one."""
     assert all(each in cases for each in quick)
-    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=() if case in quick else pytest.mark.slow)
+        for case in cases
+    ]
 
 
 def needs_program(name):

@@ -16,6 +16,7 @@ from logitproof.model.model import open_model
 from tests.tiny import write_jsonl
 
 
+@pytest.mark.slow
 def test_smollm2_matches_transformers_hooks(tmp_path):
     ids = [504, 3575, 282, 4649, 314, 7042, 30, 657, 314]
     network = transformers.AutoModelForCausalLM.from_pretrained(

@@ -6,6 +6,7 @@ from benchmarks.record import Benchmark, run
 from logitproof.evidence.database import open_store
 
 
+@pytest.mark.slow
 def test_the_record_reaches_mlflow_with_every_sample(home, tmp_path, capsys):
     def measure(benchmark):
         for value in (3, 1, 8):

@@ -16,6 +16,7 @@ from logitproof.evidence.store import Store
 from tests.tiny import LOGITPROOF, leave_room, rewrite_gguf, write_checkpoint
 
 
+@pytest.mark.slow
 def test_verify_prints_one_object_and_logs_the_run(home, checkpoint, converted, ids_file):
     command = [LOGITPROOF, "verify", converted(), "--source", checkpoint]
     done = subprocess.run([*command, "--prompts", ids_file, "--no-replay", "--json"], capture_output=True, text=True)
@@ -55,6 +56,7 @@ def test_a_fault_exits_1_and_an_open_question_3(cli, tmp_path, checkpoint, conve
     ]
 
 
+@pytest.mark.slow
 def test_a_report_is_short_unless_it_is_verbose_and_a_replay_can_be_either(cli, checkpoint, converted, ids_file):
     command = ["verify", converted("q8_0"), "--source", checkpoint, "--prompts", ids_file]
     short, long = cli(*command, "--no-replay").stdout, cli(*command, "--verbose").stdout
@@ -154,6 +156,7 @@ def test_a_read_only_folder_is_named_in_one_line(cli, monkeypatch, checkpoint, r
     assert line.startswith(f"error: {read_only}")
 
 
+@pytest.mark.slow
 def test_ctrl_c_gives_one_line_and_leaves_the_old_file(tmp_path, converted):
     (out := tmp_path / "t.npz").write_text("old")
     command = [LOGITPROOF, "trace", converted(), "--out", out, "--backend", "transformers", "--no-replay"]
@@ -210,6 +213,7 @@ def test_help_loads_nothing_heavy(arguments):
     assert not imported & {"numpy", "torch", "mlflow", "hydra"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "options", "code", "verdict", "warnings"),
     [

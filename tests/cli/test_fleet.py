@@ -3,11 +3,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from logitproof.evidence.store import Store
 from tests.tiny import assigned, rewrite_gguf
 
 
+@pytest.mark.slow
 def test_every_store_is_searched_twins_are_merged_and_each_skip_has_its_reason(
     report, fresh, tmp_path, ollama, converted, ids_file
 ):

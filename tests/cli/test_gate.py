@@ -36,6 +36,7 @@ def test_fourteen_passes_open_the_gate_unless_another_check_failed(tmp_path, thi
     assert (tmp_path / "report").read_text().count("pass ") == 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verdict", "afterwards", "standing"),
     [
@@ -56,6 +57,7 @@ def test_the_store_decides_whatever_a_receipt_says(tmp_path, home, thirteen, cap
     assert (lines[-3].split()[:2], lines[-1]) == ([standing, CHECKS[-1]], "contract: 13 of 14 checks pass")
 
 
+@pytest.mark.slow
 def test_a_run_withdrawn_after_a_pass_takes_the_report_away(tmp_path, home, thirteen):
     last, run_id = receipt(tmp_path, CHECKS[-1])
     assert gate([*thirteen, last], tmp_path / "report") == 0

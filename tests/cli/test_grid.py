@@ -21,6 +21,7 @@ def test_a_multirun_runs_every_job_and_exits_with_the_gravest_code(cli, local, c
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["verify", "parity"])
 def test_with_a_receipt_a_failure_is_recorded_and_the_exit_code_is_0(cli, local, home, converted, tmp_path, check):
     rewrite_gguf(converted(), tmp_path / "m.gguf", {"llama.rope.freq_base": 1e4})
@@ -32,6 +33,7 @@ def test_with_a_receipt_a_failure_is_recorded_and_the_exit_code_is_0(cli, local,
     assert open_store(home).get_run(receipt["run_id"]).data.tags["causes"] == "file: rope_base"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -55,6 +57,7 @@ def grid_runs(workspace):
     return parent, [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
 
 
+@pytest.mark.slow
 def test_a_rerun_replays_what_finished_and_completes_the_same_parent(cli, local, fresh, converted):
     shutil.copy(converted(), "a.gguf")
     arguments = ["run", "-m", *local, "model.path=a.gguf,b.gguf", "backend=numpy"]
@@ -70,6 +73,7 @@ def test_a_rerun_replays_what_finished_and_completes_the_same_parent(cli, local,
     ]
 
 
+@pytest.mark.slow
 def test_submitits_jobs_log_under_one_parent_and_their_verdicts_come_back(local, fresh, converted):
     shutil.copy(converted(), "a.gguf")
     rewrite_gguf(converted(), fresh / "b.gguf", {"llama.rope.freq_base": 1e4})

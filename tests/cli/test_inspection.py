@@ -43,6 +43,7 @@ def test_a_vocabulary_alone_opens(cli, tmp_path, checkpoint):
     assert "Cannot be run: this file holds no weights" in cli("inspect", tmp_path / "v").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["inspect"], ["verify", "--engine", "torch"]])
 def test_a_malformed_file_gets_exit_2_with_its_field_and_offset_and_a_contradiction_a_finding(cli, tmp_path, command):
     for case in cases(control(resolve_name("synthetic").model)):

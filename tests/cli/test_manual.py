@@ -40,6 +40,7 @@ def reader(fresh, ollama):
     Path("prompts.txt").write_text("the ferry is in the harbour\nbefore winter\nthe tide ledger\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_commands_and_examples_run(page, reader, cli):
     text = re.sub(r"(HuggingFaceTB/)?smollm2-135m(-instruct)?", "small", page.read_text(), flags=re.IGNORECASE)

@@ -25,6 +25,7 @@ def artifact(workspace, run_id, name):
     return next((workspace / "mlruns" / "artifacts").glob(f"*/{run_id}/artifacts/{name}"))
 
 
+@pytest.mark.slow
 def test_a_link_a_copy_a_profile_and_an_ollama_name_all_replay(verify, fresh, converted, ollama):
     first = verify(converted())
     Path("link").symlink_to(converted())
@@ -39,6 +40,7 @@ def test_a_link_a_copy_a_profile_and_an_ollama_name_all_replay(verify, fresh, co
     assert not verify("alias", "--no-replay")["replayed"]
 
 
+@pytest.mark.slow
 def test_a_run_made_under_an_upstream_profile_replays_under_its_own_name_and_the_other(cli, report, fresh):
     (fresh / "conf" / "model").mkdir(parents=True)
     (fresh / "conf" / "model" / "alias.yaml").write_text("upstream_model: synthetic")
@@ -67,6 +69,7 @@ def test_other_bytes_prompts_settings_and_sources_each_recompute(verify, checkpo
     assert is_new() and not is_new()
 
 
+@pytest.mark.slow
 def test_a_change_to_the_code_recomputes_and_outdates_only_the_checks_that_may_import_it(
     report, verify, fresh, checkpoint, converted, edit_code
 ):
@@ -86,12 +89,14 @@ def test_a_change_to_the_code_recomputes_and_outdates_only_the_checks_that_may_i
         assert [each.verdict == "outdated" for each in standings] == [not run["replayed"] for run in before] == stale
 
 
+@pytest.mark.slow
 def test_a_page_is_not_replayed_after_a_change_to_the_report(verify, converted, edit_code):
     verify(converted())
     edit_code("report/report.html.jinja")
     assert [verify(converted(), "--html", "r.html")["replayed"] for _ in range(2)] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_replay_brings_back_its_output_files(report, fresh, checkpoint, converted, verify, monkeypatch):
     made = report("convert", checkpoint, "--out", "a.gguf")
     Path("a.gguf").write_text("overwritten")
@@ -124,12 +129,14 @@ def test_an_altered_artifact_is_noticed(cli, report, fresh, checkpoint, name):
     assert sha256_file(Path("b.gguf")) == first["sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", ["RUNNING", "FAILED", "KILLED"])
 def test_an_unfinished_run_is_not_replayed(verify, fresh, converted, status):
     Store(fresh).client.update_run(verify(converted())["run_id"], status=status)
     assert not verify(converted())["replayed"]
 
 
+@pytest.mark.slow
 def test_a_moved_workspace_keeps_its_runs(verify, fresh, converted, monkeypatch):
     first = verify(converted())
     os.rename(fresh, moved := fresh.with_name("50% moved é"))  # noqa: PTH104
@@ -159,6 +166,7 @@ def other_llamacpp(tmp_path):
     return package, rebuild
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["LLAMA_CPP_LIB_PATH", "LD_LIBRARY_PATH", "PYTHONPATH"])
 def test_another_build_of_llamacpp_recomputes(verify, converted, other_llamacpp, monkeypatch, variable):
     package, rebuild = other_llamacpp
@@ -174,6 +182,7 @@ def test_another_build_of_llamacpp_recomputes(verify, converted, other_llamacpp,
     assert [(run["verdict"], run["replayed"]) for run in runs] == [("pass", False), ("pass", True)]
 
 
+@pytest.mark.slow
 def test_another_build_of_a_python_library_recomputes(verify, converted, tmp_path, monkeypatch):
     installed = metadata.distribution("safetensors")
     record = next(path for path in installed.files if path.name == "RECORD")
@@ -218,6 +227,7 @@ def test_a_template_that_moves_to_another_folder_recomputes(report, fresh, check
     assert report("convert", source, "--out", "a.gguf")["sha256"] != first["sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "name", "original"),
     [
@@ -234,6 +244,7 @@ def test_a_file_that_only_transformers_reads_recomputes(verify, fresh, checkpoin
     assert not verify(source)["replayed"]
 
 
+@pytest.mark.slow
 def test_files_that_a_run_leaves_in_the_checkpoints_folder_do_not_stop_its_replay(report, fresh, checkpoint):
     source = shutil.copytree(checkpoint, fresh / "source")
     for command, name in (("convert", "m.gguf"), ("trace", "t.safetensors")):

@@ -6,6 +6,7 @@ from logitproof.cli.overrides import with_quoted_path
 from logitproof.formats.files import sha256_file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", [[], ["-m"]])
 def test_odd_paths_work_in_overrides_and_profiles(cli, fresh, monkeypatch, checkpoint, converted, grid):
     odd = shutil.copytree(checkpoint, fresh / "a b,c=${d} [é] 'f' \\${g")

@@ -13,6 +13,7 @@ from logitproof.model.stores import find_models
 from tests.tiny import LOGITPROOF, edit_json, rewrite_gguf, write_checkpoint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keys", "code"), [({}, 0), ({"llama.rope.freq_base": 1e4}, 1)])
 def test_a_closed_pipe_leaves_the_verdicts_exit_code(tmp_path, checkpoint, converted, ids_file, keys, code):
     reading, writing = os.pipe()
@@ -55,6 +56,7 @@ def test_what_a_killed_command_left_is_no_model_and_goes_with_the_next_write(rep
     assert list(tmp_path.iterdir()) == [tmp_path / "m.gguf"]
 
 
+@pytest.mark.slow
 def test_transformers_does_not_quote_a_config_on_the_terminal(tmp_path, ids_file):
     source = write_checkpoint(tmp_path / "m")
     edit_json(source / "config.json", rope_scaling={"rope_type": "default", "\x1b[2J": 1}, use_return_dict="\x1b[2J")

@@ -12,6 +12,8 @@ from logitproof.formats.files import sha256_file
 from logitproof.locations import CHECKOUT
 from tests.tiny import LOGITPROOF
 
+pytestmark = pytest.mark.slow
+
 
 def dvc(*arguments, code=0):
     path = os.pathsep.join([str(LOGITPROOF.parent), os.environ["PATH"]])

@@ -71,12 +71,14 @@ def test_invalidation_spreads_to_what_read_an_output_and_leaves_the_original_who
     assert states(report)[retraced["run_id"]] == "valid"
 
 
+@pytest.mark.slow
 def test_an_earlier_twin_of_a_withdrawn_run_is_not_replayed(report, fresh, checkpoint):
     report("ablate", checkpoint)
     report("invalidate", report("ablate", checkpoint, "--no-replay")["run_id"], "--reason", "wrong")
     assert [report("ablate", checkpoint)["replayed"] for _ in range(2)] == [False, True]
 
 
+@pytest.mark.slow
 def test_selections(cli, report, fresh, checkpoint, family_checkpoint, ids_file):
     models = {"untied": checkpoint, "tied": write_checkpoint(fresh / "tied", tie_word_embeddings=True)}
     models["qwen"] = family_checkpoint("qwen3_moe")
@@ -108,6 +110,7 @@ def test_selections(cli, report, fresh, checkpoint, family_checkpoint, ids_file)
     assert set(states(report).values()) == {"valid"}
 
 
+@pytest.mark.slow
 def test_a_new_run_on_the_output_of_a_withdrawn_run_says_so(cli, report, fresh, checkpoint, converted, ids_file):
     convert = ("convert", checkpoint, "--out", "m.gguf", "--type", "f16")
     trace = ("trace", "m.gguf", "--out", "t.npz", "--prompts", ids_file)

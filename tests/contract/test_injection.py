@@ -1,6 +1,10 @@
+import pytest
+
 from logitproof.contract import claims
 from logitproof.graph import numpy_ops as numpy_operators
 from logitproof.verify.file.tokenizer import vocabularies
+
+pytestmark = pytest.mark.slow
 
 
 def test_passes(run_check):

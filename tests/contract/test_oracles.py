@@ -37,6 +37,7 @@ def test_three_ways_fail_when_only_llama_cpp_dissents(assert_broken, forget_to_p
     assert_broken("three_way_oracle_independence", "llamacpp against scalar arithmetic: blk.0.q ")
 
 
+@pytest.mark.slow
 def test_cache_fails_when_it_forgets_old_keys(monkeypatch, assert_broken):
     def forgetful(op, call, rows):
         return numpy_operators.cache(op, replace(call, state=None if call.state is None else call.state * 0), rows)
@@ -45,6 +46,7 @@ def test_cache_fails_when_it_forgets_old_keys(monkeypatch, assert_broken):
     assert_broken("cache_equivalence", "numpy, prefill of 15: blk.0.scores")
 
 
+@pytest.mark.slow
 def test_cache_fails_when_llama_cpp_decodes_at_the_wrong_position(monkeypatch, assert_broken):
     real = Worker.call
 
@@ -60,6 +62,7 @@ def test_cache_fails_when_llama_cpp_decodes_at_the_wrong_position(monkeypatch, a
     assert_broken("cache_equivalence", "llamacpp, prefill of 15: blk.0.q_rope")
 
 
+@pytest.mark.slow
 def test_cache_fails_when_a_wrong_start_is_accepted(monkeypatch, assert_broken):
     real = Backend._require_runnable
     monkeypatch.setattr(NumpyBackend, "_require_runnable", lambda self, ids, start: real(self, ids, None))

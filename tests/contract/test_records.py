@@ -6,6 +6,7 @@ from logitproof.contract import records
 from logitproof.evidence import identity, runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["artifact_schema_complete", "provenance_complete"])
 def test_passes(run_check, name):
     assert run_check(name).verdict == "pass"
@@ -30,6 +31,7 @@ def test_schema_fails_when_reloading_validates_nothing(monkeypatch, assert_broke
     assert_broken("artifact_schema_complete", "is refused as a tensor's sha256")
 
 
+@pytest.mark.slow
 def test_provenance_fails_on_each_gap(monkeypatch, run_check):
     real = runs.describe
 

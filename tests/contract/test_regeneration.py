@@ -23,6 +23,7 @@ def test_fails_when_the_order_of_a_set_reaches_the_file(monkeypatch, assert_brok
     assert_broken("deterministic_regeneration", "model.gguf has the same hash")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("edit", "verdict"), [("1 + np.exp(-x)", "pass"), ("1.001 + np.exp(-x)", "fail")])
 def test_the_clean_room_runs_the_wheels_code(monkeypatch, run_check, edit, verdict):
     """The pipeline installs every dependency too. Borrowing this environment's keeps the test short."""

@@ -3,6 +3,8 @@ import pytest
 from logitproof.engines import probes
 from logitproof.model import json_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["tokenizer_dual_source_agreement", "raw_prompt_identity"])
 def test_passes_on_the_real_model(run_check, name):

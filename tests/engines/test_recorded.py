@@ -57,6 +57,7 @@ def test_damaged_rows_are_named_with_their_weight(sound, judged):
     assert "3 rows of the weight for blk.1.up are wrong, the first being row 5" in found.detail
 
 
+@pytest.mark.slow
 def test_rows_that_differ_in_the_last_bit_are_not_counted_as_damaged(checkpoint, sound, judged):
     # With one input channel in use, a product is one multiplication, and so the same on every processor.
     normed = np.zeros_like(sound["blk.1.ffn_norm"])
@@ -83,6 +84,7 @@ def test_gguf_row_order_must_be_declared(converted, sound, judged):
     assert (first.cause, "declare" in first.remedy) == ("rope_pairing", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_a_16_bit_engine_passes_once_it_says_so(checkpoint, judged, precision):
     network = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=getattr(torch, precision))

@@ -11,7 +11,7 @@ from logitproof.errors import InputError
 from logitproof.formats.traces import read_trace, write_trace
 from tests.tiny import write_jsonl
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
 # The later seeds make the search try faults that do not fit the shapes, or that need an earlier block's cache.
 SEEDS = sorted({*range(int(os.environ.get("MUTATION_SEEDS", "8"))), 21, 23, 44, 56})
 

@@ -44,6 +44,7 @@ def serving(path, *options):
             server.terminate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])
 def test_a_sound_server_passes_for_what_it_shows(checkpoint, converted, type_name):
     with serving(converted(type_name)) as url:
@@ -52,6 +53,7 @@ def test_a_sound_server_passes_for_what_it_shows(checkpoint, converted, type_nam
     assert any("100 likeliest tokens" in line for line in result.not_checked)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -76,6 +78,7 @@ def test_a_server_of_another_file_is_the_wrong_model(tmp_path, converted, ids_fi
             ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -97,6 +100,7 @@ def wide_heads(tmp_path_factory):
     return folder / "m.gguf"
 
 
+@pytest.mark.slow
 def test_a_quantized_cache_passes_with_its_cost_and_hides_no_wrong_base(wide_heads, ids_file):
     cache = ["-fa", "on", "-ctk", "q4_0", "-ctv", "q4_0"]
     with serving(wide_heads, *cache) as url:
@@ -107,6 +111,7 @@ def test_a_quantized_cache_passes_with_its_cost_and_hides_no_wrong_base(wide_hea
         assert [each.cause for each in api.verify(wide_heads, engine=url, prompts=ids_file).findings] == ["rope_base"]
 
 
+@pytest.mark.slow
 def test_the_api_key_comes_from_the_environment(converted, ids_file, monkeypatch):
     with serving(converted(), "--api-key", "open-sesame") as url:
         with pytest.raises(InputError, match="LLAMA_API_KEY"):
@@ -115,6 +120,7 @@ def test_the_api_key_comes_from_the_environment(converted, ids_file, monkeypatch
         assert api.verify(converted(), engine=url, prompts=ids_file).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_one_of_several_models_is_chosen_by_name(tmp_path, converted, ids_file):
     for name, type_name in (("exact", "f32"), ("small", "q4_0")):
         shutil.copy(converted(type_name), tmp_path / f"{name}.gguf")

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from typer.testing import CliRunner
 
 from logitproof.cli.commands import app
@@ -10,6 +11,7 @@ def report(*arguments):
     return json.loads(CliRunner().invoke(app, [*map(str, arguments), "--json"]).stdout)
 
 
+@pytest.mark.slow
 def test_each_file_has_one_run_under_the_table_and_is_withdrawn_with_it(home, checkpoint, converted):
     command = ("quality", converted("q8_0"), converted("q4_0"), "--source", checkpoint, "--chunks", 3)
     first, again = report(*command), report(*command)

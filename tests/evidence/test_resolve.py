@@ -6,6 +6,7 @@ from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.conf import read_conf
 
 
+@pytest.mark.slow
 def test_a_profile_and_a_hub_id_name_the_same_checkpoint():
     pin = read_conf("model", "smollm2-135m")["hub"]
     profile, hub = resolve_name("smollm2-135m"), resolve_name(f"{pin['repository']}@{pin['revision']}")

@@ -31,6 +31,7 @@ def test_a_result_folder_stands_alone(tmp_path, checkpoint, converted, ids_file)
         api.verify(converted(), folder=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_result_needs_no_mlflow_hydra_dvc_or_llama_cpp(checkpoint, converted):
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['mlflow', 'hydra', 'omegaconf', 'dvc', 'llama_cpp']))\n"

@@ -10,6 +10,8 @@ import time
 from contextlib import suppress
 from urllib.request import urlopen
 
+import pytest
+
 from logitproof import api
 from logitproof.evidence.store import Store, name_of, state_of
 from tests.tiny import LOGITPROOF, free_port, leave_room, rewrite_gguf
@@ -62,6 +64,7 @@ def converting(checkpoint, workspace, out, *more):
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_eight_processes_start_on_an_empty_workspace(tmp_path, checkpoint):
     processes = [converting(checkpoint, tmp_path / "w", tmp_path / f"{n}.gguf", "--no-replay") for n in range(8)]
     run_ids = {json.loads(process.communicate()[0])["run_id"] for process in processes}
@@ -69,6 +72,7 @@ def test_eight_processes_start_on_an_empty_workspace(tmp_path, checkpoint):
     assert {run.info.run_id for run in whole_runs(tmp_path / "w", tmp_path)} == run_ids
 
 
+@pytest.mark.slow
 def test_kill_9_at_twenty_moments_of_logging_leaves_no_half_result(tmp_path, checkpoint, ids_file):
     api.ablate(checkpoint, prompts=ids_file, folder=tmp_path / "result")
     statuses = subprocess.check_output([sys.executable, "-c", KILLER, tmp_path / "w", tmp_path / "result"]).split()
@@ -77,6 +81,7 @@ def test_kill_9_at_twenty_moments_of_logging_leaves_no_half_result(tmp_path, che
     assert sum(state_of(run) == "unfinished" for run in Store(tmp_path / "w").search()) >= 10
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_run_and_keeps_the_result(tmp_path, small_disk, checkpoint):
     first = json.loads(converting(checkpoint, small_disk, tmp_path / "a.gguf").communicate()[0])["run_id"]
     for room in (0, 150_000):
@@ -103,6 +108,7 @@ def test_mlflow_lists_a_run_with_its_verdict_headline_and_inputs(tmp_path, home,
     assert run.data.tags["model_sha256"].startswith(inputs["model"].digest)
 
 
+@pytest.mark.slow
 def test_a_tracking_server_logs_replays_and_invalidates(tmp_path, monkeypatch, checkpoint):
     port = free_port()
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]

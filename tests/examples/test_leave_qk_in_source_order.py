@@ -14,6 +14,8 @@ from logitproof.report.terminal import render
 from logitproof.results.logits import log_probabilities
 from tests.tiny import places, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 TOKEN_IDS = [504, 3575, 282, 4649, 314]
 
 

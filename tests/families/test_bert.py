@@ -17,6 +17,7 @@ def with_pooling(source, folder, mode):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "mode"), [("bert", "mean_tokens"), ("nomic_bert", "cls_token"), ("qwen3", "lasttoken")]
 )

@@ -16,6 +16,7 @@ def written(folder, model_type="deepseek_v3", **changes):
     return write_checkpoint(folder, random_config(model_type, Random(0)) | changes, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scales", [{}, {"mscale": 1.0, "mscale_all_dim": 0.7}, {"mscale": 1.0, "mscale_all_dim": 1.0}])
 def test_each_kind_of_yarn_converts_to_keys_that_llama_cpp_computes_rightly(tmp_path, ids_file, scales):
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 24}
@@ -23,6 +24,7 @@ def test_each_kind_of_yarn_converts_to_keys_that_llama_cpp_computes_rightly(tmp_
     assert api.verify(tmp_path / "m.gguf", source=source, prompts=ids_file).headline == BOTH_PASS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "config", "key", "wrong", "cause"),
     [

@@ -66,6 +66,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("mutants") / "m.gguf"
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_a_mutated_header_opens_or_raises_our_error(converted, scratch, data):

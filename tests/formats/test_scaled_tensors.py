@@ -50,6 +50,7 @@ def test_fp8_is_read_as_pytorch_reads_it(tmp_path, scheme, dtype):
         np.testing.assert_array_equal(tensors[name].rows(), values.numpy())
 
 
+@pytest.mark.slow
 def test_a_file_is_verified_against_an_fp8_checkpoint(tmp_path, converted, ids_file):
     as_fp8(source := write_checkpoint(tmp_path / "m"), "blocks")
     api.convert(source, path := tmp_path / "m.gguf", type="q8_0")

@@ -39,6 +39,7 @@ def test_ollamas_gemma3_is_the_model_that_ollama_runs(from_ollama):
     np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.slow
 def test_llama_cpp_is_judged_on_it_and_the_assumptions_are_a_warning(from_ollama, ids_file):
     result = api.verify(from_ollama[1], prompts=ids_file)
     assert (result.headline, warned(result)[0]) == ("engine: pass; file: not checked", ("file", "metadata"))

@@ -80,6 +80,7 @@ def test_each_refusal_of_the_hub_is_named(tmp_path, hub_at, code, message):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_hub_that_does_not_answer_is_named(hub_at):
     hub_at(free_port())
     with pytest.raises(InputError, match="the Hub cannot be reached"):
@@ -114,6 +115,7 @@ def serving(files):
     return HTTPServer(("127.0.0.1", 0), Repository)
 
 
+@pytest.mark.slow
 def test_only_the_named_shards_are_fetched_and_they_open_again_offline(tmp_path, hub_at, converted, ids_file):
     writer = gguf.GGUFWriter(tmp_path / "m-Q8_0.gguf", "llama", split_max_tensors=11)
     file = read_gguf(converted("q8_0"))

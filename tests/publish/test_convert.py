@@ -47,6 +47,7 @@ def wide(tmp_path_factory):
     return write_checkpoint(folder, dtype=torch.float32, hidden_size=256, intermediate_size=512, num_hidden_layers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("type_name", "stored"),
     [
@@ -92,6 +93,7 @@ def test_a_model_without_a_tokenizer_runs_on_token_ids(tmp_path, ids_file):
         api.verify(tmp_path / "m.gguf", prompts=tmp_path / "p.txt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("digits", "whole_words", "name"),
     [(None, False, "gpt-2"), ("{1,3}", True, "llama-bpe"), ("{1,3}", False, "smaug-bpe"), ("", False, "qwen2")],

@@ -37,6 +37,7 @@ def test_the_figures_are_those_of_transformers(tmp_path, checkpoint):
     assert (row["same_top"], row["bytes"], row["bits_per_weight"], row["type"]) == (1, file.stat().st_size, 32, "F32")
 
 
+@pytest.mark.slow
 @needs_program("llama-perplexity")
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_the_figures_are_those_of_llama_perplexity(tmp_path, converted, adds_bos):
@@ -100,6 +101,7 @@ def test_the_table_and_its_plot_are_written(tmp_path, checkpoint, converted):
     }
 
 
+@pytest.mark.slow
 @needs_program("llama-gguf-split")
 def test_a_folder_and_a_list_of_all_shards_name_each_model_once(tmp_path, converted):
     subprocess.run(["llama-gguf-split", "--split-max-tensors", "12", converted("q4_0"), tmp_path / "split"], check=True)

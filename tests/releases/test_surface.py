@@ -29,6 +29,7 @@ def test_a_command_takes_the_same_arguments_and_options(release, command):
     assert broken(old, new) + newly_required(old, new) == []
 
 
+@pytest.mark.slow
 @for_each("settings", "choice")
 def test_a_setting_keeps_its_default_and_can_be_overridden(release, choice):
     old, keys = (SURFACES[release]["settings"][choice][part] for part in ("defaults", "overridable"))
@@ -64,6 +65,7 @@ def test_the_api_offers_the_same_names_and_attributes(release, workspace):
         api.open_model("prompts.txt")
 
 
+@pytest.mark.slow
 def test_the_bundle_lists_the_same_files_and_tensors(release, tmp_path):
     subprocess.run([sys.executable, "-m", "logitproof.contract.bundle", tmp_path], check=True)
     files = json.loads((tmp_path / "bundle.json").read_bytes())["files"]

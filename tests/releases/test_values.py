@@ -51,12 +51,14 @@ def test_the_taps_keep_their_shapes_and_their_values(tmp_path, source, family, b
     assert moved(*sketches) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
 def test_an_edit_of_a_tap_has_the_same_effect(source, family, backend):
     old = VALUES[family]["edits"]
     assert moved(old, edit_effects(source, backend, list(old))) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ablation", ["zero", "mean"])
 def test_a_sweep_has_the_same_components_and_values(source, family, ablation):
     old, new = VALUES[family][ablation], sweep_values(source, ablation)

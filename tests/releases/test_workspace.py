@@ -10,8 +10,10 @@ import pytest
 from logitproof import api
 from tests.releases.questions import RELEASES
 from tests.releases.surface import answer, broken, logitproof
+from tests.tiny import quick_only
 
 ANSWERS = {release: release.recorded("answers")["answers"] for release in RELEASES}
+ASKED = [(release, name) for release in RELEASES for name in ANSWERS[release]]
 STORED = [(release, name) for release in RELEASES for name in release.stored]
 
 
@@ -24,7 +26,7 @@ def stored(workspace, run_id):
     return workspace / "mlruns" / "artifacts" / "1" / run_id / "artifacts"
 
 
-@pytest.mark.parametrize(("release", "name"), [(release, name) for release in RELEASES for name in ANSWERS[release]])
+@pytest.mark.parametrize(("release", "name"), quick_only(ASKED, *(each for each in ASKED if each[0] is RELEASES[-1])))
 def test_a_command_keeps_its_exit_code_and_its_json(release, workspace, run_ids, name):
     code, report = answer((release.reading | release.computing)[name], **run_ids)
     assert broken(ANSWERS[release][name], {"exit_code": code, "json": report}) == [], report
@@ -42,6 +44,7 @@ def test_a_stored_result_comes_back_with_all_that_it_held(workspace, run_ids, na
     assert held["headline"] in " ".join(logitproof("import", folder)[1].split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), STORED)
 def test_the_command_in_a_manifest_repeats_the_run_and_does_not_replay_it(workspace, run_ids, name):
     folder = stored(workspace, run_ids[name])
@@ -54,12 +57,14 @@ def test_the_command_in_a_manifest_repeats_the_run_and_does_not_replay_it(worksp
     assert held["metrics"].keys() <= receipt["metrics"].keys()
 
 
+@pytest.mark.slow
 def test_a_new_sweep_holds_every_value_of_the_stored_one(workspace, run_ids):
     new = answer("ablate model.gguf --components layer,attn --prompts prompts.txt")[1]["run_id"]
     ranks = answer("diff {ablate} {new}", new=new, **run_ids)[1]["ranks"]
     assert [(row["value_held"], row["rank_held"]) for row in ranks] == [(True, True)] * 4
 
 
+@pytest.mark.slow
 def test_withdrawing_a_stored_run_reaches_a_new_run_that_read_its_output(workspace, run_ids):
     new = answer("verify model.gguf --engine trace.safetensors")[1]["run_id"]
     answer("invalidate {trace} --reason 'a bad trace'", **run_ids)
@@ -83,6 +88,7 @@ def test_a_trace_holds_the_same_entries(workspace):
                 np.testing.assert_array_equal(new[name], old[name], err_msg=name, strict=True)
 
 
+@pytest.mark.slow
 def test_a_grid_runs_each_job(workspace):
     api.convert("source", "f32.gguf")
     model = ["model=local", "model.path=f32.gguf", "model.source=source", "check.prompts=prompts.txt"]

@@ -45,6 +45,7 @@ def follow(remedy, path, source, out):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cause", "planter"), PLANTERS.values(), ids=PLANTERS)
 def test_following_the_remedy_gives_a_pass(tmp_path, family_checkpoint, ids_file, cause, planter):
     sources = map(

@@ -45,6 +45,7 @@ def failed(result):
     return [canary["name"] for canary in result.details["canaries"] if not canary["passed"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["m", "f32.gguf", "q4_0.gguf"])
 def test_the_vector_is_the_difference_of_means_of_all_pairs_times_the_strength(tmp_path, deep, calibrate, model):
     result = calibrate(model)
@@ -59,6 +60,7 @@ def test_the_vector_is_the_difference_of_means_of_all_pairs_times_the_strength(t
     assert len(result.details["openings"]) == 8
 
 
+@pytest.mark.slow
 def test_llama_server_loads_the_file_and_gives_our_log_probabilities(tmp_path, deep, calibrate):
     calibrate("f32.gguf", layer=2)
     steerable = NativeSteerable(open_model(deep))
@@ -76,6 +78,7 @@ def test_llama_server_loads_the_file_and_gives_our_log_probabilities(tmp_path, d
     assert np.abs(ours[ids] - theirs).max() < 1e-3 < 0.1 < np.abs(plain[ids] - theirs).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["f32.gguf", "q4_0.gguf"])
 def test_one_layer_off_in_llama_cpp_is_caught_and_leaves_no_file(tmp_path, calibrate, monkeypatch, model):
     real = Runner.empty_context
@@ -112,6 +115,7 @@ def test_each_canary_can_fail(calibrate, monkeypatch, canary, method, spoil):
     assert canary in failed(calibrate(layer=2, hook="ffn_out"))
 
 
+@pytest.mark.slow
 def test_project_stores_a_unit_direction_and_keeps_alpha_apart(tmp_path, calibrate):
     result = calibrate(layer=1, mode="project", strength=0.5, hook="attn_out", site="resid_post", method="pca")
     vector = read_vector(tmp_path / "v.gguf")

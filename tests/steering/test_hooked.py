@@ -118,6 +118,7 @@ def test_cached_generation_equals_whole_passes(folders, name):
     assert steerable.generate([IDS], 5, ()) == [prompt[len(IDS) :]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "hook", "width"),
     [
@@ -137,6 +138,7 @@ def test_calibration(tmp_path, folders, contrast, monkeypatch, name, options, ho
         api.calibrate(folders[name], tmp_path / "w.gguf", **contrast, **options, layer=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -10,6 +10,7 @@ from logitproof.verify.devices import operator_parity, require_passed
 from tests.tiny import places, rewrite_gguf, write_checkpoint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "gemma4_text", "qwen3_5_text", "deepseek_v4", "bert"])
 def test_operator_parity_passes(tmp_path, family_checkpoint, device_name, model_type):
     api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
@@ -41,6 +42,7 @@ def test_pytorch_repeats_the_rounding_of_llamacpp(monkeypatch, converted, ids_fi
     assert (result.verdict, any(each.emulated_error for each in result.comparisons)) == ("pass", True)
 
 
+@pytest.mark.slow
 def test_calibrate_gives_the_same_vector_on_each_device(tmp_path, device_name):
     source = write_checkpoint(tmp_path / "m", num_hidden_layers=3, max_position_embeddings=256)
     options = {"positive": "french", "negative": "english", "layer": 1}

@@ -11,7 +11,17 @@ import transformers
 from logitproof import api
 from logitproof.families import MODEL_TYPES
 from logitproof.graph import weights
-from tests.tiny import SOUND_PAIRS, edit_json, places, quantized, rewrite_gguf, warned, write_checkpoint, write_jsonl
+from tests.tiny import (
+    SOUND_PAIRS,
+    edit_json,
+    places,
+    quantized,
+    quick_only,
+    rewrite_gguf,
+    warned,
+    write_checkpoint,
+    write_jsonl,
+)
 
 BOTH_PASS = "engine: pass; file: pass"
 
@@ -48,13 +58,14 @@ def test_what_llama_cpp_or_its_converter_gets_wrong_is_blamed_on_that_side(pairs
     assert places(result) == [(blame, cause, "blk.0.q_rope")]
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", quick_only(MODEL_TYPES, "qwen3_moe"))
 def test_our_conversion_of_each_family_passes(tmp_path, family_checkpoint, past_the_window, model_type):
     api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
     result = api.verify(tmp_path / "m.gguf", source=family_checkpoint(model_type), prompts=past_the_window)
     assert result.headline == BOTH_PASS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrapper", "model_type", "prefix"),
     [
@@ -100,6 +111,7 @@ def test_only_a_sound_files_distance_is_called_quantization_loss(verify_changed)
     assert wrong[-1].startswith("The file's forward pass first differs at")
 
 
+@pytest.mark.slow
 def test_neither_model_is_held_in_memory(tmp_path, monkeypatch, ids_file):
     source = write_checkpoint(tmp_path / "m", hidden_size=256, intermediate_size=1024, num_hidden_layers=16)
     api.convert(source, tmp_path / "m.gguf", type="bf16")

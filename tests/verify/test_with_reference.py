@@ -21,6 +21,7 @@ def both_ways(monkeypatch, file, **options):
     return one_by_one, api.verify(file, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "tensors", "has_source"),
     [
@@ -40,6 +41,7 @@ def test_nothing_is_judged_differently(tmp_path, monkeypatch, checkpoint, conver
     )
 
 
+@pytest.mark.slow
 def test_an_engines_fault_is_found_either_way(tmp_path, monkeypatch, converted):
     other = rewrite_gguf(converted(), tmp_path / "other.gguf", {"llama.rope.freq_base": 1000.0})
     start = LlamaCppBackend.__init__

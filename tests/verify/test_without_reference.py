@@ -56,6 +56,7 @@ def test_llama_cpps_own_conversions_pass_and_never_fail_when_quantized(tmp_path,
         assert api.verify(path, source=pairs / name, prompts=ids_file).verdict == verdict, type_name
 
 
+@pytest.mark.slow
 def test_the_remedy_for_a_setting_names_its_key(tmp_path, granite, ids_file, mended):
     path = rewrite_gguf(granite[1], tmp_path / "changed.gguf", {"granite.residual_scale": 0.51})
     assert mended(api.verify(path, source=granite[0], prompts=ids_file), granite[0], "llamacpp").verdict == "pass"

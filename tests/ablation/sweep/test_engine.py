@@ -19,7 +19,7 @@ from logitproof.families import MODEL_TYPES
 from logitproof.formats.sizes import parse_size
 from logitproof.model.model import open_model
 from tests.plain_ablation import plain_effects
-from tests.tiny import TOKEN_IDS, VARIANTS, assigned, rewrite_gguf, write_checkpoint
+from tests.tiny import TOKEN_IDS, VARIANTS, assigned, quick_only, rewrite_gguf, write_checkpoint
 
 # Of unequal lengths, in no order; longer than any window; and on both sides of LongRoPE's switch.
 PROMPTS = [TOKEN_IDS, TOKEN_IDS[5:8], TOKEN_IDS[3:10], [17], TOKEN_IDS[12:19]]
@@ -66,12 +66,12 @@ def assert_exact(model, device, wanted=(*KINDS, *JOINT), prompts=PROMPTS, **opti
     return outcome
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", quick_only(MODEL_TYPES, "llama", "qwen3_5_moe_text"))
 def test_each_family_equals_a_plain_float64_run_from_a_checkpoint(family_checkpoint, device, model_type):
     assert assert_exact(open_model(family_checkpoint(model_type)), device).waves == 1
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", quick_only(MODEL_TYPES, "mixtral"))
 @pytest.mark.usefixtures("in_small_pieces")
 def test_each_family_in_parts_by_the_mean_from_a_quantized_gguf(tmp_path, family_checkpoint, device, model_type):
     # Only llama.cpp makes Q5_1, and a GPU's host may lack it.
@@ -79,6 +79,7 @@ def test_each_family_in_parts_by_the_mean_from_a_quantized_gguf(tmp_path, family
     assert_exact(open_model(tmp_path / "m.gguf"), device, by_mean=True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_small_pieces", "either_product")
 def test_a_token_that_no_edit_reaches_has_no_effect_at_all(family_checkpoint, device):
     model = open_model(family_checkpoint("qwen3_5_moe_text"))
@@ -90,6 +91,7 @@ def test_a_token_that_no_edit_reaches_has_no_effect_at_all(family_checkpoint, de
     assert expected[found == 0].max() < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_mean", [False, True])
 @pytest.mark.parametrize("model_type", ["gemma3_text", "mixtral", "gpt2"])
 def test_the_fast_paths_are_optional(family_checkpoint, monkeypatch, device, model_type, by_mean):
@@ -110,6 +112,7 @@ def test_other_shapes_with_either_product(tmp_path, device, variant):
     assert_exact(open_model(write_checkpoint(tmp_path / "m", **VARIANTS[variant])), device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_mean", [False, True])
 @pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]])
 def test_waves_change_nothing(family_checkpoint, monkeypatch, device, prompts, by_mean):
@@ -161,6 +164,7 @@ def test_an_interrupted_sweep_goes_on_where_it_was(tmp_path, checkpoint, monkeyp
     np.testing.assert_equal(resumed.effects.arrays(), whole.effects.arrays())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gemma2", "mixtral"])
 @pytest.mark.parametrize("by_mean", [False, True])
 @pytest.mark.usefixtures("two_threads")

@@ -23,6 +23,7 @@ def test_an_archive_with_another_hash_is_taken_from_neither_the_cache_nor_the_in
         source_package()
 
 
+@pytest.mark.slow
 def test_a_failed_conversion_says_why(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["NoSuchModel"]}')
     with pytest.raises(LogitproofError, match=r"(?s)converter failed.*NoSuchModel"):

@@ -53,6 +53,7 @@ def wide_heads(tmp_path_factory):
     return folder / "m.gguf"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_type", ["f32", "f16", "q8_0", "q4_0"])
 def test_each_cache_passes_with_a_context_shift(wide_heads, cache_type):
     result = _verified(wide_heads, None, {"name": "llamacpp", "cache_type": cache_type, "context_shift": True})
@@ -67,6 +68,7 @@ def test_the_pinned_build_crashes_when_it_shifts_a_bfloat16_cache(wide_heads):
     assert "after a context shift', llama.cpp crashed" in found.detail
 
 
+@pytest.mark.slow
 def test_a_shift_by_the_wrong_distance_is_found(wide_heads, intercept):
     intercept(lambda worker, real, method, x: (x[0] - 1, x[1] + 1) if method == "shift" else x)
     result = _verified(wide_heads, None, {"name": "llamacpp", "context_shift": True})

@@ -37,6 +37,7 @@ def linked_copy(installed, folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])
 def test_another_build_passes_step_by_step(installed, converted, ids_file, type_name):
     result = api.verify(converted(type_name), engine=installed / "bin", prompts=ids_file)
@@ -45,6 +46,7 @@ def test_another_build_passes_step_by_step(installed, converted, ids_file, type_
     assert "The build runs on" in str(result.summary)
 
 
+@pytest.mark.slow
 def test_a_wrong_operator_is_blamed_at_its_step_and_never_replayed_as_a_pass(tmp_path, installed, converted, ids_file):
     libraries = linked_copy(installed, tmp_path) / "lib"
     command = ["verify", converted(), "--engine", tmp_path, "--prompts", ids_file, "--json"]
@@ -64,6 +66,7 @@ def test_a_wrong_operator_is_blamed_at_its_step_and_never_replayed_as_a_pass(tmp
     ]
 
 
+@pytest.mark.slow
 def test_a_build_that_is_too_old_for_a_file_is_blamed_itself(tmp_path, installed, family_checkpoint, ids_file):
     build = linked_copy(installed, tmp_path / "old")
     # With this name spoiled, the build is one from before the architecture was added.

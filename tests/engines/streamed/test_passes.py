@@ -25,6 +25,7 @@ class Gradients:
         self.sums[name] = gradient.cpu()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_the_outputs_are_those_of_the_numpy_reference(family_checkpoint, model_type, device_name):
     model, sequences = open_model(source := family_checkpoint(model_type)), [TOKEN_IDS, TOKEN_IDS[3:14]]

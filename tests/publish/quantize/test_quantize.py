@@ -54,6 +54,7 @@ def test_bytes_go_where_they_buy_most(uneven, made):
     assert api.quality(out, source=uneven, chunks=6).as_dict()["files"][0]["kl"] == pytest.approx(made["kl"], 1e-3)
 
 
+@pytest.mark.slow
 @needs_program("llama-quantize")
 def test_llama_quantize_follows_the_recipe(tmp_path, uneven, made):
     given = ["--imatrix", uneven.with_name("imatrix.gguf"), "--tensor-type-file", uneven.with_name("recipe.txt")]
@@ -61,6 +62,7 @@ def test_llama_quantize_follows_the_recipe(tmp_path, uneven, made):
     assert types_of(tmp_path / "q.gguf") == made["types"]
 
 
+@pytest.mark.slow
 @needs_program("llama-imatrix")
 @pytest.mark.parametrize("form", ["gguf", "dat"])
 def test_llamacpps_importance_matrix_is_like_ours_and_can_be_used(tmp_path, uneven, made, form):
@@ -87,6 +89,7 @@ def test_a_size_that_cannot_be_reached_is_refused_with_the_least_that_can(tmp_pa
     assert least - 256 < (tmp_path / "out.gguf").stat().st_size <= least
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_every_family_is_quantized_within_its_size(tmp_path, family_checkpoint, model_type):
     api.convert(source := family_checkpoint(model_type), tmp_path / "q8_0.gguf", type="q8_0")
@@ -95,6 +98,7 @@ def test_every_family_is_quantized_within_its_size(tmp_path, family_checkpoint, 
     assert (report["verdict"], 0.95 * size < report["bytes"] <= size) == ("pass", True)
 
 
+@pytest.mark.slow
 def test_experts_that_no_token_reached_get_a_type_and_are_counted(tmp_path):
     config = {"model_type": "mixtral", "num_local_experts": 48, "num_experts_per_tok": 1, "num_hidden_layers": 1}
     sizes = {"hidden_size": 256, "intermediate_size": 32, "max_position_embeddings": 32}
@@ -127,6 +131,7 @@ def test_a_text_of_ones_own_must_have_a_part_to_hold_out(tmp_path, checkpoint):
     assert "fitted on 192 tokens, and measured in llama.cpp on 64 others" in summary["summary"][0]
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_file(tmp_path, uneven, made):
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (made["bytes"] - 1000,) * 2)
@@ -141,6 +146,7 @@ def test_a_full_disk_leaves_no_file(tmp_path, uneven, made):
     assert (done.returncode, [path.name for path in tmp_path.iterdir()]) == (2, ["home"]), done.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_file(tmp_path, uneven):
     command = [LOGITPROOF, "quantize", uneven, "--like", "q4_k_m", "--out", tmp_path / "out.gguf"]
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
@@ -150,6 +156,7 @@ def test_ctrl_c_leaves_no_file(tmp_path, uneven):
     assert (process.returncode, list(tmp_path.iterdir())) == (130, [])
 
 
+@pytest.mark.slow
 def test_below_four_bits_types_are_used_that_verify_cannot_vouch_for(tmp_path, uneven):
     result = api.quantize(uneven, tmp_path / "out.gguf", like="iq3_s", chunks=1)
     assert (result.verdict, (tmp_path / "out.gguf").exists()) == ("inconclusive", True)

@@ -15,6 +15,7 @@ def contents(path):
     return {name: (tensor.type, tensor.raw().tobytes()) for name, tensor in read_gguf(path).tensors.items()}
 
 
+@pytest.mark.slow
 def test_every_planted_fault_of_a_file_is_repaired_or_is_the_engines(tmp_path):
     left = {}
     for planted in planted_files("llama", 0):

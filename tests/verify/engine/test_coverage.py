@@ -24,11 +24,13 @@ def with_window(tmp_path, family_checkpoint):
     return convert
 
 
+@pytest.mark.slow
 def test_an_ignored_window_of_1024_is_found_with_the_built_in_probes(with_window):
     (found,) = api.verify(with_window("phi3", 1024)).findings
     assert (found.blame, found.cause, found.position) == ("engine", "sliding_window", 1024)
 
 
+@pytest.mark.slow
 def test_a_window_beyond_the_longest_prompt_is_named_in_the_verdicts_line(with_window):
     result = api.verify(path := with_window("phi3", 1024), max_tokens=600)
     assert result.headline == "engine: pass; file: not checked; not reached: the sliding window of 1,024 tokens"
@@ -36,6 +38,7 @@ def test_a_window_beyond_the_longest_prompt_is_named_in_the_verdicts_line(with_w
     assert places(api.verify(path, max_tokens=1040))[0][1] == "sliding_window"
 
 
+@pytest.mark.slow
 def test_a_late_start_reaches_the_growth_of_the_attention_scale(tmp_path, ids_file):
     config = random_config("ministral3", Random(0)) | {"max_position_embeddings": 65536}
     config["rope_parameters"] |= {"original_max_position_embeddings": 16384}
@@ -48,6 +51,7 @@ def test_a_late_start_reaches_the_growth_of_the_attention_scale(tmp_path, ids_fi
     assert "not reached: the scaling of queries" in api.verify(path, engine="torch", prompts=ids_file).headline
 
 
+@pytest.mark.slow
 def test_a_long_prompt_takes_less_memory_than_its_scores_or_its_logits(tmp_path):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 8, "num_hidden_layers": 1}
     source = tiny.write_checkpoint(

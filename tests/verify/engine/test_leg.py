@@ -29,6 +29,7 @@ def judged(engine):
         return conclude(legs, engine.model.extent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["llamacpp", "numpy", "torch", "transformers"])
 def test_without_a_source_only_the_engine_is_claimed(converted, engine):
     result = api.verify(converted(), engine=engine)

@@ -30,6 +30,7 @@ def wrong_taps(engine):
     return [(each.tap, "doubtful" if each.doubtful else "wrong") for each in suspects]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("type_name", "cache_type", "profile"),
     [

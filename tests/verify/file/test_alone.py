@@ -13,6 +13,7 @@ from tests.tiny import places, rewrite_gguf, warned, woven
 METADATA = [("file", "metadata", None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "tensors"),
     [
@@ -65,6 +66,7 @@ def test_a_tensor_of_zeros_is_a_warning(tmp_path, converted, granite, ids_file, 
     assert (result.findings, [each.layer for each in result.warnings if each.cause == "tensor_corrupt"]) == ([], [1])
 
 
+@pytest.mark.slow
 def test_a_broken_published_model_has_an_implausible_perplexity(tmp_path, ids_file):
     api.convert("smollm2-135m", sound := tmp_path / "sound.gguf", type="q8_0")
     leave_qk_in_source_order(sound, broken := tmp_path / "broken.gguf")

@@ -6,6 +6,7 @@ from tests.tiny import places, rewrite_gguf, warned, write_checkpoint, write_jso
 WINDOW = "llama.attention.sliding_window"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{WINDOW: None}, {}], ids=["as llama.cpp converts it", "as we do"])
 def test_a_window_that_llama_cpp_ignores_is_never_the_files_fault(tmp_path, ids_file, keys):
     source = write_checkpoint(tmp_path / "m", model_type="mistral", sliding_window=16)
@@ -27,6 +28,7 @@ def test_a_window_that_llama_cpp_reads_is_the_files(family_checkpoint, verify_ow
     assert mended(result, source, "llamacpp").headline == "engine: pass; file: pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "keys"),
     [

@@ -19,6 +19,8 @@ from logitproof.results.causes import CAUSES
 from logitproof.verify.file.leg import compare_stored
 from tests.tiny import TOKEN_IDS, keys_of, rewrite_gguf
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = [(kind, each) for kind in TABLE for each in fields(kind) if each.compare]
 
 

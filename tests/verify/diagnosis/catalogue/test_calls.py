@@ -53,6 +53,7 @@ def test_a_state_that_is_wrongly_carried_is_named(judged, model_type, name, chan
     assert (found.cause, found.position, words in found.detail) == ("cache_state", EDGE, True)
 
 
+@pytest.mark.slow
 def test_a_sound_cache_passes_and_any_damage_to_it_shows_at_the_edge(judged):
     assert judged("llama", lambda _: None, chunks=[15, 9]).verdict == "pass"
     (found,) = judged("llama", each_layer("keys", lambda x: x.roll(1, 2)), chunks="15, 9").findings

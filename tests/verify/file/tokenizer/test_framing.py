@@ -10,6 +10,7 @@ def adding(folder, single):
     return change_tokenizer(write_checkpoint(folder), post_processor=frame)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_file", [True, False, None])
 @pytest.mark.parametrize("in_config", [True, False])
 def test_where_the_source_disagrees_with_itself_a_file_may_follow_either(tmp_path, verify_own, in_config, in_file):

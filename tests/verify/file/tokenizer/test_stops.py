@@ -82,6 +82,7 @@ def test_other_ways_to_end_a_turn(tmp_path, converted, ids_file, template, verdi
     assert api.verify(path, engine="numpy", prompts=ids_file).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [{EOS: None}, {EOS: 99999}, {"tokenizer.ggml.fim_pad_token_id": 17}, {"tokenizer.ggml.suppress_tokens": [2]}],

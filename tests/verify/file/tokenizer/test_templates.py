@@ -28,6 +28,7 @@ def test_a_part_that_the_file_lost_is_found(tmp_path, converted, ids_file, part)
     assert places(api.verify(converted(), source=tmp_path / "m", engine="none", prompts=ids_file)) == WRONG
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_files", [True, False])
 def test_named_templates_are_converted_and_compared(tmp_path, verify_own, as_files):
     source, with_tools = write_checkpoint(tmp_path / "m"), "{{ tools | tojson }}" + TEMPLATE
@@ -49,6 +50,7 @@ def test_a_template_for_tools_that_only_the_file_has_is_what_llama_cpp_would_use
     assert (places(result), mended(result, checkpoint).verdict) == (WRONG, "pass")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "template", ["{% for m in messages %}", "{{ messages[0].content + 1 }}", "{{ 9 ** 99999999 }}"]
 )

@@ -80,6 +80,7 @@ def test_a_conversion_fault_is_found_beside_the_limits(like_qwen, verify_own, ke
     assert ("engine", "normalization") in warned(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "cause"), [(DECOMPOSED, "normalization"), ("a </s> b", "special_token")])
 def test_a_limit_on_the_users_own_prompt_is_a_finding_that_its_remedy_mends(tmp_path, like_qwen, text, cause):
     api.convert(like_qwen, path := tmp_path / "m.gguf")
@@ -103,6 +104,7 @@ def test_an_engine_that_was_given_ids_is_not_blamed_for_llama_cpps_tokenizer(tmp
     assert (result.verdict, set(warned(result))) == ("pass", QWEN_LIMITS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tekken", "kimi-k2"])
 def test_a_pattern_that_llama_cpp_only_approximates_converts_and_passes_with_a_warning(
     tmp_path, verify_own, mended, name
@@ -116,6 +118,7 @@ def test_a_pattern_that_llama_cpp_only_approximates_converts_and_passes_with_a_w
     assert (places(wrong), mended(wrong, source).verdict) == ([("file", "pretokenizer", None)], "pass")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     sorted(RULES.keys() - {"tekken", "kimi-k2", "gpt-4o", "falcon", "falcon3", "deepseek-llm", "deepseek-coder"}),

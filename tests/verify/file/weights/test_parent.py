@@ -59,6 +59,7 @@ def test_a_wrong_tensor_is_found_by_its_name(verify_child, tensors, cause, layer
     assert next(iter(tensors)) in result.findings[0].detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
@@ -75,6 +76,7 @@ def test_a_wrong_key_is_found_and_mended(pair, verify_child, mended, keys, cause
     assert ([each.cause for each in result.findings], mended(result, pair[0]).verdict) == ([cause], "pass")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
@@ -87,6 +89,7 @@ def test_a_wrong_token_or_template_is_found(verify_child, keys, cause):
     assert causes(verify_child(keys)) == [("file", cause, None)]
 
 
+@pytest.mark.slow
 def test_keys_that_differ_to_no_effect_fail_nothing(verify_child):
     keys = {"{}.expert_count": 0, "{}.attention.head_count_kv": [2, 2], "{}.context_length": 32}
     keys |= {"{}.attention.causal": True, "{}.rope.scaling.type": "none", "{}.vocab_size": None}
@@ -94,6 +97,7 @@ def test_keys_that_differ_to_no_effect_fail_nothing(verify_child):
     assert (result.verdict, set(warned(result))) == ("pass", {("file", "metadata"), ("file", "context_length")})
 
 
+@pytest.mark.slow
 def test_a_source_that_differs_only_in_its_quantized_tensors_is_no_other_model(tmp_path, converted, ids_file):
     def verify(path, source):
         return api.verify(path, source=source, engine="none", prompts=ids_file)
@@ -138,6 +142,7 @@ def test_other_logits_from_the_same_tensors_are_never_a_pass(tmp_path, granite, 
     assert api.verify(path, source=granite[1], prompts=ids_file).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "fused", "parts"), [("qwen2", "attn_qkv", "q k v"), ("qwen3_moe", "ffn_gate_up_exps", "gate up")]
 )
