@@ -166,7 +166,7 @@ class Worker(Process):
             super().__init__(child)
             # An idle process may have been killed meanwhile.
             with suppress(LogitproofError):
-                self.call("enter_folder", os.getcwdb())
+                self.call("enter_folder", Path.cwd())
                 return
         super().__init__(Child.start([sys.executable, "-P", "-m", "logitproof.engines.llamacpp.worker"]))
 

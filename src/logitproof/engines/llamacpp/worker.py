@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -36,7 +37,7 @@ class Session:
         self._watched: set[Key] = set()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
-    def enter_folder(self, path: bytes) -> None:
+    def enter_folder(self, path: Path) -> None:
         """Makes relative paths mean what they now mean to the caller."""
         os.chdir(path)
 
