@@ -50,6 +50,7 @@ def serving(path, *options):
             server.terminate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])
 def test_a_sound_server_passes_for_what_it_shows(checkpoint, converted, type_name):
     with serving(converted(type_name)) as url:
@@ -58,6 +59,7 @@ def test_a_sound_server_passes_for_what_it_shows(checkpoint, converted, type_nam
     assert any("100 likeliest tokens" in line for line in result.not_checked)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -82,6 +84,7 @@ def test_a_server_of_another_file_is_the_wrong_model(tmp_path, converted, ids_fi
             ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -106,6 +109,7 @@ def wide_heads(tmp_path_factory):
     return folder / "m.gguf"
 
 
+@pytest.mark.slow
 def test_a_quantized_cache_passes_only_once_it_is_stated(wide_heads, ids_file):
     with serving(wide_heads, *Q4_0_CACHE) as url:
         unstated, too_fine, stated = (
@@ -118,6 +122,7 @@ def test_a_quantized_cache_passes_only_once_it_is_stated(wide_heads, ids_file):
     assert "engine" not in [each.blame for each in stated.warnings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cache", "base"), [([], "45000"), (Q4_0_CACHE, "500")], ids=["f16", "q4_0"])
 def test_a_known_fault_is_named_before_any_cache_is_thought_of(wide_heads, ids_file, cache, base):
     with serving(wide_heads, *cache, "--rope-freq-base", base) as url:
@@ -125,6 +130,7 @@ def test_a_known_fault_is_named_before_any_cache_is_thought_of(wide_heads, ids_f
     assert [each.cause for each in result.findings] == ["rope_base"]
 
 
+@pytest.mark.slow
 def test_noise_on_q_and_k_does_not_pass_as_a_quantized_cache(tmp_path, wide_heads, ids_file):
     def noisy(values):
         return (values + np.random.default_rng(0).normal(0, 0.1 * values.std(), values.shape)).astype(np.float32)
@@ -134,6 +140,7 @@ def test_noise_on_q_and_k_does_not_pass_as_a_quantized_cache(tmp_path, wide_head
         assert api.verify(wide_heads, engine=url, prompts=ids_file).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_stop_that_the_server_lost_is_found(tmp_path, converted, ids_file):
     path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"tokenizer.ggml.eot_token_id": 3})
     with serving(path) as url:
@@ -144,6 +151,7 @@ def test_a_stop_that_the_server_lost_is_found(tmp_path, converted, ids_file):
     assert "goes on after '<note>' (3)" in found.detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "options", "shown"),
     [
@@ -163,6 +171,7 @@ def test_its_prompts_are_held_to_those_of_transformers(tmp_path, converted, ids_
     assert all(shown in each.detail for each in result.findings)
 
 
+@pytest.mark.slow
 def test_a_server_with_a_draft_model_gets_a_verdict(converted, ids_file):
     draft = ["-md", converted(), "-td", "1", "--spec-type", "draft-simple", "--spec-draft-p-min", "0"]
     with serving(converted(), *draft) as url:
@@ -173,6 +182,7 @@ def test_a_server_with_a_draft_model_gets_a_verdict(converted, ids_file):
         assert [each.cause for each in api.verify(converted(), engine=url, prompts=ids_file).findings] == ["rope_base"]
 
 
+@pytest.mark.slow
 def test_the_api_key_comes_from_the_environment(converted, ids_file, monkeypatch):
     with serving(converted(), "--api-key", "open-sesame") as url:
         with pytest.raises(InputError, match="LLAMA_API_KEY"):
@@ -181,6 +191,7 @@ def test_the_api_key_comes_from_the_environment(converted, ids_file, monkeypatch
         assert api.verify(converted(), engine=url, prompts=ids_file).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_one_of_several_models_is_chosen_by_name(tmp_path, converted, ids_file):
     for name, type_name in (("exact", "f32"), ("small", "q4_0")):
         shutil.copy(converted(type_name), tmp_path / f"{name}.gguf")

@@ -77,6 +77,7 @@ def test_two_names_of_one_file_are_not_two_outputs(tmp_path, converted):
         api.quantize(converted(), tmp_path / "out", like="Q4_0", recipe=tmp_path / "absent" / ".." / "out")
 
 
+@pytest.mark.slow
 def test_a_result_needs_no_mlflow_hydra_dvc_or_llama_cpp(checkpoint, converted):
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['mlflow', 'hydra', 'omegaconf', 'dvc', 'llama_cpp']))\n"

@@ -20,6 +20,8 @@ from logitproof.verify.file.leg import compare_stored
 from tests.headlines import verdicts
 from tests.tiny import TOKEN_IDS, keys_of, rewrite_gguf
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = [(kind, each) for kind in TABLE for each in fields(kind) if each.compare]
 
 
