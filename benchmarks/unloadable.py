@@ -132,7 +132,8 @@ def _other_type(field: GGUFValue, random: Random) -> GGUFValue:
 
 def _stored_as(tensor: StoredTensor, type_name: str) -> PendingTensor:
     if type_name in _NUMPY_TYPES:
-        data = tensor.rows().astype(_NUMPY_TYPES[type_name])
+        with np.errstate(invalid="ignore"):
+            data = tensor.rows().astype(_NUMPY_TYPES[type_name])
     else:
         data = gguf.quantize(np.array(tensor.rows()), gguf.GGMLQuantizationType[type_name])
     return PendingTensor(tensor.name, type_name, tensor.shape, data.copy)

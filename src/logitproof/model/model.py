@@ -11,6 +11,7 @@ import numpy as np
 from logitproof.errors import InputError, NoReferenceError, VariantError
 from logitproof.families import FAMILIES, MODEL_TYPES
 from logitproof.families.family import Family, Hyperparameters
+from logitproof.families.gguf_keys import PREDICTION_LAYERS
 from logitproof.families.tensor_map import Stack, TensorMap
 from logitproof.families.transforms import Reorder
 from logitproof.formats.gguf_cursor import MalformedGGUF
@@ -18,6 +19,7 @@ from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import is_packed_by_row
 from logitproof.formats.stored import Array, StoredTensor, is_decodable
+from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.graph import Extent, Graph
 from logitproof.graph.operators import Cache, Gate, Lookup, Norm
 from logitproof.graph.rope import Rope
@@ -208,6 +210,9 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
     tensors = {name: tensor for name, tensor in file.tensors.items() if name not in family.rope_tables}
     if odd := next((tensor for tensor in tensors.values() if not is_decodable(tensor.type)), None):
         raise VariantError(f"{path}: tensor {odd.name!r} has type {odd.type}, which cannot be decoded")
+    for name, tensor in file.tensors.items():
+        if len(tensor.shape) == 1 and is_quantized(tensor.type):
+            raise file.tensor_error(name, f"it is a vector of {tensor.type}, and only matrices can be quantized")
     settings, unread_keys = family.read_gguf(file)
     read_vocabulary(file)
     tensor_map, pooling = family.tensor_map(settings, in_gguf=True, present=tensors), gguf_pooling(file)
@@ -220,6 +225,9 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
         for name in tensors.keys() - stacks.keys()
         if not (family.is_idle(name, settings) or layer_of(name) in range(settings.layers, blocks))
     )
+    if uncounted := next((x for x in unused if ".nextn." in x and (layer_of(x) or 0) < settings.layers), None):
+        problem = f"it does not count the block of {uncounted!r}, which predicts further tokens"
+        raise file.key_error(f"{architecture}.{PREDICTION_LAYERS}", problem)
     # This comes before the shapes, which mean something else in a variant with other tensors.
     if strange := next((name for name in unused if (layer_of(name) or 0) < settings.layers), None):
         raise VariantError(f"{path}: the built-in reference has no use for tensor {strange!r}")

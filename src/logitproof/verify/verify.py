@@ -73,8 +73,8 @@ def _run_legs(
         stored.judged |= not loading.complete
         if native and reference and runner and loading.is_refused:
             legs = run_with_reference(native, reference, None, probes, stored)
-            legs = replace(legs, engine=undecided(_NOT_RUN))
-        elif native and reference:
+            return replace(legs, engine=undecided(_NOT_RUN)), probes.left_out + notes
+        if native and reference:
             legs = run_with_reference(native, reference, engine, probes, stored, settings.allow)
         else:
             legs = run_without_reference(subject.model, subject.source, backend, probes, stored, settings.allow)

@@ -1,5 +1,6 @@
 """Tells damage from training, so that a repair never turns a fine-tune into the model that it was trained from."""
 
+import re
 from collections.abc import Sequence
 
 from logitproof.results.findings import FileFault
@@ -15,7 +16,9 @@ _MOST_DAMAGED_SHARE, _FEW = 1 / 8, 3
 
 def sign_of_training(report: LegReport, faults: Sequence[FileFault]) -> str | None:
     """Returns why the weights that `faults` would have replaced look trained, or None if they look damaged."""
-    cosines = {each.tap: each.difference.cosine for each in report.comparisons if each.kind == "weight"}
+    weights = [each for each in report.comparisons if each.kind == "weight"]
+    # Whole numbers are never trained. They are a table, or floats that were stored as the wrong type.
+    cosines = {x.tap: x.difference.cosine for x in weights if not re.fullmatch(r"I\d+", x.difference.actual.type)}
     unexplained = [each for each in faults if each.finding.cause in _UNEXPLAINED]
     # A weight is compared under our name for it if the family is native, and otherwise under the file's.
     differing = {

@@ -71,8 +71,11 @@ def loading_edits(file: GGUFFile, original: Original, obstacles: Sequence[Depart
     edits: KeyEdits = {}
     for key, wanted in original.fields.items():
         found = file.fields.get(key)
-        if found and key.startswith("tokenizer.") and (found.type, found.sub_type) != (wanted.type, wanted.sub_type):
-            edits[key] = wanted
+        # `setting_edits` leaves these keys alone.
+        if key.startswith("tokenizer.") or key.endswith((".context_length", ".pooling_type")):
+            is_lost = found is None and key.endswith(".context_length")
+            if is_lost or (found and (found.type, found.sub_type) != (wanted.type, wanted.sub_type)):
+                edits[key] = wanted
     edits |= {each.name: each.value for each in obstacles if isinstance(each, KeyDeparture)}
     try:
         read_vocabulary(edited(file, edits))
@@ -138,7 +141,7 @@ def _differing(file: GGUFFile, original: Original, pattern: str) -> KeyEdits:
 
 
 def _plain(field: GGUFValue | None) -> object:
-    return field and (field.type, field.value)
+    return field and (field.type, field.sub_type, field.value)
 
 
 def _shortcomings(file: GGUFFile, best: GGUFFile, original: Original) -> set[str] | None:
