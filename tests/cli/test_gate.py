@@ -8,6 +8,7 @@ import yaml
 from logitproof.cli.gate import gate, promised_receipts
 from logitproof.cli.outcome import log_job
 from logitproof.contract.report import CHECKS
+from logitproof.errors import InputError
 from logitproof.evidence.database import open_store
 from logitproof.evidence.jobs import Job
 from logitproof.locations import CHECKOUT
@@ -64,6 +65,12 @@ def test_a_run_withdrawn_after_a_pass_takes_the_report_away(tmp_path, home, thir
     open_store(home).set_tag(run_id, "invalidated", "wrong head")
     assert gate([*thirteen, last], tmp_path / "report") == 1
     assert not (tmp_path / "report").exists()
+
+
+def test_the_report_does_not_take_the_place_of_a_receipt(tmp_path):
+    (tmp_path / "verify.json").write_text("{}")
+    with pytest.raises(InputError, match="will not be overwritten"):
+        gate([tmp_path / "verify.json"], tmp_path / "absent" / ".." / "verify.json")
 
 
 def test_one_check_twice_does_not_make_fourteen(tmp_path, thirteen):

@@ -62,6 +62,7 @@ def test_a_users_models_run_are_pushed_and_pulled_and_stay_untouched(
     dvc("pull")
     assert (sha256_file(gguf), snapshot(mine)) == (digest, before)
     assert "already has dvc.yaml" in cli("init", fresh).stderr
+    assert "already has dvc.yaml" in cli("init", fresh / "absent" / "..").stderr
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from logitproof.cli.acceptance import log_report
 from logitproof.cli.exit_codes import FAILED
 from logitproof.contract.report import CHECKS
 from logitproof.evidence.store import Store
-from logitproof.formats.files import read_json_object, replacing
+from logitproof.formats.files import read_json_object, replacing, require_replaceable
 from logitproof.locations import workspace
 from logitproof.report.printable import table
 
@@ -24,6 +24,7 @@ def promised_receipts(folder: Path) -> list[Path]:
 
 def gate(receipts: Sequence[Path], out: Path) -> int:
     """A receipt only points at a run; the verdict is read from the store. `out` exists only while all pass."""
+    require_replaceable(out, receipts)
     run_ids = [read_json_object(path).get("run_id") if path.is_file() else None for path in receipts]
     runs = Store(workspace()).standings(run_ids)
     others = [(path.stem, run) for path, run in zip(receipts, runs, strict=True) if run.check not in CHECKS]

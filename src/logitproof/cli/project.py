@@ -19,6 +19,7 @@ from logitproof.errors import InputError
 from logitproof.evidence.identity import code_hash, code_paths
 from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.conf import read_conf
+from logitproof.formats.files import resolved
 from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, user_path
 from logitproof.model.model import ModelFiles
 from logitproof.model.subject import Subject
@@ -30,7 +31,7 @@ _IGNORED = ("/cache/", "/data/models/", "/mlflow.db", "/mlruns/", "/results/")
 
 
 def init_project(name: str, models: Sequence[str], source: str | None, as_json: bool) -> int:
-    folder = user_path(name)
+    folder = resolved(user_path(name))
     if taken := [each for each in ("dvc.yaml", "params.yaml", "conf", "data/models") if (folder / each).exists()]:
         raise InputError(f"{folder} already has {taken[0]}; choose a new folder")
     if not shutil.which("git"):
@@ -42,7 +43,7 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
     if original and (original.model.gguf or not any(subject.model.gguf for subject in own)):
         raise InputError("--source is the checkpoint of the GGUF files given with --model")
     for subject in (*own, *filter(None, [original])):
-        if folder.resolve().is_relative_to(subject.model.path.resolve()):
+        if folder.is_relative_to(subject.model.path.resolve()):
             raise InputError(f"{folder} is inside the model {subject.model.path}; choose a folder apart from it")
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +85,7 @@ def _start_dvc(folder: Path) -> None:
     if not (folder / ".dvc").exists():
         settings = ([*dvc, "config", key, "false"] for key in ("core.analytics", "core.check_update"))
         commands += [[*dvc, "init", "--quiet"], *settings]
-        if re.search("[{}]", str(folder.resolve())):
+        if re.search("[{}]", str(folder)):
             # DVC uses its cache's path as a format string.
             commands += [[*dvc, "cache", "dir", "--local", str(platformdirs.user_data_path("logitproof") / "dvc")]]
     for command in commands:
