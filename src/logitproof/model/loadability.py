@@ -16,7 +16,7 @@ from logitproof.families.tensor_map import Stack
 from logitproof.formats.gguf_reader import ALIGNMENT, ARCHITECTURE, GGUFFile
 from logitproof.formats.gguf_writer import Plain, typed
 from logitproof.formats.tensor_types import block_size, is_quantized
-from logitproof.graph.operators import Lookup
+from logitproof.graph.operators import CausalConvolution, Lookup
 from logitproof.graph.rope import single
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.vocabulary import NAME, key_of, read_vocabulary
@@ -175,15 +175,19 @@ def _wrong_native_tensors(model: NativeModel) -> Iterator[Departure]:
         if re.fullmatch(model.family.buffers, name):
             yield TensorDeparture(name, f"{name} is no tensor of this architecture.", _AGAIN)
         elif name in stacks or name in model.family.rope_tables:
-            stack, is_usable = stacks.get(name), tensor.type in _FLOATS or is_quantized(tensor.type)
-            # A type is fixed if the converter would not store the tensor as asked.
-            wanted = tensor_type(model, stack, "BF16") if stack else "F32"
-            if tensor.type != wanted and not (wanted == "BF16" and is_usable):
-                usual = "floats, or quantized" if wanted == "BF16" else wanted
-                problem = f"{name} is stored as {tensor.type}, and converters write it as {usual}."
-                # Some of the matrices that converters keep in float32, such as a router, also run in other types.
-                may_run = stack and wanted == "F32" and is_usable and not stack.holds_vectors
-                yield TensorDeparture(name, problem, _AGAIN, is_fatal=not may_run)
+            wanted = _needed_type(model, name, stacks[name]) if name in stacks else "F32"
+            is_usable = tensor.type == wanted if wanted else tensor.type in _FLOATS or is_quantized(tensor.type)
+            if not is_usable:
+                problem = f"{name} is stored as {tensor.type}, and converters write it as {wanted or 'floats'}."
+                yield TensorDeparture(name, problem, _AGAIN)
     if model.family.needs_own_head and model.settings.tied_head:
         name = model.gguf_map.name("logits")
         yield TensorDeparture(name, f"The file lacks {name}, which llama.cpp needs even where it is tied.", _AGAIN)
+
+
+def _needed_type(model: NativeModel, name: str, stack: Stack) -> str | None:
+    """Returns the one type in which llama.cpp can use a tensor, or None if any float or quantized type will do."""
+    written = tensor_type(model, stack, "BF16")
+    # Other matrices that converters keep in float32, such as a router, run in any type.
+    is_kernel = bool(stack.members.keys() & model.graph.ops(CausalConvolution).keys())
+    return written if written == "I32" or stack.holds_vectors or is_kernel or name == _SEGMENT_EMBEDDING else None
