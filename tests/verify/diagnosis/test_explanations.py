@@ -12,7 +12,7 @@ from tests.tiny import TOKEN_IDS
 from tests.traces import BLOCKS, bench_of, saved
 
 
-@pytest.mark.parametrize(("base", "causes"), [(50_000.0, []), (43_000.0, ["rope_base"])])
+@pytest.mark.parametrize(("base", "causes"), [(50_000.0, []), (43_000.0, ["rope_base"]), (49_000.0, ["rope_base"])])
 def test_a_fault_within_the_noise_is_found_if_it_explains_the_engine_far_better(tmp_path, checkpoint, base, causes):
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     config.rope_parameters["rope_theta"] = base

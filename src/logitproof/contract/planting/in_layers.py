@@ -20,6 +20,9 @@ class _WithoutExp(torch.nn.Parameter):  # type: ignore[misc]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A narrow engine widens A_log first, which must not make a plain tensor of it.
+        if function is Tensor.float:
+            return args[0]
         with torch._C.DisableTorchFunctionSubclass():
             return -args[0] if function in (torch.exp, Tensor.exp) else function(*args, **(kwargs or {}))
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.reference import Reference
 from logitproof.graph.taps import role_of
@@ -31,6 +33,13 @@ from logitproof.verify.tolerances import span_profile
 
 _FAILED_SEARCHES = 2
 """For one kind of step. After that, only the faults already found are tried on it."""
+SUSPICIOUS_MULTIPLE = 0.8
+"""A passing tap whose error is over this multiple of its noise is worth a search in any engine."""
+_FAR_BETTER = 0.6
+"""Rounding is unrelated to any fault, so one that leaves only this share of an error within the noise is real.
+
+A smaller error may well come from one rounded constant, and a fault must then leave only half as much.
+"""
 _MOST_SEARCHED_AGAIN = 4
 """So many unexplained taps are kept, each with all the values of its span."""
 # A wrong weight is one of thousands, so only settings are looked for where nothing has failed.
@@ -97,8 +106,10 @@ class Diagnosis:
 
     def look_in_noise(self, judge: Judge, span: Span, passed: Comparison) -> None:
         """Looks for settings that explain a tap within its limit far better than the honest model does."""
+        is_large = noise_multiple(passed) > SUSPICIOUS_MULTIPLE or judge.engine.rounding.has_quantized_cache
+        most_left = _FAR_BETTER if is_large else _FAR_BETTER / 2
         with progress_bar("Looking for a fault within the noise", None) as advance, suppress(OutOfTries):
-            search = Search(self._with_more_room(), judge, span, passed, advance)
+            search = Search(self._with_more_room(), judge, span, passed, advance, most_left)
             if found := search.among_likeliest(_settings(search.symptom, _OF_ONE_TOKEN | _OF_SEVERAL_TOKENS)):
                 self.explanations += (_at_its_position(span, x) for x in self._placed(search, span, passed, found))
 
@@ -135,7 +146,7 @@ class Diagnosis:
             if not found and wrong.profile == GAIN:
                 found = search.among(usual_faults(search.symptom), ()) if hopeful else None
             elif not found and is_first_token_wrong(span, wrong):
-                found = search.among_likeliest(_settings(search.symptom, _OF_ONE_TOKEN))
+                found = search.among_likeliest(_of_the_first_token(search.symptom))
                 if not found:
                     return [Explanation(wrong, "wrong_model", _ANOTHER_MODEL)]
             elif not found and (damage := damaged_rows(reference, judge, span, wrong, search.whole)):
@@ -182,10 +193,18 @@ class Diagnosis:
 def _settings(symptom: Symptom, causes: set[str]) -> Iterator[Fault]:
     """A cap that the model does not have is left out, because it imitates whatever makes a prediction less sure."""
     has_cap = any(getattr(step.op, "cap", None) for step in symptom.steps)
-    for fault in usual_faults(symptom):
-        scales_logits = fault.cause == "tensor_scaled" and fault.roles == frozenset({"logits"})
-        if scales_logits or (fault.cause in causes and (has_cap or fault.cause != "softcap")):
-            yield fault
+    return (each for each in usual_faults(symptom) if each.cause in causes and (has_cap or each.cause != "softcap"))
+
+
+def _of_the_first_token(symptom: Symptom) -> Iterator[Fault]:
+    """Yields the settings that can change the prediction of a token which has none before it."""
+    yield from _settings(symptom, _OF_ONE_TOKEN)
+    yield from (each for each in _settings(symptom, {"tensor_scaled"}) if each.roles == frozenset({"logits"}))
+
+
+def noise_multiple(comparison: Comparison) -> float:
+    """Returns a tap's error as a multiple of its noise. A fault of positions shows only in the later tokens."""
+    return float(np.quantile(multiples_of(comparison), 0.75))
 
 
 def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:

@@ -7,12 +7,13 @@ from itertools import chain
 import numpy as np
 
 from logitproof.engines.reference import Reference
-from logitproof.graph.operators import Scores
+from logitproof.graph.operators import Route, Scores
 from logitproof.graph.rope import Rope
 from logitproof.model.model import NativeModel
 from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue import rare_faults, usual_faults, zeros
+from logitproof.verify.diagnosis.catalogue.experts import same_choices
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, Target, Tries
@@ -26,8 +27,7 @@ _CLEAR_GAIN = 100
 _EFFORT, _MOST_EFFORT, _STAGE_OVERHEAD, _LEAST_TRIES = 3e12, 5e13, 2e8, 600
 _EFFORT_OF_A_SCORE = 200
 _EFFORT_OF_A_SUSPICION, _LEAST_SUSPECTED_TOKENS = 3e10, 64
-_FAR_BETTER = 0.6
-"""Rounding is unrelated to any fault, so one that leaves only this share of an error within the noise is real."""
+_FAR_BEYOND = 1000
 _LIKE_THE_ERROR = 0.3
 """The least cosine between an error and the effect of a fault that is worth fitting."""
 
@@ -43,7 +43,17 @@ Partial = tuple[float, Faults]
 class Search:
     """Faults are screened on the first tokens, and then held to the full judgement on all."""
 
-    def __init__(self, reference: Reference, judge: Judge, span: Span, wrong: Comparison, advance: Advance) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        judge: Judge,
+        span: Span,
+        wrong: Comparison,
+        advance: Advance,
+        most_left: float = 0.5,
+    ) -> None:
+        """Faults reproduce the tap only if they leave no more than the share `most_left` of its error."""
+        self._most_left = most_left
         self._reference, self._judge, self._span, self._wrong = reference, judge, span, wrong
         model, graph, tokens = reference.model, reference.model.graph, len(span.token_ids)
         steps = span.untapped_steps(graph, wrong.tap)
@@ -112,6 +122,9 @@ class Search:
             likely = [fault.within(layer) for (fault,) in partial[:3] for layer in layers]
             if found := self.among(likely, ()):
                 return found
+        # Where the error is far beyond the rounding, several faults that reproduce it together are no coincidence.
+        if self._wrong.share_of_limit > _FAR_BEYOND and (found := self._one_after_another(usual, self._partial)):
+            return found
         if found := self.among(chain(each_block, rare_faults(self.symptom)), ()):
             return found
         partial = [faults for _, faults in sorted(self._partial, key=lambda each: each[0]) if len(faults) == 1]
@@ -179,7 +192,9 @@ class Search:
         # Nudging a marginal error under its limit explains nothing.
         # The screening counts no row as more than wholly wrong.
         left = share * self._wrong.share_of_limit / max(1, self._wrong.relative_error)
-        if share > (_FAR_BETTER if self._wrong.within_limit else 1 / 2) or 30 < left < np.inf:
+        if share > self._most_left or 30 < left < np.inf:
+            return None
+        if self._wrong.within_limit and self._only_tips_a_router(faults):
             return None
         faults = self._with_true_zeros(faults)
         if len(faults) > 1:
@@ -189,6 +204,14 @@ class Search:
         elif self._target(faults) is not self.whole:
             return again
         return self._passes(self.whole.rounded(faults))
+
+    def _only_tips_a_router(self, faults: Faults) -> bool:
+        """Says whether the faults help only by tipping a near tie between experts, as any rounding may do too."""
+        if not self.symptom.steps_of(Route):
+            return False
+        target, (note, repeat) = self._target(faults), same_choices()
+        with_faults = target.misfit((*faults, note))
+        return with_faults > self._most_left * target.misfit((repeat,))
 
     def _with_true_zeros(self, faults: Faults) -> Faults:
         """A factor that was fitted to almost nothing imitates zeros, which are named instead if they fit as well."""

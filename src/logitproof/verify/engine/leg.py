@@ -26,13 +26,12 @@ from logitproof.results.difference import measure
 from logitproof.results.findings import FileFault, Finding, finding
 from logitproof.results.logits import LogitDistance, logit_distance, top_distance
 from logitproof.results.vectors import cosine_distance
-from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation
+from logitproof.verify.diagnosis.explanations import SUSPICIOUS_MULTIPLE, Diagnosis, Explanation, noise_multiple
 from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
 from logitproof.verify.engine.coverage import Threshold, coverage, unreached, unseen_window
 from logitproof.verify.engine.experts import ExpertCoverage
 from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.noise import multiples_of
 from logitproof.verify.engine.server_cache import UnstatedCache
 from logitproof.verify.engine.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
 from logitproof.verify.engine.summary import cache_cost, doubts, summarized
@@ -41,7 +40,7 @@ from logitproof.verify.file.costs import mean_kls
 from logitproof.verify.legs import LegReport, joined
 from logitproof.verify.tolerances import forward_profile
 
-_SUSPICIOUS_MULTIPLE, _NOISE_THAT_CAN_HIDE = 0.8, 1e-4
+_NOISE_THAT_CAN_HIDE = 1e-4
 _LATE_TOKENS = 24
 
 
@@ -255,11 +254,10 @@ class EngineLeg:
 
     def _suspect_if_worst(self, judge: Judge, span: Span, comparison: Comparison) -> None:
         if comparison.within_limit and (comparison.noise or 0) > _NOISE_THAT_CAN_HIDE:
-            # A fault of positions shows only in the later tokens.
-            multiple = float(np.quantile(multiples_of(comparison), 0.75))
+            multiple = noise_multiple(comparison)
             # A trace may declare more rounding than it has, and a quantized cache's noise can hide a large fault.
             is_wide = isinstance(self._engine, RecordedBackend) or judge.engine.rounding.has_quantized_cache
-            least = 0 if is_wide else _SUSPICIOUS_MULTIPLE
+            least = 0 if is_wide else SUSPICIOUS_MULTIPLE
             if multiple > (self._suspect.multiple if self._suspect else least):
                 self._suspect = _Suspect(multiple, judge, span, comparison)
 

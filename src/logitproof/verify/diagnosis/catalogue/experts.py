@@ -6,13 +6,13 @@ from itertools import combinations
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import NumpyCall, gates
+from logitproof.graph.numpy_ops import NumpyCall, gates, largest, shares
 from logitproof.graph.operators import ExpertProduct, ExpertSum, Route
 from logitproof.graph.step import Step
 from logitproof.graph.weights import Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.catalogue.tensors import without_bias
-from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.diagnosis.faults import Change, Fault, Rework
 
 _ROUTING = frozenset({"routing"})
 
@@ -44,11 +44,31 @@ def rare_faults(symptom: Symptom) -> Iterator[Fault]:
         yield _reordered(order, f"The engine exchanges experts {first} and {second}.")
 
 
+def same_choices() -> tuple[Fault, Fault]:
+    """Returns a fault that only notes each router's choice of experts, and one that makes the routers repeat it."""
+    noted: dict[str, Array] = {}
+
+    def note(call: NumpyCall, routing: Array) -> Array:
+        noted[call.step.tap] = routing
+        return routing
+
+    def repeat(call: NumpyCall, _: Array) -> Array:
+        op = call.step.op
+        assert isinstance(op, Route)
+        return shares(op, call.inputs[0], largest(noted[call.step.tap], op.used))
+
+    def at_routers(rework: Rework) -> Fault:
+        # A second input names the experts outright, which leaves no choice.
+        return Fault("router", "", lambda x, *_: Change(rework=rework) if len(x.inputs) == 1 else None, roles=_ROUTING)
+
+    return at_routers(note), at_routers(repeat)
+
+
 def _biased_shares(call: NumpyCall, routing: Array) -> Array:
     op, logits = call.step.op, call.inputs[0]
     assert isinstance(op, Route)
-    shares = np.where(routing != 0, gates(op, logits) + call.weights.bias_of(call.step.tap), 0)
-    return np.asarray(shares / (shares.sum(axis=1, keepdims=True) if op.normalized else 1) * op.scale)
+    biased = np.where(routing != 0, gates(op, logits) + call.weights.bias_of(call.step.tap), 0)
+    return np.asarray(biased / (biased.sum(axis=1, keepdims=True) if op.normalized else 1) * op.scale)
 
 
 def _suspected_experts(symptom: Symptom) -> int:
