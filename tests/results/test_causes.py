@@ -59,7 +59,7 @@ def test_following_the_remedy_gives_a_pass(tmp_path, family_checkpoint, ids_file
     result = verify(path)
     (found,) = result.warnings if draft.is_warning else result.findings
     assert (found.blame, found.cause) == (draft.blame, cause)
-    if found.remedy.startswith("Nothing"):
+    if found.remedy.startswith("Check whether the model comes with code of its own"):
         assert result.verdict == "pass"
     elif found.blame == "file":
         again = verify(follow(found.remedy, path, draft.source, tmp_path / "mended.gguf"))

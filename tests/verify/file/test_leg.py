@@ -11,6 +11,7 @@ from logitproof.formats.gguf_reader import read_gguf
 from logitproof.verify.file.tokenizer import comparison as tokenizer_leg
 from tests.headlines import verdicts
 from tests.tiny import (
+    TEMPLATE,
     VARIANTS,
     assigned,
     change_tokenizer,
@@ -203,7 +204,7 @@ def test_a_token_that_only_the_tokenizers_config_adds_must_be_in_the_file(tmp_pa
 @pytest.mark.parametrize(
     ("config", "keys"),
     [
-        ({"chat_template": "{{ raise_exception('never') }}"}, {"tokenizer.chat_template": "garbage {% if"}),
+        ({"chat_template": "{{ raise_exception('never') }}"}, {"tokenizer.chat_template": TEMPLATE}),
         ({}, {"llama.context_length": 1}),
     ],
 )
@@ -274,14 +275,14 @@ def test_fused_q_k_and_v_are_the_same_model(tmp_path, checkpoint, converted, ids
 
 
 def test_fused_gate_and_up_experts_are_the_same_model(tmp_path, family_checkpoint, ids_file):
-    api.convert(source := family_checkpoint("qwen3_moe"), tmp_path / "apart.gguf")
+    api.convert(source := family_checkpoint("qwen3_5_moe_text"), tmp_path / "apart.gguf")
     stored, changes = read_gguf(tmp_path / "apart.gguf").tensors, {}
     for gate in (name for name in stored if "ffn_gate_exps" in name):
         pair = [gate, gate.replace("gate", "up")]
         both = np.concatenate([stored[each].rows().reshape(stored[each].shape) for each in pair], axis=1)
         changes |= dict.fromkeys(pair) | {gate.replace("gate", "gate_up"): both}
     path = rewrite_gguf(tmp_path / "apart.gguf", tmp_path / "m.gguf", tensors=changes)
-    assert verdicts(api.verify(path, source=source, engine="numpy", prompts=ids_file)) == "engine: pass; file: pass"
+    assert api.verify(path, source=source, engine="numpy", prompts=ids_file).verdict == "pass"
 
 
 def test_neutral_keys_and_arrays_of_one_value_pass_in_silence(tmp_path, checkpoint, converted, ids_file):
