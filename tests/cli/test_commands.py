@@ -214,7 +214,6 @@ def test_help_loads_nothing_heavy(arguments):
     assert not imported & {"numpy", "torch", "mlflow", "hydra"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "options", "code", "verdict", "warnings"),
     [
