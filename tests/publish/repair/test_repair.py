@@ -108,6 +108,7 @@ def trained(values, share=0.05):
     return values + share * values.std() * np.random.default_rng(0).normal(size=values.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("type_name", "pattern", "update"),
     [
@@ -138,6 +139,7 @@ def test_one_ruined_tensor_is_no_fine_tune(tmp_path, checkpoint, converted, shor
     assert contents(tmp_path / "out.gguf") == contents(converted("q8_0"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"llama.vision.block_count": 3}, {}], ids=["Ollama's", "stray"])
 def test_a_damaged_tensor_of_an_image_encoder_is_mended_and_none_is_removed(tmp_path, converted, short_prompts, keys):
     encoder = {f"v.blk.{n}.attn_q.weight": np.random.default_rng(n).normal(size=(8, 8)) for n in range(3)}
@@ -154,6 +156,7 @@ DELIBERATE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["chat_template", "rope_base"])
 def test_a_kept_cause_is_left_alone_and_the_others_are_mended(tmp_path, checkpoint, converted, short_prompts, cause):
     keys = {key: value for own in DELIBERATE.values() for key, value in own.items()}

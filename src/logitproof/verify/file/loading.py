@@ -102,7 +102,9 @@ def _judge_refused(
     # The comparison with the source may already have named the fault for which llama.cpp refuses the file.
     if any(f"'{name}' not found" in trial.refusal for name in lost):
         return
-    if (stored.failed(*_CAUSES_OF_REFUSALS) and not likely) or (is_shared and stored.failed()):
+    has_wrong_setting = any(each.ops and each.finding.blame == "file" and not each.warning for each in stored.faults)
+    is_explained = (has_wrong_setting or stored.failed(*_CAUSES_OF_REFUSALS)) and not likely
+    if is_explained or (is_shared and stored.failed()):
         return
     refused = refusal(LoadError(trial.refusal), file)
     report.fail(_finding(f"{refused.detail} {_problems(likely)}", likely) if likely else refused)

@@ -41,7 +41,7 @@ def test_each_kind_of_tokenizer_passes(pairs, verdict, name):
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        ("gemma3", {"tokenizer.ggml.add_space_prefix": False}),
+        ("gemma3", {"tokenizer.ggml.add_space_prefix": True}),
         ("gemma3", {"general.name": "Phi-3"}),
         ("bert", {"tokenizer.ggml.normalizer.lowercase": False}),
     ],
