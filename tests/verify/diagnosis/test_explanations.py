@@ -3,6 +3,7 @@ import pytest
 import transformers
 
 from logitproof import api
+from logitproof.contract.planting.narrow_engines import as_bfloat16
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
@@ -65,3 +66,12 @@ def test_faults_do_not_pass_as_the_noise_of_a_declared_4_bit_cache(tmp_path, che
     assert result.metrics["engine.worst_share_of_limit"] < 1
     assert result.findings
     assert {found.cause for found in result.findings} <= {"attention_scale", "rope_base"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [4, 7])
+def test_a_near_tie_that_rounding_has_tipped_is_not_taken_for_a_fault(tmp_path, family_checkpoint, seed):
+    as_bfloat16(bench := bench_of(source := family_checkpoint("qwen3_5_moe_text")))
+    token_ids = np.random.default_rng(seed).integers(3, 300, 12).tolist()
+    trace = saved(tmp_path, bench.engine.trace(token_ids), ["logits"], token_ids, precision="bfloat16")
+    assert api.verify(source, engine=trace).findings == []
