@@ -56,17 +56,19 @@ def measure(benchmark: Benchmark) -> None:
                     taps = {tap: values for tap, values in trace.items() if roles is None or role_of(tap) in roles}
                     write_trace(path := Path(folder, "t.safetensors"), token_ids, taps, precision)
                     judge = NoiseJudge(recorded := RecordedBackend(engine.model, path))
-                    rows = []
+                    rows, gains = [], []
                     for span in spans_of(recorded, "", token_ids):
-                        for each in judge.judge(reference, span):
+                        for each in judge.judge(reference, span, (), list(span.taps)):
                             benchmark.gate(f"{label} passes with {tap_set}", each.within_limit)
+                            gains.append(abs(each.gain or 0))
                             rows.append(each.by_position * (profile.row_limit / each.limit))
                         tap = list(span.taps)[-1]
                         while tap_set == "blocks" and token_ids is prompts[0] and role_of(tap) == "resid_post":
                             scaled = replace(span, taps={tap: span.taps[tap] * np.float32(1 + LADDER[rung])})
-                            if not judge.judge(reference, scaled)[0].within_limit:
+                            if not judge.judge(reference, scaled, (), [tap])[0].within_limit:
                                 break
                             rung += 1
+                    benchmark.sample(f"{label}.{tap_set}.gain", max(gains), "relative change")
                     benchmark.sample(f"{label}.{tap_set}.row", max(map(np.max, rows)), "times the noise")
                     benchmark.sample(f"{label}.{tap_set}.typical", max(map(np.median, rows)), "times the noise")
             benchmark.sample(f"{label}.smallest_fault", LADDER[rung], "relative change")

@@ -8,5 +8,5 @@ gain_limit: 6.0e-3
 gain_sigmas: 5
 draws: 2
 draws_before_failing: 8
-noise_floor: {row: 3.3, typical: 1.1, gain: 3.9e-3}
-smallest_fault: {float32: 1.0e-5, float16: 5.0e-3, bfloat16: 2.0e-2, ggml_q4_k_m: 0.1}
+noise_floor: {row: 3.3, typical: 1.1, gain: 3.5e-3}
+smallest_fault: {float32: 1.0e-5, float16: 5.0e-3, bfloat16: 1.0e-2, ggml_q4_k_m: 1.0e-2}

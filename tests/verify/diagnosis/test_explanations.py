@@ -57,6 +57,7 @@ def test_a_fault_that_is_named_later_is_carried_into_an_earlier_search(tmp_path,
     }
 
 
+@pytest.mark.slow
 def test_faults_do_not_pass_as_the_noise_of_a_declared_4_bit_cache(tmp_path, checkpoint):
     bench = bench_of(checkpoint)
     bench.config.rope_parameters["rope_theta"] = 25_000.0

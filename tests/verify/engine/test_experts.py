@@ -45,6 +45,7 @@ def test_the_last_logits_show_only_the_last_tokens_experts_of_the_last_block(tmp
     assert unreached(result) == idle(taps) | {last: idle(taps, slice(-1, None))[last]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_native", [True, False])
 def test_llama_cpp_names_them_with_or_without_a_reference(tmp_path, monkeypatch, routed, is_native):
     source, file, taps = routed
@@ -54,5 +55,6 @@ def test_llama_cpp_names_them_with_or_without_a_reference(tmp_path, monkeypatch,
     assert (result.verdict, unreached(result)) == ("pass", idle(taps))
 
 
+@pytest.mark.slow
 def test_nothing_is_named_once_every_expert_is_reached(routed):
     assert "experts" not in api.verify(routed[1], engine="torch").headline

@@ -6,7 +6,7 @@ from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
 from logitproof.engines.llamacpp.runner import Runner
 from logitproof.verify.engine.gain import sure_gain
 from tests.engines.test_server import serving
-from tests.tiny import TOKEN_IDS, places, quantized, write_checkpoint
+from tests.tiny import TOKEN_IDS, places, quantized, quick_only, write_checkpoint
 from tests.traces import BLOCKS, bench_of, causes, saved
 
 
@@ -15,7 +15,7 @@ def overstate_logits(monkeypatch):
     monkeypatch.setattr(Runner, "decode", lambda *arguments: decode(*arguments) * np.float32(1.01))
 
 
-@pytest.mark.parametrize("shown", ["blocks", "logits", "last logits"])
+@pytest.mark.parametrize("shown", quick_only(["blocks", "logits", "last logits"], "blocks"))
 @pytest.mark.parametrize(
     "declared", [{"precision": "bfloat16"}, {"precision": "ggml"}, {"precision": "ggml", "cache_type": "q8_0"}]
 )
@@ -40,12 +40,13 @@ def test_a_block_that_is_one_percent_too_large_fails_in_bfloat16(tmp_path, check
     assert (found.cause, "times the reference's for the usual token" in found.detail) == ("tensor_scaled", True)
 
 
-@pytest.mark.parametrize("type_name", ["bf16", "q8_0"])
+@pytest.mark.parametrize("type_name", quick_only(["bf16", "q8_0"], "q8_0"))
 def test_a_single_step_of_llama_cpp_fails_by_its_gain(monkeypatch, converted, ids_file, type_name):
     overstate_logits(monkeypatch)
     assert places(api.verify(converted(type_name), prompts=ids_file)) == [("engine", "tensor_scaled", "logits")]
 
 
+@pytest.mark.slow
 def test_a_family_without_a_reference_fails_by_its_gain(tmp_path, monkeypatch, ids_file):
     def exact_in_q8_0(weights):
         for values in (each for each in weights.values() if each.ndim == 2):

@@ -6,7 +6,7 @@ from logitproof import api
 from logitproof.contract.planting.narrow_engines import as_bfloat16
 from tests.engines.test_server import serving
 from tests.headlines import verdicts
-from tests.tiny import TOKEN_IDS, edit_json, rewrite_gguf, warned, write_checkpoint
+from tests.tiny import TOKEN_IDS, edit_json, quick_only, rewrite_gguf, warned, write_checkpoint
 from tests.traces import bench_of, causes, saved
 
 
@@ -20,7 +20,7 @@ def unrounded_yarn(tmp_path_factory, family_checkpoint):
     return source, source.with_suffix(".gguf")
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", quick_only(["float32", "bfloat16"], "float32"))
 @pytest.mark.parametrize("rounds", [False, True])
 def test_only_an_engine_that_copies_llama_cpps_mistake_fails(tmp_path, unrounded_yarn, ids_file, rounds, precision):
     (source, file), bench = unrounded_yarn, bench_of(unrounded_yarn[0])
@@ -44,6 +44,7 @@ def test_a_window_that_no_gguf_records_is_asked_of_a_trace(tmp_path, ids_file, w
     assert causes(api.verify(file, source=source, engine=trace, prompts=ids_file)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("base", "engine"), [(50_000.0, "pass"), (1000.0, "pass"), (200.0, "fail")])
 def test_an_engine_may_follow_a_wrong_file_or_its_source(tmp_path, checkpoint, converted, ids_file, base, engine):
     file = rewrite_gguf(converted(), tmp_path / "m.gguf", {"llama.rope.freq_base": 1000.0})
@@ -54,6 +55,7 @@ def test_an_engine_may_follow_a_wrong_file_or_its_source(tmp_path, checkpoint, c
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("of_the_source", [False, True])
 def test_a_trace_is_judged_on_the_weights_that_made_it(tmp_path, checkpoint, converted, ids_file, of_the_source):
     bench = bench_of(checkpoint, checkpoint if of_the_source else converted("q8_0"))
@@ -68,6 +70,7 @@ def test_a_trace_is_judged_on_the_weights_that_made_it(tmp_path, checkpoint, con
     assert causes(verify()) == [("engine", "attention_scale")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", ["gelu", "gelu_pytorch_tanh"])
 def test_llama_cpps_near_stand_in_stays_a_warning(tmp_path, family_checkpoint, ids_file, function):
     source = shutil.copytree(family_checkpoint("gpt_neox"), tmp_path / "m")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from logitproof import api
-from tests.tiny import TOKEN_IDS, rewrite_gguf
+from tests.tiny import TOKEN_IDS, quick_only, rewrite_gguf
 from tests.traces import BLOCKS, bench_of, saved
 
 SHARING, LENDER = 3, 1
@@ -27,7 +27,7 @@ def unshared(tmp_path_factory, family_checkpoint):
     return file, bench.engine.trace(TOKEN_IDS), tensors
 
 
-@pytest.mark.parametrize("roles", [None, BLOCKS, ["logits"]])
+@pytest.mark.parametrize("roles", quick_only([None, list(BLOCKS), ["logits"]], None))
 def test_keys_from_the_blocks_unused_weights_are_reproduced(tmp_path, unshared, roles):
     file, taps, tensors = unshared
     as_published = rewrite_gguf(file, tmp_path / "m.gguf", tensors=tensors)

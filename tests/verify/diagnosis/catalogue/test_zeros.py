@@ -23,6 +23,7 @@ def test_rows_that_a_kernel_leaves_unwritten_are_named_shown_or_not(tmp_path, ch
     assert places(api.verify(checkpoint, engine=trace)) == [("engine", "zeroed", tap)]
 
 
+@pytest.mark.slow
 def test_a_matrix_that_was_never_loaded_is_named_from_the_logits(tmp_path, checkpoint):
     (bench := bench_of(checkpoint)).module(1, "ffn_out").weight.zero_()
     (found,) = api.verify(checkpoint, engine=saved(tmp_path, bench.engine.trace(TOKEN_IDS), ["logits"])).findings
