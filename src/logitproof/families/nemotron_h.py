@@ -183,7 +183,11 @@ class NemotronHFamily(Family[NemotronH]):
         if problem := head_problem(heads, kv_heads, size, size):
             raise keys.error(HEADS, problem)
         keys.require("attention.value_length", size)
-        keys.skip("rope.dimension_count", "rope.freq_base", "rope.scaling.finetuned", SHARED_COUNT, GATING)
+        # These keys decide nothing here, but llama.cpp refuses a file in which one has another type.
+        for key in ("rope.dimension_count", SHARED_COUNT, GATING):
+            keys.optional_size(key)
+        keys.optional_real("rope.freq_base")
+        keys.flag("rope.scaling.finetuned", default=False)
         if has_experts:
             units = keys.optional_size(EXPERT_WIDTH) or ffn_width // keys.count("expert_used_count")
             experts = read_experts(keys, units, gating="sigmoid", **read_shares(keys))

@@ -11,6 +11,7 @@ import numpy as np
 
 from logitproof.families.transforms import Transform, Transpose
 from logitproof.formats.stored import Array, StoredTensor, TensorView
+from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.step import Shape
 from logitproof.graph.taps import expert_of, layer_of, role_of, tap_name
 from logitproof.graph.weights import Weight
@@ -61,7 +62,9 @@ class Stack:
         return self.place.shape or (count,) * (count > 1) + (matrix[::-1] if self.place.by_column else matrix)
 
     def fits(self, tensor: StoredTensor) -> bool:
-        """llama.cpp's quantizer drops leading axes of length 1."""
+        """llama.cpp's quantizer drops leading axes of length 1, and never quantizes a vector."""
+        if self.holds_vectors and is_quantized(tensor.type):
+            return False
         ours, theirs = (tuple(dropwhile(lambda size: size == 1, shape)) for shape in (self.shape, tensor.shape))
         return ours == theirs
 

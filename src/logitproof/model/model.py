@@ -44,6 +44,7 @@ _WRAPPERS = {
     **dict.fromkeys(("llava_onevision", "internvl", "qwen2_audio"), "qwen2"),
 }
 _ALIASES = {"kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4"}
+_QUANTIZED_VECTOR = "it is quantized, and only matrices can be"
 _FLOATS = ("F32", "F16", "BF16", "F64")
 _OF_THE_TEXT = ("model.embed_tokens", "model.per_layer_", "model.layers.", "model.norm.", "lm_head.")
 
@@ -210,9 +211,6 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
     tensors = {name: tensor for name, tensor in file.tensors.items() if name not in family.rope_tables}
     if odd := next((tensor for tensor in tensors.values() if not is_decodable(tensor.type)), None):
         raise VariantError(f"{path}: tensor {odd.name!r} has type {odd.type}, which cannot be decoded")
-    for name, tensor in file.tensors.items():
-        if len(tensor.shape) == 1 and is_quantized(tensor.type):
-            raise file.tensor_error(name, f"it is a vector of {tensor.type}, and only matrices can be quantized")
     settings, unread_keys = family.read_gguf(file)
     read_vocabulary(file)
     tensor_map, pooling = family.tensor_map(settings, in_gguf=True, present=tensors), gguf_pooling(file)
@@ -273,6 +271,8 @@ def _weights(
         first = next(iter(stack.members))
         if name not in tensors:
             raise error(name, first, "missing")
+        if stack.holds_vectors and is_quantized(tensors[name].type):
+            raise error(name, first, _QUANTIZED_VECTOR)
         if not stack.fits(tensors[name]):
             raise error(name, first, f"its shape is {tensors[name].shape}, but the model's settings give {stack.shape}")
         found |= stack.split(tensors[name])

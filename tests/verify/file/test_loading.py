@@ -7,12 +7,13 @@ from random import Random
 import pytest
 from gguf import GGUFValue, GGUFValueType
 
-from benchmarks.unloadable import Mutation, is_right, mutations, outcomes, without_llamacpp
+from benchmarks.unloadable import WAYS, Mutation, is_right, mutations, outcomes, without_llamacpp
 from logitproof import api
 from logitproof.contract.pairs.sources import CONFIGS
 from logitproof.engines.llamacpp import loading
 from tests.tiny import needs_program, places, warned
 
+SEED = int(os.environ.get("LOGITPROOF_SEED", "0"))
 METADATA = [("file", "metadata", None)]
 INT32_KEY = "llama.context_length", GGUFValue(64, GGUFValueType.INT32)
 FLOAT16_NORM = "blk.1.ffn_norm.weight", "F16"
@@ -98,11 +99,28 @@ def test_an_older_llama_cpp_on_the_path_does_not_fail_a_sound_file(pairs, ids_fi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("llama", ("llama.context_length",)),
+        ("llama", ("blk.0.ffn_norm.weight", "Q8_0")),
+        ("llama", ("output_norm.weight", "I32")),
+        ("nemotron-h-moe", ("blk.0.ssm_norm.weight", "Q8_0")),
+        ("nemotron-h", ("nemotron_h.rope.scaling.finetuned", GGUFValue(0, GGUFValueType.UINT32))),
+        ("qwen35-mtp", ("qwen35.nextn_predict_layers",)),
+        ("gemma4", ("gemma4.attention.value_length_swa",)),
+    ],
+)
+def test_a_file_that_once_passed_crashed_or_stayed_broken(tmp_path, pairs, name, change):
+    found = outcomes(Mutation(pairs / f"{name}.gguf", *change), tmp_path)
+    assert found == dict.fromkeys(WAYS, "fail") | {"repair": "loads"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", Random(SEED).sample(list(CONFIGS), 12))
 def test_no_file_passes_that_llama_cpp_refuses_and_repair_makes_it_load(tmp_path, pairs, name):
-    """Tries one refused file of each pair. LOGITPROOF_SEED draws others, and benchmarks/unloadable.py tries all."""
-    seed = int(os.environ.get("LOGITPROOF_SEED", "0"))
-    changes = list(mutations(pairs / f"{name}.gguf", seed))
-    Random(f"{seed} {name}").shuffle(changes)
+    """Tries one refused file of some pairs. LOGITPROOF_SEED draws others, and benchmarks/unloadable.py tries all."""
+    changes = list(mutations(pairs / f"{name}.gguf", SEED))
+    Random(f"{SEED} {name}").shuffle(changes)
     mutation, found = next((each, found) for each in changes if (found := outcomes(each, tmp_path)))
     assert is_right(mutation, found), f"{mutation}: {found}"

@@ -42,6 +42,7 @@ class OriginalTensor:
     as_floats: Callable[[str], Array]
     """Its bytes in a type without blocks."""
     pieces: Callable[[], Iterable[Piece]]
+    holds_vectors: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,9 @@ def _from_weights(source: NativeModel, file: GGUFFile) -> dict[str, OriginalTens
             return stack.join(weights, partial(encode, type_name))
 
         fixed = kind if (kind := tensor_type(source, stack, "BF16")) != "BF16" else None
-        tensors[name] = OriginalTensor(stack.shape, fixed, as_floats, partial(stack.stored, weights))
+        tensors[name] = OriginalTensor(
+            stack.shape, fixed, as_floats, partial(stack.stored, weights), stack.holds_vectors
+        )
     return tensors
 
 

@@ -106,7 +106,7 @@ class TensorMender:
         ]
         types = [stored[each].type for each in sorted(peers, key=lambda each: each != name)]
         usable = (each for each in types if wanted.shape[-1] % block_size(each) == 0)
-        if wanted.float_type and len(wanted.shape) == 1:
+        if wanted.float_type and wanted.holds_vectors:
             return wanted.float_type
         if not keeps_own and name in stored:
             usable = (each for each in usable if each != stored[name].type)
@@ -134,6 +134,6 @@ class _Unwritten(StoredTensor):
 
 def _fits(stored: StoredTensor | None, wanted: OriginalTensor) -> bool:
     """llama.cpp's quantizer drops leading axes of length 1. No program reads a quantized vector."""
-    if stored is None or (len(stored.shape) == 1 and wanted.float_type and is_quantized(stored.type)):
+    if stored is None or (wanted.holds_vectors and is_quantized(stored.type)):
         return False
     return [x for x in stored.shape if x > 1] == [x for x in wanted.shape if x > 1]
