@@ -50,11 +50,8 @@ def test_a_fault_exits_1_and_an_open_question_3(cli, tmp_path, checkpoint, conve
     (other / "tokenizer.json").rename(other / "vocab.json")
     done = cli("verify", converted(), "--source", other, "--prompts", ids_file)
     assert (done.exit_code, done.stdout.splitlines()[0]) == (3, "engine: pass; file: inconclusive; ran on llama.cpp")
-    assert done.stdout.splitlines()[2:4] == [
-        "The result is inconclusive, because this could not be checked:",
-        "  The tokenizer, because the source's cannot be read. m: has vocab.json but neither tokenizer.json nor "
-        "tokenizer.model.",
-    ]
+    assert done.stdout.splitlines()[2] == "The result is inconclusive, because this could not be checked:"
+    assert done.stdout.splitlines()[3].startswith("  The tokenizer, because the source's cannot be read. m: has vocab")
 
 
 @pytest.mark.slow

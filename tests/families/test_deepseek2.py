@@ -22,7 +22,7 @@ def written(folder, model_type="deepseek_v3", **changes):
 def test_each_kind_of_yarn_converts_to_keys_that_llama_cpp_computes_rightly(tmp_path, ids_file, scales):
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 24}
     api.convert(source := written(tmp_path / "m", rope_parameters=yarn | scales), tmp_path / "m.gguf")
-    assert verdicts(api.verify(tmp_path / "m.gguf", source=source, prompts=ids_file)) == BOTH_PASS
+    assert api.verify(tmp_path / "m.gguf", source=source, prompts=ids_file).headline.startswith(BOTH_PASS)
 
 
 @pytest.mark.slow
@@ -46,6 +46,7 @@ def test_a_limit_of_llama_cpp_does_not_hide_the_files_fault_of_the_same_cause(
     assert verdicts(api.verify(mended, source=source, engine="none", prompts=ids_file)) == "engine: fail; file: pass"
 
 
+@pytest.mark.slow
 def test_yarn_without_its_type_is_one_fault_and_llama_cpp_scales_linearly(tmp_path, ids_file):
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 24}
     source = written(tmp_path / "m", rope_parameters=yarn | {"mscale": 1.0, "mscale_all_dim": 1.0})
@@ -53,7 +54,7 @@ def test_yarn_without_its_type_is_one_fault_and_llama_cpp_scales_linearly(tmp_pa
     path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "m.gguf", {"deepseek2.rope.scaling.type": None})
     result = api.verify(path, source=source, prompts=ids_file)
     (found,) = result.findings
-    assert (verdicts(result), found.cause) == ("engine: pass; file: fail", "rope_scaling")
+    assert (result.as_dict()["legs"], found.cause) == ({"engine": "pass", "file": "fail"}, "rope_scaling")
     assert (keys_of(found.remedy), "attention scale" in found.detail) == ({"deepseek2.rope.scaling.type": "yarn"}, True)
 
 

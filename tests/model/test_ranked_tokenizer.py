@@ -43,6 +43,7 @@ def tokenizer_of(folder):
     return source_tokenizer(open_generic(folder))
 
 
+@pytest.mark.slow
 def test_tekken_gives_the_ids_that_transformers_gives(tmp_path):
     source = with_tekken(tmp_path / "m")
     ours, theirs = tokenizer_of(source), MistralConverter(source / "tekken.json").converted()
@@ -64,6 +65,7 @@ def test_tiktoken_has_reserved_tokens_and_the_rule_that_the_models_code_states(t
     assert source / "tokenization_own.py" in open_generic(source).files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("write", "rule"), [(with_tekken, "tekken"), (with_tiktoken, "kimi-k2")])
 def test_a_ranked_vocabulary_is_converted_and_compared(tmp_path, ids_file, write, rule):
     api.convert(source := write(tmp_path / "m"), own := tmp_path / "own.gguf")

@@ -88,6 +88,7 @@ def test_a_file_that_gives_nan_or_other_ids_does_not_pass(tmp_path, converted):
     assert verdicts == ["fail", "inconclusive"]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_is_not_the_checkpoints_does_not_pass(tmp_path, checkpoint, converted):
     def exchanged(tokens):
         return [{"Ā": "ā", "ā": "Ā"}.get(each, each) for each in tokens]

@@ -39,6 +39,7 @@ def test_a_lost_dense_module_blames_the_side_that_could_hold_it(with_module, mod
     assert (places(result), "file: pass" in result.headline) == ([(blame, "tensor_missing", None)], False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "activation", "found"),
     [
@@ -51,6 +52,7 @@ def test_a_dense_module_in_the_file_is_compared(with_module, stored, activation,
     assert places(with_module("lfm2", stored, activation=activation)) == found
 
 
+@pytest.mark.slow
 def test_a_dense_module_without_readable_weights_is_named(with_module):
     assert "The weight of the module d" in str(with_module("lfm2", np.copy, has_weights=False).not_checked)
 

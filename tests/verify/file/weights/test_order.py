@@ -102,6 +102,7 @@ def test_a_base_does_not_pass_as_its_fine_tune(tmp_path, converted, tuned, ids_f
     assert all(words in reason for words in ("In 2 of its matrices", "fine-tune", "--allow optimized_rounding"))
 
 
+@pytest.mark.slow
 def test_rows_beyond_rounding_are_not_called_damage_if_the_others_are_out_of_order(
     tmp_path, tuned, converted, ids_file
 ):
@@ -114,6 +115,7 @@ def test_rows_beyond_rounding_are_not_called_damage_if_the_others_are_out_of_ord
     assert "base of a fine-tune" in other.findings[0].detail
 
 
+@pytest.mark.slow
 def test_the_order_is_tested_in_a_family_without_a_reference(monkeypatch, converted, checkpoint, tuned, ids_file):
     file = converted("q4_0")
     monkeypatch.setattr("logitproof.model.model.FAMILIES", [])

@@ -31,6 +31,7 @@ def causes(result):
     return [each.cause for each in result.findings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [0, 1], ids=["checkpoint", "parent"])
 def test_a_lost_tensor_is_found_and_hides_no_other(predicting, verified, side):
     block = predicting[2]
@@ -43,6 +44,7 @@ def test_a_block_of_zeros_is_a_lost_block(predicting, verified):
     assert causes(verified(dict.fromkeys(names, np.zeros_like))) == ["tensor_missing"]
 
 
+@pytest.mark.slow
 def test_the_blocks_own_head_may_be_left_out_only_if_it_is_the_models(tmp_path, predicting, verified):
     head, own = f"{predicting[2]}nextn.shared_head_head.weight", read_gguf(predicting[1]).tensors["output.weight"]
     assert causes(verified({head: None})) == ["tensor_missing"]
@@ -55,12 +57,14 @@ def test_a_block_that_the_source_lacks_prevents_a_pass(verified, family_checkpoi
     assert "blocks that predict further tokens" in result.as_dict()["inconclusive_because"]
 
 
+@pytest.mark.slow
 def test_an_incomplete_parent_is_compared_by_name(tmp_path, predicting, verified):
     lost = {f"{predicting[2]}nextn.enorm.weight": None}
     parent = rewrite_gguf(predicting[1], tmp_path / "parent.gguf", tensors=lost)
     assert "tensor_scaled" in causes(verified(lost | {f"{predicting[2]}attn_v.weight": lambda x: 2 * x}, parent))
 
 
+@pytest.mark.slow
 def test_a_family_without_a_reference_has_its_block_compared(monkeypatch, predicting, verified, family_checkpoint):
     monkeypatch.setattr("logitproof.model.model.FAMILIES", [])
     doubt, block = "blocks that predict further tokens", predicting[2]
