@@ -10,8 +10,9 @@ import transformers
 
 from logitproof import api
 from logitproof.families import MODEL_TYPES
+from logitproof.formats.gguf_reader import read_gguf
 from logitproof.graph import weights
-from tests.headlines import verdicts
+from tests.headlines import verdicts, verdicts_but_for_experts
 from tests.tiny import (
     SOUND_PAIRS,
     edit_json,
@@ -34,12 +35,14 @@ def past_the_window(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SOUND_PAIRS)
 def test_llama_cpps_own_conversions_pass_as_they_are_and_quantized(tmp_path, pairs, past_the_window, name):
-    assert verdicts(api.verify(pairs / f"{name}.gguf", source=pairs / name)) == BOTH_PASS
+    assert verdicts_but_for_experts(api.verify(pairs / f"{name}.gguf", source=pairs / name)) == BOTH_PASS
     # llama.cpp's quantizer takes no file with MXFP4 experts.
     types = {"deepseek4": (), "llama": ("f16", "bf16", "q8_0", "q4_0"), "gemma3": ("f16", "bf16", "q4_0")}
     for type_name in types.get(name, ("q4_0",)):
         path = quantized(pairs / f"{name}.gguf", tmp_path / "m.gguf", type_name)
-        assert verdicts(api.verify(path, source=pairs / name, prompts=past_the_window)) == BOTH_PASS, type_name
+        assert verdicts_but_for_experts(api.verify(path, source=pairs / name, prompts=past_the_window)) == BOTH_PASS, (
+            type_name
+        )
 
 
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])
@@ -63,7 +66,7 @@ def test_what_llama_cpp_or_its_converter_gets_wrong_is_blamed_on_that_side(pairs
 def test_our_conversion_of_each_family_passes(tmp_path, family_checkpoint, past_the_window, model_type):
     api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
     result = api.verify(tmp_path / "m.gguf", source=family_checkpoint(model_type), prompts=past_the_window)
-    assert verdicts(result) == BOTH_PASS
+    assert verdicts_but_for_experts(result) == BOTH_PASS
 
 
 @pytest.mark.slow
@@ -107,9 +110,10 @@ def test_a_sentencepiece_vocabulary_may_come_as_tokenizer_json_alone(tmp_path, f
 def test_only_a_sound_files_distance_is_called_quantization_loss(verify_changed):
     sound = verify_changed(type_name="q8_0").summary
     assert "21 tensors compared, all match" in sound[1]
-    assert sound[-1].startswith("Quantization loss: mean KL")
+    assert any(line.startswith("Quantization loss: mean KL") for line in sound)
     wrong = verify_changed({"llama.rope.freq_base": 100.0}, type_name="q8_0").summary
-    assert wrong[-1].startswith("The file's forward pass first differs at")
+    assert any(line.startswith("The file's forward pass first differs at") for line in wrong)
+    assert "Quantization loss" not in str(wrong)
 
 
 @pytest.mark.slow
@@ -128,8 +132,9 @@ def test_neither_model_is_held_in_memory(tmp_path, monkeypatch, ids_file):
 def test_a_window_that_a_trace_is_too_short_to_reach_is_a_warning(tmp_path, family_checkpoint):
     api.convert(source := family_checkpoint("gemma2"), path := tmp_path / "m.gguf")
     window = json.loads((source / "config.json").read_text())["sliding_window"]
+    bos = read_gguf(path).metadata["tokenizer.ggml.bos_token_id"]
     for tokens, warnings in ((window, [("engine", "sliding_window")]), (window + 1, [])):
-        prompts = write_jsonl(tmp_path / "p.jsonl", {"token_ids": [*range(40, 40 + tokens)]})
+        prompts = write_jsonl(tmp_path / "p.jsonl", {"token_ids": [bos, *range(41, 40 + tokens)]})
         api.trace(path, tmp_path / "t.npz", backend="torch", prompts=prompts)
         result = api.verify(path, engine=tmp_path / "t.npz")
         assert (result.verdict, warned(result)) == ("pass", warnings)

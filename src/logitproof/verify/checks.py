@@ -7,8 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from logitproof.check import Context, DeviceCheck, PromptedCheck
 from logitproof.engines.registry import BackendSettings
-from logitproof.errors import suggestion
-from logitproof.formats.validation import comma_separated
+from logitproof.formats.validation import causes_among, comma_separated
 from logitproof.results.causes import CAUSES
 from logitproof.results.result import CheckResult
 
@@ -16,12 +15,7 @@ OPTIMIZED_ROUNDING = "optimized_rounding"
 
 
 def _allowable(given: list[str]) -> list[str]:
-    """Sorted, so that the same wishes in another order are the same run."""
-    names = {name.strip().lower() for each in given for name in each.split(",")}
-    known = {*CAUSES, "inconclusive", OPTIMIZED_ROUNDING}
-    if unknown := names - known:
-        raise ValueError(f"{min(unknown)!r} is no cause; {suggestion(min(unknown), known)}")
-    return sorted(names)
+    return causes_among(given, {*CAUSES, "inconclusive", OPTIMIZED_ROUNDING})
 
 
 class _EngineCheck(PromptedCheck):
