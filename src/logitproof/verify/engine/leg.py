@@ -240,6 +240,7 @@ class EngineLeg:
             shares = each.by_position.astype(np.float64) / each.limit
             self._seen.add_curve("engine.share_of_limit", span.prompt, shares, span.rows(each.tap))
             self._suspect_if_worst(judge, span, each)
+            self._unstated_cache.weigh(judge, span, each)
         return not any(is_spoiled(*item) for item in span.taps.items()) and all(map(_judgeable, comparisons))
 
     def _compare_outputs(self, prompt: str, last: Span, outputs: dict[str, Array] | None) -> None:
