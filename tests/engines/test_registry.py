@@ -42,6 +42,7 @@ def test_a_traces_cache_is_stated_unless_the_trace_says_otherwise(tmp_path, wide
         ("none", "q8_0", "means nothing for --engine none"),
         ("numpy", "f32", "means nothing for --engine numpy"),
         ("llamacpp", "q80", "did you mean 'q8_0'"),
+        ("llamacpp", "q8_0", "cannot keep a q8_0 KV cache"),
     ],
 )
 def test_a_cache_type_that_cannot_apply_is_refused(checkpoint, converted, ids_file, engine, cache_type, message):
@@ -49,6 +50,7 @@ def test_a_cache_type_that_cannot_apply_is_refused(checkpoint, converted, ids_fi
         api.verify(converted(), source=checkpoint, engine=engine, cache_type=cache_type, prompts=ids_file)
 
 
+@pytest.mark.slow
 def test_an_encoder_has_no_cache_to_state(tmp_path, family_checkpoint, ids_file):
     api.convert(family_checkpoint("bert"), tmp_path / "bert.gguf")
     with pytest.raises(InputError, match="has no KV cache"):

@@ -131,13 +131,17 @@ def test_a_known_fault_is_named_before_any_cache_is_thought_of(wide_heads, ids_f
 
 
 @pytest.mark.slow
-def test_noise_on_q_and_k_does_not_pass_as_a_quantized_cache(tmp_path, wide_heads, ids_file):
-    def noisy(values):
-        return (values + np.random.default_rng(0).normal(0, 0.1 * values.std(), values.shape)).astype(np.float32)
-
-    tensors = {f"blk.{layer}.attn_{kind}.weight": noisy for layer in (0, 1) for kind in "qk"}
-    with serving(rewrite_gguf(wide_heads, tmp_path / "noisy.gguf", None, tensors)) as url:
-        assert api.verify(wide_heads, engine=url, prompts=ids_file).verdict == "inconclusive"
+@pytest.mark.parametrize(("type_name", "size", "is_within_limit"), [("f32", 0.1, False), ("q8_0", 0.035, True)])
+def test_noise_on_q_and_k_does_not_pass_as_a_quantized_cache(
+    tmp_path, wide_heads, ids_file, type_name, size, is_within_limit
+):
+    api.convert(wide_heads.with_suffix(""), path := tmp_path / "m.gguf", type=type_name)
+    random = np.random.default_rng(0)
+    names = [f"blk.{layer}.attn_{kind}.weight" for layer in (0, 1) for kind in "qk"]
+    tensors = dict.fromkeys(names, lambda values: values + random.normal(0, size * values.std(), values.shape))
+    with serving(rewrite_gguf(path, tmp_path / "noisy.gguf", None, tensors)) as url:
+        result = api.verify(path, engine=url, prompts=ids_file)
+    assert (result.verdict, result.metrics["engine.worst_share_of_limit"] < 1) == ("inconclusive", is_within_limit)
 
 
 @pytest.mark.slow
