@@ -50,7 +50,6 @@ def serving(path, *options):
             server.terminate()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])
 def test_a_sound_server_passes_for_what_it_shows(checkpoint, converted, type_name):
     with serving(converted(type_name)) as url:
@@ -59,7 +58,6 @@ def test_a_sound_server_passes_for_what_it_shows(checkpoint, converted, type_nam
     assert any("100 likeliest tokens" in line for line in result.not_checked)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -84,7 +82,6 @@ def test_a_server_of_another_file_is_the_wrong_model(tmp_path, converted, ids_fi
             ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -109,7 +106,6 @@ def wide_heads(tmp_path_factory):
     return folder / "m.gguf"
 
 
-@pytest.mark.slow
 def test_a_quantized_cache_passes_only_once_it_is_stated(wide_heads, ids_file):
     with serving(wide_heads, *Q4_0_CACHE) as url:
         unstated, too_fine, stated = (
@@ -122,7 +118,6 @@ def test_a_quantized_cache_passes_only_once_it_is_stated(wide_heads, ids_file):
     assert "engine" not in [each.blame for each in stated.warnings]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("cache", "base"), [([], "45000"), (Q4_0_CACHE, "500")], ids=["f16", "q4_0"])
 def test_a_known_fault_is_named_before_any_cache_is_thought_of(wide_heads, ids_file, cache, base):
     with serving(wide_heads, *cache, "--rope-freq-base", base) as url:
@@ -130,7 +125,6 @@ def test_a_known_fault_is_named_before_any_cache_is_thought_of(wide_heads, ids_f
     assert [each.cause for each in result.findings] == ["rope_base"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("type_name", "size", "is_within_limit"), [("f32", 0.1, False), ("q8_0", 0.035, True)])
 def test_noise_on_q_and_k_does_not_pass_as_a_quantized_cache(
     tmp_path, wide_heads, ids_file, type_name, size, is_within_limit
@@ -144,7 +138,6 @@ def test_noise_on_q_and_k_does_not_pass_as_a_quantized_cache(
     assert (result.verdict, result.metrics["engine.worst_share_of_limit"] < 1) == ("inconclusive", is_within_limit)
 
 
-@pytest.mark.slow
 def test_a_stop_that_the_server_lost_is_found(tmp_path, converted, ids_file):
     path = rewrite_gguf(converted(), tmp_path / "m.gguf", {"tokenizer.ggml.eot_token_id": 3})
     with serving(path) as url:
@@ -155,7 +148,6 @@ def test_a_stop_that_the_server_lost_is_found(tmp_path, converted, ids_file):
     assert "goes on after '<note>' (3)" in found.detail
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "options", "shown"),
     [
@@ -175,7 +167,6 @@ def test_its_prompts_are_held_to_those_of_transformers(tmp_path, converted, ids_
     assert all(shown in each.detail for each in result.findings)
 
 
-@pytest.mark.slow
 def test_a_server_with_a_draft_model_gets_a_verdict(converted, ids_file):
     draft = ["-md", converted(), "-td", "1", "--spec-type", "draft-simple", "--spec-draft-p-min", "0"]
     with serving(converted(), *draft) as url:
@@ -186,7 +177,6 @@ def test_a_server_with_a_draft_model_gets_a_verdict(converted, ids_file):
         assert [each.cause for each in api.verify(converted(), engine=url, prompts=ids_file).findings] == ["rope_base"]
 
 
-@pytest.mark.slow
 def test_the_api_key_comes_from_the_environment(converted, ids_file, monkeypatch):
     with serving(converted(), "--api-key", "open-sesame") as url:
         with pytest.raises(InputError, match="LLAMA_API_KEY"):
@@ -195,7 +185,6 @@ def test_the_api_key_comes_from_the_environment(converted, ids_file, monkeypatch
         assert api.verify(converted(), engine=url, prompts=ids_file).verdict == "pass"
 
 
-@pytest.mark.slow
 def test_one_of_several_models_is_chosen_by_name(tmp_path, converted, ids_file):
     for name, type_name in (("exact", "f32"), ("small", "q4_0")):
         shutil.copy(converted(type_name), tmp_path / f"{name}.gguf")
