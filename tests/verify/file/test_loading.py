@@ -107,6 +107,7 @@ def test_an_older_llama_cpp_on_the_path_does_not_fail_a_sound_file(pairs, ids_fi
         ("llama", ("output_norm.weight", "I32")),
         ("nemotron-h-moe", ("blk.0.ssm_norm.weight", "Q8_0")),
         ("nemotron-h", ("nemotron_h.rope.scaling.finetuned", GGUFValue(0, GGUFValueType.UINT32))),
+        ("gemma4-unified", ("rope_freqs.weight", "F64")),
         ("qwen35-mtp", ("qwen35.nextn_predict_layers",)),
         ("gemma4", ("gemma4.attention.value_length_swa",)),
     ],

@@ -137,4 +137,4 @@ def _from_stored(tensor: StoredTensor) -> OriginalTensor:
 
 
 def _from_table(table: Array) -> OriginalTensor:
-    return OriginalTensor(table.shape, "F32", lambda _: table, tuple)
+    return OriginalTensor(table.shape, "F32", lambda _: table, tuple, holds_vectors=True)

@@ -70,7 +70,7 @@ class TensorMender:
         stored, wanted = self._file.tensors.get(name), self._original.tensors.get(name)
         if not (stored and wanted and _fits(stored, wanted)):
             return not (stored or wanted)
-        return bool(np.allclose(stored.rows(), wanted.as_floats("F32").view(np.float32)))
+        return stored.type == "F32" and bool(np.allclose(stored.rows(), wanted.as_floats("F32").view(np.float32)))
 
     def _mended(self, name: str, finder: RowFinder, causes: Collection[str]) -> Iterator[TensorEdit]:
         stored = self._file.tensors[name]
