@@ -31,6 +31,7 @@ def prompts(tmp_path_factory):
     return write_jsonl(tmp_path_factory.mktemp("screening") / "p.jsonl", *({"token_ids": x} for x in [*ids, TOKEN_IDS]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ablation", ["zero", "mean"])
 def test_where_effects_are_small_the_estimates_are_near_them(tmp_path, prompts, device_name, ablation):
     def weaken(weights):

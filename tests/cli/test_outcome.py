@@ -119,6 +119,7 @@ def test_a_replay_never_overwrites_an_input(cli, report, fresh, checkpoint):
     assert sha256_file(source / "config.json") == sha256_file(checkpoint / "config.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["result.json", "manifest.json", "report.txt", "outputs/0/a.gguf"])
 def test_an_altered_artifact_is_noticed(cli, report, fresh, checkpoint, name):
     first = report("convert", checkpoint, "--out", "a.gguf")

@@ -54,6 +54,7 @@ def test_each_stage_depends_on_the_hash_of_its_check_and_on_no_other_code(folder
         assert code == [f"results/code/{package}"], name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edited", "rerun"),
     [

@@ -34,6 +34,7 @@ def judged(tmp_path, converted):
     return judge
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("roles", [None, ["resid_post"], ["logits"], ["q_rope", "ffn_out"]])
 def test_any_subset_of_taps_passes_a_sound_engine_and_names_a_wrong_base(checkpoint, sound, judged, roles):
     assert judged(sound, roles).headline.startswith("engine: pass; file: not checked")
@@ -168,6 +169,7 @@ def test_one_token_cannot_show_attention(checkpoint, judged, token_ids):
     assert judged(trace, token_ids=token_ids).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("narrow", ["logits", "blk.1.resid_post", "blk.1.q"])
 def test_one_narrow_tap_does_not_loosen_the_others(checkpoint, sound, judged, narrow):
     config = transformers.AutoConfig.from_pretrained(checkpoint, rms_norm_eps=1e-6)

@@ -1,6 +1,7 @@
 import shlex
 import shutil
 
+import pytest
 from typer.testing import CliRunner
 
 from logitproof import api
@@ -8,6 +9,7 @@ from logitproof.cli.commands import app
 from logitproof.evidence.manifest import read_manifest
 
 
+@pytest.mark.slow
 def test_a_manifests_command_repeats_its_run(tmp_path, monkeypatch, checkpoint):
     source = shutil.copytree(checkpoint, tmp_path / "a b,c=${d}")
     out = tmp_path / "it's é.npz"

@@ -6,6 +6,7 @@ from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.model.model import open_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_writing_the_weights_gives_back_the_tensors_that_transformers_saved(family_checkpoint, model_type):
     model = open_model(family_checkpoint(model_type))

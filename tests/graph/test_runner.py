@@ -18,6 +18,7 @@ def test_the_families_use_every_operator_and_both_tables_have_it(family_checkpoi
     assert all(map(is_dataclass, used))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", [NumpyBackend, TorchBackend])
 @pytest.mark.parametrize("model_type", DECODER_TYPES)
 def test_a_prompt_in_chunks_gives_the_logits_of_one_call(family_checkpoint, model_type, reference):

@@ -41,6 +41,7 @@ def test_a_setting_keeps_its_default_and_can_be_overridden(release, choice):
     assert [key for key in keys if changed[key] != "other"] == []
 
 
+@pytest.mark.slow
 def test_every_cause_is_still_known(release, workspace):
     verify = "verify wrong.gguf --engine trace.npz"
     assert answer(verify + "".join(f" --allow {cause}" for cause in SURFACES[release]["causes"]))[0] == 0

@@ -33,6 +33,7 @@ def test_the_taps_keep_their_names_and_their_order(source, family):
     assert [tap for tap in api.open_model(source).taps if tap in old] == list(old)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", TAPS)
 def test_every_family_of_release_2_keeps_its_taps(tmp_path, model_type):
     old = TAPS[model_type]["taps"].split()

@@ -14,6 +14,7 @@ from tests.tiny import quick_only
 
 ANSWERS = {release: release.recorded("answers")["answers"] for release in RELEASES}
 ASKED = [(release, name) for release in RELEASES for name in ANSWERS[release]]
+ONE_OF_EACH_COMMAND = {(each.reading | each.computing)[name].split()[0]: (each, name) for each, name in ASKED}
 STORED = [(release, name) for release in RELEASES for name in release.stored]
 
 
@@ -26,7 +27,7 @@ def stored(workspace, run_id):
     return workspace / "mlruns" / "artifacts" / "1" / run_id / "artifacts"
 
 
-@pytest.mark.parametrize(("release", "name"), quick_only(ASKED, *(each for each in ASKED if each[0] is RELEASES[-1])))
+@pytest.mark.parametrize(("release", "name"), quick_only(ASKED, *ONE_OF_EACH_COMMAND.values()))
 def test_a_command_keeps_its_exit_code_and_its_json(release, workspace, run_ids, name):
     code, report = answer((release.reading | release.computing)[name], **run_ids)
     assert broken(ANSWERS[release][name], {"exit_code": code, "json": report}) == [], report

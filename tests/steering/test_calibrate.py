@@ -93,6 +93,7 @@ def test_one_layer_off_in_llama_cpp_is_caught_and_leaves_no_file(tmp_path, calib
     assert (result.verdict, failed(result), (tmp_path / "v.gguf").exists()) == ("fail", ["llamacpp"], False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("canary", "method", "spoil"),
     [

@@ -21,7 +21,7 @@ _OLLAMAS_KEYS = {f"tokenizer.ggml.{name}" for name in ("add_padding_token", "add
 # Only the sizes with this context have scaled RoPE, and Ollama tells them by it.
 _GEMMA3_LONG_CONTEXT = 131072
 
-Settings = dict[str, Plain]
+KeyValues = dict[str, Plain]
 """Values by key. A key is given without the architecture's name, unless it is the tokenizer's."""
 
 
@@ -37,7 +37,7 @@ class _Dialect:
     """From a pattern in Ollama's names for tensors to what llama.cpp has there."""
     pretokenizer: str | None = None
     """What Ollama means where a file names none."""
-    settings: Callable[[Mapping[str, Any], GGUFFile], Settings] = lambda *_: {}
+    settings: Callable[[Mapping[str, Any], GGUFFile], KeyValues] = lambda *_: {}
     """Takes the file's settings and the file, and returns the values that Ollama uses in their place."""
 
 
@@ -108,8 +108,8 @@ def _completed(file: GGUFFile, dialect: _Dialect) -> tuple[GGUFFile, list[str]]:
     return replace(file, fields=fields), changes
 
 
-def _gemma3(stated: Mapping[str, Any], file: GGUFFile) -> Settings:
-    usual: Settings = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
+def _gemma3(stated: Mapping[str, Any], file: GGUFFile) -> KeyValues:
+    usual: KeyValues = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}
     if type(context := stated.get("context_length")) is int and context >= _GEMMA3_LONG_CONTEXT:
         usual |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
     assumed = {key: value for key, value in usual.items() if key not in stated}
@@ -121,22 +121,22 @@ def _gemma3(stated: Mapping[str, Any], file: GGUFFile) -> Settings:
     return assumed
 
 
-def _gemma4(stated: Mapping[str, Any], _: GGUFFile) -> Settings:
+def _gemma4(stated: Mapping[str, Any], _: GGUFFile) -> KeyValues:
     has_merges = stated.get(key_of("kind")) == SENTENCEPIECE and key_of("merges") in stated
     return {key_of("kind"): GEMMA4_BPE} if has_merges else {}
 
 
-def _gpt_oss(stated: Mapping[str, Any], file: GGUFFile) -> Settings:
+def _gpt_oss(stated: Mapping[str, Any], file: GGUFFile) -> KeyValues:
     usual = {"rope.scaling.type": "yarn"} | _height("expert_feed_forward_length", file, "blk.0.ffn_gate_exps.weight")
     return {key: value for key, value in usual.items() if key not in stated}
 
 
-def _lfm2(_: Mapping[str, Any], file: GGUFFile) -> Settings:
+def _lfm2(_: Mapping[str, Any], file: GGUFFile) -> KeyValues:
     return _height("feed_forward_length", file, "blk.0.ffn_gate.weight")
 
 
-def _qwen35(stated: Mapping[str, Any], _: GGUFFile) -> Settings:
-    assumed: Settings = {}
+def _qwen35(stated: Mapping[str, Any], _: GGUFFile) -> KeyValues:
+    assumed: KeyValues = {}
     if heads := _counts(stated.get("attention.head_count_kv")):
         assumed["attention.head_count_kv"] = max(heads)
     if len(sections := _counts(stated.get("rope.dimension_sections"))) == 3:
@@ -144,7 +144,7 @@ def _qwen35(stated: Mapping[str, Any], _: GGUFFile) -> Settings:
     return assumed
 
 
-def _glm4_flash(stated: Mapping[str, Any], _: GGUFFile) -> Settings:
+def _glm4_flash(stated: Mapping[str, Any], _: GGUFFile) -> KeyValues:
     """Ollama states the sizes of a head where llama.cpp wants those of the latent vector."""
     sizes = [stated.get(key) for key in ("attention.key_length", "attention.kv_lora_rank", "rope.dimension_count")]
     if not _counts(sizes):
@@ -159,7 +159,7 @@ def _glm4_flash(stated: Mapping[str, Any], _: GGUFFile) -> Settings:
     }
 
 
-def _height(key: str, file: GGUFFile, matrix: str) -> Settings:
+def _height(key: str, file: GGUFFile, matrix: str) -> KeyValues:
     """Returns the key with the number of the matrix's rows as its value."""
     tensor = file.tensors.get(matrix)
     return {key: tensor.shape[-2]} if tensor and len(tensor.shape) > 1 else {}

@@ -106,6 +106,7 @@ def test_a_decoder_that_pools_has_both_measures(checkpoint, device, pooling):
     assert_exact(open_model(checkpoint).with_settings(pooling=pooling), device)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("either_product")
 @pytest.mark.parametrize("variant", ["biases", "nine to three", "one key head", "ungrouped"])
 def test_other_shapes_with_either_product(tmp_path, device, variant):

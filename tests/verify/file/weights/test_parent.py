@@ -43,6 +43,7 @@ def test_a_quantized_file_earns_a_pass_against_its_parent(pair, verify_child):
     assert (result.metrics.get("file.mean_kl", 0) > 0) == (architecture != "unheard-of")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tensors", "cause", "layer"),
     [
