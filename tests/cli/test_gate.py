@@ -77,7 +77,7 @@ def test_one_check_twice_does_not_make_fourteen(tmp_path, thirteen):
     assert gate([*thirteen, thirteen[0]], tmp_path / "report") == 1
 
 
-def test_the_gate_expects_what_the_pipeline_promises_and_not_what_lies_around(tmp_path, monkeypatch):
+def test_the_gate_expects_what_the_pipeline_promises_and_not_what_lies_around(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     subprocess.run(["git", "init", "-q"], check=True)
     (tmp_path / ".dvc").mkdir()
@@ -92,3 +92,5 @@ def test_the_gate_expects_what_the_pipeline_promises_and_not_what_lies_around(tm
     expected |= {"fetch-m", "convert-m-f32", "convert-m-q4_0", "ablate-m", "calibrate"}
     expected |= {"quantize-m-q4_k_m", "quality-m"}
     assert {path.stem for path in promised_receipts(folder)} == expected
+    done = cli("gate", folder, "report")
+    assert (done.exit_code, "verify-m-q4_0" in done.stdout, "stale" in done.stdout) == (1, True, False)

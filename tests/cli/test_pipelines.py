@@ -46,12 +46,14 @@ def test_a_code_hash_covers_what_the_import_contract_allows(package):
 @pytest.mark.parametrize(
     ("folder", "count"), [(CHECKOUT, len(EVERY_STAGE)), (PROJECT_TEMPLATE, 8)], ids=["ours", "init"]
 )
-def test_each_stage_depends_on_the_hash_of_its_check_and_on_no_other_code(folder, count):
+def test_each_stage_depends_on_the_hash_of_its_check_and_on_no_other_code(cli, tmp_path, folder, count):
+    assert cli("code-hashes", tmp_path).exit_code == 0
     found = list(stages(folder))
     assert len(found) == count
     for name, package, dependencies in found:
         code = [path for path in dependencies if path.startswith(("results/code", "src"))]
         assert code == [f"results/code/{package}"], name
+        assert (tmp_path / package).read_text().strip() == identify_code(package).sha256
 
 
 @pytest.mark.slow
@@ -74,6 +76,5 @@ def test_an_edit_reruns_the_stages_whose_code_hash_it_changes(tmp_path, edit_cod
         return {name: (tmp_path / "code" / package).read_text() for name, package, _ in stages(CHECKOUT)}
 
     before = hashes()
-    assert before["verify"].strip() == identify_code("verify").sha256
     edit_code(edited)
     assert {name for name, after in hashes().items() if after != before[name]} == rerun
