@@ -11,6 +11,8 @@ from contextlib import suppress
 from urllib.request import urlopen
 
 import pytest
+from sqlalchemy import event
+from sqlalchemy.orm import Session
 
 from logitproof import api
 from logitproof.evidence.store import Store, name_of, state_of
@@ -132,3 +134,20 @@ def test_a_tracking_server_logs_replays_and_invalidates(tmp_path, monkeypatch, c
             assert state_of(Store(tmp_path).run(first["run_id"])) == "invalidated"
         finally:
             os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_two_runs_may_be_the_first_to_log_one_input_at_once(tmp_path, checkpoint):
+    api.convert(checkpoint, tmp_path / "m.gguf", folder=tmp_path / "result")
+    store, rivals = Store(tmp_path / "workspace"), [Store(tmp_path / "workspace")]
+
+    def overtake(session, *_):
+        if rivals and any(type(row).__name__ == "SqlDataset" for row in session.new):
+            rivals.pop().log(tmp_path / "result")
+
+    event.listen(Session, "before_flush", overtake)
+    try:
+        store.log(tmp_path / "result")
+    finally:
+        event.remove(Session, "before_flush", overtake)
+    first, second = whole_runs(store.workspace, tmp_path)
+    assert len(first.inputs.dataset_inputs) == len(second.inputs.dataset_inputs) > 0

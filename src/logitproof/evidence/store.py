@@ -77,7 +77,7 @@ class Store:
         ]
         with store_errors(self.workspace, "log the run"):
             run_id = str(self.client.create_run(self.experiment, started, tags, title).info.run_id)
-            self.client.log_inputs(run_id, _inputs(manifest))
+            self._log_inputs(run_id, _inputs(manifest))
             self.client.log_batch(run_id, metrics, [Param(key, str(value)) for key, value in manifest.settings.items()])
             for name in (*(artifact.name for artifact in manifest.artifacts), MANIFEST_FILE):
                 self.client.log_artifact(run_id, str(folder / name))
@@ -87,6 +87,17 @@ class Store:
                     self.client.log_artifact(run_id, str(path), f"{OUTPUTS}/{number}")
             self.client.set_terminated(run_id, end_time=finished)
         return run_id
+
+    def _log_inputs(self, run_id: str, inputs: Sequence[Any]) -> None:
+        from mlflow.exceptions import MlflowException
+
+        # MLflow looks for an input and then inserts it, which fails if another run has just done so.
+        # That can happen only once for each input.
+        for _ in inputs:
+            with suppress(MlflowException):
+                self.client.log_inputs(run_id, inputs)
+                return
+        self.client.log_inputs(run_id, inputs)
 
     def search(self, tags: Mapping[str, str] = {}, limit: int | None = None) -> Iterator[Any]:
         """Newest first, with the runs that were deleted in the UI. Only our own hashes and words may be asked for."""
