@@ -88,3 +88,10 @@ def test_a_cut_file_is_called_one(converted, scratch, length):
     scratch.write_bytes(converted().read_bytes()[:length])
     with pytest.raises(InputError, match=r"at byte \d+: .*cut download"):
         read_gguf(scratch)
+
+
+def test_a_tensor_off_the_files_own_alignment_is_refused(tmp_path):
+    path, key = write_with_gguf(tmp_path / "m.gguf", alignment=8), b"general.alignment\x04\0\0\0"
+    path.write_bytes(path.read_bytes().replace(key + b"\x08", key + b"\x10") + bytes(16))
+    with pytest.raises(InputError, match="offset 24 is not aligned to 16"):
+        read_gguf(path)
