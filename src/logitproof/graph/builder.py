@@ -22,14 +22,14 @@ class Builder:
         self.widths = {TOKENS: 1}
 
     def blocks(self) -> Iterator[int]:
-        """While this runs, roles name taps of the current block."""
+        """Yields each block's number. The steps that are added meanwhile belong to that block."""
         for layer in range(self.extent.layers):
             self._layer = layer
             yield layer
         self._layer = None
 
     def step(self, role: str, op: Op, *inputs: Tap, weights: Mapping[str, Shape] | None = None) -> Tap:
-        """Each key of `weights` is what that weight's name adds to the tap's."""
+        """Adds a step and returns its tap. The keys of `weights` are suffixes to the tap's name."""
         tap = tap_name(self._layer, role)
         shapes = {tap + ending: shape for ending, shape in (weights or {}).items()}
         self._steps.append(step := Step(tap, op, inputs, tuple(shapes)))
@@ -38,7 +38,7 @@ class Builder:
         return tap
 
     def bias(self, role: str, width: int) -> dict[str, Shape]:
-        """For `weights`: a bias if this model has one there."""
+        """Returns the `weights` entry for the role's bias, or nothing if the model has no such bias."""
         return {".bias": (width,)} if role in self._biased or tap_name(self._layer, role) in self._biased else {}
 
     def part(self, kind: PartKind | None, tap: Tap, count: int | None = None) -> Tap:
@@ -49,8 +49,10 @@ class Builder:
     def embed(self, scale: float = 1.0, learned_positions: bool = False, token_types: int = 0) -> Tap:
         extent = self.extent
         weights = {"": (extent.vocab_size, extent.width)}
-        weights |= {".positions": (extent.context_length, extent.width)} if learned_positions else {}
-        weights |= {".types": (token_types, extent.width)} if token_types else {}
+        if learned_positions:
+            weights[".positions"] = (extent.context_length, extent.width)
+        if token_types:
+            weights[".types"] = (token_types, extent.width)
         return self.step("embed", Embed(scale=scale), TOKENS, weights=weights)
 
     def linear(self, role: str, x: Tap, width: int) -> Tap:

@@ -25,17 +25,17 @@ class Compress(OnGroups):
     stateful = is_compound = True
 
     overlaps: bool = setting("sliding_window", "Compressing the group before as well")
-    """If so, a token gives the second half of its row to its own group, and the first half to the next."""
+    """If true, a token gives the second half of its row to its own group, and the first half to the next."""
 
     def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
-        return inputs[0] // (1 + self.overlaps)
+        return inputs[0] // 2 if self.overlaps else inputs[0]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Select(OnGroups):
-    """The indexer. It takes queries, a weight for each of their heads, and compressed keys.
+    """Is the indexer's choice. It takes queries, a weight for each of their heads, and compressed keys.
 
-    It gives the numbers of the groups that score best, in ascending order after a -1 for each that is lacking.
+    It returns the indices of the best groups in ascending order, padded at the front with -1.
     """
 
     gives_numbers = True

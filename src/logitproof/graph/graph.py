@@ -16,7 +16,7 @@ PartKind = Literal["attn", "head", "conv", "ffn", "expert", "shared"]
 
 @dataclass(frozen=True, kw_only=True)
 class Extent:
-    """What can be said of a model of any family."""
+    """The sizes that a model of any family has."""
 
     vocab_size: int
     width: int
@@ -24,7 +24,7 @@ class Extent:
     context_length: int
 
     def token_problem(self, token_ids: Sequence[int], start: int = 0) -> str | None:
-        """Why the model cannot run these tokens, worded to follow a prompt's name."""
+        """Says why the model cannot run these tokens, in words that follow a prompt's name. None if it can."""
         if len(token_ids) == 0:
             return "has no tokens"
         if (end := start + len(token_ids)) > self.context_length:
@@ -50,10 +50,10 @@ class Extent:
 
 @dataclass(frozen=True)
 class Part:
-    """What an ablation can replace: a whole tap, or one of the `count` heads or experts in it."""
+    """An ablation replaces this whole tap, or one of the `count` heads or experts in it."""
 
     kind: PartKind | None
-    """None for what a block adds to the stream besides, which goes only when the whole block is ablated."""
+    """None marks any other output of a block. It is replaced only when the whole block is ablated."""
     tap: str
     count: int | None = None
 
@@ -75,7 +75,7 @@ class Graph(Extent):
         return self.stage_of(tap := tap_of(name)), self._numbers.get(tap, len(self.steps))
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
-        """In the order of computation. A KV cache shows nothing new unless it holds earlier tokens."""
+        """Returns the taps in the order of computation. KV caches are included only if `cached`."""
         return tuple(step.tap for step in self.steps if cached or not isinstance(step.op, Cache))
 
     def ops(self, kind: type[OpKind]) -> dict[str, OpKind]:
@@ -86,7 +86,7 @@ class Graph(Extent):
 
     @property
     def output(self) -> str:
-        """The logits, or for an encoder the pooled vector."""
+        """The last tap: the logits, or an encoder's pooled vector."""
         return self.steps[-1].tap
 
     @property
@@ -96,12 +96,12 @@ class Graph(Extent):
 
     @property
     def streams(self) -> int:
-        """How many the residual has, side by side."""
+        """The number of residual streams, which lie side by side in one row."""
         return self.widths[self.entering_stream] // self.width
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """A decoder with pooling has both."""
+        """The taps that a caller gets. A decoder with pooling has both a pooled vector and logits."""
         return tuple(tap for tap in ("pooled", "logits") if tap in self)
 
     @cached_property
@@ -110,7 +110,7 @@ class Graph(Extent):
 
     @cached_property
     def window(self) -> int | None:
-        """Of the first block that has one."""
+        """The sliding window of the first block that has one."""
         return next((op.window for op in self.ops(Scores).values() if op.window), None)
 
     def tap_shape(self, tap: str, tokens: int) -> Shape:
@@ -118,7 +118,7 @@ class Graph(Extent):
         return (width, tokens, tokens) if op.per_head else (1 if isinstance(op, Pool) else tokens, width)
 
     def multiplications(self, steps: Sequence[Step]) -> int:
-        """Of their matrices, for one token."""
+        """Counts the multiplications that the steps' matrices take for one token."""
         total = 0
         for step in steps:
             if isinstance(step.op, Product):
@@ -143,11 +143,12 @@ class Graph(Extent):
 
     @cached_property
     def live_after(self) -> dict[str, frozenset[str]]:
-        """For each step, the values made so far that a later step still reads."""
+        """Maps each tap to the values, made up to that step, that a later step still reads."""
         live, after = set[str](), {}
         for step in self.steps:
             live = {tap for tap in live if self.readers[tap][-1] is not step}
-            live |= {step.tap} if self.readers[step.tap] else set()
+            if self.readers[step.tap]:
+                live.add(step.tap)
             after[step.tap] = frozenset(live)
         return after
 
@@ -157,7 +158,8 @@ class Graph(Extent):
         sublayers: list[list[Step]] = [[]]
         for step in (step for layer in range(self.layers) for step in self.by_stage[layer]):
             sublayers[-1].append(step)
-            sublayers += [[]] * step.role.startswith("resid_")
+            if step.role.startswith("resid_"):
+                sublayers.append([])
         return sublayers[:-1]
 
     @cached_property
@@ -170,7 +172,7 @@ class Graph(Extent):
         return list(taps)
 
     def behind(self, tap: str, known: Collection[str]) -> list[Step]:
-        """The tap's step, and those that it takes to compute its inputs from the `known` values."""
+        """Returns the steps that compute the tap from the `known` values, in order."""
         found, pending = set(), [tap]
         while pending:
             found.add(current := pending.pop())
@@ -178,7 +180,7 @@ class Graph(Extent):
         return [self[each] for each in sorted(found, key=self._numbers.__getitem__)]
 
     def origins(self, tap: str) -> Iterator[Step]:
-        """The tap's step, then the step of its first input, and so on back to the embedding."""
+        """Yields the tap's step, then the step of its first input, and so on back to the embedding."""
         while tap in self:
             yield self[tap]
             tap = self[tap].inputs[0]

@@ -28,7 +28,7 @@ def select(op: Select, call: Call[Weights], *inputs: Array) -> Array:
 
 
 def choose_groups(op: Select, positions: Array, queries: Array, weights: Array, keys: Array) -> tuple[Array, Array]:
-    """Each token's groups, and roughly how far the elements of its query must move to change that choice."""
+    """Returns each token's groups, and roughly how far its query must move to change that choice."""
     chosen, margins = np.full((len(queries), op.count), -1, queries.dtype), np.full(len(queries), np.inf)
     for token, (position, query) in enumerate(zip(positions, queries, strict=True)):
         products = _ended_groups(keys, op.group_size, position) @ query.reshape(-1, keys.shape[1]).T

@@ -24,12 +24,13 @@ def embed(op: ops.Embed, call: NumpyCall, token_ids: Array) -> Array:
     tap, tables = call.step.tap, call.weights.lazy
     rows = tables[tap].rows(token_ids) * op.scale
     for name, numbers in ((f"{tap}.types", slice(0, 1)), (f"{tap}.positions", call.positions)):
-        rows = rows + tables[name].rows(numbers) if name in call.step.weights else rows
+        if name in call.step.weights:
+            rows = rows + tables[name].rows(numbers)
     return rows
 
 
 def norm(op: ops.Norm, call: NumpyCall, x: Array, normalize: Normalize | None = None) -> Array:
-    """`normalize` stands in for the usual arithmetic."""
+    """Applies the norm. A planted fault passes `normalize` to replace the usual arithmetic."""
     gain = call.weights[call.step.tap] if call.step.weights else np.ones(op.size or x.shape[1], x.dtype)
     gain = gain.reshape(-1, op.size or len(gain))
     rows = x.reshape(-1, *gain.shape)
@@ -44,7 +45,7 @@ def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
 
 
 def product(x: Array, weight: Array) -> Array:
-    """`weight` is `[outputs, inputs]`."""
+    """Multiplies by a matrix of shape `[outputs, inputs]`."""
     weight = weight.astype(x.dtype, copy=False)
     # With a large matrix and few rows, OpenBLAS is a quarter faster this way round.
     if weight.size >= 2**21 and x.ndim == 2 and len(x) <= 256:
@@ -97,13 +98,13 @@ def pool(op: ops.Pool, call: NumpyCall, x: Array) -> Array:
 
 
 def rope_angles(positions: Array, base: float, factors: tuple[float, ...]) -> Array:
-    """`[tokens, pairs]`, always in float64 so that the reference does not lose accuracy with position."""
+    """Returns `[tokens, pairs]` angles in float64, so that the reference stays accurate at late positions."""
     pairs = len(factors)
     return np.outer(positions, base ** (-np.arange(pairs) / pairs) / np.array(factors))
 
 
 def rope(op: Rope, x: Array, positions: Array, length: int) -> Array:
-    """`length` counts the tokens of the sequence so far."""
+    """Applies RoPE. `length` counts the sequence's tokens so far, by which LongRoPE chooses its table."""
     return turned(op, x, rope_angles(positions - op.lag, op.base, op.factors_for(length))) if op.applied else x
 
 
@@ -148,7 +149,7 @@ def context(op: ops.WeightedSum, call: NumpyCall, probs: Array, values: Array) -
 
 
 def split_heads(x: Array, head_size: int) -> Array:
-    """`[tokens, heads * size]` as `[heads, tokens, size]`."""
+    """Reshapes `[tokens, heads * size]` to `[heads, tokens, size]`."""
     return x.reshape(len(x), -1, head_size).transpose(1, 0, 2)
 
 
@@ -165,7 +166,7 @@ def route(op: ops.Route, call: NumpyCall, *inputs: Array) -> Array:
 
 
 def choose_experts(op: ops.Route, call: NumpyCall, logits: Array, named: Array | None = None) -> tuple[Array, Array]:
-    """Each token's experts, and how far two of its logits must at least move apart to change that choice."""
+    """Returns each token's experts, and the least change in its logits that would alter that choice."""
     if named is not None:
         return named.astype(int).clip(0, logits.shape[1] - 1), np.full(len(logits), np.inf)
     if op.groups == 1 and f"{call.step.tap}.bias" not in call.weights:
@@ -197,7 +198,7 @@ def gates(op: ops.Route, logits: Array) -> Array:
 
 
 def _lead(x: Array, count: int) -> Array:
-    """Of each row's last chosen value over the first that is not chosen."""
+    """Returns each row's gap between its `count`th largest value and the next."""
     ranked = np.sort(x, axis=1)
     return ranked[:, -count] - ranked[:, -count - 1] if count < x.shape[1] else np.full(len(x), np.inf)
 
@@ -214,7 +215,7 @@ def expert_sum(op: ops.ExpertSum, call: NumpyCall, x: Array, *routings: Array) -
 
 
 def _through_experts(call: NumpyCall, rows: Array, chosen: Array) -> Array:
-    """`rows` and the result are `[tokens, chosen experts, width]`."""
+    """Multiplies each row by its expert's matrix. `rows` and the result are `[tokens, chosen experts, width]`."""
     names = call.step.weights
     result = np.empty((*chosen.shape, call.weights.lazy[names[0]].shape[0]), rows.dtype)
     for expert in np.unique(chosen):
@@ -224,7 +225,7 @@ def _through_experts(call: NumpyCall, rows: Array, chosen: Array) -> Array:
 
 
 def mask_future(scores: Array) -> Array:
-    """The queries are the last of the keys, so the mask is rectangular when a cache holds earlier ones."""
+    """Applies the causal mask. The queries belong to the last keys, since a cache may hold earlier ones."""
     queries, keys = scores.shape[-2:]
     return np.where(np.arange(keys) > np.arange(keys - queries, keys)[:, None], -np.inf, scores)
 
@@ -266,7 +267,7 @@ def gelu_erf(x: Array) -> Array:
 
 
 def largest(x: Array, count: int) -> Array:
-    """The columns of each row's largest values, in ascending order. The lowest column wins a tie."""
+    """Returns the columns of each row's largest values, in ascending order. The lowest column wins a tie."""
     return np.sort(np.argsort(-x, axis=1, kind="stable")[:, :count], axis=1)
 
 

@@ -48,7 +48,7 @@ def stepped_state_space(
 
 
 def _state(op: Scan, call: Call[Weights], x: Array) -> Array:
-    """`[heads, key size, value size]`."""
+    """Returns the state to start from, as `[heads, key size, value size]`."""
     return np.zeros((len(op.key_heads), op.key_size, op.value_size), x.dtype) if call.state is None else call.state
 
 

@@ -29,7 +29,7 @@ class Embed(Op):
 
 
 class Lookup(Copy):
-    """Looks up each token's row in a table of experts."""
+    """Looks up each token's experts in a table."""
 
     gives_numbers = True
 
@@ -43,7 +43,7 @@ class Norm(Op):
 
     epsilon: float = setting("norm_epsilon", "The norm's epsilon")
     size: int | None = setting("gqa_mapping", "The number of elements that are normalized together", None)
-    """Where that is not the length of the gain."""
+    """It is set only where it differs from the length of the gain."""
     scale: float = setting("tensor_scaled", "The norm's scale", 1.0)
 
 
@@ -52,7 +52,7 @@ class RmsNorm(Norm):
 
 
 class LayerNorm(Norm):
-    """Takes the mean off first, and adds a bias last."""
+    """Subtracts the mean before normalizing, and adds a bias afterwards."""
 
 
 class Product(Op):
@@ -63,7 +63,7 @@ class Product(Op):
 
 
 class Linear(Product):
-    """One matrix, and perhaps a bias."""
+    """Multiplies by one matrix, and adds a bias if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ class Unembed(Linear):
 
 
 class HeadProduct(Product):
-    """Each head has a matrix of its own."""
+    """Multiplies each head by a matrix of its own."""
 
     def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
         return len(weights) * weights[0][0]
@@ -139,14 +139,14 @@ class Activate(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Gate(Activate):
-    """The same outside an FFN, where the function is not the one that the model's config names."""
+    """Is an activation outside an FFN. Its function does not follow the config's `hidden_act`."""
 
     function: Function = setting("activation", "The gate's function")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClampedGlu(Activate):
-    """Holds the gate below the limit, and the other input within it on both sides."""
+    """Clamps the gate from above and the linear input from both sides, and then gates."""
 
     limit: float | None = setting("activation", "The activation's clamp", shared=True)
     sharpness: float = setting("activation", "The slope inside the activation", 1.0)
@@ -171,7 +171,7 @@ class ClampedGlu(Activate):
 
 @dataclass(frozen=True, kw_only=True)
 class JoinHeads(Copy):
-    """Makes each head of its inputs' heads, end to end."""
+    """Concatenates its inputs head by head."""
 
     heads: int = setting("gqa_mapping", "The number of heads")
 
@@ -180,7 +180,7 @@ class JoinHeads(Copy):
 
 
 class Cache(Copy):
-    """The KV cache: the rows of all earlier calls, and then this call's."""
+    """Is the KV cache. It returns the rows of all earlier calls, followed by this call's."""
 
     stateful = True
 
@@ -189,7 +189,7 @@ class Cache(Copy):
 class Attend(Op):
     head_size: int = setting("gqa_mapping", "The size of a head")
     head_map: tuple[int, ...] = setting("gqa_mapping", "The key head of query head", shared=True)
-    """The key and value head that each query head reads."""
+    """Lists the key and value head that each query head reads."""
 
     def mistakes(self) -> Iterator[Mistake]:
         heads, kv_heads = range(len(self.head_map)), max(self.head_map) + 1
@@ -213,7 +213,7 @@ class Scores(Attend):
     cap: float | None = setting("softcap", "The cap on the scores", None)
     causal: bool = setting("causal_mask", "The causal mask", True)
     window: int | None = setting("sliding_window", "The window", None)
-    """How many keys a query sees, its own included."""
+    """A query sees this many keys, including its own."""
     growth: float = setting("attention_scale", "The growth of the attention scale with the position", 0.0)
     growth_period: int = setting("attention_scale", "The period of the attention scale's growth", 1)
     """A query's scale is multiplied by `1 + growth * log(1 + position // growth_period)`."""
@@ -236,7 +236,7 @@ class Scores(Attend):
 
 
 class Softmax(Op):
-    """Its weight, if it has one, gives each head a sink: one more score, whose share goes to no value."""
+    """Turns scores into probabilities. An optional weight gives each head a sink: a score that has no value."""
 
     per_head = True
 
@@ -261,7 +261,7 @@ class Routed(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Route(Routed):
-    """From the router's logits to each expert's share, which is zero unless it is chosen.
+    """Turns the router's logits into each expert's share, which is zero unless the expert is chosen.
 
     A bias changes which experts are chosen, but not their shares. A second input names the experts outright.
     """
@@ -308,10 +308,10 @@ class ExpertSum(Routed, Product):
 
 @dataclass(frozen=True, kw_only=True)
 class Pool(Op):
-    """Makes one row of all the tokens' rows: an embedding model's vector."""
+    """Pools the tokens' rows into one, which is an embedding model's output."""
 
     kind: Pooling = field(compare=False)
-    """The file leg compares it for every family, native or not."""
+    """It is not compared here, because the file leg compares it for every family, native or not."""
 
     def mistakes(self) -> Iterator[Mistake]:
         for kind in get_args(Pooling):

@@ -17,14 +17,14 @@ class Yarn:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     whole_bounds: bool = True
-    """Whether the blend begins and ends at a whole pair."""
+    """True if the bounds of the blend are rounded to whole pairs."""
 
     @property
     def magnitude(self) -> float:
         return 1 + 0.1 * math.log(max(self.factor, 1))
 
     def factors(self, base: float, pairs: int) -> tuple[float, ...]:
-        """Pairs that turn often within the original context keep their frequency, slow ones are divided."""
+        """Returns each frequency's divisor. Fast pairs keep their frequency, and slow ones are divided by `factor`."""
 
         def pair_turning(times: float) -> float:
             return pairs * math.log(self.original_context / (2 * math.pi * times)) / (math.log(base) or 1e-9)
@@ -40,14 +40,14 @@ class Yarn:
 # Converters compute the factors and the magnitude in float32, each in its own order.
 _ROUNDING = 1e-5
 STILL = float(np.float32(1e30))
-"""The factor of a pair that does not turn."""
+"""A pair with this factor does not turn."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope(Op):
     base: float = setting("rope_base", "The RoPE base")
     factors: tuple[float, ...] = setting("rope_scaling", "The divisor of frequency", rounding=_ROUNDING)
-    """What each pair's frequency is divided by."""
+    """Each pair's frequency is divided by its factor."""
     magnitude: float = setting("rope_scaling", "RoPE's magnitude", 1.0, rounding=_ROUNDING)
     """Multiplies the rotated elements."""
     long_factors: tuple[float, ...] = setting(
@@ -57,13 +57,13 @@ class Rope(Op):
     """LongRoPE uses `long_factors` throughout a sequence that has more tokens than this."""
     unrotated: int = setting("rotary_dim", "The part of a head that is not rotated", 0)
     adjacent: bool = setting("rope_pairing", "Rotating neighbours together", False)
-    """Otherwise, element i is paired with element i + pairs."""
+    """If false, element i is paired with element i + pairs."""
     applied: bool = setting("rotary_dim", "Using RoPE in this block", True, shared=True)
     trailing: bool = setting("rotary_dim", "Rotating the end of a head, and not its start", False)
     backward: bool = setting("rope_pairing", "Rotating backward", False)
     lag: int = setting("position_offset", "What is taken off each position", 0)
     yarn: Yarn | None = field(default=None, compare=False)
-    """What `factors` were made from, which is what GGUF stores."""
+    """GGUF stores these parameters instead of the `factors` that follow from them."""
 
     @property
     def copies(self) -> bool:
@@ -71,7 +71,7 @@ class Rope(Op):
 
     @property
     def size(self) -> int:
-        """How many elements of a head are rotated."""
+        """The number of elements of a head that are rotated."""
         return 2 * len(self.factors)
 
     @property
@@ -80,8 +80,8 @@ class Rope(Op):
 
     @property
     def partners(self) -> tuple[slice, slice]:
-        """Where in a head the first and the second elements of the pairs are."""
-        first = self.unrotated * self.trailing
+        """The slices of a head that hold the pairs' first elements and their second ones."""
+        first = self.unrotated if self.trailing else 0
         middle, end = first + self.size // 2, first + self.size
         return (
             (slice(first, end, 2), slice(first + 1, end, 2))
@@ -135,5 +135,5 @@ class Rope(Op):
 
 
 def single(value: float) -> float:
-    """As GGUF stores it."""
+    """Rounds to float32, as GGUF stores the value."""
     return float(np.float32(value))

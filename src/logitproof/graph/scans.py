@@ -10,7 +10,7 @@ from logitproof.graph.step import Mistake, Op, Shape, setting
 
 
 class Decay(Op):
-    """The logarithm of each head's decay: its weight, which is negative, times `softplus(input + bias)`."""
+    """Computes the logarithm of each head's decay as `weight * softplus(input + bias)`. The weight is negative."""
 
     is_compound = True
 
@@ -21,7 +21,7 @@ class Scan(Op):
     key_size: int = setting("gqa_mapping", "The size of a recurrent key head")
     value_size: int = setting("gqa_mapping", "The size of a recurrent value head")
     key_heads: tuple[int, ...] = setting("gqa_mapping", "The key head of value head")
-    """The query and key head that each value head uses."""
+    """Lists the query and key head that each value head uses."""
 
     @property
     def key_width(self) -> int:
@@ -38,7 +38,7 @@ class Scan(Op):
         heads, groups = range(len(self.key_heads)), max(self.key_heads) + 1
         each = len(heads) // groups
         claim = "The engine confuses value heads that are grouped by key head with ones that take them in turn."
-        # The second is what grouping does to the heads of a GGUF, which take turns.
+        # The second map results from grouping heads that a GGUF already stores interleaved.
         for wrong in (
             [head % groups for head in heads],
             [(head % each * groups + head // each) // each for head in heads],
@@ -64,7 +64,7 @@ class DeltaRule(Scan):
 
 
 class StateSpace(Scan):
-    """Mamba-2's scan. It takes values, keys and queries side by side (x, B and C), and the time step's logit.
+    """Runs Mamba-2's scan. It takes values, keys and queries side by side (x, B and C), and the time step's logit.
 
     Its weights are each head's negative rate of decay, its share of x that skips the state, and the time step's bias.
     """

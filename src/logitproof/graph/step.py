@@ -17,7 +17,7 @@ _LAST_PLACE_OF_FLOAT32 = 2.0**-22
 def setting(
     cause: str, label: str, default: Any = MISSING, *, shared: bool = False, rounding: float = _LAST_PLACE_OF_FLOAT32
 ) -> Any:
-    """A field of an operator, with the cause that a wrong value has and the field's name in a message.
+    """Declares a field of an operator. `cause` is reported when its value is wrong, and `label` names it in messages.
 
     All steps of a block that have a `shared` setting have the same value of it. Two floats count as the same if they
     are within `rounding` of each other, relative to their size.
@@ -34,7 +34,7 @@ class Mismatch:
     wanted: object
     found: object
     changes: Mapping[str, Any]
-    """What gives the wanted operator this difference and no other."""
+    """These field values give the wanted operator this difference and no other."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Mistake:
 
     cause: str
     claim: str
-    """What such an engine does, as a sentence in which `{}` is the fitted value."""
+    """Says what such an engine does. In this sentence, `{}` stands for the fitted value."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     fitted: str | None = None
-    """A setting whose wrong value is to be fitted, starting from `guesses`."""
+    """Names a setting whose wrong value is fitted, starting from `guesses`."""
     guesses: tuple[float, ...] = ()
     reshapes: bool = False
-    """Whether the values of later steps then have another width."""
+    """True if the mistake changes the width of the values that later steps read."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,34 +57,34 @@ class Op:
     """An operator's settings. Its arithmetic is written twice, in `numpy_ops` and in `torch_ops`."""
 
     barely_rounds: ClassVar[bool] = False
-    """Whether it makes each number by one addition or product, so that the next step can be judged without it."""
+    """True if each output is one addition or product. The next step can then be judged without this tap."""
     is_compound: ClassVar[bool] = False
-    """Whether it is a chain of operations, in which an early rounding may be amplified by any amount."""
+    """True if it chains several operations, so that an early rounding error can grow by any amount."""
     gives_numbers: ClassVar[bool] = False
-    """Whether its value numbers some experts or keys, so that no engine rounds it."""
+    """True if its value holds indices of experts or keys, which no engine rounds."""
     stateful: ClassVar[bool] = False
-    """Whether it carries something from one call's tokens to the next's. It then returns its value and its state."""
+    """True if it carries state from one call to the next. It then returns both its value and its state."""
     per_head: ClassVar[bool] = False
-    """Whether its value is `[heads, tokens, keys]`, with the heads as its width, and not `[tokens, width]`."""
+    """True if its value is `[heads, tokens, keys]` instead of `[tokens, width]`. Its width then counts heads."""
 
     @property
     def copies(self) -> bool:
-        """Whether it only moves its inputs' numbers."""
+        """Says whether it only copies or reorders its inputs."""
         return False
 
     def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
-        """Of its value, given the widths of its inputs and the shapes of its weights."""
+        """Returns the width of its value, given the widths of its inputs and the shapes of its weights."""
         return inputs[0]
 
     def for_context(self, tokens: int) -> Self:
-        """Without the settings that change nothing within that many tokens."""
+        """Returns a copy without the settings that have no effect within that many tokens."""
         return self
 
     def mistakes(self) -> Iterator[Mistake]:
         return iter(())
 
     def mismatches(self, found: Self) -> Iterator[Mismatch]:
-        """Every field is compared, so a new setting cannot be forgotten."""
+        """Yields the settings that differ. It compares every field, so a new setting cannot be forgotten."""
         for each in fields(self):
             ours, theirs, about = getattr(self, each.name), getattr(found, each.name), each.metadata
             if each.compare and not _same(ours, theirs, about["rounding"]):
@@ -119,7 +119,7 @@ class Step:
     op: Op
     inputs: tuple[str, ...]
     weights: tuple[str, ...] = ()
-    """Each is named after the tap. A bias adds `.bias` to that, and an expert its number."""
+    """A weight is named after the tap. A bias appends `.bias`, and an expert's matrix appends its number."""
 
     @property
     def role(self) -> str:

@@ -8,16 +8,16 @@ from logitproof.graph.step import Mistake, Op, Shape, setting
 
 @dataclass(frozen=True, kw_only=True)
 class StreamMix(Op):
-    """From logits to the shares with which a sublayer reads each stream, writes to each, and lets each flow into each.
+    """Turns logits into three sets of shares: for reading the streams, for writing them, and for mixing them.
 
-    Its weights are the logits' bias, and in `.scale` a factor for each of the three kinds. The output head only reads.
+    Its weights are the logits' bias and, in `.scale`, a factor for each set. The output head has only the first set.
     """
 
     is_compound = True
 
     streams: int = setting("gqa_mapping", "The number of residual streams")
     iterations: int = setting("tensor_scaled", "The number of Sinkhorn iterations", shared=True)
-    """Each makes the flows sum to 1 from every stream, and then into every stream."""
+    """An iteration normalizes the mixing matrix's rows, and then its columns."""
     epsilon: float = setting("norm_epsilon", "The epsilon of the streams' shares")
 
     def mistakes(self) -> Iterator[Mistake]:

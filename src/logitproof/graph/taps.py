@@ -15,7 +15,7 @@ def tap_name(layer: int | None, role: str) -> str:
 
 
 def layer_of(tap: str) -> int | None:
-    """It also takes a GGUF tensor's name, which may be any text."""
+    """Returns the block number in a tap's or a GGUF tensor's name, or None if it has none."""
     block = _BLOCK.match(tap)
     return int(block[1]) if block else None
 

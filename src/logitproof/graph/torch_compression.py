@@ -11,7 +11,7 @@ from logitproof.graph.runner import Call, Table
 
 
 def compress(op: Compress, call: Call[Any], values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    group, tokens, span = op.group_size, values.shape[-2], op.group_size * (1 + op.overlaps)
+    group, tokens, span = op.group_size, values.shape[-2], op.group_size * (2 if op.overlaps else 1)
     rows, earlier = (
         torch.cat([values, logits + call.weights.rows(call.step.tap, call.positions % group)], dim=-1),
         call.state,
@@ -46,7 +46,7 @@ def sparse_attention(op: SparseAttention, call: Call[Any], queries: Tensor, keys
         groups, unseen = _groups(others[0], op.group_size, call)
         unseen = unseen.expand(*queries.shape[:-1], -1)
         if len(others) > 1:
-            # The first column takes the -1 of the lacking ones.
+            # The first column absorbs the selection's padding of -1.
             unchosen = unseen.new_ones((*unseen.shape[:-1], unseen.shape[-1] + 1))
             unseen = unseen | unchosen.scatter(-1, others[1].long() + 1, False)[..., 1:]
         keys, hidden = torch.cat([keys, groups], dim=-2), torch.cat([hidden, unseen], dim=-1)
@@ -60,7 +60,7 @@ def sparse_attention(op: SparseAttention, call: Call[Any], queries: Tensor, keys
 
 
 def _groups(keys: Tensor, group_size: int, call: Call[Any]) -> tuple[Tensor, Tensor]:
-    """Their keys, and for each token, which of them have not ended yet."""
+    """Returns the groups' keys, and a mask of the groups that have not ended at each token."""
     ends = torch.arange(keys.shape[-2] // group_size, device=keys.device) * group_size + group_size - 1
     return keys.index_select(-2, ends), ends > torch.from_numpy(call.positions).to(keys.device)[:, None]
 

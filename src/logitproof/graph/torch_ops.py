@@ -39,10 +39,10 @@ _GATINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 class TorchWeights(Protocol):
     def product(self, name: str, x: Tensor) -> Tensor:
-        """Without a bias."""
+        """Multiplies by the named matrix, and adds no bias."""
 
     def values(self, name: str) -> Tensor | None:
-        """Of a small weight. None if the model has no such weight."""
+        """Returns a small weight whole, or None if the model does not have it."""
 
     def rows(self, name: str, numbers: Array) -> Tensor: ...
 
@@ -107,7 +107,7 @@ def pool(op: ops.Pool, _: object, x: Tensor) -> Tensor:
 
 
 def phases(op: Rope, positions: Tensor) -> Tensor:
-    """`[tokens, 1, pairs]`: the complex numbers by which RoPE multiplies each pair."""
+    """Returns the complex numbers by which RoPE multiplies the pairs, as `[tokens, 1, pairs]`."""
     exponent = torch.arange(0, op.size, 2, dtype=torch.float64) / op.size
     period = op.base**exponent * torch.tensor(op.factors_for(int(positions[-1]) + 1), dtype=torch.float64)
     turn = -1j if op.backward else 1j
@@ -115,10 +115,10 @@ def phases(op: Rope, positions: Tensor) -> Tensor:
 
 
 def rope(op: Rope, call: TorchCall, x: Tensor) -> Tensor:
-    """The two elements of a pair are the real and the imaginary part of a number, which is multiplied by a phase."""
+    """Treats each pair as a complex number, and multiplies it by its phase."""
     if not op.applied:
         return x
-    first = op.unrotated * op.trailing
+    first = op.unrotated if op.trailing else 0
     before, moving, after = x.unflatten(-1, (-1, op.head_size)).tensor_split([first, first + op.size], dim=-1)
     shape, axis = ((-1, 2), -1) if op.adjacent else ((2, -1), -2)
     turns = phases(op, torch.from_numpy(call.positions)).to(x.device)
@@ -136,13 +136,13 @@ def cache(op: ops.Cache, call: TorchCall, rows: Tensor) -> tuple[Tensor, Tensor]
 
 
 def hidden_keys(op: ops.Scores, queries: Tensor, keys: Tensor) -> Tensor:
-    """Takes the positions of both."""
+    """Takes the positions of the queries and the keys, and marks the keys that each query may not see."""
     age = queries[:, None] - keys
     return (age < 0) & op.causal | (age >= (op.window or 2**62))
 
 
 def grown(op: ops.Scores, positions: Tensor) -> Tensor:
-    """What each query is multiplied by."""
+    """Returns the factor by which each query grows with its position."""
     return positions.div(op.growth_period, rounding_mode="floor").log1p() * op.growth + 1
 
 
@@ -165,7 +165,7 @@ def context(op: ops.WeightedSum, call: TorchCall, probs: Tensor, values: Tensor)
 
 
 def _by_query(op: ops.Attend, x: Tensor) -> Tensor:
-    """The key or value head of each query head."""
+    """Returns the key or value head of each query head."""
     heads = x.unflatten(-1, (-1, op.head_size))
     if heads.shape[-2] == 1:
         return heads
@@ -200,7 +200,7 @@ def route(op: ops.Route, call: TorchCall, logits: Tensor, named: Tensor | None =
 
 
 def expert_uses(op: ops.Routed, routing: Tensor) -> Tensor:
-    """The expert of each use, by token and then by expert."""
+    """Returns the chosen experts as a flat list, ordered by token and then by expert."""
     return is_among_largest(routing, op.used).nonzero()[:, -1]
 
 

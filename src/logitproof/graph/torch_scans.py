@@ -36,7 +36,7 @@ def state_space(op: StateSpace, call: Call[Any], x: Tensor, step_logit: Tensor) 
 
 
 def _heads(op: Scan, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Those of each value head."""
+    """Returns the query and the key that each value head uses."""
     chosen = torch.tensor(op.key_heads, device=keys.device)
     first, second = (each.unflatten(-1, (-1, op.key_size)).index_select(-2, chosen) for each in (queries, keys))
     return first, second
@@ -49,9 +49,13 @@ def _in_chunks(
     values: Tensor,
     log_decay: Tensor,
     strength: Tensor,
+    *,
     corrects: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The first three are `[..., tokens, heads, size]`. If it `corrects`, a write takes off what its key reads."""
+    """Runs a scan on queries, keys and values of shape `[..., tokens, heads, size]`.
+
+    With `corrects`, it follows the delta rule: a write first subtracts what the state holds for its key.
+    """
     if state is None:
         state = keys.new_zeros((*keys.shape[:-3], *keys.shape[-2:], values.shape[-1]))
     outputs, whole = [], (queries, keys, values, log_decay[..., None], strength[..., None])

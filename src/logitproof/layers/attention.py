@@ -16,7 +16,7 @@ def attention(
     gated: bool = False,
     sinks: bool = False,
 ) -> Tap:
-    """Gives the heads' outputs, before the output projection."""
+    """Adds attention, and returns the heads' outputs before the output projection."""
     size, heads, kv_heads = scores.head_size, len(scores.head_map), max(scores.head_map) + 1
     q = g.linear("q", x, heads * size)
     gate = g.linear("attn_gate", x, heads * size) if gated else None
@@ -26,11 +26,14 @@ def attention(
         q, k = g.norm("q_norm", q, head_norm, span), g.norm("k_norm", k, head_norm, span)
     if rope:
         q, k = g.step("q_rope", rope, q), g.step("k_rope", rope, k)
-    context = attend(g, "ungated_context" if gate else "context", scores, q, k, v, size, sinks)
+    context = attend(g, "ungated_context" if gate else "context", scores, q, k, v, size, sinks=sinks)
     return g.part("head", g.step("context", Gate(function="sigmoid"), gate, context) if gate else context, heads)
 
 
-def attend(g: Builder, role: str, scores: Scores, q: Tap, k: Tap, v: Tap, value_size: int, sinks: bool = False) -> Tap:
+def attend(
+    g: Builder, role: str, scores: Scores, q: Tap, k: Tap, v: Tap, value_size: int, *, sinks: bool = False
+) -> Tap:
+    """Adds the KV cache, the scores, the softmax and the weighted sum, which gets `role`."""
     keys, values = g.step("cache_k", Cache(), k), g.step("cache_v", Cache(), v)
     weights = {"": (len(scores.head_map),)} if sinks else {}
     probs = g.step("probs", Softmax(), g.step("scores", scores, q, keys), weights=weights)
@@ -38,7 +41,7 @@ def attend(g: Builder, role: str, scores: Scores, q: Tap, k: Tap, v: Tap, value_
 
 
 def grouped_heads(heads: int, kv_heads: int) -> tuple[int, ...]:
-    """Neighbouring query heads share a key and value head."""
+    """Returns the key and value head of each query head. Neighbouring query heads share one."""
     return tuple(head * kv_heads // heads for head in range(heads))
 
 

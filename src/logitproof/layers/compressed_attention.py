@@ -10,7 +10,7 @@ from logitproof.layers.attention import head_problem
 from logitproof.layers.residual import project
 
 INDEXED_GROUP_SIZE = 4
-"""Groups of this size overlap, and an indexer selects among them. Of larger ones, a token sees all."""
+"""Groups of this size overlap, and an indexer selects among them. A token sees all groups of any other size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class CompressedAttention:
     selected: int
     rope: Rope
     compressed_rope: Rope
-    """That of a block which has compressed keys."""
+    """A block with compressed keys uses this RoPE instead."""
 
     @property
     def problem(self) -> str | None:
@@ -35,7 +35,7 @@ class CompressedAttention:
 
 
 def compressed_attention(g: Builder, x: Tap, layer: CompressedAttention, group_size: int, norm: Norm) -> Tap:
-    """Gives the sublayer's output. A `group_size` of 0 leaves only the window."""
+    """Adds the sublayer and returns its output. With a `group_size` of 0, a token sees only its window."""
     rope, heads = layer.compressed_rope if group_size else layer.rope, layer.heads
     size, low = rope.head_size, g.norm("q_low_norm", g.linear("q_low", x, layer.query_rank), norm)
     q = g.step("q_rope", rope, g.step("q_norm", replace(norm, size=size), g.linear("q", low, heads * size)))
@@ -64,7 +64,7 @@ def compressed_attention(g: Builder, x: Tap, layer: CompressedAttention, group_s
 
 def _compressed_keys(g: Builder, prefix: str, x: Tap, group_size: int, rope: Rope, norm: Norm) -> Tap:
     op = Compress(group_size=group_size, overlaps=group_size == INDEXED_GROUP_SIZE)
-    width = rope.head_size * (1 + op.overlaps)
+    width = rope.head_size * (2 if op.overlaps else 1)
     values, logits = g.linear(f"{prefix}_values", x, width), g.linear(f"{prefix}_logits", x, width)
     keys = g.norm(
         f"{prefix}_k_norm", g.step(f"{prefix}_k", op, values, logits, weights={"": (group_size, width)}), norm

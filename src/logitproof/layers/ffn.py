@@ -13,9 +13,9 @@ class Experts:
     units: int
     route: Route
     shared_units: int = 0
-    """Of the FFN beside the experts that every token goes through."""
+    """The width of the shared expert, which every token goes through."""
     dense_layers: int = 0
-    """How many of the first blocks have an ordinary FFN instead."""
+    """This many of the first blocks have an ordinary FFN instead."""
 
     @property
     def problem(self) -> str | None:
@@ -28,13 +28,13 @@ class Experts:
 
 
 def ffn(g: Builder, x: Tap, units: int, activation: Activate, prefix: str = "", gated: bool = True) -> Tap:
-    """Gives the activations, before the down projection."""
+    """Adds an FFN, and returns its activations before the down projection."""
     inward = [g.linear(prefix + role, x, units) for role in _inward_roles(gated)]
     return g.step(f"{prefix}act", activation, *inward)
 
 
 def routing(g: Builder, x: Tap, layer: Experts, named: Tap | None = None) -> Tap:
-    """`named` holds each token's experts, where a table chooses them."""
+    """Adds the router, and returns the experts' shares. If a table chooses the experts, `named` holds its choice."""
     logits = g.linear("router", x, layer.count)
     if named:
         return g.step("routing", layer.route, logits, named)
@@ -51,7 +51,7 @@ def routed_experts(
     gated: bool = True,
     scaled: bool = False,
 ) -> Tap:
-    """Gives the sum of the chosen experts' outputs. If they are `scaled`, each has a learned factor."""
+    """Returns the weighted sum of the chosen experts' outputs. With `scaled`, each expert has a learned factor."""
     width, used = g.widths[x], layer.route.used
 
     def weights(role: str, shape: Shape) -> dict[str, Shape]:
@@ -68,11 +68,11 @@ def routed_experts(
 
 
 def shared_expert(g: Builder, x: Tap, units: int, activation: Activate, gated: bool = True) -> Tap:
-    return g.part("shared", g.linear("shared_out", ffn(g, x, units, activation, "shared_", gated), g.widths[x]))
+    return g.part("shared", g.linear("shared_out", ffn(g, x, units, activation, "shared_", gated=gated), g.widths[x]))
 
 
 def experts(g: Builder, x: Tap, layer: Experts, activation: Activate, named: Tap | None = None) -> Tap:
-    """Gives the FFN's output: the routed experts', and the shared one's if there is one."""
+    """Adds a layer of experts. Returns the routed experts' output, plus the shared expert's if there is one."""
     role = "routed_out" if layer.shared_units else "ffn_out"
     routed = routed_experts(g, role, x, routing(g, x, layer, named), layer, activation)
     return (

@@ -16,10 +16,10 @@ from logitproof.layers.attention import attend
 class LatentAttention:
     heads: int
     query_rank: int | None
-    """None where the queries come from one matrix."""
+    """It is None if the queries come from a single matrix."""
     latent_size: int
     unrotated_size: int
-    """The part of a query or key head that RoPE leaves alone."""
+    """RoPE leaves this many elements of a query or key head alone."""
     value_size: int
     scale: float
     rope: Rope
@@ -27,7 +27,7 @@ class LatentAttention:
 
 
 def latent_attention(g: Builder, x: Tap, layer: LatentAttention) -> Tap:
-    """Gives the heads' outputs, before the output projection."""
+    """Adds latent attention, and returns the heads' outputs before the output projection."""
     heads, rope, size = layer.heads, layer.rope, layer.latent_size
 
     def by_head(role: str, x: Tap, width: int) -> Tap:

@@ -1,4 +1,4 @@
-"""The two recurrent stand-ins for attention: Qwen3.5's gated delta net, and Mamba-2."""
+"""Two recurrent layers that replace attention: Qwen's gated delta net, and Mamba-2."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,11 +20,11 @@ class Recurrent:
     heads: int
     value_size: int
     key_heads: int
-    """Mamba-2 calls them groups, and their size the size of the state."""
+    """Mamba-2 calls these heads groups, and calls `key_size` the state size."""
     key_size: int
     convolution_length: int
     length_epsilon: float = 0.0
-    """What the delta net adds to the squared length of a query or a key."""
+    """The delta net adds this to the squared length of a query or a key."""
 
     @property
     def value_width(self) -> int:
@@ -32,7 +32,7 @@ class Recurrent:
 
     @property
     def channels(self) -> int:
-        """Of the convolution, which takes the queries, the keys and the values."""
+        """The width of the convolution, which takes the queries, the keys and the values."""
         return 2 * self.key_heads * self.key_size + self.value_width
 
     @property
@@ -41,7 +41,7 @@ class Recurrent:
         return None if divides else f"{self.heads} recurrent heads do not divide among {self.key_heads} key heads"
 
     def in_turns(self, size: int) -> Array:
-        """Where each element goes if the value heads, of that size, take the key heads in turn and not in groups."""
+        """Returns each element's new index when value heads of that size go from grouped to interleaved order."""
         return np.arange(self.heads * size).reshape(-1, self.key_heads, size).swapaxes(0, 1).ravel()
 
     def scan_sizes(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Recurrent:
 
 
 def delta_net(g: Builder, x: Tap, layer: Recurrent, norm: Norm) -> Tap:
-    """Gives the heads' outputs, in the order in which GGUF's output projection takes them."""
+    """Adds a gated delta net. Returns the heads' outputs in the order that GGUF's output projection expects."""
     mixed, gate = g.linear("conv_in", x, layer.channels), g.linear("scan_gate", x, layer.value_width)
     strength, logit = g.linear("write_logit", x, layer.heads), g.linear("step_logit", x, layer.heads)
     decay = g.step("decay", Decay(), logit, weights=dict.fromkeys(("", ".bias"), (layer.heads,)))
@@ -65,7 +65,7 @@ def delta_net(g: Builder, x: Tap, layer: Recurrent, norm: Norm) -> Tap:
 
 
 def mamba2(g: Builder, x: Tap, layer: Recurrent, norm: Norm) -> Tap:
-    """Gives the heads' outputs, before the output projection."""
+    """Adds Mamba-2, and returns the heads' outputs before the output projection."""
     gate, mixed = g.linear("scan_gate", x, layer.value_width), g.linear("conv_in", x, layer.channels)
     logit = g.linear("step_logit", x, layer.heads)
     mixed = g.step("conv_act", _SILU, convolution(g, mixed, layer.convolution_length))

@@ -10,12 +10,12 @@ SublayerKind = Literal["attn", "ffn"]
 
 
 def project(g: Builder, kind: SublayerKind, x: Tap, post_norm: Norm | None = None) -> Tap:
-    """A sublayer's last product, back to the stream's width."""
+    """Adds a sublayer's output projection, and the norm after it if there is one."""
     if post_norm is None:
         return g.linear(f"{kind}_out", x, g.extent.width)
     return g.norm(f"{kind}_out", g.linear(f"{kind}_proj", x, g.extent.width), post_norm)
 
 
 def write(g: Builder, kind: SublayerKind, stream: Tap, output: Tap, scale: float = 1.0, role: str = "") -> Tap:
-    """Gives the new stream. Its role begins with `resid_`, and that of a block's last is `resid_post`."""
+    """Adds the output to the stream. The new stream's role begins with `resid_`, and a block's last is `resid_post`."""
     return g.add(role or ("resid_mid" if kind == "attn" else "resid_post"), stream, g.part(kind, output), scale)

@@ -1,4 +1,4 @@
-"""A convolution over the last few tokens, and LFM2's stand-in for attention, which has a gate before it and after."""
+"""A convolution over the last few tokens. LFM2 puts a gate on each side of it, and uses that instead of attention."""
 
 from logitproof.graph.builder import Builder, Tap
 from logitproof.graph.operators import CausalConvolution, Multiply
@@ -10,7 +10,7 @@ def convolution(g: Builder, x: Tap, length: int) -> Tap:
 
 
 def short_convolution(g: Builder, x: Tap, length: int) -> Tap:
-    """Gives the gated result, before the output projection."""
+    """Adds LFM2's gated convolution, and returns its result before the output projection."""
     width = g.widths[x]
     before, after, values = (g.linear(role, x, width) for role in ("conv_gate_in", "conv_gate_out", "conv_values"))
     mixed = convolution(g, g.step("conv_in", Multiply(), before, values), length)

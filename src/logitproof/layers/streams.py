@@ -7,9 +7,9 @@ from logitproof.layers.residual import SublayerKind
 
 
 def read_streams(
-    g: Builder, prefix: str, streams: Tap, mix: StreamMix, norm: Norm, writes: bool = True
+    g: Builder, prefix: str, streams: Tap, mix: StreamMix, norm: Norm, *, writes: bool = True
 ) -> tuple[Tap, Tap]:
-    """Gives the sublayer's input, and the shares with which it is later written."""
+    """Returns the sublayer's input, and the shares with which its output is later written."""
     width = mix.streams * (2 + mix.streams if writes else 1)
     logits = g.linear(f"{prefix}_mix_logits", g.step(f"{prefix}_mix_norm", norm, streams), width)
     shares = g.step(f"{prefix}_mix", mix, logits, weights={"": (width,), ".scale": (3 if writes else 1,)})

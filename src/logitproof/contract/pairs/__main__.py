@@ -12,7 +12,7 @@ from logitproof.errors import LogitproofError
 
 
 def write_pairs(folder: Path) -> None:
-    """The folder appears whole or not at all."""
+    """Writes every pair into the folder, which appears whole or not at all."""
     package = source_package()
     from logitproof.contract.pairs.sources import CONFIGS, write_source
 

@@ -20,7 +20,7 @@ _NEEDED = tuple(_LLAMA_CPP + part for part in ("convert_hf_to_gguf.py", "convers
 
 
 def source_package() -> Path:
-    """The archive in the user's cache. It is fetched if it is absent or was altered."""
+    """Returns the archive in the user's cache, after fetching it if it is absent or was altered."""
     archive = platformdirs.user_cache_path("logitproof") / f"{_TOP}.tar.gz"
     if not archive.is_file() or sha256_file(archive) != SHA256:
         with replacing(archive) as scratch:
@@ -33,7 +33,7 @@ def source_package() -> Path:
 
 
 def convert_all(package: Path, checkpoints: Sequence[Path]) -> None:
-    """Writes an f32 GGUF beside each. The converter brings its own `gguf` package, so it needs its own process."""
+    """Writes an f32 GGUF beside each checkpoint. The converter has its own `gguf` package, so it gets a process."""
     with tempfile.TemporaryDirectory() as folder, tarfile.open(package) as archive:
         for member in archive:
             if member.name.startswith(_NEEDED) and (content := archive.extractfile(member)):

@@ -10,7 +10,7 @@ from logitproof.formats.files import read_json_object, write_json
 
 
 def add_prediction_block(folder: Path) -> None:
-    """Its weights are those of the model's own blocks in reverse order, under the names that its publisher uses."""
+    """Adds the block under its publisher's names. Its weights are another block's, with the rows reversed."""
     config, tensors = (
         read_json_object(folder / "config.json"),
         safetensors.torch.load_file(folder / "model.safetensors"),

@@ -23,7 +23,8 @@ def main(converter: str, *checkpoints: str) -> None:
         sys.argv[1:] = [checkpoint, "--outfile", f"{checkpoint}.gguf", "--outtype", "f32", "--model-name", "tiny"]
         # The converter looks for a block for multi-token prediction unless told not to, and remembers being told.
         family.no_mtp = False
-        sys.argv += ["--no-mtp"] * (family.supports_mtp_export and not checkpoint.endswith("-mtp"))
+        if family.supports_mtp_export and not checkpoint.endswith("-mtp"):
+            sys.argv.append("--no-mtp")
         script.main()
 
 
