@@ -25,7 +25,7 @@ def test_weights_are_read_only_and_kept_within_a_budget(checkpoint, monkeypatch)
     assert small["blk.1.q"] is small["blk.1.q"]
     monkeypatch.setattr(weights_module, "KEPT_BYTES", 64 * 64 * 4)
     weights = open_model(checkpoint).weights
-    with weights.holding():
+    with weights.cache.for_one_block():
         assert weights["blk.0.q"] is weights["blk.0.q"]
         assert weights["blk.1.q"] is not weights["blk.1.q"]
     assert weights["blk.0.q"] is not weights["blk.0.q"]

@@ -1,6 +1,6 @@
 """Runs a backend beside whoever reads its taps, so that its trace is never held whole."""
 
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from queue import Queue
@@ -10,10 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from logitproof.engines.base import Backend
 from logitproof.engines.cores import usable_cores
+from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
-
-Meet = Callable[[str, Array, Array], Array]
-"""Sees a tap of the reference and of the other, and returns what the reference goes on with."""
 
 
 class _Abandoned(Exception):
@@ -23,7 +21,7 @@ class _Abandoned(Exception):
 def streamed(
     backend: Backend, token_ids: Sequence[int], taps: Collection[str], ahead: int
 ) -> Generator[tuple[str, Array]]:
-    """The backend's taps, computed up to `ahead` in advance. Closing this stops the backend."""
+    """Yields the backend's taps, which a thread computes up to `ahead` in advance. Closing this stops the backend."""
     handed: Queue[tuple[str, Array] | None] = Queue(maxsize=ahead)
     abandoned = Event()
 
@@ -53,16 +51,19 @@ def streamed(
     running.result()
 
 
-def lockstep(reference: Backend, other: Backend, token_ids: Sequence[int], taps: Collection[str], meet: Meet) -> None:
-    """An exception on either side stops both, and is raised here."""
-    early: dict[str, Array] = {}
-
-    def visit(tap: str, value: Array) -> Array:
-        # Engines order a block's steps in their own way.
-        while tap not in early:
-            early.update([next(theirs)])
-        return meet(tap, value, early.pop(tap))
-
-    with closing(streamed(other, token_ids, taps, ahead=4)) as theirs:
-        reference.forward(token_ids, visit, taps)
-        early.update(theirs)
+def taps_by_stage(backend: Backend, token_ids: Sequence[int], taps: Collection[str]) -> Generator[dict[str, Array]]:
+    """Makes a pass for the executor, which yields the wanted taps of each stage in the order of computation."""
+    seen: dict[str, Array] = {}
+    if isinstance(backend, Reference):
+        for _ in backend.stages(token_ids, seen.setdefault, taps):
+            yield {tap: seen.pop(tap) for tap in list(seen)}
+        return
+    with closing(streamed(backend, token_ids, taps, ahead=4)) as arriving:
+        for steps in backend.model.graph.by_stage.values():
+            wanted = [step.tap for step in steps if step.tap in taps]
+            # Engines order their steps in their own way.
+            while any(tap not in seen for tap in wanted):
+                seen.update([next(arriving)])
+            yield {tap: seen.pop(tap) for tap in wanted}
+        # The backend's errors are raised once it has ended.
+        seen.update(arriving)

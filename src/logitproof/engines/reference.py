@@ -1,4 +1,4 @@
-"""A backend of our own, which runs the model's steps with one table of arithmetic, and takes edits."""
+"""A reference is a backend of our own. It runs the model's steps with one table of arithmetic, and takes edits."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -37,23 +37,23 @@ class Reference(Backend):
         self._samples_logits = False
 
     def sampling(self) -> Self:
-        """From now on, it gives a long prompt's logits only at `logit_rows`."""
+        """Makes this reference give a long prompt's logits only at `logit_rows`."""
         self._samples_logits = True
         return self
 
     def of(self, model: NativeModel) -> Self:
-        """The same kind of reference, on the same device, for another model."""
+        """Returns the same kind of reference, on the same device, for another model."""
         other = copy(self)
         other.model, other._states, other._cached_tokens = model, {}, 0
         return other
 
     @abstractmethod
     def product(self, weights: Weights, name: str, x: Array) -> Array:
-        """Without a bias."""
+        """Multiplies `x` by the named matrix, and adds no bias."""
 
     @abstractmethod
     def column_energy(self, weights: Weights, name: str) -> Array:
-        """The sum of the squares in each column of a matrix, in float64."""
+        """Returns the sum of the squares in each column of a matrix, in float64."""
 
     def reset(self) -> None:
         super().reset()
@@ -123,7 +123,7 @@ class Reference(Backend):
     def stages(
         self, token_ids: Sequence[int], visit: Visit, wanted: Collection[str], start: int | None = None
     ) -> Iterator[int]:
-        """A pass that pauses after each stage, so that several can take a block's weights in turn."""
+        """Runs a pass that pauses after each stage, so that the executor can interleave several."""
         graph, values = self.model.graph, {TOKENS: np.asarray(token_ids)}
         whole_scores = start is not None or any(graph[tap].op.per_head for tap in wanted)
         for stage, steps in graph.by_stage.items():

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from copy import copy
-from dataclasses import dataclass, field
-from threading import Lock
+from dataclasses import dataclass
 
 import numpy as np
 
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor
+from logitproof.graph.weight_cache import WeightCache
 
 KEPT_BYTES = 2**30
+"""The budget of a model's own cache."""
 _CHUNK_ELEMENTS = 2**20
 _SLAB_ELEMENTS = 2**23
 
@@ -28,6 +29,10 @@ class Weight:
     def shape(self) -> tuple[int, ...]:
         return self.stored.shape
 
+    @property
+    def decoded_bytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
         if self.order is None:
             values = self.stored.rows(rows)
@@ -41,7 +46,7 @@ class Weight:
         return self.rows().reshape(self.shape)
 
     def chunks(self, elements: int = _CHUNK_ELEMENTS) -> Iterator[Array]:
-        """All rows, a few megabytes at a time."""
+        """Yields all rows, a few megabytes at a time."""
         step = max(1, elements // self.shape[-1])
         for first in range(0, self.stored.row_count, step):
             yield self.rows(slice(first, first + step))
@@ -65,36 +70,20 @@ class ExponentiatedWeight(Weight):
             return np.asarray(-np.exp(super().rows(rows), dtype=np.float64), np.float32)
 
 
-@dataclass
-class _Kept:
-    room: int
-    values: dict[Weight, Array] = field(default_factory=dict)
-    lock: Lock = field(default_factory=Lock)
-
-
 class Weights:
-    """Keeps what it decodes if the whole model fits in `KEPT_BYTES`, and otherwise only while it is `holding`."""
+    """Caches a small model's weights for good, and a large model's while the executor runs their block."""
 
     def __init__(self, lazy: Mapping[str, Weight]) -> None:
         self.lazy = dict(lazy)
-        self.is_large = 4 * sum(math.prod(each.shape) for each in self.lazy.values()) > KEPT_BYTES
-        self._kept = _Kept(0 if self.is_large else KEPT_BYTES)
+        self.is_large = sum(each.decoded_bytes for each in self.lazy.values()) > KEPT_BYTES
+        self.cache = WeightCache(KEPT_BYTES, permanent=not self.is_large)
         self._given: dict[str, Array] = {}
 
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        """For the time that several prompts go through one block."""
-        kept = self._kept
-        if self.is_large:
-            kept.room = KEPT_BYTES
-        try:
-            yield
-        finally:
-            if self.is_large:
-                kept.room, kept.values = 0, {}
+    def holding(self) -> AbstractContextManager[None]:
+        return self.cache.for_one_block()
 
     def changed(self, changes: Mapping[str, Weight | Array | None]) -> "Weights":
-        """A copy with some weights exchanged, or removed by None. Embedding rows are read from a Weight only."""
+        """Returns a copy with some weights exchanged, or removed by None. An embedding must be given as a Weight."""
         other = copy(self)
         other.lazy, other._given = dict(self.lazy), dict(self._given)
         for name, change in changes.items():
@@ -108,13 +97,13 @@ class Weights:
         return other
 
     def with_more_room(self) -> "Weights":
-        """A copy for running one block many times. What it decodes goes when it goes."""
+        """Returns a copy with a cache of its own, for running one block many times."""
         other = self.changed({})
-        other._kept = _Kept(KEPT_BYTES, dict(self._kept.values))
+        other.cache = self.cache.extended()
         return other
 
     def is_as_stored(self, name: str) -> bool:
-        """Whether its values are just those of its stored bytes."""
+        """Tells whether decoding the weight's stored bytes is all that it takes to get its values."""
         return name not in self._given and type(self.lazy[name]) is Weight and not self.lazy[name].offset
 
     def __contains__(self, name: str) -> bool:
@@ -123,27 +112,18 @@ class Weights:
     def __getitem__(self, name: str) -> Array:
         if name in self._given:
             return self._given[name]
-        weight, kept = self.lazy[name], self._kept
-        if (values := kept.values.get(weight)) is not None:
-            return values
-        # Two threads often want the same weight at once.
-        with kept.lock:
-            if (values := kept.values.get(weight)) is None:
-                values = weight.values()
-                values.flags.writeable = False
-                if values.nbytes <= kept.room:
-                    kept.room -= values.nbytes
-                    kept.values[weight] = values
+        weight = self.lazy[name]
+        values = self.cache.get(weight, weight.decoded_bytes, weight.values)
+        values.flags.writeable = False
         return values
 
     def bias_of(self, name: str) -> Array | float:
         return self[f"{name}.bias"] if f"{name}.bias" in self.lazy else 0.0
 
     def slabs(self, name: str) -> Iterator[Array]:
-        """A matrix's rows: all at once if they can be kept, or else in parts, so that no size is too large."""
+        """Yields a matrix whole if it can be cached, and otherwise in slabs of rows, so that no size is too large."""
         weight = self.lazy[name]
-        fits = 4 * weight.shape[0] * weight.shape[1] <= self._kept.room
-        if fits or name in self._given or weight in self._kept.values:
+        if name in self._given or self.cache.can_keep(weight, weight.decoded_bytes):
             yield self[name]
         else:
             yield from weight.chunks(_SLAB_ELEMENTS)

@@ -12,7 +12,7 @@ from logitproof.results.findings import finding, root_cause_first
 from logitproof.results.logits import describe_logits, logit_distance, logit_metrics
 from logitproof.results.result import CheckResult, verdict_of, worst_by_layer
 from logitproof.verify.checks import ParitySettings
-from logitproof.verify.file.forward import compare_forward
+from logitproof.verify.file.forward import compare_passes
 from logitproof.verify.file.steps import compare_steps, require_same_shape
 from logitproof.verify.file.weights.pairing import compare_weights
 from logitproof.verify.tolerances import forward_profile
@@ -43,9 +43,9 @@ def compare_backends(reference: Backend, other: Backend, probes: Probes) -> Chec
     distances = {}
     with progress_bar("Running prompts", probes.tokens * len(other.model.extent.stages)) as advance:
         for prompt, token_ids in probes.token_ids.items():
-            meeting = compare_forward(reference, other, prompt, token_ids, advance)
-            result.comparisons += meeting.comparisons
-            distances[prompt] = logit_distance(meeting.expected["logits"], meeting.actual["logits"])
+            compared = compare_passes(reference, other, {prompt: token_ids}, advance, every_tap=True)[prompt]
+            result.comparisons += compared.comparisons
+            distances[prompt] = logit_distance(compared.expected["logits"], compared.actual["logits"])
 
     if first := next((each for each in result.comparisons if not each.within_limit), None):
         detail = f"On {first.prompt!r} it is {first.error:.2g} from {reference.name}; the limit is {first.limit:.2g}."

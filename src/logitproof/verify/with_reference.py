@@ -30,7 +30,7 @@ from logitproof.verify.engine.held_model import HeldModel, held_model
 from logitproof.verify.engine.leg import EngineLeg
 from logitproof.verify.engine.serving import compare_generation, compare_tokens, other_file
 from logitproof.verify.file.costs import file_costs
-from logitproof.verify.file.forward import compare_references, outputs_together
+from logitproof.verify.file.forward import compare_passes, outputs_together
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
 from logitproof.verify.legs import NO_ENGINE, LegReport, Legs, joined, undecided
 
@@ -148,12 +148,12 @@ class _ForwardPasses:
 
     def run(self, prompts: Mapping[str, list[int]], advance: Advance) -> dict[str, dict[str, Array]]:
         """Returns the file's outputs for each prompt, which the engine leg needs too."""
-        meetings = compare_references(self._reference.of(self._source), self._reference, prompts, advance)
-        for prompt, meeting in meetings.items():
-            self._seen.comparisons += meeting.comparisons
+        by_prompt = compare_passes(self._reference.of(self._source), self._reference, prompts, advance)
+        for prompt, compared in by_prompt.items():
+            self._seen.comparisons += compared.comparisons
             rows = logit_rows(len(prompts[prompt]), self._file.extent.vocab_size)
-            self._seen.add_outputs("file", prompt, meeting.expected, meeting.actual, rows)
-        return {prompt: meeting.actual for prompt, meeting in meetings.items()}
+            self._seen.add_outputs("file", prompt, compared.expected, compared.actual, rows)
+        return {prompt: compared.actual for prompt, compared in by_prompt.items()}
 
     def report(self, stored: LegReport, probes: Probes) -> LegReport:
         """Returns the whole file leg, in which each fault of `stored` has its position and its cost."""
@@ -193,5 +193,5 @@ class _ForwardPasses:
         # With equal steps and the same weights, there is nothing left to differ.
         if given.graph.steps == self._file.graph.steps:
             return False
-        meeting = compare_references(self._reference.of(given), self._reference, {"": token_ids}, lambda _: None)[""]
-        return not all(each.within_limit for each in meeting.comparisons)
+        compared = compare_passes(self._reference.of(given), self._reference, {"": token_ids}, lambda _: None)[""]
+        return not all(each.within_limit for each in compared.comparisons)

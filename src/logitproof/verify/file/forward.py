@@ -1,13 +1,16 @@
 """Compares two forward passes that each go their own way, so that error builds up as it does in use."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Executor, wait
+from contextlib import closing
 
 import numpy as np
 
 from logitproof.engines.base import Backend
 from logitproof.engines.cores import side_by_side
+from logitproof.engines.executor import run_to_end
 from logitproof.engines.feeds import LONG_PROMPT
-from logitproof.engines.lockstep import lockstep
+from logitproof.engines.lockstep import taps_by_stage
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
@@ -23,20 +26,26 @@ def compare_free(tap: str, prompt: str, expected: Array, actual: Array, profile:
     return compare_tap("forward", tap, prompt, expected, actual, profile=profile, limit=limit, least_scale=least)
 
 
-class Meeting:
-    """Takes the taps of both passes of one prompt, in the order of computation.
+class PassComparison:
+    """Compares the taps of two passes of one prompt, in the order of computation.
 
     Unless `every_tap`, only the blocks' outputs, the logits and the first difference are recorded.
     """
 
-    def __init__(self, graph: Graph, prompt: str, every_tap: bool) -> None:
+    def __init__(self, graph: Graph, prompt: str, *, every_tap: bool) -> None:
         self._graph, self._prompt, self._every_tap, self._diverged = graph, prompt, every_tap, False
         self.comparisons: list[Comparison] = []
         self.expected: dict[str, Array] = {}
         self.actual: dict[str, Array] = {}
         """These two hold each side's logits and pooled vector, by tap."""
 
-    def meet(self, tap: str, expected: Array, actual: Array) -> None:
+    def add(self, stage: Sequence[Mapping[str, Array]]) -> None:
+        """Takes one stage's taps from the expected side and from the actual side."""
+        expected, actual = stage
+        for tap, values in expected.items():
+            self._compare(tap, values, actual[tap])
+
+    def _compare(self, tap: str, expected: Array, actual: Array) -> None:
         always = self._every_tap or role_of(tap) == "resid_post" or tap in self._graph.outputs
         # Other heads or experts give some taps another shape.
         if expected.shape == actual.shape and (always or not (self._diverged or np.array_equal(expected, actual))):
@@ -48,57 +57,44 @@ class Meeting:
             self.expected[tap], self.actual[tap] = expected, actual
 
 
-def compare_forward(
-    reference: Backend, other: Backend, prompt: str, token_ids: Sequence[int], advance: Advance
-) -> Meeting:
-    """At every tap."""
-    meeting = Meeting(graph := reference.model.graph, prompt, every_tap=True)
+def compare_passes(
+    reference: Backend,
+    other: Backend,
+    prompts: Mapping[str, Sequence[int]],
+    advance: Advance,
+    *,
+    every_tap: bool = False,
+) -> dict[str, PassComparison]:
+    """Runs the prompts on both backends side by side. Only our own references can take several prompts at once."""
 
-    def meet(tap: str, expected: Array, actual: Array) -> Array:
-        meeting.meet(tap, expected, actual)
-        advance(len(token_ids) * (role_of(tap) in ("embed", "resid_post", graph.output)))
-        return expected
+    def compared(prompt: str, token_ids: Sequence[int]) -> Generator[PassComparison]:
+        comparison = PassComparison(reference.model.graph, prompt, every_tap=every_tap)
+        taps = _common_taps(reference, other, len(token_ids))
+        first, second = (taps_by_stage(side, token_ids, taps) for side in (reference, other))
+        with closing(first), closing(second):
+            for _ in reference.model.graph.stages:
+                comparison.add(_next_of_each(pool, first, second))
+                advance(len(token_ids))
+                yield comparison
+            # An engine raises its last errors as it ends.
+            _next_of_each(pool, first, second)
 
-    lockstep(reference, other, token_ids, _common_taps(reference, other, len(token_ids)), meet)
-    return meeting
-
-
-def compare_references(
-    reference: Reference, other: Reference, prompts: Mapping[str, Sequence[int]], advance: Advance
-) -> dict[str, Meeting]:
-    """All prompts go through a block before the next, so each weight is read once."""
-    meetings = {prompt: Meeting(reference.model.graph, prompt, every_tap=False) for prompt in prompts}
-    passes = {
-        prompt: [_by_stage(side, ids, _common_taps(reference, other, len(ids))) for side in (reference, other)]
-        for prompt, ids in prompts.items()
-    }
     with side_by_side() as pool:
-        for _ in reference.model.graph.stages:
-            with reference.model.weights.holding(), other.model.weights.holding():
-                for prompt, sides in passes.items():
-                    expected, actual = pool.map(next, sides)
-                    for tap, values in expected.items():
-                        meetings[prompt].meet(tap, values, actual[tap])
-                    advance(len(prompts[prompt]))
-    return meetings
+        passes = {prompt: compared(prompt, token_ids) for prompt, token_ids in prompts.items()}
+        return run_to_end(passes, [reference.model.weights.cache, other.model.weights.cache])
 
 
 def outputs_together(reference: Reference, prompts: Mapping[str, Sequence[int]]) -> dict[str, dict[str, Array]]:
-    """Each prompt's logits and pooled vector, by tap, with each weight read once."""
-    passes, outputs = [_by_stage(reference, ids, reference.model.graph.outputs) for ids in prompts.values()], []
-    with side_by_side() as pool:
-        for _ in reference.model.graph.stages:
-            with reference.model.weights.holding():
-                outputs = list(pool.map(next, passes))
-    return dict(zip(prompts, outputs, strict=True))
+    """Returns each prompt's logits and pooled vector, by tap."""
+    passes = {prompt: taps_by_stage(reference, ids, reference.model.graph.outputs) for prompt, ids in prompts.items()}
+    return run_to_end(passes, [reference.model.weights.cache], parallel=True)
 
 
-def _by_stage(reference: Reference, token_ids: Sequence[int], taps: Collection[str]) -> Iterator[dict[str, Array]]:
-    shown: list[dict[str, Array]] = [{}]
-    for _ in reference.stages(token_ids, lambda tap, values: shown[0].setdefault(tap, values), taps):
-        shown.append({})
-        # A paused pass must not keep a stage's taps.
-        yield shown.pop(0)
+def _next_of_each(pool: Executor, *sides: Generator[dict[str, Array]]) -> list[dict[str, Array]]:
+    """Waits for all sides even if one fails, because a pass cannot be closed while it runs."""
+    futures = [pool.submit(next, side, {}) for side in sides]
+    wait(futures)
+    return [each.result() for each in futures]
 
 
 def _common_taps(reference: Backend, other: Backend, tokens: int) -> set[str]:
