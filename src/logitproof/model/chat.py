@@ -75,19 +75,19 @@ def _template_for(vocabulary: Vocabulary, chat: Prompt) -> str:
 
 
 def _spellings(messages: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
-    """The same chat in each form that some templates need, the most usual first.
+    """Returns the same chat in each form that some templates need, the most usual first.
 
     Templates differ on whether content may be a list of parts, and on whether a call's arguments are JSON text.
     """
     forms = [
-        [_respelled(message, joined, as_text) for message in messages]
+        [_respelled(message, parts_joined=joined, arguments_as_text=as_text) for message in messages]
         for as_text in (False, True)
         for joined in (False, True)
     ]
     return [form for index, form in enumerate(forms) if form not in forms[:index]]
 
 
-def _respelled(message: dict[str, Any], parts_joined: bool, arguments_as_text: bool) -> dict[str, Any]:
+def _respelled(message: dict[str, Any], *, parts_joined: bool, arguments_as_text: bool) -> dict[str, Any]:
     content = message.get("content") or ""
     if parts_joined and isinstance(content, list):
         content = "\n".join(part["text"] for part in content)

@@ -37,7 +37,7 @@ def read_checkpoint_config(folder: Path) -> dict[str, Any]:
     if (folder / ADAPTER_CONFIG).is_file():
         raise InputError(f"{folder}: this holds a LoRA adapter ({ADAPTER_CONFIG}); merge it into its base model first")
     if not (folder / "config.json").is_file():
-        hint = "; name one of its GGUF files" * any(folder.glob("*.gguf"))
+        hint = "; name one of its GGUF files" if any(folder.glob("*.gguf")) else ""
         raise InputError(f"{folder}: not a checkpoint folder: it has no config.json{hint}")
     return read_json_object(folder / "config.json", MAX_CONFIG_BYTES)
 
@@ -52,7 +52,7 @@ def checkpoint_files(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[Pa
 
 
 def readable_files(folder: Path) -> set[Path]:
-    """Every file that we or transformers might read or look for. It errs on the side of too many."""
+    """Returns every file that we or transformers might read or look for. It errs on the side of too many."""
     config = read_checkpoint_config(folder)
     # These keys send transformers to files of any name, in any subfolder.
     redirected = config.keys() & {"transformers_weights", "configuration_files"}
@@ -61,7 +61,7 @@ def readable_files(folder: Path) -> set[Path]:
 
 
 def text_model_name(name: str) -> str:
-    """A multimodal checkpoint's name for a tensor, as the text model alone has it."""
+    """Turns a multimodal checkpoint's name for a tensor into the name that the text model alone gives it."""
     for wrapped in ("model.language_model.", "model.text_model."):
         name = name.replace(wrapped, "model.", 1)
     return name.removeprefix("language_model.")

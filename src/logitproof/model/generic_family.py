@@ -16,7 +16,7 @@ from logitproof.model.pooling import checkpoint_pooling, gguf_pooling
 from logitproof.model.vocabulary import read_vocabulary
 
 NO_EXTENT = Extent(vocab_size=0, width=0, layers=0, context_length=0)
-"""Of a file that is no language model, or that contradicts itself."""
+"""A file has this extent if it is no language model, or if it contradicts itself."""
 UNLIMITED_CONTEXT = 2**32
 
 
@@ -68,7 +68,7 @@ def _open_checkpoint(folder: Path) -> ModelFiles:
 
 
 def _transformers_config(folder: Path, model_type: object) -> Any:
-    """It knows each family's defaults and its own names for the sizes. None for a family that it lacks."""
+    """Has transformers parse the config, with the family's defaults. Returns None for a family that it lacks."""
     import transformers
 
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)

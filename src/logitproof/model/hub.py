@@ -31,7 +31,7 @@ class Origin(Closed):
     revision: Commit
     licence: Text | None
     licence_sha256: Sha256 | None
-    """Of the model card, which states the licence."""
+    """This hashes the model card, which states the licence."""
 
 
 class Pin(Closed):
@@ -46,7 +46,7 @@ class Pin(Closed):
 
 
 def fetch_pinned(pin: Pin, folder: Path) -> None:
-    """Makes `folder` hold the pinned files. One that is there with the right hash needs no network."""
+    """Downloads the pinned files to `folder`. A file that is already there with the right hash needs no network."""
     for name, expected in pin.files.items():
         target = folder / name
         if target.is_file() and content_hash(target) == expected:
@@ -62,7 +62,7 @@ def fetch_pinned(pin: Pin, folder: Path) -> None:
 
 
 def download_model(name: HubName, gguf_only: bool = False) -> tuple[Path, Origin]:
-    """A checkpoint's folder, or a GGUF's first shard. Code and pickles are not downloaded."""
+    """Returns a checkpoint's folder, or a GGUF's first shard. Code and pickles are not downloaded."""
     files, shards = _repository_files(name), []
     is_checkpoint = not {SINGLE_FILE, INDEX_FILE, ADAPTER_CONFIG}.isdisjoint(files)
     has_only_gguf = not is_checkpoint and any(file.lower().endswith(".gguf") for file in files)
@@ -85,7 +85,7 @@ def _checkpoint(name: HubName, files: list[str]) -> Path:
 
 
 def _repository_files(name: HubName) -> list[str]:
-    """Those in the cache, where the Hub does not answer."""
+    """Lists the repository's files. If the Hub does not answer, it lists those in the cache."""
     from huggingface_hub import list_repo_files
 
     try:

@@ -26,7 +26,7 @@ class HubName:
     tag: str | None = None
     """A quantization, such as Q4_K_M."""
     path: str | None = None
-    """Of a file or a folder in the repository."""
+    """This names a file or a folder in the repository."""
     has_host: bool = False
 
     @property
@@ -35,7 +35,7 @@ class HubName:
 
 
 def hub_name_of(typed: str) -> HubName | None:
-    """None for what is more likely a mistyped path, which must not turn into a request to the Hub."""
+    """Returns None for what is more likely a mistyped path, which must not turn into a request to the Hub."""
     name = parse_hub_name(typed)
     return name if name and (name.has_host or not Path(name.repository.partition("/")[0]).exists()) else None
 
@@ -59,7 +59,7 @@ def parse_hub_name(text: str) -> HubName | None:
 
 
 def chosen_gguf(name: HubName, files: Sequence[str]) -> list[str]:
-    """The shards of the one model that `name` means among a repository's files, the first one first."""
+    """Picks the one model that `name` means among a repository's files, and returns its shards in order."""
     models: dict[str, list[str]] = {}
     for file in sorted(files):
         if file.lower().endswith(".gguf"):

@@ -19,7 +19,7 @@ OTHER_KIND = "other"
 
 
 class JsonTokenizer(SourceTokenizer):
-    """Not AutoTokenizer, which replaces the file's pre-tokenizer for some model types."""
+    """Reads the file itself, because AutoTokenizer replaces the file's pre-tokenizer for some model types."""
 
     def __init__(self, folder: Path, vocab_size: int, name: str = "tokenizer.json") -> None:
         super().__init__(folder, vocab_size)
@@ -78,7 +78,7 @@ class JsonTokenizer(SourceTokenizer):
             return [token.id for token in self.library.model.tokenize(spelled)]
 
         if not self.vocabulary.add_space_prefix or self.normalized(text) != text:
-            return self.encode(text, False)
+            return self.encode(text, add_special=False)
         return self._around_added_tokens(text, encode_run)
 
     def _load(self) -> Any:

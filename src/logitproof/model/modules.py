@@ -40,7 +40,7 @@ def read_modules(folder: Path) -> list[Module]:
 
 
 def further_modules(folder: Path) -> list[Module]:
-    """Returns those that change an embedding and are not its pooling. Its length is left to the caller."""
+    """Returns the modules that change an embedding, other than pooling and normalization."""
     return [each for each in read_modules(folder) if each.kind not in ("Transformer", "Pooling", "Normalize")]
 
 

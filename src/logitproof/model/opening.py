@@ -13,7 +13,7 @@ from logitproof.model.profile import ModelSettings
 from logitproof.model.subject import GenericSubject, Subject
 
 Admits = Literal["native", "generic", "malformed"]
-"""What a check takes. Each includes those before it, and the last is a file that contradicts itself."""
+"""Says which models a check takes. Each kind includes those before it. A malformed file contradicts itself."""
 
 
 def open_subject(
@@ -36,7 +36,7 @@ def open_subject(
 
 
 def _open(path: Path, admits: Admits) -> tuple[ModelFiles, NoReferenceError | MalformedGGUF | None]:
-    """With what keeps the native reference from it, for the checks that can do without."""
+    """Returns the model, and the reason why it has no native reference if it has none."""
     try:
         try:
             return open_model(path), None
@@ -47,5 +47,5 @@ def _open(path: Path, admits: Admits) -> tuple[ModelFiles, NoReferenceError | Ma
     except MalformedGGUF as error:
         if admits != "malformed":
             raise
-        # What is no whole GGUF at all is refused here once more.
+        # A file that cannot even be parsed raises its error again here.
         return without_extent(read_gguf(path)), error

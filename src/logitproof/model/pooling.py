@@ -16,7 +16,7 @@ _GGUF_NAMES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 
 
 def checkpoint_pooling(folder: Path) -> str | None:
-    """One of `GGUF_POOLINGS`, or else the checkpoint's own words for a pooling that GGUF lacks."""
+    """Returns one of `GGUF_POOLINGS`, or the checkpoint's own name for a pooling that GGUF lacks."""
     paths = (folder / each.path / MODULE_CONFIG for each in read_modules(folder) if each.kind == "Pooling")
     if (path := next(paths, None)) is None or not path.is_file():
         return None
@@ -34,5 +34,5 @@ def gguf_pooling(file: GGUFFile) -> str | None:
 
 
 def known_pooling(name: str | None) -> Pooling | None:
-    """None for one that the reference does not compute, such as a reranker's."""
+    """Returns None for a pooling that the reference does not compute, such as a reranker's."""
     return next((kind for kind in get_args(Pooling) if kind == name), None)

@@ -15,7 +15,7 @@ from logitproof.graph.weights import Weight
 def prediction_weights(
     family: Family[Any], settings: Hyperparameters, tensor_map: TensorMap, tensors: Mapping[str, StoredTensor]
 ) -> dict[str, Weight]:
-    """Empty if any is absent or has another shape. That never keeps a model from being opened."""
+    """Returns no weights if any is absent or has another shape, so that the model can still be opened."""
     if not settings.prediction_layers:
         return {}
     blocks = range(settings.layers, settings.layers + settings.prediction_layers)

@@ -49,9 +49,9 @@ _KIMI_WORD = r"\p{Han}+|" + _cased_word(_SUFFIX + "?", *(rf"[{each}&&[^\p{{Han}}
 @dataclass(frozen=True)
 class Pretokenizer:
     names: str
-    """Those under which llama.cpp splits alike, with spaces between them. The first is the usual one."""
+    """llama.cpp splits alike under all these names, which spaces separate. The first is the usual one."""
     patterns: tuple[str, ...]
-    """As the publisher's `tokenizer.json` has them. llama.cpp only approximates some."""
+    """These are as in the publisher's `tokenizer.json`. llama.cpp only approximates some."""
     whole_words: bool = False
     """Whether a word that is in the vocabulary skips the merges."""
 
@@ -141,7 +141,7 @@ def split_alike(first: str | None, second: str | None) -> bool:
 
 @cache
 def splitting_sample() -> str:
-    """Each kind of character beside each other kind."""
+    """Returns a text with each kind of character beside each other kind."""
     random = Random(0)
     return "".join(_FRAGMENTS[int(random.random() * len(_FRAGMENTS))] for _ in range(3000))
 

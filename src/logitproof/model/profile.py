@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from logitproof.formats.validation import Closed
 from logitproof.model.hub import Pin

@@ -23,7 +23,7 @@ from logitproof.model.wordpiece import VOCAB_FILE
 
 
 def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
-    """None for a checkpoint that has no tokenizer at all."""
+    """Returns None for a checkpoint that has no tokenizer at all."""
     folder, vocab_size = checkpoint.path, checkpoint.extent.vocab_size
     if (folder / "tokenizer.json").is_file():
         return JsonTokenizer(folder, vocab_size)
@@ -58,7 +58,7 @@ def _has_plain_vocab_file(folder: Path) -> bool:
 
 
 def bare_vocabulary(source: ModelFiles) -> Vocabulary:
-    """For a GGUF that runs on token ids. llama.cpp loads no BERT without its count of segment types."""
+    """Returns the keys of a GGUF with no tokenizer. llama.cpp loads no BERT without its count of segment types."""
     return Vocabulary.model_construct(segment_types=segment_types(source.path))
 
 

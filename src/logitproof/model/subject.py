@@ -15,13 +15,13 @@ class Subject:
     model: NativeModel
     source: NativeModel | None
     origin: Origin | None
-    """Where the source came from, or without one, the model."""
+    """Where the source came from. Without a source, it is where the model came from."""
     profile: ModelSettings | None
 
 
 @dataclass(frozen=True)
 class GenericSubject:
-    """One that the native reference cannot run. Only `verify` and steering take it."""
+    """A subject that the native reference cannot run. Only `verify` and steering take it."""
 
     name: str
     model: ModelFiles
@@ -33,7 +33,7 @@ class GenericSubject:
 
     @property
     def reason(self) -> str:
-        """The obstacle's words, without the folders of this machine."""
+        """Returns the obstacle's message, with file names in place of whole paths."""
         text = str(self.obstacle)
         for each in filter(None, (self.model, self.source)):
             text = text.replace(str(each.path), each.path.name, 1) if text.startswith(str(each.path)) else text

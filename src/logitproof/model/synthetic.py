@@ -20,7 +20,7 @@ class Recipe(Closed):
     seed: int
     scale: float
     sha256: Sha256 | None
-    """Of the weights' file."""
+    """The generated weights file must have this hash."""
 
 
 def generate(recipe: Recipe, folder: Path) -> None:

@@ -20,7 +20,7 @@ from logitproof.errors import InputError
 
 MAX_STEPS = 2_000_000
 _MAX_SIZE = 2**20
-"""Of the result of one product or power: bits of a number, or items of a text or a list."""
+"""This limits the result of one product or power, in bits of a number or in items of a text or a list."""
 # Some templates print today's date, which would make a run depend on its day.
 _TODAY = datetime(2025, 1, 1)
 

@@ -38,6 +38,11 @@ class AddedToken(BaseModel):
     single_word: bool = False
     normalized: bool = False
 
+    def pattern(self) -> str:
+        """Returns a regular expression for the token and the white space that it swallows."""
+        before, after = (r"\s*" if strips else "" for strips in (self.lstrip, self.rstrip))
+        return f"{before}({re.escape(self.content)}){after}"
+
 
 class _NamedTemplate(BaseModel):
     name: str
@@ -59,11 +64,11 @@ class SourceTokenizer(ABC):
     added_tokens: dict[int, AddedToken]
     vocabulary: Vocabulary
     stop_tokens: list[int]
-    """The tokenizer's own EOS, then those at which transformers ends generation."""
+    """Lists the tokenizer's own EOS, and then the tokens at which transformers ends generation."""
     stale_stop_tokens: list[int]
-    """Those that only `config.json` lists, where `generation_config.json` overrides it or the token is a spare one."""
+    """Only `config.json` lists these stop tokens. `generation_config.json` overrides them, or they are placeholders."""
     merges: Sequence[str] = ()
-    """Of a BPE over SentencePiece's pieces. Most GGUF files hold scores instead, but Gemma 4's hold these."""
+    """A BPE over SentencePiece's pieces has these. Most GGUF files hold scores instead, but Gemma 4's hold merges."""
     has_own_scores = False
     """Whether the scores are SentencePiece's, rather than made up from the order of the merges."""
 
@@ -83,38 +88,33 @@ class SourceTokenizer(ABC):
 
     @abstractmethod
     def normalized(self, text: str) -> str:
-        """After what the tokenizer changes in a text before it splits it, other than marking spaces."""
+        """Returns the text as the tokenizer changes it before splitting, but with its spaces unmarked."""
 
     def encode_as_sentencepiece(self, text: str) -> list[int]:
         """SentencePiece puts a space before every run of text, where `tokenizer.json` may have a rule of its own."""
-        return self.encode(text, False)
+        return self.encode(text, add_special=False)
 
     def merges_alike(self, merges: Sequence[str]) -> bool:
         """Says whether a GGUF's list of merges joins text as this tokenizer does."""
         return list(merges) == (list(self.merges) or self.vocabulary.merges)
 
     def strips_like_phi3(self) -> bool:
-        """Whether most added tokens swallow the white space after them, which llama.cpp can do only for all or none."""
+        """Tells whether most added tokens swallow the white space after them. In llama.cpp, all do or none does."""
         others = [token.rstrip for token in self.added_tokens.values() if token.content not in PHI3_KEEPS_SPACE]
         has_its_tokens = {"</s>", *PHI3_KEEPS_SPACE} <= set(self.vocabulary.tokens)
         return has_its_tokens and 2 * sum(others) > len(others)
 
     @property
     def model_type(self) -> str:
-        """Of the text model, where the checkpoint holds more."""
+        """Returns the text model's type, which a multimodal checkpoint keeps in `text_config`."""
         config = optional_json(self._folder / "config.json")
         inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
         return str(inner.get("model_type") or config.get("model_type"))
 
     def _around_added_tokens(self, text: str, encode_run: Callable[[str], list[int]]) -> list[int]:
         ids = {token.content: index for index, token in self.added_tokens.items() if token.content}
-        spellings = [
-            r"\s*" * self.added_tokens[ids[each]].lstrip
-            + f"({re.escape(each)})"
-            + r"\s*" * self.added_tokens[ids[each]].rstrip
-            for each in sorted(ids, key=len, reverse=True)
-            if each in text
-        ]
+        longest_first = sorted(ids, key=len, reverse=True)
+        spellings = [self.added_tokens[ids[each]].pattern() for each in longest_first if each in text]
         encoded, done = [], 0
         for match in re.finditer("|".join(spellings), text) if spellings else ():
             encoded += [*encode_run(text[done : match.start()]), ids[match[match.lastindex or 0]]]
@@ -168,7 +168,7 @@ class SourceTokenizer(ABC):
         return text if isinstance(text, str) else None
 
     def _special_ids(self, kind: str, ids: dict[str, int]) -> list[list[int]]:
-        """Those that the tokenizer names, those of `config.json`, and those of `generation_config.json`."""
+        """Returns three lists of ids: from the tokenizer, from `config.json` and from `generation_config.json`."""
         text = self._spelling(kind)
         found: list[list[Any]] = [[] if text is None else [ids.get(text)]]
         for name in ("config.json", "generation_config.json"):
@@ -186,7 +186,7 @@ class SourceTokenizer(ABC):
         return [token for token in tokens if type(token) is int and 0 <= token < self._vocab_size]
 
     def _chat_templates(self) -> dict[str, str]:
-        """By their names in a GGUF. As in transformers, template files replace all that the config holds."""
+        """Returns the templates by their GGUF names. As in transformers, template files replace those in the config."""
         paths = {path.stem: path for path in (self._folder / NAMED_TEMPLATES_FOLDER).glob("*.jinja")}
         paths[DEFAULT_TEMPLATE] = self._folder / "chat_template.jinja"
         templates = {name: _read_template(path) for name, path in paths.items() if path.is_file()}

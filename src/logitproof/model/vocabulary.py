@@ -67,7 +67,7 @@ class Vocabulary(BaseModel):
     separator: int | None = Field(None, alias="tokenizer.ggml.seperator_token_id")
     mask: int | None = Field(None, alias="tokenizer.ggml.mask_token_id")
     segment_types: int | None = Field(None, alias="tokenizer.ggml.token_type_count")
-    """The rows of BERT's embedding of segments."""
+    """This counts the rows of BERT's segment embedding."""
     add_bos: bool | None = Field(None, alias="tokenizer.ggml.add_bos_token")
     add_eos: bool | None = Field(None, alias="tokenizer.ggml.add_eos_token")
     add_sep: bool | None = Field(None, alias="tokenizer.ggml.add_sep_token")
@@ -87,7 +87,7 @@ class Vocabulary(BaseModel):
 
     @property
     def forced_ends(self) -> tuple[str, ...]:
-        """The ends of a text at which llama.cpp adds a token, whatever the keys say."""
+        """Names the tokens that llama.cpp adds around a text, whatever the keys say."""
         if self.kind == WORDPIECE:
             return "bos", "eos"
         return ("bos",) if GEMMA4_BPE in (self.kind, self.pretokenizer) and self.kind != SENTENCEPIECE else ()
@@ -120,7 +120,7 @@ class Vocabulary(BaseModel):
         return {key: token for key, token in keyed if token is not None and 0 <= token < len(self.tokens)}
 
     def stops(self) -> set[int]:
-        """Where llama.cpp ends generation, but for the fill-in-the-middle tokens that it knows by spelling."""
+        """Returns llama.cpp's stop tokens, except the fill-in-the-middle tokens that it knows by spelling."""
         return {*self.stops_by_key().values(), *self.stops_by_spelling()}
 
     def keys_to_stop_at(self, tokens: Sequence[int]) -> dict[str, int]:

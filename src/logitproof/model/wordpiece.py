@@ -13,7 +13,7 @@ CONTINUATION = "##"
 
 
 def from_vocab_file(path: Path, config: TokenizerConfig, special: dict[str, str]) -> Any:
-    """What transformers builds for a BERT that has no `tokenizer.json`. `special` is by keys such as `cls_token`."""
+    """Builds what transformers does for a BERT with no `tokenizer.json`. `special` has keys such as `cls_token`."""
     built = tokenizers.BertWordPieceTokenizer(
         str(path),
         lowercase=config.do_lower_case is not False,
@@ -30,7 +30,7 @@ def marked(piece: str) -> str:
 
 
 def wordpiece_facts(library: Any, last: int | None) -> dict[str, Any]:
-    """The fields of its `Vocabulary`. `last` is the token that the tokenizer puts after a text."""
+    """Returns the fields of its `Vocabulary`. `last` is the token that the tokenizer puts after a text."""
     normalize = library.normalizer.normalize_str if library.normalizer else str
     lowercase, strips = normalize("A") == "a", normalize("é") == "e"
     return {

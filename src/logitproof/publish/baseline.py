@@ -83,7 +83,7 @@ class Baseline:
 
 
 class PooledBaseline:
-    """An encoder's, which has one vector for each chunk."""
+    """Keeps an encoder's outputs, which are one vector for each chunk."""
 
     def __init__(self, outputs: Iterable[Array]) -> None:
         self._vectors = list(outputs)

@@ -29,14 +29,15 @@ def tokenize(file: GGUFFile, text: str) -> tuple[list[int], int | None]:
     with closing(LlamaCppTokenizer(file)) as tokenizer:
         if tokenizer.vocabulary.is_empty:
             raise InputError(f"{file.paths[0].name} has no tokenizer, so it cannot be measured on a text")
-        framed, bare = (tokenizer.encode("a", add_special) for add_special in (True, False))
-        return tokenizer.encode(text, True, parse_special=False), framed[0] if framed[:1] != bare[:1] else None
+        framed, bare = (tokenizer.encode("a", add_special=each) for each in (True, False))
+        bos = framed[0] if framed[:1] != bare[:1] else None
+        return tokenizer.encode(text, add_special=True, parse_special=False), bos
 
 
 def cut(token_ids: list[int], bos: int | None, context: int, origin: Path, least: int = 1) -> Array:
-    """`[chunks, context]`. What is left over is dropped, and BOS takes the place of each chunk's first token."""
+    """Returns `[chunks, context]` ids. What is left over is dropped, and BOS replaces each chunk's first token."""
     if (count := len(token_ids) // context) < least:
-        need = f"{least} chunk{'s' * (least > 1)} of {context} tokens"
+        need = f"{least} {'chunks' if least > 1 else 'chunk'} of {context} tokens"
         raise InputError(f"{origin} has {len(token_ids):,} tokens, too few for {need}; give a longer text")
     chunks = np.reshape(token_ids[: count * context], (count, context))
     if bos is not None:
@@ -45,5 +46,5 @@ def cut(token_ids: list[int], bos: int | None, context: int, origin: Path, least
 
 
 def counted_positions(context: int) -> slice:
-    """Those with at least half a chunk before them, and with a next token to predict."""
+    """Returns the positions that have at least half a chunk before them, and a next token to predict."""
     return slice(context // 2, context - 1)

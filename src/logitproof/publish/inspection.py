@@ -33,7 +33,7 @@ class Inspection:
 
     @property
     def stop_tokens(self) -> dict[int, str]:
-        """Where llama.cpp ends generation: at the tokens that the keys name, and at those that it knows by spelling."""
+        """Lists llama.cpp's stop tokens: those that the keys name, and those that it knows by spelling."""
         try:
             vocabulary = read_vocabulary(self.file)
         except InputError:

@@ -26,7 +26,7 @@ def is_encoder(model: ModelFiles) -> bool:
 
 
 def in_llamacpp(model: ModelFiles, chunks: Array) -> Iterator[Array]:
-    """With the float16 cache and the kernels that llama.cpp's programs use by default."""
+    """Runs llama.cpp with the float16 cache and the kernels that its programs use by default."""
     context = chunks.shape[1]
     counted, step = range(context)[counted_positions(context)], min(context, _TOKENS_IN_A_CALL)
     with closing(Runner(model, "f16")) as runner:

@@ -44,7 +44,7 @@ def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
             return in_reference(file, chunks, device)
         return in_llamacpp(file, chunks)
 
-    outputs, runner = _source_outputs(source, chunks, device, settings.weights_only)
+    outputs, runner = _source_outputs(source, chunks, device, weights_only=settings.weights_only)
     with scratch_folder(cache_folder()) as folder:
         baseline = Baseline(outputs, chunks, min(each.extent.vocab_size for each in files.values()), folder)
         rows = [
@@ -55,18 +55,20 @@ def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
     text = f"the text {settings.text_path.name}" if settings.text else "logitproof's built-in text"
     where = "float32, which leaves out llama.cpp's rounding of activations," if settings.weights_only else "llama.cpp"
     method = (
-        f"Measured in {where} on {count} chunk{'s' * (count > 1)} of {context} tokens of {text}, counting the "
-        f"second half of each as llama-perplexity does. KL is in nats, against the source in {runner}, whose "
-        f"perplexity is {baseline.perplexity:.5g}."
+        f"Measured in {where} on {count} {'chunks' if count > 1 else 'chunk'} of {context} tokens of {text}, "
+        f"counting the second half of each as llama-perplexity does. KL is in nats, against the source in {runner}, "
+        f"whose perplexity is {baseline.perplexity:.5g}."
     )
     lowest, highest = min(row["kl"] for row in rows), max(row["kl"] for row in rows)
     result = CheckResult(
         headline=f"mean KL {lowest:.3g} to {highest:.3g} in {len(rows)} files" if rows[1:] else f"mean KL {lowest:.3g}",
         table=[(*_COLUMNS, "Perplexity"), *map(_listed, rows)],
-        summary=[method, *notes, *["An interval needs more than one chunk."] * (count == 1)],
+        summary=[method, *notes],
         metrics={"source_perplexity": baseline.perplexity, "chunks": count, "max_kl": highest},
         details={"source_perplexity": baseline.perplexity, "context": context, "chunks": count, "files": rows},
     )
+    if count == 1:
+        result.summary.append("An interval needs more than one chunk.")
     if (limit := settings.max_kl) is not None:
         over = [row["name"] for row in rows if row["kl"] > limit]
         # Equal predictions for equal ids say nothing of a file that gives a text other ids.
@@ -107,7 +109,7 @@ def _tokenizer_doubt(name: str, source: ModelFiles, file: ModelFiles) -> str | N
 
 
 def _chunks(source: ModelFiles, files: dict[str, ModelFiles], settings: QualitySettings) -> tuple[Array, list[str]]:
-    """With a note for each file that would tokenize the text differently."""
+    """Returns the chunks of token ids, and a note for each file that would tokenize the text differently."""
     longest = min(each.extent.context_length for each in (source, *files.values()))
     if (context := settings.context or min(USUAL_CONTEXT, longest)) > longest:
         raise InputError(f"a context of {context:,} tokens is more than the model's own of {longest:,}")
@@ -124,9 +126,9 @@ def _chunks(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
 
 
 def _source_outputs(
-    source: ModelFiles, chunks: Array, device: Device, weights_only: bool
+    source: ModelFiles, chunks: Array, device: Device, *, weights_only: bool
 ) -> tuple[Iterator[Array], str]:
-    """With what computes them, in words."""
+    """Returns the source's outputs, and the name of what computes them."""
     if isinstance(source, NativeModel) and (device.is_cuda or weights_only or not source.gguf):
         return in_reference(source, chunks, device), "float32"
     if device.is_cuda:

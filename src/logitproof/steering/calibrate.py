@@ -20,7 +20,7 @@ from logitproof.results.result import CheckResult
 from logitproof.steering.canaries import run_canaries
 from logitproof.steering.checks import CalibrateSettings
 from logitproof.steering.directions import differences, direction, random_like, separation
-from logitproof.steering.effect import Gauge, first_near_best, replies
+from logitproof.steering.effect import EffectMeter, first_near_best, replies
 from logitproof.steering.facts import FINGERPRINT, fingerprint
 from logitproof.steering.models import Conversation, open_steerable
 from logitproof.steering.steerable import Prompts, Steerable
@@ -80,7 +80,7 @@ def calibrate(subject: Subject | GenericSubject, settings: CalibrateSettings) ->
         if not all(canary.passed for canary in ran):
             result.verdict, result.headline = "fail", "a check of the steering hook failed, so no vector was written"
             raise _Rejected
-        result.details["openings"] = _openings(subject, steerable, vector, negative, settings.new_tokens, result)
+        result.details["openings"] = _sample_replies(subject, steerable, vector, negative, settings.new_tokens, result)
         layer, strength = (result.details[key] for key in ("layer", "strength"))
         result.verdict, result.outputs = "pass", [out]
         result.headline = f"wrote a vector: {vector.mode} at block {layer}, {hook}, strength {strength:g}"
@@ -121,33 +121,29 @@ def _fitted(
     layers = sorted(set(middle.tolist())) if settings.layer is None else [settings.layer]
     with progress_bar("Capturing", None):
         captured = steerable.capture([*positive, *negative], recipe.site, layers)
-    gaps = {layer: differences(rows[:count], rows[count:], settings.per_stream) for layer, rows in captured.items()}
+    gaps = {
+        layer: differences(rows[:count], rows[count:], per_stream=settings.per_stream)
+        for layer, rows in captured.items()
+    }
     held = np.random.default_rng(0).permutation(count)[: min(_MOST_HELD_OUT, -(-count // 4))]
     trained = {layer: direction(np.delete(rows, held, axis=0), settings.method) for layer, rows in gaps.items()}
     # Adding moves the negatives toward the positives, and projecting out moves the positives back.
     start, goal = (negative, positive) if settings.mode == "add" else (positive, negative)
-    gauge = Gauge(steerable, [start[each] for each in held], [goal[each] for each in held], neutral)
+    meter = EffectMeter(steerable, [start[each] for each in held], [goal[each] for each in held], neutral)
 
     strengths = sorted({*_STRENGTHS, settings.strength or 1.0})
     with progress_bar("Measuring the effect", len(layers) + len(strengths)) as advance:
         by_layer, doses = {}, []
         for layer in layers:
-            by_layer[layer] = gauge.effect(recipe.vector(layer, trained[layer], settings.strength or 1.0))
+            by_layer[layer] = meter.effect(recipe.vector(layer, trained[layer], settings.strength or 1.0))
             advance(1)
         layer = first_near_best(by_layer, _ENOUGH_OF_A_LAYER)
         for strength in strengths:
             real, control = (
                 recipe.vector(layer, each, strength) for each in (trained[layer], random_like(trained[layer]))
             )
-            measured = {"effect": gauge.effect(real), "kl": gauge.cost(real)}
-            doses.append(
-                {
-                    "strength": strength,
-                    **measured,
-                    "random_effect": gauge.effect(control),
-                    "random_kl": gauge.cost(control),
-                }
-            )
+            doses.append({"strength": strength, "effect": meter.effect(real), "kl": meter.cost(real)})
+            doses[-1] |= {"random_effect": meter.effect(control), "random_kl": meter.cost(control)}
             advance(1)
     chosen = first_near_best({each["strength"]: each["effect"] for each in doses}, _ENOUGH_OF_A_STRENGTH)
     dose = doses[strengths.index(settings.strength or (chosen if settings.layer is None else 1.0))]
@@ -157,25 +153,27 @@ def _fitted(
     shown = dose["effect"] > max(0, dose["random_effect"]) and result.metrics["separation.p_value"] <= 0.05
     result.details |= {"layer": layer, "strength": dose["strength"], "hook": recipe.hook, "site": recipe.site}
     result.details |= {"mode": settings.mode, "effect_shown": shown, "doses": doses}
-    result.summary += _findings(result.metrics, shown, recipe)
+    result.summary += _findings(result.metrics, recipe, shown=shown)
     return recipe.vector(layer, direction(gaps[layer], settings.method), dose["strength"])
 
 
-def _findings(metrics: dict[str, float], shown: bool, recipe: _Recipe) -> list[str]:
+def _findings(metrics: dict[str, float], recipe: _Recipe, *, shown: bool) -> list[str]:
     accuracy, chance, p_value = (metrics[f"separation.{key}"] for key in ("accuracy", "shuffled_accuracy", "p_value"))
-    lines = {
+    lines = [
         f"{accuracy:.0%} of {metrics['pairs']} pairs separate when held out, and {chance:.0%} with shuffled labels "
-        f"(p = {p_value:.2g}).": True,
+        f"(p = {p_value:.2g}).",
         f"On {metrics['held_out_pairs']} held-out pairs it closes {metrics['effect']:.0%} of the gap, at KL "
         f"{metrics['kl']:.2g} on neutral text. A random direction of its length closes {metrics['random_effect']:.0%}, "
-        f"at KL {metrics['random_kl']:.2g}.": True,
-        "Warning: these figures do not show an effect beyond chance. Try more pairs, or a sharper contrast.": not shown,
-        f"Warning: it was captured at {recipe.site} and acts at {recipe.hook}.": recipe.site != recipe.hook,
-    }
-    return [line for line, applies in lines.items() if applies]
+        f"at KL {metrics['random_kl']:.2g}.",
+    ]
+    if not shown:
+        lines.append("Warning: these figures show no effect beyond chance. Try more pairs, or a sharper contrast.")
+    if recipe.site != recipe.hook:
+        lines.append(f"Warning: it was captured at {recipe.site} and acts at {recipe.hook}.")
+    return lines
 
 
-def _openings(
+def _sample_replies(
     subject: Subject | GenericSubject,
     steerable: Steerable,
     vector: Vector,
@@ -183,7 +181,7 @@ def _openings(
     count: int,
     result: CheckResult,
 ) -> list[dict[str, str]]:
-    """Greedy replies to questions that are no part of the contrast."""
+    """Generates greedy replies to questions that are no part of the contrast."""
     with ExitStack() as stack:
         talk = Conversation(subject, stack)
         questions = [prompt.raw for prompt in read_prompts(PROMPTS / "questions.txt")] if talk.tokenizer else []

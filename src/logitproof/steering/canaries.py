@@ -31,7 +31,7 @@ _MOST_WEIGHTS_CONVERTED = 10**9
 class Canary:
     name: str
     passed: bool | None
-    """None if it could not be run."""
+    """This is None if the check could not be run."""
     value: float | None
     detail: str
 
@@ -88,7 +88,7 @@ def llamacpp_canary(model: ModelFiles, vector: Vector, token_ids: Sequence[int],
 
 
 def _judged(model: NativeModel, vector: Vector, token_ids: Sequence[int], ours: Array) -> Canary | None:
-    """Step by step, which holds for a quantized file too; in float32, also over the whole pass."""
+    """Judges llama.cpp step by step, which works for a quantized file too. In float32, the logits must also agree."""
 
     def added(step: Step, *_: object) -> Change | None:
         shift = vector.directions.get(stage := model.graph.stage_of(step.tap))

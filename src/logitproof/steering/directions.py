@@ -8,8 +8,8 @@ from logitproof.formats.stored import Array
 _SHUFFLES = 999
 
 
-def differences(positive: Array, negative: Array, per_stream: bool) -> Array:
-    """From `[pairs, streams, width]` to `[pairs, one or each stream, width]`."""
+def differences(positive: Array, negative: Array, *, per_stream: bool) -> Array:
+    """Subtracts arrays of `[pairs, streams, width]`. Unless `per_stream`, the streams are averaged into one."""
     gaps = positive.astype(np.float64) - negative
     if not np.isfinite(gaps).all():
         raise InputError("the model's activations are not finite; verify it")
@@ -17,7 +17,7 @@ def differences(positive: Array, negative: Array, per_stream: bool) -> Array:
 
 
 def direction(gaps: Array, method: str) -> Array:
-    """`[streams, width]`: the mean difference, or its part along the differences' first principal axis."""
+    """Returns `[streams, width]`: the mean difference, or its part along the differences' first principal axis."""
     mean: Array = gaps.mean(axis=0)
     if method == "pca":
         # Not centred: centring would take away the very shift that the pairs share.

@@ -43,7 +43,7 @@ class Facts:
         return self.streams if site == RESIDUAL else 1
 
     def site(self, name: str) -> str:
-        """A tap's name will do."""
+        """Returns the site of that name. The name of its tap is accepted too."""
         if (site := _BY_TAP.get(name, name)) not in self.sites:
             raise InputError(f"{self.family} has no site {name!r}; choose among {', '.join(self.sites)}")
         return site
@@ -81,7 +81,7 @@ def native_facts(model: NativeModel) -> Facts:
 
 
 def fingerprint(model: ModelFiles) -> str:
-    """Of the norms' gains, which no quantization changes and a full fine-tune does."""
+    """Hashes the norms' gains, which no quantization changes and a full fine-tune does."""
     if not isinstance(model, NativeModel):
         return _checkpoint_fingerprint(model.path)
     norms = [

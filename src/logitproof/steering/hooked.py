@@ -56,7 +56,7 @@ class HookedSteerable(Steerable):
             return np.concatenate([each[0 if every_position else -1 :].numpy().copy() for each in logits])
 
     def generate(self, prompts: Prompts, count: int, stop: Collection[int]) -> list[list[int]]:
-        """Not transformers' own loop, which would take penalties and sampling from the checkpoint's config."""
+        """Avoids transformers' own loop, which would take penalties and sampling from the checkpoint's config."""
         made = []
         with self._hooked():
             for prompt in prompts:
@@ -95,7 +95,7 @@ class HookedSteerable(Steerable):
 
 
 def _module_at(block: Any, site: str) -> Any:
-    """Where a norm follows the FFN, norms write both sublayers' outputs."""
+    """Returns the module whose output is the site's value. If a norm follows the FFN, both writers are norms."""
     if site == RESIDUAL:
         return block
     names: tuple[str, ...] = ("mlp", "feed_forward") if site == FFN_WRITER else ("self_attn", "linear_attn", "attn")

@@ -19,7 +19,7 @@ from logitproof.verify.devices import require_passed
 
 
 def open_steerable(subject: Subject | GenericSubject, device_name: str = "cpu") -> Steerable:
-    """On a CPU it loads no weight."""
+    """Picks the way to steer the model. On a CPU, no weight is loaded yet."""
     model, device = subject.model, Device(device_name)
     if isinstance(model, NativeModel):
         if device.is_cuda:
@@ -42,7 +42,7 @@ class Conversation:
         listed = getattr(self.tokenizer, "stop_tokens", ())
         self.stop = {*vocabulary.stop_tokens, *listed, *vocabulary.stops_by_spelling()}
 
-    def ask(self, text: str, raw: bool = False) -> list[int]:
+    def ask(self, text: str, *, raw: bool = False) -> list[int]:
         if self.tokenizer is None:
             raise InputError("the model has no tokenizer, so it cannot be given text")
         if not text.strip():
@@ -51,10 +51,10 @@ class Conversation:
             return self.tokenizer.encode(text, add_special=True)
         switches = {"enable_thinking": False, "thinking": False}
         chat = Prompt("", "", messages=[Message(role="user", content=text)], chat_template_kwargs=switches)
-        return self.tokenizer.encode(render_chat(self._vocabulary, chat), False)
+        return self.tokenizer.encode(render_chat(self._vocabulary, chat), add_special=False)
 
     def room_after(self, prompts: Sequence[Sequence[int]], wanted: int) -> int:
-        """How many tokens may be generated."""
+        """Returns how many tokens may be generated within the context, up to `wanted`."""
         for prompt in prompts:
             if problem := self._extent.token_problem(prompt):
                 raise InputError(f"the prompt {problem}")

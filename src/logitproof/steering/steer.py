@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from logitproof.errors import InputError
-from logitproof.formats.vectors import read_vector
+from logitproof.formats.vectors import Vector, read_vector
 from logitproof.locations import user_path
 from logitproof.model.model import NativeModel
 from logitproof.model.subject import GenericSubject, Subject
@@ -39,7 +39,7 @@ def steer(subject: Subject | GenericSubject, settings: SteerSettings) -> CheckRe
             result.summary.append(f"Warning: the vector was captured at {vector.derived_at} and acts at {vector.hook}.")
     with ExitStack() as stack:
         talk = Conversation(subject, stack)
-        prompt = talk.ask(settings.prompt, settings.raw)
+        prompt = talk.ask(settings.prompt, raw=settings.raw)
     if (count := talk.room_after([prompt], settings.new_tokens)) < settings.new_tokens:
         result.summary.append(f"The model's context leaves room for {count} new tokens.")
     replies = {}
@@ -49,10 +49,12 @@ def steer(subject: Subject | GenericSubject, settings: SteerSettings) -> CheckRe
     texts = {name: talk.spell(ids) for name, ids in replies.items()}
     columns = [textwrap.wrap(text.replace("\n", "\\n"), 47) for text in texts.values()]
     result.table = [tuple(texts), *zip_longest(*columns, fillvalue="")]
-    result.headline = "; ".join(
-        f"{each.mode} at block {min(each.directions)}{' and later' * (len(each.directions) > 1)}, alpha {each.alpha:g}"
-        for each in vectors
-    )
+    result.headline = "; ".join(map(_described, vectors))
     result.details = {"outputs": texts, "token_ids": {"prompt": prompt, **replies}}
     result.metrics = {f"{name}.tokens": len(ids) for name, ids in replies.items()}
     return result
+
+
+def _described(vector: Vector) -> str:
+    later = " and later" if len(vector.directions) > 1 else ""
+    return f"{vector.mode} at block {min(vector.directions)}{later}, alpha {vector.alpha:g}"

@@ -38,18 +38,18 @@ class Steerable(ABC):
 
     @abstractmethod
     def capture(self, prompts: Prompts, site: str, layers: Collection[int]) -> dict[int, Array]:
-        """At each prompt's last token, as `[prompts, streams, width]`, after any vector that is bound."""
+        """Returns each block's steered values at each prompt's last token, as `[prompts, streams, width]`."""
 
     @abstractmethod
     def probe(self, prompts: Prompts, every_position: bool = False) -> Array:
-        """The logits at each prompt's last token, or else at all tokens, end to end."""
+        """Returns the logits at each prompt's last token, or else at all tokens, end to end."""
 
     @abstractmethod
     def generate(self, prompts: Prompts, count: int, stop: Collection[int]) -> list[list[int]]:
-        """Greedy, with a KV cache. A continuation ends before its stop token."""
+        """Decodes greedily, with a KV cache. A continuation ends before its stop token."""
 
     def _steer(self, site: str, layer: int, values: Tensor) -> Tensor:
-        """The last axis is the width, and the one before it the streams, if there are several."""
+        """Applies the bound vectors. The last axis is the width, and the one before it counts any streams."""
         for vector in self._bound:
             if vector.hook == site and layer in vector.directions:
                 rows = vector.directions[layer].reshape(-1, self.facts.width).astype(np.float64)

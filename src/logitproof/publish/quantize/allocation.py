@@ -16,7 +16,7 @@ class Offer:
 
 
 def allocate(offers: Mapping[str, list[Offer]], budget: int) -> dict[str, Offer]:
-    """A knapsack, solved exactly for sizes that are rounded up to a small step. The smallest offers must fit."""
+    """Solves the knapsack problem exactly, for sizes rounded up to a small step. The smallest offers must fit."""
     least = {name: min(each.bytes for each in own) for name, own in offers.items()}
     spare = budget - sum(least.values())
     assert spare >= 0

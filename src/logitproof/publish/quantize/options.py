@@ -26,7 +26,7 @@ def bits(type_name: str) -> float:
 
 
 def stored_bytes(tensor: StoredTensor, type_name: str) -> int:
-    """With the padding that follows it in a file."""
+    """Returns the tensor's size in that type, with the padding that follows it in a file."""
     size = math.prod(tensor.shape) // TYPE_BY_NAME[type_name].block * TYPE_BY_NAME[type_name].block_bytes
     return size + -size % DEFAULT_ALIGNMENT
 
@@ -36,10 +36,12 @@ def is_quantizable(tensor: StoredTensor) -> bool:
 
 
 def type_options(tensor: StoredTensor, with_importance: Collection[str]) -> list[str]:
-    """Smallest first. The last is the tensor's own type, which loses nothing."""
+    """Lists the tensor's possible types, smallest first. The last is its own type, which loses nothing."""
+    if not is_quantizable(tensor):
+        return [tensor.type]
     smaller = [
         name
-        for name in _TYPES * is_quantizable(tensor)
+        for name in _TYPES
         if bits(name) < bits(tensor.type)
         and tensor.shape[-1] % TYPE_BY_NAME[name].block == 0
         and (name not in NEED_IMPORTANCE or tensor.name in with_importance)
@@ -48,8 +50,9 @@ def type_options(tensor: StoredTensor, with_importance: Collection[str]) -> list
 
 
 def worth_pricing(options: list[str], mean_bits: float) -> list[str]:
-    """The smallest types take longest to make, and far below the file's mean they do not pay.
+    """Drops the types that are not worth pricing.
 
+    The smallest types take longest to make, and far below the file's mean they do not pay.
     A file of four bits or more gains little from the types whose honest error can hide a damaged row from `verify`.
     """
     options = [name for name in options if mean_bits < 4 or name == options[-1] or _is_verifiable(name)]

@@ -41,14 +41,14 @@ class Prices:
         self._costs: dict[str, Array] = {}
         self.inputs: dict[str, SquaredInputs] = {}
         self.unreached_experts = 0
-        """Counted once for each of their tensors."""
+        """An expert counts once for each of its tensors."""
 
     @property
     def importance(self) -> Mapping[str, Array]:
         return {name: each.means() for name, each in self.inputs.items()} if self._given is None else self._given
 
     def add(self, by_weight: Mapping[str, Sensitivity]) -> None:
-        """Takes all that one part of the model showed. A tied embedding comes twice, and first as the head."""
+        """Prices the weights of one sublayer. A tied embedding comes twice, and first as the head."""
         by_tensor: dict[str, dict[str, Sensitivity]] = defaultdict(dict)
         for weight, seen in by_weight.items():
             by_tensor[self._model.weights.lazy[weight].stored.name][weight] = seen
@@ -74,7 +74,7 @@ class Prices:
             # A block that predicts further tokens is taken as a usual one. Anything else selects keys, and is spared.
             is_extra = (layer_of(name) or 0) >= self._model.graph.layers
             scale = math.prod(tensor.shape) * float(np.median(per_weight) if is_extra else max(per_weight))
-            assumed = [scale / 4 ** bits(each) * (each != tensor.type) for each in self._options[name]]
+            assumed = [0.0 if each == tensor.type else scale / 4 ** bits(each) for each in self._options[name]]
             costs = self._costs[name].tolist() if name in measured else assumed
             offers[name] = [
                 Offer(each, stored_bytes(tensor, each), cost)
@@ -107,13 +107,13 @@ class Prices:
         return self.inputs[name].means() if name in self.inputs else None
 
     def _matrix_of(self, weight: str) -> int:
-        """Which of its tensor's matrices holds the weight."""
+        """Returns the weight's index among the matrices that are stacked in its tensor."""
         stored = self._model.weights.lazy[weight].stored
         tensor = self._tensors[stored.name]
         return (stored.offset - tensor.offset) * math.prod(tensor.shape[:-2]) // tensor.nbytes
 
     def _cost(self, name: str, weight: str, seen: Sensitivity, importance: Array | None) -> Array:
-        """For each of the tensor's types. The last is its own."""
+        """Returns the weight's cost in each of its tensor's types. The last is the tensor's own type."""
         *types, _ = self._options[name]
         costs = np.array([*(seen.input_rounding.get(block_size(each), 0.0) for each in types), 0.0])
         if seen.rows:

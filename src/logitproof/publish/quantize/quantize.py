@@ -44,7 +44,7 @@ _HELD_OUT_EVERY = 4
 
 
 @dataclass(frozen=True)
-class _Made:
+class _MeasuredFile:
     file: NativeModel
     loss: Loss
 
@@ -80,9 +80,9 @@ def quantize(subject: Subject, settings: QuantizeSettings) -> CheckResult:
             PooledBaseline(predictions) if is_encoder(exact) else Baseline(predictions, held_out, vocab_size, folder)
         )
 
-        def made(request: Quantization, label: str) -> _Made:
+        def made(request: Quantization, label: str) -> _MeasuredFile:
             quantizer.write(request)
-            return _Made(file := open_model(request.target), baseline.loss(in_llamacpp(file, held_out), label))
+            return _MeasuredFile(file := open_model(request.target), baseline.loss(in_llamacpp(file, held_out), label))
 
         preset = (
             made(replace(request, file_type=FILE_TYPES[settings.like]), "Running the preset") if settings.like else None
@@ -120,7 +120,7 @@ def quantize(subject: Subject, settings: QuantizeSettings) -> CheckResult:
 
 
 def _exact_file(source: NativeModel, path: Path) -> tuple[NativeModel, list[str]]:
-    """The GGUF that is quantized, with where it must differ from the source."""
+    """Returns the GGUF that will be quantized, and notes on where it must differ from the source."""
     if not source.gguf:
         limits = write_exact(source, path)
         return open_model(path), limits
@@ -132,7 +132,7 @@ def _exact_file(source: NativeModel, path: Path) -> tuple[NativeModel, list[str]
 
 
 def _chunks(exact: NativeModel, settings: QuantizeSettings, context: int) -> tuple[Array, Array]:
-    """Those that the costs are fitted on, and those that the result is measured on."""
+    """Returns the chunks that the costs are fitted on, and those that the result is measured on."""
 
     def chunks_of(path: Path, least: int = 1) -> Array:
         assert exact.gguf
@@ -151,7 +151,7 @@ def _chunks(exact: NativeModel, settings: QuantizeSettings, context: int) -> tup
 def _prices(
     exact: NativeModel, chunks: Array, settings: QuantizeSettings, device: Device, quantizer: Quantizer
 ) -> Prices:
-    """A size that cannot be reached is refused before any pass."""
+    """Measures the cost of each type in each tensor. A size that cannot be reached is refused before any pass."""
     assert exact.gguf
     tensors, given = exact.gguf.tensors, settings.imatrix and user_path(settings.imatrix)
     importance = fitted_to(exact.gguf, read_importance(given), given) if given else None
@@ -177,7 +177,7 @@ def _prices(
 
 
 def _multiplied(model: NativeModel) -> set[str]:
-    """The tensors whose inputs the backward pass sees."""
+    """Returns the names of the tensors whose inputs the backward pass sees."""
     graph, reached = model.graph, {model.graph.output}
     for step in reversed(graph.steps):
         if step.tap in reached and not step.op.gives_numbers:
@@ -202,7 +202,7 @@ def _patterns(model: NativeModel, types: Mapping[str, str]) -> dict[str, str]:
 
 
 def _nearest_preset(chosen: Mapping[str, Offer]) -> int:
-    """A file must declare one. It is that of the quantized type which takes most bytes."""
+    """A file must declare a preset. Returns that of the quantized type which takes the most bytes."""
     sizes: Counter[int] = Counter()
     for offer in (each for each in chosen.values() if "Q" in each.type):
         sizes[FILE_TYPES.get(offer.type) or FILE_TYPES[f"{offer.type}_M"]] += offer.bytes
@@ -212,9 +212,9 @@ def _nearest_preset(chosen: Mapping[str, Offer]) -> int:
 def _reported(
     verified: CheckResult,
     settings: QuantizeSettings,
-    own: _Made,
-    preset: _Made | None,
-    best: _Made,
+    own: _MeasuredFile,
+    preset: _MeasuredFile | None,
+    best: _MeasuredFile,
     offers: Mapping[str, list[Offer]],
     prices: Prices,
 ) -> CheckResult:

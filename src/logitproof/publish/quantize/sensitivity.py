@@ -22,7 +22,7 @@ _INT8_BLOCKS = (32, 256)
 
 @dataclass
 class Sensitivity:
-    """Of one weight matrix."""
+    """Holds what rounding costs in one weight matrix."""
 
     rows: dict[int, Array] = field(default_factory=dict)
     """For each sampled row, what a squared error costs in each column. A row also stands for those not drawn."""

@@ -40,7 +40,7 @@ class OriginalTensor:
     float_type: str | None
     """The type that it must have, if it is never quantized."""
     as_floats: Callable[[str], Array]
-    """Its bytes in a type without blocks."""
+    """Returns its bytes in a type without blocks."""
     pieces: Callable[[], Iterable[Piece]]
     holds_vectors: bool = False
 
@@ -49,13 +49,13 @@ class OriginalTensor:
 class Original:
     fields: dict[str, GGUFValue]
     tensors: dict[str, OriginalTensor] = field(default_factory=dict)
-    """Empty for a checkpoint of no native family, which we cannot convert. Its `fields` are then incomplete too."""
+    """This is empty for a checkpoint of no native family, which we cannot convert. `fields` is then incomplete too."""
     tables: tuple[str, ...] = ()
     """The names of the tensors that hold settings in this architecture."""
 
 
 def original_of(source: ModelFiles, file: GGUFFile) -> Original:
-    """Where GGUF has several layouts for a model, it has the file's."""
+    """Returns what the file should hold. Where GGUF has several layouts for a model, the file's is kept."""
     architecture = file.metadata[ARCHITECTURE]
     if source.gguf:
         fields = source.gguf.fields

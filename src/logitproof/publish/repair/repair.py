@@ -107,14 +107,14 @@ class _Changes:
 
 
 def _judged(subject: Subject | GenericSubject) -> tuple[Legs, list[str]]:
-    """Without a reference, only llama.cpp can show that a file agrees with a checkpoint."""
+    """Verifies the file. Without a native reference, only llama.cpp can show that it agrees with a checkpoint."""
     engine = "none" if isinstance(subject, Subject) or (subject.source and subject.source.gguf) else "llamacpp"
     backend: BackendSettings = TypeAdapter(BackendSettings).validate_python(read_conf("backend", engine))
     return run_legs(subject, backend, VerifySettings.model_validate(read_conf("check", "verify")))
 
 
 def _to_mend(legs: Legs, keep: Collection[str]) -> list[FileFault]:
-    """Most warnings are of choices that a publisher may have made, but the source can give a context its length."""
+    """Returns the file's faults. A warning may be the publisher's choice, so only a wrong context length counts."""
     return [
         fault
         for fault in (*legs.file.faults, *legs.engine.faults)
@@ -194,11 +194,10 @@ def _on_disk(model: GGUFFile, keys: KeyEdits, tensor_edits: Sequence[TensorEdit]
     keys = {key: value for key, value in keys.items() if value != file.fields.get(key)}
     descriptions = described(file, keys) + [each.description for each in tensor_edits]
     tensors: dict[str, PendingTensor | None] = {}
-    if woven := [each for each in file.tensors.values() if each.converted_from]:
-        tensors |= {each.name: PendingTensor.copy_of(each.name, each) for each in woven}
-        descriptions.append(
-            f"Stored {len(woven)} tensors of {woven[0].converted_from} as {woven[0].type}, with the same values."
-        )
+    if interleaved := [each for each in file.tensors.values() if each.converted_from]:
+        tensors |= {each.name: PendingTensor.copy_of(each.name, each) for each in interleaved}
+        old, new = interleaved[0].converted_from, interleaved[0].type
+        descriptions.append(f"Stored {len(interleaved)} tensors of {old} as {new}, with the same values.")
     for edit in tensor_edits:
         name = stored[edit.name].name if edit.name in stored else edit.name
         tensors[name] = edit.tensor and replace(edit.tensor, name=name)
@@ -222,7 +221,7 @@ def _keys_of_shards(path: Path) -> set[str]:
 
 
 def _copy(files: Sequence[Path], path: Path) -> None:
-    """Shards are joined, because one name was given."""
+    """Copies a model to one file, and joins its shards if it has several."""
     if len(files) == 1:
         shutil.copyfile(files[0], path)
     else:
@@ -239,14 +238,14 @@ def _reported(
 ) -> CheckResult:
     reasons = {each.cause: _why_left(each, subject) for each in result.findings}
     reasons |= {each.cause: "--keep names it." for each in result.warnings if each.cause in settings.keep}
-    parts = [f"repaired {', '.join(repaired) or 'nothing'}", *[f"left {', '.join(reasons)}"] * bool(reasons)]
-    more = len(changes) - _LISTED_CHANGES
-    overview = [
-        *(f"Left {cause}: {reason}" for cause, reason in reasons.items()),
-        *changes[:_LISTED_CHANGES],
-        *[f"There are {more} more changes; --json has all."] * (more > 0),
-        *["Nothing was changed, so the new file is a copy."] * (not changes),
-    ]
+    parts = [f"repaired {', '.join(repaired) or 'nothing'}"]
+    if reasons:
+        parts.append(f"left {', '.join(reasons)}")
+    overview = [f"Left {cause}: {reason}" for cause, reason in reasons.items()] + changes[:_LISTED_CHANGES]
+    if len(changes) > _LISTED_CHANGES:
+        overview.append(f"There are {len(changes) - _LISTED_CHANGES} more changes; --json has all.")
+    if not changes:
+        overview.append("Nothing was changed, so the new file is a copy.")
     return replace(
         result,
         headline="; ".join([*parts, f"file: {result.details['legs']['file']}"]),

@@ -38,7 +38,7 @@ class RowFinder:
 
     def __init__(self, suspects: Sequence[TensorView], has_importance: bool) -> None:
         self._suspects, self._has_importance = suspects, has_importance
-        self._openings = [_opening(Weight(each), slice(0, 1))[0] for each in suspects]
+        self._first_rows = [_first_columns(Weight(each), slice(0, 1))[0] for each in suspects]
 
     def filling(self, piece: Piece, stored: StoredTensor, causes: Collection[str]) -> Filling:
         rows, wanted = piece
@@ -55,17 +55,17 @@ class RowFinder:
         return Filling(piece, own, wrong) if is_local or not len(wrong) else redone(piece)
 
     def _nearest_piece(self, wanted: Weight, own: TensorView) -> TensorView:
-        """By the first row, which a converter's permutations leave in place."""
-        first = _opening(wanted, slice(0, 1))[0]
+        """Finds the stored piece with the nearest first row. A converter's permutations leave that row in place."""
+        first = _first_columns(wanted, slice(0, 1))[0]
         alike = [
-            (float(np.linalg.norm(opening - first)), number)
-            for number, (each, opening) in enumerate(zip(self._suspects, self._openings, strict=True))
+            (float(np.linalg.norm(row - first)), number)
+            for number, (each, row) in enumerate(zip(self._suspects, self._first_rows, strict=True))
             if (each.type, each.shape) == (own.type, own.shape)
         ]
         return self._suspects[min(alike)[1]] if alike else own
 
     def _wrong_rows(self, wanted: Weight, stored: StoredTensor) -> Array:
-        """All of them, if the matrix differs and no single rows account for that."""
+        """Returns the rows that differ, or all rows if the matrix differs and no single rows account for that."""
         match = compare_weight(WeightPair("", wanted, Weight(stored), self._has_importance))
         if match.comparison.within_limit:
             return np.arange(0)
@@ -77,7 +77,7 @@ def redone(piece: Piece) -> Filling:
 
 
 def filled(fillings: Sequence[Filling], type_name: str, quantizer: Quantizer, importance: Array | None) -> Array:
-    """A tensor's bytes. `importance` has a row for each of its matrices."""
+    """Builds a tensor's bytes. `importance` has a row for each of its matrices."""
     kind, width = TYPE_BY_NAME[type_name], fillings[0].piece[1].shape[-1]
     packed = np.empty((sum(len(each.piece[0]) for each in fillings), width // kind.block * kind.block_bytes), np.uint8)
     for filling in fillings:
@@ -93,17 +93,17 @@ def filled(fillings: Sequence[Filling], type_name: str, quantizer: Quantizer, im
     return packed
 
 
-def _opening(weight: Weight, rows: slice) -> Array:
+def _first_columns(weight: Weight, rows: slice) -> Array:
     return np.nan_to_num(weight.rows(rows)[:, :_TELLING_COLUMNS], posinf=0, neginf=0)
 
 
 def _nearest_rows(wanted: Weight, stored: Weight) -> Array:
-    """For each wanted row, the stored one that is nearest. Unless that is a permutation, each stays in its place."""
+    """Finds the nearest stored row for each wanted one. Unless that is a permutation, each row stays in place."""
     count = stored.shape[0]
     if count > _MOST_ROWS_SEARCHED:
         return np.arange(count)
     parts = [slice(first, first + _ROWS_AT_ONCE) for first in range(0, count, _ROWS_AT_ONCE)]
-    found = np.concatenate([_opening(stored, part) for part in parts])
-    order = np.concatenate([nearest_rows(_opening(wanted, part), found) for part in parts])
+    found = np.concatenate([_first_columns(stored, part) for part in parts])
+    order = np.concatenate([nearest_rows(_first_columns(wanted, part), found) for part in parts])
     # Rows of zeros are all alike, so one may stand for the others.
     return order if len(np.unique(order)) == len(np.unique(found, axis=0)) else np.arange(count)

@@ -41,8 +41,8 @@ class TensorMender:
         stored = self._file.tensors
         return [name for name, each in self._original.tensors.items() if not _fits(stored.get(name), each)]
 
-    def edits(self, causes: Mapping[str, Collection[str]], with_tables: bool) -> Iterator[TensorEdit]:
-        """`causes` has those of each tensor that is to be mended. Tables are the tensors that hold settings."""
+    def edits(self, causes: Mapping[str, Collection[str]], *, with_tables: bool) -> Iterator[TensorEdit]:
+        """`causes` lists the faults of each tensor that is to be mended. Tables are the tensors that hold settings."""
         stored, wanted = self._file.tensors, self._original.tensors
         tables = [name for name in self._original.tables if with_tables and not self._has_table(name)]
         sound = {name for name in causes if name in wanted and _fits(stored.get(name), wanted[name])}
@@ -76,8 +76,9 @@ class TensorMender:
         stored = self._file.tensors[name]
         fillings = [finder.filling(piece, stored, causes) for piece in self._original.tensors[name].pieces()]
         count = sum(len(each.redone) for each in fillings)
-        done = ["moved rows to their places"] * any(each.is_moved for each in fillings)
-        done += [f"quantized {count:,} of {stored.row_count:,} rows again as {stored.type}"] * bool(count)
+        done = ["moved rows to their places"] if any(each.is_moved for each in fillings) else []
+        if count:
+            done.append(f"quantized {count:,} of {stored.row_count:,} rows again as {stored.type}")
         if done:
             made = partial(filled, fillings, stored.type, self._quantizer, self._importance.get(name))
             yield TensorEdit(
@@ -96,7 +97,7 @@ class TensorMender:
         return TensorEdit(name, tensor, f"{verb} {name} from the source, as {type_name}.")
 
     def _type_for(self, name: str, *, keeps_own: bool) -> str:
-        """Its own, or else that of its kind in another block. A head that was lost gets the embedding's."""
+        """Returns the tensor's type, or else that of its kind in another block. A lost head gets the embedding's."""
         stored, wanted = self._file.tensors, self._original.tensors[name]
         kind = re.sub(r"\d+", "", name, count=1)
         peers = [
@@ -114,7 +115,7 @@ class TensorMender:
 
 
 def header_after(file: GGUFFile, edits: Collection[TensorEdit]) -> GGUFFile:
-    """The file as it will be, for reading its settings before it is written."""
+    """Returns the file as it will be, so that its settings can be read before it is written."""
     tensors = dict(file.tensors)
     for edit in (each for each in edits if not is_media(each.name)):
         if new := edit.tensor:
