@@ -32,5 +32,6 @@ def test_the_verdicts_line_names_the_engine_that_ran(converted, checkpoint, ids_
 )
 def test_an_engine_is_named_only_if_it_was_given_prompts(engine, settings, name):
     backend = TypeAdapter(BackendSettings).validate_python(read_conf("backend", engine) | settings)
-    lines = [conclude(Legs(LegReport(), LegReport(), ran, backend), NO_EXTENT).headline for ran in (Probes([]), None)]
+    legs = [Legs(LegReport(), LegReport(), ran, backend.title) for ran in (Probes([]), None)]
+    lines = [conclude(each, NO_EXTENT).headline for each in legs]
     assert lines == [f"engine: pass; file: pass; ran on {name}", "engine: pass; file: pass"]

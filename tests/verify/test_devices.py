@@ -28,7 +28,7 @@ def test_verify_gives_the_same_answers_with_pytorch_as_its_reference(
     tmp_path, monkeypatch, checkpoint, converted, ids_file, device_name
 ):
     if device_name == "cpu":
-        monkeypatch.setattr("logitproof.verify.verify._reference", lambda model, *_: TorchBackend(model))
+        monkeypatch.setattr("logitproof.verify.verify._arithmetic", lambda model, *_: TorchBackend(model))
     broken = rewrite_gguf(converted("q8_0"), tmp_path / "broken.gguf", {"llama.rope.freq_base": 100.0})
     options = {"source": checkpoint, "engine": "numpy", "prompts": ids_file, "device": device_name}
     sound = api.verify(converted("q8_0"), **options)
@@ -37,7 +37,7 @@ def test_verify_gives_the_same_answers_with_pytorch_as_its_reference(
 
 
 def test_pytorch_repeats_the_rounding_of_llamacpp(monkeypatch, converted, ids_file):
-    monkeypatch.setattr("logitproof.verify.verify._reference", lambda model, *_: TorchBackend(model))
+    monkeypatch.setattr("logitproof.verify.verify._arithmetic", lambda model, *_: TorchBackend(model))
     result = api.verify(converted("q4_0"), prompts=ids_file)
     assert (result.verdict, any(each.emulated_error for each in result.comparisons)) == ("pass", True)
 

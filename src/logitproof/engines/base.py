@@ -1,4 +1,4 @@
-"""What every way of running a model offers."""
+"""An engine on a model whose steps we know, which shows its values under the names of our taps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from logitproof.engines.engine import Engine
 from logitproof.engines.feeds import Feed
 from logitproof.engines.rounding import Precision, Rounding
 from logitproof.errors import InputError
@@ -26,24 +27,24 @@ class Sample:
     """For each position, the tokens whose log-probabilities are shown instead of all logits."""
 
 
-class Backend(ABC):
-    name: ClassVar[str]
+class Backend(Engine, ABC):
+    model: NativeModel
+
     editable: ClassVar[bool] = False
     has_cache: ClassVar[bool] = False
     has_cache_taps: ClassVar[bool] = False
     taps_change_graph: ClassVar[bool] = False
-    """Whether reading taps makes it run other kernels than it would for a user."""
-    computes_here: ClassVar[bool] = True
-    """Whether it runs on this machine's cores while its taps are read."""
+    """Reading taps makes it run other kernels than it would for a user."""
+    runs_whole_prompts: ClassVar[bool] = False
+    """It cannot pause one prompt for another, so its taps wait on disk if prompts are to share a block's weights."""
     has_exact_taps = True
-    """Whether its taps are exactly the numbers that it went on to compute with."""
+    """Its taps are exactly the numbers that it went on to compute with."""
     has_known_kernels = True
-    """Whether its 8-bit products are those that `int8_rounding.py` repeats."""
-    rounding = Rounding()
-    positions: Array | None = None
-    """Of the tokens of a recorded pass, where they do not count from 0."""
+    """Its 8-bit products are those that `int8_rounding.py` repeats."""
     chunks: tuple[int, ...] = ()
     """The tokens in each call of a recorded pass."""
+    unknown_taps: Sequence[str] = ()
+    """The names of the values that it shows and that the model does not have."""
 
     def __init__(self, model: NativeModel) -> None:
         self.model = model
@@ -56,39 +57,31 @@ class Backend(ABC):
         return self.rounding.of(self.model, tap)
 
     def stored_as(self, tap: str) -> Precision:
-        """How the tap was rounded on its way here."""
+        """Returns the type in which the tap was handed to us."""
         return "float32"
 
-    def feeds(self, tokens: int) -> list[Feed]:
-        """The other ways in which it is judged, on the opening of a prompt of that many tokens."""
-        return []
-
-    def starting_at(self, position: int, tokens: int) -> Feed | None:
-        """None if it can only start at position 0."""
-        return None
-
     def fed(self, token_ids: Sequence[int], feed: Feed) -> "Backend | None":
-        """What shows its taps when it is run in that way. None if it cannot be run so."""
+        """Returns the backend that shows the taps of a run with this feed, or None if there can be no such run."""
         return self
 
     def coarser(self) -> list[Rounding]:
-        """Ways to round that it might have without saying so, finest first."""
+        """Returns the ways in which it might round without saying so, finest first."""
         return []
 
     def rounded(self, rounding: Rounding) -> Self:
-        """The same taps, taken to come from an engine that rounds like that."""
+        """Returns the same taps, as if they came from an engine that rounds like that."""
         other = copy(self)
         other.rounding = rounding
         other.has_exact_taps = self.has_exact_taps and (rounding.everywhere, rounding.like_ggml) == ("float32", False)
         return other
 
-    def logits_sample(self) -> Sample | None:
-        """Of the latest pass."""
-        return None
+    def declaring(self, changes: Mapping[str, str]) -> Self:
+        """Returns the same taps, read as if the user had `declared` this of them."""
+        return self
 
-    def limits(self) -> list[str]:
-        """What a pass of this engine does not cover, besides longer prompts."""
-        return ["The engine's cached decoding and its other kernels."]
+    def logits_sample(self) -> Sample | None:
+        """Returns the part of the logits that the latest pass showed, or None if it showed them all."""
+        return None
 
     def forward(
         self,
@@ -131,7 +124,7 @@ class Backend(ABC):
         edits: Mapping[str, Edit] | None = None,
         start: int | None = None,
     ) -> dict[str, Array]:
-        """The taps, each as it is after its own edit."""
+        """Returns the taps, each as it is after its own edit."""
         kept = frozenset(self.taps(cached=start is not None) if taps is None else taps)
         trace: dict[str, Array] = {}
 
@@ -155,15 +148,9 @@ class Backend(ABC):
     def close(self) -> None:
         self.reset()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     @abstractmethod
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
-        """May skip the taps that are not wanted. A `start` of 0 begins a new cache."""
+        """Runs the tokens, and may skip the taps that are not wanted. A `start` of 0 begins a new cache."""
 
     def _require_runnable(self, token_ids: Sequence[int], start: int | None) -> None:
         if start is not None and not self.has_cache:

@@ -1,8 +1,9 @@
 """Turns prompts into the token ids that a check runs."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ _GOLDEN_RATIO = 1.618033988749895
 class Probes:
     prompts: list[Prompt]
     token_ids: dict[str, list[int]] = field(default_factory=dict)
-    """By the prompt's name."""
+    """Each prompt's ids, by its name."""
     left_out: list[str] = field(default_factory=list)
     """What was cut or skipped of the built-in probes."""
     identities: list[dict[str, Any]] = field(default_factory=list)
@@ -48,11 +49,16 @@ class Probes:
     @property
     def described(self) -> str:
         count = len(self.token_ids)
-        return f"{count} prompt{'s' * (count != 1)} ({self.tokens:,} tokens)"
+        return f"{count} {'prompt' if count == 1 else 'prompts'} ({self.tokens:,} tokens)"
+
+    def with_ids(self, prompts: Mapping[str, list[int]]) -> "Probes":
+        """Returns these probes and some more prompts, which are given as token ids."""
+        identities = [identity(Prompt(name, "", token_ids=ids), None, ids) for name, ids in prompts.items()]
+        return replace(self, token_ids={**self.token_ids, **prompts}, identities=self.identities + identities)
 
 
 def tokenizer_probes() -> list[Prompt]:
-    """Texts and chats that are only tokenized, and never run."""
+    """Returns the texts and chats that are only tokenized, and never run."""
     return [*read_prompts(TOKENIZER_PROBES), *read_prompts(CHAT_PROBES)]
 
 
@@ -66,7 +72,7 @@ def contrast_file(name: str) -> Path:
 
 
 def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | None, max_tokens: int) -> Probes:
-    """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
+    """Reads and tokenizes the prompts. Built-in ones are cut to fit, and a user's that does not fit is refused."""
     path, built_in = prompt_file(setting), setting is None
     room = min(max_tokens, model.extent.context_length, (source or model).extent.context_length)
     probes = Probes(read_prompts(path), users_own=not built_in, room=room)
@@ -89,7 +95,7 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
                 probes.left_out.append(f"The built-in prompt {prompt.name!r} was cut from {len(ids)} tokens to {room}.")
                 ids = ids[:room]
             if problem := model.extent.token_problem(ids) or (source or model).extent.token_problem(ids):
-                remedy = f"; {HOW_TO_SPLIT}" * (len(ids) > room)
+                remedy = f"; {HOW_TO_SPLIT}" if len(ids) > room else ""
                 raise InputError(f"{path}, {prompt.name}: the prompt {problem}{remedy}")
             if len(ids) > max_tokens:
                 problem = f"has {len(ids)} tokens, more than this check's limit of {max_tokens}"
@@ -101,13 +107,10 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
 
 
 def plain_id_probes(model: ModelFiles, max_tokens: int) -> Probes:
-    """For a file whose tokenizer llama.cpp refuses or is not there to run, which leaves all else to be judged."""
+    """Returns one prompt of plain ids, so that a file whose tokenizer cannot be run is still judged."""
     ids = spread_ids(model.extent.vocab_size, min(max_tokens, model.extent.context_length, _MOST_SPREAD_IDS))
-    prompt, note = (
-        Prompt("spread ids", "", token_ids=ids),
-        "The prompts' texts: no tokenizer could be run, so token ids spread over the vocabulary were used.",
-    )
-    return Probes([prompt], {prompt.name: ids}, [note], [identity(prompt, None, ids)])
+    note = "The prompts' texts: no tokenizer could be run, so token ids spread over the vocabulary were used."
+    return Probes([], left_out=[note]).with_ids({"spread ids": ids})
 
 
 def open_tokenizer(model: ModelFiles, source: ModelFiles | None, stack: ExitStack) -> Tokenizer | None:
@@ -127,7 +130,7 @@ def open_tokenizer(model: ModelFiles, source: ModelFiles | None, stack: ExitStac
 
 
 def encode(prompt: Prompt, tokenizer: Tokenizer | None) -> tuple[str | None, list[int]]:
-    """The text that the tokenizer was given, and the ids."""
+    """Returns the text that the tokenizer was given, and the ids."""
     if prompt.token_ids:
         return None, prompt.token_ids
     if tokenizer is None:
@@ -150,5 +153,5 @@ def identity(prompt: Prompt, rendered: str | None, token_ids: list[int]) -> dict
 
 
 def spread_ids(vocab_size: int, length: int) -> list[int]:
-    """Ids that cover the vocabulary evenly, in no simple order."""
+    """Returns ids that cover the vocabulary evenly, in no simple order."""
     return [int(vocab_size * (index * _GOLDEN_RATIO % 1)) for index in range(1, length + 1)]

@@ -24,7 +24,9 @@ _STORED: dict[str, Precision] = {"float16": "float16", "bfloat16": "bfloat16"}
 
 class RecordedBackend(Backend):
     name = "recorded"
+    declared: Declarations
     computes_here = False
+    may_run_source = True
 
     def __init__(self, model: NativeModel, path: Path, cache_type: CacheType | None = None) -> None:
         super().__init__(model)
@@ -35,14 +37,15 @@ class RecordedBackend(Backend):
                 f"{path}: it declares the cache type {declared.cache_type}, which --cache-type {cache_type} contradicts"
             )
         declared = declared.model_copy(update={"cache_type": cache_type or declared.cache_type})
+        self.own_prompts = {path.name: self.token_ids}
         # A name that is already a tap's keeps its entry.
         renamed = {accepted(name): entry for name, entry in self._trace.entries.items()}
         self._entries = renamed | {name: entry for name, entry in self._trace.entries.items() if name in renamed}
         known, self.chunks = model.graph.taps(cached=True), declared.chunks
         self._require_positions()
         self._taps = tuple(tap for tap in known if tap in self._entries)
-        self.other_entries = sorted(self._entries.keys() - set(known))
-        for name in self.other_entries:
+        self.unknown_taps = sorted(self._entries.keys() - set(known))
+        for name in self.unknown_taps:
             if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) >= model.extent.layers:
                 raise InputError(f"{path}: it has {name!r}, but the model's last block is {model.extent.layers - 1}")
         if not self._taps:
@@ -70,7 +73,6 @@ class RecordedBackend(Backend):
         return _STORED.get(self._entries[tap].dtype, "float32") if tap in self._entries else "float32"
 
     def declaring(self, changes: Mapping[str, str]) -> Self:
-        """Returns the same trace, read as if it had these declarations."""
         other = copy(self)
         other._declare(self.declared.model_copy(update=changes))
         return other
@@ -79,12 +81,13 @@ class RecordedBackend(Backend):
         return Sample(np.array([len(self.token_ids) - 1])) if self._last_logits_only else None
 
     def limits(self) -> list[str]:
-        limits, others = ["Anything that the engine does other than in this trace."], self.other_entries
+        limits, others = ["Anything that the engine does other than in this trace."], self.unknown_taps
         if self._last_logits_only:
             limits.append("The logits of all but the last position.")
         if others:
-            named = ", ".join(map(repr, others[:3])) + f" and {len(others) - 3} more" * (len(others) > 3)
-            limits.append(f"The trace's {named}: this model has no such tap.{self._hint()}")
+            more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+            named = ", ".join(map(repr, others[:3]))
+            limits.append(f"The trace's {named}{more}: this model has no such tap.{self._hint()}")
         return limits
 
     def _declare(self, declared: Declarations) -> None:
@@ -101,7 +104,7 @@ class RecordedBackend(Backend):
 
     def _hint(self) -> str:
         free = [tap for tap in self.model.graph.taps(cached=True) if tap not in self._entries]
-        near = ((name, suggested(name, free)) for name in self.other_entries[:8])
+        near = ((name, suggested(name, free)) for name in self.unknown_taps[:8])
         return next((f" Is {name!r} meant to be {tap!r}?" for name, tap in near if tap), "")
 
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:

@@ -1,45 +1,92 @@
 """Opens a backend from its settings, importing its library only then."""
 
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from logitproof.engines.base import Backend
+from logitproof.engines.engine import AnyFamilyEngine
 from logitproof.engines.llamacpp.build import Build, find_build
+from logitproof.engines.llamacpp.engine import LlamaCppEngine
+from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.engines.llamacpp.server_program import find_server
-from logitproof.engines.server_client import ServerClient, api_key
+from logitproof.engines.server_client import ServerClient, api_key, server_address
 from logitproof.errors import InputError, suggestion
 from logitproof.formats.conf import conf_files, read_conf
 from logitproof.formats.traces import SUFFIXES, CacheType
 from logitproof.formats.validation import Closed
 from logitproof.locations import user_path
-from logitproof.model.model import NativeModel
+from logitproof.model.model import ModelFiles, NativeModel
 
 
-class NumpySettings(Closed):
+class _EngineSettings(Closed):
+    """States what can be said of an engine before it is opened."""
+
+    name: str
+
+    is_external: ClassVar[bool] = False
+    """The engine is not ours to start, so a llama-server on this machine says nothing about it."""
+    takes_any_family: ClassVar[bool] = False
+
+    @property
+    def title(self) -> str:
+        """Names the engine in a verdict. It holds no path, since a result is replayed for files under other names."""
+        return "transformers" if self.name == "transformers" else f"logitproof's own {self.name} reference"
+
+    def is_installed(self) -> bool:
+        return True
+
+    def build(self) -> Build | None:
+        """Returns the user's own build of llama.cpp, if that is the engine."""
+        return None
+
+    def open_any_family(self, model: ModelFiles) -> AnyFamilyEngine:
+        """Opens an engine that `takes_any_family`, on a model that has no built-in steps."""
+        raise NotImplementedError
+
+
+class NumpySettings(_EngineSettings):
     name: Literal["numpy"]
     dtype: Literal["float32", "float64"]
 
 
-class LlamaCppSettings(Closed):
+class LlamaCppSettings(_EngineSettings):
     name: Literal["llamacpp"]
     cache_type: CacheType
     flash_attention: bool = False
     context_shift: bool = False
     folder: str | None = None
 
+    takes_any_family = True
+
+    @property
+    def title(self) -> str:
+        return "llama.cpp" if self.folder is None else "your build of llama.cpp"
+
+    def is_installed(self) -> bool:
+        return self.folder is not None or llamacpp_installed()
+
     def build(self) -> Build | None:
         return None if self.folder is None else find_build(user_path(self.folder))
 
+    def open_any_family(self, model: ModelFiles) -> AnyFamilyEngine:
+        return LlamaCppEngine(model, self.cache_type, self.flash_attention, self.build())
 
-class RecordedSettings(Closed):
+
+class RecordedSettings(_EngineSettings):
     name: Literal["recorded"]
     path: str
     cache_type: CacheType | None = None
 
+    is_external = True
 
-class ServerSettings(Closed):
+    @property
+    def title(self) -> str:
+        return "the engine that wrote the trace"
+
+
+class ServerSettings(_EngineSettings):
     name: Literal["server"]
     url: str
     top: PositiveInt
@@ -49,8 +96,14 @@ class ServerSettings(Closed):
     cache_type: CacheType | None = None
     always_proxy: bool = False
 
+    is_external = True
 
-class PlainSettings(Closed):
+    @property
+    def title(self) -> str:
+        return f"the server at {server_address(self.url)}"
+
+
+class PlainSettings(_EngineSettings):
     name: Literal["torch", "transformers", "none"]
 
 
@@ -75,7 +128,7 @@ def engine_choice(engine: str, cache_type: str | None = None) -> tuple[str, dict
 
 def server_at_hand(settings: BackendSettings) -> Path | None:
     """Returns the llama-server of the build that the settings name, or else the one on the PATH."""
-    return find_server(settings.build() if settings.name == "llamacpp" else None)
+    return find_server(settings.build())
 
 
 def _located(engine: str) -> tuple[str, dict[str, str]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -22,6 +21,7 @@ _PROMPT_BEFORE_A_REPLY, _REPLY = 24, 8
 
 class ServerBackend(Backend):
     name = "server"
+    is_llamacpp = can_tokenize = True
     computes_here = has_exact_taps = has_known_kernels = False
 
     def __init__(
@@ -35,12 +35,15 @@ class ServerBackend(Backend):
         )
         self._knows_cache = cache_type is not None or "logits" not in model.graph
         self._speculates = False
-        self.properties, self.sizes = client.describe(model.path)
+        properties, self.sizes = client.describe(model.path)
         # It needs room for the token that it generates, and stops one short of its context.
-        self.max_tokens = self.properties.default_generation_settings.n_ctx - 2
+        self.chat, self.max_tokens = client, properties.default_generation_settings.n_ctx - 2
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
         return (self.model.graph.output,)
+
+    def tokenize(self, text: str, add_special: bool) -> list[int]:
+        return self.client.encode(text, add_special)
 
     def coarser(self) -> list[Rounding]:
         types: tuple[CacheType, ...] = () if self._knows_cache else ("q8_0", "q4_0")
@@ -50,7 +53,7 @@ class ServerBackend(Backend):
         if "logits" not in self.model.graph or tokens < 2 * _REPLY:
             return []
         chunks = (min(tokens - _REPLY, _PROMPT_BEFORE_A_REPLY), *[1] * (_REPLY - 1))
-        return [Feed(label="and a reply that the server generates", chunks=chunks, reply_token=self.letter)]
+        return [Feed(label="and a reply that the server generates", chunks=chunks, reply_token=self.client.letter)]
 
     def fed(self, token_ids: Sequence[int], feed: Feed) -> Backend:
         if "logits" not in self.model.graph:
@@ -69,24 +72,20 @@ class ServerBackend(Backend):
         return recording
 
     def limits(self) -> list[str]:
-        if "logits" not in self.model.graph:
-            return []
-        limits = [
-            f"All but the server's {self._top} likeliest tokens, at up to {self._asked} positions of a prompt.",
-            "The server's sampling, and how it reads tool calls out of a reply.",
-        ]
+        limits = [] if self.sizes else ["The sizes of the server's model, which it does not tell."]
+        if "logits" in self.model.graph:
+            limits += [
+                f"All but the server's {self._top} likeliest tokens, at up to {self._asked} positions of a prompt.",
+                "The server's sampling, and how it reads tool calls out of a reply.",
+            ]
         if self._speculates:
             limits.append("The server's speculative decoding: it gives no probabilities for the tokens of a draft.")
         return limits
 
-    @cached_property
-    def letter(self) -> int:
-        """Returns a token that is a whole character."""
-        return [0, *self.client.encode("a", add_special=False)][-1]
-
     def _reply(self, token_ids: Sequence[int], positions: Array) -> list[list[LikelyToken]]:
         """Makes the server generate the tokens after the first position, which must all be the same."""
-        rows = self.client.likeliest(token_ids[: positions[0] + 1], self._top, True, [token_ids[-1]] * len(positions))
+        prompt, reply = token_ids[: positions[0] + 1], [token_ids[-1]] * len(positions)
+        rows = self.client.likeliest(prompt, self._top, fresh=True, reply=reply)
         if all(rows):
             return rows
         # The first token of a reply never comes from a draft.
@@ -94,11 +93,12 @@ class ServerBackend(Backend):
         return self._prefixes(token_ids, positions)
 
     def _prefixes(self, token_ids: Sequence[int], positions: Array) -> list[list[LikelyToken]]:
-        """Each request goes on from the cache that the one before has left."""
+        """Asks for the prediction at each position. Each request goes on from the cache of the one before."""
         rows: list[list[LikelyToken]] = []
         with progress_bar("Asking the server", len(positions)) as advance:
             for position in positions:
-                rows += self.client.likeliest(token_ids[: position + 1], self._top, not rows, [self.letter])
+                prefix = token_ids[: position + 1]
+                rows += self.client.likeliest(prefix, self._top, fresh=not rows, reply=[self.client.letter])
                 advance(1)
         return rows
 

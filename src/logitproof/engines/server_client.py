@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
@@ -110,9 +111,11 @@ class ServerClient:
         self.url, self._model, self._timeout, self._key = server_address(url), model, timeout, key
         self._is_direct = not always_proxy and avoids_proxy(self.url, has_key=bool(key))
         self._opener = build_opener(ProxyHandler({} if self._is_direct else None))
+        self.chat_template = ""
+        """The server's template, once it has been described."""
 
     def describe(self, file: Path) -> tuple[Properties, ServedSizes | None]:
-        """Of the model that was named, or else of the only one, or else of the one that is named like the file."""
+        """Describes the model that was named, or else the only one, or else the one that is named like the file."""
         served = self._ask(_Models, "/v1/models").data
         wanted = {self._model} if self._model else {file.name, file.stem}
         chosen = [each for each in served if wanted & {each.id, *each.aliases}]
@@ -121,7 +124,8 @@ class ServerClient:
             raise InputError(f"{self.url} serves {names}; name one after the address, as in {self.url}#{served[0].id}")
         own = (chosen or served)[0]
         self._model = own.id if own.status or len(served) > 1 else None
-        properties = self._ask(Properties, "/props" + f"?{urlencode({'model': own.id})}" * bool(self._model))
+        properties = self._ask(Properties, f"/props?{urlencode({'model': own.id})}" if self._model else "/props")
+        self.chat_template = properties.chat_template
         # A model's sizes are known once it is loaded, which the last request has seen to.
         sizes = own.meta or next((x.meta for x in self._ask(_Models, "/v1/models").data if x.id == own.id), None)
         return properties, sizes
@@ -141,12 +145,14 @@ class ServerClient:
         except ServerRefusal as refusal:
             return refusal
 
-    def listed_stops(self, letter: int) -> set[int]:
-        """Returns the tokens that the server bars when told to ignore EOS, which are those that end generation.
+    @cached_property
+    def letter(self) -> int:
+        """Returns a token that is a whole character, which the server can be made to generate."""
+        return [0, *self.encode("a", add_special=False)][-1]
 
-        It must generate something for that, and `letter` is a token that it can spell.
-        """
-        biases = self._generate(letter, ignore_eos=True).generation_settings.logit_bias
+    def listed_stops(self) -> set[int]:
+        """Returns the tokens that the server bars when told to ignore EOS, which are those that end generation."""
+        biases = self._generate(self.letter, ignore_eos=True).generation_settings.logit_bias
         return {each.token for each in biases if each.bias is None}
 
     def stops_at(self, token: int) -> bool:
@@ -270,13 +276,13 @@ def api_key() -> str:
 
 
 def avoids_proxy(url: str, has_key: bool) -> bool:
-    """A proxy can read the key in a plain HTTP request, and it cannot reach a server on this machine's loopback."""
+    """Says whether to go direct. A proxy sees the key in plain HTTP, and cannot reach this machine's loopback."""
     parts = urlsplit(url)
     return (has_key and parts.scheme == "http") or bool(_THIS_MACHINE.fullmatch(parts.hostname or ""))
 
 
 def server_address(url: str) -> str:
-    """People paste the address that they give to OpenAI clients, which ends in /v1."""
+    """Returns the server's root. People paste the address that they give to OpenAI clients, which ends in /v1."""
     try:
         parts = urlsplit(url)
         plain = parts.hostname and parts.port != 0 and not (parts.username or parts.password or parts.query)

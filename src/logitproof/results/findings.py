@@ -80,9 +80,15 @@ class Differences:
     def warn(self, found: Finding) -> None:
         self.faults.append(FileFault(found, warning=True))
 
-    def skip(self, what: str, needed: bool = False) -> None:
+    def skip(self, what: str, *, needed: bool = False) -> None:
+        """Notes something that was not checked. If a pass has `needed` it, the leg is inconclusive."""
         self.not_checked.append(what)
-        self.needed += [what] * needed
+        if needed:
+            self.needed.append(what)
+
+    def inconclusive(self, what: str) -> None:
+        """Notes something that was not checked, and without which the leg cannot pass."""
+        self.skip(what, needed=True)
 
     def add(self, other: "Differences") -> None:
         self.faults += other.faults
@@ -91,6 +97,6 @@ class Differences:
         self.needed += other.needed
 
     def failed(self, *causes: str) -> bool:
-        """Whether the file is blamed for one of these causes, or for anything if none is named."""
+        """Says whether the file is blamed for one of these causes, or for anything if none is named."""
         blamed = {each.finding.cause for each in self.faults if each.finding.blame == "file" and not each.warning}
         return bool(blamed.intersection(causes) if causes else blamed)

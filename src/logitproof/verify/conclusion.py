@@ -3,8 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from logitproof.engines.registry import BackendSettings
-from logitproof.engines.server_client import server_address
 from logitproof.graph.graph import Extent
 from logitproof.results.findings import root_cause_first
 from logitproof.results.result import EXIT_CODES, CheckResult, verdict_of
@@ -14,7 +12,7 @@ from logitproof.verify.legs import LegReport, Legs, joined
 
 
 def conclude(
-    legs: Legs, extent: Extent, left_out: Sequence[str] = (), allow: Collection[str] = (), strict: bool = False
+    legs: Legs, extent: Extent, left_out: Sequence[str] = (), allow: Collection[str] = (), *, strict: bool = False
 ) -> CheckResult:
     """A leg fails if a finding blames its side, whichever leg found it. `left_out` is what was cut from the inputs."""
     notes = []
@@ -44,8 +42,8 @@ def conclude(
     parts = [f"{name}: {each}" for name, each in verdicts.items()]
     if both.unreached:
         parts.append(f"not reached: {' and '.join(both.unreached)}")
-    if ran and legs.backend and legs.backend.name != "none":
-        parts.append(f"ran on {_engine_name(legs.backend)}")
+    if ran and legs.engine_title:
+        parts.append(f"ran on {legs.engine_title}")
     return CheckResult(
         headline="; ".join(parts),
         verdict=verdict,
@@ -64,24 +62,13 @@ def conclude(
     )
 
 
-def _engine_name(backend: BackendSettings) -> str:
-    """It holds no path, because a stored result is replayed for the same files under other names."""
-    if backend.name == "llamacpp":
-        return "llama.cpp" if backend.folder is None else "your build of llama.cpp"
-    if backend.name == "server":
-        return f"the server at {server_address(backend.url)}"
-    if backend.name == "recorded":
-        return "the engine that wrote the trace"
-    return "transformers" if backend.name == "transformers" else f"logitproof's own {backend.name} reference"
-
-
 def _without_reversals(leg: LegReport) -> LegReport:
     """Returns the report in which reversed weights no longer prevent a pass. They stay among what was not checked."""
     return replace(leg, needed=[note for note in leg.needed if not isinstance(note, ReversedOrder)])
 
 
 def _quality(metrics: Mapping[str, float]) -> list[str]:
-    """One line with the most telling figure that was measured, if there is any."""
+    """Returns one line with the most telling figure that was measured, if there is any."""
     for side, against in (("file", "its source"), ("engine", "the reference")):
         if (kl := metrics.get(f"{side}.mean_kl")) is not None:
             same = f"the same top token at {metrics[f'{side}.same_top_rate']:.1%} of positions"

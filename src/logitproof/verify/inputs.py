@@ -4,11 +4,9 @@ from dataclasses import replace
 
 from gguf import TokenType
 
-from logitproof.engines.base import Backend
+from logitproof.engines.engine import Engine
 from logitproof.engines.probes import Probes, load_probes, plain_id_probes
-from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.registry import BackendSettings
-from logitproof.engines.server import ServerBackend
 from logitproof.errors import InputError, LoadError, MissingExtraError, UnsupportedError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import ARCHITECTURE
@@ -17,19 +15,18 @@ from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.verify.checks import VerifySettings
-from logitproof.verify.engine.coverage import reaching, thresholds
+from logitproof.verify.engine.coverage import boundaries, reaching
 
 
-def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> None:
+def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettings) -> None:
     file, source = subject.model, subject.source
     if backend.name == "none" and not source:
         raise InputError("nothing to verify: give --source, or an --engine other than none")
-    if isinstance(subject, Subject):
-        if backend.name == "recorded" and settings.prompts and not source:
-            raise InputError("a trace has its own token ids, so prompts are of use only with a source")
-    elif not (isinstance(subject.obstacle, MalformedGGUF) or (source and source.gguf)):
+    if isinstance(subject, GenericSubject) and not (
+        isinstance(subject.obstacle, MalformedGGUF) or (source and source.gguf)
+    ):
         start = f"{subject.obstacle}. The model has no"
-        if not (subject.is_variant or (file.gguf and backend.name in ("llamacpp", "none"))):
+        if not (subject.is_variant or (file.gguf and (backend.takes_any_family or backend.name == "none"))):
             raise UnsupportedError(f"{start} built-in reference, so it can only be verified as a GGUF in llama.cpp")
         if file.extent == NO_EXTENT:
             raise UnsupportedError(f"{start} sizes of a language model, so it needs a GGUF as its source")
@@ -51,7 +48,7 @@ def comparable(subject: Subject | GenericSubject) -> tuple[Subject | GenericSubj
 
 
 def _within_context(source: NativeModel, file: NativeModel) -> NativeModel:
-    """A file with a shorter context has only the first rows of a table of learned positions."""
+    """Cuts the source's table of learned positions to the rows that a file with a shorter context has."""
     name, rows = "embed.positions", file.graph.context_length
     if name not in source.weights or rows >= source.graph.context_length:
         return source
@@ -60,17 +57,20 @@ def _within_context(source: NativeModel, file: NativeModel) -> NativeModel:
     return replace(source, extent=graph, weights=source.weights.changed({name: cut}))
 
 
-def open_probes(
-    subject: Subject | GenericSubject, backend: BackendSettings, engine: Backend | None, settings: VerifySettings
-) -> Probes:
-    """There are none if only a trace is judged, or if nothing here can run the model."""
+def open_probes(subject: Subject | GenericSubject, engine: Engine | None, settings: VerifySettings) -> Probes:
+    """Returns the prompts to run. There are none if only a trace is judged, or if nothing here can run the model."""
     file, source, room = subject.model, subject.source, settings.max_tokens
-    if isinstance(engine, RecordedBackend) and len(engine.token_ids) > room:
-        raise InputError(f"{engine.path} has {len(engine.token_ids)} tokens; raise --max-tokens to judge it")
+    own_prompts = engine.own_prompts if engine else {}
+    if own_prompts and settings.prompts and not source:
+        raise InputError("a trace has its own token ids, so prompts are of use only with a source")
+    for name, token_ids in own_prompts.items():
+        if len(token_ids) > room:
+            raise InputError(f"{name} has {len(token_ids)} tokens; raise --max-tokens to judge it")
     can_run = isinstance(subject, Subject) or (file.gguf and NO_EXTENT not in (file.extent, source and source.extent))
-    if not can_run or (isinstance(engine, RecordedBackend) and not source):
+    if not can_run or (own_prompts and not source):
         return Probes([])
-    room = min(room, engine.max_tokens) if isinstance(engine, ServerBackend) else room
+    if engine and engine.max_tokens:
+        room = min(room, engine.max_tokens)
     try:
         probes = load_probes(settings.prompts, file, source, room)
     except LoadError:
@@ -79,9 +79,8 @@ def open_probes(
         if settings.prompts:
             raise
         probes = plain_id_probes(file, room)
-    # Without a reference, only a checkpoint gives the engine a second opinion.
-    is_judged = backend.name not in ("none", "recorded") and bool(engine or (source and not source.gguf))
-    return reaching(probes, thresholds(file, source)) if is_judged else probes
+    has_reference = isinstance(subject, Subject) or (source and not source.gguf)
+    return reaching(probes, boundaries(file, source)) if engine and has_reference and not own_prompts else probes
 
 
 def _other_model(source: ModelFiles, file: ModelFiles) -> str | None:
@@ -93,7 +92,7 @@ def _other_model(source: ModelFiles, file: ModelFiles) -> str | None:
 
 
 def _without_padding(source: NativeModel, file: NativeModel) -> tuple[NativeModel, list[str]]:
-    """Converters may leave out embedding rows that no text reaches, as llama.cpp's does for Gemma 3."""
+    """Cuts the embedding rows that no text reaches and that the file leaves out, as Gemma 3's converter does."""
     size = file.extent.vocab_size
     tokenizer = source_tokenizer(source) if size < source.extent.vocab_size and not source.gguf else None
     if tokenizer is None:

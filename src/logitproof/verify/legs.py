@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from logitproof.engines.probes import Probes
-from logitproof.engines.registry import BackendSettings
 from logitproof.formats.stored import Array
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Differences
@@ -21,20 +22,33 @@ class LegReport(Differences):
     layer_metrics: dict[str, list[float]] = field(default_factory=dict)
     distances: list[LogitDistance] = field(default_factory=list)
     cosine_distances: list[float] = field(default_factory=list)
-    """Of each prompt's pooled vector."""
+    """The distance of each prompt's pooled vector."""
     curves: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
     judged: bool = True
     """False if the leg had nothing to judge its side against. It can then fail, but not pass."""
     unreached: list[str] = field(default_factory=list)
     """The parts of the model that no prompt came to, for the verdict's own line."""
 
-    def miss(self, part: str, note: str, needed: bool = False) -> None:
+    def add(self, other: Differences) -> None:
+        super().add(other)
+        if isinstance(other, LegReport):
+            self.comparisons += other.comparisons
+            self.metrics |= other.metrics
+            self.layer_metrics |= other.layer_metrics
+            self.distances += other.distances
+            self.cosine_distances += other.cosine_distances
+            self.curves |= other.curves
+            self.judged &= other.judged
+            self.unreached += other.unreached
+
+    def not_reached(self, part: str, note: str, *, needed: bool = False) -> None:
+        """Notes a part of the model that no prompt came to."""
         self.unreached.append(part)
-        self.skip(note, needed)
+        self.skip(note, needed=needed)
 
     @property
     def is_only_rounded(self) -> bool:
-        """Whether rounded weights are all that sets the file apart from its source."""
+        """Says whether rounded weights are all that sets the file apart from its source."""
         is_sound = self.complete and all(each.warning for each in self.faults)
         return is_sound and bool(self.metrics.get("file.max_weight_error"))
 
@@ -43,6 +57,12 @@ class LegReport(Differences):
         curve = self.curves.setdefault(measure, {}).setdefault(prompt, {})
         for position, value in zip(range(len(values)) if positions is None else positions, values, strict=True):
             curve[int(position)] = max(float(value), curve.get(int(position), 0.0))
+
+    def add_shares_of_limit(self, comparison: Comparison, positions: Array | None = None) -> None:
+        """Adds a tap of the engine to the curve of how near each token comes to its limit."""
+        assert comparison.by_position is not None
+        shares = comparison.by_position.astype(np.float64) / comparison.limit
+        self.add_curve("engine.share_of_limit", comparison.prompt or "", shares, positions)
 
     def add_distance(self, leg: str, prompt: str, distance: LogitDistance, positions: Array | None = None) -> None:
         self.distances.append(distance)
@@ -74,8 +94,8 @@ class Legs:
     engine: LegReport
     ran: Probes | None = None
     """The prompts, if any were run."""
-    backend: BackendSettings | None = None
-    """The engine that they were given to."""
+    engine_title: str | None = None
+    """The name of the engine that they were given to."""
 
 
 def joined(*parts: Differences) -> LegReport:
@@ -83,21 +103,9 @@ def joined(*parts: Differences) -> LegReport:
     whole = LegReport()
     for part in parts:
         whole.add(part)
-        if isinstance(part, LegReport):
-            whole.comparisons += part.comparisons
-            whole.metrics |= part.metrics
-            whole.layer_metrics |= part.layer_metrics
-            whole.distances += part.distances
-            whole.cosine_distances += part.cosine_distances
-            whole.curves |= part.curves
-            whole.judged &= part.judged
-            whole.unreached += part.unreached
     return whole
 
 
-def undecided(what: str) -> LegReport:
-    """A report that cannot pass, because `what` was not checked."""
+def inconclusive(what: str) -> LegReport:
+    """Returns a report that cannot pass, because `what` was not checked."""
     return LegReport(not_checked=[what], needed=[what])
-
-
-NO_ENGINE = LegReport(not_checked=["The engine: none was given."], judged=False)

@@ -17,7 +17,7 @@ from logitproof.model.model import open_model
 from logitproof.model.subject import Subject
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.file.leg import compare_stored
-from logitproof.verify.with_reference import run_with_reference
+from logitproof.verify.running import plan_with_steps, run_prompts
 from tests.headlines import verdicts
 from tests.tiny import TOKEN_IDS, assigned, places, rewrite_gguf, write_checkpoint
 
@@ -27,10 +27,9 @@ PROBES = Probes([], {"ids": TOKEN_IDS})
 def judged(engine, allow=()):
     subject = Subject("m", engine.model, None, None, None)
     with engine:
-        legs = run_with_reference(
-            subject, NumpyBackend(engine.model), engine, PROBES, compare_stored(subject, PROBES), allow
-        )
-        return conclude(legs, engine.model.extent, allow=allow)
+        stored = compare_stored(subject, PROBES)
+        plan = plan_with_steps(subject, NumpyBackend(engine.model), engine, PROBES, stored, allow)
+        return conclude(run_prompts(subject, plan, PROBES, stored), engine.model.extent, allow=allow)
 
 
 @pytest.mark.slow
@@ -110,7 +109,7 @@ def test_an_allowed_finding_does_not_end_the_runs_that_would_show_another(tmp_pa
     other = read_gguf(rewrite_gguf(file, tmp_path / "other.gguf", {"llama.rope.freq_base": 1000.0}))
     for allow, cause in (([], "rope_base"), (["rope_base"], "overflow")):
         engine = LlamaCppBackend(open_model(file), "f32")
-        engine.runner._file = other
+        engine.runner.file = other
         assert [found.cause for found in judged(engine, allow).findings] == [cause]
 
 

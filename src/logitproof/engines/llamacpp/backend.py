@@ -9,9 +9,10 @@ import numpy as np
 from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.feeds import LONG_PROMPT, PLAIN, Feed, logit_rows
 from logitproof.engines.llamacpp.build import Build
+from logitproof.engines.llamacpp.engine import LlamaCppEngine
 from logitproof.engines.llamacpp.node import Key
 from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
-from logitproof.engines.llamacpp.runner import Runner, Take, usual_feeds
+from logitproof.engines.llamacpp.runner import Take, usual_feeds
 from logitproof.engines.recording import Recording
 from logitproof.errors import EngineError, InputError, LogitproofError
 from logitproof.formats.stored import Array
@@ -27,10 +28,8 @@ _LONG_PROMPTS_CALL = 256
 _MOST_RECORDED_VALUES = 2**28
 
 
-class LlamaCppBackend(Backend):
-    name = "llamacpp"
-    has_cache = True
-    taps_change_graph = True
+class LlamaCppBackend(Backend, LlamaCppEngine):
+    has_cache = taps_change_graph = runs_whole_prompts = True
 
     def __init__(
         self,
@@ -40,10 +39,11 @@ class LlamaCppBackend(Backend):
         context_shift: bool = False,
         build: Build | None = None,
     ) -> None:
-        super().__init__(model)
-        self.runner, self._context_shift = Runner(model, cache_type, flash_attention, build), context_shift
-        self.rounding = self.runner.rounding()
-        self.has_known_kernels, self.has_exact_taps = build is None, not self.runner.gpus
+        Backend.__init__(self, model)
+        LlamaCppEngine.__init__(self, model, cache_type, flash_attention, build)
+        self._context_shift, self.has_known_kernels = context_shift, build is None
+        # The file leg already judges the pinned build's tokenizer.
+        self.has_exact_taps, self.can_tokenize = not self.runner.gpus, build is not None
         self._outer_nodes = Nodes(model, inside_attention=False)
         self._nodes = self._outer_nodes if self.rounding.flash_attention else Nodes(model)
         self._offered = (*self._nodes.keys, model.graph.output)
@@ -58,8 +58,11 @@ class LlamaCppBackend(Backend):
     def taps(self, cached: bool = False) -> tuple[str, ...]:
         return self._offered
 
+    def tokenize(self, text: str, add_special: bool) -> list[int]:
+        return self.runner.encode(text, add_special)
+
     def feeds(self, tokens: int) -> list[Feed]:
-        return usual_feeds(tokens, "logits" in self.model.graph, self._context_shift)
+        return usual_feeds(tokens, has_cache="logits" in self.model.graph, with_shift=self._context_shift)
 
     def starting_at(self, position: int, tokens: int) -> Feed | None:
         return Feed(label=f"from position {position:,} on", chunks=(tokens,), start=position)
@@ -91,10 +94,6 @@ class LlamaCppBackend(Backend):
         recording.add(graph.output, result)
         return recording
 
-    def limits(self) -> list[str]:
-        others = "Kernels and cache types of llama.cpp that these runs did not use"
-        return [f"{others}{'' if self._context_shift else ', and a context shift'}."]
-
     def close(self) -> None:
         super().close()
         self.runner.close()
@@ -103,7 +102,7 @@ class LlamaCppBackend(Backend):
         graph = self.model.graph
         taps = set(self._outer_nodes.keys) - ({"pooled"} if len(feed.chunks) > 1 or feed.beside else set())
         if feed.shifted:
-            # The first call's were turned for other positions.
+            # The first call's queries and keys were rotated for other positions.
             taps -= graph.ops(Rope).keys()
         if tokens * sum(graph.widths[tap] for tap in taps) <= _MOST_RECORDED_VALUES:
             return taps

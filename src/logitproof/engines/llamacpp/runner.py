@@ -36,7 +36,7 @@ class Runner:
             require_llamacpp("the llamacpp backend")
         if model.gguf is None:
             raise InputError(f"{model.path}: llama.cpp runs GGUF files; make one with `logitproof convert`")
-        self._model, self._file, self.build = model, model.gguf, build
+        self._model, self.file, self.build = model, model.gguf, build
         # llama.cpp quantizes the cached values only for flash attention.
         flash_attention |= cache_type in CACHE_LEVELS
         self._rounding = Rounding(like_ggml=True, cache_type=cache_type, flash_attention=flash_attention)
@@ -67,7 +67,7 @@ class Runner:
             # A vector of one call's tokens would mean nothing.
             pooling=self._pooling * (len(feed.chunks) < 2),
         )
-        process = self._running()
+        process = self.start()
         try:
             process.call("empty_context", settings)
         except EngineError as error:
@@ -84,7 +84,7 @@ class Runner:
             )
             for layer, direction in self.control.items():
                 rows[layer - 1] = direction
-            self._running().call("control", rows)
+            self.start().call("control", rows)
 
     def decode(
         self,
@@ -106,7 +106,7 @@ class Runner:
 
         rows = range(len(sequences[-1])) if rows is None else rows
         batch = Batch(sequences, start, rows if self._has_logits else None)
-        self._running().call("decode", batch, set(watched), on_item=on_item)
+        self.start().call("decode", batch, set(watched), on_item=on_item)
         return results.pop()
 
     def feed(
@@ -142,32 +142,30 @@ class Runner:
     def encode(self, text: str, add_special: bool) -> list[int]:
         return list(self._ask("tokenize", text.encode(), add_special, True))
 
-    def start(self) -> None:
-        self._running()
-
     def close(self) -> None:
         if self.worker:
             self.worker.close()
 
     def _ask(self, method: str, *arguments: object) -> Any:
         answers: list[Any] = []
-        self._running().call(method, *arguments, on_item=answers.append)
+        self.start().call(method, *arguments, on_item=answers.append)
         return answers.pop()
 
-    def _running(self) -> Process:
+    def start(self) -> Process:
+        """Returns the process, in which the file is loaded if it is not yet."""
         if self.worker is None or self.worker.closed:
             # Repacking gives the kernels that users run, but it copies the weights out of the mapped file.
             repack = sum(path.stat().st_size for path in self._model.files) < psutil.virtual_memory().total / 4
             self.worker = TapProgram(self.build) if self.build else Worker()
             try:
-                load(self.worker, self._file, vocabulary_only=False, repack=repack)
+                load(self.worker, self.file, vocabulary_only=False, repack=repack)
             except LoadError as error:
                 if self.build is None:
                     raise
                 # If the pinned build refuses the file too, its own error is raised here.
                 if llamacpp_installed():
                     with Worker() as pinned:
-                        load(pinned, self._file, vocabulary_only=False)
+                        load(pinned, self.file, vocabulary_only=False)
                 raise BuildLoadError(str(error)) from error
         return self.worker
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from logitproof.engines.base import Backend
-from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import is_quantized
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Add, Embed, Norm, Product, Route
 from logitproof.graph.taps import tap_name
@@ -21,7 +21,7 @@ from logitproof.verify.engine.spans import Span, rerun
 
 
 def not_finite(reference: Reference, span: Span, tap: str) -> tuple[str, str]:
-    """The cause and the evidence, for a tap with NaN or infinity where the reference has none."""
+    """Returns the cause and the evidence for a tap that has NaN or infinity where the reference has none."""
     peaks: dict[str, float] = {}
 
     def measured(name: str, value: Array) -> Array:
@@ -35,7 +35,7 @@ def not_finite(reference: Reference, span: Span, tap: str) -> tuple[str, str]:
 
 
 def damaged_rows(reference: Reference, judge: Judge, span: Span, wrong: Comparison, target: Target) -> str | None:
-    """The evidence, if the tap is right but for what a few rows of its weight produce."""
+    """Returns the evidence if the tap is right except for what a few rows of its weight produce."""
     graph, tap = reference.model.graph, wrong.tap
     step, untapped = graph[tap], span.untapped_steps(graph, tap)
     # A sum shows the rows of its last matrix, where that is not normalized first.
@@ -48,8 +48,8 @@ def damaged_rows(reference: Reference, judge: Judge, span: Span, wrong: Comparis
     energy = np.square(target.actual - target.expected, dtype=np.float64).sum(axis=axis, keepdims=True)
     # Most rows may agree to the last bit, and the others are not damaged for being rounded otherwise.
     last_bit = np.square(np.spacing(target.expected), dtype=np.float64).sum(axis=axis, keepdims=True)
-    damaged = energy > 1e3 * max(np.median(energy), np.median(last_bit))
-    if not 0 < damaged.mean() <= 1 / 4:
+    damaged = energy > threshold("diagnosis.damaged_row_energy") * max(np.median(energy), np.median(last_bit))
+    if not 0 < damaged.mean() <= threshold("diagnosis.most_damaged_rows"):
         return None
     if not _passes_with(reference, judge, span, tap, np.where(damaged, target.expected, target.actual)):
         return None
@@ -60,7 +60,7 @@ def damaged_rows(reference: Reference, judge: Judge, span: Span, wrong: Comparis
 
 
 def other_weights(reference: Reference, span: Span, tap: str) -> str:
-    """A trace of the checkpoint is easily held against a quantized file, and then looks like rounding."""
+    """Returns a hint if the file is quantized, because a trace of its checkpoint would then look like rounding."""
     model = reference.model
     names = (name for step in span.untapped_steps(model.graph, tap) for name in step.weights if name in model.weights)
     if not any(is_quantized(model.weights.lazy[name].stored.type) for name in names):
@@ -72,7 +72,7 @@ def other_weights(reference: Reference, span: Span, tap: str) -> str:
 
 
 def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None:
-    """The evidence, if the tap goes wrong just where a step first reads what an earlier call has left."""
+    """Returns the evidence if the tap goes wrong just where a step first reads what an earlier call has left."""
     has_state = any(step.op.stateful for step in span.untapped_steps(graph, wrong.tap))
     if not has_state or len(span.chunks) < 2 or wrong.position != span.chunks[0] or wrong.position < 2:
         return None
@@ -107,13 +107,12 @@ def zeros(reference: Reference, judge: Judge, span: Span, wrong: Comparison, tar
 
 
 def keys_not_shared(graph: Graph, engine: Backend, span: Span, tap: str) -> tuple[str, bool] | None:
-    """For a tap in a block that shares keys, returns what can be said of them, and whether the trace proves it."""
+    """Returns what can be said of a block that shares another's keys, and whether the trace proves it."""
     block = graph.stage_of(tap)
     if (lender := lenders(span.untapped_steps(graph, tap)).get(block)) is None:
         return None
     statement = f"Block {block} should attend with the keys and values of block {lender}"
-    entries = engine.other_entries if isinstance(engine, RecordedBackend) else []
-    if own := [name for name in entries if name in (tap_name(block, "k"), tap_name(block, "v"))]:
+    if own := [name for name in engine.unknown_taps if name in (tap_name(block, "k"), tap_name(block, "v"))]:
         return f"{statement}, but the trace has {own[0]}, so the engine makes its own.", True
     return f"{statement}. An engine that makes its own there would differ from this tensor on.", False
 

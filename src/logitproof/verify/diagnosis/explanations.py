@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from logitproof.engines.recorded import RecordedBackend
 from logitproof.engines.reference import Reference
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import role_of
 from logitproof.progress import Advance, progress_bar
 from logitproof.results.comparison import Comparison
@@ -32,14 +32,7 @@ from logitproof.verify.engine.spans import Span, is_spoiled
 from logitproof.verify.tolerances import span_profile
 
 _FAILED_SEARCHES = 2
-"""For one kind of step. After that, only the faults already found are tried on it."""
-SUSPICIOUS_MULTIPLE = 0.8
-"""A passing tap whose error is over this multiple of its noise is worth a search in any engine."""
-_FAR_BETTER = 0.6
-"""Rounding is unrelated to any fault, so one that leaves only this share of an error within the noise is real.
-
-A smaller error may well come from one rounded constant, and a fault must then leave only half as much.
-"""
+"""After this many failed searches at one kind of step, only the faults already found are tried on it."""
 _MOST_SEARCHED_AGAIN = 4
 """So many unexplained taps are kept, each with all the values of its span."""
 # A wrong weight is one of thousands, so only settings are looked for where nothing has failed.
@@ -64,11 +57,11 @@ class Explanation:
     cause: str
     statement: str
     fault: Fault | None = None
-    """Kept to the stages in which it was reproduced."""
+    """The fault, limited to the stages in which it was reproduced."""
     remaining: float | None = None
     """The relative error that is left with the fault planted."""
     indirect: bool = False
-    """Whether untapped steps lie between the fault and the tap."""
+    """Steps that the engine did not show lie between the fault and the tap."""
     layer: int | None = None
     """The first block that has the fault, which may come before the tap's."""
     remedy: str = ""
@@ -106,8 +99,10 @@ class Diagnosis:
 
     def look_in_noise(self, judge: Judge, span: Span, passed: Comparison) -> None:
         """Looks for settings that explain a tap within its limit far better than the honest model does."""
-        is_large = noise_multiple(passed) > SUSPICIOUS_MULTIPLE or judge.engine.rounding.has_quantized_cache
-        most_left = _FAR_BETTER if is_large else _FAR_BETTER / 2
+        is_large = noise_multiple(passed) > threshold("diagnosis.suspicious_multiple")
+        most_left = threshold("diagnosis.most_left_of_small_error")
+        if is_large or judge.engine.rounding.has_quantized_cache:
+            most_left = threshold("diagnosis.most_left_in_noise")
         with progress_bar("Looking for a fault within the noise", None) as advance, suppress(OutOfTries):
             search = Search(self._with_more_room(), judge, span, passed, advance, most_left)
             if found := search.among_likeliest(_settings(search.symptom, _OF_ONE_TOKEN | _OF_SEVERAL_TOKENS)):
@@ -169,7 +164,7 @@ class Diagnosis:
             return [Explanation(wrong, "cache_state", sharing[0], remedy=shared_keys.REMEDY)]
         if sharing:
             notes.insert(0, sharing[0])
-        if isinstance(judge.engine, RecordedBackend):
+        if judge.engine.may_run_source:
             notes.insert(0, other_weights(reference, span, wrong.tap))
         return [Explanation(wrong, "unknown", " ".join(filter(None, notes)))]
 
@@ -191,7 +186,7 @@ class Diagnosis:
 
 
 def _settings(symptom: Symptom, causes: set[str]) -> Iterator[Fault]:
-    """A cap that the model does not have is left out, because it imitates whatever makes a prediction less sure."""
+    """Yields the faults of these causes, but no cap that the model lacks, which imitates any loss of confidence."""
     has_cap = any(getattr(step.op, "cap", None) for step in symptom.steps)
     return (each for each in usual_faults(symptom) if each.cause in causes and (has_cap or each.cause != "softcap"))
 
@@ -204,18 +199,18 @@ def _of_the_first_token(symptom: Symptom) -> Iterator[Fault]:
 
 def noise_multiple(comparison: Comparison) -> float:
     """Returns a tap's error as a multiple of its noise. A fault of positions shows only in the later tokens."""
-    return float(np.quantile(multiples_of(comparison), 0.75))
+    return float(np.quantile(multiples_of(comparison), threshold("diagnosis.suspicious_quantile")))
 
 
 def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:
-    """Only a server shows the likeliest tokens, and only a server may have loaded another file."""
+    """Says whether a server's first prediction is wrong, which suggests that it has loaded another file."""
     if not span.sample or span.sample.token_ids is None or span.sample.positions[0]:
         return False
     return bool(multiples_of(wrong)[0] > span_profile().typical_limit)
 
 
 def _at_its_position(span: Span, explanation: Explanation) -> Explanation:
-    """Until here, a comparison's position has counted the prompt's tokens from 0."""
+    """Turns the comparison's index of a token into that token's position."""
     if (token := explanation.comparison.position) is None:
         return explanation
     return replace(explanation, comparison=replace(explanation.comparison, position=int(span.token_positions[token])))

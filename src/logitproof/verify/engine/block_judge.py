@@ -11,6 +11,7 @@ import torch
 
 from logitproof.engines.rounding import CACHE_LEVELS, Precision, Rounding, coarsest, product_precision
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import tap_name
 from logitproof.results.comparison import Comparison
 from logitproof.verify.engine.gain import drawn_gain, judged_by_gain, sure_gain
@@ -28,28 +29,24 @@ from logitproof.verify.tolerances import span_profile, weight_profile
 
 class BlockJudge:
     def __init__(
-        self,
-        network: Any,
-        layers: int,
-        types: Iterable[str],
-        rounded: Iterable[str],
-        importance: bool,
-        rounding: Rounding,
+        self, network: Any, layers: int, types: Iterable[str], rounded: Iterable[str], importance: bool
     ) -> None:
         """`types` are the file's tensor types, and `rounded` those that lost bits. The coarsest sets the noise."""
         self._network, self.config = network, network.config
         lists = (each for each in network.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
         self._blocks: Any = next((each for each in lists if len(each) == layers), [])
         errors = [weight_profile(name, importance)[1].typical_limit for name in rounded]
-        # A block's largest weight, by which that limit is stated, is about twice a usual one.
-        self._weight_error = 2 * max(errors, default=0.0)
-        self._of_weights, self.rounding = coarsest(map(product_precision, types)), rounding
+        self._weight_error = threshold("blocks.weight_error_factor") * max(errors, default=0.0)
+        self._of_weights, self._rounding = coarsest(map(product_precision, types)), Rounding()
 
     def logits(self, token_ids: Sequence[int]) -> Array:
         return self._run(token_ids, {}, None)["logits"]
 
-    def judge(self, prompt: str, token_ids: Sequence[int], shown: Mapping[str, Array]) -> list[Comparison]:
-        """Each block starts from llama.cpp's own output of the one before."""
+    def judge(
+        self, prompt: str, token_ids: Sequence[int], shown: Mapping[str, Array], rounding: Rounding
+    ) -> list[Comparison]:
+        """Compares each block's output. Each block starts from llama.cpp's own output of the one before."""
+        self._rounding = rounding
         profile, clean = span_profile(), self._run(token_ids, shown, None)
         columns = min(clean["logits"].shape[1], shown["logits"].shape[1])
         sides = {
@@ -97,7 +94,7 @@ class BlockJudge:
         if not inputs or not _is_float(inputs[0]):
             return inputs
         precision = self._of_weights if _matrix(module) is not None else _precision_without_matrix(module)
-        precision = coarsest([precision, self.rounding.everywhere])
+        precision = coarsest([precision, self._rounding.everywhere])
         return torch.from_numpy(noise.of_rounding(inputs[0].numpy(), precision)), *inputs[1:]
 
     def _round_output(self, noise: Noise, module: Any, inputs: tuple[Any, ...], output: Any) -> Any:
@@ -107,12 +104,15 @@ class BlockJudge:
         if not _is_float(output):
             return output
         values, matrix = noise.of_rounding(output.numpy(), _precision_without_matrix(module)), _matrix(module)
-        if matrix is not None and self.rounding.has_narrow_attention:
+        if matrix is not None and self._rounding.has_narrow_attention:
             # Which products make the queries, keys and values is not known here, so all are rounded like them.
-            levels = CACHE_LEVELS.get(self.rounding.cache_type)
+            levels = CACHE_LEVELS.get(self._rounding.cache_type)
             rows = values.reshape(-1, values.shape[-1])
-            narrow: Precision = "bfloat16" if self.rounding.cache_type == "bf16" else "float16"
-            rounded = noise.of_size(rows, cache_spread(rows, levels)) if levels else noise.of_rounding(rows, narrow, 2)
+            narrow: Precision = "bfloat16" if self._rounding.cache_type == "bf16" else "float16"
+            factor = threshold("blocks.narrow_attention_factor")
+            rounded = (
+                noise.of_size(rows, cache_spread(rows, levels)) if levels else noise.of_rounding(rows, narrow, factor)
+            )
             values = rounded.reshape(values.shape)
         if matrix is not None and self._weight_error:
             size = output.square().mean(dim=-1, keepdim=True).sqrt()
@@ -133,7 +133,7 @@ def _with_angle_errors(noise: Noise, table: Any) -> Any:
 
 
 def _precision_without_matrix(module: Any) -> Precision:
-    """llama.cpp looks GELU up in a table of float16 numbers."""
+    """Returns float16 for GELU, which llama.cpp looks up in a table of float16 numbers."""
     return "float16" if "gelu" in type(module).__name__.lower() else "float32"
 
 

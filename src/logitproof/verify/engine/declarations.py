@@ -1,13 +1,9 @@
 """Advises that a failing trace declare its precision or its cache, but only if the whole trace then passes."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from logitproof.engines.recorded import RecordedBackend
-from logitproof.engines.reference import Reference
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import spans_of
+from logitproof.verify.engine.leg import EngineLeg
 from logitproof.verify.legs import LegReport
 
 # Each is in the order from the finest to the coarsest.
@@ -17,26 +13,25 @@ _CACHE_TYPES = ("f16", "bf16", "q8_0", "q4_0")
 Declaration = Mapping[str, str]
 
 
-def with_advice(
-    report: LegReport, trace: RecordedBackend, reference: Reference, judge_fully: Callable[[RecordedBackend], LegReport]
-) -> LegReport:
+def with_advice(report: LegReport, leg: EngineLeg, file: LegReport) -> LegReport:
     """Returns the engine leg's `report`, with one finding for all that undeclared rounding would explain."""
     unexplained = [each for each in report.faults if each.finding.cause == "unknown" and not each.warning]
-    if not unexplained:
+    if not unexplained or (declared := leg.engine.declared) is None:
         return report
 
     def passes(declaration: Declaration) -> bool:
-        declaring = trace.declaring(declaration)
-        if declaring.rounding == trace.rounding or not _is_within_limits(declaring, reference):
+        if (reference := leg.reference.declaring(declaration)) is None:
             return False
-        again = judge_fully(declaring)
+        other = EngineLeg(reference, leg.boundaries, leg.probes)
+        other.run(leg.engine.own_prompts, lambda _: None)
+        again = other.report(file)
         return again.complete and all(each.warning for each in again.faults)
 
     def finest(declarations: Iterable[Declaration]) -> list[Declaration]:
         return next(([each] for each in declarations if passes(each)), [])
 
     floats, ggml = [{"precision": each} for each in _FLOATS], [{"precision": "ggml"}]
-    caches = [] if trace.declared.cache_type else [{"cache_type": each} for each in _CACHE_TYPES]
+    caches = [] if declared.cache_type else [{"cache_type": each} for each in _CACHE_TYPES]
     both = (precision | cache for cache in caches for precision in floats + ggml)
     if not (found := finest(floats) + finest(ggml) + finest(caches) or finest(both)):
         return report
@@ -49,10 +44,3 @@ def with_advice(
     )
     others = [each for each in report.faults if each not in unexplained]
     return replace(report, faults=[replace(unexplained[0], finding=advised), *others])
-
-
-def _is_within_limits(trace: RecordedBackend, reference: Reference) -> bool:
-    """Stops at the first wrong span and looks for no cause, so most declarations cost little."""
-    judge = Judge(trace)
-    with closing(spans_of(trace, "", trace.token_ids)) as spans:
-        return all(each.within_limit for span in spans for each in judge.judge(reference, span))

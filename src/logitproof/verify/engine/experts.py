@@ -39,7 +39,7 @@ class ExpertCoverage:
             part = f"{sum(map(len, unreached.values())):,} of {sum(self._counts.values()):,} experts"
             places = [f"in block {block}, {_listed(map(str, x), ', ')}" for block, x in unreached.items()]
             note = f"{part}, to which no token was routed: {_listed(places, '; ')}. More varied prompts may reach them."
-            report.miss(part, note)
+            report.not_reached(part, note)
         return report
 
 

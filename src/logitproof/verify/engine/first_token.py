@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from logitproof.engines.recorded import RecordedBackend
+from logitproof.engines.engine import Engine
 from logitproof.errors import InputError
 from logitproof.model.model import ModelFiles
 from logitproof.model.source_tokenizer import source_tokenizer
@@ -12,15 +12,16 @@ from logitproof.results.findings import Differences, finding
 _REMEDY = "If the engine tokenized this prompt itself, make it put token {} once at the start of every text."
 
 
-def compare_first_token(trace: RecordedBackend, source: ModelFiles | None) -> Differences:
-    report, bos = Differences(), _needed_bos(source or trace.model)
+def compare_first_token(engine: Engine, source: ModelFiles | None) -> Differences:
+    report, token_ids = Differences(), next(iter(engine.own_prompts.values()), None)
     # A trace that starts at a later position is not the start of a text.
-    if bos is None or (trace.positions is not None and trace.positions[0] > 0):
+    is_late = engine.positions is not None and engine.positions[0] > 0
+    if not token_ids or is_late or (bos := _needed_bos(source or engine.model)) is None:
         return report
-    if (first := trace.token_ids[0]) != bos:
-        detail = f"The model's texts start with BOS, token {bos}, and the trace starts with token {first}."
+    if token_ids[0] != bos:
+        detail = f"The model's texts start with BOS, token {bos}, and the trace starts with token {token_ids[0]}."
         report.warn(finding("engine", "bos", detail, position=0, remedy=_REMEDY.format(bos)))
-    elif trace.token_ids[1:2] == [bos]:
+    elif token_ids[1:2] == [bos]:
         detail = f"The trace starts with BOS, token {bos}, twice."
         report.warn(finding("engine", "bos", detail, position=1, remedy=_REMEDY.format(bos)))
     return report

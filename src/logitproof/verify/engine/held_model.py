@@ -13,10 +13,11 @@ import numpy as np
 
 from logitproof.engines.base import Backend
 from logitproof.engines.feeds import PLAIN
-from logitproof.engines.recorded import RecordedBackend
+from logitproof.engines.probes import Probes
 from logitproof.engines.reference import Reference
 from logitproof.errors import EngineError
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.model.model import NativeModel
 from logitproof.results.findings import FileFault
@@ -24,8 +25,6 @@ from logitproof.verify.engine.spans import Span, rerun, spans_of
 from logitproof.verify.file.steps import compare_steps, is_approximation
 from logitproof.verify.legs import LegReport
 
-_SURE, _LEAST_TOKENS = 6, 8
-"""An engine is surely nearer to one of two models by this many standard errors, over at least this many tokens."""
 _AS_THE_SOURCE = "Compute this setting as the checkpoint's config states it. No GGUF can record it."
 _LEAST_ERROR, _LARGEST_ERROR = 1e-30, 1e30
 
@@ -34,9 +33,9 @@ _LEAST_ERROR, _LARGEST_ERROR = 1e-30, 1e30
 class HeldModel:
     model: NativeModel
     shown: frozenset[str] = frozenset()
-    """The causes of those of llama.cpp's limits that the engine has surely copied."""
+    """The limits of llama.cpp that the engine surely shares, by cause."""
     absent: frozenset[str] = frozenset()
-    """The causes of those that it is held to be without."""
+    """The file's differences from its source that the engine does not share, by cause."""
     notes: list[str] = field(default_factory=list)
 
     def file_faults(self, file: LegReport, computed: LegReport, engine: Backend) -> list[FileFault]:
@@ -50,31 +49,33 @@ class HeldModel:
         found = fault.finding
         if found.blame != "engine":
             return fault
-        is_trace = isinstance(engine, RecordedBackend)
         if fault.ops and found.cause in self.shown:
             detail = f"{found.detail} The engine's values show that it computes this as llama.cpp does."
-            found = replace(found, detail=detail, remedy=_AS_THE_SOURCE if is_trace else found.remedy)
+            found = replace(found, detail=detail, remedy=found.remedy if engine.is_llamacpp else _AS_THE_SOURCE)
             return replace(fault, finding=found, warning=False)
-        return replace(fault, warning=True) if is_trace or (fault.ops and found.cause in self.absent) else fault
+        is_spared = not engine.is_llamacpp or (fault.ops and found.cause in self.absent)
+        return replace(fault, warning=True) if is_spared else fault
 
 
 def held_model(
-    engine: Backend, reference: Reference, source: NativeModel, stored: LegReport, token_ids: Sequence[int]
+    engine: Backend, reference: Reference, source: NativeModel | None, stored: LegReport, probes: Probes
 ) -> HeldModel:
-    """`reference` is the file's, `stored` is the file leg's report, and the engine is asked about one prompt."""
-    file, is_trace = reference.model, isinstance(engine, RecordedBackend)
-    # A server runs the file's weights, but a trace may have been made with the source's.
-    has_other_weights = is_trace and (
-        bool(stored.metrics.get("file.max_weight_error")) or any(each.weights for each in stored.faults)
-    )
+    """Asks the engine about its longest prompt. `reference` is the file's, and `stored` is the file leg's report."""
+    file = reference.model
+    if source is None or engine.computes_here:
+        return HeldModel(file)
+    weights_differ = stored.metrics.get("file.max_weight_error") or any(each.weights for each in stored.faults)
+    has_other_weights = engine.may_run_source and bool(weights_differ)
     if not (has_other_weights or compare_steps(source, file)):
         return HeldModel(file)
+    token_ids = max((engine.own_prompts or probes.token_ids).values(), key=len)
     # An engine that fails here is judged when it is run again.
     with suppress(EngineError):
         shown = engine.fed(token_ids, PLAIN)
         assert shown
         with nullcontext() if shown is engine else shown:
-            return _Choice(shown, reference, source, token_ids).made(stored, is_trace, has_other_weights)
+            choice = _Choice(shown, reference, source, token_ids)
+            return choice.made(stored, is_llamacpp=engine.is_llamacpp, has_other_weights=has_other_weights)
     return HeldModel(file)
 
 
@@ -87,7 +88,7 @@ class _Choice:
         self._differences = {each.finding.cause: each for each in compare_steps(source, self._file)}
         self._errors = cache(self._measured)
 
-    def made(self, stored: LegReport, is_trace: bool, has_other_weights: bool) -> HeldModel:
+    def made(self, stored: LegReport, *, is_llamacpp: bool, has_other_weights: bool) -> HeldModel:
         every, widths = frozenset(self._differences), (self._source.graph.widths, self._file.graph.widths)
         # The engine's taps were read with the file's widths.
         fixed = {x for x in every if any(widths[0][tap] != widths[1][tap] for tap in self._differences[x].ops)}
@@ -102,7 +103,7 @@ class _Choice:
             has_it = bool(lead.sum() > 0)
             if cause in limits:
                 # A server is llama.cpp, so it has each of these limits until it shows otherwise.
-                has_it = _is_sure(lead) if is_trace else not _is_sure(-lead)
+                has_it = not _is_sure(-lead) if is_llamacpp else _is_sure(lead)
                 shown |= {cause} if _is_sure(lead) else set()
             causes = causes | {cause} if has_it else causes - {cause}
         notes = []
@@ -151,4 +152,6 @@ def _add_errors(errors: Array, span: Span, call: NumpyCall, value: Array) -> Arr
 def _is_sure(lead: Array) -> bool:
     """Says whether the tokens that tell two models apart agree on the first. `lead` is by how much, for each."""
     lead = lead[lead != 0]
-    return len(lead) >= _LEAST_TOKENS and bool(lead.mean() > _SURE * lead.std(ddof=1) / len(lead) ** 0.5)
+    if len(lead) < threshold("held_model.least_tokens"):
+        return False
+    return bool(lead.mean() > threshold("held_model.sigmas") * lead.std(ddof=1) / len(lead) ** 0.5)

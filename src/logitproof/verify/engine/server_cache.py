@@ -11,7 +11,7 @@ from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation, is_
 from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.noise import multiples_of
 from logitproof.verify.engine.spans import Span
-from logitproof.verify.legs import LegReport, undecided
+from logitproof.verify.legs import LegReport, inconclusive
 from logitproof.verify.tolerances import span_profile
 
 
@@ -58,7 +58,7 @@ class UnstatedCache:
         if not self._fitting:
             return LegReport()
         cache = min((judge.engine.rounding.cache_type for judge, _, _ in self._fitting), key=CACHE_LEVELS.__getitem__)
-        return undecided(
+        return inconclusive(
             f"Why the server is further from the reference than a float16 KV cache explains. A {cache} cache would do "
             "that, and so would an unknown fault. If it was started with a quantized cache, state it with --cache-type."
         )

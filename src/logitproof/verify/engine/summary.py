@@ -3,15 +3,11 @@
 from collections.abc import Sequence
 
 from logitproof.engines.rounding import Rounding
+from logitproof.formats.thresholds import threshold
 from logitproof.results.comparison import Comparison
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.legs import LegReport, joined
 from logitproof.verify.tolerances import span_profile
-
-# Where rounding alone moves a tap by this share of its length, a real fault would be within the limit too.
-_TOO_NOISY = 0.1
-# A 4-bit KV cache moves attention by more than that by design. Up to here, a tap that is wholly wrong still fails.
-_TOO_NOISY_FOR_A_QUANTIZED_CACHE = 0.25
 
 
 def summarized(seen: LegReport, noun: str, engine: str, reference: str) -> LegReport:
@@ -33,19 +29,19 @@ def summarized(seen: LegReport, noun: str, engine: str, reference: str) -> LegRe
 def hidden_by_noise(comparisons: Sequence[Comparison], rounding: Rounding) -> tuple[str, bool]:
     """Returns the faults that rounding noise could hide, in words, and whether even a large one is among them."""
     noise, tap = max((each.noise or 0, each.tap) for each in comparisons)
-    if noise > (_TOO_NOISY_FOR_A_QUANTIZED_CACHE if rounding.has_quantized_cache else _TOO_NOISY):
+    if noise > threshold("noise.too_noisy_with_quantized_cache" if rounding.has_quantized_cache else "noise.too_noisy"):
         return f"Faults at {tap}: rounding noise is too large there to detect one.", True
     share = f"{100 * noise * span_profile().typical_limit:.2g}%"
     return f"Faults within the rounding noise, which at {tap} could hide a change of {share}.", False
 
 
 def doubts(comparisons: list[Comparison], rounding: Rounding) -> LegReport:
+    """Reports what the taps that passed still leave open."""
     report = LegReport()
     if doubtful := [each for each in comparisons if each.doubtful]:
-        report.skip(
+        report.inconclusive(
             f"Why {len(doubtful)} steps, from {doubtful[0].tap} on, stray from the engine's known rounding. "
-            "Other 8-bit kernels could do that, and so could a small fault.",
-            needed=True,
+            "Other 8-bit kernels could do that, and so could a small fault."
         )
     if left_out := sum(each.left_out for each in comparisons if each.within_limit):
         report.metrics["engine.tokens_left_out"] = left_out
@@ -55,12 +51,6 @@ def doubts(comparisons: list[Comparison], rounding: Rounding) -> LegReport:
             needed=any(each.unsure for each in comparisons),
         )
     if spans := [each for each in comparisons if each.noise is not None and each.within_limit]:
-        report.skip(*hidden_by_noise(spans, rounding))
-    return report
-
-
-def cache_cost(rounding: Rounding, kl: float) -> LegReport:
-    report, cache = LegReport(), rounding.cache_type
-    if rounding.has_quantized_cache:
-        report.summary.append(f"The {cache} KV cache, with the engine's other rounding, costs a mean KL of {kl:.2g}.")
+        note, hides_large_faults = hidden_by_noise(spans, rounding)
+        report.skip(note, needed=hides_large_faults)
     return report

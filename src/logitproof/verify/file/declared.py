@@ -22,7 +22,7 @@ def compare_declared(source: ModelFiles, file: ModelFiles) -> Differences:
         remedy = key_remedy({f"{architecture}.context_length": wanted})
         differences.warn(finding("file", "context_length", lengths, remedy=remedy))
         if found < _LEAST_CONTEXT and not source.gguf:
-            differences.skip(f"Positions from {found} on, which the file's context does not hold.", needed=True)
+            differences.inconclusive(f"Positions from {found} on, which the file's context does not hold.")
     elif found > wanted:
         differences.summary.append(lengths)
 

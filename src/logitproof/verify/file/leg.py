@@ -22,11 +22,11 @@ from logitproof.verify.file.parent_keys import compare_keys
 from logitproof.verify.file.steps import require_same_shape
 from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
 from logitproof.verify.file.weights.generic_family import compare_generic_weights
-from logitproof.verify.file.weights.pairing import WeightsReport, compare_weights
+from logitproof.verify.file.weights.pairing import compare_weights
 from logitproof.verify.file.weights.parent import compare_media_tensors, compare_tensors
 from logitproof.verify.file.weights.scan import scan_weights
 from logitproof.verify.file.weights.suspects import boundary_after
-from logitproof.verify.legs import LegReport, joined, undecided
+from logitproof.verify.legs import LegReport, inconclusive, joined
 
 
 def compare_stored(subject: Subject | GenericSubject, probes: Probes) -> LegReport:
@@ -44,7 +44,6 @@ def compare_stored(subject: Subject | GenericSubject, probes: Probes) -> LegRepo
             media = compare_media_tensors(source, file)
             # The text model's reference cannot measure what these faults cost.
             report.add(replace(media, faults=[replace(each, weights=()) for each in media.faults]))
-            report.comparisons += media.comparisons
         report.add(compare_tokenizers(source, file, probes))
     report.add(chat_faults(file, source, report))
     report.add(dialect_warning(file))
@@ -57,7 +56,7 @@ def contradiction(subject: Subject | GenericSubject) -> LegReport | None:
         return None
     file, source = subject.model.gguf, subject.source
     assert file
-    report = undecided("Everything else, because the file cannot be run.")
+    report = inconclusive("Everything else, because the file cannot be run.")
     blocks = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.block_count")
     # Only a source can tell a tensor that was lost from a file that miscounts its blocks.
     if isinstance(error, MissingWeight) and source and source.extent.layers == blocks:
@@ -79,7 +78,7 @@ def miswiring(subject: Subject | GenericSubject) -> LegReport | None:
     except InputError:
         if not (found := wiring_fault(subject.source, subject.model)):
             raise
-        unjudged = undecided("Everything else, because the file and its source do not have the same steps.")
+        unjudged = inconclusive("Everything else, because the file and its source do not have the same steps.")
         return replace(unjudged, faults=[FileFault(found)])
     return None
 
@@ -117,7 +116,7 @@ def _compare_generic(subject: GenericSubject) -> LegReport:
     return joined(report, _measured(compare_generic_weights(source, file))) if source else report
 
 
-def _measured(weights: WeightsReport) -> LegReport:
+def _measured(weights: LegReport) -> LegReport:
     errors = [(each.tap, each.relative_error) for each in weights.comparisons]
     metrics = {
         "file.tensors": len(errors),
@@ -125,4 +124,4 @@ def _measured(weights: WeightsReport) -> LegReport:
         "file.max_weight_error": max((error for _, error in errors), default=0.0),
     }
     by_layer = {"file.weight_error": worst_by_layer(errors)}
-    return replace(joined(weights), comparisons=weights.comparisons, metrics=metrics, layer_metrics=by_layer)
+    return replace(weights, metrics=metrics, layer_metrics=by_layer)

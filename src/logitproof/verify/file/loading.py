@@ -1,15 +1,14 @@
 """Judges whether llama.cpp loads a file. It asks llama.cpp, and without one it compares with our converter."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
+from logitproof.engines.engine import Engine
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
-from logitproof.engines.llamacpp.runner import Runner
 from logitproof.engines.llamacpp.server_program import find_server
 from logitproof.engines.llamacpp.trial import Trial, try_in_process, try_in_server
-from logitproof.errors import EngineError, LoadError
+from logitproof.errors import LoadError
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.model.generic_family import NO_EXTENT
 from logitproof.model.loadability import Departure, departures
@@ -29,9 +28,9 @@ class Loading(Differences):
 
 
 def judge_loading(
-    file: ModelFiles, source: ModelFiles | None, stored: Differences, build: Build | None, engine: Runner | None
+    file: ModelFiles, source: ModelFiles | None, stored: Differences, build: Build | None, engine: Engine | None
 ) -> Loading:
-    """`stored` is the file leg's report so far. `engine` is the llama.cpp that the engine leg is about to use."""
+    """Reports whether the file loads. `stored` is the file leg's report so far, and `engine` is about to be judged."""
     report, parent = Loading(), source.gguf if source else None
     if file.gguf is None or file.extent == NO_EXTENT:
         return report
@@ -53,19 +52,16 @@ def judge_loading(
         is_shared = bool(parent and source and (theirs := _trial(source, parent, build, None)) and theirs.refusal)
         _judge_refused(file, trial, found, stored, report, is_shared=is_shared)
     elif fatal := [each for each in found if each.is_fatal]:
-        report.skip(f"Whether other builds of llama.cpp load the file too. {_problems(fatal)}", needed=True)
+        report.inconclusive(f"Whether other builds of llama.cpp load the file too. {_problems(fatal)}")
     return report
 
 
-def _trial(model: ModelFiles, file: GGUFFile, build: Build | None, engine: Runner | None) -> Trial | None:
+def _trial(model: ModelFiles, file: GGUFFile, build: Build | None, engine: Engine | None) -> Trial | None:
     """Returns None if no llama.cpp is at hand. The pinned one decides, unless the user's build may know more."""
     asks_build = build and not (llamacpp_installed() and isinstance(model, NativeModel))
-    if engine and (asks_build or not build):
-        # The engine's process keeps the file loaded. If it fails, its own options may be the reason.
-        with suppress(EngineError):
-            engine.start()
-            if not (trial := try_in_process(file, build, loaded=engine.worker)).refusal:
-                return trial
+    # The engine's process keeps the file loaded. If it fails, its own options may be the reason.
+    if engine and (asks_build or not build) and (trial := engine.trial()) and not trial.refusal:
+        return trial
     if asks_build and not ((trial := try_in_process(file, build)).refusal and llamacpp_installed()):
         return trial
     if llamacpp_installed():
@@ -81,7 +77,7 @@ def _judge_untried(trial: Trial | None, found: Sequence[Departure], stored: Diff
         f"Its keys and types were compared with what converters write.{advice}"
     )
     if found:
-        report.skip(f"Whether llama.cpp loads the file. {_problems(found)}", needed=True)
+        report.inconclusive(f"Whether llama.cpp loads the file. {_problems(found)}")
     if (fatal := [each for each in found if each.is_fatal]) and not stored.failed("metadata"):
         report.fail(_finding(_problems(fatal), fatal))
 
@@ -89,11 +85,11 @@ def _judge_untried(trial: Trial | None, found: Sequence[Departure], stored: Diff
 def _judge_refused(
     file: ModelFiles, trial: Trial, found: Sequence[Departure], stored: Differences, report: Loading, *, is_shared: bool
 ) -> None:
-    """`is_shared` says that llama.cpp also refuses the GGUF that the file was made from."""
+    """Reports a refusal. `is_shared` says that llama.cpp also refuses the GGUF that the file was made from."""
     assert trial.refusal
     likely = [each for each in found if each.is_fatal or each.name in trial.refusal] or found
     # This keeps the file from passing where no finding is made, or where --allow accepts it.
-    report.skip(f"Whether the file runs: it does not in {trial.build}. {trial.refusal}", needed=True)
+    report.inconclusive(f"Whether the file runs: it does not in {trial.build}. {trial.refusal}")
     may_be_too_old = not trial.is_pinned or (is_shared and not isinstance(file, NativeModel))
     if may_be_too_old and not any(each.is_fatal or each.name in trial.refusal for each in found):
         return

@@ -39,7 +39,7 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
         original = source_tokenizer(source)
     except UnsupportedError as error:
         reason = str(error).replace(str(source.path), source.path.name, 1).rstrip(".")
-        differences.skip(f"The tokenizer, because the source's cannot be read. {reason}.", needed=True)
+        differences.inconclusive(f"The tokenizer, because the source's cannot be read. {reason}.")
         return differences
     if original is None:
         # The source may keep one in a file that we do not know.
@@ -50,7 +50,7 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
         wanted, found = original.vocabulary, stored.vocabulary
         if not is_same_kind(original, found):
             differences.fail(compare_vocabularies(original, found)[0].finding)
-            differences.skip("The rest of the tokenizer, because it is of another kind.", needed=True)
+            differences.inconclusive("The rest of the tokenizer, because it is of another kind.")
             return differences
         stops = _compare_in_llamacpp(original, stored, probes, differences)
     if stops is None:
@@ -105,7 +105,7 @@ def _compare_in_llamacpp(
         compared = TokenizationComparison(source, file, stored).compare(built_in, own)
         compared.add(compare_framing(source, file.vocabulary, file))
     except EngineError as error:
-        differences.skip("Tokenization, because llama.cpp does not run the file's tokenizer.", needed=True)
+        differences.inconclusive("Tokenization, because llama.cpp does not run the file's tokenizer.")
         # Why llama.cpp refuses a file is reported where the whole file is loaded.
         is_reported = isinstance(error, LoadError) and "pre-tokenizer" not in str(error)
         if not is_reported and all(each.warning for each in compare_vocabularies(source, file.vocabulary)):

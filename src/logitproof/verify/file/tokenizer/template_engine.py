@@ -36,12 +36,12 @@ def judge_template_engine(
     """`prompts` names the user's own prompts, and `file_leg` is what is already known to be wrong with the file."""
     file = subject.model
     # A running server is asked itself, and a trace comes from another engine.
-    if not file.gguf or backend.name in ("server", "recorded") or only_embeds(file, subject.source):
+    if not file.gguf or backend.is_external or only_embeds(file, subject.source):
         return Differences()
     if file_leg.failed("chat_template", "metadata") or not (vocabulary := read_vocabulary(file.gguf)).chat_template:
         return Differences()
     if (program := server_at_hand(backend)) is None:
-        return _unchecked("that takes a llama-server, on the PATH or in the build that --engine names")
+        return _unchecked("no llama-server was found on the PATH, or in the build that --engine names")
     vocabulary, architecture = seen_by_templates(vocabulary), file.gguf.metadata[ARCHITECTURE]
     own = read_prompts(user_path(prompts)) if prompts else []
     facts = identify_server(program), vocabulary, architecture, [each for each in own if each.messages]

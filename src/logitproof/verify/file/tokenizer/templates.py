@@ -85,7 +85,7 @@ def _compare(
                 differences.fail(fault, (encode(expected), encode(actual)) if encode and actual else None)
     if unrendered or not rendered:
         failing = f"fails on the chat {unrendered[0]!r}" if unrendered else "refuses every built-in chat"
-        differences.skip(f"{key}: its text is not the source's, which {failing}.", needed=True)
+        differences.inconclusive(f"{key}: its text is not the source's, which {failing}.")
     elif not differences.faults:
         differences.skip(f"{key} beyond {rendered} chats: they render alike, but its text is not the source's.")
     return differences

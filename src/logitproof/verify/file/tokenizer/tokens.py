@@ -181,7 +181,7 @@ class TokenizationComparison:
         elif wanted.kind == OTHER_KIND or (self._has_other_pretokenizer() and not wanted.pretokenizer):
             if self._differences.complete:
                 difference = mismatch.describe(text.name, wanted)
-                self._differences.skip(f"Whether the file or llama.cpp is to blame for this: {difference}", needed=True)
+                self._differences.inconclusive(f"Whether the file or llama.cpp is to blame for this: {difference}")
         else:
             reason = "The file's tokens and keys are right, but llama.cpp's own code splits this text otherwise."
             self._note(text, mismatch, "engine", "pretokenizer", reason)

@@ -27,7 +27,6 @@ from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
 from logitproof.verify.file.weights.pairing import (
-    WeightsReport,
     has_importance_matrix,
     order_of_rounded,
     rounded_source,
@@ -37,6 +36,7 @@ from logitproof.verify.file.weights.prediction import uncompared_prediction
 from logitproof.verify.file.weights.relations import Partners, explain, nearest_rows
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, boundary_after, weight_faults
+from logitproof.verify.legs import LegReport
 
 _BLOCKS_TO_LEARN_FROM = 3
 _MOST_ROWS_TO_MATCH = 2**14
@@ -51,12 +51,12 @@ Layout = Callable[[StoredTensor, StoredTensor], Weight | None]
 """Takes a source's tensor and the file's, and gives the first as a converter would store it. None if shapes forbid."""
 
 
-def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> WeightsReport:
+def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
     """The report's comparisons are of the tensors that could be judged."""
     assert file.gguf
     kinds, importance = _kinds(source, file), has_importance_matrix(file)
     plain = {stored.name: Weight(each) for kind in kinds for each, stored in kind if each.shape == stored.shape}
-    report, partners, suspects, excused = WeightsReport(), Partners(plain), [], 0
+    report, partners, suspects, excused = LegReport(), Partners(plain), [], 0
     layouts: list[Layout] = []
     judged: list[WeightMatch] = []
     with progress_bar("Comparing weights", len(kinds)) as advance:
@@ -96,7 +96,7 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> WeightsRepo
         f"{len(report.comparisons)} tensors were compared with the source, and {outcome} within rounding."
     )
     if excused:
-        report.skip(rounded_source(excused), needed=True)
+        report.inconclusive(rounded_source(excused))
     report.add(uncompared_prediction(file, {each.tap for each in report.comparisons}))
     if unpaired := len(file.gguf.tensors) - len(report.comparisons):
         report.skip(f"{unpaired} tensors that a converter may change, beyond what the prompts reach of them.")

@@ -30,7 +30,7 @@ def compare_modules(source: ModelFiles, file: ModelFiles) -> Differences:
     modules = further_modules(source.path)
     for module in modules:
         if module.kind != "Dense":
-            differences.skip(f"The source's {module.kind} module, which no GGUF holds and we cannot read.", needed=True)
+            differences.inconclusive(f"The source's {module.kind} module, which no GGUF holds and we cannot read.")
     folders = [source.path / each.path for each in modules if each.kind == "Dense"]
     for folder, place in zip_longest(folders, _PLACES.values()):
         if folder:
@@ -53,7 +53,7 @@ def _compare_dense(folder: Path, place: str | None, file: ModelFiles) -> Differe
         else:
             detail += f" llama.cpp has no such layer for the {file.gguf.metadata[ARCHITECTURE]} architecture."
             differences.fail(finding("engine", "tensor_missing", detail, remedy=in_caller))
-            differences.skip(f"The weights of the module {folder.name}, which the file does not hold.", needed=True)
+            differences.inconclusive(f"The weights of the module {folder.name}, which the file does not hold.")
         return differences
     if activation != "Identity":
         detail = f"The module {folder.name} ends with {activation}, and llama.cpp applies no function there."
@@ -63,9 +63,9 @@ def _compare_dense(folder: Path, place: str | None, file: ModelFiles) -> Differe
         if original := wanted.pop(f"linear.{part}", None):
             differences.add(_compare_tensor(original, f"{place}.{part}", file))
         else:
-            differences.skip(f"The {part} of the module {folder.name}: it is not in a {SINGLE_FILE}.", needed=True)
+            differences.inconclusive(f"The {part} of the module {folder.name}: it is not in a {SINGLE_FILE}.")
     if wanted:
-        differences.skip(f"The tensor {min(wanted)} of the module {folder.name}, which no GGUF holds.", needed=True)
+        differences.inconclusive(f"The tensor {min(wanted)} of the module {folder.name}, which no GGUF holds.")
     return differences
 
 
@@ -78,7 +78,7 @@ def _compare_tensor(original: StoredTensor, name: str, file: ModelFiles) -> Diff
         detail = f"{name} has the shape {stored.shape}, and the source's {original.shape}."
         differences.fail(finding("file", "metadata", detail, remedy=_CONVERT_AGAIN))
     elif not (is_decodable(stored.type) and is_decodable(original.type)):
-        differences.skip(f"{name}, whose type cannot be decoded.", needed=True)
+        differences.inconclusive(f"{name}, whose type cannot be decoded.")
     else:
         match = compare_weight(pair := WeightPair(name, Weight(original), Weight(stored), has_importance_matrix(file)))
         if match.comparison.within_limit:

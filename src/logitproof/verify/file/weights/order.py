@@ -77,7 +77,7 @@ def judge_order(reversals: Mapping[str, int], types: set[str]) -> Differences:
             "fine-tune: then give those as the source. If its quantizer optimized the rounding, as GPTQ and AutoRound "
             "do, add --allow optimized_rounding."
         )
-        differences.skip(ReversedOrder(note), needed=True)
+        differences.inconclusive(ReversedOrder(note))
     if unordered := sorted(types.intersection(_UNORDERED)):
         note = (
             f"Whether the {' and '.join(unordered)} tensors come from this source or from a fine-tune of it: "

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from logitproof.engines.cores import side_by_side
 from logitproof.errors import InputError
@@ -13,22 +13,17 @@ from logitproof.graph.taps import role_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.progress import progress_bar
-from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Differences
 from logitproof.verify.file.weights.order import judge_order
 from logitproof.verify.file.weights.prediction import pair_prediction_blocks, uncompared_prediction
 from logitproof.verify.file.weights.relations import ALL_ZEROS, SIXTEEN_BIT_ERROR, Partners, explain, lost_cause
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, weight_faults
+from logitproof.verify.legs import LegReport
 from logitproof.verify.tolerances import weight_profile
 
 # Half a step of each 8-bit float, as a share of the value.
 _FP8_ROUNDING = {"F8_E4M3": 2.0**-4, "F8_E5M2": 2.0**-3}
-
-
-@dataclass
-class WeightsReport(Differences):
-    comparisons: list[Comparison] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,7 @@ class Pairing:
     """The evidence, where only one side reuses its embedding as the output head."""
 
 
-def compare_weights(source: NativeModel, file: NativeModel) -> WeightsReport:
+def compare_weights(source: NativeModel, file: NativeModel) -> LegReport:
     predicting = pair_prediction_blocks(source, file)
 
     def suspect(name: str, cause: str, evidence: str) -> Suspect:
@@ -79,8 +74,8 @@ def compare_weights(source: NativeModel, file: NativeModel) -> WeightsReport:
     return report
 
 
-def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> WeightsReport:
-    report, importance = WeightsReport(), has_importance_matrix(file)
+def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> LegReport:
+    report, importance = LegReport(), has_importance_matrix(file)
     matches, causes = _compare_all(pairing, importance)
     quantized = {pair.name for pair in pairing.pairs if is_quantized(pair.stored.stored.type)}
     if not importance and len(_unexplained(causes) & quantized) > len(quantized) / 4:
@@ -88,8 +83,8 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Wei
         lenient = _compare_all(pairing, importance=True)
         if len(_unexplained(lenient[1]) & quantized) <= len(quantized) / 4:
             matches, causes = lenient
-            report.skip(
-                "Why the weights are rounded as if with an importance matrix, when the file declares none.", True
+            report.inconclusive(
+                "Why the weights are rounded as if with an importance matrix, when the file declares none."
             )
     far = {name for name, match in matches.items() if match.comparison.relative_error > SIXTEEN_BIT_ERROR}
     _refuse_another_model(source, file, pairing.pairs, _unexplained(causes) & far)
@@ -97,9 +92,9 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Wei
     suspected = (pair for pair in pairing.pairs if pair.name in unexplained)
     if excused := {pair.name for pair in suspected if within_both_roundings(pair, matches[pair.name], importance)}:
         causes = {name: cause for name, cause in causes.items() if name not in excused}
-        report.skip(rounded_source(len(excused)), needed=True)
+        report.inconclusive(rounded_source(len(excused)))
     for name in sorted({match.comparison.difference.actual.type for match in matches.values() if not match.conclusive}):
-        report.skip(f"Damage to single {name} rows: that type's honest error is as large.", needed=True)
+        report.inconclusive(f"Damage to single {name} rows: that type's honest error is as large.")
     report.faults = weight_faults(
         [*(pairing.suspect(name, *cause) for name, cause in causes.items()), *pairing.unpaired], file.extent
     )

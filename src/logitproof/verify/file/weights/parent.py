@@ -11,15 +11,16 @@ from logitproof.formats.stored import StoredTensor, TensorView, is_decodable
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import finding
-from logitproof.verify.file.weights.pairing import Pairing, WeightsReport, compare_pairs, other_head
+from logitproof.verify.file.weights.pairing import Pairing, compare_pairs, other_head
 from logitproof.verify.file.weights.rounding import WeightPair
 from logitproof.verify.file.weights.suspects import Suspect, boundary_after
+from logitproof.verify.legs import LegReport
 
 _FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
-def compare_tensors(parent: ModelFiles, file: ModelFiles) -> WeightsReport:
+def compare_tensors(parent: ModelFiles, file: ModelFiles) -> LegReport:
     assert parent.gguf
     assert file.gguf
     wanted, found = dict(parent.gguf.tensors), dict(file.gguf.tensors)
@@ -35,7 +36,7 @@ def compare_tensors(parent: ModelFiles, file: ModelFiles) -> WeightsReport:
     return _compare(wanted, found, parent, file, head)
 
 
-def compare_media_tensors(parent: ModelFiles, file: ModelFiles) -> WeightsReport:
+def compare_media_tensors(parent: ModelFiles, file: ModelFiles) -> LegReport:
     """Those of an image or sound encoder that are stored beside the text model."""
     assert parent.gguf
     assert file.gguf
@@ -44,7 +45,7 @@ def compare_media_tensors(parent: ModelFiles, file: ModelFiles) -> WeightsReport
         report = _compare(wanted, found, parent, file, None)
         report.summary = [f"Of the image or sound encoder, {line}" for line in report.summary]
         return report
-    report = WeightsReport()
+    report = LegReport()
     if wanted:
         detail = f"The file leaves out the source's {len(wanted)} image or sound tensors, so it takes only text."
         remedy = "To use images or sound, quantize again and keep those tensors, or load the model's projector file."
@@ -60,7 +61,7 @@ def _compare(
     parent: ModelFiles,
     file: ModelFiles,
     head: str | None,
-) -> WeightsReport:
+) -> LegReport:
     pairs, unpaired, undecoded = [], [], []
     theirs, ours = _unfused(wanted, found), _unfused(found, wanted)
     for name in theirs | ours:
@@ -81,7 +82,7 @@ def _compare(
     pairing = Pairing(pairs, {pair.name: pair.source for pair in pairs}, _suspect, unpaired, other_head=head)
     report = compare_pairs(pairing, parent, file)
     if undecoded:
-        report.skip(f"{len(undecoded)} tensors, such as {undecoded[0]}, whose type cannot be decoded.", needed=True)
+        report.inconclusive(f"{len(undecoded)} tensors, such as {undecoded[0]}, whose type cannot be decoded.")
     return report
 
 

@@ -64,7 +64,7 @@ def uncompared_prediction(file: ModelFiles, compared: Collection[str]) -> Differ
             f"{len(left)} tensors of the blocks that predict further tokens, such as {left[0]}: nothing in the source "
             "was found to compare them with. Give a source that has them, or convert without them."
         )
-        differences.skip(note, needed=True)
+        differences.inconclusive(note)
     return differences
 
 

@@ -48,7 +48,7 @@ def test_an_engines_fault_is_found_either_way(tmp_path, monkeypatch, converted):
 
     def on_the_other_file(self, model, *arguments):
         start(self, model, *arguments)
-        self.runner._file = read_gguf(other)
+        self.runner.file = read_gguf(other)
 
     monkeypatch.setattr(LlamaCppBackend, "__init__", on_the_other_file)
     small, large = both_ways(monkeypatch, converted())

@@ -1,0 +1,180 @@
+# The allowances and thresholds that belong to no single profile. The code reads one as threshold("section.key").
+
+# One step of an engine, judged on its own inputs.
+steps:
+  # A step profile's limit is this many standard deviations of its rounding.
+  limit_sigmas: 7
+  # Router logits this close can give equal float32 probabilities, and then either expert is right.
+  router_tie: 1.0e-6
+  # Kernels divide in different orders, so an activation this close to a tie may round to 8 bits either way.
+  int8_tie: 1.0e-4
+  # The least of 32 normally distributed weights lies this many standard deviations below zero.
+  block_minimum_sigmas: 2
+  # An engine's score below this stands for minus infinity.
+  masked_below: -1.0e+4
+  # A server's float32 probabilities underflow not far below this log-probability.
+  least_log_probability: -80.0
+
+# The random errors with which a span's noise is measured, and how much noise a pass can bear.
+noise:
+  # A float32 sum errs by at least this many rounding steps, and by this multiple of the root of its length.
+  least_float32_steps: 4
+  float32_steps_by_root: 0.5
+  # Flash attention on a CPU adds up in float16, and the variance of its error grows by one for this many keys.
+  keys_for_flash_error: 4
+  # These are the longest chunks in which transformers and llama.cpp take a recurrent layer, in tokens.
+  delta_rule_chunk: 64
+  state_space_chunk: 256
+  # The median token is judged only in a tap of at least this many.
+  least_tokens_for_median: 8
+  # More draws cannot excuse a tap that is this many times over its limit.
+  beyond_chance: 100
+  # A tap is undecided if near ties in a router leave out more than this share of its tokens.
+  most_left_out: 0.25
+  # Where rounding alone moves a tap by this share of its length, a real fault would be within the limit too.
+  too_noisy: 0.1
+  # A 4-bit KV cache moves attention by more than that. Up to this share, a tap that is wholly wrong still fails.
+  too_noisy_with_quantized_cache: 0.25
+
+# Solving for the final norm's output from the logits, to measure their gain.
+head_input:
+  # The vocabulary must be this many times the model's width, and at most this many times are used.
+  least_rows_by_width: 2
+  most_rows_by_width: 4
+  # This leaves out directions that the head barely reads, which would only magnify the logits' rounding.
+  damping: 1.0e-6
+
+# The search for a known fault that reproduces an engine's error.
+diagnosis:
+  # Faults explain a failed tap only if they leave no more than this share of its error.
+  most_left: 0.5
+  # They are judged in full only if the screening puts the tap within this many times its limit.
+  most_screened_limits: 30
+  # A fault is fitted only if the cosine between its effect and the error is above this.
+  least_likeness: 0.3
+  # Up to this many faults are combined, while each leaves no more than this share of the error before it.
+  most_faults: 4
+  worth_adding_to: 0.85
+  # One of several faults is dropped if the others alone leave no more than this multiple of their misfit.
+  needless_fault: 1.5
+  # A factor that is fitted below this share of its least guess may stand for zeros.
+  almost_zero: 1.0e-2
+  # Relative noise above this can hide a fault, so the passing tap with the largest error is searched.
+  noise_that_can_hide: 1.0e-4
+  # That error is this quantile over the tokens, and it is searched in any engine above this multiple of its noise.
+  suspicious_quantile: 0.75
+  suspicious_multiple: 0.8
+  # Rounding is unrelated to any fault, so one that leaves only this share of an error within the noise is real.
+  most_left_in_noise: 0.6
+  # A smaller error may come from one rounded constant, so a fault must leave less of it.
+  most_left_of_small_error: 0.3
+  # A weight's row is damaged if its squared error is this many times the median, and at most this share of rows are.
+  damaged_row_energy: 1.0e+3
+  most_damaged_rows: 0.25
+
+# Which of two models a trace or a server follows, where the file and its source differ.
+held_model:
+  # It is surely nearer to one by this many standard errors, over at least this many tokens.
+  sigmas: 6
+  least_tokens: 8
+
+# Block outputs against transformers, for a family that has no built-in steps.
+blocks:
+  # A block's largest weight, by which a weight profile's limit is stated, is about this many times a usual one.
+  weight_error_factor: 2
+  # With a 16-bit cache, each product gets this many times that type's rounding.
+  narrow_attention_factor: 2
+  # This many wrong tokens in a row are not a router's rounding.
+  sustained_tokens: 6
+  # Above these relative errors, llama.cpp may have given a block's name to another value, so the logits decide.
+  other_value_error: 0.05
+  other_value_error_if_quantized: 0.5
+
+# What the prompts must reach.
+coverage:
+  # The long probe goes past a window by this many tokens, or by this share of the window if that is more.
+  least_tokens_beyond: 16
+  share_beyond: 0.125
+  # With a shorter context, the probes would hardly reach RoPE and the mask.
+  least_context: 16
+
+# A file's weights against its source's, besides the limits in weights.yaml.
+weights:
+  # A fitted gain may stray by this many standard errors by chance.
+  gain_sigmas: 6
+  # A ternary model in a ternary type keeps all but the rounding of its scales, which is below this share of a row.
+  nearly_exact: 0.01
+  # Two programs that merge one adapter add in different orders. This counts float32 epsilons of a row's largest weight.
+  merge_epsilons: 2
+  # Undoing a factor or an offset rounds by up to this many float32 epsilons.
+  undoing_epsilons: 4
+  # A tensor that went through bfloat16 has a relative error of about 1.7e-3, and at worst this.
+  sixteen_bit_error: 2.5e-3
+  # Half a step of each 8-bit float is this share of the value.
+  F8_E4M3: 0.0625
+  F8_E5M2: 0.125
+  # The order test samples this many weights of a matrix, which show an update of 1% a hundred times over.
+  order_test_weights: 1048576
+  # An undeclared importance matrix is tried if more than this share of the quantized tensors differ.
+  undeclared_importance: 0.25
+  # The source is another model if more than this share of the unquantized tensors differ.
+  another_model: 0.5
+  # A GGUF is another model unless at least one in this many of its tensors has the same name and shape.
+  alike_one_in: 3
+  # Without built-in steps, a source is another model if more than this many tensors pair and none matches.
+  most_unmatched: 3
+  # There, a difference counts only if at least this share of the blocks keep the same tensor as it is.
+  usually_kept: 0.5
+  # A tensor is damaged, and not another one, if less than this share of its rows or blocks differ.
+  most_damaged: 0.5
+  # It comes from other weights if more than this share of its sound parts have reversed pairs.
+  disordered_parts: 0.75
+  # Values in their right places correlate by about 0.95 even at two bits, and unrelated ones by less than this.
+  same_values: 0.6
+  # A recurrent layer's rates match a known wrong form within these relative and absolute errors.
+  rates_relative: 1.0e-5
+  rates_absolute: 1.0e-6
+
+# A file's keys and tokenizer.
+file:
+  # Converters compute RoPE's factors and magnitude in float32, each in its own order, within this relative error.
+  rope_rounding: 1.0e-5
+  # A GGUF stores a default for sampling in float32, within this relative error.
+  sampling_rounding: 1.0e-6
+  # An unknown kind of tokenizer is the file's fault if more than this share of the texts differ.
+  most_texts_differing: 0.5
+  # A working model's perplexity on the built-in story is below this, and below this share of its vocabulary.
+  most_perplexity: 250.0
+  most_perplexity_by_vocabulary: 0.5
+
+# `repair` refuses to turn a fine-tune into its base.
+repair:
+  # A tensor that lost half of its rows, or that training changed by its own length, has a cosine of 0.71.
+  least_cosine_after_training: 0.75
+  # Damage reaches no more than this share of the weights, or this many.
+  most_damaged_share: 0.125
+  most_damaged_tensors: 3
+
+# The checks of a steering vector.
+steering:
+  # A real vector must change some logit by more than this.
+  least_change: 1.0e-3
+  # The two sets of prompts must separate with at most this p-value.
+  most_p_value: 0.05
+
+# The acceptance contract.
+contract:
+  # Two logits this close are a near tie.
+  near_tie: 1.0e-4
+  # A tap that a planted fault moves by less than this share of a row's length is not held to show it.
+  observable: 5.0e-5
+  # In an engine that rounds, the fault must move the usual row of a tap by this many times what the rounding does.
+  observable_in_noise: 10
+  # At least this share of the planted faults must be named, and at most this share may be inconclusive.
+  least_named: 0.95
+  most_inconclusive: 0.25
+
+# `diff` takes a smaller change of a figure for none, because a sweep is exact only to this.
+changes:
+  relative: 1.0e-3
+  absolute: 1.0e-5

@@ -1,0 +1,1 @@
+"""What an engine is held to: our own steps, or transformers on the checkpoint."""

@@ -1,0 +1,256 @@
+"""Holds an engine to our own steps, one span at a time, and names the cause of each wrong tap."""
+
+from collections.abc import Collection, Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from logitproof.engines.base import Backend
+from logitproof.engines.executor import block_by_block
+from logitproof.engines.feeds import PLAIN, logit_rows
+from logitproof.engines.numpy_backend import NumpyBackend
+from logitproof.engines.recording import Recording
+from logitproof.engines.reference import Reference
+from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
+from logitproof.graph.taps import role_of
+from logitproof.progress import Advance
+from logitproof.results.comparison import Comparison
+from logitproof.results.difference import measure
+from logitproof.results.findings import FileFault, Finding
+from logitproof.results.logits import logit_distance, top_distance
+from logitproof.results.vectors import cosine_distance
+from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation, noise_multiple
+from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.diagnosis.findings import engine_findings, harmful
+from logitproof.verify.engine.coverage import unseen_steps, unseen_window
+from logitproof.verify.engine.held_model import HeldModel
+from logitproof.verify.engine.judge import Judge
+from logitproof.verify.engine.references.base import EngineRun, Outputs, ReferenceModel
+from logitproof.verify.engine.server_cache import UnstatedCache
+from logitproof.verify.engine.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
+from logitproof.verify.engine.summary import doubts
+from logitproof.verify.file.costs import mean_kls
+from logitproof.verify.file.forward import outputs_together
+from logitproof.verify.legs import LegReport, joined
+from logitproof.verify.tolerances import forward_profile
+
+
+@dataclass(frozen=True)
+class _Started:
+    """A run that the engine has begun, or has finished into a recording."""
+
+    taps: Backend
+    untapped: Backend | None = None
+    """The same run without the tracing callback, if tracing changes the engine's kernels."""
+
+
+class StepsReference(ReferenceModel):
+    engine: Backend
+    compares = "intermediate tensors (taps)"
+
+    def __init__(self, engine: Backend, arithmetic: Reference, held: HeldModel, allow: Collection[str] = ()) -> None:
+        """`arithmetic` runs the steps of the `held` model. A cause in `allow` does not end the runs."""
+        super().__init__(engine)
+        self._reference, self._held, self._allow = _other_than(engine, arithmetic.of(held.model)), held, allow
+        self.name = f"the {self._reference.name} reference"
+        self.takes_runs_together = engine.runs_whole_prompts and engine.model.weights.is_large
+        self._shares_outputs = self._reference.name == arithmetic.name and held.model is engine.model
+        self._diagnosis = Diagnosis(self._reference)
+        self._unstated_cache = UnstatedCache(self._reference, self._diagnosis)
+        self._prompts: list[list[int]] = []
+        self._suspect: tuple[Judge, Span, Comparison] | None = None
+        """The passing tap with the largest error for its noise, in which a fault could hide."""
+
+    def judge(self, runs: Sequence[EngineRun], advance: Advance, known: Outputs) -> list[EngineRun]:
+        last_spans: dict[EngineRun, Span] = {}
+        with ExitStack() as stack:
+            started: dict[EngineRun, _Started] = {}
+            for run in runs:
+                with self.catching_a_crash(run.prompt):
+                    if not self.crash and (found := self._start(run, stack, record=len(runs) > 1)):
+                        started[run] = found
+            if len(runs) > 1:
+                # The engine loads again when it is next needed, and its memory is free until then.
+                self.engine.close()
+            with self.catching_a_crash(runs[0].prompt):
+                last_spans = self._judge_spans(started, advance)
+        plain = {run.prompt: run.token_ids for run in runs if run.feed == PLAIN}
+        self._prompts += plain.values()
+        if len(plain) > 1 and not known:
+            known = outputs_together(self._reference.of(self._held.model).sampling(), plain)
+        for run, last in last_spans.items():
+            if run.prompt in plain:
+                self._compare_outputs(last, known.get(run.prompt) if self._shares_outputs else None)
+        return list(last_spans)
+
+    def causes(self) -> set[str]:
+        return {each.cause for each in harmful(self._diagnosis.explanations)}.difference(self._allow)
+
+    def findings(self, file: LegReport, kl: float | None) -> LegReport:
+        if self._suspect and not self.causes():
+            self._diagnosis.look_in_noise(*self._suspect)
+        if not self.causes():
+            self._unstated_cache.look_in_noise()
+        engine, explanations = self.engine, harmful(self._diagnosis.explanations)
+        report = joined(doubts(self.seen.comparisons, engine.rounding), unseen_steps(engine))
+        samples = (logit_rows(len(each), engine.model.extent.vocab_size) for each in self._prompts)
+        if counts := [len(rows) for rows in samples if rows is not None]:
+            report.skip(f"The logits of a long prompt, at all but {min(counts):,} of its positions.")
+        if len(explanations) < len(self._diagnosis.explanations):
+            report.summary.append("The engine shifts the positions of Q and K alike, which changes no result.")
+        report.faults += map(FileFault, self._with_costs(explanations, kl))
+        if not self.causes():
+            report.add(self._unstated_cache.doubt())
+        if kl is not None and not explanations and engine.rounding.has_quantized_cache:
+            cache = f"The {engine.rounding.cache_type} KV cache"
+            report.summary.append(f"{cache}, with the engine's other rounding, costs a mean KL of {kl:.2g}.")
+        causes = {each.finding.cause for each in file.faults + report.faults}
+        if "sliding_window" not in causes and (window := unseen_window(engine)):
+            report.warn(window)
+        report.summary += self._held.notes
+        return report
+
+    def file_leg(self, file: LegReport, engine_leg: LegReport) -> LegReport:
+        if self.engine.computes_here:
+            return file
+        return replace(file, faults=self._held.file_faults(file, engine_leg, self.engine))
+
+    def declaring(self, declaration: Mapping[str, str]) -> ReferenceModel | None:
+        """It stops at the first wrong span and looks for no cause, so most declarations cost little."""
+        engine = self.engine.declaring(declaration)
+        if engine.rounding == self.engine.rounding:
+            return None
+        with closing(spans_of(engine, "", *engine.own_prompts.values())) as spans:
+            judge = Judge(engine)
+            is_right = all(each.within_limit for span in spans for each in judge.judge(self._reference, span))
+        return StepsReference(engine, self._reference, self._held) if is_right else None
+
+    def _start(self, run: EngineRun, stack: ExitStack, *, record: bool) -> _Started | None:
+        engine = self.engine
+        if (shown := engine.fed(run.token_ids, run.feed)) is None:
+            self.seen.skip(f"The engine {run.feed.label}: this model or its cache does not allow that.")
+            return None
+        if shown is not engine:
+            return _Started(stack.enter_context(shown))
+        if not record:
+            return _Started(engine, engine if engine.taps_change_graph else None)
+        return _Started(
+            stack.enter_context(Recording.of(engine, run.token_ids, engine.taps())),
+            stack.enter_context(Recording.of(engine, run.token_ids, [engine.model.graph.output])),
+        )
+
+    def _judge_spans(self, started: Mapping[EngineRun, _Started], advance: Advance) -> dict[EngineRun, Span]:
+        """Judges the next span of each run while its weights are decoded. Returns the last span of each whole run."""
+
+        def judged_spans(run: EngineRun, shown: Backend) -> Generator[tuple[Judge, Span, list[Comparison]]]:
+            with closing(spans_of(shown, run.prompt, run.token_ids)) as spans:
+                for span in spans:
+                    judge = Judge(shown)
+                    yield judge, span, judge.judge(self._reference, span)
+
+        passes, last_spans = {run: judged_spans(run, each.taps) for run, each in started.items()}, {}
+        with closing(block_by_block(passes, [self._reference.model.weights.cache], parallel=True)) as blocks:
+            for results in blocks:
+                for run, (judge, span, comparisons) in results.items():
+                    last_spans[run] = span
+                    advance(len(run.token_ids) * len(span.stages))
+                    if not self._take(judge, span, comparisons):
+                        self.seen.inconclusive(f"The steps of {run.prompt!r} after its first value that is not finite.")
+                        passes[run].close()
+                        del last_spans[run]
+        for run, last in last_spans.items():
+            if untapped := started[run].untapped:
+                self._compare_untapped(run, untapped, last.taps[self.engine.model.graph.output])
+        return last_spans
+
+    def _take(self, judge: Judge, span: Span, comparisons: list[Comparison]) -> bool:
+        """Records and explains a span's comparisons. Returns whether its values are finite, so that more can follow."""
+        self.seen.comparisons += comparisons
+        if wrong := [each for each in comparisons if not each.within_limit and _is_judgeable(each)]:
+            self._unstated_cache.explain(judge, span, wrong)
+        self.experts.add_span(self.engine.model.graph, judge, span)
+        for each in comparisons:
+            self.seen.add_shares_of_limit(each, span.rows(each.tap))
+            if self._could_hide_a_fault(judge, each):
+                self._suspect = judge, span, each
+            self._unstated_cache.weigh(judge, span, each)
+        return not any(is_spoiled(*item) for item in span.taps.items()) and all(map(_is_judgeable, comparisons))
+
+    def _could_hide_a_fault(self, judge: Judge, comparison: Comparison) -> bool:
+        """Says whether a passing tap is more worth a search than the suspect so far."""
+        if not comparison.within_limit or (comparison.noise or 0) <= threshold("diagnosis.noise_that_can_hide"):
+            return False
+        # A trace may declare more rounding than it has, and a quantized cache's noise can hide a large fault.
+        is_wide = self.engine.declared or judge.engine.rounding.has_quantized_cache
+        least = 0 if is_wide else threshold("diagnosis.suspicious_multiple")
+        return noise_multiple(comparison) > (noise_multiple(self._suspect[2]) if self._suspect else least)
+
+    def _compare_untapped(self, run: EngineRun, engine: Backend, tapped: Array) -> None:
+        """Checks that the engine gives the same result when no tensor is read from it."""
+        profile, output = forward_profile(), engine.model.graph.output
+        untapped = engine.trace(run.token_ids, [output])[output]
+        if output == "pooled":
+            moved = measure(tapped, untapped).relative_error
+            differs, difference = moved > profile.tap_limit, f"the vector moves by {moved:.2g} of its length"
+        else:
+            gap = 0.0 if (untapped == tapped).all() else float(logit_distance(tapped, untapped).logprob_error.max())
+            metrics = self.seen.metrics
+            metrics["engine.untapped_logprob_gap"] = max(gap, metrics.get("engine.untapped_logprob_gap", 0.0))
+            differs, difference = gap > profile.logprob_limit, f"a log-probability moves by {gap:.2g}"
+        if differs and self.engine.has_known_kernels:
+            self.seen.inconclusive(
+                f"The engine as it runs when no tensor is read from it: on {run.prompt!r}, {difference}."
+            )
+        elif differs:
+            # A GPU fuses many steps when no tensor is read between them, so that run is judged by its result.
+            with Recording(self.engine, self.engine.rounding, [len(run.token_ids)]) as recording:
+                recording.add(output, untapped)
+                alone = EngineRun(f"{run.prompt}, without taps", run.token_ids)
+                self._judge_spans({alone: _Started(recording)}, lambda _: None)
+
+    def _compare_outputs(self, last: Span, outputs: dict[str, Array] | None) -> None:
+        """Measures the engine's outputs against a pass of the reference that takes nothing from the engine."""
+        if not last.taps.keys() & {"logits", "pooled"}:
+            return
+        if outputs is None or last.sample:
+            outputs = free_outputs(self._reference, replace(self._whole(last.token_ids.tolist()), sample=last.sample))
+        if "logits" in last.taps:
+            if last.sample and last.sample.token_ids is not None:
+                distance = top_distance(outputs["logits"], last.sample.token_ids, last.taps["logits"])
+            else:
+                distance = logit_distance(outputs["logits"], last.taps["logits"])
+            self.seen.add_distance("engine", last.prompt, distance, last.rows("logits"))
+        if "pooled" in last.taps:
+            self.seen.cosine_distances.append(cosine_distance(outputs["pooled"], last.taps["pooled"]))
+
+    def _with_costs(self, explanations: list[Explanation], whole_kl: float | None) -> list[Finding]:
+        """Returns the findings, each with its KL. One that cannot be planted gets the engine's whole KL."""
+        found = engine_findings(explanations, self.engine.model.graph)
+        if "logits" not in self.engine.model.graph:
+            return [each for each, _ in found]
+
+        def logits(faults: Sequence[Fault], token_ids: list[int]) -> Array:
+            return free_outputs(self._reference, self._whole(token_ids), faults)["logits"]
+
+        runs = [partial(logits, faults) for _, faults in found if faults]
+        costs = iter(mean_kls(partial(logits, ()), runs, self._prompts))
+        return [replace(each, kl=next(costs) if faults else whole_kl) for each, faults in found]
+
+    def _whole(self, token_ids: list[int]) -> Span:
+        return whole_pass(self.engine.model.graph, token_ids, self.engine.positions)
+
+
+def _other_than(engine: Backend, reference: Reference) -> Reference:
+    """Returns arithmetic that is not the engine's own, because a backend compared with itself would always pass."""
+    if engine.name != reference.name:
+        return reference
+    from logitproof.engines.torch_backend import TorchBackend
+
+    return TorchBackend(engine.model) if engine.name == NumpyBackend.name else NumpyBackend(engine.model)
+
+
+def _is_judgeable(comparison: Comparison) -> bool:
+    """Says whether the reference is finite. If it is not, the engine cannot be blamed for the same."""
+    expected = comparison.difference.expected
+    return not expected.nan_count and not (expected.inf_count and role_of(comparison.tap) != "scores")
