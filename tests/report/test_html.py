@@ -1,6 +1,9 @@
 from html.parser import HTMLParser
 
+import pytest
+
 from logitproof import api
+from logitproof.report.html import _plot
 from tests.tiny import TOKEN_IDS, assigned, rewrite_gguf, write_jsonl
 
 MARKUP = '"><script>alert(1)</script><img src=x>'
@@ -34,3 +37,12 @@ def test_the_report_maps_the_fault_and_keeps_users_text_as_text(tmp_path, checkp
     assert [cell["title"].partition(":")[0] for cell in cells if cell["class"] in ("over", "far")] == ["blk.1.v"]
     assert len(cells) == 37 + 21
     assert page.text.index("The file's weights") < page.text.index("The engine's intermediate tensors")
+
+
+@pytest.mark.parametrize("others", [[], [1e-3, 0.5]])
+def test_a_kl_of_zero_lies_on_a_line_of_its_own(others):
+    plot = _plot({"prompt": dict(enumerate([0.0, *others]))}, has_limit=False)
+    (_, zero), *points = plot["lines"]["prompt"]
+    assert [label for label, y in plot["y_ticks"] if y >= zero] == ["0"]
+    assert all(y < zero for _, y in points)
+    assert (len(plot["y_ticks"]) > 1) == bool(others)

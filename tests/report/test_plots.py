@@ -1,7 +1,7 @@
 import pytest
 from matplotlib.figure import Figure
 
-from logitproof.report.plots import _plain_decades
+from logitproof.report.plots import _plain_decades, _quality
 
 
 @pytest.mark.parametrize(
@@ -13,3 +13,10 @@ def test_a_short_logarithmic_axis_is_numbered_between_its_decades(low, high, exp
     _plain_decades(axis)
     numbers = [float(label.get_text()) for label in axis.get_ticklabels(which="both") if label.get_text()]
     assert sorted(number for number in numbers if low <= number <= high) == expected
+
+
+def test_a_kl_of_zero_is_drawn_at_the_tick_that_says_so():
+    (axes,) = _quality([{"name": "f32.gguf", "bytes": 1, "kl": 0.0, "kl_interval": None}]).axes
+    labels = {label.get_position()[1]: label.get_text() for label in axes.yaxis.get_ticklabels()}
+    (height,) = axes.lines[-1].get_ydata()
+    assert [text for at, text in labels.items() if text and at < 2 * height] == ["0 to 1e-07"]

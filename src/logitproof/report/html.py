@@ -26,7 +26,7 @@ _CURVES = {
     "engine.kl": "KL of the engine from the reference",
     "file.kl": "KL of the file from its source",
 }
-_PLOT_WIDTH, _PLOT_HEIGHT, _DECADES = 600, 150, 12
+_PLOT_WIDTH, _PLOT_HEIGHT, _ZERO_GAP, _DECADES = 600, 150, 16, 12
 _OUTSIDE = {"embed": "embedding", "final_norm": "head", "logits": "head"}
 
 
@@ -100,27 +100,34 @@ def _cell(comparison: Comparison) -> _Cell:
 
 
 def _plot(curves: dict[str, dict[int, float]], has_limit: bool) -> dict[str, Any]:
-    """Points on a logarithmic scale. Zero lies on the lower edge, and infinity on the upper."""
-    values = [value for curve in curves.values() for value in curve.values() if 0 < value < math.inf] + [
-        1.0
-    ] * has_limit
-    top = math.floor(math.log10(max(values, default=1))) + 1
-    bottom = max(math.floor(math.log10(min(values, default=1))), top - _DECADES)
+    """Places the points on a logarithmic scale. Zero has a line of its own below it, and infinity lies on its top."""
+    values = [value for curve in curves.values() for value in curve.values()]
+    on_scale = [value for value in values if 0 < value < math.inf]
+    if has_limit or any(not value < math.inf for value in values):
+        on_scale.append(1.0)
+    top = math.floor(math.log10(max(on_scale, default=1))) + 1
+    bottom = max(math.floor(math.log10(min(on_scale, default=1))), top - _DECADES)
     last = max(1, *(max(curve) for curve in curves.values()))
+    has_zero = any(value <= 0 for value in values)
+    scale_height = _PLOT_HEIGHT - _ZERO_GAP if has_zero else _PLOT_HEIGHT
 
     def height(value: float) -> float:
-        decade = min(max(math.log10(value) if value > 0 else bottom, bottom), top)
-        return round(_PLOT_HEIGHT * (top - decade) / (top - bottom), 1)
+        if value <= 0:
+            return _PLOT_HEIGHT
+        decade = max(math.log10(value), bottom) if value < math.inf else top
+        return round(scale_height * (top - decade) / (top - bottom), 1)
 
+    decades = range(top, bottom - 1, -max(1, (top - bottom) // 4)) if on_scale else ()
+    y_ticks = [(f"1e{decade}", height(10.0**decade)) for decade in decades]
+    if has_zero:
+        y_ticks.append(("0", height(0)))
     return {
         "lines": {
             prompt: [(round(_PLOT_WIDTH * at / last, 1), height(value)) for at, value in sorted(curve.items())]
             for prompt, curve in list(curves.items())[:8]
         },
         "hidden": max(len(curves) - 8, 0),
-        "y_ticks": [
-            (f"1e{decade}", height(10.0**decade)) for decade in range(top, bottom - 1, -max(1, (top - bottom) // 4))
-        ],
+        "y_ticks": y_ticks,
         "x_ticks": [
             (at, round(_PLOT_WIDTH * at / last, 1)) for at in sorted({round(last * step / 5) for step in range(6)})
         ],

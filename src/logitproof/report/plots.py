@@ -53,12 +53,19 @@ def _axes(title: str, x: str, y: str, height: float = 4) -> tuple[Figure, Any]:
 
 
 def _plain_decades(axis: Any) -> None:
-    axis.set_major_formatter("{x:g}")
+    axis.set_major_formatter(_decade_label)
     low, high = axis.get_view_interval()
     # An axis of less than two decades may show only one of them, and one number gives no scale.
     if is_short := high < 100 * low:
         axis.set_minor_locator(LogLocator(subs=(2, 5)))
-    axis.set_minor_formatter("{x:g}" if is_short else "")
+    axis.set_minor_formatter(_decade_label if is_short else "")
+
+
+def _decade_label(value: float, _: int | None) -> str:
+    """Zero is drawn at `_LEAST_KL`, so that tick says so, and none below it has a number."""
+    if np.isclose(value, _LEAST_KL, atol=0):
+        return f"0 to {value:g}"
+    return f"{value:g}" if value > _LEAST_KL else ""
 
 
 def _estimates_note(rows: Records) -> str:
