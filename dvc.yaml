@@ -1,9 +1,13 @@
 # Receipts are uncached and ignored by git, and `persist` keeps their stages out of DVC's run cache.
 # Otherwise DVC could restore one without making its MLflow run, or bring back one that `invalidate` deleted.
+vars:
+  # `dvc exp run --temp` and `--queue` run in a copy of the checkout. This makes them use the copy's code and conf/.
+  - here: env PYTHONPATH="$PWD/src"
+
 stages:
   # One hash for each package with checks, of all the code that it may import. A stage depends on that of its check.
   code:
-    cmd: logitproof code-hashes results/code
+    cmd: ${here} logitproof code-hashes results/code
     always_changed: true
     outs:
       - results/code:
@@ -12,7 +16,7 @@ stages:
   fetch:
     matrix:
       model: ${models}
-    cmd: logitproof run model=${item.model} check=fetch receipt=results/checks/fetch-${item.model}.json
+    cmd: ${here} logitproof run model=${item.model} check=fetch receipt=results/checks/fetch-${item.model}.json
     params:
       - conf/model/${item.model}.yaml: [hub]
     deps:
@@ -28,14 +32,16 @@ stages:
       model: ${models}
       type: ${types}
     cmd: >-
-      logitproof run model=${item.model} model.type=${item.type} check=convert
+      ${here} logitproof run model=${item.model} model.type=${item.type} check=convert
       receipt=results/checks/convert-${item.model}-${item.type}.json
     deps:
       - data/models/${item.model}/source
       - results/code/publish
       - constraints.txt
     outs:
-      - data/models/${item.model}/${item.type}.gguf
+      - data/models/${item.model}/${item.type}.gguf: &kept
+          # It stays in place when its stage runs again, so that a large file can be replayed.
+          persist: true
       - results/checks/convert-${item.model}-${item.type}.json: *uncached
 
   verify:
@@ -43,7 +49,7 @@ stages:
       model: ${models}
       type: ${types}
     cmd: >-
-      logitproof run model=${item.model} model.type=${item.type} backend=${engine} check=verify
+      ${here} logitproof run model=${item.model} model.type=${item.type} backend=${engine} check=verify
       receipt=results/checks/verify-${item.model}-${item.type}.json
     params:
       - conf/check/verify.yaml:
@@ -53,7 +59,7 @@ stages:
       - data/models/${item.model}/${item.type}.gguf
       - results/code/verify
       - constraints.txt
-    metrics:
+    outs:
       - results/checks/verify-${item.model}-${item.type}.json: *uncached
 
   parity:
@@ -61,7 +67,7 @@ stages:
       model: ${models}
       backend: ${parity_backends}
     cmd: >-
-      logitproof run model=${item.model} model.type=f32 backend=${item.backend} check=parity
+      ${here} logitproof run model=${item.model} model.type=f32 backend=${item.backend} check=parity
       receipt=results/checks/parity-${item.model}-${item.backend}.json
     params:
       - conf/check/parity.yaml:
@@ -71,7 +77,7 @@ stages:
       - data/models/${item.model}/f32.gguf
       - results/code/verify
       - constraints.txt
-    metrics:
+    outs:
       - results/checks/parity-${item.model}-${item.backend}.json: *uncached
 
   quantize:
@@ -79,7 +85,7 @@ stages:
       model: ${models}
       like: ${like}
     cmd: >-
-      logitproof run model=${item.model} check=quantize check.like=${item.like} check.chunks=${chunks}
+      ${here} logitproof run model=${item.model} check=quantize check.like=${item.like} check.chunks=${chunks}
       check.out=data/models/${item.model}/like-${item.like}.gguf
       receipt=results/checks/quantize-${item.model}-${item.like}.json
     params:
@@ -89,8 +95,7 @@ stages:
       - results/code/publish
       - constraints.txt
     outs:
-      - data/models/${item.model}/like-${item.like}.gguf
-    metrics:
+      - data/models/${item.model}/like-${item.like}.gguf: *kept
       - results/checks/quantize-${item.model}-${item.like}.json: *uncached
 
   # One table for all the files in a model's folder.
@@ -98,8 +103,9 @@ stages:
     matrix:
       model: ${models}
     cmd: >-
-      logitproof run model=${item.model} check=quality 'check.files=[data/models/${item.model}]' check.chunks=${chunks}
-      check.markdown=results/cards/${item.model}.md receipt=results/checks/quality-${item.model}.json
+      ${here} logitproof run model=${item.model} check=quality 'check.files=[data/models/${item.model}]'
+      check.chunks=${chunks} check.markdown=results/cards/${item.model}.md
+      receipt=results/checks/quality-${item.model}.json
     params:
       - conf/check/quality.yaml:
     deps:
@@ -109,14 +115,13 @@ stages:
     outs:
       - results/cards/${item.model}.md: *uncached
       - results/cards/${item.model}-kl.png: *uncached
-    metrics:
       - results/checks/quality-${item.model}.json: *uncached
 
   ablate:
     matrix:
       model: ${models}
     cmd: >-
-      logitproof run model=${item.model} check=ablate 'check.components=[${components}]'
+      ${here} logitproof run model=${item.model} check=ablate 'check.components=[${components}]'
       receipt=results/checks/ablate-${item.model}.json
     params:
       - conf/check/ablate.yaml:
@@ -124,12 +129,12 @@ stages:
       - data/models/${item.model}/source
       - results/code/ablation
       - constraints.txt
-    metrics:
+    outs:
       - results/checks/ablate-${item.model}.json: *uncached
 
   calibrate:
     cmd: >-
-      logitproof run model=${steering.model} check=calibrate check.positive=${steering.positive}
+      ${here} logitproof run model=${steering.model} check=calibrate check.positive=${steering.positive}
       check.negative=${steering.negative} check.out=results/vector.gguf receipt=results/checks/calibrate.json
     params:
       - conf/model/${steering.model}.yaml:
@@ -139,11 +144,10 @@ stages:
       - constraints.txt
     outs:
       - results/vector.gguf
-    metrics:
       - results/checks/calibrate.json: *uncached
 
   corrupt:
-    cmd: logitproof run check=malformed_corpus receipt=results/checks/malformed_corpus.json
+    cmd: ${here} logitproof run check=malformed_corpus receipt=results/checks/malformed_corpus.json
     deps: &contract
       - results/code/contract
       - conf
@@ -151,19 +155,20 @@ stages:
       - pyproject.toml
     outs:
       - data/fixtures/malformed
-    metrics:
       - results/checks/malformed_corpus.json: *uncached
 
   pairs:
-    cmd: python -m logitproof.contract.pairs data/fixtures/pairs
+    cmd: ${here} python -m logitproof.contract.pairs data/fixtures/pairs
     deps: *contract
     outs:
       - data/fixtures/pairs
 
   plant:
-    cmd: logitproof run check=planted_faults 'check.families=[${planted}]' receipt=results/checks/planted_faults.json
+    cmd: >-
+      ${here} logitproof run check=planted_faults 'check.families=[${planted}]'
+      receipt=results/checks/planted_faults.json
     deps: *contract
-    metrics:
+    outs:
       - results/checks/planted_faults.json: *uncached
 
   # Each check fetches its pinned model and converts it afresh, so the pins are its only inputs besides the code.
@@ -184,17 +189,50 @@ stages:
       - real_candidate_logits
       - independent_reproduction
     do:
-      cmd: logitproof run check=${item} receipt=results/checks/${item}.json
+      cmd: ${here} logitproof run check=${item} receipt=results/checks/${item}.json
       deps: *contract
-      metrics:
+      outs:
         - results/checks/${item}.json: *uncached
 
-  gate:
-    cmd: logitproof gate results/checks results/report.txt
+  # Commit figures/ with git. It is what DVC compares, and it holds no run id.
+  figures:
+    cmd: ${here} logitproof figures results/checks figures
     params:
       - params.yaml:
     deps:
       - results/checks
+    outs:
+      - figures/kl_against_size.json: *uncached
+      - figures/error_by_block.json: *uncached
+      - figures/ablation_by_block.json: *uncached
+    metrics:
+      - figures/metrics.json: *uncached
+
+  gate:
+    cmd: ${here} logitproof gate results/checks results/report.txt
+    params:
+      - params.yaml:
+    deps:
+      - results/checks
+      - figures/metrics.json
       - results/code
     outs:
       - results/report.txt: *uncached
+
+plots:
+  - KL against size:
+      template: panels
+      x: megabytes
+      y: {figures/kl_against_size.json: kl}
+      x_label: size (MB)
+      y_label: mean KL (nats)
+  - Error by block:
+      template: panels
+      x: block
+      y: {figures/error_by_block.json: error}
+      y_label: largest relative error
+  - Ablation by block:
+      template: panels
+      x: block
+      y: {figures/ablation_by_block.json: effect}
+      y_label: largest effect

@@ -1,5 +1,5 @@
 # params.yaml names what runs. Each stage leaves a receipt, which `logitproof invalidate` deletes to make it run again.
-# Your own model files are only ever dependencies, which DVC reads and never moves.
+# Your own model files are only linked, so DVC reads them and never moves them.
 stages:
   # DVC cannot see the installed logitproof. These hashes make an upgrade rerun the stages whose code it changed.
   code:
@@ -9,6 +9,18 @@ stages:
       - results/code:
           cache: false
 
+  # Links the files that your checkpoints and GGUFs have now. The later stages run again if any of them changed.
+  link:
+    foreach: ${linked}
+    do:
+      cmd: logitproof link ${item}
+      always_changed: true
+      outs:
+        - data/models/${item}/source: &uncached
+            cache: false
+            # Keeps the stage out of DVC's run cache, which would bring a deleted receipt back.
+            persist: true
+
   fetch:
     foreach: ${fetched}
     do:
@@ -17,10 +29,7 @@ stages:
         - results/code/publish
       outs:
         - data/models/${item}/source
-        - results/checks/fetch-${item}.json: &uncached
-            cache: false
-            # Keeps the stage out of DVC's run cache, which would bring a deleted receipt back.
-            persist: true
+        - results/checks/fetch-${item}.json: *uncached
 
   convert:
     matrix:
@@ -33,7 +42,9 @@ stages:
       - data/models/${item.model}/source
       - results/code/publish
     outs:
-      - data/models/${item.model}/${item.type}.gguf
+      - data/models/${item.model}/${item.type}.gguf: &kept
+          # It stays in place when its stage runs again, so that a large file can be replayed.
+          persist: true
       - results/checks/convert-${item.model}-${item.type}.json: *uncached
 
   verify:
@@ -47,7 +58,7 @@ stages:
       - data/models/${item.model}/source
       - data/models/${item.model}/${item.type}.gguf
       - results/code/verify
-    metrics:
+    outs:
       - results/checks/verify-${item.model}-${item.type}.json: *uncached
 
   parity:
@@ -61,7 +72,7 @@ stages:
       - data/models/${item.model}/source
       - data/models/${item.model}/f32.gguf
       - results/code/verify
-    metrics:
+    outs:
       - results/checks/parity-${item.model}-${item.backend}.json: *uncached
 
   verify_file:
@@ -72,7 +83,7 @@ stages:
         - conf/model/${item}.yaml
         - data/models/${item}/source
         - results/code/verify
-      metrics:
+      outs:
         - results/checks/verify-${item}.json: *uncached
 
   quantize:
@@ -87,8 +98,7 @@ stages:
       - data/models/${item.model}/source
       - results/code/publish
     outs:
-      - data/models/${item.model}/like-${item.like}.gguf
-    metrics:
+      - data/models/${item.model}/like-${item.like}.gguf: *kept
       - results/checks/quantize-${item.model}-${item.like}.json: *uncached
 
   # One table for all the files in a model's folder.
@@ -104,7 +114,6 @@ stages:
     outs:
       - results/cards/${item.model}.md: *uncached
       - results/cards/${item.model}-kl.png: *uncached
-    metrics:
       - results/checks/quality-${item.model}.json: *uncached
 
   ablate:
@@ -112,12 +121,26 @@ stages:
     do:
       cmd: >-
         logitproof run model=${item} check=ablate 'check.components=[${components}]'
-        receipt=results/checks/ablate-${item}.json
+        check.ablation=${ablation} receipt=results/checks/ablate-${item}.json
       deps:
         - data/models/${item}/source
         - results/code/ablation
-      metrics:
+      outs:
         - results/checks/ablate-${item}.json: *uncached
+
+  # Commit figures/ with git. It is what DVC compares, and it holds no run id.
+  figures:
+    cmd: logitproof figures results/checks figures
+    params:
+      - params.yaml:
+    deps:
+      - results/checks
+    outs:
+      - figures/kl_against_size.json: *uncached
+      - figures/error_by_block.json: *uncached
+      - figures/ablation_by_block.json: *uncached
+    metrics:
+      - figures/metrics.json: *uncached
 
   gate:
     cmd: logitproof gate results/checks results/report.txt
@@ -125,5 +148,24 @@ stages:
       - params.yaml:
     deps:
       - results/checks
+      - figures/metrics.json
     outs:
       - results/report.txt: *uncached
+
+plots:
+  - KL against size:
+      template: panels
+      x: megabytes
+      y: {figures/kl_against_size.json: kl}
+      x_label: size (MB)
+      y_label: mean KL (nats)
+  - Error by block:
+      template: panels
+      x: block
+      y: {figures/error_by_block.json: error}
+      y_label: largest relative error
+  - Ablation by block:
+      template: panels
+      x: block
+      y: {figures/ablation_by_block.json: effect}
+      y_label: largest effect

@@ -5,6 +5,8 @@ models: $models
 fetched: $fetched
 # GGUF files, which are verified as they are.
 files: $files
+# The checkpoints and GGUF files that are your own. The `links` of each one's profile say where it is.
+linked: $linked
 types: [q8_0]
 engine: $engine
 # The checkpoints whose files get a table for the model card, in results/cards/. This needs llama.cpp.
@@ -17,3 +19,5 @@ chunks: 32
 parity_backends: []
 swept: $swept
 components: layer
+# zero or mean
+ablation: zero

@@ -1,6 +1,9 @@
 import json
+import re
 import shutil
 import subprocess
+from contextlib import chdir
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +54,28 @@ def test_a_bad_config_exits_2(cli, arguments, message):
     assert message in done.stderr
 
 
+@pytest.mark.slow
+def test_a_grid_ends_with_a_table_that_its_parent_keeps(cli, local, fresh, converted, tmp_path):
+    shutil.copy(converted(), fresh / "a.gguf")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    varied = [f"model.path={fresh}/a.gguf,absent.gguf".replace(" ", r"\ "), "backend.dtype=float32,float64"]
+    with chdir(elsewhere):
+        done = cli("run", "-m", *local, "backend=numpy", *varied)
+    assert (done.exit_code, list(elsewhere.iterdir())) == (2, [])
+    parent, jobs = grid_runs(fresh)
+    head, *rows = (re.split(r"\s{2,}", line) for line in done.stdout.split("\n\n")[-2].splitlines())
+    assert head == ["job", "model.path", "backend.dtype", "verdict", "figure", "value", "run"]
+    assert [row[2:4] for row in rows] == [[dtype, end] for end in ("pass", "error") for dtype in ("float32", "float64")]
+    for _, _, dtype, _, figure, value, run_id in rows[:2]:
+        (run,) = (job for job in jobs if job.info.run_id.startswith(run_id))
+        assert (figure, value) == ("engine.mean_kl", f"{run.data.metrics[figure]:.4g}")
+        assert run.info.run_name.startswith("pass: verify a.gguf f32 numpy (")
+        assert run.info.run_name.endswith(f"backend.dtype={dtype})")
+    kept = Path(Store(fresh).client.download_artifacts(parent.info.run_id, "jobs.txt", tmp_path)).read_text()
+    assert kept in done.stdout
+    assert parent.data.tags["mlflow.note.content"].count("| pass |") == 2
+
+
 def grid_runs(workspace):
     runs = list(Store(workspace).search())
     (parent,) = [run for run in runs if run.data.tags["check"] == "grid"]
@@ -81,3 +106,4 @@ def test_submitits_jobs_log_under_one_parent_and_their_verdicts_come_back(local,
     done = subprocess.run([LOGITPROOF, *arguments], capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     assert sorted(job.data.tags["verdict"] for job in grid_runs(fresh)[1]) == ["fail", "pass"]
+    assert re.search(r"^0 +a.gguf +pass .*\n1 +b.gguf +fail ", done.stdout, re.MULTILINE)

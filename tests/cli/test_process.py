@@ -71,5 +71,6 @@ def test_transformers_does_not_quote_a_config_on_the_terminal(tmp_path, ids_file
 
 
 def test_a_warning_of_numpy_is_not_shown(cli, monkeypatch, recwarn, converted):
-    monkeypatch.setattr(outcome, "run_and_report", lambda *_, **__: int(np.isinf(np.float32(3e38) * 10)))
+    monkeypatch.setattr(outcome, "run_logged", lambda settings: None)
+    monkeypatch.setattr(outcome, "show", lambda *_, **__: int(np.isinf(np.float32(3e38) * 10)))
     assert (cli("verify", converted()).exit_code, len(recwarn)) == (1, 0)

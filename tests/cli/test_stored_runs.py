@@ -60,6 +60,7 @@ def test_invalidation_spreads_to_what_read_an_output_and_leaves_the_original_who
     )
     after = client.get_run(made).data
     assert (after.metrics, after.params, after.tags["invalidated"]) == (before.metrics, before.params, reason)
+    assert client.get_run(judged).info.run_name == "WITHDRAWN: verify m.gguf f16 recorded"
     assert after.tags["invalidated.record"] == record["run_id"]
     assert len(client.search_runs([Store(fresh).experiment], "tags.validity = 'invalid'")) == 3
 

@@ -456,6 +456,23 @@ def gate_stage(receipts: Path, report: Path) -> None:
     _exit(lambda: gate(promised_receipts(receipts), report))
 
 
+@app.command("figures", hidden=True)
+def figures_stage(receipts: Path, folder: Path) -> None:
+    """Write the metrics and plots that DVC compares."""
+    from logitproof.cli.figures import write_figures
+    from logitproof.cli.gate import promised_receipts
+
+    _exit(lambda: write_figures(promised_receipts(receipts), folder))
+
+
+@app.command("link", hidden=True)
+def link_stage(name: str) -> None:
+    """Bring a profile's links up to date with the user's own files."""
+    from logitproof.cli.project import link_profile
+
+    _exit(lambda: link_profile(name))
+
+
 @app.command("code-hashes", hidden=True)
 def code_stage(folder: Path) -> None:
     """The first stage of a pipeline."""
@@ -493,9 +510,9 @@ def _run(
                 with suppress(NoReferenceError):
                     model_from_gguf(file)
         from logitproof.cli.composition import compose_command
-        from logitproof.cli.outcome import run_and_report
+        from logitproof.cli.outcome import run_logged, show
 
         settings = compose_command(check, backend, model, options, replay=not fresh, cache_type=cache_type)
-        return run_and_report(settings, as_json, verbose=verbose)
+        return show(run_logged(settings), as_json, verbose)
 
     _exit(job, as_json)

@@ -22,11 +22,14 @@ def promised_receipts(folder: Path) -> list[Path]:
     return sorted(path for path in outputs if path.is_relative_to(folder.resolve()))
 
 
+def run_id_in(receipt: Path) -> str | None:
+    return read_json_object(receipt).get("run_id") if receipt.is_file() else None
+
+
 def gate(receipts: Sequence[Path], out: Path) -> int:
     """A receipt only points at a run; the verdict is read from the store. `out` exists only while all pass."""
     require_replaceable(out, receipts)
-    run_ids = [read_json_object(path).get("run_id") if path.is_file() else None for path in receipts]
-    runs = Store(workspace()).standings(run_ids)
+    runs = Store(workspace()).standings([run_id_in(path) for path in receipts])
     others = [(path.stem, run) for path, run in zip(receipts, runs, strict=True) if run.check not in CHECKS]
     sections = [table([(run.verdict, name, run.run_id or "") for name, run in others])]
     passed = all(run.verdict in ("pass", "done") for run in runs)

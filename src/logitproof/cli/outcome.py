@@ -93,12 +93,12 @@ def show(outcome: Outcome, as_json: bool = False, verbose: bool = True) -> int:
     return BAD_INPUT if outcome.error else outcome.result.exit_code
 
 
-def run_and_report(settings: Settings, as_json: bool = False, parent: str | None = None, verbose: bool = True) -> int:
-    outcome = run_logged(settings, parent)
-    code = show(outcome, as_json, verbose)
-    if settings.receipt is None or outcome.error:
+def report(outcome: Outcome, receipt: str | None) -> int:
+    """Prints the result of a Hydra job, writes its receipt if it has one, and returns its exit code."""
+    code = show(outcome)
+    if receipt is None or outcome.error:
         return code
     # DVC stops at a stage that fails, so the verdict is left for the last stage to judge.
-    report = outcome.as_dict()
-    write_json(Path(settings.receipt), {key: report.get(key) for key in ("run_id", "verdict", "headline", "metrics")})
+    values = outcome.as_dict()
+    write_json(Path(receipt), {key: values.get(key) for key in ("run_id", "verdict", "headline", "metrics")})
     return 0

@@ -26,6 +26,8 @@ def literal(value: Any) -> Any:
     """So that OmegaConf interpolates nothing."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 

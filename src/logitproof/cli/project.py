@@ -17,11 +17,11 @@ from logitproof.cli.outcome import Outcome, show
 from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.errors import InputError
 from logitproof.evidence.identity import code_hash, code_paths
-from logitproof.evidence.resolve import resolve_name
+from logitproof.evidence.resolve import link_originals, read_profile, resolve_name
 from logitproof.formats.conf import read_conf
 from logitproof.formats.files import resolved
 from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, user_path
-from logitproof.model.model import ModelFiles
+from logitproof.model.links import links_to, refresh_links
 from logitproof.model.subject import Subject
 from logitproof.results.result import CheckResult
 
@@ -49,11 +49,12 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
     folder.mkdir(parents=True, exist_ok=True)
     _start_dvc(folder)
     names: dict[str, list[str]] = {"models": [*pinned], "fetched": pinned, "files": [], "swept": [*pinned]}
+    names["linked"] = []
     measured = [name for name in pinned if llamacpp_installed()]
     for subject in own:
         profile = _free_name(subject.name, [*shipped, *names["swept"]])
         _link(folder, profile, subject, original)
-        for group in ("files" if subject.model.gguf else "models", "swept"):
+        for group in ("files" if subject.model.gguf else "models", "linked", "swept"):
             names[group].append(profile)
         if llamacpp_installed() and not subject.model.gguf and "logits" in subject.model.graph:
             measured.append(profile)
@@ -64,10 +65,14 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
         template.substitute(values, engine="llamacpp" if llamacpp_installed() else "torch")
     )
     shutil.copyfile(PROJECT_TEMPLATE / "dvc.yaml", folder / "dvc.yaml")
+    shutil.copytree(PROJECT_TEMPLATE / "plots", folder / ".dvc" / "plots", dirs_exist_ok=True)
     (folder / WORKSPACE_MARKER).touch()
     with (folder / ".gitignore").open("a") as ignored:
         print("", *_IGNORED, sep="\n", file=ignored)
-    summary = [f"It runs {', '.join(names['swept'])}. See params.yaml, then run `dvc repro` in that folder."]
+    summary = [
+        f"It runs {', '.join(names['swept'])}. See params.yaml, then run `dvc repro` in that folder.",
+        "Commit the folder with git after that, and DVC can compare later results with those.",
+    ]
     return show(Outcome(CheckResult(f"made a project in {folder}", summary=summary, details=names)), as_json)
 
 
@@ -76,6 +81,13 @@ def write_code_hashes(folder: Path) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     for package in ("verify", "publish", "ablation", "steering", "contract"):
         (folder / package).write_text(code_hash(code_paths(package)) + "\n")
+    return 0
+
+
+def link_profile(name: str) -> int:
+    if not (profile := read_profile(name)).links:
+        raise InputError(f"conf/model/{name}.yaml has no `links`; add them, or take it out of `linked` in params.yaml")
+    link_originals(profile)
     return 0
 
 
@@ -103,26 +115,16 @@ def _free_name(name: str, taken: Sequence[str]) -> str:
     return next(each for each in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3))) if each not in taken)
 
 
-def _link(folder: Path, name: str, subject: Subject, original: Subject | None) -> None:
-    """One link for each file that counts, so that DVC hashes nothing else of the user's folder."""
-    home, model = Path("data", "models", name, "source"), subject.model
+def _link(folder: Path, name: str, subject: Subject, source: Subject | None) -> None:
+    """Writes a profile that names the user's files, and links them."""
+    home, originals = Path("data", "models", name, "source"), [subject.model.path.absolute()]
     profile = {"name": name, "type": "f32"}
-    if not model.gguf:
-        links = _checkpoint_links(model)
-    else:
-        count = len(model.files)
-        ends = [f"-{number:05d}-of-{count:05d}" for number in range(1, count + 1)] if count > 1 else [""]
-        links = {f"{name}{end}.gguf": path for end, path in zip(ends, model.files, strict=True)}
-        profile["path"] = (home / next(iter(links))).as_posix()
-        if original:
-            links |= _checkpoint_links(original.model)
+    if subject.model.gguf:
+        profile["path"] = (home / min(links_to(originals[0], name))).as_posix()
+        if source:
+            originals.append(source.model.path.absolute())
             profile["source"] = home.as_posix()
-    for link, path in links.items():
-        (folder / home / link).parent.mkdir(parents=True, exist_ok=True)
-        (folder / home / link).symlink_to(path.absolute())
+    refresh_links(folder / home, originals, name)
     (folder / "conf" / "model").mkdir(parents=True, exist_ok=True)
-    (folder / "conf" / "model" / f"{name}.yaml").write_text(yaml.safe_dump(profile))
-
-
-def _checkpoint_links(checkpoint: ModelFiles) -> dict[str, Path]:
-    return {path.relative_to(checkpoint.path).as_posix(): path for path in checkpoint.files}
+    text = yaml.safe_dump(profile | {"links": [str(path) for path in originals]}, sort_keys=False)
+    (folder / "conf" / "model" / f"{name}.yaml").write_text(text)

@@ -1,4 +1,4 @@
-"""Withdraws runs on record. A withdrawn run keeps all that it had, and only gains tags."""
+"""Withdraws runs on record. A withdrawn run keeps all that it had, and its name and tags say that it is withdrawn."""
 
 import tempfile
 from collections import defaultdict
@@ -13,7 +13,7 @@ from logitproof.evidence.changes import changes
 from logitproof.evidence.database import store_errors
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.runs import record
-from logitproof.evidence.store import Store, name_of, state_of
+from logitproof.evidence.store import WITHDRAWN, Store, name_of, state_of
 from logitproof.formats.files import read_json_object
 from logitproof.locations import enclosing_project
 from logitproof.results.result import CheckResult
@@ -65,6 +65,8 @@ def invalidate(
     for run in fresh:
         facts = moment | {"derived_from": affected[run.info.run_id][1]}
         _tag(store, run, {"invalidated": reason, "validity": "invalid"} | _prefixed(facts))
+    for run, _ in affected.values():
+        _tag(store, run, {"mlflow.runName": (WITHDRAWN + name_of(run))[:250]})
     if replacement:
         _tag(store, chosen[0], _prefixed({"replacement": replacement_id, "comparison": record_id}))
         _tag(store, replacement, {f"replaces.{chosen[0].info.run_id}": "true"})

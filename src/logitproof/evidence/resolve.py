@@ -11,9 +11,10 @@ from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import conf_files, read_conf
 from logitproof.formats.gguf_reader import first_shard
 from logitproof.formats.validation import validated
-from logitproof.locations import user_path, workspace
+from logitproof.locations import models_home, user_path, workspace
 from logitproof.model.hub import Origin, download_model, fetch_pinned
 from logitproof.model.hub_names import hub_name_of
+from logitproof.model.links import refresh_links
 from logitproof.model.model import ModelFiles, open_model
 from logitproof.model.opening import Admits, open_subject
 from logitproof.model.profile import ModelSettings
@@ -89,6 +90,13 @@ def read_profile(name: str) -> ModelSettings:
     return validated(ModelSettings, {"name": name} | read_conf("model", name), conf_files("model")[name])
 
 
+def link_originals(profile: ModelSettings) -> None:
+    """Brings the profile's `source` folder up to date with the user's files that its `links` name."""
+    if profile.links and profile.name:
+        originals = [workspace() / user_path(each) for each in profile.links]
+        refresh_links(profile_folder(profile) / "source", originals, profile.name)
+
+
 def local_files(name: str) -> tuple[Path, ...]:
     """The files behind a name, if no download is needed to learn them."""
     return open_subject(name, _locate(name, download=False).path, None, "generic").model.files
@@ -96,7 +104,7 @@ def local_files(name: str) -> tuple[Path, ...]:
 
 def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Place:
     """`via` are the profiles that led here. A path in one is relative to the workspace."""
-    path = workspace() / user_path(name) if via else user_path(name)
+    path = models_home() / user_path(name) if via else user_path(name)
     if path.exists():
         return _Place(path.absolute().name, path)
     if name in conf_files("model") and name != "local":
@@ -115,11 +123,15 @@ def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Pla
 def _from_profile(profile: ModelSettings, via: tuple[str, ...] = (), download: bool = True) -> _Place:
     if sum(each is not None for each in (profile.path, profile.upstream_model, profile.hub, profile.generated)) > 1:
         raise InputError("a model takes only one of path, upstream_model, hub and generated")
+    if profile.links and (profile.hub or profile.generated or not profile.name):
+        raise InputError("a model with links needs a name, and takes neither hub nor generated")
+    if download:
+        link_originals(profile)
     if (other := profile.upstream_model if profile.path is None else profile.path) is not None:
         is_profile = bool(via or profile.name or profile.upstream_model)
         place = _locate(other, via or (profile.name or "",) * is_profile, download)
-        beside = profile.source and is_profile and (workspace() / user_path(profile.source)).exists()
-        source = str(workspace() / user_path(profile.source or "")) if beside else profile.source
+        beside = profile.source and is_profile and (models_home() / user_path(profile.source)).exists()
+        source = str(models_home() / user_path(profile.source or "")) if beside else profile.source
         return replace(place, name=profile.name or place.name, source=source or place.source)
     if profile.name is None:
         raise InputError("a model profile needs a name")

@@ -23,6 +23,7 @@ OUTPUTS = "outputs"
 LARGEST_KEPT_OUTPUT = 2**28
 """A larger one is not copied into the store, and is made again if it is gone."""
 PARENT_TAG = "mlflow.parentRunId"
+WITHDRAWN = "WITHDRAWN: "
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ def state_of(run: Any) -> str:
 
 
 def name_of(run: Any) -> str:
-    """Without the verdict, which stands before it for MLflow's list of runs."""
-    return str(run.info.run_name.removeprefix(f"{run.data.tags.get('verdict')}: "))
+    """Returns a run's name without the verdict or WITHDRAWN, which stand before it in MLflow's list of runs."""
+    return str(run.info.run_name.removeprefix(WITHDRAWN).removeprefix(f"{run.data.tags.get('verdict')}: "))
 
 
 class Store:

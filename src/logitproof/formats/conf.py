@@ -7,7 +7,7 @@ import yaml
 
 from logitproof.errors import InputError, suggestion
 from logitproof.formats.files import read_text
-from logitproof.locations import CONF, workspace
+from logitproof.locations import CONF, models_home
 
 MAX_CONF_BYTES = 2**18
 
@@ -25,7 +25,7 @@ class _Loader(yaml.SafeLoader):
 
 def conf_files(group: str) -> dict[str, Path]:
     """A workspace may add model profiles, but cannot replace anything that is shipped."""
-    roots = [workspace() / "conf", CONF] if group == "model" else [CONF]
+    roots = [models_home() / "conf", CONF] if group == "model" else [CONF]
     paths = (path for root in roots for path in sorted((root / group).glob("[!.]*"), reverse=True))
     return {path.stem: path for path in paths if path.suffix.lower() in (".yaml", ".yml")}
 

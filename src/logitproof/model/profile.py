@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from logitproof.formats.validation import Closed
 from logitproof.model.hub import Pin
@@ -17,6 +15,8 @@ class ModelSettings(Closed):
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     hub: Pin | None = None
     generated: Recipe | None = None
+    links: list[str] | None = None
+    """The user's own checkpoint, GGUF or both, whose files are linked into `data/models/NAME/source` at every use."""
     upstream_model: str | None = None
     """Another name, which this profile stands for."""
     label: str | None = None

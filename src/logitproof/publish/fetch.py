@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from logitproof.errors import InputError
-from logitproof.locations import workspace
+from logitproof.locations import models_home
 from logitproof.model.profile import ModelSettings
 from logitproof.model.subject import Subject
 from logitproof.results.result import CheckResult
 
 
 def profile_folder(profile: ModelSettings) -> Path:
-    return workspace() / "data" / "models" / str(profile.name)
+    return models_home() / "data" / "models" / str(profile.name)
 
 
 def fetch(subject: Subject) -> CheckResult:
