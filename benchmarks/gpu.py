@@ -29,6 +29,7 @@ from benchmarks.split_products import split_products
 from logitproof import api
 from logitproof.ablation.components import select_components
 from logitproof.ablation.sweep.engine import sweep
+from logitproof.ablation.task import Task
 from logitproof.engines.probes import spread_ids
 from logitproof.engines.streamed.device import Device
 from logitproof.engines.streamed.matrices import SweepWeights
@@ -77,7 +78,7 @@ def compare(benchmark: Benchmark, kind: str, config: dict[str, Any], device: Dev
     # This first run also warms the device up.
     api.ablate(model.path, components=kind, prompts=file, device=str(device.place), memory=budget, folder=out / kind)
 
-    swept = partial(sweep, model, prompts, select_components(model.graph, [kind]), device, budget=budget)
+    swept = partial(sweep, model, Task(prompts), select_components(model.graph, [kind]), device, budget=budget)
     ours = {kind: benchmark.timed(kind, swept)}
     benchmark.sample(f"{kind}.peak", ours[kind].peak_bytes / 1e6, "MB")
     if kind == "head":

@@ -32,6 +32,7 @@ from logitproof.ablation.components import Component, select_components
 from logitproof.ablation.estimates import estimate
 from logitproof.ablation.screening import candidates, screen
 from logitproof.ablation.sweep.engine import sweep
+from logitproof.ablation.task import Task
 from logitproof.engines.probes import load_probes
 from logitproof.engines.streamed.device import Device
 from logitproof.engines.streamed.matrices import Matrix
@@ -73,8 +74,8 @@ def screened(benchmark: Benchmark, name: str, model: NativeModel, prompts: Path)
 
 def screening_alone(model: NativeModel, prompts: list[list[int]], heads: list[Component]) -> None:
     device = Device("cpu")
-    estimates = candidates(model.graph, heads, estimate(model, prompts, heads, (), device), TOP)
-    screen(estimates, TOP, lambda branches: sweep(model, prompts, branches, device))
+    estimates = candidates(model.graph, heads, estimate(model, Task(prompts), heads, (), device), TOP)
+    screen(estimates, TOP, lambda branches: sweep(model, Task(prompts), branches, device))
 
 
 def largest(effects: Sequence[float]) -> set[int]:
@@ -114,10 +115,10 @@ def measure(benchmark: Benchmark) -> None:
             shares = shares_of_bound(kls, by_peer(benchmark, sys.argv[1], name, model.path, file))
             benchmark.sample(f"{name}.worst_kl_gap", shares.max(), "of 1e-5 + 0.1%")
             benchmark.gate(f"every KL is {name}'s", shares.max() <= 1)
-        benchmark.timed("sweep", lambda: sweep(model, prompts, heads, Device("cpu")))
+        benchmark.timed("sweep", lambda: sweep(model, Task(prompts), heads, Device("cpu")))
         for name, own in (texts := {"story": prompts, **other_prompts(model)}).items():
             file = write_jsonl(file, *({"token_ids": ids} for ids in own))
-            exact = kls if own is prompts else sweep(model, own, heads, Device("cpu")).effects.kl.mean(axis=1)
+            exact = kls if own is prompts else sweep(model, Task(own), heads, Device("cpu")).effects.means()
             found = screened(benchmark, f"top.{name}", model, file)
             benchmark.timed(f"screening.{name}", partial(screening_alone, model, own, heads))
             scores = by_peer(benchmark, sys.argv[1], "attribution", model.path, file)

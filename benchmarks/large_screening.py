@@ -13,6 +13,7 @@ from benchmarks.peers import shares_of_bound
 from benchmarks.record import Benchmark, run
 from logitproof.ablation.components import select_components
 from logitproof.ablation.sweep.engine import sweep
+from logitproof.ablation.task import Task
 from logitproof.engines.streamed.device import Device
 from logitproof.evidence.identity import identify_files
 from logitproof.evidence.resolve import resolve_name
@@ -29,7 +30,7 @@ def measure(benchmark: Benchmark) -> None:
         file = write_jsonl(Path(folder, "p.jsonl"), *({"token_ids": ids} for ids in prompts))
         screened(benchmark, "top", model, file)
         theirs = by_peer(benchmark, sys.executable, "hooks", model.path, file, EVERY)
-    ours = sweep(model, prompts, heads[::EVERY], Device("cpu")).effects.kl.mean(axis=1).tolist()
+    ours = sweep(model, Task(prompts), heads[::EVERY], Device("cpu")).effects.kl.mean(axis=1).tolist()
     benchmark.gate("the sampled KLs are the hooks'", shares_of_bound(ours, theirs).max() <= 1)
     # Either way, the hooks also run the intact model once.
     whole = benchmark.samples["hooks"][0] * (len(heads) + 1) / (len(theirs) + 1)

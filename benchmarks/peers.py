@@ -4,12 +4,15 @@ python benchmarks/peers.py NAME CHECKPOINT PROMPTS.jsonl [EVERY]
 
 It runs in an environment of its own, and prints the seconds that the sweep took and each head's KL.
 EVERY takes only every so many heads. NAME `attribution` gives attribution patching's scores instead.
+NAME `patching_hooks` or `patching_lens` gives each head's change of the logit difference in GPT-2. Its prompts must
+have one length, and answers and counterfactuals as token ids.
 """
 
 import json
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -92,10 +95,63 @@ def attribution(model: Any, ids: torch.Tensor, size: int) -> list[float]:
     return torch.cat(by_block).abs().tolist()
 
 
+def logit_difference(logits: torch.Tensor, answers: torch.Tensor) -> torch.Tensor:
+    answer, wrong_answer = logits[:, -1].gather(1, answers).T
+    return (answer - wrong_answer).mean()
+
+
+def patching_hooks(folder: str, ids: torch.Tensor, others: torch.Tensor, answers: torch.Tensor) -> Callable[..., Any]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    projections, heads = [block.attn.c_proj for block in model.transformer.h], model.config.n_head
+
+    def measured(tokens: torch.Tensor) -> float:
+        return logit_difference(model(tokens, use_cache=False, logits_to_keep=1).logits, answers).item()
+
+    @torch.no_grad()
+    def work(places: Iterable[tuple[int, int]] = product(range(len(projections)), range(heads))) -> list[float]:
+        recorded, changes, intact = [], [], measured(ids)
+        with ExitStack() as stack:
+            for each in projections:
+                stack.enter_context(each.register_forward_pre_hook(lambda _, inputs: recorded.append(inputs[0])))
+            measured(others)
+
+        def patch(layer: int, head: int, _: object, inputs: tuple[torch.Tensor]) -> None:
+            inputs[0].chunk(heads, dim=-1)[head].copy_(recorded[layer].chunk(heads, dim=-1)[head])
+
+        for layer, head in places:
+            with projections[layer].register_forward_pre_hook(partial(patch, layer, head)):
+                changes.append(measured(ids) - intact)
+        return changes
+
+    return work
+
+
+def patching_lens(folder: str, ids: torch.Tensor, others: torch.Tensor, answers: torch.Tensor) -> Callable[..., Any]:
+    from transformer_lens.model_bridge import TransformerBridge
+    from transformer_lens.patching import get_act_patch_attn_head_out_all_pos
+
+    model = TransformerBridge.boot_transformers(folder, device="cpu", dtype=torch.float32)
+
+    @torch.no_grad()
+    def work() -> list[float]:
+        metric, (_, recorded) = partial(logit_difference, answers=answers), model.run_with_cache(others)
+        patched = get_act_patch_attn_head_out_all_pos(model, ids, recorded, metric)
+        return (patched - metric(model(ids))).flatten().tolist()
+
+    return work
+
+
+PATCHING = {peer.__name__: peer for peer in (patching_hooks, patching_lens)}
+
+
 def main(name: str, folder: str, prompts: str, every: str = "1") -> None:
     config = transformers.AutoConfig.from_pretrained(folder)
-    ids = torch.tensor([json.loads(line)["token_ids"] for line in Path(prompts).read_text().splitlines()])
-    if name == "attribution":
+    records = [json.loads(line) for line in Path(prompts).read_text().splitlines()]
+    ids = torch.tensor([each["token_ids"] for each in records])
+    if name in PATCHING:
+        others = torch.tensor([each["counterfactual"] for each in records])
+        work = PATCHING[name](folder, ids, others, torch.tensor([[x["answer"], x["wrong_answer"]] for x in records]))
+    elif name == "attribution":
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         work = partial(attribution, model, ids, config.head_dim)
     else:

@@ -4,9 +4,9 @@ import torch
 import transformers
 
 from logitproof import api
-from logitproof.ablation.ablate import component_rows
 from logitproof.ablation.components import Component, Site
 from logitproof.ablation.device_parity import device_parity
+from logitproof.ablation.rows import component_rows
 from logitproof.ablation.sweep import sublayers
 from logitproof.ablation.sweep.readout import Effects
 from logitproof.engines.streamed import matrices
@@ -67,7 +67,11 @@ def test_positions_count_alike_and_intervals_resample_prompts():
         ({"components": "blk.2"}, "there is no blk.2"),
         ({"components": "blk.0.head.4"}, "4 heads"),
         ({"components": ","}, "no component"),
-        ({"ablation": "noise"}, "'zero' or 'mean'"),
+        ({"ablation": "noise"}, "'zero', 'mean' or 'patch'"),
+        ({"positions": "first"}, "'all' or 'last'"),
+        ({"ablation": "patch"}, "needs --prompts"),
+        ({"greedy": 7}, "more than the 6 components"),
+        ({"greedy": 1, "top": 1}, "give only one"),
         ({"memory": "1M"}, "this sweep needs"),
         ({"device": "cuda:99"}, "no GPU .* Nothing was run"),
         ({"tf32": True}, "needs the device cuda"),

@@ -7,18 +7,20 @@ import torch
 import transformers
 
 from logitproof import api
-from logitproof.ablation.components import Component, Site, select_components
+from logitproof.ablation.components import KINDS, Component, Site, select_components
 from logitproof.ablation.estimates import estimate
 from logitproof.ablation.screening import screen
-from logitproof.ablation.sweep.engine import SweepOutcome
+from logitproof.ablation.sweep.engine import SweepOutcome, sweep
 from logitproof.ablation.sweep.readout import Effects
+from logitproof.ablation.task import Task
 from logitproof.engines.streamed.device import Device
 from logitproof.families import MODEL_TYPES
 from logitproof.formats.stored import StoredTensor
 from logitproof.graph.operators import Add, Columns
 from logitproof.graph.weights import Weight, Weights
 from logitproof.model.model import open_model
-from tests.tiny import TOKEN_IDS, quick_only, write_checkpoint, write_jsonl
+from tests.plain_ablation import task_of
+from tests.tiny import DECODER_TYPES, TOKEN_IDS, quick_only, write_checkpoint, write_jsonl
 
 
 def rows_of(model, **options):
@@ -88,13 +90,14 @@ def amplified(model, factors, folder):
 
 @pytest.mark.parametrize("model_type", quick_only(MODEL_TYPES, "qwen3_moe"))
 def test_each_familys_estimates_put_a_strong_component_of_each_kind_first(tmp_path, family_checkpoint, model_type):
-    model, prompts = open_model(family_checkpoint(model_type)), np.random.default_rng(0).integers(3, 300, (9, 30))
+    model = open_model(family_checkpoint(model_type))
+    task = Task(np.random.default_rng(0).integers(3, 300, (9, 30)).tolist())
     sublayers = select_components(model.graph, ["attn", "ffn"])
     # Estimates hold where effects are small.
     weak = amplified(model, [(each, 1e-4) for each in sublayers], tmp_path / "weak")
     for kind in sorted({part.kind for part in model.graph.parts} - {None}):
         components = select_components(model.graph, [kind])
-        before = estimate(weak, prompts.tolist(), components, (), Device("cpu")).components
+        before = estimate(weak, task, components, (), Device("cpu")).components
         # The best of the weakest sublayer has far to move up, and is no expert that goes unused.
         best = {components[at].first_sublayer: at for at in before.argsort()}
         strong = components[min(best.values(), key=before.__getitem__)]
@@ -102,8 +105,36 @@ def test_each_familys_estimates_put_a_strong_component_of_each_kind_first(tmp_pa
         # Gemma 4 normalizes the sum of a token's experts, so no gradient shows that one of them was scaled.
         if (model_type, kind) != ("gemma4_text", "expert"):
             factors.append((strong, 4))
-        after = estimate(amplified(weak, factors, tmp_path / kind), prompts.tolist(), components, (), Device("cpu"))
+        after = estimate(amplified(weak, factors, tmp_path / kind), task, components, (), Device("cpu"))
         assert components[after.components.argmax()].name == strong.name
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ablation"),
+    quick_only(
+        [
+            ("qwen3_moe", "patch"),
+            ("qwen3_moe", "zero"),
+            ("qwen3_moe", "mean"),
+            *((x, "patch") for x in DECODER_TYPES if x != "qwen3_moe"),
+        ],
+        ("qwen3_moe", "patch"),
+    ),
+)
+def test_one_backward_pass_gives_small_changes_of_the_logit_difference(
+    tmp_path, family_checkpoint, model_type, ablation
+):
+    model, device = open_model(family_checkpoint(model_type)), Device("cpu")
+    weak = amplified(
+        model, [(each, 1e-3) for each in select_components(model.graph, ["attn", "ffn"])], tmp_path / "weak"
+    )
+    task = task_of([TOKEN_IDS[:9], TOKEN_IDS[3:8], TOKEN_IDS[9:18]], ablation, "last")
+    components = select_components(model.graph, KINDS)
+    estimates = estimate(weak, task, components, (), device).components
+    exact = sweep(weak, task, components, device).effects.means()
+    for kind in {each.kind for each in components}:
+        own = np.array([each.kind == kind for each in components])
+        assert np.linalg.norm((estimates - exact)[own]) < 0.2 * np.linalg.norm(exact[own]), kind
 
 
 def test_the_top_neuron_is_found_and_its_kl_is_that_of_transformers(tmp_path, ids_file, device_name):
@@ -134,11 +165,11 @@ def test_estimates_that_prove_low_lead_further_down_the_list(truths, rounds):
     estimates = {Component(str(at), "head", (Site("", at),)): 1 if at < 13 else 0.01 for at in range(30)}
     sizes = []
 
-    def sweep(batch):
+    def measure(batch):
         sizes.append(len(batch))
         effects = Effects.blank(len(batch), 1)
         effects.kl[:, 0] = [truths[each.sites[0].index] for each in batch]
         return SweepOutcome(effects, 1, 0, 0)
 
-    assert screen(estimates, 4, sweep).outcome.effects.kl[:, 0].tolist() == truths[: sum(rounds)]
+    assert screen(estimates, 4, measure).outcome.effects.kl[:, 0].tolist() == truths[: sum(rounds)]
     assert sizes == rounds

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from logitproof import api
+from logitproof.ablation.task import Task
 from logitproof.evidence.store import Store
 from logitproof.model.model import open_model
 from tests.plain_ablation import plain_effects
@@ -23,7 +24,9 @@ def test_an_imported_sweep_explains_a_token_without_the_model(cli, report, fresh
     assert report("import", "far")["run_id"] == run_id
     assert report("ablate", checkpoint, "--prompts", file)["run_id"] == run_id
 
-    expected = dict(zip(names, plain_effects(open_model(checkpoint), prompts, names)["kl"][:, 9 + 2], strict=True))
+    expected = dict(
+        zip(names, plain_effects(open_model(checkpoint), Task(prompts), names)["kl"][:, 9 + 2], strict=True)
+    )
     for name in (run_id, run_id[:8], "far"):
         answer = report("explain", name, "--prompt", 1, "--position", 2)
         assert [row["name"] for row in answer["components"]] == sorted(expected, key=expected.get, reverse=True)

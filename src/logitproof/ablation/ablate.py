@@ -1,9 +1,8 @@
-"""An ablation sweep, and what each component comes to over all positions."""
+"""Runs an ablation sweep, and makes its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,12 @@ from logitproof.ablation.components import KINDS, PLURALS, Component, neuron_tap
 from logitproof.ablation.device_parity import device_parity
 from logitproof.ablation.estimates import estimate
 from logitproof.ablation.explain import POSITIONS, TOKENS
+from logitproof.ablation.greedy import remove_greedily
+from logitproof.ablation.rows import Row, component_rows, table_of, with_estimates
 from logitproof.ablation.screening import candidates, screen
 from logitproof.ablation.sweep.engine import SweepOutcome, sweep
 from logitproof.ablation.sweep.readout import Effects
+from logitproof.ablation.task import read_task
 from logitproof.engines.probes import load_probes
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError
@@ -30,131 +32,120 @@ from logitproof.verify.devices import require_passed
 
 BUILT_IN_TOKENS = 64
 NEURONS = "neuron_estimates"
-_RESAMPLES, _LISTED = 1000, 20
+_LISTED = 20
 
 
 def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None) -> CheckResult:
-    model, device = subject.model, Device(settings.device, settings.tf32)
-    budget = settings.memory
-    components = select_components(model.graph, settings.components)
+    model, graph, device = subject.model, subject.model.graph, Device(settings.device, settings.tf32)
+    components = select_components(graph, settings.components)
+    if settings.greedy and settings.greedy > len(components):
+        raise InputError(f"--greedy {settings.greedy} asks for more than the {len(components)} components chosen")
     if subject.source and subject.source.extent.vocab_size < model.extent.vocab_size:
         raise InputError(f"{subject.source.path} is another model than {model.path}: its vocabulary is smaller")
     room = settings.max_tokens if settings.prompts else min(settings.max_tokens, BUILT_IN_TOKENS)
     probes = load_probes(settings.prompts, model, subject.source, room)
-    prompts = list(probes.token_ids.values())
+    task = read_task(subject, probes, settings.ablation, settings.positions)
     result = CheckResult(attachments={"prompts": probes.identities})
     if device.is_cuda:
-        require_passed(parity := device_parity(model, settings.device, budget))
+        require_passed(parity := device_parity(model, settings.device, settings.memory))
         result.metrics |= parity.metrics
-        result.summary.append(f"{parity.headline}{', with TF32 off' * settings.tf32}.")
-    by_mean = settings.ablation == "mean"
+        result.summary.append(f"{parity.headline}{', with TF32 off' if settings.tf32 else ''}.")
+    outcomes: list[SweepOutcome] = []
 
     def swept(branches: list[Component]) -> SweepOutcome:
-        # Each round of a screening has a place of its own to resume from.
+        # Each round of a screening or of a greedy removal has a place of its own to resume from.
         place = resume_path and resume_path.with_name(sha256_text(" ".join(each.name for each in branches)))
-        return sweep(model, prompts, branches, device, by_mean=by_mean, budget=budget, resume_path=place)
+        outcomes.append(sweep(model, task, branches, device, budget=settings.memory, resume_path=place))
+        return outcomes[-1]
 
-    estimates: dict[Component, float] = {}
+    count, estimates = len(components), dict[Component, float]()
+    taps = neuron_taps(graph) if "neuron" in settings.components else {}
     if settings.top:
-        taps = neuron_taps(model.graph) if "neuron" in settings.components else {}
-        found = estimate(model, prompts, components, taps, device, by_mean=by_mean, budget=budget)
+        found = estimate(model, task, components, taps, device, budget=settings.memory)
         result.arrays |= {NEURONS: found.neurons} if taps else {}
-        count = len(components) + sum(map(len, found.neurons.values()))
-        screening = screen(estimates := candidates(model.graph, components, found, settings.top), settings.top, swept)
+        count += sum(map(len, found.neurons.values()))
+        screening = screen(estimates := candidates(graph, components, found, settings.top), settings.top, swept)
         components, outcome = screening.measured, screening.outcome
     else:
-        count, outcome = len(components), swept(components)
+        outcome = swept(components)
 
-    rows = component_rows(components, outcome.effects, [len(prompt) for prompt in prompts])
-    measures = [measure for measure in MEASURE_NAMES if measure in rows[0]]
-    ranked = sorted(rows, key=lambda row: -row[measures[0]])
-    listed = _with_estimates(dict(zip(components, rows, strict=True)), estimates, measures[0]) or rows
-    measured = f", of which {len(rows):,} were measured and the others estimated" * (len(rows) < count)
-    result.headline = (
-        f"{settings.ablation} ablation of {count:,} components{measured}; {ranked[0]['name']} matters most"
-    )
-    result.details = {"components": listed, "device": device.name, "measure": measures[0]}
-    columns = ("component", MEASURE_NAMES[measures[0]], "95% interval", *("logit L2", "flips") * (measures[0] == "kl"))
-    result.table = [columns, *map(_listed, ranked[: settings.top or _LISTED])]
+    rows = component_rows(components, outcome.effects, task.predictions)
+    measure = measure_of(rows[0])
+    ranked = sorted(rows, key=lambda row: -abs(row[measure]))
+    listed = with_estimates(dict(zip(components, rows, strict=True)), estimates) or rows
+    measured = f", of which {len(rows):,} were measured and the others estimated" if len(rows) < count else ""
+    result.headline = f"{task.ablation} ablation of {count:,} components{measured}; {ranked[0]['name']} matters most"
+    result.details = {"components": listed, "device": device.name, "measure": measure, "positions": task.positions}
+    result.table = table_of(ranked[: settings.top or _LISTED], "component")
     result.arrays[POSITIONS] = outcome.effects.arrays()
-    result.attachments[TOKENS] = _token_texts(subject.source or model, prompts, outcome.effects)
-    result.metrics |= {
-        "components": count,
-        **({"measured_components": len(rows)} if settings.top else {}),
-        "tokens": probes.tokens,
-        **{f"max_{measure}": max(row[measure] for row in rows) for measure in measures},
-        "waves": outcome.waves,
-        "resumed_share": outcome.resumed_share,
-        "peak_memory_bytes": outcome.peak_bytes,
-    }
-    # The few that a screening measures say nothing of a kind's mean, or of each block.
-    for kind, measure in product(KINDS * (len(rows) == count), measures):
-        if own := [row for row in rows if row["kind"] == kind]:
-            result.metrics[f"{kind}.mean_{measure}"] = float(np.mean([row[measure] for row in own]))
-            by_layer = [[row[measure] for row in own if row["layer"] == layer] for layer in range(model.extent.layers)]
-            result.layer_metrics[f"{kind}.{measure}"] = [max(values, default=np.nan) for values in by_layer]
+    result.attachments[TOKENS] = _token_texts(subject.source or model, task.prompts, outcome.effects)
+    result.metrics |= {"components": count, "tokens": probes.tokens}
+    _add_figures(result, rows, graph.layers, is_complete=len(rows) == count)
+    if task.answers:
+        _add_answers(result, outcome.effects)
+    if settings.top:
+        result.metrics["measured_components"] = len(rows)
+    elif settings.greedy:
+        removed, curve = remove_greedily(graph, components, outcome, settings.greedy, swept)
+        _add_curve(result, component_rows(removed, curve.effects, task.predictions), settings.greedy)
+    elif len(rows) > _LISTED:
+        result.summary.append(f"These are the {_LISTED} largest; --json has all.")
+
+    waves, peak = max(each.waves for each in outcomes), max(each.peak_bytes for each in outcomes)
+    resumed = max(each.resumed_share for each in outcomes)
+    result.metrics |= {"waves": waves, "resumed_share": resumed, "peak_memory_bytes": peak}
+    absent = set(settings.components) - {row["kind"] for row in listed} - ({"neuron"} if taps else set())
     notes = {
-        f"These are the {_LISTED} largest; --json has all.": len(rows) > _LISTED and not settings.top,
         "The table's figures are exact. A component whose estimate was far too low may be missing from it.": measured,
-        f"Ran {probes.described} on {device.name}, with at most {format_size(outcome.peak_bytes)} of memory.": True,
-        f"To fit in memory it took {outcome.waves} rounds (waves), each of which read the weights again.": outcome.waves
-        > 1,
-        f"Resumed an interrupted sweep at {outcome.resumed_share:.0%}.": outcome.resumed_share > 0,
-        "An interval needs more than one prompt.": len(prompts) == 1,
-        **{
-            f"The model has no {PLURALS[kind]}.": kind in settings.components
-            and all(x["kind"] != kind for x in listed)
-            and not (kind == "neuron" and neuron_taps(model.graph))
-            for kind in KINDS
-        },
+        f"Ran {probes.described} on {device.name}, with at most {format_size(peak)} of memory.": True,
+        "Only the last prediction of each prompt counts.": task.positions == "last",
+        f"To fit in memory it took {waves} rounds (waves), each of which read the weights again.": waves > 1,
+        f"Resumed an interrupted sweep at {resumed:.0%}.": resumed > 0,
+        "An interval needs more than one prompt.": len(task.prompts) == 1,
+        **{f"The model has no {PLURALS[kind]}.": kind in absent for kind in KINDS},
     }
     result.summary += [note for note, applies in notes.items() if applies] + probes.left_out
     return result
 
 
-def component_rows(components: Sequence[Component], effects: Effects, lengths: Sequence[int]) -> list[dict[str, Any]]:
-    """Every position counts alike, and so does every prompt's vector.
-
-    An interval resamples whole prompts, whose positions are not independent.
-    """
-    count, by_token = len(lengths), {"kl": effects.kl, "logit_l2": effects.logit_l2, "flip_rate": effects.flipped}
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES).astype(np.float64)
-    rows = [_row(each, exact=True) for each in components]
-    for key, values in (by_token | {"cosine_distance": effects.cosine_distance}).items():
-        sizes = lengths if key in by_token else [1] * count
-        starts, weights = np.cumsum([0, *sizes[:-1]]), draws / (draws @ sizes)[:, None]
-        for row, own in zip(rows, values, strict=True) if values.size else ():
-            sums = np.add.reduceat(own, starts, dtype=np.float64)
-            row[key] = float(sums.sum() / sum(sizes))
-            row[f"{key}_interval"] = np.quantile(weights @ sums, [0.025, 0.975]).tolist() if count > 1 else None
-    return rows
+def _add_figures(result: CheckResult, rows: Sequence[Row], layers: int, is_complete: bool) -> None:
+    """Adds the largest effects, with their signs. The few that a screening measures say nothing of a kind's mean."""
+    measures = [measure for measure in MEASURE_NAMES if measure in rows[0]]
+    result.metrics |= {f"max_{measure}": max((row[measure] for row in rows), key=abs) for measure in measures}
+    for kind, measure in product(KINDS if is_complete else (), measures):
+        if own := [row for row in rows if row["kind"] == kind]:
+            result.metrics[f"{kind}.mean_{measure}"] = float(np.mean([row[measure] for row in own]))
+            by_layer = [[row[measure] for row in own if row["layer"] == layer] for layer in range(layers)]
+            result.layer_metrics[f"{kind}.{measure}"] = [max(each, key=abs, default=np.nan) for each in by_layer]
 
 
-def _row(component: Component, exact: bool) -> dict[str, Any]:
-    index = component.sites[0].index if component.kind in ("head", "expert", "neuron") else None
-    return {"name": component.name, "kind": component.kind, "layer": component.layer, "index": index, "exact": exact}
+def _add_answers(result: CheckResult, effects: Effects) -> None:
+    """Says how well the intact model does the task, without which the changes mean little."""
+    leads, others = effects.logit_diff, effects.counterfactual_logit_diff
+    result.metrics |= {"logit_diff": float(leads.mean()), "answer_preferred": float((leads > 0).mean())}
+    result.summary.append(
+        f"The intact model puts the answer above the wrong answer on {(leads > 0).sum()} of {len(leads)} prompts. "
+        f"Its mean logit difference is {leads.mean():+.3g}."
+    )
+    if others.size:
+        result.metrics["counterfactual_logit_diff"] = float(others.mean())
+        result.summary[-1] += f" On the counterfactuals it is {others.mean():+.3g}."
 
 
-def _with_estimates(
-    exact: Mapping[Component, dict[str, Any]], estimates: Mapping[Component, float], measure: str
-) -> list[dict[str, Any]]:
-    """A row for every candidate. One that was not measured has its estimate as the measure, and no other figure."""
-    blank = dict.fromkeys(next(iter(exact.values())))
-    return [
-        (exact.get(each) or blank | _row(each, exact=False) | {measure: value}) | {"estimate": value}
-        for each, value in estimates.items()
-    ]
-
-
-def _listed(row: dict[str, Any]) -> tuple[str, ...]:
-    measure = measure_of(row)
-    interval = "{:.3g} to {:.3g}".format(*ends) if (ends := row[f"{measure}_interval"]) else ""
-    of_logits = (f"{row['logit_l2']:.4g}", f"{row['flip_rate']:.1%}") if measure == "kl" else ()
-    return row["name"], f"{row[measure]:.3g}", interval, *of_logits
+def _add_curve(result: CheckResult, curve: Sequence[Row], asked: int) -> None:
+    """Puts a greedy removal in the place of the ranking. Each row has the effect of all removals up to its own."""
+    measure = measure_of(curve[0])
+    result.details["greedy"] = curve
+    result.table = table_of(curve, "removed, in order")
+    result.metrics[f"greedy.{measure}"] = total = curve[-1][measure]
+    result.headline = f"greedy removal of {len(curve)} components; {MEASURE_NAMES[measure]} {total:.3g} in all"
+    result.summary.append("Each row measures the model without that component and all above it.")
+    if len(curve) < asked:
+        result.summary.append(f"It stopped short of {asked}, because all other components lie inside these.")
 
 
 def _token_texts(model: NativeModel, prompts: Sequence[Sequence[int]], effects: Effects) -> dict[int, str]:
-    """So that `explain` needs no model."""
+    """Spells the tokens that `explain` may show, so that it needs no model."""
     try:
         tokenizer = None if model.gguf else source_tokenizer(model)
     except InputError:

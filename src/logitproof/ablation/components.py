@@ -57,7 +57,7 @@ def select_components(graph: Graph, wanted: Sequence[str]) -> list[Component]:
         if item in KINDS:
             components |= {name: each for name, each in known.items() if each.kind == item}
         else:
-            named = _joined([_named(graph, known, part.strip()) for part in item.split("+")])
+            named = joined([_named(graph, known, part.strip()) for part in item.split("+")])
             components[named.name] = named
     if not components and not ("neuron" in wanted and neuron_taps(graph)):
         absent = " and no ".join(PLURALS[kind] for kind in require_known(list(wanted)))
@@ -97,7 +97,7 @@ def _all_components(graph: Graph) -> dict[str, Component]:
             components |= {name: component} if part.kind else {}
         if part.kind in ("attn", "ffn", None):
             earlier = [components[block]] if block in components else []
-            components[block] = replace(_joined([*earlier, component]), name=block, kind="layer")
+            components[block] = replace(joined([*earlier, component]), name=block, kind="layer")
     return components
 
 
@@ -115,7 +115,8 @@ def _named(graph: Graph, known: dict[str, Component], name: str) -> Component:
     raise InputError(f"there is no {name}: the model has {graph.layers} blocks{inside}, each counted from 0")
 
 
-def _joined(parts: Sequence[Component]) -> Component:
+def joined(parts: Sequence[Component]) -> Component:
+    """Makes one component of several that are ablated together."""
     if len(parts) == 1:
         return parts[0]
     sites = tuple(dict.fromkeys(site for part in parts for site in part.sites))

@@ -6,6 +6,7 @@ import numpy as np
 
 from logitproof.ablation.components import Component, select_components
 from logitproof.ablation.sweep.engine import sweep
+from logitproof.ablation.task import Task
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.streamed.device import Device
 from logitproof.formats.stored import Array
@@ -30,7 +31,7 @@ def device_parity(model: NativeModel, device_name: str, budget: int | None = Non
     parts = [f"blk.{firsts[kind]}.{kind}" + ".0" * (kind == "head") for kind in ("ffn", "head") if kind in firsts]
     experts = [f"blk.{graph.stage_of(tap)}.expert.{intact[tap][0].argmax()}" for tap in routings]
     branches = select_components(opening.graph, ["blk.0", *parts, *experts])
-    found = sweep(opening, [token_ids], branches, device, budget=budget).effects
+    found = sweep(opening, Task([token_ids]), branches, device, budget=budget).effects
     ablated = [ablated_outputs(reference, token_ids, branch) for branch in branches]
     measures = {}
     if "logits" in graph:

@@ -1,7 +1,7 @@
 """Estimates what ablating each component would cost, for all of them at once, from a few gradients."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from logitproof.ablation.components import Component, Site
+from logitproof.ablation.task import Task
 from logitproof.engines.streamed.device import Device
+from logitproof.engines.streamed.matrices import SweepWeights
 from logitproof.engines.streamed.passes import streamed_pass
 from logitproof.formats.stored import Array
 from logitproof.graph import torch_ops
-from logitproof.graph.graph import Graph
-from logitproof.graph.operators import Routed
+from logitproof.graph.operators import ExpertSum, Routed
 from logitproof.model.model import NativeModel
 
 # Beyond so many gradients of single tokens, an estimate's error comes from the model's nonlinearity, not from chance.
@@ -25,7 +26,7 @@ _TOKENS_IN_A_BATCH = 512
 
 @dataclass(frozen=True)
 class Estimates:
-    """Of the mean KL, or of an encoder's cosine distance."""
+    """Holds estimates of the measure that ranks: the signed change of the logit difference, KL or cosine distance."""
 
     components: Array
     neurons: dict[str, Array]
@@ -34,45 +35,76 @@ class Estimates:
 
 def estimate(
     model: NativeModel,
-    prompts: Sequence[Sequence[int]],
+    task: Task,
     components: Sequence[Component],
     neuron_taps: Collection[str],
     device: Device,
     *,
-    by_mean: bool = False,
     budget: int | None = None,
 ) -> Estimates:
-    graph, batches = model.graph, list[Array]()
-    for length, alike in groupby(sorted(prompts, key=len), len):
-        rows = np.array(list(alike))
-        batches += np.array_split(rows, -(-len(rows) // max(1, _TOKENS_IN_A_BATCH // length)))
-    outputs = sum(map(len, prompts)) if "logits" in graph else len(prompts)
-    draws = min(max(_ENOUGH_GRADIENTS // outputs, _LEAST_DRAWS), _MOST_DRAWS)
-    estimator = _Estimator(graph, components, neuron_taps)
+    graph, groups = model.graph, list[Array]()
+    for length, alike in groupby(sorted(enumerate(task.prompts), key=lambda x: len(x[1])), lambda x: len(x[1])):
+        numbers = np.array([number for number, _ in alike])
+        groups += np.array_split(numbers, -(-len(numbers) // max(1, _TOKENS_IN_A_BATCH // length)))
+    # When patching, the second half of each batch holds the counterfactuals of the first.
+    halves = [task.prompts, task.counterfactuals] if task.ablation == "patch" else [task.prompts]
+    batches = [np.array([half[number] for half in halves for number in numbers]) for numbers in groups]
+
+    def of_logit_difference(batch: int, logits: Tensor) -> Iterator[Tensor]:
+        gradient = torch.zeros_like(logits)
+        for row, number in enumerate(groups[batch]):
+            answer, wrong_answer = task.answers[number]
+            gradient[row, -1, answer], gradient[row, -1, wrong_answer] = 1, -1
+        yield gradient
+
+    last_only = task.positions == "last" or bool(task.answers)
+    by_token = "logits" in graph and not last_only
+    outputs = sum(task.predictions) if by_token else len(task.prompts)
+    draws = 1 if task.answers else min(max(_ENOUGH_GRADIENTS // outputs, _LEAST_DRAWS), _MOST_DRAWS)
+    estimator = _Estimator(model, task, components, neuron_taps, by_token)
     with streamed_pass(model, batches, device, budget) as passing:
-        passing.forward(keep=True, observer=estimator if by_mean else None)
-        passing.backward(tap_observer=estimator, draws=draws)
-    scale = 2 * draws * outputs
-    by_tap = {tap: sums.cpu().numpy() / scale for tap, sums in estimator.sums.items()}
+        passing.forward(keep=True, observer=estimator if task.ablation == "mean" else None)
+        passing.backward(
+            tap_observer=estimator,
+            draws=draws,
+            positions=slice(-1 if last_only else 0, None),
+            at_logits=of_logit_difference if task.answers else None,
+        )
+    by_tap = {tap: sums.cpu().numpy() / (draws * outputs) for tap, sums in estimator.sums.items()}
     found = [
-        estimator.joint_sum(each) / scale if each.sites[1:] else by_tap[each.sites[0].tap][each.sites[0].index]
+        estimator.joint_sum(each) / (draws * outputs)
+        if each.sites[1:]
+        else by_tap[each.sites[0].tap][each.sites[0].index]
         for each in components
     ]
     return Estimates(np.array(found), {tap: by_tap[tap] for tap in neuron_taps})
 
 
 class _Estimator:
-    """Sums the square of g · d, token by token, where d is the change that an ablation makes to its tap."""
+    """Sums the cost of g · d, where g is the gradient at a tap and d the change that an ablation makes to it."""
 
-    def __init__(self, graph: Graph, components: Sequence[Component], neuron_taps: Collection[str]) -> None:
-        self._graph, parts = graph, {part.tap: part.count or 1 for part in graph.parts}
+    def __init__(
+        self,
+        model: NativeModel,
+        task: Task,
+        components: Sequence[Component],
+        neuron_taps: Collection[str],
+        by_token: bool,
+    ) -> None:
+        """Unless `by_token`, all tokens of a prompt move one output, so their products add up first."""
+        self._model, self._task, self._by_token = model, task, by_token
+        graph, parts = model.graph, {part.tap: part.count or 1 for part in model.graph.parts}
         sites = [site for each in components for site in each.sites]
         self._counts = {tap: parts.get(tap, graph.widths[tap]) for tap in {*neuron_taps, *(x.tap for x in sites)}}
-        self.taps: Collection[str] = self._counts.keys()
+        # A patch changes the experts' sum, and not their activations, since it routes other tokens.
+        routed = [tap for tap in self._counts if self._is_routed(tap) and task.ablation == "patch"]
+        self._expert_sums = {graph.readers[tap][0].tap: tap for tap in routed}
+        self._direct = self._counts.keys() - routed
+        self.taps: Collection[str] = self._direct | self._expert_sums.keys()
         self.sums = {tap: torch.zeros(count, dtype=torch.float64) for tap, count in self._counts.items()}
         self._totals: dict[str, Tensor] = {}
         self._uses: dict[str, Tensor] = {}
-        # The sites of one component add up before the square is taken, so their products are kept until the end.
+        # The sites of one component add up before the cost is taken, so their products are kept until the end.
         self._kept: dict[str, dict[Site, dict[tuple[int, int], Tensor]]] = defaultdict(dict)
         for site in (site for each in components if each.sites[1:] for site in each.sites):
             self._kept[site.tap][site] = {}
@@ -87,32 +119,54 @@ class _Estimator:
         self._uses[tap] += owners.bincount(minlength=self._counts[tap])
 
     def gradient(self, tap: str, gradient: Tensor, values: Mapping[str, Tensor], run: tuple[int, int]) -> None:
+        if self._task.ablation == "patch":
+            # The counterfactual's values are multiplied by the gradient on its prompt.
+            gradient = torch.cat([gradient.chunk(2)[0]] * 2)
+        if experts := self._expert_sums.get(tap):
+            step, weights = self._model.graph[tap], SweepWeights(self._model.weights, gradient.device)
+            assert isinstance(step.op, ExpertSum)
+            call = torch_ops.TorchCall(step, tuple(values[each] for each in step.inputs), weights, np.empty(0))
+            by_use = (torch_ops.expert_terms(step.op, call, *call.inputs) * gradient[..., None, :]).sum(dim=-1)
+            self._add(experts, self._by_owner(experts, by_use, self._uses_of(experts, values)[1]), run)
+        if tap not in self._direct:
+            return
         if self._is_routed(tap) or tap in self._totals:
             rows, owners = self._uses_of(tap, values)
             if tap in self._totals:
                 rows = rows - (self._totals[tap] / self._uses[tap].clamp(min=1)[:, None]).float()[owners]
-            shape = (*gradient.shape[:-1], -1)
-            by_use = (rows * gradient.reshape(rows.shape)).sum(dim=1).view(shape)
-            products = by_use.new_zeros((*shape[:-1], self._counts[tap])).scatter_add_(-1, owners.view(shape), by_use)
+            by_use = (rows * gradient.reshape(rows.shape)).sum(dim=1).view(*gradient.shape[:-1], -1)
+            self._add(tap, self._by_owner(tap, by_use, owners), run)
         else:
-            products = (values[tap] * gradient).unflatten(-1, (self._counts[tap], -1)).sum(dim=-1)
-        # All tokens of a prompt move its one vector.
-        products = (products.flatten(0, -2) if "logits" in self._graph else products.sum(dim=-2)).cpu()
-        self.sums[tap] += products.double().square().sum(dim=0)
-        for site, by_run in self._kept.get(tap, {}).items():
-            by_run[run] = products[:, site.index].clone()
+            self._add(tap, (values[tap] * gradient).unflatten(-1, (self._counts[tap], -1)).sum(dim=-1), run)
 
     def joint_sum(self, component: Component) -> float:
         kept = [self._kept[site.tap][site] for site in component.sites]
         runs = {run for each in kept for run in each}
-        return sum(float(torch.stack([x[run] for x in kept if run in x]).sum(dim=0).square().sum()) for run in runs)
+        return sum(float(self._cost(torch.stack([x[run] for x in kept if run in x]).sum(dim=0))) for run in runs)
+
+    def _add(self, tap: str, products: Tensor, run: tuple[int, int]) -> None:
+        """Takes the products of the gradient with what an ablation removes, as `[prompts, tokens, components]`."""
+        if self._task.ablation == "patch":
+            products = torch.sub(*products.chunk(2))
+        changes = -(products.flatten(0, -2) if self._by_token else products.sum(dim=-2)).cpu()
+        self.sums[tap] += self._cost(changes)
+        for site, by_run in self._kept.get(tap, {}).items():
+            by_run[run] = changes[:, site.index].clone()
+
+    def _cost(self, changes: Tensor) -> Tensor:
+        """Sums over the outputs. A logit difference moves with g · d, and a distance with half of its square."""
+        return (changes.double() if self._task.answers else changes.double().square() / 2).sum(dim=0)
+
+    def _by_owner(self, tap: str, by_use: Tensor, owners: Tensor) -> Tensor:
+        sums = by_use.new_zeros((*by_use.shape[:-1], self._counts[tap]))
+        return sums.scatter_add_(-1, owners.view(by_use.shape), by_use)
 
     def _is_routed(self, tap: str) -> bool:
-        return isinstance(self._graph.readers[tap][0].op, Routed)
+        return isinstance(self._model.graph.readers[tap][0].op, Routed)
 
     def _uses_of(self, tap: str, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """A row for each token's use of a head, an expert or a neuron, and the number of the one that it uses."""
-        x, reader = values[tap], self._graph.readers[tap][0]
+        """Returns a row for each token's use of a head, an expert or a neuron, and the number of the one it uses."""
+        x, reader = values[tap], self._model.graph.readers[tap][0]
         if isinstance(reader.op, Routed):
             owners = torch_ops.expert_uses(reader.op, values[reader.inputs[1]])
         else:

@@ -69,12 +69,12 @@ def compare_members(members: Sequence[Member]) -> CheckResult:
         )
         for each, measure in ((each, measure_of(each["most"])) for each in swept)
     ]
-    embedding = [each["name"] for each in swept if measure_of(each["most"]) != "kl"]
+    others = {each["name"]: measure_of(each["most"]) for each in swept if measure_of(each["most"]) != "kl"}
     return CheckResult(
         headline=f"swept {len(swept)} of {len(models)} models",
         table=[("model", "blocks", "matters most (KL)", "least", "median KL", "run"), *rows] if rows else [],
         summary=[
-            *(f"The figures of {name} are cosine distances of its pooled vector, and not KLs." for name in embedding),
+            *(f"The figures of {name} give the {MEASURE_NAMES[key]}, and not the KL." for name, key in others.items()),
             *(f"{each['name']} is also {', '.join(each['aliases'])}." for each in models if each["aliases"]),
             *(f"Skipped {each['name']}. {each['reason']}" for each in models if each["reason"]),
         ],
@@ -89,7 +89,7 @@ def _described(member: Member) -> dict[str, Any]:
         return facts
     rows = member.result.details["components"]
     measures = [measure for measure in MEASURE_NAMES if measure in rows[0]]
-    ranked = sorted(rows, key=lambda row: row[measures[0]])
+    ranked = sorted(rows, key=lambda row: abs(row[measures[0]]))
     # The coarsest kind that was swept.
     kind, by_layer = next(iter(member.result.layer_metrics.items()), (None, []))
     return facts | {

@@ -155,8 +155,10 @@ def ablate(
     *,
     components: str | Sequence[str] = ("layer", "attn", "ffn"),
     top: int | None = None,
+    greedy: int | None = None,
     prompts: _Name | None = None,
     ablation: str = "zero",
+    positions: str | None = None,
     device: str = "cpu",
     tf32: bool = False,
     memory: str | int | None = None,
@@ -166,7 +168,7 @@ def ablate(
 ) -> Result:
     """Ablates each component alone; see `as_dict()["components"]`. `source` only lends its tokenizer."""
     options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
-    rest = {"top": top, "device": device, "tf32": tf32, "memory": memory}
+    rest = {"top": top, "greedy": greedy, "positions": positions, "device": device, "tf32": tf32, "memory": memory}
     return _run("ablate", "none", {"path": model, "source": source}, options | rest, folder)
 
 

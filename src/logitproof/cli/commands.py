@@ -241,8 +241,16 @@ def ablate(
         int | None,
         Option(metavar="K", min=1, help="Find the K largest quickly: estimate all, and measure only the likeliest."),
     ] = None,
+    greedy: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Remove the least important component N times, measuring again after each."),
+    ] = None,
     prompts: o.PromptsOption = None,
     ablation: o.Ablation = "zero",
+    positions: Annotated[
+        str | None,
+        Option(metavar="all|last", help="Which predictions count. The default is last if the prompts have answers."),
+    ] = None,
     device: o.DeviceOption = "cpu",
     tf32: o.Tf32 = False,
     memory: o.Memory = None,
@@ -254,15 +262,19 @@ def ablate(
 ) -> None:
     """Measure how much each layer, head, FFN or expert matters."""
     options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
-    rest = {"top": top, "device": device, "tf32": tf32, "memory": memory, "html": html}
-    _run("ablate", "none", {"path": model, "source": source}, options | rest, no_replay, json)
+    search = {"top": top, "greedy": greedy, "positions": positions}
+    rest = {"device": device, "tf32": tf32, "memory": memory, "html": html}
+    _run("ablate", "none", {"path": model, "source": source}, options | search | rest, no_replay, json)
 
 
 @app.command()
 def explain(
     run: o.RunArgument,
     prompt: Annotated[int, Option(min=0, help="Which prompt, counting from 0.")],
-    position: Annotated[int, Option(min=0, help="The token after which the prediction is made, counting from 0.")],
+    position: Annotated[
+        int | None,
+        Option(min=0, help="The token after which the prediction is made, counting from 0. The default is the last."),
+    ] = None,
     top: Annotated[int, Option(min=1, help="How many components to list.")] = 20,
     json: o.Json = False,
 ) -> None:

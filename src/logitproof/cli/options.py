@@ -30,7 +30,13 @@ Components = Annotated[
         "or a name such as blk.3.head.2.",
     ),
 ]
-Ablation = Annotated[str, Option(metavar="zero|mean", help="Replace a component's output by zero, or by its mean.")]
+Ablation = Annotated[
+    str,
+    Option(
+        metavar="zero|mean|patch",
+        help="Replace a component's output by zero, by its mean, or by its value on the prompt's counterfactual.",
+    ),
+]
 DeviceOption = Annotated[str, Option(metavar="D", help="Where logitproof's own arithmetic runs: cpu, cuda or cuda:N.")]
 Tf32 = Annotated[bool, Option("--tf32", help="Allow TF32 products on a GPU: faster, and not exact.")]
 Memory = Annotated[

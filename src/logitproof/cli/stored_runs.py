@@ -42,7 +42,7 @@ def diff_runs(first: str, second: str, as_json: bool) -> int:
     return show(Outcome(result), as_json)
 
 
-def explain_run(name: str, prompt: int, position: int, top: int, as_json: bool) -> int:
+def explain_run(name: str, prompt: int, position: int | None, top: int, as_json: bool) -> int:
     with _opened(name) as (folder, (_, swept), notes):
         result = explain(folder, swept, prompt, position, top)
     result.summary += notes

@@ -36,6 +36,7 @@ class Probes:
     users_own: bool = False
     room: int = 0
     """The most tokens that a prompt was allowed."""
+    path: Path = DEFAULT_PROBES
 
     @property
     def tokens(self) -> int:
@@ -69,7 +70,7 @@ def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | Non
     """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
     path, built_in = prompt_file(setting), setting is None
     room = min(max_tokens, model.extent.context_length, (source or model).extent.context_length)
-    probes = Probes(read_prompts(path), users_own=not built_in, room=room)
+    probes = Probes(read_prompts(path), users_own=not built_in, room=room, path=path)
     with ExitStack() as stack:
         needs_text = any(prompt.token_ids is None for prompt in probes.prompts)
         tokenizer = open_tokenizer(model, source, stack) if needs_text else None

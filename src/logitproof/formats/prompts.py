@@ -54,15 +54,34 @@ class Message(BaseModel):
         return self.model_dump(exclude_unset=True)
 
 
+_TokenId = Annotated[int, Field(ge=0)]
+
+
 class _Record(Closed):
     model_config = ConfigDict(strict=True)
 
     name: Any = None
     text: Annotated[str, Field(min_length=1)] | None = None
     messages: Annotated[list[Message], Field(min_length=1)] | None = None
-    token_ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
+    token_ids: Annotated[list[_TokenId], Field(min_length=1)] | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    answer: Any = None
+    wrong_answer: Any = None
+    counterfactual: Any = None
+
+    @field_validator("answer", "wrong_answer")
+    @classmethod
+    def _names_a_token(cls, answer: object) -> object:
+        if answer is None or (type(answer) is str and answer) or (type(answer) is int and answer >= 0):
+            return answer
+        raise ValueError("give one token, as its text or as its id")
+
+    @model_validator(mode="after")
+    def _has_both_answers(self) -> Self:
+        if (self.answer is None) != (self.wrong_answer is None):
+            raise ValueError("answer and wrong_answer go together, because the difference of their logits is measured")
+        return self
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -87,6 +106,9 @@ class Prompt:
     token_ids: list[int] | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    answers: tuple[str | int, str | int] | None = None
+    """The right and the wrong next token, each as its text or its id."""
+    counterfactual: "Prompt | None" = None
 
 
 def read_prompts(path: Path) -> list[Prompt]:
@@ -132,7 +154,21 @@ def _is_json(lines: list[str]) -> bool:
 def prompt_from(record: object, place: str) -> Prompt:
     """A string stands for its `text`."""
     fields = validated(_Record, {"text": record} if isinstance(record, str) else record, place)
-    return Prompt(place, "", fields.text, fields.messages, fields.token_ids, fields.tools, fields.chat_template_kwargs)
+    answers = None if fields.answer is None else (fields.answer, fields.wrong_answer)
+    content = fields.text, fields.messages, fields.token_ids, fields.tools, fields.chat_template_kwargs
+    return Prompt(place, "", *content, answers, _counterfactual(fields, place))
+
+
+def _counterfactual(record: _Record, place: str) -> Prompt | None:
+    """Reads a text, a list of token ids, or a list of messages, which get the record's own template settings."""
+    other, place = record.counterfactual, f"{place}, counterfactual"
+    if other is None:
+        return None
+    if not isinstance(other, list):
+        return prompt_from({"text": other}, place)
+    if not any(isinstance(item, dict) for item in other):
+        return prompt_from({"token_ids": other}, place)
+    return prompt_from({"messages": other} | {key: getattr(record, key) for key in _CHAT_KEYS}, place)
 
 
 def _items(path: Path, text: str) -> dict[str, str]:

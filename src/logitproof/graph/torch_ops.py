@@ -210,9 +210,14 @@ def expert_product(op: ops.ExpertProduct, call: TorchCall, x: Tensor, routing: T
 
 
 def expert_sum(op: ops.ExpertSum, call: TorchCall, x: Tensor, *routings: Tensor) -> Tensor:
+    return expert_terms(op, call, x, *routings).sum(dim=-2)
+
+
+def expert_terms(op: ops.ExpertSum, call: TorchCall, x: Tensor, *routings: Tensor) -> Tensor:
+    """Returns what each use of an expert adds to the sum, as `[..., tokens, used, width]`."""
     experts = expert_uses(op, routings[0])
     outputs = _by_expert(call, x.reshape(len(experts), -1), experts).view(*x.shape[:-1], op.used, -1)
-    return torch.einsum("...e,...ed->...d", routings[-1].gather(-1, experts.view(*x.shape[:-1], -1)), outputs)
+    return outputs * routings[-1].gather(-1, experts.view(*x.shape[:-1], -1))[..., None]
 
 
 def _by_expert(call: TorchCall, rows: Tensor, experts: Tensor) -> Tensor:

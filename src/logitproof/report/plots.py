@@ -7,23 +7,25 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.colors import LogNorm
+from matplotlib.colors import CenteredNorm, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from logitproof.formats.stored import Array
 from logitproof.graph.taps import layer_of
 from logitproof.report.printable import printable
-from logitproof.results.measures import measure_of
+from logitproof.results.measures import SIGNED_MEASURE, measure_of
 from logitproof.results.result import CheckResult
 
 Records = Sequence[dict[str, Any]]
 
 _KL = "KL (nats)"
+_MOST_LABELS = 40
 _LEAST_KL = 1e-7
 """Stands in for zero on a logarithmic axis."""
 _LABELS = {"layer": "whole block", "attn": "attention", "ffn": "FFN", "head": "top head", "expert": "top expert"}
 _LABELS |= {"conv": "convolution", "shared": "shared expert", "neuron": "top neuron"}
-_AXES = {"kl": _KL, "cosine_distance": "cosine distance"}
+_AXES = {"kl": _KL, "cosine_distance": "cosine distance", SIGNED_MEASURE: "change of logit difference"}
 
 
 def pictures(result: CheckResult) -> dict[str, bytes]:
@@ -36,6 +38,8 @@ def pictures(result: CheckResult) -> dict[str, bytes]:
         for kind in ("head", "expert"):
             if own := [row for row in rows if row["kind"] == kind]:
                 figures[f"{kind}s"] = _heat_map(own, kind)
+        if curve := result.details.get("greedy"):
+            figures["greedy"] = _greedy(curve)
         if models:
             figures["fleet"] = _fleet(models)
         if doses := result.details.get("doses"):
@@ -68,6 +72,19 @@ def _decade_label(value: float, _: int | None) -> str:
     return f"{value:g}" if value > _LEAST_KL else ""
 
 
+def _on_axis(values: Array, measure: str) -> Array:
+    return values if measure == SIGNED_MEASURE else np.maximum(values, _LEAST_KL)
+
+
+def _scale_for(axes: Any, measure: str) -> None:
+    """Draws a signed measure on a linear axis with a line at zero, and a distance on a logarithmic one."""
+    if measure == SIGNED_MEASURE:
+        axes.axhline(0, color="grey", linewidth=0.5)
+    else:
+        axes.set_yscale("log")
+        _plain_decades(axes.yaxis)
+
+
 def _estimates_note(rows: Records) -> str:
     return "" if all(row["exact"] for row in rows) else "\nDots were measured; all else is an estimate"
 
@@ -76,35 +93,56 @@ def _by_layer(rows: Records) -> Figure:
     key = measure_of(rows[0])
     figure, axes = _axes(f"Effect of ablation by block, with 95% intervals{_estimates_note(rows)}", "block", _AXES[key])
     for kind, label in _LABELS.items():
-        top = {row["layer"]: row for row in sorted(rows, key=lambda row: row[key]) if row["kind"] == kind}
+        top = {row["layer"]: row for row in sorted(rows, key=lambda row: abs(row[key])) if row["kind"] == kind}
         if layers := sorted(top):
             values = [[top[at][key], *(top[at][f"{key}_interval"] or [top[at][key]] * 2)] for at in layers]
-            kl, low, high = np.maximum(values, _LEAST_KL).T
+            effect, low, high = _on_axis(np.array(values), key).T
             exact = [top[at]["exact"] for at in layers]
             style = "-" if all(exact) else ":"
-            (line,) = axes.semilogy(layers, kl, style, marker="o", markersize=3, markevery=exact, label=label)
+            (line,) = axes.plot(layers, effect, style, marker="o", markersize=3, markevery=exact, label=label)
             axes.fill_between(layers, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _plain_decades(axes.yaxis)
+    _scale_for(axes, key)
     figure.legend(loc="outside right upper", frameon=False)
     return figure
 
 
 def _heat_map(rows: Records, kind: str) -> Figure:
     grid = np.full([1 + max(row[key] for row in rows) for key in ("index", "layer")], np.nan)
+    measure = measure_of(rows[0])
     for row in rows:
-        grid[row["index"], row["layer"]] = max(row[measure_of(row)], _LEAST_KL)
+        grid[row["index"], row["layer"]] = row[measure]
+    grid = _on_axis(grid, measure)
     figure, axes = _axes(
         f"Effect of ablating one {kind}{_estimates_note(rows)}", "block", kind, min(9, 2.2 + len(grid) / 7)
     )
-    top = np.nanmax(grid)
-    image = axes.imshow(grid, aspect="auto", norm=LogNorm(np.clip(np.nanmin(grid), top / 1e5, top / 2), top))
+    top = np.nanmax(np.abs(grid))
+    if measure == SIGNED_MEASURE:
+        # White is no effect, so a cell that was not swept must have another colour.
+        axes.set_facecolor("lightgrey")
+        image = axes.imshow(grid, aspect="auto", cmap="RdBu", norm=CenteredNorm(0, top or 1))
+        figure.colorbar(image, label=_AXES[measure])
+    else:
+        image = axes.imshow(grid, aspect="auto", norm=LogNorm(np.clip(np.nanmin(grid), top / 1e5, top / 2), top))
+        _plain_decades(figure.colorbar(image, label=_AXES[measure]).long_axis)
     if _estimates_note(rows):
         measured = [row for row in rows if row["exact"]]
         axes.scatter(*([row[key] for row in measured] for key in ("layer", "index")), 14, "white", edgecolors="black")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    _plain_decades(figure.colorbar(image, label=_AXES[measure_of(rows[0])]).long_axis)
+    return figure
+
+
+def _greedy(curve: Records) -> Figure:
+    key, steps = measure_of(curve[0]), range(len(curve))
+    figure, axes = _axes("Effect of all removals so far, with 95% intervals", "removed, in order", _AXES[key])
+    values = [[row[key], *(row[f"{key}_interval"] or [row[key]] * 2)] for row in curve]
+    effect, low, high = _on_axis(np.array(values), key).T
+    axes.plot(steps, effect, marker="o", markersize=3)
+    axes.fill_between(steps, low, high, alpha=0.15, linewidth=0)
+    labelled = steps[:: -(-len(curve) // _MOST_LABELS)]
+    axes.set_xticks(labelled, [curve[step]["name"] for step in labelled], rotation=40, ha="right")
+    _scale_for(axes, key)
     return figure
 
 
@@ -114,7 +152,7 @@ def _fleet(models: Records) -> Figure:
     figure, axes = _axes(title, "first block to last", units, 4 + len(models) / 5)
     lines = []
     for number, model in enumerate(models):
-        kl = np.maximum(np.array(model["by_layer"], float), _LEAST_KL)
+        kl = np.maximum(np.abs(np.array(model["by_layer"], float)), _LEAST_KL)
         style = ("-", "--", ":")[number // 10 % 3]
         lines += axes.semilogy(np.linspace(0, 1, len(kl)), kl, style, marker="o", markersize=3)
     _plain_decades(axes.yaxis)

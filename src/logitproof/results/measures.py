@@ -1,10 +1,11 @@
-"""What a sweep's components are ranked by: the KL of the logits, or the cosine distance of a pooled vector."""
+"""What a sweep's components are ranked by: the change of an answer's lead, a pooled vector's cosine distance, or KL."""
 
 from collections.abc import Collection
 
-MEASURE_NAMES = {"cosine_distance": "cosine distance", "kl": "KL"}
+SIGNED_MEASURE = "logit_diff_change"
+MEASURE_NAMES = {SIGNED_MEASURE: "change of logit difference", "cosine_distance": "cosine distance", "kl": "KL"}
 
 
 def measure_of(keys: Collection[str]) -> str:
-    """Takes a component's row. A decoder that pools has both measures, and its vector is what it is used for."""
-    return "cosine_distance" if "cosine_distance" in keys else "kl"
+    """Picks the measure that ranks from the keys of a component's row. The most specific one is what was asked for."""
+    return next(measure for measure in MEASURE_NAMES if measure in keys)

@@ -1,4 +1,4 @@
-"""Replaces what each branch ablates, by zero or by the intact run's mean."""
+"""Replaces what each branch ablates, by zero, by the intact run's mean, or by its value on another prompt."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from logitproof.ablation.components import Component, Neuron, Site
-from logitproof.ablation.sweep.tiles import Tile
+from logitproof.ablation.sweep.tiles import Pack, Tile
 
 
 class Means:
@@ -64,3 +64,56 @@ class Edits:
             if first <= slot < tile.slots.stop:
                 values[rows_of(slot)] = self._means.of(site, column) if self._means else 0.0
                 tile.pack.edited[slot, slice(None) if rows is None else rows[rows_of(slot)] % tokens] = True
+
+
+class Patches(Edits):
+    """Puts in each site's value on the counterfactual prompt, whose tile must pass the site before any branch's."""
+
+    def __init__(self, branches: Sequence[Component]) -> None:
+        super().__init__(branches, None)
+        self._recorded: dict[tuple[Pack, Site, int], tuple[Tensor, ...]] = {}
+
+    def forget(self) -> None:
+        """Frees the values of the sublayer that has just run."""
+        self._recorded.clear()
+
+    def bypasses(self, slot: int, sublayer: Site) -> bool:
+        return False
+
+    def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None:
+        if site not in self._slots:
+            return
+        pack, first_token = tile.pack, 0 if rows is None else int(rows[0])
+        if pack.counterfactual is None:
+            self._recorded[pack, site, first_token] = (values.clone(),)
+            return
+        by_slot = values.unflatten(0, (tile.slots.stop - tile.slots.start, -1))
+        for slot in self._patching(site, tile):
+            (by_slot[slot - tile.slots.start],) = self._recorded[pack.counterfactual, site, first_token]
+            pack.edited[slot] = True
+
+    def needs(self, site: Site, tile: Tile) -> bool:
+        """Says whether the tile records that site or patches it."""
+        return site in self._slots if tile.pack.counterfactual is None else bool(self._patching(site, tile))
+
+    def swap_expert(
+        self, site: Site, tile: Tile, total: Tensor, added: Tensor, rows: Tensor, first_token: int = 0
+    ) -> None:
+        """Replaces what an expert has `added` to those `rows` of `total` by what it adds on the counterfactual.
+
+        The two prompts may route other tokens to it, so its activations cannot simply be overwritten.
+        `total` is the experts' sum for the same tokens of each of the tile's slots, from `first_token` on.
+        """
+        pack, tokens = tile.pack, len(total) // (tile.slots.stop - tile.slots.start)
+        if pack.counterfactual is None:
+            self._recorded[pack, site, first_token] = added.clone(), rows
+            return
+        for slot in self._patching(site, tile):
+            other, other_rows = self._recorded[pack.counterfactual, site, first_token]
+            start = (slot - tile.slots.start) * tokens
+            own = (start <= rows) & (rows < start + tokens)
+            total.index_add_(0, rows[own], added[own], alpha=-1).index_add_(0, other_rows + start, other)
+            pack.edited[slot, first_token + torch.cat([rows[own] - start, other_rows])] = True
+
+    def _patching(self, site: Site, tile: Tile) -> list[int]:
+        return [slot for slot in self._slots.get(site, ()) if tile.slots.start <= slot < tile.slots.stop]

@@ -1,9 +1,8 @@
 """Runs a sweep layer by layer. A branch forks from the intact run at its first edit, and shares all weights with it."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +10,15 @@ import torch
 from torch import Tensor
 
 from logitproof.ablation.components import Component
-from logitproof.ablation.sweep.edits import Edits, Means
+from logitproof.ablation.sweep.edits import Edits, Means, Patches
 from logitproof.ablation.sweep.plan import NoRoom, Plan, Wave, make_plan
-from logitproof.ablation.sweep.readout import Effects, Readout, cosine_distances
+from logitproof.ablation.sweep.readout import Effects, Readout, cosine_distances, logit_differences
 from logitproof.ablation.sweep.resume_state import ResumePoint, ResumeState
 from logitproof.ablation.sweep.sublayers import Sublayer, embedded, sublayers_of, to_head
 from logitproof.ablation.sweep.terms import Workbench
 from logitproof.ablation.sweep.tile_pool import ForEach, in_turn, tile_pool
-from logitproof.ablation.sweep.tiles import Pack, slices
+from logitproof.ablation.sweep.tiles import Pack, Tile, slices
+from logitproof.ablation.task import Task
 from logitproof.engines.streamed.device import Device
 from logitproof.engines.streamed.matrices import SweepWeights
 from logitproof.errors import InputError
@@ -35,20 +35,34 @@ _JITTER = 20_000_000
 @dataclass(frozen=True)
 class SweepOutcome:
     effects: Effects
-    """With the prompts' tokens end to end."""
     waves: int
     resumed_share: float
     """Of the work, done before an interruption."""
     peak_bytes: int
 
 
+def gathered(picks: Sequence[tuple[SweepOutcome, int]]) -> SweepOutcome:
+    """Makes one outcome of chosen branches from several sweeps of the same task."""
+    outcomes = [outcome for outcome, _ in picks]
+    by_branch = {
+        name: np.stack([getattr(outcome.effects, name)[branch] for outcome, branch in picks])
+        for name, values in vars(outcomes[0].effects).items()
+        if values.ndim == 2
+    }
+    return SweepOutcome(
+        replace(outcomes[0].effects, **by_branch),
+        max(each.waves for each in outcomes),
+        max(each.resumed_share for each in outcomes),
+        max(each.peak_bytes for each in outcomes),
+    )
+
+
 def sweep(
     model: NativeModel,
-    prompts: Sequence[Sequence[int]],
+    task: Task,
     branches: Sequence[Component],
     device: Device,
     *,
-    by_mean: bool = False,
     budget: int | None = None,
     resume_path: Path | None = None,
 ) -> SweepOutcome:
@@ -58,17 +72,17 @@ def sweep(
     place = resume_state.place()
     if place is None or place.room > budget - overhead + _JITTER:
         place = ResumePoint(budget - overhead)
-    lengths, sublayers = [len(prompt) for prompt in prompts], sublayers_of(model.graph)
+    sublayers = sublayers_of(model.graph)
     try:
-        plan = make_plan(model, sublayers, lengths, len(branches), place.room, device.matrix_elements, device.tile_rows)
+        plan = make_plan(model, sublayers, task, len(branches), place.room, device.matrix_elements, device.tile_rows)
     except NoRoom as lack:
         needed = format_size(overhead + lack.needed + _JITTER)
         raise InputError(f"a memory budget of {format_size(budget)} is too small: this sweep needs {needed}") from None
     # Each thread has a heap of its own, with its own slack.
     spare_tiles = 0 if device.is_cuda else (budget - overhead - plan.room) // (2 * plan.tile_bytes)
     with device.computing(budget), tile_pool(spare_tiles) as for_each:
-        run = _Sweep(model, sublayers, prompts, branches, plan, device.place, resume_state, for_each)
-        resumed_share = run.run(replace(place, room=min(place.room, plan.room)), by_mean)
+        run = _Sweep(model, sublayers, task, branches, plan, device.place, resume_state, for_each)
+        resumed_share = run.run(replace(place, room=min(place.room, plan.room)))
         return SweepOutcome(run.effects, len(plan.waves), resumed_share, device.peak())
 
 
@@ -77,24 +91,28 @@ class _Sweep:
         self,
         model: NativeModel,
         sublayers: Sequence[Sublayer],
-        prompts: Sequence[Sequence[int]],
+        task: Task,
         branches: Sequence[Component],
         plan: Plan,
         place: torch.device,
         resume_state: ResumeState,
         for_each: ForEach,
     ) -> None:
-        self._model, self._prompts, self._branches, self._plan = model, prompts, branches, plan
+        self._model, self._task, self._branches, self._plan = model, task, branches, plan
         self._device, self._resume_state, self._for_each = place, resume_state, for_each
-        self._starts = np.cumsum([0, *map(len, prompts)])
+        self._starts = np.cumsum([0, *task.predictions])
         self._sublayers, self._steps = sublayers, len(sublayers)
         self.effects = Effects.blank(
-            len(branches), self._starts[-1] * ("logits" in model.graph), len(prompts) * ("pooled" in model.graph)
+            len(branches),
+            predictions=self._starts[-1] if "logits" in model.graph else 0,
+            pooled=len(task.prompts) if "pooled" in model.graph else 0,
+            answered=len(task.answers),
+            patched=len(task.answers) if task.ablation == "patch" else 0,
         )
 
-    def run(self, start: ResumePoint, by_mean: bool) -> float:
+    def run(self, start: ResumePoint) -> float:
         """Returns the share of the work that lay before `start`."""
-        waves = self._plan.waves
+        waves, by_mean = self._plan.waves, self._task.ablation == "mean"
         work = np.array([self._work(wave) for wave in waves])
         done = work[: start.wave].sum() + work[start.wave, : start.step].sum()
         means = self._means_beforehand() if by_mean and waves[0].packs != waves[-1].packs else None
@@ -106,7 +124,7 @@ class _Sweep:
                 packs = self._embedded(wave, len(branches))
                 if place.step:
                     self._resume_state.restore(self._state(packs, branches, place.step))
-                edits = Edits(branches, means or own)
+                edits = Patches(branches) if self._task.ablation == "patch" else Edits(branches, means or own)
                 for step in range(place.step, self._steps):
                     self._step(step, packs, branches, edits)
                     advance(work[number, step])
@@ -130,16 +148,19 @@ class _Sweep:
         return means
 
     def _embedded(self, wave: Wave, branches: int) -> list[Pack]:
-        graph, packs = self._model.graph, []
-        for prompts in ([self._prompts[number] for number in numbers] for numbers in wave.packs):
-            pack = Pack(
-                list(map(len, prompts)),
-                1 + branches,
-                graph.streams * graph.width,
-                self._device,
-                self._plan.sizes.in_parts,
-            )
-            packs.append(embedded(graph, self._weights(), prompts, pack))
+        graph, task = self._model.graph, self._task
+
+        def filled(prompts: list[Sequence[int]], slots: int) -> Pack:
+            width, in_parts = graph.streams * graph.width, self._plan.sizes.in_parts
+            pack = Pack(list(map(len, prompts)), slots, width, self._device, in_parts)
+            return embedded(graph, self._weights(), prompts, pack)
+
+        packs = []
+        for numbers in wave.packs:
+            packs.append(pack := filled(prompts := [task.prompts[each] for each in numbers], 1 + branches))
+            if task.ablation == "patch":
+                pack.counterfactual = filled(others := [task.counterfactuals[each] for each in numbers], 1)
+                pack.differs = torch.from_numpy(np.concatenate(prompts) != np.concatenate(others)).to(self._device)
         return packs
 
     def _weights(self) -> SweepWeights:
@@ -154,30 +175,40 @@ class _Sweep:
             running -= 1
             for pack in packs:
                 pack.edited[running] = True
-        stretches = ((0, 1), (1, running)) if edits.observing else ((0, running),)
-        tiles = [tile for stretch in stretches for pack in packs for tile in pack.tiles(*stretch, rows)]
-        sublayer.run(
-            Workbench(self._weights(), edits, self._plan.sizes.matrix_rows),
-            tiles,
-            in_turn if edits.observing else self._for_each,
-        )
-        for pack in packs:
+        # The runs that supply means or patches must pass each edit before the branches do.
+        suppliers = packs if edits.observing else [pack.counterfactual for pack in packs if pack.counterfactual]
+        first = [Tile(pack, slice(0, 1)) for pack in suppliers]
+        rest = [tile for pack in packs for tile in pack.tiles(1 if edits.observing else 0, running, rows)]
+
+        def suppliers_first(work: Callable[[Tile], object], tiles: Sequence[Tile]) -> None:
+            in_turn(work, tiles[: len(first)])
+            self._for_each(work, tiles[len(first) :])
+
+        sublayer.run(Workbench(self._weights(), edits, self._plan.sizes.matrix_rows), first + rest, suppliers_first)
+        if isinstance(edits, Patches):
+            edits.forget()
+        for pack in _with_counterfactuals(packs):
             self._require_finite(bool(pack.stream[0].isfinite().all()), sublayer.name)
 
     def _read_out(self, wave: Wave, packs: list[Pack], advance: Advance, work: float) -> None:
         graph, weights, sizes = self._model.graph, self._weights(), self._plan.sizes
-        for pack in packs:
+        for pack in _with_counterfactuals(packs):
             for tile in pack.tiles(0, len(pack.stream), sizes.tile_rows):
                 to_head(graph, weights, tile.stream)
             pack.stream = pack.stream[..., : graph.width].contiguous()
             pack.reset_unreached(graph.is_causal)
-        for (numbers, pack), op in product(zip(wave.packs, packs, strict=True), graph.ops(Pool).values()):
-            self.effects.cosine_distance[wave.branches, numbers] = distances = cosine_distances(op, pack)
-            self._require_finite_branches(wave.branches, "the pooled vector is", distances)
+        for numbers, pack in zip(wave.packs, packs, strict=True):
+            for op in graph.ops(Pool).values():
+                self.effects.cosine_distance[wave.branches, numbers] = distances = cosine_distances(op, pack)
+                self._require_finite_branches(wave.branches, "the pooled vector is", distances)
+            if self._task.answers:
+                self._read_answers(pack, wave.branches, numbers)
         if "logits" not in graph:
             advance(work)
             return
         for pack in packs:
+            if self._task.positions == "last":
+                pack.keep_last_rows()
             pack.stream[1:] -= pack.stream[0]
         readouts = [Readout(pack, graph.ops(Unembed)["logits"].cap, sizes.tile_rows) for pack in packs]
         slabs = slices(graph.vocab_size, sizes.vocabulary_rows)
@@ -187,14 +218,23 @@ class _Sweep:
                 readout.add(head, slab.start, self._for_each)
             advance(work / len(slabs))
         for numbers, readout in zip(wave.packs, readouts, strict=True):
-            tokens = np.concatenate([np.arange(*self._starts[number : number + 2]) for number in numbers])
-            self._keep(readout.effects(), wave.branches, tokens)
+            predictions = np.concatenate([np.arange(*self._starts[number : number + 2]) for number in numbers])
+            self._keep(readout.effects(), wave.branches, predictions)
 
-    def _keep(self, found: Effects, branches: slice, tokens: Array) -> None:
-        self._require_finite(bool(np.isfinite(found.top_logprob).all()), "the logits")
-        self._require_finite_branches(branches, "the logits are", found.kl + found.logit_l2)
-        for name, values in found.arrays().items():
-            getattr(self.effects, name)[(branches, tokens) if values.ndim == 2 else tokens] = values
+    def _read_answers(self, pack: Pack, branches: slice, numbers: list[int]) -> None:
+        answers, cap = np.array(self._task.answers)[numbers], self._model.graph.ops(Unembed)["logits"].cap
+        rows = self._weights().rows("logits", answers.ravel()).unflatten(0, answers.shape)
+        differences = logit_differences(pack, rows, cap)
+        self.effects.logit_diff[numbers] = differences[0]
+        self.effects.logit_diff_change[branches, numbers] = differences[1:] - differences[0]
+        if pack.counterfactual:
+            self.effects.counterfactual_logit_diff[numbers] = logit_differences(pack.counterfactual, rows, cap)[0]
+
+    def _keep(self, found: dict[str, Array], branches: slice, predictions: Array) -> None:
+        self._require_finite(bool(np.isfinite(found["top_logprob"]).all()), "the logits")
+        self._require_finite_branches(branches, "the logits are", found["kl"] + found["logit_l2"])
+        for name, values in found.items():
+            getattr(self.effects, name)[(branches, predictions) if values.ndim == 2 else predictions] = values
 
     def _require_finite_branches(self, branches: slice, what: str, effects: Array) -> None:
         for branch, row in zip(self._branches[branches], effects, strict=True):
@@ -209,20 +249,24 @@ class _Sweep:
         """All that has been computed before the step, in small pieces."""
         for array in self.effects.arrays().values():
             yield from torch.from_numpy(array).view(-1).split(2**20)
-        for pack in packs:
+        for pack in _with_counterfactuals(packs):
             yield pack.edited
-            yield from (tile.stream for tile in pack.tiles(0, _slots(branches, step - 1), self._plan.sizes.tile_rows))
-            yield from (slot for values in pack.carried.values() for slot in values[: _slots(branches, step - 1)])
+            slots = min(_slots(branches, step - 1), len(pack.stream))
+            yield from (tile.stream for tile in pack.tiles(0, slots, self._plan.sizes.tile_rows))
+            yield from (slot for values in pack.carried.values() for slot in values[:slots])
 
     def _work(self, wave: Wave) -> list[int]:
         """The multiplications of each step, and then of the head."""
         graph, branches = self._model.graph, self._branches[wave.branches]
-        tokens = sum(len(self._prompts[number]) for pack in wave.packs for number in pack)
-        by_step = [
-            *(sublayer.multiplications for sublayer in self._sublayers),
-            graph.vocab_size * graph.width * ("logits" in graph),
-        ]
-        return [tokens * each * _slots(branches, step) for step, each in enumerate(by_step)]
+        numbers, counted = [number for pack in wave.packs for number in pack], np.diff(self._starts)
+        tokens = sum(len(self._task.prompts[number]) for number in numbers)
+        by_step = [tokens * sublayer.multiplications for sublayer in self._sublayers]
+        by_step.append(int(counted[numbers].sum()) * graph.vocab_size * graph.width if "logits" in graph else 0)
+        return [each * _slots(branches, step) for step, each in enumerate(by_step)]
+
+
+def _with_counterfactuals(packs: list[Pack]) -> list[Pack]:
+    return [*packs, *(pack.counterfactual for pack in packs if pack.counterfactual)]
 
 
 def _slots(branches: Sequence[Component], step: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from logitproof.ablation.components import Site
+from logitproof.ablation.sweep.edits import Patches
 from logitproof.ablation.sweep.terms import Demand, Share, Term, Workbench
 from logitproof.ablation.sweep.tiles import Tile, slices
 from logitproof.engines.streamed.matrices import Matrix, normalized, padded
@@ -211,13 +212,17 @@ class RoutedExperts(FeedForward):
         routes = {id(tile): _Routes(torch_ops.route(route.op, call, router(tile.spare(0)))) for tile in tiles}
 
         def run(expert: int, unit: int, matrices: list[Matrix], tile: Tile, x: Tensor, total: Tensor) -> Tensor:
-            rows, shares = routes[id(tile)].to(expert)
-            if not len(rows):
-                return total
-            act = self._activations(matrices, x[padded(rows)])
-            bench.edits.apply(Site(self._steps[-2].tap, expert), tile, act[: len(rows)], unit, rows)
-            output, bias = matrices[-1](act)[: len(rows)], bench.weights.values(f"{self._down.weights[expert]}.bias")
-            return total.index_add_(0, rows, (output if bias is None or unit else output.add_(bias)).mul_(shares))
+            (rows, shares), site, output = routes[id(tile)].to(expert), Site(self._steps[-2].tap, expert), total[:0]
+            if len(rows):
+                act = self._activations(matrices, x[padded(rows)])
+                if not isinstance(bench.edits, Patches):
+                    bench.edits.apply(site, tile, act[: len(rows)], unit, rows)
+                output = matrices[-1](act)[: len(rows)]
+                bias = bench.weights.values(f"{self._down.weights[expert]}.bias")
+                total.index_add_(0, rows, (output if bias is None or unit else output.add_(bias)).mul_(shares))
+            if isinstance(bench.edits, Patches) and bench.edits.needs(site, tile):
+                bench.edits.swap_expert(site, tile, total, output, rows)
+            return total
 
         for expert in range(len(self._down.unbiased_weights)):
             if any(each.counts[expert] for each in routes.values()):

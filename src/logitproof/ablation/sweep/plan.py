@@ -1,5 +1,6 @@
 """Fits a sweep into its memory: the sizes of parts and tiles, and waves where not all branches fit at once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from logitproof.ablation.sweep.fused import QUERY_ROWS, whole_blocks
 from logitproof.ablation.sweep.sublayers import Sublayer
 from logitproof.ablation.sweep.terms import Demand
 from logitproof.ablation.sweep.tiles import even_slices
+from logitproof.ablation.task import Task
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import ExpertProduct
 from logitproof.graph.rope import Rope
@@ -55,13 +57,14 @@ class NoRoom(Exception):
 def make_plan(
     model: NativeModel,
     sublayers: Sequence[Sublayer],
-    lengths: Sequence[int],
+    task: Task,
     branches: int,
     room: int,
     matrix_elements: int,
     tile_rows: int,
 ) -> Plan:
     """The last two are what the device likes best. They shrink until half of the room is left for the branches."""
+    lengths = [len(prompt) for prompt in task.prompts]
     graph, longest, tokens = model.graph, max(lengths), sum(lengths)
     routed = [(step, step.op.used) for step in graph.steps if isinstance(step.op, ExpertProduct)]
     used = max((used for _, used in routed), default=0)
@@ -70,6 +73,7 @@ def make_plan(
     widest_mean = max([graph.width, *(graph.widths[step.tap] // used for step, used in routed)])
     results = 16 * (branches + 1) * tokens + 16 * branches * widest_mean
     carried = sum(graph.widths[tap] for tap in graph.carried_taps)
+    shared = 1 + (_counterfactual_slots(graph, used) if task.ablation == "patch" else 0)
     options = []
     while True:
         sizes = sizes_for(graph, sublayers, matrix_elements, min(tile_rows, (branches + 1) * tokens))
@@ -80,9 +84,9 @@ def make_plan(
             + 12 * used
             + 100
         )
-        least = fixed + 2 * longest * row
+        least = fixed + (shared + 1) * longest * row
         options.append((least, sizes, (room - fixed) // row))
-        if least <= room and (2 * fixed <= room or fixed + (branches + 1) * tokens * row <= room):
+        if least <= room and (2 * fixed <= room or fixed + (branches + shared) * tokens * row <= room):
             break
         if tile_rows <= _LEAST_TILE_ROWS and matrix_elements <= _LEAST_MATRIX_ELEMENTS:
             options.sort(key=lambda option: -option[0])
@@ -92,18 +96,25 @@ def make_plan(
     least, sizes, rows = options[-1]
     if least > room:
         raise NoRoom(least)
-    waves = _waves(lengths, branches, rows, sizes.tile_rows)
-    at_ease = len(options) == 1 and rows >= (branches + 1) * tokens
-    taken = fixed + (branches + 1) * tokens * row if at_ease else room
+    waves = _waves(lengths, branches, shared, rows, sizes.tile_rows)
+    at_ease = len(options) == 1 and rows >= (branches + shared) * tokens
+    taken = fixed + (branches + shared) * tokens * row if at_ease else room
     return Plan(sizes, waves, taken, _tile_bytes(model, sizes, lengths))
 
 
-def _waves(lengths: Sequence[int], branches: int, rows: int, tile_rows: int) -> list[Wave]:
-    """Splitting the prompts repeats no arithmetic. Splitting the branches repeats the intact run."""
+def _counterfactual_slots(graph: Graph, used: int) -> int:
+    """Counts the memory of the counterfactual's run and of what it records in one sublayer, in units of a branch's."""
+    parts = {part.tap for part in graph.parts}
+    recorded = max(sum(graph.widths[step.tap] for step in steps if step.tap in parts) for steps in graph.sublayers)
+    return 1 + used + math.ceil(recorded / graph.width)
+
+
+def _waves(lengths: Sequence[int], branches: int, shared: int, rows: int, tile_rows: int) -> list[Wave]:
+    """Splitting the prompts repeats no arithmetic. Splitting the branches repeats the `shared` runs."""
     waves = []
-    for group in grouped(sorted(range(len(lengths)), key=lengths.__getitem__), lengths, rows // (branches + 1)):
+    for group in grouped(sorted(range(len(lengths)), key=lengths.__getitem__), lengths, rows // (branches + shared)):
         packs, slots = grouped(group, lengths, tile_rows), rows // sum(lengths[each] for each in group)
-        waves += [Wave(packs, each) for each in even_slices(0, branches, slots - 1)]
+        waves += [Wave(packs, each) for each in even_slices(0, branches, slots - shared)]
     return waves
 
 

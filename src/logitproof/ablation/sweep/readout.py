@@ -5,7 +5,7 @@ and a small KL keeps its digits in float32. Sums across slabs are kept in float6
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,33 +19,50 @@ from logitproof.formats.stored import Array
 from logitproof.graph import torch_ops
 from logitproof.graph.operators import Pool
 from logitproof.graph.torch_ops import capped
+from logitproof.results.measures import measure_of
 
 
 @dataclass(frozen=True)
 class Effects:
-    """`[branches, tokens]`, but for `top_token` and `top_logprob`, which are the intact run's and `[tokens]`.
-
-    For an encoder, which has no logits, these arrays have no tokens.
-    """
+    """Holds what a sweep measures. An array that does not apply to the model or the task is empty."""
 
     kl: Array
+    """This and the next three are `[branches, predictions]`, with the prompts end to end."""
     logit_l2: Array
     flipped: Array
     top_change: Array
     """In the log-probability of the intact run's top token."""
     top_token: Array
+    """This and the next are the intact run's, as `[predictions]`."""
     top_logprob: Array
-    cosine_distance: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32))
-    """Of the pooled vector, as `[branches, prompts]`. Empty for a model without pooling."""
+    cosine_distance: Array
+    """Of the pooled vector. This and the next are `[branches, prompts]`."""
+    logit_diff_change: Array
+    logit_diff: Array
+    """The answer's logit less the wrong answer's in the intact run. This and the next are `[prompts]`."""
+    counterfactual_logit_diff: Array
 
     @classmethod
-    def blank(cls, branches: int, tokens: int, prompts: int = 0) -> "Effects":
-        kl, l2, change = np.zeros((3, branches, tokens), np.float32)
-        intact = np.zeros(tokens, np.int64), np.zeros(tokens, np.float32)
-        return cls(kl, l2, np.zeros(kl.shape, bool), change, *intact, np.zeros((branches, prompts), np.float32))
+    def blank(cls, branches: int, predictions: int, pooled: int = 0, answered: int = 0, patched: int = 0) -> "Effects":
+        """The last three count the prompts that have a pooled vector, answers, and also a counterfactual."""
+        kl, l2, change = np.zeros((3, branches, predictions), np.float32)
+        intact = np.zeros(predictions, np.int64), np.zeros(predictions, np.float32)
+        shapes = (branches, pooled), (branches, answered), answered, patched
+        return cls(kl, l2, np.zeros(kl.shape, bool), change, *intact, *(np.zeros(x, np.float32) for x in shapes))
 
     def arrays(self) -> dict[str, Array]:
         return {name: values for name, values in vars(self).items() if values.size}
+
+    def means(self) -> Array:
+        """Returns each branch's mean of the measure that ranks."""
+        arrays = self.arrays()
+        return np.asarray(arrays[measure_of(arrays)].mean(axis=1, dtype=np.float64))
+
+
+def logit_differences(pack: Pack, answer_rows: Tensor, cap: float | None) -> Array:
+    """Returns `[slots, prompts]`. `answer_rows` has the output head's rows of each prompt's two answers."""
+    logits = capped(torch.einsum("spd,pad->spa", pack.last_rows.double(), answer_rows.double()), cap)
+    return np.asarray((logits[..., 0] - logits[..., 1]).cpu())
 
 
 def cosine_distances(op: Pool, pack: Pack) -> Array:
@@ -109,11 +126,14 @@ class Readout:
 
         for_each(add_shifts, self._tiles)
 
-    def effects(self) -> Effects:
+    def effects(self) -> dict[str, Array]:
+        """Returns the arrays of `Effects` that have a value for each prediction."""
         top_logprob = -self._mass.log()
         kl = self._log_mass - (self._peak - top_logprob) - self._expected_shift / self._mass
         # Clamping would hide minus infinity.
         kl = torch.where(kl.isfinite(), kl.clamp(min=0), torch.nan)
         change = self._at_top - self._log_mass - top_logprob
-        by_branch = (kl.float(), self._energy.sqrt().float(), self._best > self._at_top, change.float())
-        return Effects(*(each.cpu().numpy() for each in (*(each[1:] for each in by_branch), self._top, top_logprob)))
+        flipped, length = self._best > self._at_top, self._energy.sqrt().float()
+        by_slot = {"kl": kl.float(), "logit_l2": length, "flipped": flipped, "top_change": change.float()}
+        found = {name: each[1:].cpu().numpy() for name, each in by_slot.items()}
+        return found | {"top_token": self._top.cpu().numpy(), "top_logprob": top_logprob.cpu().numpy()}

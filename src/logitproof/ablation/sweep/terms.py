@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from logitproof.ablation.components import Neuron, Site
+from logitproof.ablation.sweep.edits import Patches
 from logitproof.ablation.sweep.tiles import Tile
 from logitproof.engines.streamed.matrices import SweepWeights
 from logitproof.graph import torch_ops
 from logitproof.graph.compression import SparseAttention
 from logitproof.graph.graph import Graph, Part
-from logitproof.graph.operators import Routed
+from logitproof.graph.operators import ExpertSum, Routed
 from logitproof.graph.runner import run_steps
 from logitproof.graph.scans import Scan
 from logitproof.graph.step import Step
@@ -135,6 +136,8 @@ class PlainSteps(Term):
         self, edits: Editor, tile: Tile, rows: Tensor, values: dict[str, Any], call: Any, value: Tensor
     ) -> Tensor:
         part, neurons = self._parts.get(call.step.tap), edits.neurons(call.step.tap)
+        if isinstance(edits, Patches) and isinstance(call.step.op, ExpertSum):
+            value = _with_experts_patched(edits, tile, int(rows[0]), call, value)
         if not (part or neurons):
             return value
         flat = (value := value.contiguous()).view(len(rows), -1)
@@ -146,6 +149,8 @@ class PlainSteps(Term):
             for index, columns in enumerate(flat.chunk(part.count or 1, dim=1)):
                 edits.apply(Site(part.tap, index), tile, columns, rows=rows)
             return value
+        if isinstance(edits, Patches):
+            return value
         (reader,) = self._graph.readers[part.tap]
         assert isinstance(reader.op, Routed)
         experts = torch_ops.expert_uses(reader.op, values[reader.inputs[1]])
@@ -154,3 +159,15 @@ class PlainSteps(Term):
             edits.apply(Site(part.tap, expert), tile, own := uses[experts == expert], rows=rows[experts == expert])
             uses[experts == expert] = own
         return value
+
+
+def _with_experts_patched(patches: Patches, tile: Tile, first_token: int, call: Any, value: Tensor) -> Tensor:
+    """Takes the step that sums the experts, and its value."""
+    op, sites = call.step.op, (Site(call.step.inputs[0], each) for each in range(len(call.step.unbiased_weights)))
+    if needed := [site for site in sites if patches.needs(site, tile)]:
+        experts = torch_ops.expert_uses(op, call.inputs[1])
+        added, value = torch_ops.expert_terms(op, call, *call.inputs).flatten(0, -2), value.contiguous()
+        for site in needed:
+            uses = (experts == site.index).nonzero().flatten()
+            patches.swap_expert(site, tile, value.flatten(0, -2), added[uses], uses // op.used, first_token)
+    return value

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
@@ -37,6 +37,10 @@ class Pack:
         """By tap, what later sublayers read besides the stream. One that no edit can reach has a single slot."""
         self.edited = torch.zeros((slots, self.tokens), dtype=torch.bool, device=place)
         """Marks the tokens at which each branch has made an edit."""
+        self.counterfactual: Pack | None = None
+        """When patching, this holds the prompts' counterfactuals in a single slot."""
+        self.differs: Tensor | None = None
+        """When patching, this marks the tokens that are not the counterfactual's."""
 
     def fork(self, slots: slice) -> None:
         """Those slots start as copies of the intact run."""
@@ -48,10 +52,24 @@ class Pack:
 
         Kernels round a row differently in tiles of different sizes, and that must not be measured as an effect.
         """
-        prompts = self.edited.split(list(self.lengths), dim=1)
-        edits = [each.cumsum(dim=1) if is_causal else each.sum(dim=1, keepdim=True).expand_as(each) for each in prompts]
-        for stream, unreached in zip(self.stream[1:], torch.cat(edits, dim=1)[1:] == 0, strict=True):
+
+        def reached(marks: Tensor) -> Tensor:
+            prompts = marks.split(list(self.lengths), dim=-1)
+            counts = [x.cumsum(dim=-1) if is_causal else x.sum(dim=-1, keepdim=True).expand_as(x) for x in prompts]
+            return torch.cat(counts, dim=-1) > 0
+
+        # A patch changes nothing where the counterfactual has the prompt's own values.
+        edited = self.edited if self.differs is None else self.edited & reached(self.differs)
+        for stream, unreached in zip(self.stream[1:], ~reached(edited)[1:], strict=True):
             stream[unreached] = self.stream[0][unreached]
+
+    @property
+    def last_rows(self) -> Tensor:
+        """Returns each prompt's last row, as `[slots, prompts, width]`."""
+        return self.stream[:, [end - 1 for end in accumulate(self.lengths)]]
+
+    def keep_last_rows(self) -> None:
+        self.stream, self.lengths, self.tokens = self.last_rows, [1] * len(self.lengths), len(self.lengths)
 
     def runs(self) -> Iterator[tuple[slice, int]]:
         """The tokens of each run of prompts that have one length, and that length. With a cache, each is a run."""

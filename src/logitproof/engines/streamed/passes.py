@@ -86,12 +86,16 @@ class StreamedPass:
         weight_observer: WeightObserver | None = None,
         tap_observer: TapObserver | None = None,
         draws: int = 1,
+        positions: slice = slice(None),
+        at_logits: Callable[[int, Tensor], Iterator[Tensor]] | None = None,
     ) -> None:
         """Draws gradients g such that a small change d of any value costs half the expectation of (g · d)².
 
-        The cost is the KL of the predictions, summed over positions, or the cosine distance of a pooled vector.
+        The cost is the KL of the predictions, summed over `positions`, or the cosine distance of a pooled vector.
+        For another cost, `at_logits` takes a sequence's number and its logits, and yields the gradients there.
         """
         random = np.random.default_rng(0)
+        at_logits = at_logits or (lambda _, logits: _gradients_at_logits(logits, random))
         with progress_bar("Backward pass", len(self._parts) + 1) as advance, torch.enable_grad():
             for steps in (self._head, *reversed(self._parts)):
                 weights = self._weights(weight_observer)
@@ -99,7 +103,7 @@ class StreamedPass:
                     inputs = self._inputs(steps, number)
                     inputs = {tap: x.detach().requires_grad_(x.is_floating_point()) for tap, x in inputs.items()}
                     if steps is self._head:
-                        self._back_through_head(weights, number, inputs, random, draws)
+                        self._back_through_head(weights, number, inputs, random, draws, positions, at_logits)
                     else:
                         self._back_through(steps, weights, number, inputs, tap_observer, draws)
                 del weights
@@ -107,12 +111,19 @@ class StreamedPass:
                 advance(1)
 
     def _back_through_head(
-        self, weights: StreamedWeights, number: int, inputs: dict[str, Tensor], random: np.random.Generator, draws: int
+        self,
+        weights: StreamedWeights,
+        number: int,
+        inputs: dict[str, Tensor],
+        random: np.random.Generator,
+        draws: int,
+        positions: slice,
+        at_logits: Callable[[int, Tensor], Iterator[Tensor]],
     ) -> None:
-        for rows in self._head_rows(number, slice(None)):
+        for rows in self._head_rows(number, positions):
             values = self._run(self._head, weights, number, {tap: x[..., rows, :] for tap, x in inputs.items()})
             if "logits" in values:
-                output, gradients = values["logits"], _gradients_at_logits(values["logits"].detach(), random)
+                output, gradients = values["logits"], at_logits(number, values["logits"].detach())
             else:
                 output = torch.nn.functional.normalize(values["pooled"], dim=-1)
                 gradients = (_signs(output.shape, random).to(output) for _ in range(draws))
