@@ -17,6 +17,7 @@ from logitproof.engines.streamed.device import Device
 from logitproof.families import MODEL_TYPES
 from logitproof.formats.stored import StoredTensor
 from logitproof.graph.operators import Add, Columns
+from logitproof.graph.taps import TOKENS
 from logitproof.graph.weights import Weight, Weights
 from logitproof.model.model import open_model
 from tests.plain_ablation import task_of
@@ -78,9 +79,14 @@ def amplify(graph, values, component, factor):
 
 def amplified(model, factors, folder):
     """Returns the model with each of these components scaled by its factor."""
-    values, weights = {name: model.weights[name].copy() for name in model.weights.lazy}, {}
+    values = {name: model.weights[name].copy() for name in model.weights.lazy}
     for component, factor in factors:
         amplify(model.graph, values, component, factor)
+    return with_weights(model, values, folder)
+
+
+def with_weights(model, values, folder):
+    weights = {}
     folder.mkdir()
     for name, each in values.items():
         each.tofile(folder / name)
@@ -109,32 +115,37 @@ def test_each_familys_estimates_put_a_strong_component_of_each_kind_first(tmp_pa
         assert components[after.components.argmax()].name == strong.name
 
 
-@pytest.mark.parametrize(
-    ("model_type", "ablation"),
-    quick_only(
-        [
-            ("qwen3_moe", "patch"),
-            ("qwen3_moe", "zero"),
-            ("qwen3_moe", "mean"),
-            *((x, "patch") for x in DECODER_TYPES if x != "qwen3_moe"),
-        ],
-        ("qwen3_moe", "patch"),
-    ),
-)
-def test_one_backward_pass_gives_small_changes_of_the_logit_difference(
-    tmp_path, family_checkpoint, model_type, ablation
-):
-    model, device = open_model(family_checkpoint(model_type)), Device("cpu")
-    weak = amplified(
-        model, [(each, 1e-3) for each in select_components(model.graph, ["attn", "ffn"])], tmp_path / "weak"
-    )
-    task = task_of([TOKEN_IDS[:9], TOKEN_IDS[3:8], TOKEN_IDS[9:18]], ablation, "last")
-    components = select_components(model.graph, KINDS)
-    estimates = estimate(weak, task, components, (), device).components
-    exact = sweep(weak, task, components, device).effects.means()
-    for kind in {each.kind for each in components}:
+def assert_estimates_are_exact_to_first_order(model, task):
+    components, device = select_components(model.graph, KINDS), Device("cpu")
+    estimates = estimate(model, task, components, (), device).components
+    exact = sweep(model, task, components, device).effects.means()
+    by_name = {each.name: value for each, value in zip(components, estimates, strict=True)}
+    if all(part.kind for part in model.graph.parts):
+        assert by_name["blk.1"] == pytest.approx(by_name.get("blk.1.attn", 0) + by_name.get("blk.1.ffn", 0), abs=1e-7)
+    for kind in {each.kind for each in components} - {"layer"}:
         own = np.array([each.kind == kind for each in components])
-        assert np.linalg.norm((estimates - exact)[own]) < 0.2 * np.linalg.norm(exact[own]), kind
+        assert np.linalg.norm((estimates - exact)[own]) < 0.1 * np.linalg.norm(exact[own]), kind
+
+
+@pytest.mark.parametrize("ablation", ["zero", "mean"])
+def test_one_backward_pass_gives_a_weak_components_change_of_the_answer(tmp_path, family_checkpoint, ablation):
+    model = open_model(family_checkpoint("qwen3_moe"))
+    weak = amplified(model, [(each, 1e-3) for each in select_components(model.graph, ["attn", "ffn"])], tmp_path / "m")
+    assert_estimates_are_exact_to_first_order(weak, task_of([TOKEN_IDS[:9], TOKEN_IDS[3:8]], ablation, "last"))
+
+
+@pytest.mark.parametrize("model_type", quick_only(DECODER_TYPES, "qwen3_moe"))
+def test_one_backward_pass_gives_the_patches_from_a_near_counterfactual(tmp_path, family_checkpoint, model_type):
+    model, prompts = open_model(family_checkpoint(model_type)), [range(30, 39), range(40, 45), range(50, 59)]
+    values = {name: model.weights[name].copy() for name in model.weights.lazy}
+    # Each token of the counterfactual is embedded almost as the prompt's is, so every patch is small.
+    nudge = 2e-4 * values["embed"][130:160]
+    for step in model.graph.readers[TOKENS]:
+        values[step.tap][130:160] = values[step.tap][30:60]
+    values["embed"][130:160] += nudge
+    others = [[token + 100 for token in prompt] for prompt in prompts]
+    task = replace(task_of(list(map(list, prompts)), "patch", "last"), counterfactuals=others)
+    assert_estimates_are_exact_to_first_order(with_weights(model, values, tmp_path / "m"), task)
 
 
 def test_the_top_neuron_is_found_and_its_kl_is_that_of_transformers(tmp_path, ids_file, device_name):

@@ -19,8 +19,8 @@ from tests.tiny import write_checkpoint
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-# They take minutes. `.ci/run` runs the first three, tests/cli/test_project.py the fourth, tests/ablation/test_task.py the
-# fifth, and the pipeline the rest.
+# They take minutes. `.ci/run` runs the first three, tests/cli/test_project.py the fourth,
+# tests/ablation/test_task.py the fifth, and the pipeline the rest.
 RUN_ELSEWHERE = re.compile(
     r"make |source |pip install |cd my-project && dvc repro|.*indirect_objects|logitproof accept|.*planted_faults"
 )
