@@ -23,6 +23,7 @@ from logitproof.ablation.task import read_task
 from logitproof.engines.probes import load_probes
 from logitproof.evidence.resolve import resolve_name
 from logitproof.locations import CHECKOUT
+from logitproof.model.source_tokenizer import source_tokenizer
 from tests.tiny import write_jsonl
 
 GPT2, PROMPTS = "openai-community/gpt2", CHECKOUT / "examples" / "indirect_objects.jsonl"
@@ -30,7 +31,8 @@ GPT2, PROMPTS = "openai-community/gpt2", CHECKOUT / "examples" / "indirect_objec
 
 def records_of_one_length() -> list[dict[str, object]]:
     subject = resolve_name(GPT2)
-    task = read_task(subject, load_probes(str(PROMPTS), subject.model, None, 64), "patch", None)
+    probes = load_probes(str(PROMPTS), subject.model, None, 64)
+    task = read_task(subject, probes, partial(source_tokenizer, subject.model), "patch", None)
     length = statistics.mode(map(len, task.prompts))
     return [
         {"token_ids": ids, "counterfactual": other, "answer": answer, "wrong_answer": wrong_answer}

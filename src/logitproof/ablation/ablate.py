@@ -1,6 +1,8 @@
 """Runs an ablation sweep, and makes its result."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -16,16 +18,14 @@ from logitproof.ablation.rows import Row, component_rows, table_of, with_estimat
 from logitproof.ablation.screening import candidates, screen
 from logitproof.ablation.sweep.engine import SweepOutcome, sweep
 from logitproof.ablation.sweep.readout import Effects
-from logitproof.ablation.task import read_task
-from logitproof.engines.probes import load_probes
+from logitproof.ablation.task import Task, read_task
+from logitproof.engines.probes import Probes, load_probes, open_tokenizer
 from logitproof.engines.streamed.device import Device
-from logitproof.errors import InputError
+from logitproof.errors import InputError, LogitproofError
 from logitproof.formats.files import sha256_text
 from logitproof.formats.sizes import format_size
-from logitproof.model.model import NativeModel
-from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import Subject
-from logitproof.model.vocabulary import read_vocabulary
+from logitproof.model.vocabulary import Vocabulary, read_vocabulary
 from logitproof.results.measures import MEASURE_NAMES, measure_of
 from logitproof.results.result import CheckResult
 from logitproof.verify.devices import require_passed
@@ -42,9 +42,7 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
         raise InputError(f"--greedy {settings.greedy} asks for more than the {len(components)} components chosen")
     if subject.source and subject.source.extent.vocab_size < model.extent.vocab_size:
         raise InputError(f"{subject.source.path} is another model than {model.path}: its vocabulary is smaller")
-    room = settings.max_tokens if settings.prompts else min(settings.max_tokens, BUILT_IN_TOKENS)
-    probes = load_probes(settings.prompts, model, subject.source, room)
-    task = read_task(subject, probes, settings.ablation, settings.positions)
+    probes, task, vocabulary = _read_prompts(subject, settings)
     result = CheckResult(attachments={"prompts": probes.identities})
     if device.is_cuda:
         require_passed(parity := device_parity(model, settings.device, settings.memory))
@@ -78,7 +76,8 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
     result.details = {"components": listed, "device": device.name, "measure": measure, "positions": task.positions}
     result.table = table_of(ranked[: settings.top or _LISTED], "component")
     result.arrays[POSITIONS] = outcome.effects.arrays()
-    result.attachments[TOKENS] = _token_texts(subject.source or model, task.prompts, outcome.effects)
+    shown = np.unique(np.concatenate([*task.prompts, outcome.effects.top_token])).tolist()
+    result.attachments[TOKENS] = {token: vocabulary.spell([token]) for token in shown} if vocabulary else {}
     result.metrics |= {"components": count, "tokens": probes.tokens}
     _add_figures(result, rows, graph.layers, is_complete=len(rows) == count)
     if task.answers:
@@ -106,6 +105,22 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
     }
     result.summary += [note for note, applies in notes.items() if applies] + probes.left_out
     return result
+
+
+def _read_prompts(subject: Subject, settings: AblateSettings) -> tuple[Probes, Task, Vocabulary | None]:
+    """Also returns the vocabulary, with which a run keeps its tokens' texts, so that `explain` needs no model."""
+    room = settings.max_tokens if settings.prompts else min(settings.max_tokens, BUILT_IN_TOKENS)
+    with ExitStack() as stack:
+        get_tokenizer = cache(partial(open_tokenizer, subject.model, subject.source, stack))
+        probes = load_probes(settings.prompts, subject.model, subject.source, room, get_tokenizer)
+        task = read_task(subject, probes, get_tokenizer, settings.ablation, settings.positions)
+        if file := (subject.source or subject.model).gguf:
+            return probes, task, read_vocabulary(file)
+        # Prompts of token ids can be swept even if the tokenizer cannot be read.
+        with suppress(LogitproofError):
+            if tokenizer := get_tokenizer():
+                return probes, task, tokenizer.vocabulary
+    return probes, task, None
 
 
 def _add_figures(result: CheckResult, rows: Sequence[Row], layers: int, is_complete: bool) -> None:
@@ -142,14 +157,3 @@ def _add_curve(result: CheckResult, curve: Sequence[Row], asked: int) -> None:
     result.summary.append("Each row measures the model without that component and all above it.")
     if len(curve) < asked:
         result.summary.append(f"It stopped short of {asked}, because all other components lie inside these.")
-
-
-def _token_texts(model: NativeModel, prompts: Sequence[Sequence[int]], effects: Effects) -> dict[int, str]:
-    """Spells the tokens that `explain` may show, so that it needs no model."""
-    try:
-        tokenizer = None if model.gguf else source_tokenizer(model)
-    except InputError:
-        return {}
-    vocabulary = read_vocabulary(model.gguf) if model.gguf else tokenizer and tokenizer.vocabulary
-    used = np.unique(np.concatenate([*prompts, effects.top_token])).tolist()
-    return {token: vocabulary.spell([token]) for token in used} if vocabulary else {}

@@ -1,11 +1,10 @@
 """The question that a sweep answers: its prompts, what replaces a component, and which predictions count."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from logitproof.engines.probes import Probes, encode, open_tokenizer
+from logitproof.engines.probes import Probes, encode
 from logitproof.errors import InputError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.subject import Subject
@@ -33,7 +32,13 @@ class Task:
         return [len(prompt) if self.positions == "all" else 1 for prompt in self.prompts]
 
 
-def read_task(subject: Subject, probes: Probes, ablation: Ablation, positions: Positions | None) -> Task:
+def read_task(
+    subject: Subject,
+    probes: Probes,
+    get_tokenizer: Callable[[], Tokenizer | None],
+    ablation: Ablation,
+    positions: Positions | None,
+) -> Task:
     """Tokenizes the records' answers and counterfactuals. With answers, `positions` defaults to the last."""
     records = [each for each in probes.prompts if each.name in probes.token_ids]
     has_answers, patching = any(each.answers for each in records), ablation == "patch"
@@ -42,19 +47,17 @@ def read_task(subject: Subject, probes: Probes, ablation: Ablation, positions: P
     if patching and not probes.users_own:
         raise InputError("--ablation patch needs --prompts, with a counterfactual in each record")
     answers, counterfactuals = [], []
-    with ExitStack() as stack:
-        has_text = any(_has_text(each, patching) for each in records)
-        tokenizer = open_tokenizer(subject.model, subject.source, stack) if has_text else None
-        for record, identity in zip(records, probes.identities, strict=True):
-            try:
-                if has_answers:
-                    answers.append(_answer_ids(record, identity["rendered"], subject, tokenizer))
-                    identity["answer_id"], identity["wrong_answer_id"] = answers[-1]
-                if patching:
-                    counterfactuals.append(_counterfactual_ids(record, identity["token_ids"], subject, tokenizer))
-                    identity["counterfactual_ids"] = counterfactuals[-1]
-            except InputError as error:
-                raise InputError(f"{probes.path}, {record.name}: {error}") from error
+    tokenizer = get_tokenizer() if any(_has_text(each, patching) for each in records) else None
+    for record, identity in zip(records, probes.identities, strict=True):
+        try:
+            if has_answers:
+                answers.append(_answer_ids(record, identity["rendered"], subject, tokenizer))
+                identity["answer_id"], identity["wrong_answer_id"] = answers[-1]
+            if patching:
+                counterfactuals.append(_counterfactual_ids(record, identity["token_ids"], subject, tokenizer))
+                identity["counterfactual_ids"] = counterfactuals[-1]
+        except InputError as error:
+            raise InputError(f"{probes.path}, {record.name}: {error}") from error
     positions = positions or ("last" if has_answers else "all")
     return Task(list(probes.token_ids.values()), ablation, positions, answers, counterfactuals)
 

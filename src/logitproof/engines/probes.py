@@ -1,8 +1,10 @@
 """Turns prompts into the token ids that a check runs."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,14 +68,24 @@ def contrast_file(name: str) -> Path:
     return shipped.get(name) or user_path(name)
 
 
-def load_probes(setting: str | None, model: ModelFiles, source: ModelFiles | None, max_tokens: int) -> Probes:
-    """Built-in probes are cut to fit; a user's prompt that does not fit is refused."""
+def load_probes(
+    setting: str | None,
+    model: ModelFiles,
+    source: ModelFiles | None,
+    max_tokens: int,
+    get_tokenizer: Callable[[], Tokenizer | None] | None = None,
+) -> Probes:
+    """Cuts built-in probes to fit, and refuses a user's prompt that does not fit.
+
+    A caller that needs the tokenizer too passes `get_tokenizer`, because opening one takes most of a second.
+    """
     path, built_in = prompt_file(setting), setting is None
     room = min(max_tokens, model.extent.context_length, (source or model).extent.context_length)
     probes = Probes(read_prompts(path), users_own=not built_in, room=room, path=path)
     with ExitStack() as stack:
         needs_text = any(prompt.token_ids is None for prompt in probes.prompts)
-        tokenizer = open_tokenizer(model, source, stack) if needs_text else None
+        get_tokenizer = get_tokenizer or partial(open_tokenizer, model, source, stack)
+        tokenizer = get_tokenizer() if needs_text else None
         if built_in and tokenizer is None:
             ids = spread_ids(model.extent.vocab_size, min(room, _MOST_SPREAD_IDS))
             probes.prompts = [Prompt("spread ids", "", token_ids=ids)]
