@@ -241,8 +241,16 @@ def ablate(
         int | None,
         Option(metavar="K", min=1, help="Find the K largest quickly: estimate all, and measure only the likeliest."),
     ] = None,
+    greedy: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Remove the least important component N times, measuring again after each."),
+    ] = None,
     prompts: o.PromptsOption = None,
     ablation: o.Ablation = "zero",
+    positions: Annotated[
+        str | None,
+        Option(metavar="all|last", help="Which predictions count. The default is last if the prompts have answers."),
+    ] = None,
     device: o.DeviceOption = "cpu",
     tf32: o.Tf32 = False,
     memory: o.Memory = None,
@@ -254,15 +262,19 @@ def ablate(
 ) -> None:
     """Measure how much each layer, head, FFN or expert matters."""
     options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
-    rest = {"top": top, "device": device, "tf32": tf32, "memory": memory, "html": html}
-    _run("ablate", "none", {"path": model, "source": source}, options | rest, no_replay, json)
+    search = {"top": top, "greedy": greedy, "positions": positions}
+    rest = {"device": device, "tf32": tf32, "memory": memory, "html": html}
+    _run("ablate", "none", {"path": model, "source": source}, options | search | rest, no_replay, json)
 
 
 @app.command()
 def explain(
     run: o.RunArgument,
     prompt: Annotated[int, Option(min=0, help="Which prompt, counting from 0.")],
-    position: Annotated[int, Option(min=0, help="The token after which the prediction is made, counting from 0.")],
+    position: Annotated[
+        int | None,
+        Option(min=0, help="The token after which the prediction is made, counting from 0. The default is the last."),
+    ] = None,
     top: Annotated[int, Option(min=1, help="How many components to list.")] = 20,
     json: o.Json = False,
 ) -> None:
@@ -456,6 +468,23 @@ def gate_stage(receipts: Path, report: Path) -> None:
     _exit(lambda: gate(promised_receipts(receipts), report))
 
 
+@app.command("figures", hidden=True)
+def figures_stage(receipts: Path, folder: Path) -> None:
+    """Write the metrics and plots that DVC compares."""
+    from logitproof.cli.figures import write_figures
+    from logitproof.cli.gate import promised_receipts
+
+    _exit(lambda: write_figures(promised_receipts(receipts), folder))
+
+
+@app.command("link", hidden=True)
+def link_stage(name: str) -> None:
+    """Bring a profile's links up to date with the user's own files."""
+    from logitproof.cli.project import link_profile
+
+    _exit(lambda: link_profile(name))
+
+
 @app.command("code-hashes", hidden=True)
 def code_stage(folder: Path) -> None:
     """The first stage of a pipeline."""
@@ -493,9 +522,9 @@ def _run(
                 with suppress(NoReferenceError):
                     model_from_gguf(file)
         from logitproof.cli.composition import compose_command
-        from logitproof.cli.outcome import run_and_report
+        from logitproof.cli.outcome import run_logged, show
 
         settings = compose_command(check, backend, model, options, replay=not fresh, cache_type=cache_type)
-        return run_and_report(settings, as_json, verbose=verbose)
+        return show(run_logged(settings), as_json, verbose)
 
     _exit(job, as_json)
