@@ -128,6 +128,21 @@ stages:
       outs:
         - results/checks/ablate-${item}.json: *uncached
 
+  ablate_task:
+    matrix:
+      model: ${swept}
+      task: ${tasks}
+    cmd: >-
+      logitproof run model=${item.model} check=ablate check.prompts=tasks/${item.task}.jsonl
+      'check.components=[${task_components}]' check.ablation=${task_ablation}
+      receipt=results/checks/ablate-${item.model}-${item.task}.json
+    deps:
+      - tasks/${item.task}.jsonl
+      - data/models/${item.model}/source
+      - results/code/ablation
+    outs:
+      - results/checks/ablate-${item.model}-${item.task}.json: *uncached
+
   # Commit figures/ with git. It is what DVC compares, and it holds no run id.
   figures:
     cmd: logitproof figures results/checks figures

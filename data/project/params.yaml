@@ -21,3 +21,8 @@ swept: $swept
 components: layer
 # zero or mean
 ablation: zero
+# Your own prompts with answers, each in tasks/NAME.jsonl. Every swept model is swept on each of them too.
+tasks: []
+task_components: head
+# zero, mean, or patch, which needs a counterfactual for each prompt.
+task_ablation: patch

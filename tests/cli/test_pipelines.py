@@ -44,7 +44,7 @@ def test_a_code_hash_covers_what_the_import_contract_allows(package):
 
 
 @pytest.mark.parametrize(
-    ("folder", "count"), [(CHECKOUT, len(EVERY_STAGE)), (PROJECT_TEMPLATE, 8)], ids=["ours", "init"]
+    ("folder", "count"), [(CHECKOUT, len(EVERY_STAGE)), (PROJECT_TEMPLATE, 9)], ids=["ours", "init"]
 )
 def test_each_stage_depends_on_the_hash_of_its_check_and_on_no_other_code(cli, tmp_path, folder, count):
     assert cli("code-hashes", tmp_path).exit_code == 0

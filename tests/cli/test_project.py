@@ -14,7 +14,7 @@ from logitproof.evidence.store import Store
 from logitproof.formats.files import sha256_file
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.locations import CHECKOUT
-from tests.tiny import LOGITPROOF
+from tests.tiny import LOGITPROOF, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +79,9 @@ def test_commits_and_experiments_are_compared_and_keep_their_runs(report, fresh,
     monkeypatch.delenv("LOGITPROOF_HOME")
     mine = shutil.copytree(checkpoint, fresh.parent / "mine")
     report("init", fresh, "--model", mine, "--model", converted())
-    set_params(swept=["f32"], chunks=1, engine="numpy")
+    set_params(swept=["f32"], chunks=1, engine="numpy", task_ablation="zero")
+    Path("tasks").mkdir()
+    write_jsonl(Path("tasks/t.jsonl"), {"token_ids": [3, 4, 7], "answer": 5, "wrong_answer": 6})
     dvc("repro")
     for command in ("config user.name A", "config user.email a@example.com", "add .", "commit --quiet -m first"):
         subprocess.run(["git", *command.split()], check=True)
@@ -90,7 +92,7 @@ def test_commits_and_experiments_are_compared_and_keep_their_runs(report, fresh,
     # Each of these runs in a copy of the project, where its settings leave only the stages that it is about.
     in_copy = ["-S", "measured=[]", "-S", "files=[]"]
     dvc("exp", "run", "--temp", "-n", "temp", *in_copy, "-S", "swept=[]", "-S", "types=[q5_0]")
-    dvc("exp", "run", "--queue", "-n", "queued", *in_copy, "-S", "models=[]", "-S", "components=ffn")
+    dvc("exp", "run", "--queue", "-n", "queued", *in_copy, "-S", "models=[]", "-S", "tasks=[t]")
     dvc("exp", "run", "--run-all")
     assert not Path("data/models/mine/q5_0.gguf").exists()
 
@@ -116,10 +118,11 @@ def test_commits_and_experiments_are_compared_and_keep_their_runs(report, fresh,
         each["name"]: each["revs"][0]["data"]["metrics"]["figures/metrics.json"]["data"]
         for each in baseline["experiments"]
     }
+    assert "f32: size of head.logit_diff_change" in dvc_output("plots", "diff", "HEAD", "queued", "--json")
     runs = [run.data.metrics for run in Store(fresh).search()]
     for name, stage, key in (
         ("temp", "verify-mine-q5_0", "file.mean_kl"),
-        ("queued", "ablate-f32", "ffn.mean_kl"),
+        ("queued", "ablate-f32-t", "max_logit_diff_change"),
         ("here", "ablate-f32", "attn.mean_kl"),
     ):
         assert shown[name][stage][key] in [float(f"{each[key]:.4g}") for each in runs if key in each]

@@ -13,6 +13,7 @@ from logitproof.evidence.manifest import Manifest
 from logitproof.evidence.store import Store, state_of
 from logitproof.formats.files import replacing, to_json, write_json
 from logitproof.locations import workspace
+from logitproof.results.measures import SIGNED_MEASURE
 from logitproof.results.result import CheckResult
 
 _PLOTS = ("kl_against_size", "error_by_block", "ablation_by_block")
@@ -61,7 +62,7 @@ def _stage_metrics(manifest: Manifest, result: CheckResult) -> dict[str, Any]:
 def _points(stage: str, manifest: Manifest, result: CheckResult) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each point with its plot. A plot has a panel for each model and measure, and lines within it."""
     check, model = manifest.settings["check.name"], manifest.settings.get("model.name")
-    line = stage.replace(f"-{model}", "", 1).removeprefix("verify-")
+    line = stage.replace(f"-{model}", "", 1).removeprefix("verify-").removeprefix("ablate-")
     sizes = []
     if check == "quality":
         sizes = [(file["name"], file["bytes"], file["kl"]) for file in result.details["files"]]
@@ -72,16 +73,17 @@ def _points(stage: str, manifest: Manifest, result: CheckResult) -> Iterator[tup
         if kl is not None:
             place = {"panel": f"{model}: {check}", "line": name}
             yield "kl_against_size", place | {"megabytes": _rounded(size / 1e6), "kl": _rounded(kl)}
+    if check == "ablate":
+        plot, field, line = "ablation_by_block", "effect", f"{line} {manifest.settings['check.ablation']}"
+    else:
+        plot, field = "error_by_block", "error"
     for key, values in result.layer_metrics.items():
-        if key.endswith("_error"):
-            plot, field = "error_by_block", "error"
-        elif key.endswith((".kl", ".cosine_distance")):
-            plot, field, line = "ablation_by_block", "effect", str(manifest.settings["check.ablation"])
-        else:
-            continue
-        for block, value in enumerate(values):
-            if value is not None:
-                yield plot, {"panel": f"{model}: {key}", "line": line, "block": block, field: _rounded(value)}
+        if check == "ablate" or key.endswith("_error"):
+            # A logarithmic axis can show only the size of a signed effect.
+            panel = f"{model}: size of {key}" if key.endswith(SIGNED_MEASURE) else f"{model}: {key}"
+            for block, value in enumerate(values):
+                if value is not None:
+                    yield plot, {"panel": panel, "line": line, "block": block, field: _rounded(abs(value))}
 
 
 def _rounded(value: float | None) -> float | str:

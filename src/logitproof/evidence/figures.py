@@ -13,7 +13,7 @@ _FIGURES = {
     "quantize": ("kl", "cosine_distance", "preset_kl", "preset_cosine_distance", "bytes"),
     "quality": ("max_kl", "source_perplexity"),
     "repair": ("changes", "file.mean_kl"),
-    "ablate": ("max_*logit_diff_change", "max_cosine_distance", "max_kl", "*.mean_*"),
+    "ablate": ("greedy.*", "max_logit_diff_change", "max_cosine_distance", "max_kl", "logit_diff", "*.mean_*"),
     "calibrate": ("effect", "kl", "random_effect", "layer"),
     "planted_faults": ("named_rate", "false_alarms"),
 }
