@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from logitproof.families.llama import LLAMA
+from logitproof.families.llama import Llama
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import Array
 
@@ -44,13 +44,13 @@ def random_blocks(type_name: str, rows: int, columns: int, seed: int) -> Array:
 
 
 def write_random(config: dict[str, Any], type_name: str, path: Path) -> Path:
-    settings, tensors = LLAMA.read_config(config, path)[0], []
-    names = LLAMA.tensor_map(settings, in_gguf=True)
-    for seed, (weight, shape) in enumerate(LLAMA.graph(settings).weight_shapes.items()):
+    settings, tensors = Llama.read_config(config, path)[0], []
+    names = settings.tensor_map(in_gguf=True)
+    for seed, (weight, shape) in enumerate(settings.graph().weight_shapes.items()):
         is_matrix = len(shape) == 2
         made = partial(random_blocks, type_name, *shape, seed) if is_matrix else partial(np.ones, shape, np.float32)
         tensors.append(PendingTensor(names.name(weight), type_name if is_matrix else "F32", shape, made))
-    keys = {f"llama.{key}": value for key, value in LLAMA.gguf_values(settings)[0].items()}
+    keys = {f"llama.{key}": value for key, value in settings.gguf_keys().items()}
     keys |= {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
     write_gguf(path, {key: typed(value) for key, value in keys.items()}, tensors)
     return path

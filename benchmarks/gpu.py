@@ -54,7 +54,7 @@ def run_tests(benchmark: Benchmark, device: Device) -> None:
 def in_transformers(model: NativeModel, config: dict[str, Any], device: Device) -> Any:
     with device.place:
         loaded = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config)).requires_grad_(False)
-    names = model.family.tensor_map(model.settings, in_gguf=False)
+    names = model.settings.tensor_map(in_gguf=False)
     for name, shape in model.graph.weight_shapes.items():
         weights = SweepWeights(model.weights, device.place)
         values = weights.packed(name).values() if len(shape) == 2 else weights.needed(name)

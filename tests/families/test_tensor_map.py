@@ -10,9 +10,9 @@ from logitproof.model.model import open_model
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_writing_the_weights_gives_back_the_tensors_that_transformers_saved(family_checkpoint, model_type):
     model = open_model(family_checkpoint(model_type))
-    saved = {model.family.own_name(name, model.settings): x for name, x in read_checkpoint_tensors(model.path).items()}
+    saved = {model.settings.own_name(name): x for name, x in read_checkpoint_tensors(model.path).items()}
     saved = {name: tensor for name, tensor in saved.items() if not name.startswith("pooler.")}
-    stacks = model.stacks(model.family.tensor_map(model.settings, in_gguf=False, present=saved))
+    stacks = model.stacks(model.settings.tensor_map(in_gguf=False, present=saved))
     assert stacks.keys() == saved.keys()
     for name, stack in stacks.items():
         written = stack.join(model.weights.lazy, lambda rows, _: rows)

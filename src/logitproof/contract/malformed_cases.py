@@ -90,9 +90,7 @@ def _array(kind: int, length: int, payload: bytes = b"") -> bytes:
 def control(model: NativeModel) -> PackedFile:
     size = model.extent.vocab_size
     keys = [(b"general.architecture", _typed(_STRING, _string(b"llama")))]
-    keys += [
-        (f"llama.{key}".encode(), _number(value)) for key, value in model.family.gguf_values(model.settings)[0].items()
-    ]
+    keys += [(f"llama.{key}".encode(), _number(value)) for key, value in model.settings.gguf_keys().items()]
     keys.append((b"tokenizer.ggml.tokens", _array(_STRING, size, b"".join(_string(b"t%d" % n) for n in range(size)))))
     tensors, data = [], b""
     for name, weight in model.stored_weights().items():

@@ -17,7 +17,7 @@ from logitproof.contract.claims import Claims
 from logitproof.engines.base import Backend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.torch_backend import TorchBackend
-from logitproof.families.decoder.settings import Decoder
+from logitproof.families.decoder import Decoder
 from logitproof.formats.stored import Array
 from logitproof.model.model import NativeModel
 from logitproof.model.subject import Subject
@@ -78,7 +78,7 @@ def _cases(model: NativeModel) -> Iterator[_Case]:
         yield _Case(f"matmul to {tap}", {"blk.0.attn_norm": x}, tap, scalar.matmul(x, weights[tap]))
     # Epsilon outweighs the second row, and is all that keeps the last finite.
     sized = _rows(settings.width, 5, (1, 2**-10, 2**12, 0))
-    normed = scalar.rms_norm(sized, weights["blk.0.attn_norm"], settings.norm_epsilon)
+    normed = scalar.rms_norm(sized, weights["blk.0.attn_norm"], settings.epsilon)
     yield _Case("RMSNorm", {"embed": sized}, "blk.0.attn_norm", normed)
     for start in (0, settings.context_length - len(queries)):
         turned = scalar.rope(queries, size, settings.rope.base, start)

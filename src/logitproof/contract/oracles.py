@@ -14,7 +14,7 @@ from logitproof.engines.base import Backend
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.torch_backend import TorchBackend
-from logitproof.families.decoder.settings import Decoder
+from logitproof.families.decoder import Decoder
 from logitproof.graph.taps import role_of
 from logitproof.model.subject import Subject
 from logitproof.results.logits import greedy
@@ -42,7 +42,7 @@ def three_way_oracle_independence(claims: Claims, subject: Subject, scratch: Pat
     assert isinstance(settings, Decoder)
     weights = {name: model.weights[name].tolist() for name in model.weights.lazy}
     by_hand = scalar.forward(
-        weights, token_ids, settings.layers, settings.head_size, settings.norm_epsilon, settings.rope.base
+        weights, token_ids, settings.layers, settings.head_size, settings.epsilon, settings.rope.base
     )
     traces = {"scalar arithmetic": {tap: np.array(rows) for tap, rows in by_hand.items()}}
     with LlamaCppBackend(converted(model, scratch / "model.gguf")) as engine:

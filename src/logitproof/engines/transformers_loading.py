@@ -13,7 +13,7 @@ import transformers
 
 from logitproof.errors import EngineError, InputError
 from logitproof.families import FAMILIES
-from logitproof.families.bert import BERT, NOMIC_BERT
+from logitproof.families.bert import Bert, NomicBert
 from logitproof.families.tensor_map import TensorMap
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import ScaledTensor, is_packed_by_row
@@ -48,7 +48,7 @@ def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
 
 def _network_class(config: Any) -> Any:
     """A multimodal model is loaded whole, and runs text when it is given no image."""
-    if config.model_type in (BERT.model_type, NOMIC_BERT.model_type):
+    if config.model_type in (Bert.model_type, NomicBert.model_type):
         return transformers.MODEL_MAPPING[type(config)]
     for classes in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(config) in classes:
@@ -81,12 +81,12 @@ def load_gguf(model: NativeModel, attention: str) -> Any:
 
 def network_map(network: Any, model: NativeModel) -> TensorMap:
     """Where the network holds each weight."""
-    return model.family.tensor_map(model.settings, in_gguf=False, present=by_own_name(model, network.state_dict()))
+    return model.settings.tensor_map(in_gguf=False, present=by_own_name(model, network.state_dict()))
 
 
 def by_own_name(model: NativeModel, held: Mapping[str, Any], ending: str = "") -> dict[str, Any]:
     """A network's tensors by the names that the family knows. Its modules need a dot as the `ending`."""
-    return {model.family.own_name(text_model_name(name + ending), model.settings): each for name, each in held.items()}
+    return {model.settings.own_name(text_model_name(name + ending)): each for name, each in held.items()}
 
 
 def fill(network: Any, model: NativeModel) -> None:
@@ -104,7 +104,7 @@ def _config_for(model: NativeModel) -> dict[str, Any]:
     )
     for family in kin:
         if values := family.config_values(model.settings):
-            graph = family.graph(family.read_config(values, model.path)[0])
+            graph = family.read_config(values, model.path)[0].graph()
             same = all(
                 step.tap in graph and not any(step.op.mismatches(graph[step.tap].op)) for step in model.graph.steps
             )

@@ -1,103 +1,115 @@
-"""The settings of a layer of experts, as `config.json` and GGUF state them."""
+"""Mixins for the families that have experts."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import ClassVar
 
 from gguf import ExpertGatingFuncType
-from pydantic import BaseModel, NonNegativeInt
 
-from logitproof.families.config_keys import Count, Positive, Size, require_no_problem
-from logitproof.families.gguf_keys import EXPERT_NORM, EXPERT_WIDTH, ArchitectureKeys
-from logitproof.formats.gguf_writer import Plain
+from logitproof.families.family import Family
+from logitproof.families.gguf_keys import EXPERT_COUNT, EXPERT_NORM, EXPERTS_USED
+from logitproof.families.limits import Count, Positive, Size, SizeOrZero
+from logitproof.families.places import Places, expert_places, shared_expert_places
+from logitproof.families.settings import key, override
 from logitproof.graph.operators import Gating, Route
-from logitproof.graph.rope import single
 from logitproof.layers.ffn import Experts
 
-GATING, SHARED_WIDTH = "expert_gating_func", "expert_shared_feed_forward_length"
-SHARED_COUNT, DENSE_LAYERS, EXPERT_SCALE = "expert_shared_count", "leading_dense_block_count", "expert_weights_scale"
-_GATINGS: dict[int, Gating] = {ExpertGatingFuncType.SOFTMAX: "softmax", ExpertGatingFuncType.SIGMOID: "sigmoid"}
-# The pinned gguf package has no name for this one.
-_GATINGS[4] = "sqrt_softplus"
+EXPERT_WIDTH, SHARED_WIDTH = "expert_feed_forward_length", "expert_shared_feed_forward_length"
+SHARED_COUNT, DENSE_LAYERS = "expert_shared_count", "leading_dense_block_count"
+GATING, EXPERT_SCALE = "expert_gating_func", "expert_weights_scale"
+GROUPS, GROUPS_USED = "expert_group_count", "expert_group_used_count"
+# The pinned gguf package has no name for the last.
+GATINGS: dict[Gating, int] = {
+    "softmax": int(ExpertGatingFuncType.SOFTMAX),
+    "sigmoid": int(ExpertGatingFuncType.SIGMOID),
+    "sqrt_softplus": 4,
+}
+
+expert_key = partial(key, when=lambda model: model.has_experts)
+"""Declares a setting that only a model with experts has."""
 
 
-class GroupedExpertsConfig(BaseModel):
-    """The keys that DeepSeek-V3 brought, and that other families have taken over."""
-
-    n_routed_experts: Count
-    num_experts_per_tok: Count
-    moe_intermediate_size: Size
-    n_shared_experts: Count = 1
-    first_k_dense_replace: NonNegativeInt = 0
-    routed_scaling_factor: Positive = 1.0
-    n_group: Count | None = 1
-    topk_group: Count | None = 1
-    norm_topk_prob: bool | None = True
-
-    def experts(self, path: Path, gating: Gating = "sigmoid", group_leaders: int = 2) -> Experts:
-        used, scale = self.num_experts_per_tok, single(self.routed_scaling_factor)
-        route = Route(used=used, gating=gating, normalized=bool(self.norm_topk_prob), scale=scale)
-        layer = Experts(
-            count=self.n_routed_experts,
-            units=self.moe_intermediate_size,
-            route=_grouped(route, self.n_group or 1, self.topk_group or 1, group_leaders),
-            shared_units=self.n_shared_experts * self.moe_intermediate_size,
-            dense_layers=self.first_k_dense_replace,
-        )
-        require_no_problem(layer.problem, path)
-        return layer
+def counts_experts(model: Family) -> bool:
+    """Says whether a GGUF has experts, in an architecture that may have none."""
+    return bool(model.keys.get(EXPERT_COUNT, Size, zero=0))
 
 
-def read_experts(keys: ArchitectureKeys, units: int, **routing: Any) -> Experts:
-    """Reads what llama.cpp reads for every architecture. `routing` holds the router's other settings."""
-    count = keys.count("expert_count")
-    route = Route(used=keys.size("expert_used_count", limit=count), **routing)
-    groups = keys.optional_size("expert_group_count") or 1
-    used = keys.size("expert_group_used_count") if groups > 1 else keys.optional_size("expert_group_used_count") or 1
-    layer = Experts(count=count, units=units, route=_grouped(route, groups, used, leaders=2))
-    if layer.problem:
-        raise keys.error("expert_used_count", layer.problem)
-    return layer
+def width_per_used_expert(model: "WithExperts") -> int:
+    """Where a file has no width for its experts, llama.cpp may take the FFN's as that of all that a token uses."""
+    return model.ffn_width // model.experts_used
 
 
-def read_grouped_experts(keys: ArchitectureKeys, usual_gating: Gating) -> Experts:
-    """The GGUF side of `GroupedExpertsConfig`."""
-    units = keys.size(EXPERT_WIDTH)
-    layer = read_experts(keys, units, gating=read_gating(keys, usual_gating), **read_shares(keys))
-    shared, dense = keys.optional_size(SHARED_COUNT), keys.optional_size(DENSE_LAYERS)
-    if not shared:
-        raise keys.variant("there is no shared expert")
-    return replace(layer, shared_units=shared * units, dense_layers=dense or 0)
+def _read_groups_used(model: "WithExperts") -> int:
+    return int(model.keys.get(GROUPS_USED, Size) if model.groups > 1 else model.keys.get(GROUPS_USED, Size, zero=1))
 
 
-def read_gating(keys: ArchitectureKeys, usual: Gating) -> Gating:
-    keys.require(GATING, 0, *_GATINGS)
-    return _GATINGS.get(keys.optional_size(GATING) or 0, usual)
+def _read_gating(model: "WithExperts") -> Gating:
+    stated = model.keys.require(GATING, 0, *GATINGS.values())
+    return next((name for name, number in GATINGS.items() if number == stated), model.usual_gating)
 
 
-def read_shares(keys: ArchitectureKeys) -> dict[str, Any]:
-    return {"normalized": keys.flag(EXPERT_NORM, False), "scale": keys.optional_real(EXPERT_SCALE) or 1.0}
+def _read_shared_count(model: Family) -> int:
+    if not (count := int(model.keys.get(SHARED_COUNT, Size, zero=0))):
+        raise model.variant("there is no shared expert")
+    return count
 
 
-def expert_keys(layer: Experts) -> dict[str, Plain]:
-    return {"expert_count": layer.count, "expert_used_count": layer.route.used, EXPERT_WIDTH: layer.units}
+class WithExperts(Family):
+    """Declares the keys that llama.cpp reads for all experts. A family gives the other settings keys as it needs."""
+
+    expert_block: ClassVar[Places] = expert_places("ffn_out")
+    """A block with experts has these places as well."""
+
+    has_experts: bool = True
+    usual_gating: Gating = "softmax"
+    """llama.cpp uses this where a file names no gating function."""
+    expert_count: Count = expert_key("num_local_experts", EXPERT_COUNT)
+    experts_used: Count = expert_key("num_experts_per_tok", EXPERTS_USED)
+    expert_width: Size = expert_key("moe_intermediate_size", EXPERT_WIDTH)
+    groups: Count = expert_key(gguf=GROUPS, default=1, null=1, zero=1, written=False)
+    groups_used: Count = expert_key(gguf=GROUPS_USED, default=1, null=1, read=_read_groups_used, written=False)
+    group_leaders: int = expert_key(default=2)
+    gating: Gating = expert_key(
+        default=lambda model: model.usual_gating, read=_read_gating, write=lambda model: GATINGS[model.gating]
+    )
+    expert_scale: Positive = expert_key(default=1.0, zero=1.0)
+    normalized: bool = expert_key(default=True)
+    dense_layers: SizeOrZero = expert_key(default=0, zero=0)
+    shared_width: SizeOrZero = 0
+
+    @property
+    def experts(self) -> Experts:
+        route = Route(used=self.experts_used, gating=self.gating, normalized=self.normalized, scale=self.expert_scale)
+        # Groups change nothing if all of them are used.
+        if self.groups_used < self.groups:
+            route = replace(route, groups=self.groups, groups_used=self.groups_used, group_leaders=self.group_leaders)
+        return Experts(count=self.expert_count, units=self.expert_width, route=route, shared_units=self.shared_width)
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.has_experts and layer >= self.dense_layers else None
+
+    def check(self) -> None:
+        super().check()
+        if self.has_experts:
+            self.refuse(self.experts.problem, EXPERTS_USED)
+
+    def block_places(self, layer: int) -> Places:
+        return {**super().block_places(layer), **(self.expert_block if self.experts_in(layer) else {})}
 
 
-def router_keys(route: Route) -> dict[str, Plain]:
-    return {
-        "expert_group_count": route.groups,
-        "expert_group_used_count": route.groups_used,
-        GATING: next(int(number) for number, name in _GATINGS.items() if name == route.gating),
-        EXPERT_SCALE: route.scale,
-        EXPERT_NORM: route.normalized,
-    }
+class GroupedExperts(WithExperts):
+    """Declares the keys that DeepSeek-V3 brought, and that other families have taken over."""
 
+    expert_block = {**expert_places("routed_out"), **shared_expert_places("mlp.shared_experts")}
+    always_biased = ["routing"]
+    usual_gating: Gating = "sigmoid"
 
-def grouped_expert_keys(layer: Experts) -> dict[str, Plain]:
-    counts = {DENSE_LAYERS: layer.dense_layers, SHARED_COUNT: layer.shared_units // layer.units}
-    return expert_keys(layer) | router_keys(layer.route) | counts
-
-
-def _grouped(route: Route, groups: int, used: int, leaders: int) -> Route:
-    """Groups change nothing if all of them are used."""
-    return route if used >= groups else replace(route, groups=groups, groups_used=used, group_leaders=leaders)
+    expert_count = override(hf="n_routed_experts")
+    groups = override(hf="n_group", written=True, write=lambda model: model.experts.route.groups)
+    groups_used = override(hf="topk_group", written=True, write=lambda model: model.experts.route.groups_used)
+    gating = override(gguf=GATING)
+    expert_scale = override(hf="routed_scaling_factor", gguf=EXPERT_SCALE)
+    normalized = override(hf="norm_topk_prob", gguf=EXPERT_NORM, null=False, absent=False)
+    dense_layers = override(hf="first_k_dense_replace", gguf=DENSE_LAYERS)
+    shared_count: Count = expert_key("n_shared_experts", SHARED_COUNT, default=1, read=_read_shared_count)
+    shared_width = expert_key(default=lambda model: model.shared_count * model.expert_width)

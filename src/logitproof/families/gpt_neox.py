@@ -1,74 +1,54 @@
 """GPT-NeoX and Pythia: GPT-2's block with RoPE on a part of each head, and usually attention beside the FFN."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from logitproof.families.config_keys import Count, Epsilon, Positive, Size, unread_keys, validated_keys
-from logitproof.families.family import GGUFValues, Places
-from logitproof.families.gguf_keys import ArchitectureKeys
-from logitproof.families.layer_norm import LayerNormed, LayerNormedConfig, LayerNormedFamily, with_rope
-from logitproof.families.places import NORMS, OUTSIDE
-from logitproof.families.rope_config import ROPE_KEYS, given_rope, head_rope
+from logitproof.families.layer_norm import LayerNormed
+from logitproof.families.limits import Positive
+from logitproof.families.places import NORMS, OUTSIDE, Places
+from logitproof.families.rope import WithRope
+from logitproof.families.rope_config import head_rope
+from logitproof.families.settings import config_key, key
 from logitproof.families.tensor_map import Place
-
-_PARALLEL = "use_parallel_residual"
-
-
-class _NeoXConfig(LayerNormedConfig):
-    vocab_size: Size = 50432
-    hidden_size: Size = 6144
-    num_hidden_layers: Count = 44
-    num_attention_heads: Count = 64
-    intermediate_size: Size = 24576
-    hidden_act: str = "gelu"
-    max_position_embeddings: Size = 2048
-    layer_norm_eps: Epsilon = 1e-5
-    tie_word_embeddings: bool = False
-    use_parallel_residual: bool = True
-    attention_bias: bool = True
-    rotary_emb_base: Positive = 1e4
-    rotary_pct: Positive = 0.25
+from logitproof.families.tiny import TinySizes
+from logitproof.graph.rope import Rope
 
 
-class NeoXFamily(LayerNormedFamily):
-    def read_config(self, values: Mapping[str, Any], path: Path) -> tuple[LayerNormed, tuple[str, ...]]:
-        config = validated_keys(_NeoXConfig, values, path)
-        settings = config.settings(path, parallel=config.use_parallel_residual)
-        older = {"rope_theta": config.rotary_emb_base, "partial_rotary_factor": config.rotary_pct}
-        older["max_position_embeddings"] = settings.context_length
-        rope = head_rope(given_rope(values), older, path, settings.width // settings.heads)
-        biased = settings.biased if config.attention_bias else frozenset({"up", "ffn_out"})
-        known = {*_NeoXConfig.model_fields, *ROPE_KEYS, "partial_rotary_factor", "is_decoder"}
-        return replace(settings, rope=rope, biased=biased), unread_keys(values, path, known)
+class GptNeoX(WithRope, LayerNormed):
+    architecture, model_type = "gptneox", "gpt_neox"
+    defaults = {"vocab_size": 50432, "hidden_size": 6144, "intermediate_size": 24576, "max_position_embeddings": 2048}
+    defaults |= {"num_hidden_layers": 44, "num_attention_heads": 64}
+    inert_keys = ["partial_rotary_factor", "is_decoder"]
+    blocks, buffers = "gpt_neox.layers", r".*\.attention\.(masked_)?bias|.*\.rotary_emb\.inv_freq"
+    renames = {r"^embed_out\.": "lm_head."}
+    outside = {
+        **OUTSIDE,
+        "embed": ("gpt_neox.embed_in", "token_embd"),
+        "final_norm": ("gpt_neox.final_layer_norm", "output_norm"),
+    }
+    needs_own_head = True
+    llamacpp_labels = {"block_out": ""}
 
-    def read_keys(self, keys: ArchitectureKeys) -> LayerNormed:
-        return replace(with_rope(super().read_keys(keys), keys), parallel=keys.flag(_PARALLEL, True))
+    parallel = key("use_parallel_residual", "use_parallel_residual", default=True, absent=True, needed=True)
+    attention_bias: bool = config_key(True)
+    rotary_emb_base: Positive = config_key(1e4)
+    rotary_pct: Positive = config_key(0.25)
 
-    def gguf_values(self, settings: LayerNormed) -> GGUFValues:
-        return super().gguf_values(settings)[0] | {_PARALLEL: settings.parallel}, {}
+    def config_rope(self) -> Rope:
+        outer = {"rope_theta": self.rotary_emb_base, "partial_rotary_factor": self.rotary_pct}
+        return head_rope(self.config, self.given_rope, self.head_size, **outer)
 
-    def places(self, settings: LayerNormed, layer: int | None) -> Places:
-        if layer is None:
-            embed, norm = ("gpt_neox.embed_in", "token_embd"), ("gpt_neox.final_layer_norm", "output_norm")
-            return {**OUTSIDE, "embed": embed, "final_norm": norm}
+    def config_biases(self) -> set[str]:
+        return super().config_biases() if self.attention_bias else {"up", "ffn_out"}
+
+    def block_places(self, layer: int) -> Places:
         return {
             **NORMS,
-            **dict.fromkeys("qkv", (Place("attention.query_key_value", groups=settings.heads), "attn_qkv")),
+            **dict.fromkeys("qkv", (Place("attention.query_key_value", groups=self.heads), "attn_qkv")),
             "attn_out": ("attention.dense", "attn_output"),
             "up": ("mlp.dense_h_to_4h", "ffn_up"),
             "ffn_out": ("mlp.dense_4h_to_h", "ffn_down"),
         }
 
-
-GPT_NEOX = NeoXFamily(
-    architecture="gptneox",
-    model_type="gpt_neox",
-    blocks="gpt_neox.layers",
-    needed_keys=(_PARALLEL,),
-    buffers=r".*\.attention\.(masked_)?bias|.*\.rotary_emb\.inv_freq",
-    renames={r"^embed_out\.": "lm_head."},
-    needs_own_head=True,
-    llamacpp_labels={"block_out": ""},
-)
+    @staticmethod
+    def tiny(sizes: TinySizes) -> dict[str, Any]:
+        return {"hidden_act": "gelu_pytorch_tanh", "rope_parameters": sizes.rope | {"partial_rotary_factor": 0.5}}

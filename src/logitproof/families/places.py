@@ -1,8 +1,12 @@
 """The places of the weights that many families name as Llama does."""
 
-from logitproof.families.family import Places
+from collections.abc import Mapping
+
 from logitproof.families.tensor_map import Place, transformed
 from logitproof.families.transforms import PairNeighbours
+
+Places = Mapping[str, tuple[str | Place, str | Place]]
+"""Each role has a place in a checkpoint and one in a GGUF. A name alone stands for a plain place."""
 
 OUTSIDE: Places = {
     "embed": ("model.embed_tokens", "token_embd"),
@@ -20,8 +24,7 @@ FFN: Places = {
     "up": ("mlp.up_proj", "ffn_up"),
     "ffn_out": ("mlp.down_proj", "ffn_down"),
 }
-
-
+LLAMA_BLOCK: Places = {**NORMS, **ATTENTION, **FFN}
 POST_NORMS: Places = {
     "attn_proj": ("self_attn.o_proj", "attn_output"),
     "attn_out": ("post_attention_layernorm", "post_attention_norm"),
@@ -38,11 +41,15 @@ PREDICTION: Places = {
     "next_final_norm": ("shared_head.norm", "nextn.shared_head_norm"),
     "next_logits": ("shared_head.head", "nextn.shared_head_head"),
 }
-"""What a block that predicts further tokens has besides an ordinary block's weights."""
+"""A block that predicts further tokens has these besides an ordinary block's weights."""
 
 
 def expert_places(
-    output: str, module: str = "mlp", matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"), held: str = ""
+    output: str,
+    module: str = "mlp",
+    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
+    held: str = "",
+    bias: str = "gate.e_score_correction_bias",
 ) -> Places:
     """transformers holds the experts fused, and saves them either that way or one by one.
 
@@ -53,7 +60,7 @@ def expert_places(
     gate, up, down = (Place(f"{module}.experts.{{}}.{x}", otherwise=y) for x, y in zip(matrices, fused, strict=True))
     return {
         "router": (Place(f"{module}.gate", otherwise=Place(f"{held}.gate")), ROUTER),
-        "routing": (Place(f"{module}.gate.e_score_correction_bias", suffix=False), "exp_probs_b"),
+        "routing": (Place(f"{module}.{bias}", suffix=False), "exp_probs_b"),
         "gate": (gate, Place("ffn_gate_exps", otherwise=Place("ffn_gate_up_exps"))),
         "up": (up, Place("ffn_up_exps", otherwise=Place("ffn_gate_up_exps"))),
         output: (down, "ffn_down_exps"),
@@ -66,7 +73,7 @@ def shared_expert_places(module: str, output: str = "shared_out") -> Places:
 
 
 def with_paired_neighbours(places: Places, heads: int, kv_heads: int) -> Places:
-    """For an architecture whose RoPE rotates neighbours, where the source rotates the two halves of a head."""
+    """Reorders GGUF's Q and K for a RoPE that rotates neighbours, where the source rotates a head's two halves."""
     counts = {"q": heads, "k": kv_heads}
     return {
         role: (source, transformed(stored, PairNeighbours(counts[role])) if role in counts else stored)

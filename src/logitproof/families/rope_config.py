@@ -1,20 +1,19 @@
 """The RoPE settings of `config.json`, read as transformers reads them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from logitproof.errors import InputError, VariantError
-from logitproof.families.config_keys import Epsilon, Positive, Size, validated_keys
+from logitproof.families.config_keys import Config
+from logitproof.families.limits import NonNegative, Positive, Size
 from logitproof.graph.rope import STILL, Rope, Yarn, single
 from logitproof.layers.attention import head_problem
 
-ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+"""These are transformers' names for the blocks with a window and for those without."""
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
@@ -65,8 +64,8 @@ class YarnScaled(_Scaling):
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     # transformers takes a zero in either of these for no value.
-    mscale: Epsilon | None = None
-    mscale_all_dim: Epsilon | None = None
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
     truncate: bool = True
     finetuned: bool = False
 
@@ -101,7 +100,7 @@ class LongRope(_Scaling):
 
 
 class Proportional(_Scaling):
-    """Gemma 4's. The whole head is paired, and only the fastest pairs turn."""
+    """Gemma 4 pairs the whole head, and only the fastest pairs turn."""
 
     rope_type: Literal["proportional"]
     factor: Positive = 1.0
@@ -117,58 +116,38 @@ RopeParameters = Annotated[
 ]
 
 
-class _Gathered(BaseModel):
-    rope_parameters: RopeParameters
-
-
-def config_rope(values: Mapping[str, Any], path: Path, head_size: int, context: int, base: float) -> Rope:
-    """For a family that rotates whole heads. `base` is its default."""
-    config = {"rope_theta": values.get("rope_theta", base), "max_position_embeddings": context}
-    return head_rope(given_rope(values), config, path, head_size)
-
-
-def given_rope(values: Mapping[str, Any]) -> Any:
-    return values.get("rope_scaling") or values.get("rope_parameters") or {}
-
-
-def split_rope_keys(values: Mapping[str, Any], *names: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config without those keys of its RoPE settings, and the whole of its RoPE settings."""
-    if not isinstance(given := given_rope(values), dict):
-        return dict(values), {}
-    rest = {key: value for key, value in given.items() if key not in names}
-    return {**values, "rope_scaling": None, "rope_parameters": rest}, given
-
-
-def head_rope(given: Any, config: Mapping[str, Any], path: Path, head_size: int) -> Rope:
-    """`given` are one kind of block's parameters. Before version 5, transformers spread them over `config`."""
+def head_rope(config: Config, given: Any, head_size: int, **outer: Any) -> Rope:
+    """Reads the parameters of one kind of block. Older configs have some at their top level; `outer` replaces those."""
+    outer = {**config.values, **outer}
+    context = config.checked("max_position_embeddings", outer["max_position_embeddings"], Size)
     if isinstance(given, dict):
         given = {
             "rope_type": given.get("type", "default"),
-            "rope_theta": config["rope_theta"],
-            "partial_rotary_factor": config.get("partial_rotary_factor", 1.0),
-            "original_max_position_embeddings": config["max_position_embeddings"],
+            "rope_theta": outer["rope_theta"],
+            "partial_rotary_factor": outer.get("partial_rotary_factor", 1.0),
+            "original_max_position_embeddings": context,
         } | {key: value for key, value in given.items() if key != "type" and (value is not None or key == "factor")}
         # Only Phi-3 has this key outside, where it wins, and its first releases gave LongRoPE other names.
-        if "original_max_position_embeddings" in config:
-            given["original_max_position_embeddings"] = config["original_max_position_embeddings"]
+        if "original_max_position_embeddings" in outer:
+            given["original_max_position_embeddings"] = outer["original_max_position_embeddings"]
             given["rope_type"] = "longrope" if given["rope_type"] in ("su", "yarn") else given["rope_type"]
         if given["rope_type"] not in _KINDS:
-            raise VariantError(f"{path}: RoPE scaling {given['rope_type']!r} has no native reference")
-    parameters = validated_keys(_Gathered, {"rope_parameters": given}, path).rope_parameters
+            raise config.variant(f"RoPE scaling is {given['rope_type']!r}")
+    parameters = config.checked("rope_parameters", given, RopeParameters)
     rotated = head_size if isinstance(parameters, Proportional) else int(head_size * parameters.partial_rotary_factor)
-    if rotated != head_size and "partial_rotary_factor" not in config:
-        raise VariantError(f"{path}: partial_rotary_factor has no native reference in this family")
+    if rotated != head_size and "partial_rotary_factor" not in outer:
+        raise config.variant("partial_rotary_factor is set")
     try:
         if problem := head_problem(1, 1, head_size, rotated):
             raise ValueError(problem)
-        rope = parameters.rope(rotated // 2, config["max_position_embeddings"])
+        rope: Rope = parameters.rope(rotated // 2, context)
     except ValueError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise config.error(str(error)) from error
     return replace(rope, unrotated=head_size - rotated)
 
 
 def rope_parameters(rope: Rope, context: int) -> dict[str, Any]:
-    """The other direction. LongRoPE's tables can hold the factors of any kind."""
+    """Writes a RoPE as `config.json` states it. LongRoPE's tables can hold the factors of any kind."""
     shared = {"rope_theta": rope.base}
     if rope.unrotated:
         # transformers rounds the product down.

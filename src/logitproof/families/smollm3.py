@@ -1,60 +1,45 @@
 """SmolLM3, in which every fourth block has no RoPE."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
-from logitproof.errors import InputError
-from logitproof.families import llama
-from logitproof.families.config_keys import Count, validated_keys
-from logitproof.families.decoder.family import DecoderFamily
-from logitproof.families.decoder.settings import Decoder
-from logitproof.families.gguf_keys import PATTERN, WINDOW, ArchitectureKeys
-
-_LLAMACPP_PERIOD = 4
+from logitproof.families.gguf_keys import PATTERN, WINDOW
+from logitproof.families.limits import Count
+from logitproof.families.llama_like import LlamaLike
+from logitproof.families.settings import config_key, key, override
+from logitproof.families.tiny import TinySizes
 
 
-class _NoRopeConfig(BaseModel):
-    no_rope_layers: list[int] | None = None
+def _config_unrotated_layers(model: "SmolLm3") -> frozenset[int]:
+    if model.no_rope_layers is None:
+        return frozenset(range(model.layers)) - model.all_but_every(model.no_rope_layer_interval)
+    if len(model.no_rope_layers) < model.layers:
+        raise model.config.error(f"no_rope_layers has too few entries for {model.layers} blocks")
+    return frozenset(layer for layer in range(model.layers) if not model.no_rope_layers[layer])
+
+
+class SmolLm3(LlamaLike):
+    architecture = model_type = "smollm3"
+    defaults = {"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6}
+    inert_keys = ["max_window_layers"]
+    adjacent_rope = True
+
+    tied_head = override(default=True)
+    attention_bias = config_key(False)
+    mlp_bias = config_key(False)
+    use_sliding_window = config_key(False)
+    layer_types = config_key(None)
+    window = override(hf="sliding_window", gguf=WINDOW, ignored=True)
+    local_layers = override(gguf=PATTERN, ignored=True)
+    no_rope_layers: list[int] | None = config_key(None)
     """Despite the name, 1 marks a block with RoPE."""
-    no_rope_layer_interval: Count = 4
+    no_rope_layer_interval: Count = config_key(4)
+    unrotated_layers: frozenset[int] = key(
+        _config_unrotated_layers, absent=lambda model: frozenset(range(3, model.layers, 4))
+    )
 
+    def unlisted_local_layers(self) -> frozenset[int]:
+        return self.unrotated_layers
 
-class SmolLm3Family(DecoderFamily):
-    def read_config(self, values: Mapping[str, Any], path: Path) -> tuple[Decoder, tuple[str, ...]]:
-        (settings, unread), own = super().read_config(values, path), validated_keys(_NoRopeConfig, values, path)
-        unrotated = _every(own.no_rope_layer_interval, settings.layers)
-        if own.no_rope_layers is not None:
-            if len(own.no_rope_layers) < settings.layers:
-                raise InputError(f"{path}: no_rope_layers has too few entries for {settings.layers} blocks")
-            unrotated = frozenset(layer for layer in range(settings.layers) if not own.no_rope_layers[layer])
-        if settings.window and not values.get("layer_types"):
-            settings = replace(settings, local_layers=unrotated)
-        return replace(settings, unrotated_layers=unrotated), unread
-
-    def read_keys(self, keys: ArchitectureKeys) -> Decoder:
-        settings = super().read_keys(keys)
-        return replace(settings, unrotated_layers=_every(_LLAMACPP_PERIOD, settings.layers))
-
-
-def _every(period: int, layers: int) -> frozenset[int]:
-    return frozenset(range(period - 1, layers, period))
-
-
-SMOLLM3 = SmolLm3Family(
-    architecture="smollm3",
-    model_type="smollm3",
-    block=llama.BLOCK,
-    defaults={
-        **llama.LLAMA.defaults,
-        **{"num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True},
-        **{"use_sliding_window": False, "sliding_window": None, "layer_types": None},
-    },
-    own_keys=tuple(_NoRopeConfig.model_fields),
-    inert_keys=("max_window_layers",),
-    adjacent_rope=True,
-    ignored_keys=frozenset({WINDOW, PATTERN}),
-)
+    @staticmethod
+    def tiny(sizes: TinySizes) -> dict[str, Any]:
+        return {"num_hidden_layers": sizes.more_layers}

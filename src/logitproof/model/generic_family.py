@@ -6,6 +6,7 @@ from typing import Any
 
 from logitproof.errors import UnsupportedError
 from logitproof.families.gguf_keys import ArchitectureKeys
+from logitproof.families.limits import Count, Size
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.graph.graph import Extent
@@ -34,14 +35,14 @@ def _open_gguf(path: Path) -> ModelFiles:
     architecture, keys = file.metadata[ARCHITECTURE], ArchitectureKeys(file)
     if not {f"{architecture}.block_count", f"{architecture}.context_length"} & file.fields.keys():
         return without_extent(file)
-    if not (vocab_size := len(read_vocabulary(file).tokens) or keys.optional_size("vocab_size")):
+    if not (vocab_size := len(read_vocabulary(file).tokens) or keys.get("vocab_size", Size, zero=0)):
         return without_extent(file)
     extent = Extent(
         vocab_size=vocab_size,
-        width=keys.size("embedding_length"),
+        width=keys.get("embedding_length", Size),
         # Blocks that predict further tokens are stored after the others, and do not run.
-        layers=keys.count("block_count") - (keys.optional_size("nextn_predict_layers") or 0),
-        context_length=keys.size("context_length"),
+        layers=keys.get("block_count", Count) - keys.get("nextn_predict_layers", Size, zero=0),
+        context_length=keys.get("context_length", Size),
     )
     return ModelFiles(path=path, extent=extent, files=file.paths, gguf=file, pooling=gguf_pooling(file))
 

@@ -75,8 +75,7 @@ def _written_keys(model: ModelFiles) -> dict[str, GGUFValue]:
     assert model.gguf
     keys: dict[str, Plain] = read_vocabulary(model.gguf).metadata()
     if isinstance(model, NativeModel):
-        values, _ = model.family.gguf_values(model.settings)
-        keys |= {f"{model.family.architecture}.{key}": value for key, value in values.items()}
+        keys |= {f"{model.family.architecture}.{key}": value for key, value in model.settings.gguf_keys().items()}
         if segments := model.gguf.tensors.get(_SEGMENT_EMBEDDING):
             keys[key_of("segment_types")] = prod(segments.shape[:-1])
     return {key: typed(single(value) if isinstance(value, float) else value) for key, value in keys.items()}
@@ -134,7 +133,7 @@ def _wrong_layout(file: GGUFFile) -> Iterator[Departure]:
 def _wrong_keys(model: NativeModel, written: Mapping[str, GGUFValue]) -> Iterator[Departure]:
     assert model.gguf
     prefix, fields = f"{model.family.architecture}.", model.gguf.fields
-    needed = {prefix + key for key in model.family.needed_keys} | {key_of("kind"), key_of("segment_types")}
+    needed = {prefix + key for key in model.family.needed_keys()} | {key_of("kind"), key_of("segment_types")}
     for key, field in written.items():
         if key not in fields and key in needed:
             problem = f"The file lacks {key}, which llama.cpp needs."

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from logitproof.errors import InputError, NoReferenceError, VariantError
-from logitproof.families import FAMILIES, MODEL_TYPES
-from logitproof.families.family import Family, Hyperparameters
+from logitproof.families import FAMILIES, MODEL_TYPES, WRAPPERS
+from logitproof.families.family import Family
 from logitproof.families.gguf_keys import PREDICTION_LAYERS
 from logitproof.families.tensor_map import Stack, TensorMap
 from logitproof.families.transforms import Reorder
@@ -34,16 +34,6 @@ from logitproof.model.prediction_blocks import prediction_weights
 from logitproof.model.vocabulary import read_vocabulary
 
 _NATIVE = "native: " + ", ".join(MODEL_TYPES)
-# Multimodal models that run text through their `text_config` unchanged, with the family that it has by default.
-_WRAPPERS = {
-    "gemma3": "gemma3_text",
-    **{name: f"{name}_text" for name in ("gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
-    "kimi_k25": "deepseek_v3",
-    "mistral3": "mistral",
-    **dict.fromkeys(("llava", "llava_next", "idefics3", "smolvlm", "voxtral"), "llama"),
-    **dict.fromkeys(("llava_onevision", "internvl", "qwen2_audio"), "qwen2"),
-}
-_ALIASES = {"kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4"}
 _QUANTIZED_VECTOR = "it is quantized, and only matrices can be"
 _FLOATS = ("F32", "F16", "BF16", "F64")
 _OF_THE_TEXT = ("model.embed_tokens", "model.per_layer_", "model.layers.", "model.norm.", "lm_head.")
@@ -67,8 +57,7 @@ class ModelFiles:
 
 @dataclass(frozen=True, kw_only=True)
 class NativeModel(ModelFiles):
-    family: Family[Any]
-    settings: Hyperparameters
+    settings: Family
     extent: Graph
     weights: Weights
     unread_keys: tuple[str, ...] = ()
@@ -78,13 +67,17 @@ class NativeModel(ModelFiles):
     """Of the blocks that predict further tokens. Empty unless all of them are stored as we know them."""
 
     @property
+    def family(self) -> type[Family]:
+        return type(self.settings)
+
+    @property
     def graph(self) -> Graph:
         return self.extent
 
     @cached_property
     def gguf_map(self) -> TensorMap:
         """Where its file has each weight, or where a file that is converted from it would."""
-        return self.family.tensor_map(self.settings, in_gguf=True, present=self.gguf.tensors if self.gguf else ())
+        return self.settings.tensor_map(in_gguf=True, present=self.gguf.tensors if self.gguf else ())
 
     def stored_weights(self) -> dict[str, Weight]:
         """The weights that are stored on their own, which a tied head is not."""
@@ -104,8 +97,8 @@ class NativeModel(ModelFiles):
         return self.gguf_order(step.inputs[0]) if isinstance(step.op, Rope | Cache | Gate | Norm) else None
 
     def with_settings(self, **changes: Any) -> "NativeModel":
-        settings = replace(self.settings, **changes)
-        return replace(self, settings=settings, extent=self.family.graph(settings))
+        settings = self.settings.changed(**changes)
+        return replace(self, settings=settings, extent=settings.graph())
 
     def with_ops(self, ops: Mapping[str, Op]) -> "NativeModel":
         return replace(self, extent=self.graph.with_ops(ops))
@@ -126,22 +119,20 @@ def require_model(file: GGUFFile) -> None:
 
 def _open_checkpoint(folder: Path) -> NativeModel:
     values = read_checkpoint_config(folder)
-    multimodal = str(values.get("model_type")) in _WRAPPERS
-    family, settings, unread_keys = _read_family(values, folder, multimodal)
+    multimodal = str(values.get("model_type")) in WRAPPERS
+    settings, unread_keys = _read_settings(values, folder, multimodal=multimodal)
     stored, pooling = read_checkpoint_tensors(folder), checkpoint_pooling(folder)
-    tensors = _text_tensors(stored, family, settings, multimodal)
-    tensor_map = family.tensor_map(settings, in_gguf=False, present=tensors)
-    predicting = prediction_weights(family, settings, tensor_map, tensors)
+    tensors = _text_tensors(stored, settings, multimodal=multimodal)
+    tensor_map = settings.tensor_map(in_gguf=False, present=tensors)
+    predicting = prediction_weights(settings, tensor_map, tensors)
     # transformers does not load the blocks that predict further tokens.
-    further = tuple(f"{family.blocks}.{settings.layers + each}." for each in range(settings.prediction_layers))
+    further = tuple(f"{settings.blocks}.{settings.layers + each}." for each in range(settings.prediction_layers))
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(further)}
-    settings = replace(
-        settings, prediction_layers=settings.prediction_layers * bool(predicting), pooling=known_pooling(pooling)
-    )
+    settings = settings.changed(prediction_layers=len(further) if predicting else 0, pooling=known_pooling(pooling))
     # A stored head is used even where the config ties it, as in transformers. An embedding model may have none.
     may_tie = settings.tied_head or bool(pooling) or (multimodal and values.get("tie_word_embeddings", True))
-    settings = replace(settings, tied_head=may_tie and tensor_map.name("logits") not in tensors)
-    graph = family.graph(settings)
+    settings = settings.changed(tied_head=may_tie and tensor_map.name("logits") not in tensors)
+    graph = settings.graph()
     tables = {tensor_map.name(tap) for tap in graph.ops(Lookup)}
     if packed := next((x for name, x in tensors.items() if x.type not in _FLOATS and name not in tables), None):
         raise VariantError(f"{folder}: tensor {packed.name!r} is quantized in a way other than FP8 or MXFP4")
@@ -151,7 +142,6 @@ def _open_checkpoint(folder: Path) -> NativeModel:
         raise VariantError(f"{folder}: the built-in reference has no use for tensor {min(unused)!r}")
     return NativeModel(
         path=folder,
-        family=family,
         settings=settings,
         extent=graph,
         weights=weights,
@@ -163,40 +153,36 @@ def _open_checkpoint(folder: Path) -> NativeModel:
     )
 
 
-def _read_family(
-    values: dict[str, Any], folder: Path, multimodal: bool
-) -> tuple[Family[Any], Hyperparameters, tuple[str, ...]]:
+def _read_settings(values: dict[str, Any], folder: Path, *, multimodal: bool) -> tuple[Family, tuple[str, ...]]:
     path = folder / "config.json"
     if multimodal:
         if not isinstance(values.get("text_config"), dict):
             raise InputError(f"{path}: text_config is missing")
-        values = {"model_type": _WRAPPERS[values["model_type"]]} | values["text_config"]
-    kind = _ALIASES.get(str(values.get("model_type")), values.get("model_type"))
-    family = next((family for family in FAMILIES if kind == family.model_type), None)
+        values = {"model_type": WRAPPERS[values["model_type"]].model_type} | values["text_config"]
+    kind = values.get("model_type")
+    family = next((family for family in FAMILIES if family.has_model_type(kind)), None)
     if family is None:
         raise NoReferenceError(f"{folder}: unsupported architecture {kind!r}; {_NATIVE}")
     try:
         settings, unread_keys = family.read_config(values, path)
-        return family.for_settings(settings), settings, unread_keys
+        return settings.as_stored(), unread_keys
     except InputError as error:
         # transformers leaves out of a text_config the sizes that equal its defaults, and only it knows those.
         raise VariantError(str(error)) if multimodal else error from None
 
 
-def _text_tensors(
-    stored: dict[str, StoredTensor], family: Family[Any], settings: Hyperparameters, multimodal: bool
-) -> dict[str, StoredTensor]:
+def _text_tensors(stored: dict[str, StoredTensor], settings: Family, *, multimodal: bool) -> dict[str, StoredTensor]:
     # gpt-oss turns its experts where it packs them, so their name must tell the two forms apart.
-    named = {name + "_blocks" * is_packed_by_row(tensor): tensor for name, tensor in stored.items()}
-    tensors = {family.own_name(text_model_name(name), settings): tensor for name, tensor in named.items()}
-    base, _, embedding = family.tensor_map(settings, in_gguf=False).name("embed").partition(".")
+    named = {f"{name}_blocks" if is_packed_by_row(tensor) else name: tensor for name, tensor in stored.items()}
+    tensors = {settings.own_name(text_model_name(name)): tensor for name, tensor in named.items()}
+    base, _, embedding = settings.tensor_map(in_gguf=False).name("embed").partition(".")
     if embedding in tensors:
         # Some models are saved without the wrapper that holds the output head.
         tensors = {name if name.startswith("lm_head.") else f"{base}.{name}": each for name, each in tensors.items()}
     return {
         name: tensor
         for name, tensor in tensors.items()
-        if not family.is_idle(name, settings) and (name.startswith(_OF_THE_TEXT) or not multimodal)
+        if not settings.is_idle(name) and (name.startswith(_OF_THE_TEXT) or not multimodal)
     }
 
 
@@ -213,15 +199,15 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
         raise VariantError(f"{path}: tensor {odd.name!r} has type {odd.type}, which cannot be decoded")
     settings, unread_keys = family.read_gguf(file)
     read_vocabulary(file)
-    tensor_map, pooling = family.tensor_map(settings, in_gguf=True, present=tensors), gguf_pooling(file)
-    blocks = settings.layers + settings.prediction_layers
-    settings = replace(settings, biased=tensor_map.biased_taps(blocks), pooling=known_pooling(pooling))
-    graph = family.graph(settings)
+    tensor_map, pooling = settings.tensor_map(in_gguf=True, present=tensors), gguf_pooling(file)
+    blocks = settings.stored_layers
+    settings = settings.changed(biased=tensor_map.biased_taps(blocks), pooling=known_pooling(pooling))
+    graph = settings.graph()
     stacks = _expected_stacks(graph, settings, tensor_map)
     unused = sorted(
         name
         for name in tensors.keys() - stacks.keys()
-        if not (family.is_idle(name, settings) or layer_of(name) in range(settings.layers, blocks))
+        if not (settings.is_idle(name) or layer_of(name) in range(settings.layers, blocks))
     )
     if uncounted := next((x for x in unused if ".nextn." in x and (layer_of(x) or 0) < settings.layers), None):
         problem = f"it does not count the block of {uncounted!r}, which predicts further tokens"
@@ -242,7 +228,6 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
         raise file.tensor_error(unused[0], f"block_count is {blocks}, which leaves no use for it")
     return NativeModel(
         path=path,
-        family=family,
         settings=settings,
         extent=graph,
         weights=weights,
@@ -250,11 +235,11 @@ def model_from_gguf(file: GGUFFile) -> NativeModel:
         gguf=file,
         pooling=pooling,
         unread_keys=unread_keys,
-        prediction_weights=prediction_weights(family, settings, tensor_map, tensors),
+        prediction_weights=prediction_weights(settings, tensor_map, tensors),
     )
 
 
-def _expected_stacks(graph: Graph, settings: Hyperparameters, tensor_map: TensorMap) -> dict[str, Stack]:
+def _expected_stacks(graph: Graph, settings: Family, tensor_map: TensorMap) -> dict[str, Stack]:
     tied = "logits" if settings.tied_head else None
     return tensor_map.stacks({name: shape for name, shape in graph.weight_shapes.items() if name != tied})
 

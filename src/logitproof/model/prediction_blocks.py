@@ -1,11 +1,9 @@
 """The weights of the blocks that predict further tokens (MTP). They are converted and compared, and never run."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import product
-from typing import Any
 
-from logitproof.families.family import Family, Hyperparameters
+from logitproof.families.family import Family
 from logitproof.families.tensor_map import TensorMap
 from logitproof.formats.stored import StoredTensor
 from logitproof.graph.taps import layer_of, tap_name
@@ -13,13 +11,13 @@ from logitproof.graph.weights import Weight
 
 
 def prediction_weights(
-    family: Family[Any], settings: Hyperparameters, tensor_map: TensorMap, tensors: Mapping[str, StoredTensor]
+    settings: Family, tensor_map: TensorMap, tensors: Mapping[str, StoredTensor]
 ) -> dict[str, Weight]:
     """Returns no weights if any is absent or has another shape, so that the model can still be opened."""
     if not settings.prediction_layers:
         return {}
-    blocks = range(settings.layers, settings.layers + settings.prediction_layers)
-    longer = family.graph(replace(settings, layers=blocks.stop, prediction_layers=0))
+    blocks = range(settings.layers, settings.stored_layers)
+    longer = settings.changed(layers=blocks.stop, prediction_layers=0).graph()
     shapes = {name: shape for name, shape in longer.weight_shapes.items() if layer_of(name) in blocks}
     width, table = (settings.width,), (settings.vocab_size, settings.width)
     needed = {"next_token_norm": width, "next_stream_norm": width, "next_input": (settings.width, 2 * settings.width)}

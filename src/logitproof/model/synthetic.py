@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from logitproof.errors import InputError
-from logitproof.families.llama import LLAMA
+from logitproof.families.llama import Llama
 from logitproof.formats.files import replacing, sha256_file, write_json
 from logitproof.formats.safetensors_reader import SINGLE_FILE
 from logitproof.formats.stored import Array
@@ -25,13 +25,13 @@ class Recipe(Closed):
 
 def generate(recipe: Recipe, folder: Path) -> None:
     write_json(folder / "config.json", recipe.config)
-    settings, _ = LLAMA.read_config(recipe.config, folder / "config.json")
+    settings, _ = Llama.read_config(recipe.config, folder / "config.json")
     # NumPy promises never to change this generator's stream, which it does not promise for default_rng.
     random = np.random.RandomState(recipe.seed)
     weights = {
         # Gains scatter around 1, so that a norm that forgets its weight shows.
         name: random.normal(len(shape) == 1, recipe.scale, shape)
-        for name, shape in LLAMA.graph(settings).weight_shapes.items()
+        for name, shape in settings.graph().weight_shapes.items()
         if not (name == "logits" and settings.tied_head)
     }
     write_weights(weights, settings, folder)
@@ -40,7 +40,7 @@ def generate(recipe: Recipe, folder: Path) -> None:
 
 
 def write_weights(weights: Mapping[str, Array], settings: Any, folder: Path) -> None:
-    names = LLAMA.tensor_map(settings, in_gguf=False)
+    names = settings.tensor_map(in_gguf=False)
     tensors = {names.name(name): values.astype(np.float32) for name, values in weights.items()}
     with replacing(folder / SINGLE_FILE) as scratch:
         safetensors.numpy.save_file(tensors, scratch, {"format": "pt"})

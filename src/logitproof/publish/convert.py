@@ -81,10 +81,10 @@ def write_weights_alone(source: NativeModel, path: Path) -> None:
 def as_converted(source: NativeModel) -> NativeModel:
     """With the tensors that llama.cpp's converter writes, and that llama.cpp needs."""
     family, settings = source.family, source.settings
-    settings = replace(settings, tied_head=settings.tied_head and not family.needs_own_head)
+    settings = settings.changed(tied_head=settings.tied_head and not family.needs_own_head)
     if family.prediction_blocks == "kept":
         return replace(source, settings=settings)
-    return replace(source, settings=replace(settings, prediction_layers=0), prediction_weights={})
+    return replace(source, settings=settings.changed(prediction_layers=0), prediction_weights={})
 
 
 def name_key(source: ModelFiles, vocabulary: Vocabulary) -> dict[str, Plain]:
@@ -140,7 +140,7 @@ def _write(
 
 def settings_to_store(source: NativeModel) -> tuple[dict[str, Plain], list[PendingTensor]]:
     """The keys under the architecture's name, and the tensors that hold settings and not weights."""
-    keys, tables = source.family.gguf_values(source.settings)
+    keys, tables = source.settings.gguf_keys(), source.settings.gguf_tables()
     named = {f"{source.family.architecture}.{key}": value for key, value in (keys | pooling_key(source)).items()}
     return named, [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
 

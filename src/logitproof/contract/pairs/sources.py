@@ -10,8 +10,9 @@ import torch
 
 from logitproof.contract.pairs.prediction_blocks import add_prediction_block
 from logitproof.contract.planting import checkpoints
-from logitproof.contract.planting.configs import VOCABULARY, random_config
-from logitproof.families.deepseek4.config import GROUP_SIZES
+from logitproof.contract.planting.configs import random_config
+from logitproof.families.deepseek4 import GROUP_SIZES
+from logitproof.families.tiny import VOCABULARY
 from logitproof.formats.files import read_json_object, write_json
 
 _TOKENS = {"vocab_size": VOCABULARY, **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))}

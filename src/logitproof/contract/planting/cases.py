@@ -13,7 +13,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from logitproof.contract.planting import in_calls, in_conversions, in_engines, in_files, in_layers, in_tokenizers
 from logitproof.contract.planting.bench import TOKENS, Bench
 from logitproof.contract.planting.checkpoints import write_checkpoint
-from logitproof.contract.planting.configs import VOCABULARY, random_config
+from logitproof.contract.planting.configs import random_config
 from logitproof.contract.planting.draft import NOWHERE, Draft
 from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
 from logitproof.engines.llamacpp.quantizer import Quantizer
@@ -21,6 +21,7 @@ from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import Settings
+from logitproof.families.tiny import VOCABULARY
 from logitproof.formats.conf import read_conf
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf

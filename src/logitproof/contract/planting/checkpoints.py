@@ -13,9 +13,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from logitproof.contract.planting.configs import VOCABULARY
 from logitproof.contract.planting.wordpiece import write_wordpiece
 from logitproof.engines.probes import DEFAULT_PROBES, TOKENIZER_PROBES
+from logitproof.families.tiny import VOCABULARY
 from logitproof.formats.prompts import read_prompts
 
 END_OF_TURN, SPARE_CONTROL = "<|im_end|>", "<note>"

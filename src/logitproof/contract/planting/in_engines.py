@@ -12,7 +12,7 @@ from torch import Tensor
 from logitproof.contract.planting.bench import Bench, EnginePlanter, first
 from logitproof.contract.planting.draft import NOWHERE
 from logitproof.contract.planting.registry import Planters
-from logitproof.families.config_keys import FUNCTIONS
+from logitproof.families.family import FUNCTIONS
 from logitproof.graph.operators import Activate, Columns, Gate, Route, Scores
 from logitproof.graph.step import Step
 from logitproof.graph.taps import tap_name

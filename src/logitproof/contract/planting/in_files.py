@@ -5,10 +5,10 @@ import re
 import numpy as np
 from gguf import PoolingType
 
-from logitproof.contract.planting.configs import CONTEXT, VOCABULARY
 from logitproof.contract.planting.draft import NOWHERE, Draft, FilePlanter, block_of, changed
 from logitproof.contract.planting.registry import Planters
 from logitproof.families.gguf_keys import LAYER_NORM_EPSILON, RMS_EPSILON, WINDOW
+from logitproof.families.tiny import CONTEXT, VOCABULARY
 from logitproof.formats.files import read_json_object
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import Array

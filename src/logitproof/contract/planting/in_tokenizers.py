@@ -3,9 +3,9 @@
 from gguf import TokenType
 
 from logitproof.contract.planting.checkpoints import END_OF_TURN, SPARE_CONTROL
-from logitproof.contract.planting.configs import VOCABULARY
 from logitproof.contract.planting.draft import NOWHERE, Draft, FilePlanter
 from logitproof.contract.planting.registry import Planters
+from logitproof.families.tiny import VOCABULARY
 
 plants = Planters[FilePlanter]()
 

@@ -9,7 +9,8 @@ import numpy as np
 from gguf import GGUFValue
 
 from logitproof.errors import InputError
-from logitproof.families.gguf_keys import MAX_COUNT, PREDICTION_LAYERS
+from logitproof.families.gguf_keys import PREDICTION_LAYERS
+from logitproof.families.limits import MAX_COUNT
 from logitproof.families.tensor_map import Stack
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.gguf_writer import Plain, typed
@@ -73,7 +74,7 @@ def original_of(source: ModelFiles, file: GGUFFile) -> Original:
         has_them = any((layer_of(name) or 0) >= source.extent.layers for name in file.tensors)
         counted = prediction_blocks_of(file) or (source.settings.prediction_layers if has_them else 0)
         predicting = counted if has_them or source.prediction_weights else 0
-        source = replace(source, settings=replace(source.settings, prediction_layers=predicting))
+        source = replace(source, settings=source.settings.changed(prediction_layers=predicting))
         settings, tables_to_store = settings_to_store(source)
         tensors = {each.name: _from_table(each.encoded()) for each in tables_to_store} | _from_weights(source, file)
         return Original(_typed(keys | settings), tensors, source.family.rope_tables)
@@ -108,7 +109,7 @@ def _from_weights(source: NativeModel, file: GGUFFile) -> dict[str, OriginalTens
     weights = weights_to_store(source)
     if not source.settings.prediction_layers:
         weights = {name: weight for name, weight in weights.items() if name not in source.prediction_weights}
-    tensor_map = source.family.tensor_map(source.settings, in_gguf=True, present=file.tensors)
+    tensor_map = source.settings.tensor_map(in_gguf=True, present=file.tensors)
     tensors = {}
     for name, stack in tensor_map.stacks({name: weight.shape for name, weight in weights.items()}).items():
 

@@ -20,7 +20,6 @@ from logitproof.verify.file.steps import compare_steps, is_approximation, requir
 KeyChanges = dict[str, Plain | None]
 """A value of None removes its key."""
 
-_YARN_BETAS = {"rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"}
 _COMPARED_APART = ("context_length", "pooling_type")
 _KEEP_WITHIN = "No GGUF can change this. With llama.cpp, keep the prompt and the reply within the window."
 _NEAR_ENOUGH = "No GGUF can change this. The two compute nearly the same; for exact results, run the checkpoint."
@@ -73,7 +72,7 @@ def _as_limit(fault: FileFault, source: NativeModel, file: NativeModel, longest_
 def _blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_prompt: int) -> FileFault:
     """A file that says nothing of a setting is not at fault where llama.cpp would ignore whatever it said."""
     changes = _key_changes(fault.finding.cause, source, file)
-    ignored = file.family.ignored_keys | (set() if file.family.reads_yarn_betas else _YARN_BETAS)
+    ignored = file.family.ignored_keys()
     if not changes:
         return fault
     if not source.gguf and all(key in ignored and not _states(file, key) for key in changes):
@@ -87,7 +86,7 @@ def _blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_pr
 def wiring_fault(source: NativeModel, file: NativeModel) -> Finding | None:
     """For a file with other steps than its source's. None unless a few keys are all that sets them apart."""
     ours, theirs = source.graph.weight_shapes, file.graph.weight_shapes
-    if not file.gguf or type(source.settings) is not type(file.settings) or ours != theirs:
+    if not file.gguf or ours != theirs:
         return None
     if not _with_keys(source, file, needed := _differing(source, file)):
         return None
@@ -102,7 +101,7 @@ def wiring_fault(source: NativeModel, file: NativeModel) -> Finding | None:
 def ignored_window(file: NativeModel) -> Finding | None:
     """For prompts that are too short to show it in the engine's own taps."""
     window, architecture = file.graph.window, file.family.architecture
-    if WINDOW not in file.family.ignored_keys or not window or window >= file.extent.context_length:
+    if WINDOW not in file.family.ignored_keys() or not window or window >= file.extent.context_length:
         return None
     detail = (
         f"The file has a window of {window:,} tokens, and llama.cpp ignores it for the {architecture} architecture."
@@ -121,7 +120,7 @@ def _differing(source: NativeModel, file: NativeModel) -> KeyChanges:
     """What would give the file the keys that `convert` writes for the source."""
     assert file.gguf
     prefix, predicting = f"{file.family.architecture}.", file.settings.prediction_layers
-    wanted, _ = file.family.gguf_values(replace(source.settings, prediction_layers=predicting))
+    wanted = file.settings.changed_to(source.settings).changed(prediction_layers=predicting).gguf_keys()
     found = {key.removeprefix(prefix): value for key, value in file.gguf.metadata.items() if key.startswith(prefix)}
     values = {key: _short(wanted.get(key)) for key in wanted | found if key not in _COMPARED_APART}
     return {key: value for key, value in values.items() if value != _short(found.get(key))}
@@ -152,7 +151,7 @@ def _with_keys(source: NativeModel, file: NativeModel, changes: KeyChanges) -> N
         fields |= {} if value is None else {name: typed(single(value) if isinstance(value, float) else value)}
     try:
         settings, _ = file.family.read_gguf(replace(file.gguf, fields=fields))
-        graph = file.family.graph(replace(settings, pooling=file.settings.pooling))
+        graph = settings.changed(pooling=file.settings.pooling).graph()
         require_same_shape(source, changed := replace(file, extent=graph))
     except InputError:
         return None
@@ -162,7 +161,7 @@ def _with_keys(source: NativeModel, file: NativeModel, changes: KeyChanges) -> N
 def _same_tables(source: NativeModel, file: NativeModel) -> bool:
     """Whether the file has the tensors of RoPE factors that its source calls for."""
     assert file.gguf
-    _, wanted = file.family.gguf_values(source.settings)
+    wanted = file.settings.changed_to(source.settings).gguf_tables()
     found = {name: file.gguf.tensors[name].rows()[0] for name in file.family.rope_tables if name in file.gguf.tensors}
     return wanted.keys() == found.keys() and all(
         table.shape == found[name].shape and np.allclose(table, found[name]) for name, table in wanted.items()

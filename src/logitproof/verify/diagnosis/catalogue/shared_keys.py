@@ -54,7 +54,7 @@ def _tensors(model: NativeModel) -> Mapping[str, StoredTensor]:
 
 
 def _unused(model: NativeModel, tensors: Mapping[str, StoredTensor], name: str, block: int) -> Weight | None:
-    places = model.family.tensor_map(model.settings, in_gguf=bool(model.gguf), present=tensors)
+    places = model.settings.tensor_map(in_gguf=bool(model.gguf), present=tensors)
     tensor = tensors.get(places.name(tap_name(block, role_of(name))))
     return Weight(tensor) if tensor and tensor.shape == model.weights.lazy[name].shape else None
 

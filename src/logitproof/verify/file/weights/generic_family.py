@@ -17,7 +17,7 @@ import numpy as np
 
 from logitproof.errors import InputError
 from logitproof.families.places import PREDICTION
-from logitproof.families.qwen35 import QWEN35
+from logitproof.families.qwen35 import Qwen35
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, TensorView, is_decodable
@@ -123,7 +123,7 @@ def _source_tensors(source: ModelFiles) -> Iterator[tuple[str, StoredTensor]]:
     for stored_name, tensor in read_checkpoint_tensors(source.path).items():
         name = text_model_name(stored_name).removeprefix("bert.")
         # Most families that keep these blocks apart name them as Qwen does.
-        for pattern, replacement in QWEN35.renames.items():
+        for pattern, replacement in Qwen35.renames.items():
             name = re.sub(pattern, replacement.format(layers=source.extent.layers), name)
         if expert := _ONE_EXPERT.fullmatch(name):
             experts[expert[1] + expert[3]][int(expert[2])] = tensor
