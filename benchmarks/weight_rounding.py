@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.record import Benchmark, run
-from logitproof.engines.llamacpp.pinned_node import library
+from logitproof.engines.llamacpp.worker import library
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import load_probes
 from logitproof.evidence.resolve import resolve_name

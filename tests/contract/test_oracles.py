@@ -48,17 +48,17 @@ def test_cache_fails_when_it_forgets_old_keys(monkeypatch, assert_broken):
 
 @pytest.mark.slow
 def test_cache_fails_when_llama_cpp_decodes_at_the_wrong_position(monkeypatch, assert_broken):
-    real = Worker.call
+    real = Worker.ask
 
-    def restarting(self, method, *arguments, **options):
-        if method == "empty_context":
-            self.settings = arguments[0]
-        if method == "decode" and arguments[0].start:
-            real(self, "empty_context", self.settings)
-            arguments = (replace(arguments[0], start=0), *arguments[1:])
-        real(self, method, *arguments, **options)
+    def restarting(self, name, *numbers, **options):
+        if name == "empty_context":
+            self.settings = numbers
+        if name == "decode" and (start := options["payload"][0, 1]):
+            real(self, "empty_context", *self.settings)
+            options["payload"][:, 1] -= start
+        return real(self, name, *numbers, **options)
 
-    monkeypatch.setattr(Worker, "call", restarting)
+    monkeypatch.setattr(Worker, "ask", restarting)
     assert_broken("cache_equivalence", "llamacpp, prefill of 15: blk.0.q_rope")
 
 

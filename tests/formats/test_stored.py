@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from logitproof.engines.llamacpp.pinned_node import library
+from logitproof.engines.llamacpp.worker import library
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import decode

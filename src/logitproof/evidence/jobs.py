@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.check import Check, Context, Inputs
+from logitproof.engines.llamacpp.process import gpus_of
 from logitproof.engines.llamacpp.server_program import identify_server
-from logitproof.engines.llamacpp.tap_program import gpus_of
 from logitproof.engines.registry import server_at_hand
 from logitproof.engines.server_client import server_address
 from logitproof.evidence.identity import identify_layout, identify_libraries, identify_processor

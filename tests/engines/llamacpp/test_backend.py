@@ -1,7 +1,6 @@
 """llama.cpp as it is really run. Faults are planted in the requests that it is sent."""
 
-from dataclasses import replace
-
+import numpy as np
 import pytest
 
 from logitproof import api
@@ -12,23 +11,25 @@ from tests.tiny import places, write_checkpoint
 
 @pytest.fixture
 def intercept(monkeypatch):
-    def patch(change):
-        def call(self, method, *arguments, **options):
-            if method == "empty_context":
-                self.settings = arguments[0]
-            real(self, method, *change(self, real, method, arguments), **options)
+    """Lets `change` see each request, and return other numbers and another payload for it."""
 
-        real = Worker.call
-        monkeypatch.setattr(Worker, "call", call)
+    def patch(change):
+        def ask(self, name, *numbers, payload=b"", **options):
+            if name == "empty_context":
+                self.forget = lambda: real(self, name, *numbers)
+            sent, payload = change(self, name, numbers, payload) or (numbers, payload)
+            return real(self, name, *sent, payload=payload, **options)
+
+        real = Worker.ask
+        monkeypatch.setattr(Worker, "ask", ask)
 
     return patch
 
 
 def test_a_cache_that_is_lost_between_calls_is_found_by_default(converted, ids_file, intercept):
-    def forget(worker, real, method, arguments):
-        if method == "decode" and arguments[0].start:
-            real(worker, "empty_context", worker.settings)
-        return arguments
+    def forget(worker, name, numbers, entries):
+        if name == "decode" and entries[0, 1]:
+            worker.forget()
 
     intercept(forget)
     (found,) = api.verify(converted(), prompts=ids_file).findings
@@ -37,9 +38,9 @@ def test_a_cache_that_is_lost_between_calls_is_found_by_default(converted, ids_f
 
 
 def test_a_fault_that_needs_two_sequences_is_found_by_default(converted, ids_file, intercept):
-    def swap(worker, real, method, arguments):
-        is_later = method == "decode" and arguments[0].start
-        return (replace(arguments[0], sequences=arguments[0].sequences[::-1]), arguments[1]) if is_later else arguments
+    def swap(worker, name, numbers, entries):
+        if name == "decode" and entries[0, 1] and entries[-1, 2]:
+            entries[:, 0] = np.roll(entries[:, 0], len(entries) // 2)
 
     intercept(swap)
     result = api.verify(converted(), prompts=ids_file)
@@ -70,6 +71,6 @@ def test_the_pinned_build_crashes_when_it_shifts_a_bfloat16_cache(wide_heads):
 
 @pytest.mark.slow
 def test_a_shift_by_the_wrong_distance_is_found(wide_heads, intercept):
-    intercept(lambda worker, real, method, x: (x[0] - 1, x[1] + 1) if method == "shift" else x)
+    intercept(lambda worker, name, x, payload: ((x[0] - 1, x[1] + 1), payload) if name == "shift" else None)
     result = _verified(wide_heads, None, {"name": "llamacpp", "context_shift": True})
     assert places(result)[0][::2] == ("engine", "blk.0.context")

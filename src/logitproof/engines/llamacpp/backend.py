@@ -10,9 +10,9 @@ from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.feeds import LONG_PROMPT, PLAIN, Feed, logit_rows
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
-from logitproof.engines.llamacpp.node import Key
+from logitproof.engines.llamacpp.node import Key, Take
 from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
-from logitproof.engines.llamacpp.runner import Take, usual_feeds
+from logitproof.engines.llamacpp.runner import usual_feeds
 from logitproof.engines.recording import Recording
 from logitproof.errors import EngineError, InputError, LogitproofError
 from logitproof.formats.stored import Array

@@ -24,7 +24,7 @@ _LIBRARY_FOLDERS = (".", "lib", "lib64", "bin", "src", "ggml/src", "ggml/src/*")
 @dataclass(frozen=True)
 class Build:
     headers: tuple[Path, ...]
-    """The folders that hold them."""
+    """The folders that hold the headers."""
     libraries: tuple[Path, ...]
 
     @property
@@ -32,7 +32,7 @@ class Build:
         return list(dict.fromkeys(each.parent for each in self.libraries))
 
     def tap_program(self) -> Path:
-        """It is compiled once for each state of the build."""
+        """Returns the program that runs this build, which is compiled once for each state of the build."""
         compiler = shlex.split(os.environ.get("CXX") or "c++")
         headers = [path for folder in self.headers for name in ("llama.h", "ggml*.h") for path in folder.glob(name)]
         hashes = (f"{path.name} {content_hash(path)}" for path in (_SOURCE, *sorted(headers), *self.libraries))
@@ -64,11 +64,11 @@ class Build:
 
 
 def find_build(folder: Path) -> Build:
-    """`folder` is an installation, a checkout with one build in it, that build's folder, or the `bin` of either."""
+    """Takes an installation, a checkout with one build in it, that build's folder, or the `bin` of either."""
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
     folder = folder.resolve()
-    roots = [folder, *[folder.parent] * (folder.name in _LIBRARY_FOLDERS)]
+    roots = [folder, folder.parent] if folder.name in _LIBRARY_FOLDERS else [folder]
     builds = [root for root in roots if _libraries(root)][:1] or [
         root for root in folder.glob("*/") if _libraries(root)
     ]
@@ -90,7 +90,7 @@ def find_build(folder: Path) -> Build:
 
 
 def _libraries(root: Path) -> tuple[Path, ...]:
-    """The shared ones, or else the static ones. Empty without libllama."""
+    """Returns the shared libraries, or else the static ones, or none if there is no libllama."""
     found = [path for name in _LIBRARY_FOLDERS for path in sorted(root.glob(f"{name}/lib*")) if path.is_file()]
     for is_static in (False, True):
         own = [path for path in found if _LIBRARY.fullmatch(path.name) and (path.suffix == ".a") == is_static]

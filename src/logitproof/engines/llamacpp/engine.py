@@ -9,8 +9,8 @@ import numpy as np
 from logitproof.engines.engine import AnyFamilyEngine, BlockOutputs
 from logitproof.engines.feeds import Feed
 from logitproof.engines.llamacpp.build import Build
-from logitproof.engines.llamacpp.node import Key
-from logitproof.engines.llamacpp.runner import Runner, Take, usual_feeds
+from logitproof.engines.llamacpp.node import Key, Take
+from logitproof.engines.llamacpp.runner import Runner, usual_feeds
 from logitproof.engines.llamacpp.trial import Trial, try_in_process
 from logitproof.errors import EngineError
 from logitproof.formats.gguf_reader import ARCHITECTURE

@@ -1,6 +1,7 @@
 """Has llama.cpp load a GGUF."""
 
 import os
+import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import starmap
@@ -22,7 +23,9 @@ def load(
 ) -> None:
     with path_to_load(file, vocabulary_only=vocabulary_only) as path:
         try:
-            worker.call("load", os.fsencode(path), vocabulary_only, repack, dict(overrides or {}))
+            if overrides:
+                worker.ask("override", payload=pickle.dumps(dict(overrides)))
+            worker.ask("load", vocabulary_only, repack, payload=os.fsencode(path))
         except EngineError as error:
             raise LoadError(str(error)) from error
 

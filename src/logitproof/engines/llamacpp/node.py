@@ -1,71 +1,75 @@
-"""A node of ggml's graph, and the keys by which it can be asked for, in whichever build of llama.cpp."""
+"""A node of ggml's graph, as any build of llama.cpp describes it, and the keys by which it can be asked for."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from logitproof.engines.llamacpp.protocol import Message
 from logitproof.formats.stored import Array
 
 Key = tuple[str, str | None]
 """A node's label and None, or a weight and the operation of a node that uses it or that follows its use."""
 ScaleAndMask = tuple[float, Array]
-Item = tuple[Key | None, Array, ScaleAndMask | None]
-"""A watched node's values, or without a key the result of a call."""
+Take = Callable[[Key, Array, ScaleAndMask | None], None]
+"""Receives a watched node's values. For a softmax, it also receives what that applies to the scores."""
 
 INPUT = "input"
-"""In place of an operation: what the weight is multiplied with."""
-TYPES = {0: np.float32, 1: np.float16, 26: np.int32}
+"""In place of an operation, this asks for what the weight is multiplied with."""
 
+_TYPES = {0: np.float32, 1: np.float16, 26: np.int32}
 # The last block first picks the rows whose logits are wanted, and Granite scales what it adds to the stream.
 _MOVES = {"VIEW", "RESHAPE", "CONT", "GET_ROWS", "SCALE"}
 _FUNCTIONS = {"SILU", "GELU", "SIGMOID"}
+# A tensor that was copied to another device is named DEVICE#NAME#COPY.
+_COPY = re.compile(r"\w+#(.*)#\d+")
 
 
-class Node(ABC):
-    label: str
-    operation: str
-
-    @abstractmethod
-    def inputs(self) -> Sequence["Node"]:
-        """The first two."""
-
-    @abstractmethod
-    def values(self) -> Array | None:
-        """With ggml's four axes, outermost first. None unless they lie in a row, in one of `TYPES`."""
-
-    @abstractmethod
-    def scale(self) -> float:
-        """Of a softmax."""
-
-    def items(self, watched: set[Key]) -> Iterator[Item]:
-        for key in watched & self.keys():
-            values = (self.inputs()[1] if key[1] == INPUT else self).values()
-            # The scaled, masked scores are never stored, so they are put together from what the softmax applies.
-            mask = self.inputs()[1].values() if self.operation == "SOFT_MAX" and len(self.inputs()) > 1 else None
-            if values is not None:
-                yield key, values, None if mask is None else (self.scale(), mask)
+class Node:
+    def __init__(self, description: Message, known: Mapping[int, "Node"]) -> None:
+        """`known` holds the nodes that were described before, by address."""
+        self.address, first, second, self._type, is_contiguous, self._parameter, *self._extents = description.numbers
+        self.operation, _, label = description.payload.decode(errors="replace").partition(" ")
+        self.label = copy[1] if (copy := _COPY.fullmatch(label)) else label
+        # A cast has itself as its second source.
+        self.inputs = [known[address] for address in (first, second) if address not in (0, self.address)]
+        self.is_readable = self._type in _TYPES and bool(is_contiguous)
+        self.weight = next((x.label for x in self.inputs if x.label.endswith((".weight", ".bias", ".scale"))), "")
 
     def keys(self) -> set[Key]:
-        """What the node can be asked for by. Labels differ between architectures, and weights' names do not."""
-        operation, weight = self.operation, self._weight()
+        """Returns what the node can be asked for by. Labels differ between architectures, and weights' names do not."""
+        operation, weight, inputs = self.operation, self.weight, self.inputs
         keys: set[Key] = {(self.label, None), (weight, operation)}
         if weight:
             return keys | ({(weight, INPUT)} if operation == "MUL_MAT" else set())
-        inputs = self.inputs()
         if operation in ("ADD", "MUL", "ROPE"):
-            keys |= {(each._maker(_MOVES)._weight(), f"then {operation}") for each in inputs}
+            keys |= {(each._maker(_MOVES).weight, f"then {operation}") for each in inputs}
         gates = [each for each in inputs if operation == "MUL" and each._maker(_MOVES).operation in _FUNCTIONS]
         for each in inputs[:1] if "GLU" in operation else gates:
-            keys.add((each._maker(_MOVES | _FUNCTIONS)._weight(), "then GATE"))
+            keys.add((each._maker(_MOVES | _FUNCTIONS).weight, "then GATE"))
         # A squared ReLU is two nodes.
         if operation in ("SILU", "GELU", "SQR"):
-            keys.add((inputs[0]._maker(_MOVES | {"RELU"})._weight(), "then FUNCTION"))
+            keys.add((inputs[0]._maker(_MOVES | {"RELU"}).weight, "then FUNCTION"))
         return keys
 
-    def _maker(self, passed: set[str]) -> "Node":
-        """The last node before this one whose operation is not among those."""
-        return self.inputs()[0]._maker(passed) if self.operation in passed and not self._weight() else self
+    def holder(self, key: Key) -> "Node":
+        """Returns the node that holds the values which one of this node's keys asks for."""
+        return self.inputs[1] if key[1] == INPUT else self
 
-    def _weight(self) -> str:
-        return next((each.label for each in self.inputs() if each.label.endswith((".weight", ".bias", ".scale"))), "")
+    @property
+    def mask(self) -> "Node | None":
+        """Returns a softmax's mask. The scaled, masked scores are never stored, so they are put together from it."""
+        return self.inputs[1] if self.operation == "SOFT_MAX" and len(self.inputs) > 1 else None
+
+    @property
+    def scale(self) -> float:
+        """Returns the factor by which a softmax multiplies its input."""
+        return float(np.int32(self._parameter).view(np.float32))
+
+    def values(self, content: bytearray) -> Array:
+        """Returns the node's bytes as an array with ggml's four axes, outermost first."""
+        return np.frombuffer(content, _TYPES[self._type]).reshape(self._extents[::-1])
+
+    def _maker(self, passed: set[str]) -> "Node":
+        """Returns this node, or the last one before it whose operation is not among those."""
+        return self.inputs[0]._maker(passed) if self.operation in passed and not self.weight else self

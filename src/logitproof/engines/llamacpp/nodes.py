@@ -33,20 +33,20 @@ _LABELS: dict[type[Op], str] = {
     ops.Pool: "result_embd_pooled",
 }
 _CHOICES = ("ffn_moe_argsort", "ffn_moe_topk")
-"""The first is of a router, and the second of a table."""
+"""These nodes hold the chosen experts: the first where a router chooses, and the second where a table does."""
 
 
 class Nodes:
     """Where llama.cpp computes each tap of a model. It has none for a step that only copies."""
 
     def __init__(self, model: NativeModel, inside_attention: bool = True) -> None:
-        """Flash attention has no nodes inside it, and with a cache they are in the order of its cells."""
+        """Flash attention has no nodes `inside_attention`, and with a cache they are in the order of its cells."""
         self.model, self._inside_attention = model, inside_attention
         self.keys = {step.tap: key for step in model.graph.steps if (key := self._key(step))}
 
     @cached_property
     def fused_columns(self) -> dict[str, Array]:
-        """For each tap that is only a part of its node."""
+        """Returns the columns of each tap that is only a part of its node."""
         columns: dict[str, Array] = {}
         for stack in self.model.stacks(self.model.gguf_map).values():
             # Each expert has the same columns as the first.
@@ -56,7 +56,7 @@ class Nodes:
 
     @cached_property
     def fused_widths(self) -> dict[str, int]:
-        """Of the nodes of those taps."""
+        """Returns the width of the whole node, for each tap that is only a part of one."""
         stacks = self.model.stacks(self.model.gguf_map).values()
         firsts = ((self._first_weights.get(name), stack) for stack in stacks for name in stack.members)
         return {
@@ -145,12 +145,12 @@ class TapFinder:
         self._show(step.tap, probs[..., : self._keys])
 
     def _routed(self, step: Step) -> ops.Routed | None:
-        """The operator whose choice of experts orders the tap's columns."""
+        """Returns the operator whose choice of experts orders the tap's columns."""
         op = self._graph[step.inputs[0]].op if isinstance(step.op, ops.Activate) else step.op
         return op if isinstance(op, ops.Route | ops.ExpertProduct) else None
 
     def _width(self, step: Step) -> int:
-        """Of the node that holds the tap. A node of another size has the name by chance."""
+        """Returns the width of the node that holds the tap. A node of another size has the name by chance."""
         if isinstance(step.op, ops.Route):
             return step.op.used
         slots = routed.used if (routed := self._routed(step)) else 1

@@ -3,23 +3,28 @@
 import atexit
 import importlib.util
 import os
-import pickle
 import re
 import signal
 import subprocess
 import sys
 import tempfile
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
+import numpy as np
+
+from logitproof.engines.llamacpp.build import Build
+from logitproof.engines.llamacpp.node import Key, Node, Take
+from logitproof.engines.llamacpp.protocol import Message, receive, send
 from logitproof.errors import EngineError, LogitproofError, MissingExtraError
+from logitproof.formats.stored import Array
 
 HOW_TO_INSTALL = "install the `llamacpp` extra with `pip install llama-cpp-python==0.3.36`, which needs a C++ compiler"
 _COMPLAINT = re.compile(r"error|fail|assert|what\(\)|invalid", re.IGNORECASE)
+_ATTEMPTS = {"load": "load the file", "empty_context": "create a context", "control": "apply the control vector"}
 _READ_BY_A_WORKER = re.compile(r"GGML_|LLAMA_|OMP_|PYTHON|LD_")
 _MOST_IDLE_WORKERS = 2
 _PRINT_MAPPINGS = (
@@ -37,14 +42,14 @@ def require_llamacpp(purpose: str) -> None:
 
 
 def library_folder() -> Path | None:
-    """The folder from which llama-cpp-python loads llama.cpp, if it is installed."""
+    """Returns the folder from which llama-cpp-python loads llama.cpp, if it is installed."""
     if (spec := importlib.util.find_spec("llama_cpp")) is None or spec.origin is None:
         return None
     return Path(os.environ.get("LLAMA_CPP_LIB_PATH", Path(spec.origin).parent / "lib"))
 
 
 def library_files() -> set[Path]:
-    """The files of llama.cpp and ggml that a worker could load."""
+    """Returns the files of llama.cpp and ggml that a worker could load."""
     if (folder := library_folder()) is None:
         return set()
     # Only the dynamic linker knows what LD_LIBRARY_PATH, LD_PRELOAD and the library's own search path lead to.
@@ -84,36 +89,52 @@ class Child:
             pass
 
 
-class Process(ABC):
-    """llama.cpp aborts on some files, so it never runs in our own process."""
+class Process:
+    """A process that speaks `protocol.py`. llama.cpp aborts on some files, so it never runs in our own."""
 
     _WRONG_PROCESSOR = "llama.cpp was built for another processor, or its AMX kernels by GCC 12, which breaks them"
 
     def __init__(self, child: Child) -> None:
         self._child, self.process = child, child.process
-        self.closed = False
+        self.closed = self._busy = False
 
-    def call(self, method: str, *arguments: Any, on_item: Callable[[Any], None] | None = None) -> None:
-        """Calls a method of `worker.Session`. After any exception, the process is killed."""
+    def ask(
+        self, request: str, *numbers: int, payload: Any = b"", watched: Set[Key] = set(), take: Take = lambda *_: None
+    ) -> list[bytearray]:
+        """Returns a request's data, and hands each watched node to `take`. Any exception kills the process."""
         assert not self.closed
+        data, nodes = [], dict[int, Node]()
         try:
-            for item in self._answers(method, arguments):
-                assert on_item
-                on_item(item)
+            self._busy = True
+            self._send(request, *numbers, payload=payload)
+            while (reply := self._receive()).name != "end":
+                if reply.name == "node":
+                    nodes[reply.numbers[0]] = Node(reply, nodes)
+                elif reply.name == "ask":
+                    self._read(nodes[reply.numbers[0]], watched, take)
+                elif reply.name == "data":
+                    data.append(reply.payload)
+                else:
+                    raise EngineError(f"llama.cpp could not {_ATTEMPTS.get(request, request)}{self._complaint()}")
         except BaseException:
             self._kill()
             raise
+        self._busy = False
+        return data
 
-    @abstractmethod
-    def _answers(self, method: str, arguments: tuple[Any, ...]) -> Iterable[Any]: ...
+    def decode(
+        self, sequences: Sequence[Sequence[int]], start: int, watched: Set[Key] = set(), take: Take = lambda *_: None
+    ) -> None:
+        """Runs the sequences' tokens in one batch, each from position `start` on."""
+        entries = [(token, at, number) for number, ids in enumerate(sequences) for at, token in enumerate(ids, start)]
+        self.ask("decode", bool(watched), payload=np.array(entries, np.int32), watched=watched, take=take)
+
+    def tokenize(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+        (ids,) = self.ask("tokenize", add_special, parse_special, payload=text.encode())
+        return list(memoryview(ids).cast("i"))
 
     def close(self) -> None:
         self._kill()
-
-    def _kill(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self._child.kill()
 
     def __enter__(self) -> Self:
         return self
@@ -121,16 +142,35 @@ class Process(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _write(self, request: bytes) -> None:
+    def _read(self, node: Node, watched: Set[Key], take: Take) -> None:
+        """Answers the process's question about the node that it is about to compute."""
+        if not (holders := {key: node.holder(key) for key in node.keys() & watched}):
+            self._send("skip")
+            return
+        wanted = [each for each in dict.fromkeys([*holders.values(), node.mask]) if each and each.is_readable]
+        self._send("read", *(each.address for each in wanted))
+        values: dict[Node | None, Array] = {each: each.values(self._receive().payload) for each in wanted}
+        for key, holder in holders.items():
+            if holder in values:
+                take(key, values[holder], (node.scale, values[node.mask]) if node.mask in values else None)
+
+    def _send(self, name: str, *numbers: int, payload: Any = b"") -> None:
         assert self.process.stdin
         try:
-            self.process.stdin.write(request)
-            self.process.stdin.flush()
+            send(self.process.stdin, name, *numbers, payload=payload)
         except BrokenPipeError:
             raise self._death() from None
 
-    def _refusal(self, what: str) -> EngineError:
-        return EngineError(f"llama.cpp {what}{self._complaint()}")
+    def _receive(self) -> Message:
+        try:
+            return receive(self.process.stdout)
+        except EOFError:
+            raise self._death() from None
+
+    def _kill(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._child.kill()
 
     def _death(self) -> LogitproofError:
         status = self.process.wait()
@@ -161,12 +201,12 @@ class Worker(Process):
     _WRONG_PROCESSOR = "llama.cpp was built for another processor; reinstall llama-cpp-python with pip's --no-cache-dir"
 
     def __init__(self) -> None:
-        self._conditions, self._busy = _start_conditions(), False
+        self._conditions = _start_conditions()
         while child := _take_idle(self._conditions):
             super().__init__(child)
             # An idle process may have been killed meanwhile.
             with suppress(LogitproofError):
-                self.call("enter_folder", Path.cwd())
+                self.ask("enter_folder", payload=bytes(Path.cwd()))
                 return
         super().__init__(Child.start([sys.executable, "-P", "-m", "logitproof.engines.llamacpp.worker"]))
 
@@ -175,28 +215,26 @@ class Worker(Process):
             self._kill()
             return
         with suppress(LogitproofError):
-            self.call("unload")
+            self.ask("unload")
             # The complaints about this file must not be quoted for the next.
             self._child.log.truncate(self._child.log.seek(0))
             self.closed = True
             _idle.append((self._conditions, self._child))
 
-    def _answers(self, method: str, arguments: tuple[Any, ...]) -> Iterator[Any]:
-        self._busy = True
-        self._write(pickle.dumps((method, arguments)))
-        while (reply := self._reply())[0] == "item":
-            yield reply[1]
-        self._busy = False
-        if reply[0] == "refused":
-            raise self._refusal(reply[1])
 
-    def _reply(self) -> tuple[str, Any]:
-        assert self.process.stdout
-        try:
-            kind, payload = pickle.load(self.process.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            raise self._death() from None
-        return kind, payload
+def start_process(build: Build | None) -> Process:
+    """Starts the user's own build of llama.cpp, or else the pinned one."""
+    if build is None:
+        return Worker()
+    # A library's own search path may still name the folder in which it was built.
+    path = os.pathsep.join(filter(None, [*map(str, build.folders), os.environ.get("LD_LIBRARY_PATH")]))
+    return Process(Child.start([build.tap_program(), *build.folders], {"LD_LIBRARY_PATH": path}))
+
+
+def gpus_of(build: Build) -> list[str]:
+    """Returns the names of the GPUs that the build finds on this machine."""
+    with start_process(build) as process:
+        return [name.decode(errors="replace") for name in process.ask("gpus")]
 
 
 _idle: list[tuple[object, Child]] = []

@@ -1,5 +1,6 @@
 """llama.cpp's quantizer, for whole files and for single rows."""
 
+import pickle
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,13 +17,12 @@ NEED_IMPORTANCE = frozenset({"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ
 class Quantizer(Worker):
     def write(self, request: Quantization) -> None:
         with progress_bar("Quantizing", None):
-            self.call("quantize", request)
+            self.ask("quantize", payload=pickle.dumps(request))
 
     def packed(self, rows: Array, type_names: Sequence[str], importance: Array | None) -> list[Array]:
-        """The rows' bytes in each type. `importance` has a weight for each column."""
+        """Returns the rows' bytes in each type. `importance` has a weight for each column."""
         if importance is None and NEED_IMPORTANCE.intersection(type_names):
             importance = np.ones(rows.shape[1])
         floats = [None if each is None else np.ascontiguousarray(each, np.float32) for each in (rows, importance)]
-        answers: list[Array] = []
-        self.call("quantize_rows", floats[0], type_names, floats[1], on_item=answers.append)
-        return answers
+        packed = self.ask("quantize_rows", payload=pickle.dumps((floats[0], type_names, floats[1])))
+        return [np.frombuffer(each, np.uint8).reshape(len(rows), -1) for each in packed]

@@ -46,7 +46,7 @@ def quantize_file(request: Quantization) -> bool:
 
 
 def quantize_rows(rows: Array, type_names: Sequence[str], importance: Array | None) -> list[Array]:
-    """`rows` and `importance` are contiguous float32."""
+    """Returns the rows' bytes in each type. `rows` and `importance` must be contiguous float32."""
     ggml = llama_cpp.llama_cpp._lib
     ggml.ggml_quantize_chunk.argtypes = (ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p)
     weights, width = None if importance is None else importance.ctypes.data, rows.shape[1]

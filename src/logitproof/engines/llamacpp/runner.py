@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import psutil
@@ -12,18 +11,22 @@ from logitproof.engines.cores import usable_cores
 from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.loading import load
-from logitproof.engines.llamacpp.node import Item, Key, ScaleAndMask
-from logitproof.engines.llamacpp.process import Process, Worker, llamacpp_installed, require_llamacpp
-from logitproof.engines.llamacpp.requests import Batch, ContextSettings
-from logitproof.engines.llamacpp.tap_program import TapProgram, gpus_of
+from logitproof.engines.llamacpp.node import Key, Take
+from logitproof.engines.llamacpp.process import (
+    Process,
+    Worker,
+    gpus_of,
+    llamacpp_installed,
+    require_llamacpp,
+    start_process,
+)
+from logitproof.engines.llamacpp.protocol import ContextSettings
 from logitproof.engines.rounding import CACHE_LEVELS, Rounding
 from logitproof.errors import BuildLoadError, EngineError, InputError, LoadError
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType
 from logitproof.model.model import ModelFiles
 from logitproof.model.pooling import GGUF_POOLINGS
-
-Take = Callable[[Key, Array, ScaleAndMask | None], None]
 
 _SHIFT = 7
 
@@ -52,7 +55,7 @@ class Runner:
         return replace(own, everywhere="float16") if self.gpus else own
 
     def pool(self, kind: str, has_logits: bool) -> None:
-        """From now on, llama.cpp also makes one vector of a prompt. That is the result of a model without logits."""
+        """Makes llama.cpp pool each prompt into one vector, which is the result of a model without logits."""
         self._pooling, self._has_logits = GGUF_POOLINGS[kind], has_logits
 
     def empty_context(self, capacity: int, feed: Feed = PLAIN) -> None:
@@ -60,16 +63,16 @@ class Runner:
         settings = ContextSettings(
             capacity=capacity,
             batch=max(feed.chunks, default=capacity),
-            sequences=1 + feed.beside,
+            sequences=2 if feed.beside else 1,
             cache_type=int(GGMLQuantizationType[rounding.cache_type.upper()]),
             flash_attention=-1 if feed.defaults else int(rounding.flash_attention),
             threads=usable_cores(),
             # A vector of one call's tokens would mean nothing.
-            pooling=self._pooling * (len(feed.chunks) < 2),
+            pooling=self._pooling if len(feed.chunks) < 2 else 0,
         )
         process = self.start()
         try:
-            process.call("empty_context", settings)
+            process.ask("empty_context", *settings)
         except EngineError as error:
             if rounding.has_quantized_cache and "could not create a context" in str(error):
                 raise InputError(
@@ -80,11 +83,11 @@ class Runner:
         if self.build is None:
             # llama.cpp's buffer starts at block 1.
             rows = np.zeros(
-                ((self._model.extent.layers - 1) * bool(self.control), self._model.extent.width), np.float32
+                (self._model.extent.layers - 1 if self.control else 0, self._model.extent.width), np.float32
             )
             for layer, direction in self.control.items():
                 rows[layer - 1] = direction
-            self.start().call("control", rows)
+            process.ask("control", *rows.shape, payload=rows.tobytes())
 
     def decode(
         self,
@@ -95,19 +98,16 @@ class Runner:
         rows: Sequence[int] | None = None,
     ) -> Array:
         """Hands each watched node to `take`, and returns the last sequence's logits at `rows`, or its vector."""
-        results: list[Array] = []
-
-        def on_item(item: Item) -> None:
-            key, values, softmax = item
-            if key is None:
-                results.append(values)
-            else:
-                take(key, values, softmax)
-
-        rows = range(len(sequences[-1])) if rows is None else rows
-        batch = Batch(sequences, start, rows if self._has_logits else None)
-        self.start().call("decode", batch, set(watched), on_item=on_item)
-        return results.pop()
+        process, rows = self.start(), range(len(sequences[-1])) if rows is None else rows
+        process.decode(sequences, start, set(watched), take)
+        if not self._has_logits:
+            return np.frombuffer(process.ask("pooled", len(sequences) - 1)[0], np.float32)[None]
+        if not rows:
+            return np.empty((0, 0), np.float32)
+        first = sum(map(len, sequences[:-1]))
+        return np.frombuffer(process.ask("logits", *(first + row for row in rows))[0], np.float32).reshape(
+            len(rows), -1
+        )
 
     def feed(
         self,
@@ -120,17 +120,18 @@ class Runner:
 
         `watch` takes the number of tokens in a call. With another sequence beside them, ours are the second half.
         """
-        self.empty_context(feed.start + len(token_ids) + 2 * _SHIFT * feed.shifted, feed)
-        sequences, results, first = [*[token_ids[::-1]] * feed.beside, token_ids], [], 0
+        self.empty_context(feed.start + len(token_ids) + (2 * _SHIFT if feed.shifted else 0), feed)
+        sequences, results, first = [token_ids[::-1], token_ids] if feed.beside else [token_ids], [], 0
         for size in feed.chunks:
             early = _SHIFT if feed.shifted and not first else 0
             chosen = None if rows is None else (rows[(rows >= first) & (rows < first + size)] - first).tolist()
             call = [each[first : first + size] for each in sequences]
             result = self.decode(call, feed.start + first + early, *watch(size * len(call)), chosen)
-            results += [result] * bool(len(result))
+            if len(result):
+                results.append(result)
             if early:
                 self.decode([token_ids[:2]], size + early)
-                if not self._ask("shift", size + early, -early):
+                if not any(self.start().ask("shift", size + early, -early)[0]):
                     return None
             first += size
         return np.concatenate(results)
@@ -140,23 +141,18 @@ class Runner:
         return self.decode([token_ids], 0)
 
     def encode(self, text: str, add_special: bool) -> list[int]:
-        return list(self._ask("tokenize", text.encode(), add_special, True))
+        return self.start().tokenize(text, add_special=add_special, parse_special=True)
 
     def close(self) -> None:
         if self.worker:
             self.worker.close()
-
-    def _ask(self, method: str, *arguments: object) -> Any:
-        answers: list[Any] = []
-        self.start().call(method, *arguments, on_item=answers.append)
-        return answers.pop()
 
     def start(self) -> Process:
         """Returns the process, in which the file is loaded if it is not yet."""
         if self.worker is None or self.worker.closed:
             # Repacking gives the kernels that users run, but it copies the weights out of the mapped file.
             repack = sum(path.stat().st_size for path in self._model.files) < psutil.virtual_memory().total / 4
-            self.worker = TapProgram(self.build) if self.build else Worker()
+            self.worker = start_process(self.build)
             try:
                 load(self.worker, self.file, vocabulary_only=False, repack=repack)
             except LoadError as error:
@@ -170,8 +166,8 @@ class Runner:
         return self.worker
 
 
-def usual_feeds(tokens: int, has_cache: bool, with_shift: bool) -> list[Feed]:
-    """Short, but each with calls that read what earlier ones have cached. Empty for a prompt too short to split."""
+def usual_feeds(tokens: int, *, has_cache: bool, with_shift: bool) -> list[Feed]:
+    """Returns short feeds whose calls read what earlier ones have cached, or none for a prompt too short to split."""
 
     def calls(most: int, *shares: float) -> tuple[int, ...]:
         count = min(tokens, most)
@@ -186,4 +182,6 @@ def usual_feeds(tokens: int, has_cache: bool, with_shift: bool) -> list[Feed]:
     # Flash attention has other kernels for 64 queries or more.
     defaults = Feed(label="with a float16 cache and flash attention", chunks=calls(72), defaults=True)
     shifted = Feed(label="after a context shift", chunks=calls(24, 0.6), shifted=True)
-    return [*[split] * has_cache, beside, defaults, *[shifted] * (with_shift and has_cache)]
+    if not has_cache:
+        return [beside, defaults]
+    return [split, beside, defaults, shifted] if with_shift else [split, beside, defaults]

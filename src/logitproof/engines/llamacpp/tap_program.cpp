@@ -1,72 +1,87 @@
 // Runs a model in the build of llama.cpp that this is compiled against, and shows the nodes of its graph.
-// Requests are words on standard input. A reply is one line, followed by raw bytes if it is "bytes N".
-// tap_program.py is the other side, and decides which nodes it wants.
+// protocol.py describes the messages, and worker.py answers the same ones for the pinned build.
 
 #include <unistd.h>
 
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <iostream>
+#include <set>
+#include <sstream>
 #include <string>
 #include <vector>
 
 #include "ggml-backend.h"
 #include "llama.h"
 
+using Numbers = std::vector<long long>;
+
+struct Message {
+    std::string name;
+    Numbers numbers;
+    std::string payload;
+};
+
 static FILE *replies;
 static llama_model *model;
 static llama_context *context;
 static bool watching;
+static std::set<const ggml_tensor *> described;
+static Numbers wanted;
 
-static long long number() {
-    long long value;
-    if (!(std::cin >> value)) std::exit(0);
-    return value;
-}
-
-// A text comes as its length, one space, and its bytes.
-static std::string text() {
-    std::string value(number(), '\0');
-    std::cin.get();
-    std::cin.read(value.data(), value.size());
-    return value;
-}
-
-static void reply(const std::string &line) {
-    std::fprintf(replies, "%s\n", line.c_str());
+static Message receive() {
     std::fflush(replies);
+    Message message;
+    std::string line;
+    if (!std::getline(std::cin, line)) std::exit(0);
+    std::istringstream words(line);
+    words >> message.name;
+    for (long long number; words >> number;) message.numbers.push_back(number);
+    message.payload.resize(message.numbers.back());
+    message.numbers.pop_back();
+    std::cin.read(message.payload.data(), message.payload.size());
+    return message;
 }
 
-static void send(const void *data, size_t size) {
-    std::fprintf(replies, "bytes %zu\n", size);
-    std::fwrite(data, 1, size, replies);
-    std::fflush(replies);
+static void send(const char *name, const Numbers &numbers, const void *payload = "", size_t size = 0) {
+    std::fputs(name, replies);
+    for (long long number : numbers) std::fprintf(replies, " %lld", number);
+    std::fprintf(replies, " %zu\n", size);
+    std::fwrite(payload, 1, size, replies);
 }
 
 static long long address(const ggml_tensor *node) { return reinterpret_cast<intptr_t>(node); }
 
 static void describe(const ggml_tensor *node) {
-    std::fprintf(replies, "node %lld %lld %lld %d %d %d", address(node), address(node->src[0]), address(node->src[1]),
-                 int(node->type), int(ggml_is_contiguous(node)), node->op_params[0]);
-    for (long long extent : node->ne) std::fprintf(replies, " %lld", extent);
-    std::fprintf(replies, " %s %s\n", ggml_op_desc(node), ggml_get_name(node));
+    if (!node || !described.insert(node).second) return;
+    describe(node->src[0]);
+    describe(node->src[1]);
+    Numbers numbers = {address(node), address(node->src[0]),    address(node->src[1]),
+                       node->type,    ggml_is_contiguous(node), node->op_params[0]};
+    numbers.insert(numbers.end(), node->ne, node->ne + 4);
+    const std::string names = std::string(ggml_op_desc(node)) + " " + ggml_get_name(node);
+    send("node", numbers, names.data(), names.size());
 }
 
 static bool on_node(ggml_tensor *node, bool asking, void *) {
     if (!watching) return !asking;
     if (asking) {
-        for (const ggml_tensor *each : {node->src[0], node->src[1], node})
-            if (each) describe(each);
-        reply("ask " + std::to_string(address(node)));
-        return number();
+        describe(node);
+        send("ask", {address(node)});
+        const Message answer = receive();
+        wanted = answer.numbers;
+        return answer.name == "read";
     }
-    reply("ready " + std::to_string(address(node)));
-    while (auto *wanted = reinterpret_cast<ggml_tensor *>(number())) {
-        std::vector<char> bytes(ggml_nbytes(wanted));
-        ggml_backend_tensor_get(wanted, bytes.data(), 0, bytes.size());
-        send(bytes.data(), bytes.size());
+    for (long long each : wanted) {
+        const auto *tensor = reinterpret_cast<ggml_tensor *>(each);
+        std::vector<char> bytes(ggml_nbytes(tensor));
+        ggml_backend_tensor_get(tensor, bytes.data(), 0, bytes.size());
+        send("data", {}, bytes.data(), bytes.size());
     }
+    wanted.clear();
+    std::fflush(replies);
     return true;
 }
 
@@ -81,23 +96,24 @@ static void set_flash(Parameters &parameters, int value, long) {
     parameters.flash_attn = value > 0;
 }
 
-static bool load() {
+static bool load(const std::string &path) {
     llama_model_params parameters = llama_model_default_params();
     parameters.n_gpu_layers = 999;
-    return (model = llama_model_load_from_file(text().c_str(), parameters));
+    return (model = llama_model_load_from_file(path.c_str(), parameters));
 }
 
-static bool empty_context() {
+static bool empty_context(const Numbers &settings) {
+    const auto capacity = settings[0], batch = settings[1], sequences = settings[2], pooling = settings[6];
     if (context) llama_free(context);
     llama_context_params parameters = llama_context_default_params();
-    parameters.n_ctx = number();
-    parameters.n_batch = parameters.n_ubatch = number();
-    parameters.n_seq_max = number();
-    parameters.type_k = parameters.type_v = ggml_type(number());
-    set_flash(parameters, number(), 0);
-    parameters.swa_full = number();
-    parameters.n_threads = parameters.n_threads_batch = number();
-    if (int pooling = number()) {
+    parameters.n_ctx = capacity * sequences;
+    parameters.n_batch = parameters.n_ubatch = batch * sequences;
+    parameters.n_seq_max = sequences;
+    parameters.type_k = parameters.type_v = ggml_type(settings[3]);
+    set_flash(parameters, settings[4], 0);
+    parameters.swa_full = batch >= capacity;
+    parameters.n_threads = parameters.n_threads_batch = settings[5];
+    if (pooling) {
         parameters.embeddings = true;
         parameters.pooling_type = decltype(parameters.pooling_type)(pooling);
     }
@@ -105,47 +121,59 @@ static bool empty_context() {
     return (context = llama_init_from_model(model, parameters));
 }
 
-static bool decode() {
-    watching = number();
-    const int count = number();
-    llama_batch batch = llama_batch_init(count, 0, 1);
-    batch.n_tokens = count;
-    for (int index = 0; index < count; index++) {
-        batch.token[index] = number();
-        batch.pos[index] = number();
-        batch.seq_id[index][0] = number();
+static bool decode(bool watches, const std::string &payload) {
+    std::vector<int32_t> entries(payload.size() / sizeof(int32_t));
+    std::memcpy(entries.data(), payload.data(), payload.size());
+    llama_batch batch = llama_batch_init(entries.size() / 3, 0, 1);
+    batch.n_tokens = entries.size() / 3;
+    for (int index = 0; index < batch.n_tokens; index++) {
+        batch.token[index] = entries[3 * index];
+        batch.pos[index] = entries[3 * index + 1];
+        batch.seq_id[index][0] = entries[3 * index + 2];
         batch.n_seq_id[index] = 1;
         // Without logits at every position, the last block drops rows.
         batch.logits[index] = true;
     }
+    watching = watches;
     const int status = llama_decode(context, batch);
-    llama_batch_free(batch);
     watching = false;
+    described.clear();
+    llama_batch_free(batch);
     return status == 0;
 }
 
-static bool send_floats(const float *values, size_t count) {
-    if (values) send(values, count * sizeof(float));
-    return values;
-}
-
-static bool shift() {
-    const int end = number(), distance = number();
-    llama_memory_t memory = llama_get_memory(context);
-    const bool can = llama_memory_can_shift(memory) && llama_memory_seq_rm(memory, 0, end, -1);
-    if (can) llama_memory_seq_add(memory, 0, 0, end, distance);
-    send(&can, 1);
+static bool logits(const Numbers &rows) {
+    const size_t width = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    std::vector<float> values;
+    for (long long row : rows) {
+        const float *first = llama_get_logits_ith(context, row);
+        if (!first) return false;
+        values.insert(values.end(), first, first + width);
+    }
+    send("data", {}, values.data(), values.size() * sizeof(float));
     return true;
 }
 
-static bool tokenize() {
-    const bool add_special = number();
-    const std::string words = text();
+static bool pooled(int sequence) {
+    const float *vector = llama_get_embeddings_seq(context, sequence);
+    if (vector) send("data", {}, vector, llama_model_n_embd(model) * sizeof(float));
+    return vector;
+}
+
+static bool shift(int end, int distance) {
+    llama_memory_t memory = llama_get_memory(context);
+    const bool can = llama_memory_can_shift(memory) && llama_memory_seq_rm(memory, 0, end, -1);
+    if (can) llama_memory_seq_add(memory, 0, 0, end, distance);
+    send("data", {}, &can, 1);
+    return true;
+}
+
+static bool tokenize(bool add_special, bool parse_special, const std::string &text) {
     // A byte can become three where SentencePiece escapes a space.
-    std::vector<llama_token> ids(3 * words.size() + 8);
-    const int count = llama_tokenize(llama_model_get_vocab(model), words.data(), words.size(), ids.data(), ids.size(),
-                                     add_special, true);
-    if (count >= 0) send(ids.data(), count * sizeof(llama_token));
+    std::vector<llama_token> ids(3 * text.size() + 8);
+    const int count = llama_tokenize(llama_model_get_vocab(model), text.data(), text.size(), ids.data(), ids.size(),
+                                     add_special, parse_special);
+    if (count >= 0) send("data", {}, ids.data(), count * sizeof(llama_token));
     return count >= 0;
 }
 
@@ -154,21 +182,22 @@ static bool gpus() {
         ggml_backend_dev_t device = ggml_backend_dev_get(index);
         const auto type = ggml_backend_dev_type(device);
         const std::string name = ggml_backend_dev_description(device);
-        if (type != GGML_BACKEND_DEVICE_TYPE_CPU && type != GGML_BACKEND_DEVICE_TYPE_ACCEL) send(name.data(), name.size());
+        if (type != GGML_BACKEND_DEVICE_TYPE_CPU && type != GGML_BACKEND_DEVICE_TYPE_ACCEL)
+            send("data", {}, name.data(), name.size());
     }
     return true;
 }
 
-static bool answer(const std::string &request) {
-    if (request == "load") return load();
-    if (request == "empty_context") return empty_context();
-    if (request == "decode") return decode();
-    if (request == "shift") return shift();
-    if (request == "tokenize") return tokenize();
-    if (request == "gpus") return gpus();
-    if (request == "pooled") return send_floats(llama_get_embeddings_seq(context, number()), llama_model_n_embd(model));
-    const size_t vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
-    return request == "logits" && send_floats(llama_get_logits_ith(context, number()), vocabulary);
+static bool answer(const Message &request) {
+    const auto &[name, numbers, payload] = request;
+    if (name == "load") return load(payload);
+    if (name == "empty_context") return empty_context(numbers);
+    if (name == "decode") return decode(numbers[0], payload);
+    if (name == "logits") return logits(numbers);
+    if (name == "pooled") return pooled(numbers[0]);
+    if (name == "shift") return shift(numbers[0], numbers[1]);
+    if (name == "tokenize") return tokenize(numbers[0], numbers[1], payload);
+    return name == "gpus" && gpus();
 }
 
 // The arguments are the folders that may hold backends which the build loads at run time.
@@ -185,5 +214,5 @@ int main(int count, char **folders) {
     for (int index = 1; index < count && ggml_backend_reg_count() == 0; index++)
         ggml_backend_load_all_from_path(folders[index]);
     llama_backend_init();
-    for (std::string request; std::cin >> request;) reply(answer(request) ? "end" : "refused");
+    while (true) send(answer(receive()) ? "end" : "refused", {});
 }

@@ -25,29 +25,24 @@ class LlamaCppTokenizer:
         self._loaded: Overrides | None = None
 
     def override(self, keys: Overrides) -> None:
-        """From now on it acts as if the file had these keys, which is how a remedy is tried."""
+        """Makes it act as if the file had these keys, which is how a remedy is tried."""
         self.overrides = dict(keys)
 
     @property
     def strips_like_phi3(self) -> bool:
-        """In a file of such a name, llama.cpp lets special tokens swallow the white space after them."""
+        """Says whether the file's name makes llama.cpp let special tokens swallow the white space after them."""
         name = self.overrides.get(NAME, self.file.metadata.get(NAME, ""))
         return bool(re.search("phi-?3", str(name).lower()))
 
     def encode(self, text: str, add_special: bool, parse_special: bool = True) -> list[int]:
-        ids: list[int] = []
-        self.start().call("tokenize", text.encode(), add_special, parse_special, on_item=ids.extend)
-        return ids
+        return self.start().tokenize(text, add_special=add_special, parse_special=parse_special)
 
     def pieces(self, token_ids: list[int]) -> list[bytes]:
-        pieces: list[bytes] = []
-        self.start().call("pieces", token_ids, on_item=pieces.append)
-        return pieces
+        return [bytes(piece) for piece in self.start().ask("spell", *token_ids)]
 
     def roles(self) -> TokenRoles:
-        sets: list[set[int]] = []
-        self.start().call("token_roles", on_item=sets.append)
-        return TokenRoles(*sets)
+        marks = self.start().ask("token_roles")
+        return TokenRoles(*({token for token, is_marked in enumerate(each) if is_marked} for each in marks))
 
     def close(self) -> None:
         if self._worker:

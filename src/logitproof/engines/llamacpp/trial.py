@@ -10,10 +10,9 @@ from gguf import GGMLQuantizationType
 from logitproof.engines.cores import usable_cores
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.loading import load, path_to_load
-from logitproof.engines.llamacpp.process import Process, Worker
-from logitproof.engines.llamacpp.requests import Batch, ContextSettings
+from logitproof.engines.llamacpp.process import Process, start_process
+from logitproof.engines.llamacpp.protocol import ContextSettings
 from logitproof.engines.llamacpp.server_program import ServerEnded, running_server
-from logitproof.engines.llamacpp.tap_program import TapProgram
 from logitproof.errors import EngineError
 from logitproof.formats.gguf_reader import GGUFFile
 
@@ -43,7 +42,7 @@ def try_in_process(file: GGUFFile, build: Build | None, loaded: Process | None =
         if loaded:
             _decode_one_token(loaded, file)
         else:
-            with TapProgram(build) if build else Worker() as process:
+            with start_process(build) as process:
                 load(process, file, vocabulary_only=False)
                 _decode_one_token(process, file)
     except EngineError as error:
@@ -75,7 +74,7 @@ def _decode_one_token(process: Process, file: GGUFFile) -> None:
         threads=usable_cores(),
         pooling=0,
     )
-    process.call("empty_context", settings)
+    process.ask("empty_context", *settings)
     # A model with an encoder and a decoder, such as T5, cannot decode before it has encoded.
     if not any(name.startswith("enc.") for name in file.tensors):
-        process.call("decode", Batch([[0]], start=0, rows=[]), set(), on_item=lambda _: None)
+        process.decode([[0]], start=0)

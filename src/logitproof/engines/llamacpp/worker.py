@@ -1,27 +1,44 @@
-"""The process that loads llama.cpp. It answers each request with a stream of items, then an end mark."""
+"""The process that runs the pinned llama.cpp. It answers the requests of `protocol.py`, and a few more."""
 
 import ctypes
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 import llama_cpp
 import numpy as np
 
 from logitproof.engines.llamacpp.key_overrides import key_overrides
-from logitproof.engines.llamacpp.node import Key
-from logitproof.engines.llamacpp.pinned_node import PinnedNode
-from logitproof.engines.llamacpp.requests import Batch, ContextSettings, Quantization
-from logitproof.formats.stored import Array
+from logitproof.engines.llamacpp.protocol import ContextSettings, receive, send
 
-Send = Callable[[Any], None]
+# Symbols that are looked up through libllama come from the very ggml that it is linked to.
+library = llama_cpp.llama_cpp._lib
+library.ggml_op_desc.restype = library.ggml_get_name.restype = ctypes.c_char_p
+library.ggml_is_contiguous.restype = ctypes.c_bool
+library.ggml_nbytes.restype = ctypes.c_size_t
+library.ggml_backend_tensor_get.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
+
 _LOG_LEVELS_SHOWN = (3, 4)  # ggml's WARN and ERROR
 _SPECIAL = (
     llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 )
+
+
+class _GgmlTensor(ctypes.Structure):
+    """The leading fields of `struct ggml_tensor`."""
+
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("buffer", ctypes.c_void_p),
+        ("extents", ctypes.c_int64 * 4),
+        ("strides", ctypes.c_size_t * 4),
+        ("operation_id", ctypes.c_int),
+        ("parameters", ctypes.c_int32 * 16),
+        ("flags", ctypes.c_int32),
+        ("sources", ctypes.c_size_t * 10),
+    )
 
 
 class Refused(Exception):
@@ -29,68 +46,69 @@ class Refused(Exception):
 
 
 class Session:
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    """Has a method for each request, which takes its payload and then its numbers."""
+
+    def __init__(self, replies: IO[bytes]) -> None:
+        self._replies = replies
         self._model: Any = None
         self._context: Any = None
         self._settings: ContextSettings | None = None
-        self._watched: set[Key] = set()
+        self._overrides: dict[str, bool | int | str] = {}
+        self._watching, self._tokens, self._described, self._wanted = False, 0, {0}, list[int]()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
-    def enter_folder(self, path: Path) -> None:
+    def enter_folder(self, path: bytes) -> None:
         """Makes relative paths mean what they now mean to the caller."""
         os.chdir(path)
 
-    def unload(self) -> None:
+    def unload(self, _: bytes = b"") -> None:
         if self._context:
             llama_cpp.llama_free(self._context)
         if self._model:
             llama_cpp.llama_model_free(self._model)
         self._model = self._context = None
 
-    def load(self, path: bytes, vocabulary_only: bool, repack: bool, overrides: Mapping[str, bool | int | str]) -> None:
-        """`overrides` take the place of the file's keys."""
+    def override(self, pickled: bytes) -> None:
+        """Sets the keys that the next `load` takes in place of the file's own."""
+        self._overrides = pickle.loads(pickled)
+
+    def load(self, path: bytes, vocabulary_only: int, repack: int) -> None:
         self.unload()
         parameters = llama_cpp.llama_model_default_params()
-        parameters.kv_overrides = key_overrides(overrides)
+        parameters.kv_overrides, self._overrides = key_overrides(self._overrides), {}
         parameters.vocab_only = vocabulary_only
         parameters.n_gpu_layers = 0
         # GCC 12 compiles away the setup of AMX's tiles, so those kernels crash. They run only on repacked weights.
-        repack = repack and b"AMX_INT8 = 1" not in llama_cpp.llama_print_system_info()
-        parameters.use_extra_bufts = repack
-        if repack:
+        parameters.use_extra_bufts = repack and b"AMX_INT8 = 1" not in llama_cpp.llama_print_system_info()
+        if parameters.use_extra_bufts:
             # A mapped file would stay in memory beside its repacked copy.
             parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self._model = llama_cpp.llama_model_load_from_file(path, parameters)
-        if not self._model:
-            raise Refused("could not load the file")
+        _require(self._model)
 
-    def tokenize(self, text: bytes, add_special: bool, parse_special: bool) -> None:
+    def tokenize(self, text: bytes, add_special: int, parse_special: int) -> None:
         # A byte can become three where SentencePiece escapes a space.
         ids = (llama_cpp.llama_token * (3 * len(text) + 8))()
-        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
-        count = llama_cpp.llama_tokenize(vocabulary, text, len(text), ids, len(ids), add_special, parse_special)
-        if count < 0:
-            raise Refused("could not tokenize the text")
-        self._send(ids[:count])
+        count = llama_cpp.llama_tokenize(self._vocabulary, text, len(text), ids, len(ids), add_special, parse_special)
+        _require(count >= 0)
+        self._send(np.array(ids[:count], np.int32))
 
-    def token_roles(self) -> None:
-        """Sends the tokens that end generation, and then those that are looked for in a text before it is split."""
-        vocabulary = llama_cpp.llama_model_get_vocab(self._model)
+    def token_roles(self, _: bytes) -> None:
+        """Marks the tokens that end generation, and then those that are looked for in a text before it is split."""
+        vocabulary = self._vocabulary
         tokens = range(llama_cpp.llama_vocab_n_tokens(vocabulary))
-        self._send({token for token in tokens if llama_cpp.llama_vocab_is_eog(vocabulary, token)})
-        self._send({token for token in tokens if llama_cpp.llama_vocab_get_attr(vocabulary, token) & _SPECIAL})
+        self._send(bytes(llama_cpp.llama_vocab_is_eog(vocabulary, token) for token in tokens))
+        self._send(bytes(bool(llama_cpp.llama_vocab_get_attr(vocabulary, token) & _SPECIAL) for token in tokens))
 
-    def pieces(self, token_ids: Sequence[int]) -> None:
-        vocabulary, buffer = llama_cpp.llama_model_get_vocab(self._model), ctypes.create_string_buffer(2**12)
+    def spell(self, _: bytes, *token_ids: int) -> None:
+        buffer = ctypes.create_string_buffer(2**12)
         for token in token_ids:
-            length = llama_cpp.llama_token_to_piece(vocabulary, token, buffer, len(buffer), 0, True)
-            if length < 0:
-                raise Refused(f"could not spell token {token}")
+            length = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, True)
+            _require(length >= 0)
             self._send(buffer.raw[:length])
 
-    def empty_context(self, settings: ContextSettings) -> None:
-        if self._context and settings == self._settings:
+    def empty_context(self, _: bytes, *numbers: int) -> None:
+        if (settings := ContextSettings(*numbers)) == self._settings and self._context:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
             return
         self._settings = settings
@@ -101,71 +119,101 @@ class Session:
         parameters.n_batch = parameters.n_ubatch = settings.batch * settings.sequences
         parameters.n_threads = parameters.n_threads_batch = settings.threads
         parameters.type_k = parameters.type_v = settings.cache_type
-        parameters.flash_attn_type, parameters.swa_full = settings.flash_attention, settings.keeps_old_keys
+        parameters.flash_attn_type = settings.flash_attention
+        # With smaller batches, a sliding window's cache is a ring, as it is in llama.cpp's own programs.
+        parameters.swa_full = settings.batch >= settings.capacity
         parameters.offload_kqv = parameters.op_offload = False
         if settings.pooling:
             parameters.embeddings, parameters.pooling_type = True, settings.pooling
         parameters.cb_eval = self._callback
         self._context = llama_cpp.llama_init_from_model(self._model, parameters)
-        if not self._context:
-            raise Refused("could not create a context")
+        _require(self._context)
 
-    def control(self, rows: Any) -> None:
-        """No rows clear it."""
-        data = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)) if len(rows) else None
-        if llama_cpp.llama_set_adapter_cvec(self._context, data, rows.size, rows.shape[1], 1, len(rows)):
-            raise Refused("could not apply the control vector")
+    def control(self, rows: bytes, count: int, width: int) -> None:
+        """Applies a control vector from block 1 on. A count of 0 clears it."""
+        data = (ctypes.c_float * (count * width)).from_buffer_copy(rows) if count else None
+        _require(not llama_cpp.llama_set_adapter_cvec(self._context, data, count * width, width, 1, count))
 
-    def decode(self, request: Batch, watched: set[Key]) -> None:
-        """Sends each watched node, and then the logits or the pooled vector."""
-        self._watched, entries = watched, request.entries()
+    def decode(self, payload: bytes, watching: int) -> None:
+        entries = np.frombuffer(payload, np.int32).reshape(-1, 3).tolist()
         batch = llama_cpp.llama_batch_init(len(entries), 0, 1)
-        batch.n_tokens = len(entries)
+        batch.n_tokens = self._tokens = len(entries)
         for index, entry in enumerate(entries):
             batch.token[index], batch.pos[index], batch.seq_id[index][0] = entry
             # Without logits at every position, the last block drops rows.
             batch.n_seq_id[index], batch.logits[index] = 1, True
+        self._watching, self._described = bool(watching), {0}
         status = llama_cpp.llama_decode(self._context, batch)
         llama_cpp.llama_batch_free(batch)
-        if status:
-            raise Refused(f"could not decode (status {status})")
-        if request.rows is None:
-            vector = llama_cpp.llama_get_embeddings_seq(self._context, len(request.sequences) - 1)
-            result = np.ctypeslib.as_array(vector, (1, llama_cpp.llama_model_n_embd(self._model)))
-        else:
-            width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-            result = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(entries), width))
-            result = result if len(request.rows) == len(entries) else result[request.wanted_rows()]
-        self._send((None, result, None))
+        _require(status == 0)
 
-    def shift(self, end: int, distance: int) -> None:
+    def logits(self, _: bytes, *rows: int) -> None:
+        shape = self._tokens, llama_cpp.llama_vocab_n_tokens(self._vocabulary)
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
+        self._send(logits if len(rows) == self._tokens else logits[list(rows)])
+
+    def pooled(self, _: bytes, sequence: int) -> None:
+        vector = llama_cpp.llama_get_embeddings_seq(self._context, sequence)
+        self._send(np.ctypeslib.as_array(vector, (llama_cpp.llama_model_n_embd(self._model),)))
+
+    def shift(self, _: bytes, end: int, distance: int) -> None:
         """Drops the positions from `end` on, and moves the others. Sends whether the cache can do that."""
         memory = llama_cpp.llama_get_memory(self._context)
         can = llama_cpp.llama_memory_can_shift(memory) and llama_cpp.llama_memory_seq_rm(memory, 0, end, -1)
         if can:
             llama_cpp.llama_memory_seq_add(memory, 0, 0, end, distance)
-        self._send(bool(can))
+        self._send(bytes([can]))
 
-    def quantize(self, request: Quantization) -> None:
+    def quantize(self, pickled: bytes) -> None:
         # Most workers never quantize, and this import is a fifth of their start.
         from logitproof.engines.llamacpp.quantizing import quantize_file
 
-        if not quantize_file(request):
-            raise Refused("could not quantize")
+        _require(quantize_file(pickle.loads(pickled)))
 
-    def quantize_rows(self, rows: Array, type_names: Sequence[str], importance: Array | None) -> None:
+    def quantize_rows(self, pickled: bytes) -> None:
         """Sends the rows' bytes in each type."""
         from logitproof.engines.llamacpp.quantizing import quantize_rows
 
-        for packed in quantize_rows(rows, type_names, importance):
+        for packed in quantize_rows(*pickle.loads(pickled)):
             self._send(packed)
 
+    @property
+    def _vocabulary(self) -> Any:
+        return llama_cpp.llama_model_get_vocab(self._model)
+
+    def _send(self, data: Any) -> None:
+        send(self._replies, "data", payload=data)
+
     def _on_node(self, address: int, asking: bool, _: Any) -> bool:
+        if not self._watching:
+            return not asking
         if asking:
-            return bool(self._watched and self._watched & PinnedNode(address).keys())
-        for item in PinnedNode(address).items(self._watched):
-            self._send(item)
+            self._describe(address)
+            send(self._replies, "ask", address)
+            answer, self._wanted, _ = receive(sys.stdin.buffer)
+            return answer == "read"
+        while self._wanted:
+            tensor = ctypes.c_void_p(self._wanted.pop(0))
+            content = np.empty(library.ggml_nbytes(tensor), np.uint8)
+            library.ggml_backend_tensor_get(tensor, content.ctypes.data, 0, len(content))
+            self._send(content)
         return True
+
+    def _describe(self, address: int) -> None:
+        if address in self._described:
+            return
+        self._described.add(address)
+        tensor, pointer = _GgmlTensor.from_address(address), ctypes.c_void_p(address)
+        for source in (sources := tensor.sources[:2]):
+            self._describe(source)
+        facts = tensor.type, library.ggml_is_contiguous(pointer), tensor.parameters[0], *tensor.extents
+        names = library.ggml_op_desc(pointer) + b" " + library.ggml_get_name(pointer)
+        send(self._replies, "node", address, *sources, *facts, payload=names, flush=False)
+
+
+def _require(success: object) -> None:
+    if not success:
+        raise Refused
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
@@ -175,7 +223,7 @@ def _log(level: int, text: bytes, _: Any) -> None:
 
 
 def _die(unraisable: Any) -> None:
-    """ctypes would otherwise swallow an error in a callback and carry on."""
+    """Ends the process on an error in a callback, which ctypes would otherwise swallow."""
     print(unraisable.exc_value, file=sys.stderr, flush=True)
     os._exit(1)
 
@@ -185,22 +233,15 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sys.unraisablehook = _die
-
-    def reply(kind: str, payload: Any) -> None:
-        pickle.dump((kind, payload), replies, protocol=5)
-        replies.flush()
-
     llama_cpp.llama_log_set(_log, None)
     llama_cpp.llama_backend_init()
-    session = Session(lambda item: reply("item", item))
+    session = Session(replies)
     while True:
-        method, arguments = pickle.load(sys.stdin.buffer)
-        try:
-            getattr(session, method)(*arguments)
-        except Refused as refusal:
-            reply("refused", str(refusal))
-        else:
-            reply("end", None)
+        (name, numbers, payload), outcome = receive(sys.stdin.buffer), "refused"
+        with suppress(Refused):
+            getattr(session, name)(bytes(payload), *numbers)
+            outcome = "end"
+        send(replies, outcome)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def fine_tune(weights):
 
 @cache
 def ggml():
-    from logitproof.engines.llamacpp.pinned_node import library
+    from logitproof.engines.llamacpp.worker import library
 
     library.ggml_quantize_chunk.argtypes = [
         ctypes.c_int,
