@@ -1,4 +1,4 @@
-"""Where llama.cpp stands in for an operator with a near one, whatever the file says. docs/families.md has the costs."""
+"""llama.cpp replaces some operators with near ones, whatever the file says. docs/families.md has the costs."""
 
 import math
 from dataclasses import replace
@@ -16,6 +16,6 @@ def is_gelu_by_tanh(wanted: Op, found: Op) -> bool:
 
 
 def has_near_epsilon(wanted: Norm | DeltaRule, found: Op) -> bool:
-    """For an epsilon that transformers fixes, and that llama.cpp takes from the model's other norms."""
+    """Accepts llama.cpp's use of the other norms' epsilon where transformers has a fixed one."""
     epsilon = getattr(found, "epsilon", math.inf)
     return epsilon <= _LARGEST_USUAL_EPSILON and replace(wanted, epsilon=epsilon) == found

@@ -1,5 +1,6 @@
 """Reads the keys under a GGUF's architecture, and remembers which were read."""
 
+import re
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -22,6 +23,24 @@ SCALE, LOGIT_CAP = "attention.scale", "final_logit_softcapping"
 EXPERT_COUNT, EXPERTS_USED, EXPERT_NORM = "expert_count", "expert_used_count", "expert_weights_norm"
 PER_BLOCK_KEYS = (HEADS, KV_HEADS, FFN_WIDTH, EXPERTS_USED)
 """llama.cpp takes these as one value, or as an array with a value for each block."""
+_CAUSES = {
+    "rope_base": r"rope\.freq_base",
+    "rope_scaling": r"rope\.scal",
+    "rotary_dim": r"rope\.dimension",
+    "norm_epsilon": r"norm.*eps",
+    "attention_scale": r"attention\.(output_)?scale",
+    "causal_mask": r"attention\.causal",
+    "sliding_window": r"sliding_window",
+    "gqa_mapping": r"head_count",
+    "softcap": r"softcapping",
+    "router": r"expert_(used|weights|gating|group)",
+    "tensor_scaled": r"(embedding|residual|logit)_scale",
+}
+
+
+def cause_of(key: str) -> str:
+    """Names the cause of a wrong key where there are no steps to show it, as for a family with no reference."""
+    return next((cause for cause, pattern in _CAUSES.items() if re.search(pattern, key)), "metadata")
 
 
 def is_neutral(value: Any) -> bool:

@@ -202,8 +202,15 @@ class Settings:
         return self.of(vars(self) | changes)
 
     def changed_to(self, other: "Settings") -> Self:
-        """Returns these settings with the values of another model, which may be of another family."""
-        return self.changed(**{name: getattr(other, name) for name in self.declarations if hasattr(other, name)})
+        """Returns these settings with another model's values. One that its family lacks is as if it had no key."""
+        changes = {}
+        for name, declared in self.declarations.items():
+            unstated = declared.zero if declared.absent is NOT_GIVEN else declared.absent
+            if hasattr(other, name):
+                changes[name] = getattr(other, name)
+            elif unstated is not NOT_GIVEN and not callable(unstated):
+                changes[name] = unstated
+        return self.changed(**changes)
 
     def check(self) -> None:
         """Refuses settings that contradict each other, or that the reference does not implement."""

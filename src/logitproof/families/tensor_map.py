@@ -1,4 +1,4 @@
-"""Where a checkpoint or a GGUF stores each weight, and how."""
+"""Says where a checkpoint or a GGUF stores each weight, and how."""
 
 import re
 from collections import defaultdict
@@ -21,21 +21,21 @@ _NUMBER = re.compile(r"\.(?:head)?(\d+)(?=(?:\.bias)?$)")
 
 @dataclass(frozen=True)
 class Place:
-    """The tensor that holds a weight. Weights with the same place are stacked by rows, in the order of their steps."""
+    """Names the tensor that holds a weight. Weights that share one are stacked by rows, in their steps' order."""
 
     name: str
-    """After the block's prefix, and without `.weight` or `.bias`. `{}` stands for an expert's number."""
+    """This omits the block's prefix, and `.weight` or `.bias`. `{}` stands for an expert's number."""
     transform: Transform | None = None
     groups: int = 1
     """The weights of one matrix take turns this many times, as where each head has some rows of each."""
     by_column: bool = False
-    """Whether each matrix of the tensor has a column for each output."""
+    """If this is set, each matrix of the tensor has a column for each output."""
     shape: Shape | None = None
-    """Of the whole tensor, where its rows are arranged on other axes than usual."""
+    """This is the whole tensor's shape, where its rows are arranged on other axes than usual."""
     suffix: bool = True
-    """False where `name` is the whole name."""
+    """This is false where `name` is the whole name."""
     float32: bool = False
-    """Whether a GGUF keeps it in float32, whatever its other matrices are."""
+    """If this is set, a GGUF keeps it in float32, whatever its other matrices are."""
     otherwise: "Place | None" = None
     """It takes this one's place in a model that has a tensor of its name."""
 
@@ -46,11 +46,11 @@ def transformed(place: str | Place, transform: Transform) -> Place:
 
 @dataclass(frozen=True)
 class Stack:
-    """One stored tensor. It has a matrix for each expert or head that its weights belong to, and otherwise one."""
+    """A stack is one stored tensor. It has one matrix, or one for each expert or head that its weights belong to."""
 
     place: Place
     members: dict[str, tuple[Shape, Transform | None]]
-    """Each weight's shape as it is stored."""
+    """This gives each weight's stored shape, and its transform."""
 
     @property
     def holds_vectors(self) -> bool:
@@ -59,7 +59,8 @@ class Stack:
     @property
     def shape(self) -> Shape:
         count, matrix = len(self._matrices), (self._height, *self._columns)
-        return self.place.shape or (count,) * (count > 1) + (matrix[::-1] if self.place.by_column else matrix)
+        matrix = matrix[::-1] if self.place.by_column else matrix
+        return self.place.shape or ((count, *matrix) if count > 1 else matrix)
 
     def fits(self, tensor: StoredTensor) -> bool:
         """llama.cpp's quantizer drops leading axes of length 1, and never quantizes a vector."""
@@ -69,13 +70,13 @@ class Stack:
         return ours == theirs
 
     def rows(self) -> dict[str, Array]:
-        """Of each weight in its matrix. They are also its columns in that matrix's product."""
+        """Returns each weight's rows in its matrix. They are also its columns in that matrix's product."""
         groups, sizes = self.place.groups, [self.members[name][0][0] for name in self._matrices[0]]
         parts = np.hsplit(np.arange(self._height).reshape(groups, -1), np.cumsum(sizes[:-1], dtype=int) // groups)
         return {name: part.ravel() for names in self._matrices for name, part in zip(names, parts, strict=True)}
 
     def stored(self, weights: Mapping[str, Weight]) -> Iterator[tuple[Array, Weight]]:
-        """Each weight as it is stored, with the numbers of its rows in the tensor. They must not be columns there."""
+        """Yields each weight's rows in the tensor, and the weight as stored. The place must not be `by_column`."""
         rows = self.rows()
         for number, names in enumerate(self._matrices):
             for name in names:
@@ -96,7 +97,7 @@ class Stack:
         return weights
 
     def join(self, weights: Mapping[str, Weight], encode: Callable[[Array, Weight], Array]) -> Array:
-        """The tensor's rows. `encode` sees them a few at a time."""
+        """Returns the tensor's rows. `encode` sees them a few at a time."""
         chunks = []
         for name, (_, transform) in self.members.items():
             stored = transform.apply(weights[name]) if transform else weights[name]
@@ -143,7 +144,8 @@ class TensorMap:
         return self._stem(self.place(weight), layer_of(weight), weight)
 
     def name(self, weight: str) -> str:
-        return self.module(weight) + (".bias" if weight.endswith(".bias") else ".weight") * self.place(weight).suffix
+        suffix = ".bias" if weight.endswith(".bias") else ".weight"
+        return self.module(weight) + (suffix if self.place(weight).suffix else "")
 
     def biased_taps(self, layers: int) -> frozenset[str]:
         taps = (tap_name(layer, role) for layer in range(layers) for role in self._places(layer) if "." not in role)
@@ -167,6 +169,6 @@ class TensorMap:
 
 
 def _number(weight: str) -> int:
-    """Of the expert or the head that it belongs to."""
+    """Returns the number of the expert or the head that a weight belongs to."""
     found = _NUMBER.search(weight)
     return int(found[1]) if found else 0

@@ -24,7 +24,7 @@ class Reorder(Transform):
 
     @abstractmethod
     def order(self, rows: int) -> Array:
-        """Where each row is stored."""
+        """Returns where each row is stored."""
 
     def apply(self, weight: Weight) -> Weight:
         back = np.argsort(self.order(weight.shape[0]))
@@ -82,7 +82,7 @@ class Shift(Transform):
 
 
 class LogarithmOfSize(Transform):
-    """For a rate of decay, which is negative."""
+    """Stores a rate of decay, which is negative, as the logarithm of its size."""
 
     def apply(self, weight: Weight) -> Weight:
         with np.errstate(all="ignore"):

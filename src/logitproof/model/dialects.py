@@ -22,21 +22,21 @@ _OLLAMAS_KEYS = {f"tokenizer.ggml.{name}" for name in ("add_padding_token", "add
 _GEMMA3_LONG_CONTEXT = 131072
 
 KeyValues = dict[str, Plain]
-"""Values by key. A key is given without the architecture's name, unless it is the tokenizer's."""
+"""Each key is given without the architecture's name, unless it is the tokenizer's."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Dialect:
-    """How Ollama's files of one architecture differ from llama.cpp's."""
+    """Says how Ollama's files of one architecture differ from llama.cpp's."""
 
     architecture: str | None = None
-    """llama.cpp's name for it, if that is another."""
+    """This is llama.cpp's name for the architecture, if it differs."""
     keys: Mapping[str, str] = field(default_factory=dict)
-    """llama.cpp's name for each key that Ollama names otherwise."""
+    """This maps Ollama's names for keys to llama.cpp's."""
     tensors: Mapping[str, str] = field(default_factory=dict)
-    """From a pattern in Ollama's names for tensors to what llama.cpp has there."""
+    """This maps patterns in Ollama's names for tensors to what llama.cpp has there."""
     pretokenizer: str | None = None
-    """What Ollama means where a file names none."""
+    """Ollama uses this where a file names none."""
     settings: Callable[[Mapping[str, Any], GGUFFile], KeyValues] = lambda *_: {}
     """Takes the file's settings and the file, and returns the values that Ollama uses in their place."""
 

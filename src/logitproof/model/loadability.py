@@ -38,13 +38,13 @@ class Departure:
     problem: str
     remedy: str
     is_fatal: bool = True
-    """False where llama.cpp may load the file all the same."""
+    """This is false where llama.cpp may load the file all the same."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class KeyDeparture(Departure):
     value: GGUFValue | None
-    """What the key should be. None means that it should be removed."""
+    """The key should have this value. None means that it should be removed."""
 
 
 class TensorDeparture(Departure):

@@ -50,7 +50,7 @@ class ModelFiles:
     path: Path
     extent: Extent
     files: tuple[Path, ...]
-    """Every file that decides what the model computes."""
+    """These files decide what the model computes."""
     gguf: GGUFFile | None = None
     pooling: str | None = None
 
@@ -61,10 +61,10 @@ class NativeModel(ModelFiles):
     extent: Graph
     weights: Weights
     unread_keys: tuple[str, ...] = ()
-    """Of the config or the GGUF. They are set, but neither transformers nor llama.cpp computes with them."""
+    """The config or the GGUF sets these keys, but neither transformers nor llama.cpp computes with them."""
     multimodal: bool = False
     prediction_weights: Mapping[str, Weight] = field(default_factory=dict)
-    """Of the blocks that predict further tokens. Empty unless all of them are stored as we know them."""
+    """These belong to the blocks that predict further tokens. There are none unless all are stored as expected."""
 
     @property
     def family(self) -> type[Family]:
@@ -76,11 +76,11 @@ class NativeModel(ModelFiles):
 
     @cached_property
     def gguf_map(self) -> TensorMap:
-        """Where its file has each weight, or where a file that is converted from it would."""
+        """Says where its file has each weight, or where a file that is converted from it would."""
         return self.settings.tensor_map(in_gguf=True, present=self.gguf.tensors if self.gguf else ())
 
     def stored_weights(self) -> dict[str, Weight]:
-        """The weights that are stored on their own, which a tied head is not."""
+        """Returns the weights that are stored on their own, which a tied head is not."""
         tied = "logits" if self.settings.tied_head else None
         return {name: weight for name, weight in self.weights.lazy.items() if name != tied}
 
@@ -88,7 +88,7 @@ class NativeModel(ModelFiles):
         return tensor_map.stacks({name: weight.shape for name, weight in self.stored_weights().items()})
 
     def gguf_order(self, tap: str) -> Array | None:
-        """Where an engine that keeps GGUF's order of rows has each column of a tap."""
+        """Says where an engine that keeps GGUF's order of rows has each column of a tap."""
         step = self.graph[tap]
         if step.weights and isinstance(transform := self.gguf_map.place(step.weights[0]).transform, Reorder):
             return transform.order(self.graph.widths[tap])

@@ -69,17 +69,17 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
 
 
 def write_exact(source: NativeModel, path: Path) -> list[str]:
-    """A GGUF for llama.cpp's quantizer. Returns where it must differ from the source."""
+    """Writes a GGUF for llama.cpp's quantizer. Returns where it must differ from the source."""
     return _write(source, convertible_vocabulary(source), path, _exact_type(source))
 
 
 def write_weights_alone(source: NativeModel, path: Path) -> None:
-    """A float32 GGUF that runs on token ids."""
+    """Writes a float32 GGUF that runs on token ids."""
     _write(source, bare_vocabulary(source), path, "F32")
 
 
 def as_converted(source: NativeModel) -> NativeModel:
-    """With the tensors that llama.cpp's converter writes, and that llama.cpp needs."""
+    """Returns the model with the tensors that llama.cpp's converter writes, and that llama.cpp needs."""
     family, settings = source.family, source.settings
     settings = settings.changed(tied_head=settings.tied_head and not family.needs_own_head)
     if family.prediction_blocks == "kept":
@@ -98,15 +98,15 @@ def pooling_key(source: ModelFiles) -> dict[str, Plain]:
 
 
 def _exact_type(source: NativeModel) -> str:
-    """The smallest type that loses nothing on the way to llama.cpp's quantizer."""
+    """Returns the smallest type that loses nothing on the way to llama.cpp's quantizer."""
     types = {weight.stored.type for weight in source.weights.lazy.values()} - {"I64", "I32"}
     return types.pop() if types in ({"BF16"}, {"F16"}) else "F32"
 
 
 def _write(
-    source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str, keeps_mxfp4: bool = False
+    source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str, *, keeps_mxfp4: bool = False
 ) -> list[str]:
-    """Returns where the file must differ from the source, as every GGUF of such a model does."""
+    """Writes the file. Returns where it must differ from the source, as every GGUF of such a model does."""
     source = as_converted(source)
     family, weights, (keys, tensors) = source.family, weights_to_store(source), settings_to_store(source)
     metadata: dict[str, Plain] = {
@@ -139,7 +139,7 @@ def _write(
 
 
 def settings_to_store(source: NativeModel) -> tuple[dict[str, Plain], list[PendingTensor]]:
-    """The keys under the architecture's name, and the tensors that hold settings and not weights."""
+    """Returns the keys under the architecture's name, and the tensors that hold settings and not weights."""
     keys, tables = source.settings.gguf_keys(), source.settings.gguf_tables()
     named = {f"{source.family.architecture}.{key}": value for key, value in (keys | pooling_key(source)).items()}
     return named, [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]

@@ -11,6 +11,7 @@ from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
 from logitproof.errors import InputError
 from logitproof.families import MODEL_TYPES
+from logitproof.families.gguf_keys import cause_of
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.graph.numpy_ops import TABLE
 from logitproof.model.model import open_model
@@ -87,6 +88,7 @@ def test_each_key_that_changes_the_logits_is_found_and_its_remedy_mends_it(
         if not np.array_equal(logits, sound):
             result = api.verify(path, source=source.path, engine="none", prompts=ids_file)
             assert verdicts(result) == "engine: not checked; file: fail", key
+            assert cause_of(key) in ("metadata", *(each.cause for each in result.findings)), key
             changes = {name: each for one in result.findings for name, each in keys_of(one.remedy).items()}
             assert np.allclose(
                 output_of(open_model(rewrite_gguf(path, tmp_path / "mended.gguf", changes))),

@@ -15,6 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from logitproof.contract.planting.wordpiece import write_wordpiece
 from logitproof.engines.probes import DEFAULT_PROBES, TOKENIZER_PROBES
+from logitproof.families import FAMILIES
+from logitproof.families.family import Family
 from logitproof.families.tiny import VOCABULARY
 from logitproof.formats.prompts import read_prompts
 
@@ -23,21 +25,22 @@ _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_ENCODERS = ("bert", "nomic_bert")
 _GAIN = re.compile(r"([nN]orm(_.)?|ln_.)\.weight|(scale|layer_scalar|\.D)$")
 _WITH_SENTENCEPIECE = ("mistral", "mixtral", "phi3", "gemma2", "gemma3_text")
 
 
 def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
     kind = config["model_type"]
+    family = next((each for each in FAMILIES if each.model_type == kind), Family)
+    is_encoder = family.usual_pooling is not None
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    automatic = transformers.AutoModel if kind in _ENCODERS else transformers.AutoModelForCausalLM
+    automatic = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
     # transformers writes into the settings that it is given.
     network = automatic.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     generator = torch.Generator().manual_seed(seed)
     buffers = [each for each in network.named_buffers() if each[0].endswith(("_bias", "layer_scalar"))]
     for name, parameter in (*network.named_parameters(), *buffers):
-        mean, spread = _distribution(kind, name, parameter.shape)
+        mean, spread = _distribution(kind, name, parameter.shape, family.norm_offset)
         parameter.data = torch.randn(parameter.shape, generator=generator) * spread + mean
     for name, table in network.named_buffers():
         if name.endswith("tid2eid"):
@@ -46,15 +49,15 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
             )
     transformers.logging.disable_progress_bar()
     network.to(torch.bfloat16).save_pretrained(folder)
-    if kind in _ENCODERS:
+    if is_encoder:
         write_wordpiece(folder)
     else:
         write_tokenizer(folder, kind in _WITH_SENTENCEPIECE)
     return folder
 
 
-def _distribution(model_type: str, name: str, shape: Sequence[int]) -> tuple[float, float]:
-    """The mean and the spread of a weight, such that losing it or changing it shows."""
+def _distribution(model_type: str, name: str, shape: Sequence[int], norm_offset: float) -> tuple[float, float]:
+    """Returns a mean and a spread for a weight, such that losing it or changing it shows."""
     if name.endswith(("A_log", "sinks")):
         return 0.0, 1.0
     if name.endswith("dt_bias"):
@@ -65,7 +68,7 @@ def _distribution(model_type: str, name: str, shape: Sequence[int]) -> tuple[flo
     if model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
         # Gemma 4 does not scale its scores, and keeps them small with these gains instead.
         return 0.6, 0.1
-    adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
+    adds_one = norm_offset and "linear_attn" not in name
     return float(bool(_GAIN.search(name)) and not adds_one), 0.15
 
 

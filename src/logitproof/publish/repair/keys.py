@@ -15,6 +15,7 @@ from logitproof.model.loadability import Departure, KeyDeparture, TensorDepartur
 from logitproof.model.model import model_from_gguf
 from logitproof.model.vocabulary import NAME, read_vocabulary
 from logitproof.publish.repair.original import Original
+from logitproof.verify.file.blame import fewest_changes
 from logitproof.verify.file.parent_keys import compare_keys
 from logitproof.verify.file.steps import compare_steps, require_same_shape
 
@@ -97,14 +98,13 @@ def setting_edits(
     best = edited(repaired, edits)
     if takes_all or (unavoidable := _shortcomings(best, best, original)) is None:
         return edits
-    for key in list(edits):
-        fewer = {other: value for other, value in edits.items() if other != key}
-        if (left := _shortcomings(edited(repaired, fewer), best, original)) is not None and left <= {
-            *unavoidable,
-            *keep,
-        }:
-            edits = fewer
-    return edits
+    tolerated = {*unavoidable, *keep}
+
+    def suffice(fewer: KeyEdits) -> bool:
+        left = _shortcomings(edited(repaired, fewer), best, original)
+        return left is not None and left <= tolerated
+
+    return fewest_changes(edits, suffice)
 
 
 def edited(file: GGUFFile, edits: KeyEdits) -> GGUFFile:

@@ -1,7 +1,8 @@
 """Decides who can mend a setting that differs from the source's, and which keys would do it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from logitproof.results.causes import remedy as usual_remedy
 from logitproof.results.findings import FileFault, Finding, finding
 from logitproof.verify.file.steps import compare_steps, is_approximation, require_same_shape
 
+Value = TypeVar("Value")
 KeyChanges = dict[str, Plain | None]
 """A value of None removes its key."""
 
@@ -27,7 +29,7 @@ _OTHER_ENGINE = "No GGUF can change this. Run this model with an engine that has
 
 
 def setting_faults(source: NativeModel, file: NativeModel, longest_prompt: int) -> list[FileFault]:
-    """What even the best keys leave wrong is a limit of llama.cpp. The rest is the file's, whatever its cause."""
+    """Compares the settings. What even the best keys leave wrong is llama.cpp's limit, and the rest is the file's."""
     if not compare_steps(source, file):
         return []
     best = None if source.gguf or not _same_tables(source, file) else _with_keys(source, file, _differing(source, file))
@@ -52,7 +54,7 @@ def _one_for_each_remedy(faults: list[FileFault]) -> list[FileFault]:
 
 
 def _limited_ops(source: NativeModel, best: NativeModel, file: NativeModel) -> Iterator[tuple[str, Op]]:
-    """The source's operators, with the best keys' values for the settings that neither those nor the file get right."""
+    """Yields the source's operators, with the best keys' value wherever both those keys and the file differ from it."""
     for step in source.graph.steps:
         op, wrong = step.op, {each.label for each in step.op.mismatches(file.graph[step.tap].op)}
         for mismatch in step.op.mismatches(best.graph[step.tap].op):
@@ -84,22 +86,20 @@ def _blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_pr
 
 
 def wiring_fault(source: NativeModel, file: NativeModel) -> Finding | None:
-    """For a file with other steps than its source's. None unless a few keys are all that sets them apart."""
+    """Explains a file whose steps are not its source's. Returns None unless changing a few keys would mend it."""
     ours, theirs = source.graph.weight_shapes, file.graph.weight_shapes
     if not file.gguf or ours != theirs:
         return None
     if not _with_keys(source, file, needed := _differing(source, file)):
         return None
-    for key in list(needed):
-        if _with_keys(source, file, fewer := {other: value for other, value in needed.items() if other != key}):
-            needed = fewer
+    needed = fewest_changes(needed, lambda fewer: _with_keys(source, file, fewer) is not None)
     named = {f"{file.family.architecture}.{key}": value for key, value in needed.items()}
     detail = f"By {' and '.join(named)}, the file connects a block's layers in another way than the source does."
     return finding("file", "metadata", detail, remedy=key_remedy(named))
 
 
 def ignored_window(file: NativeModel) -> Finding | None:
-    """For prompts that are too short to show it in the engine's own taps."""
+    """Reports a window that llama.cpp ignores, where the prompts are too short for the engine's taps to show it."""
     window, architecture = file.graph.window, file.family.architecture
     if WINDOW not in file.family.ignored_keys() or not window or window >= file.extent.context_length:
         return None
@@ -117,7 +117,7 @@ def _states(file: NativeModel, key: str) -> bool:
 
 
 def _differing(source: NativeModel, file: NativeModel) -> KeyChanges:
-    """What would give the file the keys that `convert` writes for the source."""
+    """Returns the changes that would give the file the keys that `convert` writes for the source."""
     assert file.gguf
     prefix, predicting = f"{file.family.architecture}.", file.settings.prediction_layers
     wanted = file.settings.changed_to(source.settings).changed(prediction_layers=predicting).gguf_keys()
@@ -127,7 +127,7 @@ def _differing(source: NativeModel, file: NativeModel) -> KeyChanges:
 
 
 def _key_changes(cause: str, source: NativeModel, file: NativeModel) -> KeyChanges:
-    """The fewest that mend the cause, found by trying them on the file's header. Empty if keys alone do not."""
+    """Tries changes on the file's header, and returns the fewest that mend the cause, or none if keys cannot."""
 
     def causes(changes: KeyChanges) -> set[str]:
         changed = _with_keys(source, file, changes)
@@ -136,14 +136,19 @@ def _key_changes(cause: str, source: NativeModel, file: NativeModel) -> KeyChang
     if cause in (left := causes(needed := _differing(source, file))):
         return {}
     tolerated = (left | causes({})) - {cause}
-    for key in list(needed):
-        if causes(fewer := {other: value for other, value in needed.items() if other != key}) <= tolerated:
-            needed = fewer
-    return needed
+    return fewest_changes(needed, lambda fewer: causes(fewer) <= tolerated)
+
+
+def fewest_changes(changes: dict[str, Value], suffice: Callable[[dict[str, Value]], bool]) -> dict[str, Value]:
+    """Drops each change in turn, if the others suffice without it."""
+    for key in list(changes):
+        if suffice(fewer := {other: value for other, value in changes.items() if other != key}):
+            changes = fewer
+    return changes
 
 
 def _with_keys(source: NativeModel, file: NativeModel, changes: KeyChanges) -> NativeModel | None:
-    """None if the file would then contradict itself, or have other steps than its source."""
+    """Returns the file with the changes, or None if it would contradict itself or have other steps than its source."""
     assert file.gguf
     fields = dict(file.gguf.fields)
     for key, value in changes.items():
@@ -159,7 +164,7 @@ def _with_keys(source: NativeModel, file: NativeModel, changes: KeyChanges) -> N
 
 
 def _same_tables(source: NativeModel, file: NativeModel) -> bool:
-    """Whether the file has the tensors of RoPE factors that its source calls for."""
+    """Says whether the file has the tensors of RoPE factors that its source calls for."""
     assert file.gguf
     wanted = file.settings.changed_to(source.settings).gguf_tables()
     found = {name: file.gguf.tensors[name].rows()[0] for name in file.family.rope_tables if name in file.gguf.tensors}
@@ -169,5 +174,5 @@ def _same_tables(source: NativeModel, file: NativeModel) -> bool:
 
 
 def _short(value: Plain | None) -> Plain | None:
-    """A float as the few digits that give the same float32."""
+    """Rounds a float to the few digits that give the same float32."""
     return float(str(np.float32(value))) if isinstance(value, float) else value

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from logitproof.families.gguf_keys import is_neutral
+from logitproof.families.gguf_keys import cause_of, is_neutral
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, finding
@@ -20,19 +20,6 @@ _OTHER_SETTINGS = ("xielu.", "diffusion.", "clip.")
 _ZERO_IS_A_SETTING = re.compile(
     r"rope\.|norm.*eps|pattern|softcapping|(key|value)_length|use_parallel_residual|interval|_step"
 )
-_CAUSES = {
-    "rope_base": r"rope\.freq_base",
-    "rope_scaling": r"rope\.scal",
-    "rotary_dim": r"rope\.dimension",
-    "norm_epsilon": r"norm.*eps",
-    "attention_scale": r"attention\.(output_)?scale",
-    "causal_mask": r"attention\.causal",
-    "sliding_window": r"sliding_window",
-    "gqa_mapping": r"head_count",
-    "softcap": r"softcapping",
-    "router": r"expert_(used|weights|gating|group)",
-    "tensor_scaled": r"(embedding|residual|logit)_scale",
-}
 
 
 def compare_keys(parent: GGUFFile, file: GGUFFile) -> Differences:
@@ -42,8 +29,7 @@ def compare_keys(parent: GGUFFile, file: GGUFFile) -> Differences:
         is_setting = key.startswith((f"{found[ARCHITECTURE]}.", *_OTHER_SETTINGS))
         if _APART.fullmatch(key) or not (is_setting or key in wanted):
             continue
-        cause = next((cause for cause, pattern in _CAUSES.items() if re.search(pattern, key)), "metadata")
-        difference = finding("file", cause, both_values(key, *values), remedy=key_remedy({key: values[0]}))
+        difference = finding("file", cause_of(key), both_values(key, *values), remedy=key_remedy({key: values[0]}))
         if None not in values or not _is_default(key, found[key] if key in found else wanted[key], wanted):
             (differences.fail if is_setting else differences.warn)(difference)
     if not differences.faults:
@@ -67,7 +53,7 @@ def both_values(name: str, wanted: object, found: object) -> str:
 
 
 def _is_default(key: str, value: Any, metadata: dict[str, Any]) -> bool:
-    """Whether llama.cpp takes this value for the key where it is absent."""
+    """Says whether llama.cpp takes this value for the key where it is absent."""
     name = key.removeprefix(prefix := f"{metadata[ARCHITECTURE]}.")
     is_scaled = metadata.get(prefix + "rope.scaling.factor") not in (None, 0, 1)
     defaults: dict[str, list[Any]] = {

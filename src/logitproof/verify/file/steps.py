@@ -19,7 +19,7 @@ _FOLLOWERS = {
 
 
 def require_same_shape(source: NativeModel, file: NativeModel) -> None:
-    """The two must have the same steps, with weights of the same shapes."""
+    """Raises InputError unless the two have the same steps, with weights of the same shapes."""
     sizes = [
         (name, getattr(source.graph, name), getattr(file.graph, name)) for name in ("layers", "width", "vocab_size")
     ]
@@ -34,17 +34,17 @@ def require_same_shape(source: NativeModel, file: NativeModel) -> None:
 
 
 def _outline(graph: Graph) -> dict[str, tuple[str, tuple[str, ...]]]:
-    """Each step's operator and weights in words, and its inputs."""
+    """Describes each step's operator and weights in words, and lists its inputs."""
     outline = {}
     for step in graph.steps:
         shapes = [" x ".join(map(str, graph.weight_shapes[name])) for name in step.unbiased_weights]
         sizes = f" of {len(shapes)} times {shapes[0]}" if len(shapes) > 2 else f" of {' and '.join(shapes)}"
-        outline[step.tap] = type(step.op).__name__ + sizes * bool(shapes), step.inputs
+        outline[step.tap] = type(step.op).__name__ + (sizes if shapes else ""), step.inputs
     return outline
 
 
 def compare_steps(source: NativeModel, file: NativeModel) -> list[FileFault]:
-    """One fault for each cause, placed at the first step that it changes."""
+    """Returns one fault for each cause, placed at the first step that it changes."""
     by_cause: dict[str, list[tuple[str, Mismatch]]] = {}
     for cause, tap, mismatch in _mismatches(source.graph, file.graph):
         by_cause.setdefault(cause, []).append((tap, mismatch))
@@ -67,7 +67,7 @@ def is_approximation(source: NativeModel, fault: FileFault) -> bool:
 
 
 def _mismatches(wanted: Graph, found: Graph) -> Iterator[tuple[str, str, Mismatch]]:
-    """Each with the cause that it is counted under, and its tap."""
+    """Yields each mismatch after the cause that it is counted under and its tap."""
     context = min(wanted.context_length, found.context_length)
     for steps in wanted.by_stage.values():
         ops = [(step.tap, step.op, found[step.tap].op) for step in steps]

@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from logitproof.families.gguf_keys import cause_of
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Finding, finding
 
-# The settings that most families name alike: the cause, GGUF's key, and the key of transformers' config.
+# Most families name these settings alike. Each pair is GGUF's key and the key of transformers' config.
 _SETTINGS = (
-    ("norm_epsilon", "attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-    ("norm_epsilon", "attention.layer_norm_epsilon", "layer_norm_eps"),
-    ("norm_epsilon", "attention.layer_norm_epsilon", "layer_norm_epsilon"),
-    ("rope_base", "rope.freq_base", "rope_theta"),
-    ("attention_scale", "attention.scale", "attention_multiplier"),
-    ("tensor_scaled", "embedding_scale", "embedding_multiplier"),
-    ("tensor_scaled", "residual_scale", "residual_multiplier"),
-    ("softcap", "final_logit_softcapping", "final_logit_softcapping"),
-    ("sliding_window", "attention.sliding_window", "sliding_window"),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("attention.layer_norm_epsilon", "layer_norm_eps"),
+    ("attention.layer_norm_epsilon", "layer_norm_epsilon"),
+    ("rope.freq_base", "rope_theta"),
+    ("attention.scale", "attention_multiplier"),
+    ("embedding_scale", "embedding_multiplier"),
+    ("residual_scale", "residual_multiplier"),
+    ("final_logit_softcapping", "final_logit_softcapping"),
+    ("attention.sliding_window", "sliding_window"),
 )
 
 
@@ -36,7 +37,7 @@ class ConfigGuess:
 
 def differing_settings(file: GGUFFile, config: Any) -> Iterator[ConfigGuess]:
     """Yields each setting that has another value in the file than in the config."""
-    for cause, key, name in _SETTINGS:
+    for key, name in _SETTINGS:
         changed, whole_key = copy.deepcopy(config), f"{file.metadata[ARCHITECTURE]}.{key}"
         values = _rope_of(changed) if name == "rope_theta" else vars(changed.get_text_config())
         found, wanted = file.metadata.get(whole_key, 10000.0 if name == "rope_theta" else None), values.get(name)
@@ -44,7 +45,7 @@ def differing_settings(file: GGUFFile, config: Any) -> Iterator[ConfigGuess]:
             values[name] = found
             detail = f"{key} is {found:.7g} in the file and {wanted:.7g} in the source."
             remedy = key_remedy({whole_key: float(wanted or 0) if isinstance(found, float) else wanted})
-            yield ConfigGuess(finding("file", cause, detail, remedy=remedy), changed)
+            yield ConfigGuess(finding("file", cause_of(key), detail, remedy=remedy), changed)
     yield from _differing_scaling(file, copy.deepcopy(config))
 
 
