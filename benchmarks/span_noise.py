@@ -25,8 +25,8 @@ from logitproof.formats.traces import write_trace
 from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel, open_model
 from logitproof.publish.convert import convert
-from logitproof.verify.engine.noise_judge import NoiseJudge
-from logitproof.verify.engine.spans import spans_of
+from logitproof.verify.judges.noise_judge import NoiseJudge
+from logitproof.verify.judges.spans import spans_of
 from logitproof.verify.tolerances import span_profile
 
 TAP_SETS = {"all": None, "blocks": ("embed", "resid_post", "logits"), "logits": ("logits",)}

@@ -22,8 +22,8 @@ from logitproof.formats.stored import Array
 from logitproof.model.model import NativeModel, open_model
 from logitproof.publish.convert import convert
 from logitproof.results.comparison import Comparison
-from logitproof.verify.engine.spans import Seen, spans_of
-from logitproof.verify.engine.step_judge import StepJudge
+from logitproof.verify.judges.spans import Seen, spans_of
+from logitproof.verify.judges.step_judge import StepJudge
 from logitproof.verify.parity import compare_backends
 
 # Weight and cache types that between them reach every profile.

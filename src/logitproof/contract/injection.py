@@ -14,9 +14,9 @@ from logitproof.formats.stored import Array
 from logitproof.model.model import NativeModel
 from logitproof.model.subject import Subject
 from logitproof.verify.diagnosis.catalogue import attention, norms, positions, tensors
-from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.engine.spans import rerun, whole_pass
 from logitproof.verify.file.tokenizer.vocabularies import compare_vocabularies
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.spans import rerun, whole_pass
 
 # Not <|im_end|>, which llama.cpp repairs by name when it loads a file.
 _CONTROL_TOKEN = "<repo_name>"

@@ -6,12 +6,26 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from logitproof.engines.feeds import Feed
-from logitproof.engines.llamacpp.trial import Trial
 from logitproof.engines.rounding import Rounding
 from logitproof.engines.server_client import ServedSizes, ServerClient
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import Declarations
 from logitproof.model.model import ModelFiles
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The outcome of having an engine load a file and decode one token."""
+
+    build: str
+    """Names the llama.cpp that was asked."""
+    is_pinned: bool
+    refusal: str | None = None
+    """Says why it did not run the file."""
+
+    @property
+    def lacks_architecture(self) -> bool:
+        return "unknown model architecture" in (self.refusal or "")
 
 
 @dataclass(frozen=True)

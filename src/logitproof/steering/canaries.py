@@ -18,9 +18,9 @@ from logitproof.model.model import ModelFiles, NativeModel, open_model
 from logitproof.publish.convert import write_weights_alone
 from logitproof.results.logits import logit_distance
 from logitproof.steering.steerable import Steerable
-from logitproof.verify.diagnosis.faults import Change, Fault
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import spans_of
+from logitproof.verify.judges.faults import Change, Fault
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.spans import spans_of
 from logitproof.verify.tolerances import forward_profile
 
 LEAST_CHANGE = 1e-3

@@ -17,9 +17,9 @@ from logitproof.formats.stored import decode
 from logitproof.model.model import NativeModel
 from logitproof.results.findings import finding
 from logitproof.results.result import CheckResult
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import spans_of
 from logitproof.verify.file.forward import compare_free
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.spans import spans_of
 from logitproof.verify.tolerances import forward_profile
 
 _TOKENS, _ROWS = 24, 64

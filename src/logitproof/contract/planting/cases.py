@@ -32,7 +32,7 @@ from logitproof.model.model import open_model
 from logitproof.publish.convert import convert, file_type
 from logitproof.results.findings import Finding
 from logitproof.results.result import CheckResult
-from logitproof.verify.engine.noise import STEP_SIGMAS
+from logitproof.verify.judges.noise import STEP_SIGMAS
 from logitproof.verify.tolerances import step_profile
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from logitproof.engines.engine import AnyFamilyEngine, BlockOutputs
+from logitproof.engines.engine import AnyFamilyEngine, BlockOutputs, Trial
 from logitproof.engines.feeds import Feed
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.node import Key, Take
 from logitproof.engines.llamacpp.runner import Runner, usual_feeds
-from logitproof.engines.llamacpp.trial import Trial, try_in_process
+from logitproof.engines.llamacpp.trial import try_in_process
 from logitproof.errors import EngineError
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import Array

@@ -2,12 +2,12 @@
 
 import math
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from gguf import GGMLQuantizationType
 
 from logitproof.engines.cores import usable_cores
+from logitproof.engines.engine import Trial
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.loading import load, path_to_load
 from logitproof.engines.llamacpp.process import Process, start_process
@@ -20,19 +20,6 @@ _CAPACITY = 16
 # The server decodes a token to warm up. A built-in template keeps the file's own from stopping it.
 _SERVER_OPTIONS = ("--ctx-size", "256", "--chat-template", "chatml")
 _SERVER_COMPLAINT = re.compile(r"(?:error loading model: |gguf_init\w*: |\.(?:c|cpp|h):\d+: |what\(\): +)(.+)")
-
-
-@dataclass(frozen=True)
-class Trial:
-    build: str
-    """Names the llama.cpp that was asked."""
-    is_pinned: bool
-    refusal: str | None = None
-    """Says why it did not run the file."""
-
-    @property
-    def lacks_architecture(self) -> bool:
-        return "unknown model architecture" in (self.refusal or "")
 
 
 def try_in_process(file: GGUFFile, build: Build | None, loaded: Process | None = None) -> Trial:

@@ -16,8 +16,8 @@ from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
 from logitproof.verify.diagnosis.catalogue.shared_keys import lenders
 from logitproof.verify.diagnosis.fitting import Target
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import Span, rerun
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.spans import Span, rerun
 
 
 def not_finite(reference: Reference, span: Span, tap: str) -> tuple[str, str]:

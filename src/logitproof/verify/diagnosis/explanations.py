@@ -22,13 +22,13 @@ from logitproof.verify.diagnosis.direct_causes import (
     other_weights,
     zeros,
 )
-from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, OutOfTries
 from logitproof.verify.diagnosis.search import Reproduction, Search
-from logitproof.verify.engine.gain import GAIN
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.noise import multiples_of
-from logitproof.verify.engine.spans import Span, is_spoiled
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.gain import GAIN
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.noise import multiples_of
+from logitproof.verify.judges.spans import Span, is_spoiled
 from logitproof.verify.tolerances import span_profile
 
 _FAILED_SEARCHES = 2

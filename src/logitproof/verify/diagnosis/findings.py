@@ -10,8 +10,8 @@ from logitproof.graph.taps import layer_of, role_of
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Finding, finding
 from logitproof.verify.diagnosis.explanations import Explanation
-from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.engine.gain import GAIN
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.gain import GAIN
 
 # Two of these at different kinds of step are two faults; any other cause is one wherever it shows.
 _LOCAL_CAUSES = ("unknown", "transposed", "tensor_scaled", "tensor_corrupt")

@@ -11,8 +11,8 @@ from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.progress import Advance
-from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.engine.spans import Span, rerun
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.spans import Span, rerun
 
 Faults = tuple[Fault, ...]
 

@@ -15,10 +15,10 @@ from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.catalogue import rare_faults, usual_faults, zeros
 from logitproof.verify.diagnosis.catalogue.experts import same_choices
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.fitting import Faults, Target, Tries
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import Span
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.spans import Span
 
 _TOKENS_BEFORE_THE_FIRST_ERROR, _TOKENS_PAST_THE_FIRST_ERROR = 64, 24
 _CLEAR_GAIN = 100

@@ -1,1 +1,1 @@
-"""The engine leg: what an engine computed against what the reference computes from the same inputs."""
+"""The engine leg: an engine against a reference, on the same file."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Route
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import Span
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.spans import Span
 from logitproof.verify.legs import LegReport
 
 _MOST_NAMED = 8

@@ -21,8 +21,8 @@ from logitproof.formats.thresholds import threshold
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.model.model import NativeModel
 from logitproof.results.findings import FileFault
-from logitproof.verify.engine.spans import Span, rerun, spans_of
 from logitproof.verify.file.steps import compare_steps, is_approximation
+from logitproof.verify.judges.spans import Span, rerun, spans_of
 from logitproof.verify.legs import LegReport
 
 _AS_THE_SOURCE = "Compute this setting as the checkpoint's config states it. No GGUF can record it."

@@ -8,9 +8,9 @@ from logitproof.engines.reference import Reference
 from logitproof.engines.rounding import CACHE_LEVELS
 from logitproof.results.comparison import Comparison
 from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation, is_first_token_wrong
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.noise import multiples_of
-from logitproof.verify.engine.spans import Span
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.noise import multiples_of
+from logitproof.verify.judges.spans import Span
 from logitproof.verify.legs import LegReport, inconclusive
 from logitproof.verify.tolerances import span_profile
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from logitproof.engines.engine import Engine
+from logitproof.engines.engine import Engine, Trial
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
 from logitproof.engines.llamacpp.server_program import find_server
-from logitproof.engines.llamacpp.trial import Trial, try_in_process, try_in_server
+from logitproof.engines.llamacpp.trial import try_in_process, try_in_server
 from logitproof.errors import LoadError
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.model.generic_family import NO_EXTENT

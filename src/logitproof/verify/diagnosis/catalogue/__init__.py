@@ -17,7 +17,7 @@ from logitproof.verify.diagnosis.catalogue import (
     zeros,
 )
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Fault
+from logitproof.verify.judges.faults import Fault
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:

@@ -13,7 +13,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import layer_of, role_of, tap_name
 from logitproof.graph.weights import Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
+from logitproof.verify.judges.faults import Change, Fault, with_settings
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 

@@ -13,7 +13,7 @@ from logitproof.graph.operators import Embed, Product
 from logitproof.graph.step import Op, Step
 from logitproof.graph.weights import Weight, Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.judges.faults import Change, Fault
 
 # In ggml's layout a byte's low half belongs to the first half of a run of values, and its high half to the second.
 _ORDERS: dict[str, Callable[[Array], Array]] = {

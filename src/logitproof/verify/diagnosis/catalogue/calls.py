@@ -17,7 +17,7 @@ from logitproof.graph.scans import Scan
 from logitproof.graph.step import Op, Step
 from logitproof.graph.weights import Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault, Rework
+from logitproof.verify.judges.faults import Change, Fault, Rework
 
 
 @dataclass(frozen=True)

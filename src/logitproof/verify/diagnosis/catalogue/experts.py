@@ -12,7 +12,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.weights import Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.catalogue.tensors import without_bias
-from logitproof.verify.diagnosis.faults import Change, Fault, Rework
+from logitproof.verify.judges.faults import Change, Fault, Rework
 
 _ROUTING = frozenset({"routing"})
 

@@ -12,7 +12,7 @@ from logitproof.graph.operators import Scores
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Step
 from logitproof.graph.taps import layer_of
-from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.judges.faults import Change, Fault
 
 Alter = Callable[[Rope, float], Rope]
 

@@ -14,7 +14,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import layer_of, tap_name
 from logitproof.graph.weights import Weight, Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.judges.faults import Change, Fault
 
 _WHOLE, _ROWS = "follow one another", "alternate row by row"
 _HEADS, _KEY_HEADS = "alternate head by head", "alternate for each key head"

@@ -11,7 +11,7 @@ from logitproof.graph.operators import Norm
 from logitproof.graph.step import Step
 from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
+from logitproof.verify.judges.faults import Change, Fault, with_settings
 
 _OF_THE_STREAM = {"attn_norm", "ffn_norm", "final_norm"}
 _EPSILONS = (1e-12, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)

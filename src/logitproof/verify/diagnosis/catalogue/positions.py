@@ -16,7 +16,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import layer_of, tap_name
 from logitproof.verify.diagnosis.catalogue.frequencies import frequency_faults
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.judges.faults import Change, Fault
 
 Order = Callable[[Rope, int, int], Array | None]
 """Takes the width of Q or of K and the number of query heads. Says which column takes each column's place."""

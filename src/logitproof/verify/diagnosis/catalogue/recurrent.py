@@ -12,7 +12,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.weights import Weights
 from logitproof.model.model import NativeModel
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
+from logitproof.verify.judges.faults import Change, Fault, with_settings
 
 _IN_TURNS = "context_in_turns"
 _OF_VALUE_HEADS = frozenset({"conv_in", "conv", "scan_gate", "write_logit", "step_logit", "decay", _IN_TURNS})

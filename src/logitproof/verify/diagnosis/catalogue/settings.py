@@ -7,7 +7,7 @@ from logitproof.graph.operators import Add
 from logitproof.graph.step import Mistake, Step
 from logitproof.graph.weights import Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault, with_settings
+from logitproof.verify.judges.faults import Change, Fault, with_settings
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:

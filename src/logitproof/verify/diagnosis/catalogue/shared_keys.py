@@ -18,7 +18,7 @@ from logitproof.graph.weights import Weight, Weights
 from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import NativeModel
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.judges.faults import Change, Fault
 
 REMEDY = "In such a block, attend with the earlier block's keys and values, and use no K or V weights of its own."
 _MAKES_ITS_OWN = "The engine makes keys and values in a block that should share an earlier block's"

@@ -15,7 +15,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import expert_of, layer_of, role_of, tap_name
 from logitproof.graph.weights import Weights
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.judges.faults import Change, Fault
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:

@@ -10,7 +10,7 @@ from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Embed, Norm, Product
 from logitproof.graph.rope import Rope
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.diagnosis.faults import Change, Fault
+from logitproof.verify.judges.faults import Change, Fault
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:

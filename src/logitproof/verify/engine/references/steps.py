@@ -21,17 +21,17 @@ from logitproof.results.findings import FileFault, Finding
 from logitproof.results.logits import logit_distance, top_distance
 from logitproof.results.vectors import cosine_distance
 from logitproof.verify.diagnosis.explanations import Diagnosis, Explanation, noise_multiple
-from logitproof.verify.diagnosis.faults import Fault
 from logitproof.verify.diagnosis.findings import engine_findings, harmful
 from logitproof.verify.engine.coverage import unseen_steps, unseen_window
 from logitproof.verify.engine.held_model import HeldModel
-from logitproof.verify.engine.judge import Judge
 from logitproof.verify.engine.references.base import EngineRun, Outputs, ReferenceModel
 from logitproof.verify.engine.server_cache import UnstatedCache
-from logitproof.verify.engine.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
 from logitproof.verify.engine.summary import doubts
 from logitproof.verify.file.costs import mean_kls
 from logitproof.verify.file.forward import outputs_together
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
 from logitproof.verify.legs import LegReport, joined
 from logitproof.verify.tolerances import forward_profile
 

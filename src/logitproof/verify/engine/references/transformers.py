@@ -16,13 +16,13 @@ from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Finding, finding
 from logitproof.results.logits import logit_distance, logit_metrics
-from logitproof.verify.engine.block_judge import BlockJudge
-from logitproof.verify.engine.gain import GAIN
 from logitproof.verify.engine.references.base import EngineRun, Outputs, ReferenceModel
 from logitproof.verify.engine.references.config_guesses import ConfigGuess, differing_settings, limits_of_llamacpp
 from logitproof.verify.engine.summary import hidden_by_noise
 from logitproof.verify.file.costs import tokenization_cost
 from logitproof.verify.file.weights.pairing import has_importance_matrix
+from logitproof.verify.judges.block_judge import BlockJudge
+from logitproof.verify.judges.gain import GAIN
 from logitproof.verify.legs import LegReport, joined
 from logitproof.verify.tolerances import span_profile
 

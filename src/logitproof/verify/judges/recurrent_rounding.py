@@ -11,7 +11,7 @@ from logitproof.graph import numpy_scans
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.scans import Decay, DeltaRule, Scan, StateSpace
 from logitproof.graph.step import Op
-from logitproof.verify.engine.noise import FLOAT32_STEP, Noise
+from logitproof.verify.judges.noise import FLOAT32_STEP, Noise
 
 # The longest chunks that transformers and llama.cpp take, in tokens.
 _DELTA_CHUNK, _STATE_SPACE_CHUNK = 64, 256

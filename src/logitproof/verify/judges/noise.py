@@ -14,7 +14,7 @@ from logitproof.graph.operators import Route
 from logitproof.graph.taps import role_of
 from logitproof.results.comparison import Comparison, compare_rows
 from logitproof.results.difference import measure, ratio
-from logitproof.verify.engine.gain import is_suspicious
+from logitproof.verify.judges.gain import is_suspicious
 from logitproof.verify.tolerances import span_profile, step_profile
 
 FLOAT32_STEP = 2.0**-24

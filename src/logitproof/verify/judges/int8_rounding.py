@@ -7,7 +7,7 @@ import numpy as np
 from logitproof.formats.stored import Array
 from logitproof.graph.weights import Weight
 from logitproof.results.difference import ratio
-from logitproof.verify.engine.noise import FLOAT32_STEP
+from logitproof.verify.judges.noise import FLOAT32_STEP
 
 # Kernels divide in different orders, so one may round the other way this close to a tie.
 _NEAR_TIE = 1e-4

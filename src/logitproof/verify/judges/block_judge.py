@@ -14,8 +14,8 @@ from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import tap_name
 from logitproof.results.comparison import Comparison
-from logitproof.verify.engine.gain import drawn_gain, judged_by_gain, sure_gain
-from logitproof.verify.engine.noise import (
+from logitproof.verify.judges.gain import drawn_gain, judged_by_gain, sure_gain
+from logitproof.verify.judges.noise import (
     Noise,
     angle_spread,
     cache_spread,

@@ -4,7 +4,7 @@ import pytest
 from logitproof import api
 from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
 from logitproof.engines.llamacpp.runner import Runner
-from logitproof.verify.engine.gain import sure_gain
+from logitproof.verify.judges.gain import sure_gain
 from tests.engines.test_server import serving
 from tests.tiny import TOKEN_IDS, places, quantized, quick_only, write_checkpoint
 from tests.traces import BLOCKS, bench_of, causes, saved

@@ -5,8 +5,8 @@ from logitproof import api
 from logitproof.engines.llamacpp.backend import LlamaCppBackend
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.model.model import open_model
-from logitproof.verify.engine.judge import Judge
-from logitproof.verify.engine.spans import spans_of
+from logitproof.verify.judges.judge import Judge
+from logitproof.verify.judges.spans import spans_of
 from logitproof.verify.tolerances import step_profile
 from tests.tiny import TOKEN_IDS, write_checkpoint
 

@@ -23,11 +23,11 @@ from logitproof.graph.products import matrix_uses
 from logitproof.graph.rope import Rope
 from logitproof.graph.weights import Weight, Weights
 from logitproof.results.comparison import Comparison, compare_tap
-from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.engine.gain import can_have_gain, sure_gain
-from logitproof.verify.engine.int8_rounding import rounding_shift, row_lengths, unexplained_error
-from logitproof.verify.engine.noise import choice_margins
-from logitproof.verify.engine.spans import Span, rerun
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.gain import can_have_gain, sure_gain
+from logitproof.verify.judges.int8_rounding import rounding_shift, row_lengths, unexplained_error
+from logitproof.verify.judges.noise import choice_margins
+from logitproof.verify.judges.spans import Span, rerun
 from logitproof.verify.tolerances import Emulation, StepProfile, step_profile
 
 # Router logits this close can give equal float32 probabilities, and then either expert is right.

@@ -20,7 +20,7 @@ from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.step import Step
 from logitproof.graph.taps import EMBED_STAGE, TOKENS, role_of
 from logitproof.results.logits import log_probabilities
-from logitproof.verify.diagnosis.faults import Fault, planted
+from logitproof.verify.judges.faults import Fault, planted
 
 Observe = Callable[[NumpyCall, Array], Array]
 """Sees a step's value, and returns what the reference goes on with."""

@@ -21,10 +21,10 @@ from logitproof.graph.operators import Cache, Route, WeightedSum
 from logitproof.graph.rope import Rope
 from logitproof.graph.taps import layer_of
 from logitproof.results.comparison import Comparison
-from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.engine.gain import can_have_gain, drawn_gain, judged_by_gain, sure_gain
-from logitproof.verify.engine.head_input import HeadInput, has_final_norm
-from logitproof.verify.engine.noise import (
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.gain import can_have_gain, drawn_gain, judged_by_gain, sure_gain
+from logitproof.verify.judges.head_input import HeadInput, has_final_norm
+from logitproof.verify.judges.noise import (
     STEP_SIGMAS,
     Noise,
     angle_spread,
@@ -36,8 +36,8 @@ from logitproof.verify.engine.noise import (
     rounding_spread,
     token_energy,
 )
-from logitproof.verify.engine.recurrent_rounding import is_recurrent, roughly
-from logitproof.verify.engine.spans import Span, rerun
+from logitproof.verify.judges.recurrent_rounding import is_recurrent, roughly
+from logitproof.verify.judges.spans import Span, rerun
 from logitproof.verify.tolerances import span_profile
 
 

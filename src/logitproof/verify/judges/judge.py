@@ -8,11 +8,11 @@ from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.operators import Attend, Cache
 from logitproof.results.comparison import Comparison
-from logitproof.verify.diagnosis.faults import Fault
-from logitproof.verify.engine.gain import is_suspicious
-from logitproof.verify.engine.noise_judge import NoiseJudge
-from logitproof.verify.engine.spans import Span, judgeable_taps
-from logitproof.verify.engine.step_judge import StepJudge
+from logitproof.verify.judges.faults import Fault
+from logitproof.verify.judges.gain import is_suspicious
+from logitproof.verify.judges.noise_judge import NoiseJudge
+from logitproof.verify.judges.spans import Span, judgeable_taps
+from logitproof.verify.judges.step_judge import StepJudge
 
 
 class Judge:
