@@ -32,7 +32,7 @@ from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.task import Task
 from logitproof.engines.probes import spread_ids
 from logitproof.engines.streamed.device import Device
-from logitproof.engines.streamed.matrices import SweepWeights
+from logitproof.engines.streamed.weights import DeviceWeights
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.runs import record
 from logitproof.formats.files import to_json
@@ -56,8 +56,8 @@ def in_transformers(model: NativeModel, config: dict[str, Any], device: Device) 
         loaded = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config)).requires_grad_(False)
     names = model.settings.tensor_map(in_gguf=False)
     for name, shape in model.graph.weight_shapes.items():
-        weights = SweepWeights(model.weights, device.place)
-        values = weights.packed(name).values() if len(shape) == 2 else weights.needed(name)
+        weights = DeviceWeights(model.weights, device)
+        values = weights.packed(name).values() if len(shape) == 2 else weights[name]
         loaded.get_parameter(names.name(name)).copy_(values)
     return loaded
 
@@ -78,7 +78,8 @@ def compare(benchmark: Benchmark, kind: str, config: dict[str, Any], device: Dev
     # This first run also warms the device up.
     api.ablate(model.path, components=kind, prompts=file, device=str(device.place), memory=budget, folder=out / kind)
 
-    swept = partial(sweep, model, Task(prompts), select_components(model.graph, [kind]), device, budget=budget)
+    within_budget = Device(str(device.place), memory=budget)
+    swept = partial(sweep, model, Task(prompts), select_components(model.graph, [kind]), within_budget)
     ours = {kind: benchmark.timed(kind, swept)}
     benchmark.sample(f"{kind}.peak", ours[kind].peak_bytes / 1e6, "MB")
     if kind == "head":

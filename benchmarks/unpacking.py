@@ -17,7 +17,7 @@ from logitproof.formats.blocks import unpack
 
 def measure(benchmark: Benchmark) -> None:
     device = Device("cpu")
-    with device.computing(device.default_budget()):
+    with device.computing():
         compare(benchmark)
 
 

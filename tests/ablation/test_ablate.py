@@ -9,7 +9,7 @@ from logitproof.ablation.device_parity import device_parity
 from logitproof.ablation.rows import component_rows
 from logitproof.ablation.sweep import sublayers
 from logitproof.ablation.sweep.readout import Effects
-from logitproof.engines.streamed import matrices
+from logitproof.engines.streamed import weights
 from logitproof.errors import InputError
 from logitproof.evidence.resolve import resolve_name
 from logitproof.model.model import open_model
@@ -87,9 +87,9 @@ def test_device_parity_passes_and_can_fail(tmp_path, monkeypatch, family_checkpo
     api.convert(family_checkpoint(model_type), tmp_path / "m.gguf", type="q8_0")
     model = open_model(tmp_path / "m.gguf")
     assert device_parity(model, device_name).verdict == "pass"
-    unpack, normalized = matrices.unpack, sublayers.normalized
+    unpack, normalized = weights.unpack, sublayers.normalized
     with monkeypatch.context() as patch:
-        patch.setattr(matrices, "unpack", lambda *arguments: unpack(*arguments) * np.float32(1 + 2**-22))
+        patch.setattr(weights, "unpack", lambda *arguments: unpack(*arguments) * np.float32(1 + 2**-22))
         assert device_parity(model, device_name).findings[0].cause == "tensor_corrupt"
     monkeypatch.setattr(sublayers, "normalized", lambda x, gain, *rest, **out: normalized(x, gain * 1.01, *rest, **out))
     assert device_parity(model, device_name).verdict == "fail"

@@ -36,7 +36,8 @@ _LISTED = 20
 
 
 def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None) -> CheckResult:
-    model, graph, device = subject.model, subject.model.graph, Device(settings.device, settings.tf32)
+    model, graph = subject.model, subject.model.graph
+    device = Device(settings.device, tf32=settings.tf32, memory=settings.memory)
     components = select_components(graph, settings.components)
     if settings.greedy and settings.greedy > len(components):
         raise InputError(f"--greedy {settings.greedy} asks for more than the {len(components)} components chosen")
@@ -45,7 +46,7 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
     probes, task, vocabulary = _read_prompts(subject, settings)
     result = CheckResult(attachments={"prompts": probes.identities})
     if device.is_cuda:
-        require_passed(parity := device_parity(model, settings.device, settings.memory))
+        require_passed(parity := device_parity(model, settings.device, memory=settings.memory))
         result.metrics |= parity.metrics
         result.summary.append(f"{parity.headline}{', with TF32 off' if settings.tf32 else ''}.")
     outcomes: list[SweepOutcome] = []
@@ -53,13 +54,13 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
     def swept(branches: list[Component]) -> SweepOutcome:
         # Each round of a screening or of a greedy removal has a place of its own to resume from.
         place = resume_path and resume_path.with_name(sha256_text(" ".join(each.name for each in branches)))
-        outcomes.append(sweep(model, task, branches, device, budget=settings.memory, resume_path=place))
+        outcomes.append(sweep(model, task, branches, device, resume_path=place))
         return outcomes[-1]
 
     count, estimates = len(components), dict[Component, float]()
     taps = neuron_taps(graph) if "neuron" in settings.components else {}
     if settings.top:
-        found = estimate(model, task, components, taps, device, budget=settings.memory)
+        found = estimate(model, task, components, taps, device)
         result.arrays |= {NEURONS: found.neurons} if taps else {}
         count += sum(map(len, found.neurons.values()))
         screening = screen(estimates := candidates(graph, components, found, settings.top), settings.top, swept)

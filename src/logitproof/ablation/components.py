@@ -36,11 +36,11 @@ class Component:
     sites: tuple[Site, ...]
     layer: int = 0
     first_sublayer: int = 0
-    """These two are of its first site."""
+    """These two say where its first site is."""
 
 
 def require_known(wanted: list[str]) -> list[str]:
-    """All that can be said without the model. The order and repeats of `wanted` mean nothing, and are dropped."""
+    """Checks the names as far as that is possible without the model. Returns them sorted and without repeats."""
     items = {item.strip() for item in wanted} - {""}
     for name in (part.strip() for item in sorted(items - set(KINDS)) for part in item.split("+")):
         if not _NAME.fullmatch(name):
@@ -66,13 +66,13 @@ def select_components(graph: Graph, wanted: Sequence[str]) -> list[Component]:
 
 
 def in_order(components: Iterable[Component]) -> list[Component]:
-    """That of computation."""
+    """Sorts the components in the order of computation."""
     order = (*KINDS, "joint")
     return sorted(components, key=lambda each: (each.first_sublayer, order.index(each.kind), each.sites[0].index))
 
 
 def neuron_taps(graph: Graph) -> dict[str, int]:
-    """The activations of each block's dense FFN or shared expert, with the number of their sublayer."""
+    """Maps the activations of each dense FFN or shared expert to the number of their sublayer."""
     return {
         step.tap: number
         for number, steps in enumerate(graph.sublayers)
@@ -92,7 +92,7 @@ def _all_components(graph: Graph) -> dict[str, Component]:
     for part in graph.parts:
         block = f"blk.{(layer := graph.stage_of(part.tap))}"
         for index in range(part.count or 1):
-            name = f"{block}.{part.kind}" + f".{index}" * (part.count is not None)
+            name = f"{block}.{part.kind}" if part.count is None else f"{block}.{part.kind}.{index}"
             component = Component(name, part.kind or "layer", (Site(part.tap, index),), layer, sublayers[part.tap])
             components |= {name: component} if part.kind else {}
         if part.kind in ("attn", "ffn", None):
@@ -111,7 +111,7 @@ def _named(graph: Graph, known: dict[str, Component], name: str) -> Component:
         if ".neuron." in plain and (index := int(plain.rpartition(".")[2])) < graph.widths[tap]:
             return replace(neuron(graph, tap, sublayer, index), name=name)
     held = f"{counts['head']} heads, {counts['expert']} experts and {counts['neuron']} neurons"
-    inside = f", and {block} has {held}" * (block in known)
+    inside = f", and {block} has {held}" if block in known else ""
     raise InputError(f"there is no {name}: the model has {graph.layers} blocks{inside}, each counted from 0")
 
 

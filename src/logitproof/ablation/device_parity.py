@@ -21,17 +21,17 @@ from logitproof.verify.devices import opening_of, operator_parity
 from logitproof.verify.tolerances import sweep_profile
 
 
-def device_parity(model: NativeModel, device_name: str, budget: int | None = None) -> CheckResult:
-    graph, device, profile = model.graph, Device(device_name), sweep_profile()
-    result, (opening, token_ids) = operator_parity(model, device, budget), opening_of(model)
+def device_parity(model: NativeModel, device_name: str, *, memory: int | None = None) -> CheckResult:
+    graph, device, profile = model.graph, Device(device_name, memory=memory), sweep_profile()
+    result, (opening, token_ids) = operator_parity(model, device), opening_of(model)
     result.not_checked.append("TF32, which rounds more than any limit here allows.")
     reference, routings = NumpyBackend(opening, "float64"), list(opening.graph.ops(Route))[:1]
     intact = reference.trace(token_ids, [*graph.outputs, *routings])
     firsts = {part.kind: graph.stage_of(part.tap) for part in reversed(opening.graph.parts)}
-    parts = [f"blk.{firsts[kind]}.{kind}" + ".0" * (kind == "head") for kind in ("ffn", "head") if kind in firsts]
+    parts = [f"blk.{firsts[kind]}.{name}" for kind, name in (("ffn", "ffn"), ("head", "head.0")) if kind in firsts]
     experts = [f"blk.{graph.stage_of(tap)}.expert.{intact[tap][0].argmax()}" for tap in routings]
     branches = select_components(opening.graph, ["blk.0", *parts, *experts])
-    found = sweep(opening, Task([token_ids]), branches, device, budget=budget).effects
+    found = sweep(opening, Task([token_ids]), branches, device).effects
     ablated = [ablated_outputs(reference, token_ids, branch) for branch in branches]
     measures = {}
     if "logits" in graph:

@@ -12,8 +12,8 @@ from torch import Tensor
 from logitproof.ablation.components import Component, Site
 from logitproof.ablation.task import Task
 from logitproof.engines.streamed.device import Device
-from logitproof.engines.streamed.matrices import SweepWeights
 from logitproof.engines.streamed.passes import streamed_pass
+from logitproof.engines.streamed.weights import DeviceWeights
 from logitproof.formats.stored import Array
 from logitproof.graph import torch_ops
 from logitproof.graph.operators import ExpertSum, Routed
@@ -30,17 +30,11 @@ class Estimates:
 
     components: Array
     neurons: dict[str, Array]
-    """By the tap that holds them."""
+    """These are keyed by the tap that holds the neurons."""
 
 
 def estimate(
-    model: NativeModel,
-    task: Task,
-    components: Sequence[Component],
-    neuron_taps: Collection[str],
-    device: Device,
-    *,
-    budget: int | None = None,
+    model: NativeModel, task: Task, components: Sequence[Component], neuron_taps: Collection[str], device: Device
 ) -> Estimates:
     graph, groups = model.graph, list[Array]()
     for length, alike in groupby(sorted(enumerate(task.prompts), key=lambda x: len(x[1])), lambda x: len(x[1])):
@@ -61,8 +55,8 @@ def estimate(
     by_token = "logits" in graph and not last_only
     outputs = sum(task.predictions) if by_token else len(task.prompts)
     draws = 1 if task.answers else min(max(_ENOUGH_GRADIENTS // outputs, _LEAST_DRAWS), _MOST_DRAWS)
-    estimator = _Estimator(model, task, components, neuron_taps, by_token)
-    with streamed_pass(model, batches, device, budget) as passing:
+    estimator = _Estimator(model, task, components, neuron_taps, device, by_token=by_token)
+    with streamed_pass(model, batches, device) as passing:
         passing.forward(keep=True, observer=estimator if task.ablation == "mean" else None)
         passing.backward(
             tap_observer=estimator,
@@ -89,10 +83,13 @@ class _Estimator:
         task: Task,
         components: Sequence[Component],
         neuron_taps: Collection[str],
+        device: Device,
+        *,
         by_token: bool,
     ) -> None:
         """Unless `by_token`, all tokens of a prompt move one output, so their products add up first."""
         self._model, self._task, self._by_token = model, task, by_token
+        self._weights = DeviceWeights(model.weights, device)
         graph, parts = model.graph, {part.tap: part.count or 1 for part in model.graph.parts}
         sites = [site for each in components for site in each.sites]
         self._counts = {tap: parts.get(tap, graph.widths[tap]) for tap in {*neuron_taps, *(x.tap for x in sites)}}
@@ -123,9 +120,9 @@ class _Estimator:
             # The counterfactual's values are multiplied by the gradient on its prompt.
             gradient = torch.cat([gradient.chunk(2)[0]] * 2)
         if experts := self._expert_sums.get(tap):
-            step, weights = self._model.graph[tap], SweepWeights(self._model.weights, gradient.device)
+            step = self._model.graph[tap]
             assert isinstance(step.op, ExpertSum)
-            call = torch_ops.TorchCall(step, tuple(values[each] for each in step.inputs), weights, np.empty(0))
+            call = torch_ops.TorchCall(step, tuple(values[each] for each in step.inputs), self._weights, np.empty(0))
             by_use = (torch_ops.expert_terms(step.op, call, *call.inputs) * gradient[..., None, :]).sum(dim=-1)
             self._add(experts, self._by_owner(experts, by_use, self._uses_of(experts, values)[1]), run)
         if tap not in self._direct:

@@ -1,4 +1,4 @@
-"""The components that mattered most to one token, from a sweep's stored results alone."""
+"""Lists the components that mattered most to one token, from a sweep's stored results alone."""
 
 import json
 from pathlib import Path

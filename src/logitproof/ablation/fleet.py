@@ -42,7 +42,7 @@ def distinct_models(found: Sequence[Found]) -> list[Member]:
 
 
 def _content(path: Path) -> tuple[tuple[str, ...], str | None]:
-    """The hash of each shard, or else why the file cannot be run."""
+    """Returns the hash of each shard, or else why the file cannot be run."""
     try:
         if not path.is_file():
             raise InputError(f"{path}: no such file")

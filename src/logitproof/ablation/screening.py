@@ -20,12 +20,12 @@ _LEAST_LISTED_NEURONS, _LISTED_NEURONS_FOR_EACH = 1000, 20
 @dataclass(frozen=True)
 class Screening:
     measured: list[Component]
-    """In the order of computation, as the effects are."""
+    """These are in the order of computation, as the effects are."""
     outcome: SweepOutcome
 
 
 def candidates(graph: Graph, components: Sequence[Component], found: Estimates, top: int) -> dict[Component, float]:
-    """Each with its estimate. Of the neurons, which can number millions, it has only the likeliest."""
+    """Returns each candidate's estimate. Neurons can number millions, so only the likeliest are listed."""
     listed = dict(zip(components, found.components.tolist(), strict=True))
     if found.neurons:
         every = np.concatenate(list(found.neurons.values()))

@@ -22,7 +22,7 @@ def run_fleet(folders: Sequence[str], stores: bool, options: Mapping[str, Any], 
     # What would make every sweep fail is bad input, not a reason to skip each model.
     settings = compose_command("ablate", "none", {"path": ""}, options, replay)
     assert isinstance(settings.check, AblateSettings)
-    Device(settings.check.device, settings.check.tf32)
+    Device(settings.check.device, tf32=settings.check.tf32)
     settings.check.require_inputs()
     roots = [user_path(folder) for folder in folders]
     if absent := [root for root in roots if not root.exists()]:

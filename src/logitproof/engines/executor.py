@@ -4,21 +4,22 @@ A pass is a generator that computes one block for each `next`. The executor know
 NumPy's table or PyTorch's, forward or backward, the fused sweep, or the judging of an engine's taps.
 """
 
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
 from logitproof.engines.cores import side_by_side
 from logitproof.graph.weight_cache import WeightCache
 
-Key, Result = TypeVar("Key"), TypeVar("Result")
+Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 _ENDED: Any = object()
 
 
 def block_by_block(
     passes: Mapping[Key, Generator[Result]], caches: Collection[WeightCache], *, parallel: bool = False
-) -> Iterator[dict[Key, Result]]:
+) -> Generator[dict[Key, Result]]:
     """Advances every pass by one block at a time, and yields the results of those that have not ended.
 
     The block's weights stay in `caches` until the caller asks for the next block. Closing a pass ends it early.

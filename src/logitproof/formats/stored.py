@@ -128,6 +128,10 @@ class InterleavedTensor(StoredTensor):
         return np.concatenate([scales, levels], axis=2).reshape(len(group), -1)
 
 
+def slices(size: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, size)) for first in range(0, size, step)]
+
+
 def decode(raw: Array, type_name: str) -> Array:
     if type_name == "BF16":
         # Several times faster than gguf's, and most checkpoints are read through here.

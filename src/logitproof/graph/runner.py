@@ -15,7 +15,7 @@ Table = Mapping[type[Op], Callable[..., Any]]
 
 @dataclass
 class Call(Generic[WeightSource]):
-    """All that one step is run with."""
+    """Holds all that one step is run with."""
 
     step: Step
     inputs: tuple[Any, ...]
@@ -31,8 +31,8 @@ def run_steps(
     weights: WeightSource,
     values: dict[str, Any],
     positions: Array,
-    states: dict[str, Any] | None,
-    visit: Callable[[Call[WeightSource], Any], Any],
+    states: dict[str, Any] | None = None,
+    visit: Callable[[Call[WeightSource], Any], Any] = lambda _, value: value,
 ) -> None:
     """Adds each step's value to `values`, or whatever `visit` returns for it. `states` is None for a single call."""
     for step in steps:

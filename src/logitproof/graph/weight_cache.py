@@ -28,8 +28,11 @@ class WeightCache:
         try:
             yield
         finally:
-            if not self._permanent:
-                self._room, self._entries = 0, {}
+            self.release()
+
+    def release(self) -> None:
+        if not self._permanent:
+            self._room, self._entries = 0, {}
 
     def can_keep(self, key: Hashable, nbytes: int) -> bool:
         return key in self._entries or nbytes <= self._room

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
 
-from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor
+from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, slices
 from logitproof.graph.weight_cache import WeightCache
 
 KEPT_BYTES = 2**30
@@ -45,11 +44,13 @@ class Weight:
     def values(self) -> Array:
         return self.rows().reshape(self.shape)
 
+    def slabs(self, elements: int) -> list[slice]:
+        """Cuts the rows into runs of about so many elements."""
+        return slices(self.stored.row_count, max(1, elements // self.shape[-1]))
+
     def chunks(self, elements: int = _CHUNK_ELEMENTS) -> Iterator[Array]:
         """Yields all rows, a few megabytes at a time."""
-        step = max(1, elements // self.shape[-1])
-        for first in range(0, self.stored.row_count, step):
-            yield self.rows(slice(first, first + step))
+        return map(self.rows, self.slabs(elements))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -78,9 +79,6 @@ class Weights:
         self.is_large = sum(each.decoded_bytes for each in self.lazy.values()) > KEPT_BYTES
         self.cache = WeightCache(KEPT_BYTES, permanent=not self.is_large)
         self._given: dict[str, Array] = {}
-
-    def holding(self) -> AbstractContextManager[None]:
-        return self.cache.for_one_block()
 
     def changed(self, changes: Mapping[str, Weight | Array | None]) -> "Weights":
         """Returns a copy with some weights exchanged, or removed by None. An embedding must be given as a Weight."""

@@ -11,8 +11,8 @@ import torch
 from logitproof.engines.feeds import Feed
 from logitproof.engines.llamacpp.runner import Runner
 from logitproof.engines.streamed.device import Device
-from logitproof.engines.streamed.passes import streamed_pass
-from logitproof.formats.stored import Array
+from logitproof.engines.streamed.passes import streamed_outputs
+from logitproof.formats.stored import Array, slices
 from logitproof.graph.operators import Pool
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.publish.chunks import counted_positions
@@ -41,12 +41,9 @@ def in_llamacpp(model: ModelFiles, chunks: Array) -> Iterator[Array]:
                     yield outputs
 
 
-def in_reference(model: NativeModel, chunks: Array, device: Device, budget: int | None = None) -> Iterator[Array]:
-    step = max(1, _TOKENS_IN_A_PASS // chunks.shape[1])
-    for first in range(0, len(chunks), step):
-        with streamed_pass(model, list(chunks[first : first + step]), device, budget) as passing:
-            passing.forward(keep=False)
-            yield from passing.outputs(counted_positions(chunks.shape[1]))
+def in_reference(model: NativeModel, chunks: Array, device: Device) -> Iterator[Array]:
+    for part in slices(len(chunks), max(1, _TOKENS_IN_A_PASS // chunks.shape[1])):
+        yield from streamed_outputs(model, list(chunks[part]), device, counted_positions(chunks.shape[1]))
 
 
 def in_transformers(model: ModelFiles, chunks: Array) -> Iterator[Array]:

@@ -9,8 +9,8 @@ from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import spread_ids
 from logitproof.engines.reference import Reference
 from logitproof.engines.streamed.device import Device
-from logitproof.engines.streamed.matrices import PackedWeight
-from logitproof.engines.streamed.passes import streamed_pass
+from logitproof.engines.streamed.passes import streamed_outputs
+from logitproof.engines.streamed.weights import PackedWeight
 from logitproof.engines.torch_backend import TorchBackend
 from logitproof.errors import LogitproofError
 from logitproof.formats.stored import decode
@@ -34,24 +34,22 @@ def opening_of(model: NativeModel) -> tuple[NativeModel, list[int]]:
     return model.with_settings(layers=depth), spread_ids(graph.vocab_size, min(_TOKENS, graph.context_length))
 
 
-def operator_parity(model: NativeModel, device: Device, budget: int | None = None) -> CheckResult:
+def operator_parity(model: NativeModel, device: Device) -> CheckResult:
     """Of the unpacking of each stored type, of each step alone, and of a whole streamed pass."""
     result, (opening, token_ids) = CheckResult(), opening_of(model)
     of_each_type = {each.stored.type: name for name, each in model.weights.lazy.items() if len(each.shape) == 2}
     for type_name, name in of_each_type.items():
         weight = model.weights.lazy[name]
         exact = decode(weight.stored.raw(slice(_ROWS) if weight.order is None else weight.order[:_ROWS]), type_name)
-        unpacked = PackedWeight(model.weights, name, device.place, slice(_ROWS)).values().cpu().numpy()
+        unpacked = PackedWeight(weight, device.place, slice(_ROWS)).values().cpu().numpy()
         if not np.array_equal(unpacked, exact, equal_nan=True):
             result.findings.append(finding("engine", "tensor_corrupt", f"It unpacks {type_name} wrongly.", name))
 
     reference, engine, output = NumpyBackend(opening), TorchBackend(opening, device), opening.graph.output
-    with device.computing(budget or device.default_budget()):
+    with device.computing():
         judge, spans = Judge(engine), spans_of(engine, "", token_ids)
         comparisons = [each for span in spans for each in judge.judge(reference, span)]
-    with streamed_pass(opening, [np.array(token_ids)], device, budget) as passing:
-        passing.forward(keep=False)
-        streamed = np.concatenate(list(passing.outputs(slice(None))))
+    streamed = np.concatenate(list(streamed_outputs(opening, [np.array(token_ids)], device)))
     wanted = reference.trace(token_ids, [output])[output]
     comparisons.append(compare_free(output, "", wanted, streamed, "forward", forward_profile().tap_limit))
     # A damaged weight gives NaN on either side, and says nothing of the device.
@@ -64,10 +62,10 @@ def operator_parity(model: NativeModel, device: Device, budget: int | None = Non
     return result
 
 
-def trusted_device(name: str, model: NativeModel, budget: int | None = None) -> Device:
+def trusted_device(name: str, model: NativeModel, *, memory: int | None = None) -> Device:
     """A card is used only once it has computed this model's first blocks as NumPy does."""
-    if (device := Device(name)).is_cuda:
-        require_passed(operator_parity(model, device, budget))
+    if (device := Device(name, memory=memory)).is_cuda:
+        require_passed(operator_parity(model, device))
     return device
 
 
@@ -78,5 +76,5 @@ def require_passed(parity: CheckResult) -> None:
 
 @contextmanager
 def reference_on(name: str, model: NativeModel) -> Iterator[Reference]:
-    with (device := trusted_device(name, model)).computing(device.default_budget()):
+    with (device := trusted_device(name, model)).computing():
         yield TorchBackend(model, device)

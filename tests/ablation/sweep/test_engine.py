@@ -13,7 +13,7 @@ from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.sweep.terms import PlainSteps
 from logitproof.ablation.task import Task
 from logitproof.engines.llamacpp.process import llamacpp_installed
-from logitproof.engines.streamed import matrices
+from logitproof.engines.streamed import weights
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError
 from logitproof.families import MODEL_TYPES
@@ -142,13 +142,13 @@ def test_waves_change_nothing(family_checkpoint, monkeypatch, device, prompts, a
 @pytest.mark.parametrize("ablation", ABLATIONS)
 @pytest.mark.usefixtures("in_small_pieces")
 def test_each_weight_is_unpacked_once(converted, monkeypatch, device, ablation):
-    model, counted, real = open_model(converted("f16")), Counter(), matrices.unpack
+    model, counted, real = open_model(converted("f16")), Counter(), weights.unpack
 
     def counting(raw, type_name):
         counted["bytes"] += raw.numel()
         return real(raw, type_name)
 
-    monkeypatch.setattr(matrices, "unpack", counting)
+    monkeypatch.setattr(weights, "unpack", counting)
     sweep(model, task_of(PROMPTS, ablation), select_components(model.graph, KINDS), device)
     stored = {name: each.stored.nbytes for name, each in model.weights.lazy.items() if len(each.shape) == 2}
     # Each token's row of the embedding is read by itself, and so is each answer's row of the head.
@@ -194,11 +194,11 @@ def test_cores_with_tiles_of_their_own_are_exact(family_checkpoint, model_type, 
     assert_exact(open_model(family_checkpoint(model_type)), device, ablation=ablation)
 
 
-def test_a_budget_that_cannot_work_is_refused_with_one_that_does(checkpoint, device):
+def test_a_budget_that_cannot_work_is_refused_with_one_that_does(checkpoint, device_name):
     model = open_model(checkpoint)
     with pytest.raises(InputError, match="budget of 5M is too small") as refusal:
-        assert_exact(model, device, budget=5_000_000)
-    assert_exact(model, device, budget=parse_size(re.search(r"needs (\w+)", str(refusal.value))[1]))
+        assert_exact(model, Device(device_name, memory=5_000_000))
+    assert_exact(model, Device(device_name, memory=parse_size(re.search(r"needs (\w+)", str(refusal.value))[1])))
 
 
 def test_what_is_not_finite_is_an_error_with_its_place(tmp_path, converted, device):

@@ -5,7 +5,7 @@ import transformers
 
 from logitproof import api
 from logitproof.engines.streamed.device import Device
-from logitproof.engines.streamed.passes import StreamedPass, streamed_pass
+from logitproof.engines.streamed.passes import StreamedPass, streamed_outputs
 from logitproof.errors import InputError
 from logitproof.families import MODEL_TYPES
 from logitproof.model.model import open_model
@@ -29,9 +29,7 @@ class Gradients:
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_the_outputs_are_those_of_the_numpy_reference(family_checkpoint, model_type, device_name):
     model, sequences = open_model(source := family_checkpoint(model_type)), [TOKEN_IDS, TOKEN_IDS[3:14]]
-    with streamed_pass(model, list(map(np.array, sequences)), Device(device_name), None) as passing:
-        passing.forward(keep=False)
-        outputs = list(passing.outputs(slice(None)))
+    outputs = list(streamed_outputs(model, list(map(np.array, sequences)), Device(device_name)))
     for token_ids, found in zip(sequences, outputs, strict=True):
         (wanted,) = api.open_model(source).trace(token_ids, taps=[model.graph.output]).values()
         assert np.linalg.norm(found - wanted) < 1e-4 * np.linalg.norm(wanted)
@@ -59,5 +57,5 @@ def test_the_gradients_are_those_of_transformers(tmp_path, checkpoint, monkeypat
 
 
 def test_too_little_memory_is_refused_with_what_is_needed(checkpoint):
-    with pytest.raises(InputError, match=r"does not fit in 1M; give it \d"):
-        streamed_pass(open_model(checkpoint), [np.array(TOKEN_IDS)], Device("cpu"), 10**6).__enter__()
+    with pytest.raises(InputError, match=r"budget of 1M is too small: a pass over \d+ tokens needs \d"):
+        next(streamed_outputs(open_model(checkpoint), [np.array(TOKEN_IDS)], Device("cpu", memory=10**6)))

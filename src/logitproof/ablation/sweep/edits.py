@@ -1,7 +1,7 @@
 """Replaces what each branch ablates, by zero, by the intact run's mean, or by its value on another prompt."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from logitproof.ablation.sweep.tiles import Pack, Tile
 
 
 class Means:
-    """Over all positions of all prompts; for an expert, over those that are routed to it."""
+    """Averages each site over all positions of all prompts, and an expert over those that are routed to it."""
 
-    def __init__(self, sites: Collection[Site]) -> None:
-        self.sites, self.complete = sites, False
+    def __init__(self, branches: Sequence[Component]) -> None:
+        self.sites, self.complete = {site for branch in branches for site in branch.sites}, False
         self._sums: dict[tuple[Site, int], tuple[Tensor, int]] = {}
 
     def add(self, site: Site, column: int, rows: Tensor) -> None:
@@ -43,11 +43,11 @@ class Edits:
 
     @property
     def observing(self) -> bool:
-        """If so, the intact run must pass each site, on all prompts, before any branch does."""
+        """Tells whether means are being taken. The intact run must then pass each site before any branch does."""
         return self._means is not None and not self._means.complete
 
     def bypasses(self, slot: int, sublayer: Site) -> bool:
-        """If so, the sublayer adds nothing to that slot, and need not be computed for it."""
+        """Tells whether the sublayer adds nothing to that slot, and so need not be computed for it."""
         return self._means is None and slot in self._slots.get(sublayer, ())
 
     def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None:

@@ -1,8 +1,9 @@
 """Runs a sweep layer by layer. A branch forks from the intact run at its first edit, and shares all weights with it."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,25 +12,22 @@ from torch import Tensor
 
 from logitproof.ablation.components import Component
 from logitproof.ablation.sweep.edits import Edits, Means, Patches
-from logitproof.ablation.sweep.plan import NoRoom, Plan, Wave, make_plan
+from logitproof.ablation.sweep.plan import Plan, Wave, make_plan
 from logitproof.ablation.sweep.readout import Effects, Readout, cosine_distances, logit_differences
 from logitproof.ablation.sweep.resume_state import ResumePoint, ResumeState
 from logitproof.ablation.sweep.sublayers import Sublayer, embedded, sublayers_of, to_head
-from logitproof.ablation.sweep.terms import Workbench
+from logitproof.ablation.sweep.terms import RunSetup
 from logitproof.ablation.sweep.tile_pool import ForEach, in_turn, tile_pool
-from logitproof.ablation.sweep.tiles import Pack, Tile, slices
+from logitproof.ablation.sweep.tiles import Pack, Tile
 from logitproof.ablation.task import Task
-from logitproof.engines.streamed.device import Device
-from logitproof.engines.streamed.matrices import SweepWeights
+from logitproof.engines.executor import run_to_end
+from logitproof.engines.streamed.device import JITTER, Device
+from logitproof.engines.streamed.weights import DeviceWeights
 from logitproof.errors import InputError
-from logitproof.formats.sizes import format_size
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import Array, slices
 from logitproof.graph.operators import Pool, Unembed
 from logitproof.model.model import NativeModel
 from logitproof.progress import Advance, progress_bar
-
-# A process's own size varies by about this much from one start to the next.
-_JITTER = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class SweepOutcome:
     effects: Effects
     waves: int
     resumed_share: float
-    """Of the work, done before an interruption."""
+    """This share of the work was done before an interruption."""
     peak_bytes: int
 
 
@@ -58,35 +56,26 @@ def gathered(picks: Sequence[tuple[SweepOutcome, int]]) -> SweepOutcome:
 
 
 def sweep(
-    model: NativeModel,
-    task: Task,
-    branches: Sequence[Component],
-    device: Device,
-    *,
-    budget: int | None = None,
-    resume_path: Path | None = None,
+    model: NativeModel, task: Task, branches: Sequence[Component], device: Device, *, resume_path: Path | None = None
 ) -> SweepOutcome:
     """`branches` must be in the order of their first edits."""
-    overhead, resume_state = device.overhead(), ResumeState(resume_path)
-    budget = budget or device.default_budget()
-    place = resume_state.place()
-    if place is None or place.room > budget - overhead + _JITTER:
-        place = ResumePoint(budget - overhead)
+    room, resume_state = device.budget - device.overhead(), ResumeState(resume_path)
+    start = resume_state.place()
+    if start is None or start.room > room + JITTER:
+        start = ResumePoint(room)
     sublayers = sublayers_of(model.graph)
-    try:
-        plan = make_plan(model, sublayers, task, len(branches), place.room, device.matrix_elements, device.tile_rows)
-    except NoRoom as lack:
-        needed = format_size(overhead + lack.needed + _JITTER)
-        raise InputError(f"a memory budget of {format_size(budget)} is too small: this sweep needs {needed}") from None
+    plan = make_plan(model, sublayers, task, len(branches), start.room, device)
     # Each thread has a heap of its own, with its own slack.
-    spare_tiles = 0 if device.is_cuda else (budget - overhead - plan.room) // (2 * plan.tile_bytes)
-    with device.computing(budget), tile_pool(spare_tiles) as for_each:
-        run = _Sweep(model, sublayers, task, branches, plan, device.place, resume_state, for_each)
-        resumed_share = run.run(replace(place, room=min(place.room, plan.room)))
+    spare_tiles = 0 if device.is_cuda else (room - plan.room) // (2 * plan.tile_bytes)
+    with device.computing(), tile_pool(spare_tiles) as for_each:
+        run = _Sweep(model, sublayers, task, branches, plan, device, resume_state, for_each)
+        resumed_share = run.run(replace(start, room=min(start.room, plan.room)))
         return SweepOutcome(run.effects, len(plan.waves), resumed_share, device.peak())
 
 
 class _Sweep:
+    """Each wave is one pass on the executor, which takes all its prompts and branches through a sublayer at once."""
+
     def __init__(
         self,
         model: NativeModel,
@@ -94,12 +83,14 @@ class _Sweep:
         task: Task,
         branches: Sequence[Component],
         plan: Plan,
-        place: torch.device,
+        device: Device,
         resume_state: ResumeState,
         for_each: ForEach,
     ) -> None:
         self._model, self._task, self._branches, self._plan = model, task, branches, plan
-        self._device, self._resume_state, self._for_each = place, resume_state, for_each
+        self._resume_state, self._for_each = resume_state, for_each
+        # The plan has room for a sublayer's matrices, but for only one expert's at a time.
+        self._weights = DeviceWeights(model.weights, device, plan.room, caches_experts=False)
         self._starts = np.cumsum([0, *task.predictions])
         self._sublayers, self._steps = sublayers, len(sublayers)
         self.effects = Effects.blank(
@@ -117,54 +108,54 @@ class _Sweep:
         done = work[: start.wave].sum() + work[start.wave, : start.step].sum()
         means = self._means_beforehand() if by_mean and waves[0].packs != waves[-1].packs else None
         with progress_bar("Sweeping", work.sum() - done) as advance:
-            for number, wave in list(enumerate(waves))[start.wave :]:
-                branches = self._branches[wave.branches]
-                own = Means({site for branch in branches for site in branch.sites}) if by_mean else None
+            for number, wave in enumerate(waves[start.wave :], start.wave):
                 place = start if number == start.wave else ResumePoint(start.room, number)
-                packs = self._embedded(wave, len(branches))
-                if place.step:
-                    self._resume_state.restore(self._state(packs, branches, place.step))
-                edits = Patches(branches) if self._task.ablation == "patch" else Edits(branches, means or own)
-                for step in range(place.step, self._steps):
-                    self._step(step, packs, branches, edits)
-                    advance(work[number, step])
-                    after = ResumePoint(start.room, number, step + 1)
-                    self._resume_state.save_if_due(after, self._state(packs, branches, step + 1))
-                self._read_out(wave, packs, advance, work[number, -1])
-                del packs
+                run_to_end({number: self._pass(wave, place, means, advance)}, [self._weights.cache])
         return float(done / work.sum())
 
+    def _pass(self, wave: Wave, start: ResumePoint, means: Means | None, advance: Advance) -> Generator[None]:
+        branches, work = self._branches[wave.branches], self._work(wave)
+        if self._task.ablation == "mean":
+            means = means or Means(branches)
+        edits = Patches(branches) if self._task.ablation == "patch" else Edits(branches, means)
+        packs = self._embedded(wave, len(branches))
+        if start.step:
+            self._resume_state.restore(self._state(packs, branches, start.step))
+        yield
+        for step in range(start.step, self._steps):
+            self._step(step, packs, branches, edits)
+            advance(work[step])
+            self._resume_state.save_if_due(replace(start, step=step + 1), self._state(packs, branches, step + 1))
+            yield
+        self._read_out(wave, packs, advance, work[-1])
+
     def _means_beforehand(self) -> Means:
-        """Where the prompts go in waves, no wave sees them all."""
-        means = Means({site for branch in self._branches for site in branch.sites})
-        waves = [wave for wave in self._plan.waves if wave.branches.start == 0]
-        with progress_bar("Taking means", len(waves) * self._steps) as advance:
+        """Takes the means in passes of their own, because no wave sees all prompts."""
+        means, waves = Means(self._branches), [wave for wave in self._plan.waves if wave.branches.start == 0]
+
+        def intact_passes() -> Generator[None]:
             for wave in waves:
                 packs = self._embedded(wave, 0)
+                yield
                 for step in range(self._steps):
                     self._step(step, packs, (), Edits((), means))
                     advance(1)
+                    yield
+
+        with progress_bar("Taking means", len(waves) * self._steps) as advance:
+            run_to_end({"means": intact_passes()}, [self._weights.cache])
         means.complete = True
         return means
 
     def _embedded(self, wave: Wave, branches: int) -> list[Pack]:
-        graph, task = self._model.graph, self._task
-
-        def filled(prompts: list[Sequence[int]], slots: int) -> Pack:
-            width, in_parts = graph.streams * graph.width, self._plan.sizes.in_parts
-            pack = Pack(list(map(len, prompts)), slots, width, self._device, in_parts)
-            return embedded(graph, self._weights(), prompts, pack)
-
-        packs = []
+        task, packs = self._task, []
+        filled = partial(embedded, self._model.graph, self._weights, spare=self._plan.sizes.in_parts)
         for numbers in wave.packs:
             packs.append(pack := filled(prompts := [task.prompts[each] for each in numbers], 1 + branches))
             if task.ablation == "patch":
                 pack.counterfactual = filled(others := [task.counterfactuals[each] for each in numbers], 1)
-                pack.differs = torch.from_numpy(np.concatenate(prompts) != np.concatenate(others)).to(self._device)
+                pack.differs = pack.edited.new_tensor(np.concatenate(prompts) != np.concatenate(others))
         return packs
-
-    def _weights(self) -> SweepWeights:
-        return SweepWeights(self._model.weights, self._device)
 
     def _step(self, step: int, packs: list[Pack], branches: Sequence[Component], edits: Edits) -> None:
         forked, running, rows = _slots(branches, step - 1), _slots(branches, step), self._plan.sizes.tile_rows
@@ -184,14 +175,14 @@ class _Sweep:
             in_turn(work, tiles[: len(first)])
             self._for_each(work, tiles[len(first) :])
 
-        sublayer.run(Workbench(self._weights(), edits, self._plan.sizes.matrix_rows), first + rest, suppliers_first)
+        sublayer.run(RunSetup(self._weights, edits, self._plan.sizes.matrix_rows), first + rest, suppliers_first)
         if isinstance(edits, Patches):
             edits.forget()
         for pack in _with_counterfactuals(packs):
             self._require_finite(bool(pack.stream[0].isfinite().all()), sublayer.name)
 
     def _read_out(self, wave: Wave, packs: list[Pack], advance: Advance, work: float) -> None:
-        graph, weights, sizes = self._model.graph, self._weights(), self._plan.sizes
+        graph, weights, sizes = self._model.graph, self._weights, self._plan.sizes
         for pack in _with_counterfactuals(packs):
             for tile in pack.tiles(0, len(pack.stream), sizes.tile_rows):
                 to_head(graph, weights, tile.stream)
@@ -223,7 +214,7 @@ class _Sweep:
 
     def _read_answers(self, pack: Pack, branches: slice, numbers: list[int]) -> None:
         answers, cap = np.array(self._task.answers)[numbers], self._model.graph.ops(Unembed)["logits"].cap
-        rows = self._weights().rows("logits", answers.ravel()).unflatten(0, answers.shape)
+        rows = self._weights.rows("logits", answers)
         differences = logit_differences(pack, rows, cap)
         self.effects.logit_diff[numbers] = differences[0]
         self.effects.logit_diff_change[branches, numbers] = differences[1:] - differences[0]
@@ -246,7 +237,7 @@ class _Sweep:
             raise InputError(f"{self._model.path}: the intact model is not finite from {place} on; verify the file")
 
     def _state(self, packs: list[Pack], branches: Sequence[Component], step: int) -> Iterator[Tensor]:
-        """All that has been computed before the step, in small pieces."""
+        """Yields all that has been computed before the step, in small pieces."""
         for array in self.effects.arrays().values():
             yield from torch.from_numpy(array).view(-1).split(2**20)
         for pack in _with_counterfactuals(packs):
@@ -256,7 +247,7 @@ class _Sweep:
             yield from (slot for values in pack.carried.values() for slot in values[:slots])
 
     def _work(self, wave: Wave) -> list[int]:
-        """The multiplications of each step, and then of the head."""
+        """Counts the multiplications of each step, and then of the head."""
         graph, branches = self._model.graph, self._branches[wave.branches]
         numbers, counted = [number for pack in wave.packs for number in pack], np.diff(self._starts)
         tokens = sum(len(self._task.prompts[number]) for number in numbers)
@@ -270,5 +261,5 @@ def _with_counterfactuals(packs: list[Pack]) -> list[Pack]:
 
 
 def _slots(branches: Sequence[Component], step: int) -> int:
-    """The intact run and the branches that have forked by that step."""
+    """Counts the intact run and the branches that have forked by that step."""
     return 1 + bisect_right(branches, step, key=lambda branch: branch.first_sublayer)

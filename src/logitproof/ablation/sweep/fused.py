@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from logitproof.ablation.components import Site
 from logitproof.ablation.sweep.edits import Patches
-from logitproof.ablation.sweep.terms import Demand, Share, Term, Workbench
-from logitproof.ablation.sweep.tiles import Tile, slices
+from logitproof.ablation.sweep.terms import Demand, RunSetup, Share, Term
+from logitproof.ablation.sweep.tiles import Tile
 from logitproof.engines.streamed.matrices import Matrix, normalized, padded
-from logitproof.formats.stored import Rows
+from logitproof.formats.stored import Rows, slices
 from logitproof.graph import operators as ops
 from logitproof.graph import torch_ops
 from logitproof.graph.graph import Graph, Part
@@ -50,12 +50,12 @@ def fused_term(graph: Graph, steps: Sequence[Step], parts: Sequence[Part]) -> Te
 
 
 def whole_blocks(matrix_rows: int) -> int:
-    """So many columns are whole blocks of every quantized type."""
+    """Rounds down to a number of columns that is whole blocks in every quantized type."""
     return max(_BLOCK, matrix_rows // _BLOCK * _BLOCK)
 
 
 class Attention(Term):
-    """Its parts are groups of heads."""
+    """Runs ordinary attention a group of heads at a time."""
 
     def __init__(self, graph: Graph, steps: Sequence[Step]) -> None:
         self._steps, self._output, self.bias = steps, steps[-1].tap, f"{steps[-1].tap}.bias"
@@ -86,14 +86,14 @@ class Attention(Term):
     def _kv_heads_at_once(self, matrix_rows: int) -> int:
         return min(self._kv_heads, max(1, matrix_rows // (self._group * self._scores.head_size)))
 
-    def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]:
-        weights, rope, size, context_tap = bench.weights, self._rope, self._scores.head_size, self._steps[-2].tap
+    def shares(self, setup: RunSetup, tiles: Sequence[Tile]) -> Iterator[Share]:
+        weights, rope, size, context_tap = setup.weights, self._rope, self._scores.head_size, self._steps[-2].tap
         output, order = weights.packed(self._output), np.arange(size)
         if rope:
             # With each pair side by side, RoPE is one complex product in place. The scores do not depend on the order.
             order[: rope.size] = np.stack([order[each] for each in rope.partners], axis=1).ravel()
-        norms = [(weights.needed(tap)[order], op.epsilon) for tap, op in self._norms.items()]
-        turns = cache(lambda op, length: torch_ops.phases(op, torch.arange(length)).to(weights.place))
+        norms = [(weights[tap][order], op.epsilon) for tap, op in self._norms.items()]
+        turns = cache(lambda op, length: torch_ops.phases(op, torch.arange(length)).to(weights.device.place))
 
         sinks = weights.values(self._steps[-3].tap)
 
@@ -115,13 +115,13 @@ class Attention(Term):
                 _attend(self._scores, sinks if sinks is None else sinks[first_head:][: q.shape[2]], *prompts)
             context = q.flatten(0, 1)
             for head in range(context.shape[1]):
-                bench.edits.apply(Site(context_tap, first_head + head), tile, context[:, head])
+                setup.edits.apply(Site(context_tap, first_head + head), tile, context[:, head])
             return matrices[3].added(context.flatten(1), total)
 
         def paired(first: int, last: int) -> Rows:
             return (size * np.arange(first, last)[:, None] + order).ravel()
 
-        for keys in slices(self._kv_heads, self._kv_heads_at_once(bench.matrix_rows)):
+        for keys in slices(self._kv_heads, self._kv_heads_at_once(setup.matrix_rows)):
             first, last = keys.start * self._group, keys.stop * self._group
             rows = paired(first, last), paired(keys.start, keys.stop), slice(keys.start * size, keys.stop * size)
             inward = map(weights.matrix, (step.tap for step in self._steps), rows)
@@ -160,34 +160,32 @@ def _rotate(pairs: Tensor, turns: Tensor) -> None:
 
 
 class FeedForward(Term):
-    """Its parts are stretches of its units."""
+    """Runs an FFN a range of its neurons at a time."""
 
     def __init__(self, graph: Graph, steps: Sequence[Step]) -> None:
         self._steps, self._down, self.bias = steps, steps[-1], f"{steps[-1].tap}.bias"
-        self._inward, self._units = (
-            [graph[tap] for tap in steps[-2].inputs],
-            graph.weight_shapes[steps[-1].weights[0]][1],
-        )
+        self._inward = [graph[tap] for tap in steps[-2].inputs]
+        self._units = graph.weight_shapes[steps[-1].weights[0]][1]
         self._activate = next(step.op for step in steps if isinstance(step.op, ops.Activate))
 
     def demand(self, matrix_rows: int) -> Demand:
         units = whole_blocks(matrix_rows)
         return Demand(units < self._units, min(units, self._units), self._down.unbiased_weights)
 
-    def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]:
+    def shares(self, setup: RunSetup, tiles: Sequence[Tile]) -> Iterator[Share]:
         def run(unit: int, matrices: list[Matrix], tile: Tile, x: Tensor, total: Tensor | None) -> Tensor:
             act = self._activations(matrices, x)
-            for neuron in bench.edits.neurons(self._steps[-2].tap):
+            for neuron in setup.edits.neurons(self._steps[-2].tap):
                 if 0 <= (column := neuron.index - unit) < act.shape[1]:
-                    bench.edits.apply(neuron, tile, act.narrow(1, column, 1))
+                    setup.edits.apply(neuron, tile, act.narrow(1, column, 1))
             return matrices[-1].added(act, total)
 
-        return self._stretches(bench, run, 0)
+        return self._stretches(setup, run, 0)
 
-    def _stretches(self, bench: Workbench, run: Callable[..., Tensor], expert: int) -> Iterator[Share]:
-        down = bench.weights.packed(self._down.weights[expert])
-        for units in slices(self._units, whole_blocks(bench.matrix_rows)):
-            inward = (bench.weights.matrix(step.weights[expert], units) for step in self._inward)
+    def _stretches(self, setup: RunSetup, run: Callable[..., Tensor], expert: int) -> Iterator[Share]:
+        down = setup.weights.packed(self._down.weights[expert])
+        for units in slices(self._units, whole_blocks(setup.matrix_rows)):
+            inward = (setup.weights.matrix(step.weights[expert], units) for step in self._inward)
             yield partial(run, units.start, [*inward, Matrix(down.columns(units))])
 
     def _activations(self, matrices: list[Matrix], x: Tensor) -> Tensor:
@@ -198,46 +196,43 @@ class FeedForward(Term):
 
 
 class RoutedExperts(FeedForward):
-    """Its parts are stretches of each expert that a token uses."""
+    """Runs each expert that any token uses, a range of its neurons at a time."""
 
     adds_by_row = True
 
     def demand(self, matrix_rows: int) -> Demand:
         return replace(super().demand(matrix_rows), in_parts=True, row_floats=8 * len(self._down.unbiased_weights))
 
-    def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]:
-        router, route = bench.weights.matrix(self._steps[0].tap, slice(None)), self._steps[1]
+    def shares(self, setup: RunSetup, tiles: Sequence[Tile]) -> Iterator[Share]:
+        router, route = setup.weights.matrix(self._steps[0].tap, slice(None)), self._steps[1]
         assert isinstance(route.op, ops.Route)
-        call = torch_ops.TorchCall(route, (), bench.weights, np.empty(0))
+        call = torch_ops.TorchCall(route, (), setup.weights, np.empty(0))
         routes = {id(tile): _Routes(torch_ops.route(route.op, call, router(tile.spare(0)))) for tile in tiles}
 
         def run(expert: int, unit: int, matrices: list[Matrix], tile: Tile, x: Tensor, total: Tensor) -> Tensor:
             (rows, shares), site, output = routes[id(tile)].to(expert), Site(self._steps[-2].tap, expert), total[:0]
             if len(rows):
                 act = self._activations(matrices, x[padded(rows)])
-                if not isinstance(bench.edits, Patches):
-                    bench.edits.apply(site, tile, act[: len(rows)], unit, rows)
+                if not isinstance(setup.edits, Patches):
+                    setup.edits.apply(site, tile, act[: len(rows)], unit, rows)
                 output = matrices[-1](act)[: len(rows)]
-                bias = bench.weights.values(f"{self._down.weights[expert]}.bias")
+                bias = setup.weights.values(f"{self._down.weights[expert]}.bias")
                 total.index_add_(0, rows, (output if bias is None or unit else output.add_(bias)).mul_(shares))
-            if isinstance(bench.edits, Patches) and bench.edits.needs(site, tile):
-                bench.edits.swap_expert(site, tile, total, output, rows)
+            if isinstance(setup.edits, Patches) and setup.edits.needs(site, tile):
+                setup.edits.swap_expert(site, tile, total, output, rows)
             return total
 
         for expert in range(len(self._down.unbiased_weights)):
             if any(each.counts[expert] for each in routes.values()):
-                yield from self._stretches(bench, partial(run, expert), expert)
+                yield from self._stretches(setup, partial(run, expert), expert)
 
 
 class _Routes:
     def __init__(self, routing: Tensor) -> None:
         experts, rows = routing.T.nonzero(as_tuple=True)
         self.counts: list[int] = experts.bincount(minlength=routing.shape[1]).tolist()
-        self._rows, self._shares, self._starts = (
-            rows.clone(),
-            routing[rows, experts, None],
-            np.cumsum([0, *self.counts]),
-        )
+        self._rows, self._shares = rows.clone(), routing[rows, experts, None]
+        self._starts = np.cumsum([0, *self.counts])
 
     def to(self, expert: int) -> tuple[Tensor, Tensor]:
         chosen = slice(*self._starts[expert : expert + 2])

@@ -9,6 +9,8 @@ from logitproof.ablation.sweep.sublayers import Sublayer
 from logitproof.ablation.sweep.terms import Demand
 from logitproof.ablation.sweep.tiles import even_slices
 from logitproof.ablation.task import Task
+from logitproof.engines.executor import batches
+from logitproof.engines.streamed.device import Device
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import ExpertProduct
 from logitproof.graph.rope import Rope
@@ -36,7 +38,7 @@ class Sizes:
 @dataclass(frozen=True)
 class Wave:
     packs: list[list[int]]
-    """The numbers of its prompts."""
+    """Each lists the numbers of its prompts."""
     branches: slice
 
 
@@ -49,21 +51,11 @@ class Plan:
     tile_bytes: int
 
 
-class NoRoom(Exception):
-    def __init__(self, needed: int) -> None:
-        self.needed = needed
-
-
 def make_plan(
-    model: NativeModel,
-    sublayers: Sequence[Sublayer],
-    task: Task,
-    branches: int,
-    room: int,
-    matrix_elements: int,
-    tile_rows: int,
+    model: NativeModel, sublayers: Sequence[Sublayer], task: Task, branches: int, room: int, device: Device
 ) -> Plan:
-    """The last two are what the device likes best. They shrink until half of the room is left for the branches."""
+    """Starts from the sizes that the device likes best, and halves them until the branches get half of the room."""
+    matrix_elements, tile_rows = device.matrix_elements, device.tile_rows
     lengths = [len(prompt) for prompt in task.prompts]
     graph, longest, tokens = model.graph, max(lengths), sum(lengths)
     routed = [(step, step.op.used) for step in graph.steps if isinstance(step.op, ExpertProduct)]
@@ -78,12 +70,8 @@ def make_plan(
     while True:
         sizes = sizes_for(graph, sublayers, matrix_elements, min(tile_rows, (branches + 1) * tokens))
         fixed = results + _weight_bytes(model, sizes) + _tile_bytes(model, sizes, lengths)
-        row = (
-            4 * graph.width * (3 if sizes.in_parts else graph.streams + (graph.streams > 1))
-            + 4 * carried
-            + 12 * used
-            + 100
-        )
+        streams = 3 if sizes.in_parts else 1 if graph.streams == 1 else graph.streams + 1
+        row = 4 * (streams * graph.width + carried) + 12 * used + 100
         least = fixed + (shared + 1) * longest * row
         options.append((least, sizes, (room - fixed) // row))
         if least <= room and (2 * fixed <= room or fixed + (branches + shared) * tokens * row <= room):
@@ -95,7 +83,7 @@ def make_plan(
         matrix_elements = max(matrix_elements // 2, min(matrix_elements, _LEAST_MATRIX_ELEMENTS))
     least, sizes, rows = options[-1]
     if least > room:
-        raise NoRoom(least)
+        raise device.too_small("this sweep", least)
     waves = _waves(lengths, branches, shared, rows, sizes.tile_rows)
     at_ease = len(options) == 1 and rows >= (branches + shared) * tokens
     taken = fixed + (branches + shared) * tokens * row if at_ease else room
@@ -111,23 +99,11 @@ def _counterfactual_slots(graph: Graph, used: int) -> int:
 
 def _waves(lengths: Sequence[int], branches: int, shared: int, rows: int, tile_rows: int) -> list[Wave]:
     """Splitting the prompts repeats no arithmetic. Splitting the branches repeats the `shared` runs."""
-    waves = []
-    for group in grouped(sorted(range(len(lengths)), key=lengths.__getitem__), lengths, rows // (branches + shared)):
-        packs, slots = grouped(group, lengths, tile_rows), rows // sum(lengths[each] for each in group)
+    waves, length_of = [], lengths.__getitem__
+    for group in batches(sorted(range(len(lengths)), key=length_of), length_of, rows // (branches + shared)):
+        packs, slots = batches(group, length_of, tile_rows), rows // sum(map(length_of, group))
         waves += [Wave(packs, each) for each in even_slices(0, branches, slots - shared)]
     return waves
-
-
-def grouped(prompts: Sequence[int], lengths: Sequence[int], most: int) -> list[list[int]]:
-    groups: list[list[int]] = []
-    room = 0
-    for prompt in prompts:
-        if lengths[prompt] > room:
-            groups.append([])
-            room = most
-        groups[-1].append(prompt)
-        room -= lengths[prompt]
-    return groups
 
 
 def sizes_for(graph: Graph, sublayers: Sequence[Sublayer], matrix_elements: int, tile_rows: int) -> Sizes:
@@ -140,7 +116,7 @@ def sizes_for(graph: Graph, sublayers: Sequence[Sublayer], matrix_elements: int,
 
 
 def _weight_bytes(model: NativeModel, sizes: Sizes) -> int:
-    """A term's last matrix as it is stored, and one part's four, with what it takes to unpack and pack one."""
+    """Counts a term's output matrix as it is stored, one part's four matrices, and the room to unpack one."""
     packed = (model.weights.lazy[name].stored.nbytes for demand in sizes.demands for name in demand.packed)
     floats = max(8 * model.graph.width * sizes.part_width, *(demand.weight_floats for demand in sizes.demands))
     return max(packed, default=0) + 4 * floats

@@ -31,12 +31,12 @@ class Effects:
     logit_l2: Array
     flipped: Array
     top_change: Array
-    """In the log-probability of the intact run's top token."""
+    """This is the change in the log-probability of the intact run's top token."""
     top_token: Array
     """This and the next are the intact run's, as `[predictions]`."""
     top_logprob: Array
     cosine_distance: Array
-    """Of the pooled vector. This and the next are `[branches, prompts]`."""
+    """This is the pooled vector's. It and the next are `[branches, prompts]`."""
     logit_diff_change: Array
     logit_diff: Array
     """The answer's logit less the wrong answer's in the intact run. This and the next are `[prompts]`."""
@@ -66,7 +66,7 @@ def logit_differences(pack: Pack, answer_rows: Tensor, cap: float | None) -> Arr
 
 
 def cosine_distances(op: Pool, pack: Pack) -> Array:
-    """`[branches, prompts]`, from the rows that the output head would take."""
+    """Returns `[branches, prompts]`, from the rows that the output head would take."""
     vectors = torch.cat(
         [torch_ops.pool(op, None, rows) for rows in pack.stream.split(list(pack.lengths), dim=1)], dim=1
     )
@@ -76,12 +76,12 @@ def cosine_distances(op: Pool, pack: Pack) -> Array:
 
 
 def _exp_in_place(x: Tensor) -> Tensor:
-    """Three times as fast as PyTorch's own on AMD processors."""
+    """Goes through exp2, which is three times as fast as PyTorch's exp on AMD processors."""
     return x.mul_(math.log2(math.e)).exp2_()
 
 
 def _weighted_sums(shift: Tensor, weights: Tensor) -> Tensor:
-    """Over the last axis of `[slots, tokens, vocabulary]`, without a second tensor of that size."""
+    """Sums over the last axis of `[slots, tokens, vocabulary]`, without a second tensor of that size."""
     return (weights[:, None] @ shift.permute(1, 2, 0))[:, 0].T
 
 

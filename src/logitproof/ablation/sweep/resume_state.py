@@ -32,7 +32,7 @@ class ResumeState:
         self._path, self._due = path, time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def place(self) -> ResumePoint | None:
-        """None also for a file that was cut, as by a loss of power."""
+        """Returns None if nothing was saved, or if the file was cut short, as by a loss of power."""
         with suppress(OSError, EOFError, ValueError):
             if self._path and self._path.stat().st_size == (header := np.load(self._path))[0]:
                 return ResumePoint(*header[1:].tolist())

@@ -18,7 +18,7 @@ from torch import Tensor
 from logitproof.ablation.components import Neuron, Site
 from logitproof.ablation.sweep.edits import Patches
 from logitproof.ablation.sweep.tiles import Tile
-from logitproof.engines.streamed.matrices import SweepWeights
+from logitproof.engines.streamed.weights import DeviceWeights
 from logitproof.graph import torch_ops
 from logitproof.graph.compression import SparseAttention
 from logitproof.graph.graph import Graph, Part
@@ -29,21 +29,21 @@ from logitproof.graph.step import Step
 from logitproof.graph.torch_scans import CHUNK
 
 Share = Callable[[Tile, Tensor, Tensor | None], Tensor]
-"""One part. It takes a tile, its normalized stream and the sum so far, if any, and returns the sum with its own."""
+"""Runs one part. It takes a tile, its normalized stream and any sum so far, and returns the sum with its own."""
 
 
 class Editor(Protocol):
     def apply(self, site: Site, tile: Tile, values: Tensor, column: int = 0, rows: Tensor | None = None) -> None: ...
 
     def neurons(self, tap: str) -> Sequence[Neuron]:
-        """Those of the tap that it edits. All of them would be too many to offer one by one."""
+        """Lists the tap's neurons that are edited. All of them would be too many to offer one by one."""
 
 
 @dataclass(frozen=True)
-class Workbench:
-    """What a sublayer is run with."""
+class RunSetup:
+    """Holds what a sublayer is run with."""
 
-    weights: SweepWeights
+    weights: DeviceWeights
     edits: Editor
     matrix_rows: int
     """How many rows of a matrix may be unpacked at a time."""
@@ -51,22 +51,22 @@ class Workbench:
 
 @dataclass(frozen=True)
 class Demand:
-    """What a term needs of the memory plan."""
+    """Tells the memory plan what a term needs."""
 
     in_parts: bool = False
     part_width: int = 0
-    """The rows of the widest matrix in a part."""
+    """This counts the rows of the widest matrix in a part."""
     packed: tuple[str, ...] = ()
-    """The weights, one at a time, that stay on the device in their stored type while their parts run."""
+    """These weights stay on the device in their stored type, one at a time, while their parts run."""
     weight_floats: int = 0
     row_floats: int = 0
-    """These two count what is held besides that: of the weights, and for each row of a tile."""
+    """These two count the further floats that are held: for the weights, and for each row of a tile."""
     prompt_floats: int = 0
     """What is held for each prompt in a tile, such as a recurrent layer's state."""
     score_heads: int = 0
-    """For how many heads the scores of a few queries are held at a time."""
+    """The scores of a few queries are held for this many heads at a time."""
     whole_score_heads: int = 0
-    """Likewise, for all queries."""
+    """The scores of all queries are held for this many heads at a time."""
 
 
 class Term(ABC):
@@ -79,7 +79,7 @@ class Term(ABC):
     def demand(self, matrix_rows: int) -> Demand: ...
 
     @abstractmethod
-    def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]: ...
+    def shares(self, setup: RunSetup, tiles: Sequence[Tile]) -> Iterator[Share]: ...
 
 
 class PlainSteps(Term):
@@ -97,25 +97,22 @@ class PlainSteps(Term):
             # An expert's matrix is unpacked for one product, and any other is kept, in a second layout too.
             names = step.weights[:1] if isinstance(step.op, Routed) else step.weights
             weights += 3 * sum(math.prod(graph.weight_shapes[name]) for name in names)
-            heads += graph.widths[step.tap] * step.op.per_head
+            heads += graph.widths[step.tap] if step.op.per_head else 0
             heads += 2 * len(step.op.head_map) if isinstance(step.op, SparseAttention) else 0
-            floats += 2 * graph.widths[step.tap] + (
-                2 * step.op.used * graph.width if isinstance(step.op, Routed) else 0
-            )
+            floats += 2 * graph.widths[step.tap]
+            floats += 2 * step.op.used * graph.width if isinstance(step.op, Routed) else 0
         scans = [step.op for step in self._steps if isinstance(step.op, Scan)]
         floats += sum(len(op.key_heads) * (6 * op.key_size + 8 * CHUNK) for op in scans)
         states = sum(4 * op.key_size * op.value_width for op in scans)
         return Demand(weight_floats=weights, row_floats=floats, prompt_floats=states, whole_score_heads=heads)
 
-    def shares(self, bench: Workbench, tiles: Sequence[Tile]) -> Iterator[Share]:
-        yield partial(self._run, bench)
+    def shares(self, setup: RunSetup, tiles: Sequence[Tile]) -> Iterator[Share]:
+        yield partial(self._run, setup)
 
-    def _run(self, bench: Workbench, tile: Tile, x: Tensor, total: Tensor | None) -> Tensor:
+    def _run(self, setup: RunSetup, tile: Tile, x: Tensor, total: Tensor | None) -> Tensor:
         pack, outputs = tile.pack, []
-        by_slot, numbers = (
-            x.view(-1, pack.tokens, x.shape[1]),
-            torch.arange(len(x), device=x.device).view(-1, pack.tokens),
-        )
+        by_slot = x.view(-1, pack.tokens, x.shape[1])
+        numbers = torch.arange(len(x), device=x.device).view(-1, pack.tokens)
         carried = {
             tap: pack.carried[tap].expand(len(pack.stream), -1, -1)[tile.slots]
             for tap in self._taps & pack.carried.keys()
@@ -124,8 +121,8 @@ class PlainSteps(Term):
             entering = {**carried, self._entering: by_slot}
             values = {tap: each[:, tokens].unflatten(1, (-1, length)) for tap, each in entering.items()}
             start, states = (pack.cache.lengths[number], pack.cache.states[number]) if pack.cache else (0, None)
-            edit = partial(self._edit, bench.edits, tile, numbers[:, tokens].flatten(), values)
-            run_steps(self._steps, torch_ops.TABLE, bench.weights, values, np.arange(length) + start, states, edit)
+            edit = partial(self._edit, setup.edits, tile, numbers[:, tokens].flatten(), values)
+            run_steps(self._steps, torch_ops.TABLE, setup.weights, values, np.arange(length) + start, states, edit)
             for step in (step for step in self._steps if step.tap in carried):
                 carried[step.tap][:, tokens] = values[step.tap].flatten(1, 2)
             outputs.append(values[self._steps[-1].tap].flatten(1, 2))

@@ -1,4 +1,4 @@
-"""How the tokens of all branches lie in memory. Prompts lie end to end, so there is no padding."""
+"""Lays out the tokens of all branches in memory. Prompts lie end to end, so there is no padding."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class DecodingCache:
-    """For each prompt, its length so far and the state of each step that has one."""
+    """Holds each prompt's length so far, and the state of each step that has one."""
 
     def __init__(self, prompts: int) -> None:
         self.lengths = [0] * prompts
@@ -25,16 +25,16 @@ class DecodingCache:
 
 
 class Pack:
-    """A few prompts, and their residual stream in each slot. Slot 0 is the intact run, and each branch has one."""
+    """Holds a few prompts' residual stream in each slot. Slot 0 is the intact run, and each branch has one."""
 
-    def __init__(self, lengths: Sequence[int], slots: int, width: int, place: torch.device, spare: bool) -> None:
+    def __init__(self, lengths: Sequence[int], slots: int, width: int, place: torch.device, *, spare: bool) -> None:
         self.lengths, self.tokens = lengths, sum(lengths)
         self.stream = torch.empty((slots, self.tokens, width), dtype=torch.float32, device=place)
         self.spare = self.stream.new_empty((2, *self.stream.shape)) if spare else None
-        """For a sublayer's input and its sum, where it is worked in parts."""
+        """This holds a sublayer's input and its sum, where the sublayer is run in parts."""
         self.cache: DecodingCache | None = None
         self.carried: dict[str, Tensor] = {}
-        """By tap, what later sublayers read besides the stream. One that no edit can reach has a single slot."""
+        """This holds what later sublayers read besides the stream. A tap that no edit can reach has a single slot."""
         self.edited = torch.zeros((slots, self.tokens), dtype=torch.bool, device=place)
         """Marks the tokens at which each branch has made an edit."""
         self.counterfactual: Pack | None = None
@@ -72,7 +72,7 @@ class Pack:
         self.stream, self.lengths, self.tokens = self.last_rows, [1] * len(self.lengths), len(self.lengths)
 
     def runs(self) -> Iterator[tuple[slice, int]]:
-        """The tokens of each run of prompts that have one length, and that length. With a cache, each is a run."""
+        """Yields the rows and the length of each run of equally long prompts. With a cache, each prompt is a run."""
         first = 0
         for length, run in ((each, [each]) for each in self.lengths) if self.cache else groupby(self.lengths):
             yield slice(first, first := first + length * len(list(run))), length
@@ -83,7 +83,7 @@ class Pack:
 
 @dataclass(frozen=True)
 class Tile:
-    """Some slots of a pack: the rows of one product."""
+    """A tile is some slots of a pack, whose rows go through one product together."""
 
     pack: Pack
     slots: slice
@@ -101,7 +101,3 @@ def even_slices(first: int, last: int, most: int) -> list[slice]:
     count = -((first - last) // most)
     edges = [first + (last - first) * index // max(count, 1) for index in range(count + 1)]
     return list(map(slice, edges, edges[1:]))
-
-
-def slices(size: int, step: int) -> list[slice]:
-    return [slice(first, min(first + step, size)) for first in range(0, size, step)]

@@ -1,6 +1,7 @@
-"""Weights through which gradients flow. A matrix is unpacked slab by slab, in either direction."""
+"""Brings a model's weights to the device as they are stored, and unpacks them there a slab of rows at a time."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,65 +9,115 @@ import torch
 from torch import Tensor
 
 from logitproof.engines.streamed.device import Device
-from logitproof.engines.streamed.matrices import Matrix, SweepWeights
-from logitproof.formats.stored import Array
-from logitproof.graph.weights import Weights
+from logitproof.engines.streamed.matrices import Matrix
+from logitproof.formats.blocks import unpack
+from logitproof.formats.stored import ALL_ROWS, Array, Rows
+from logitproof.formats.tensor_types import block_size
+from logitproof.graph.taps import expert_of
+from logitproof.graph.weight_cache import WeightCache
+from logitproof.graph.weights import Weight, Weights
 
 
 class WeightObserver(Protocol):
     """Sees each use of a weight during the backward pass."""
 
     def product(self, name: str, x: Tensor, gradient: Tensor, x_gradient: Tensor) -> None:
-        """Each has a row for each token. `gradient` is that at the product."""
+        """Each tensor has a row for each token. `gradient` is taken at the product's result."""
 
     def lookup(self, name: str, numbers: Array, gradient: Tensor) -> None: ...
 
 
-class StreamedWeights:
-    """Keeps the first `room` bytes that it unpacks, so each part of a pass gets a new one."""
+class PackedWeight:
+    """Holds some rows of a weight on the device, still in their stored type."""
 
-    def __init__(self, weights: Weights, device: Device, room: int, observer: WeightObserver | None = None) -> None:
-        self._weights, self._device, self._room, self.observer = weights, device, room, observer
-        self._on_device = SweepWeights(weights, device.place)
-        self._kept: dict[tuple[str, int, bool], Matrix] = {}
+    def __init__(self, weight: Weight, place: torch.device, rows: Rows = ALL_ROWS) -> None:
+        self._type = weight.stored.type
+        raw = weight.stored.raw(rows if weight.order is None else weight.order[rows])
+        # A checkpoint's tensors may start at any byte.
+        self._raw = torch.from_numpy(raw if raw.ctypes.data % 4 == 0 else raw.copy()).to(place)
+        self._block = block_size(self._type)
+        self._block_bytes = raw.shape[1] * self._block // weight.shape[1]
+
+    def values(self) -> Tensor:
+        return unpack(self._raw, self._type)
+
+    def columns(self, part: slice) -> Tensor:
+        first, last = part.start // self._block, -(-part.stop // self._block)
+        values = unpack(self._raw[:, first * self._block_bytes : last * self._block_bytes], self._type)
+        return values[:, part.start - first * self._block : part.stop - first * self._block]
+
+
+class DeviceWeights:
+    """Serves PyTorch's table and the fused sweep. Up to `room` bytes are cached while the executor runs a block."""
+
+    def __init__(self, weights: Weights, device: Device, room: int = 0, *, caches_experts: bool = True) -> None:
+        self._weights, self.device, self._caches_experts = weights, device, caches_experts
+        self.cache = WeightCache(room)
+        self.observer: WeightObserver | None = None
+
+    def tensor(self, values: Array) -> Tensor:
+        return torch.from_numpy(values if min(values.strides) >= 0 else values.copy()).to(self.device.place).float()
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Returns a small weight whole, such as a norm's gain."""
+        weight = self._weights.lazy[name]
+
+        def decode() -> Tensor:
+            # The model's own cache would keep a part of the file mapped for each weight.
+            return self.tensor(np.array(weight.values() if self._weights.is_as_stored(name) else self._weights[name]))
+
+        return self.cache.get(name, weight.decoded_bytes, decode)
 
     def values(self, name: str) -> Tensor | None:
-        return self._on_device.values(name)
+        return self[name] if name in self._weights else None
+
+    def packed(self, name: str, rows: Rows = ALL_ROWS) -> PackedWeight:
+        return PackedWeight(self._weights.lazy[name], self.device.place, rows)
+
+    def unpacked(self, name: str, rows: Rows) -> Tensor:
+        if self._weights.is_as_stored(name):
+            return self.packed(name, rows).values()
+        return self.tensor(self._weights.lazy[name].rows(rows))
+
+    def matrix(self, name: str, rows: Rows) -> Matrix:
+        """Returns some rows of a matrix with their bias, and does not cache them."""
+        bias = self.values(f"{name}.bias")
+        return Matrix(self.unpacked(name, rows), None if bias is None else bias[rows])
 
     def rows(self, name: str, numbers: Array) -> Tensor:
-        flat = np.ravel(numbers)
-        rows = self._on_device.rows(name, flat)
-        if (observer := self.observer) and torch.is_grad_enabled():
-            rows.requires_grad_().register_hook(lambda gradient: observer.lookup(name, flat, gradient))
+        rows = self.unpacked(name, flat := np.ravel(numbers))
+        if self.observer:
+            rows.requires_grad_().register_hook(partial(self.observer.lookup, name, flat))
         return rows.unflatten(0, np.shape(numbers))
 
     def product(self, name: str, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2).contiguous()
-        return _Differentiable.apply(rows, self, name).unflatten(0, x.shape[:-1])
+        product = _Differentiable.apply(rows, self, name) if x.requires_grad else self.multiplied(name, rows)
+        return product.unflatten(0, x.shape[:-1])
 
-    def slabs(self, name: str, transposed: bool) -> Iterator[tuple[slice, Matrix]]:
-        height, width = self._weights.lazy[name].shape
-        step = max(1, self._device.matrix_elements // width)
-        for first in range(0, height, step):
-            rows, key = slice(first, first + step), (name, first, transposed)
-            if (matrix := self._kept.get(key)) is None:
-                values = self._on_device.rows(name, rows)
-                matrix = Matrix(values.T if transposed else values)
-                if values.nbytes <= self._room:
-                    self._room -= values.nbytes
-                    self._kept[key] = matrix
-            yield rows, matrix
+    def multiplied(self, name: str, x: Tensor) -> Tensor:
+        parts = [matrix(x) for _, matrix in self.slabs(name, transposed=False)]
+        return torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]
+
+    def slabs(self, name: str, *, transposed: bool) -> Iterator[tuple[slice, Matrix]]:
+        def decode(rows: slice) -> Matrix:
+            values = self.unpacked(name, rows)
+            return Matrix(values.T if transposed else values)
+
+        weight, is_cached = self._weights.lazy[name], self._caches_experts or expert_of(name) is None
+        for rows in weight.slabs(self.device.matrix_elements):
+            key, nbytes = (name, rows.start, transposed), 4 * (rows.stop - rows.start) * weight.shape[1]
+            yield rows, self.cache.get(key, nbytes, partial(decode, rows)) if is_cached else decode(rows)
 
 
 class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    """A product that leaves no unpacked matrix in autograd's graph."""
+    """Multiplies with a matrix, and leaves no unpacked copy of it in autograd's graph."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weights: StreamedWeights, name: str) -> Tensor:
+    def forward(context: Any, x: Tensor, weights: DeviceWeights, name: str) -> Tensor:
         context.weights, context.weight_name = weights, name
         context.save_for_backward(x)
-        parts = [matrix(x) for _, matrix in weights.slabs(name, transposed=False)]
-        return torch.cat(parts, dim=-1)
+        return weights.multiplied(name, x)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

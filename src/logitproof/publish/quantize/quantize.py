@@ -60,9 +60,9 @@ class _MeasuredFile:
 
 def quantize(subject: Subject, settings: QuantizeSettings) -> CheckResult:
     require_llamacpp("quantize")
-    source, device = subject.model, trusted_device(settings.device, subject.model, settings.memory)
+    source, device = subject.model, trusted_device(settings.device, subject.model, memory=settings.memory)
     context = min(USUAL_CONTEXT, source.graph.context_length)
-    require_memory(source.graph, (context,), device, settings.memory)
+    require_memory(source.graph, (context,), device)
     with ExitStack() as stack:
         # No output appears unless all are whole.
         outputs = {key: stack.enter_context(replacing(path, source.files)) for key, path in settings.written().items()}
@@ -74,7 +74,7 @@ def quantize(subject: Subject, settings: QuantizeSettings) -> CheckResult:
         prices = _prices(exact, fitted, settings, device, quantizer)
         offers, request = prices.offers(), Quantization(exact.path, folder / "preset.gguf", 0, prices.importance)
 
-        predictions = in_reference(exact, held_out, device, settings.memory)
+        predictions = in_reference(exact, held_out, device)
         vocab_size = exact.graph.vocab_size
         baseline = (
             PooledBaseline(predictions) if is_encoder(exact) else Baseline(predictions, held_out, vocab_size, folder)
@@ -169,7 +169,7 @@ def _prices(
     fewer = {name: worth_pricing(own, mean_bits) for name, own in options.items()}
     options = options if settings.size and settings.size < least(fewer) else fewer
     prices = Prices(exact, options, quantizer, importance, len(chunks) if is_encoder(exact) else chunks.size)
-    with streamed_pass(exact, list(chunks), device, settings.memory) as passing:
+    with streamed_pass(exact, list(chunks), device) as passing:
         passing.forward(keep=True)
         meter = SensitivityMeter(exact.weights)
         passing.backward(lambda: prices.add(meter.take()), weight_observer=meter)

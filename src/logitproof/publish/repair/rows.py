@@ -7,7 +7,7 @@ import numpy as np
 
 from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.errors import InputError
-from logitproof.formats.stored import Array, StoredTensor, TensorView
+from logitproof.formats.stored import Array, StoredTensor, TensorView, slices
 from logitproof.formats.tensor_types import TYPE_BY_NAME
 from logitproof.graph.weights import Weight
 from logitproof.publish.repair.original import Piece
@@ -85,8 +85,8 @@ def filled(fillings: Sequence[Filling], type_name: str, quantizer: Quantizer, im
         if filling.kept:
             packed[rows] = filling.kept.raw()
         columns = None if importance is None else importance[rows[0] * len(importance) // len(packed)]
-        for first in range(0, len(filling.redone), _ROWS_AT_ONCE):
-            chosen = filling.redone[first : first + _ROWS_AT_ONCE]
+        for part in slices(len(filling.redone), _ROWS_AT_ONCE):
+            chosen = filling.redone[part]
             if not np.isfinite(values := wanted.rows(chosen)).all():
                 raise InputError(f"{wanted.stored.path}: tensor {wanted.stored.name!r} is not finite in the source")
             (packed[rows[chosen]],) = quantizer.packed(values, [type_name], columns)
@@ -102,7 +102,7 @@ def _nearest_rows(wanted: Weight, stored: Weight) -> Array:
     count = stored.shape[0]
     if count > _MOST_ROWS_SEARCHED:
         return np.arange(count)
-    parts = [slice(first, first + _ROWS_AT_ONCE) for first in range(0, count, _ROWS_AT_ONCE)]
+    parts = slices(count, _ROWS_AT_ONCE)
     found = np.concatenate([_first_columns(stored, part) for part in parts])
     order = np.concatenate([nearest_rows(_first_columns(wanted, part), found) for part in parts])
     # Rows of zeros are all alike, so one may stand for the others.

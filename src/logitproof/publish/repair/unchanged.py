@@ -8,7 +8,7 @@ import numpy as np
 
 from logitproof.errors import LogitproofError
 from logitproof.formats.gguf_reader import GGUFFile, read_gguf
-from logitproof.formats.stored import StoredTensor
+from logitproof.formats.stored import StoredTensor, slices
 
 _BYTES_AT_ONCE = 2**25
 
@@ -44,5 +44,4 @@ def _is_same_tensor(old: StoredTensor | None, new: StoredTensor | None) -> bool:
     if old is None or new is None or (old.type_on_disk, old.shape) != (new.type_on_disk, new.shape):
         return False
     step = max(1, _BYTES_AT_ONCE * old.row_count // old.nbytes)
-    parts = (slice(first, first + step) for first in range(0, old.row_count, step))
-    return all(np.array_equal(old.raw(rows), new.raw(rows)) for rows in parts)
+    return all(np.array_equal(old.raw(rows), new.raw(rows)) for rows in slices(old.row_count, step))

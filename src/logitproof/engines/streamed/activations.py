@@ -1,4 +1,4 @@
-"""Holds tensors between the parts of a pass: in memory while there is room, and then on disk."""
+"""Holds a pass's values and gradients between sublayers: in memory while there is room, and then on disk."""
 
 from collections.abc import Hashable
 from itertools import count
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Shelf:
+class ActivationStore:
     def __init__(self, folder: Path, place: torch.device, room: int) -> None:
         self._folder, self._place, self._room = folder, place, room
         self._held: dict[Hashable, Tensor | Path] = {}
