@@ -86,8 +86,13 @@ class TensorView(StoredTensor):
         if len(self.shape) > 1 and not self.transposed:
             return self.whole.raw(self.chosen[rows])
         elements = self.whole.raw().view(f"u{TYPE_BY_NAME[self.type].block_bytes}")
-        picked = elements.T[self.chosen[rows]] if self.transposed else elements[rows][:, self.chosen]
-        return np.ascontiguousarray(picked).view(np.uint8)
+        if not self.transposed:
+            return elements[rows].take(self.chosen, axis=1).view(np.uint8)
+        picked = np.empty((len(chosen := self.chosen[rows]), len(elements)), elements.dtype)
+        # A few rows at a time stay in the processor's cache, which makes this twice as fast.
+        for part in slices(len(elements), 32):
+            picked[:, part] = elements[part].take(chosen, axis=1).T
+        return picked.view(np.uint8)
 
     def part(self, first: int, count: int) -> Self:
         return self.of(self.whole, self.chosen[first : first + count], self.transposed)

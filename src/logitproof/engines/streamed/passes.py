@@ -127,7 +127,9 @@ class StreamedPass:
         after_part: Callable[[], None] = lambda: None,
     ) -> None:
         def one_pass(number: int) -> Generator[None]:
-            return (run_part(steps, number) for steps in parts)
+            for steps in parts:
+                run_part(steps, number)
+                yield
 
         passes = {number: one_pass(number) for number in range(len(self._sequences))}
         with progress_bar(label, len(parts)) as advance:

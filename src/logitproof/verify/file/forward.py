@@ -1,7 +1,7 @@
 """Compares two forward passes that each go their own way, so that error builds up as it does in use."""
 
 from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor, Future, wait
 from contextlib import closing
 
 import numpy as np
@@ -92,7 +92,7 @@ def outputs_together(reference: Reference, prompts: Mapping[str, Sequence[int]])
 
 def _next_of_each(pool: Executor, *sides: Generator[dict[str, Array]]) -> list[dict[str, Array]]:
     """Waits for all sides even if one fails, because a pass cannot be closed while it runs."""
-    futures = [pool.submit(next, side, {}) for side in sides]
+    futures: list[Future[dict[str, Array]]] = [pool.submit(next, side, {}) for side in sides]
     wait(futures)
     return [each.result() for each in futures]
 
