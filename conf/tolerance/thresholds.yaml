@@ -139,6 +139,9 @@ weights:
 file:
   # Converters compute RoPE's factors and magnitude in float32, each in its own order, within this relative error.
   rope_rounding: 1.0e-5
+  # Two tables of RoPE factors are the same within these relative and absolute errors.
+  table_relative: 1.0e-5
+  table_absolute: 1.0e-8
   # A GGUF stores a default for sampling in float32, within this relative error.
   sampling_rounding: 1.0e-6
   # An unknown kind of tokenizer is the file's fault if more than this share of the texts differ.
@@ -164,8 +167,6 @@ steering:
 
 # The acceptance contract.
 contract:
-  # Two logits this close are a near tie.
-  near_tie: 1.0e-4
   # A tap that a planted fault moves by less than this share of a row's length is not held to show it.
   observable: 5.0e-5
   # In an engine that rounds, the fault must move the usual row of a tap by this many times what the rounding does.

@@ -13,14 +13,14 @@ _MOST_WORKERS = 4
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity. Numeric kernels gain nothing from sibling threads."""
+    """Counts the physical cores that this process may use. Numeric kernels gain nothing from sibling threads."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 @contextmanager
 def side_by_side() -> Iterator[ThreadPoolExecutor]:
-    """Threads that share the cores between them. NumPy's arithmetic other than products takes only one core."""
+    """Yields threads that share the cores between them. NumPy's arithmetic other than products takes only one core."""
     workers = max(2, min(usable_cores(), _MOST_WORKERS))
     with threadpool_limits(max(1, usable_cores() // workers), "blas"), ThreadPoolExecutor(workers) as pool:
         try:

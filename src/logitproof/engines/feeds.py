@@ -30,7 +30,7 @@ class Feed:
     """What the engine is made to generate after the first call."""
 
     def opening(self, token_ids: Sequence[int]) -> list[int]:
-        """The tokens of this run, taken from a prompt."""
+        """Returns the tokens of this run, which are taken from the start of a prompt."""
         if self.reply_token is None:
             return list(token_ids[: sum(self.chunks) or None])
         return [*token_ids[: self.chunks[0]], *[self.reply_token] * (len(self.chunks) - 1)]
@@ -40,7 +40,7 @@ PLAIN = Feed()
 
 
 def logit_rows(tokens: int, vocab_size: int) -> Array | None:
-    """The positions whose logits are compared, spread evenly up to the last. None means all."""
+    """Returns the positions whose logits are compared, spread evenly up to the last. None means all."""
     if tokens <= LONG_PROMPT or tokens * vocab_size <= _MOST_LOGITS:
         return None
     return np.unique(np.linspace(0, tokens - 1, max(_LEAST_ROWS, _MOST_LOGITS // vocab_size)).round().astype(int))

@@ -20,7 +20,7 @@ _LIKELY = {
 
 
 def accepted(name: str) -> str:
-    """The tap, for a node's name that can mean only one. Any other name stays as it is."""
+    """Returns the tap for a node's name that can mean only one. Any other name stays as it is."""
     return _translated(name, _SAME) or name
 
 

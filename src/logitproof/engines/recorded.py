@@ -66,7 +66,7 @@ class RecordedBackend(Backend):
         return self._taps
 
     def precision(self, tap: str) -> Precision:
-        """A tap that is stored in 16 bits loosens only the steps that lead to no finer one."""
+        """Returns how the step rounds. A tap that is stored in 16 bits loosens the steps that lead to no finer one."""
         return coarsest([super().precision(tap), self._feeding.get(tap, "float32")])
 
     def stored_as(self, tap: str) -> Precision:

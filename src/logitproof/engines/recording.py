@@ -35,7 +35,7 @@ class Recording(Backend):
 
     @classmethod
     def of(cls, engine: Backend, token_ids: Sequence[int], taps: Collection[str]) -> Self:
-        """Of one plain call."""
+        """Records the taps of one plain call."""
         recording = cls(engine, engine.rounding, [len(token_ids)])
 
         def keep(tap: str, values: Array) -> Array:
@@ -51,7 +51,7 @@ class Recording(Backend):
         np.save(self._file, rows)
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
-        """A tap that some call did not show is left out."""
+        """Returns the taps that every call has shown."""
         graph = self.model.graph
         whole = {tap for tap, rows in self._rows.items() if rows == sum(self.chunks) or tap in graph.outputs}
         return tuple(tap for tap in graph.taps() if tap in whole)

@@ -27,7 +27,7 @@ def finest(precisions: Iterable[Precision]) -> Precision:
 
 
 def product_precision(type_name: str) -> Precision:
-    """ggml rounds the activations to a type that suits the weights."""
+    """Returns the precision to which ggml rounds the activations for weights of this type."""
     return _FLOATS.get(type_name.lower()) or ("int8_block256" if block_size(type_name) == 256 else "int8_block32")
 
 

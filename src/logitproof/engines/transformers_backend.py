@@ -44,11 +44,11 @@ class TransformersBackend(Backend):
         self._watch()
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
-        """The others are local variables there, such as what happens inside an expert."""
+        """Returns the taps that hooks can reach. The others are local variables, such as those inside an expert."""
         return tuple(tap for tap in super().taps() if tap in self._offered)
 
     def module(self, weight: str, parent: bool = False) -> Any:
-        """The one that holds the weight, or that one's parent. A bare parameter has only a parent."""
+        """Returns the module that holds the weight, or that module's parent. A bare parameter has only a parent."""
         name = self._map.module(weight)
         return self._modules.get((name.rpartition(".")[0] if parent else name) + ".")
 

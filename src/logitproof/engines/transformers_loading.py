@@ -22,7 +22,7 @@ from logitproof.model.model import NativeModel
 
 
 def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
-    """Loaded by transformers itself, so that nothing of our reading of the files is involved.
+    """Has transformers load the checkpoint, so that nothing of our own reading of the files is involved.
 
     FP8 and MXFP4 weights are the exception: transformers needs a GPU for them, or rounds them to bfloat16.
     """
@@ -47,7 +47,7 @@ def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
 
 
 def _network_class(config: Any) -> Any:
-    """A multimodal model is loaded whole, and runs text when it is given no image."""
+    """Returns the class to load. A multimodal model is loaded whole, and runs text when it is given no image."""
     if config.model_type in (Bert.model_type, NomicBert.model_type):
         return transformers.MODEL_MAPPING[type(config)]
     for classes in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
@@ -57,7 +57,7 @@ def _network_class(config: Any) -> Any:
 
 
 def _decoded_weights(folder: Path) -> dict[str, Any] | None:
-    """None for a checkpoint that has no scaled weights."""
+    """Returns all weights in float32 if some are stored with scales, and otherwise None."""
     tensors = read_checkpoint_tensors(folder)
     if not any(isinstance(tensor, ScaledTensor) for tensor in tensors.values()):
         return None
@@ -70,7 +70,7 @@ def _decoded_weights(folder: Path) -> dict[str, Any] | None:
 
 
 def load_gguf(model: NativeModel, attention: str) -> Any:
-    """Filled from our reader, because transformers' GGUF loader misreads some models."""
+    """Builds the network and fills it from our reader, because transformers' GGUF loader misreads some models."""
     values = _config_for(model)
     with _loading(model.path):
         config = transformers.AutoConfig.for_model(**values, pad_token_id=None, bos_token_id=None, eos_token_id=None)
@@ -80,12 +80,12 @@ def load_gguf(model: NativeModel, attention: str) -> Any:
 
 
 def network_map(network: Any, model: NativeModel) -> TensorMap:
-    """Where the network holds each weight."""
+    """Returns where the network holds each weight."""
     return model.settings.tensor_map(in_gguf=False, present=by_own_name(model, network.state_dict()))
 
 
 def by_own_name(model: NativeModel, held: Mapping[str, Any], ending: str = "") -> dict[str, Any]:
-    """A network's tensors by the names that the family knows. Its modules need a dot as the `ending`."""
+    """Returns a network's tensors by the names that the family knows. Its modules need a dot as the `ending`."""
     return {model.settings.own_name(text_model_name(name + ending)): each for name, each in held.items()}
 
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from logitproof.evidence.identity import content_of
 from logitproof.evidence.manifest import Manifest
+from logitproof.formats.thresholds import threshold
 from logitproof.results.findings import Finding
 from logitproof.results.result import CheckResult
 
-_RELATIVE, _ABSOLUTE = 1e-3, 1e-5
-"""A sweep is exact to this, so a smaller change is none."""
 _OF_THE_MACHINE = ("peak_memory_bytes", "waves", "resumed_share")
 _LISTED_COMPONENTS = 30
 
@@ -87,7 +86,7 @@ def _components(before: CheckResult, after: CheckResult) -> list[dict[str, Any]]
 
 def _same(old: Any, new: Any) -> bool:
     if isinstance(old, float) and isinstance(new, float):
-        return math.isclose(old, new, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
+        return math.isclose(old, new, rel_tol=threshold("changes.relative"), abs_tol=threshold("changes.absolute"))
     return bool(old == new)
 
 

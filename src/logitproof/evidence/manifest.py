@@ -1,7 +1,7 @@
 """The manifest: what a run was made from and what it made. It names files, never their folders."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field
 
@@ -35,6 +35,8 @@ class Manifest(Closed):
     derived_from: list[Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]]
     """The runs that this one sums up."""
     code: CodeIdentity
+    tolerances: dict[str, dict[str, Any]] = Field({})
+    """The files of `conf/tolerance/`, for a run that has a verdict."""
     environment: Environment
     changes: list[str] = Field([])
     """In words, how a repaired file differs from the one that was read."""

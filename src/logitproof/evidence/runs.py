@@ -34,6 +34,7 @@ from logitproof.formats.files import (
     sha256_text,
     write_json,
 )
+from logitproof.formats.thresholds import all_tolerances
 from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path, workspace
 from logitproof.model.checkpoint import readable_files
@@ -132,6 +133,7 @@ def record(job: Job, run: Callable[[], CheckResult], folder: Path, identity: Ide
         inputs=identity.inputs,
         derived_from=list(job.derived_from),
         code=identity.code,
+        tolerances=all_tolerances() if result.verdict else {},
         environment=identify_environment(),
         changes=result.details.get("changes", []),
         outputs=identify_files(result.outputs, with_tensors=True),

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.step import Mismatch, Mistake, Op, setting
 
 
@@ -37,8 +38,7 @@ class Yarn:
         return tuple((1 / (divided / self.factor + 1 - divided)).tolist())
 
 
-# Converters compute the factors and the magnitude in float32, each in its own order.
-_ROUNDING = 1e-5
+_ROUNDING = threshold("file.rope_rounding")
 STILL = float(np.float32(1e30))
 """A pair with this factor does not turn."""
 

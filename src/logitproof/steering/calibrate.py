@@ -12,6 +12,7 @@ from logitproof.formats.files import replacing
 from logitproof.formats.gguf_writer import Plain
 from logitproof.formats.prompts import read_prompts
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.formats.vectors import Vector, read_vector, write_vector
 from logitproof.locations import PROMPTS, user_path
 from logitproof.model.subject import GenericSubject, Subject
@@ -150,7 +151,8 @@ def _fitted(
 
     result.metrics |= separation(gaps[layer]) | dose | {"layer": layer, "pairs": count, "held_out_pairs": len(held)}
     result.layer_metrics["effect_by_layer"] = [by_layer.get(each, np.nan) for each in range(depth)]
-    shown = dose["effect"] > max(0, dose["random_effect"]) and result.metrics["separation.p_value"] <= 0.05
+    separates = result.metrics["separation.p_value"] <= threshold("steering.most_p_value")
+    shown = dose["effect"] > max(0, dose["random_effect"]) and separates
     result.details |= {"layer": layer, "strength": dose["strength"], "hook": recipe.hook, "site": recipe.site}
     result.details |= {"mode": settings.mode, "effect_shown": shown, "doses": doses}
     result.summary += _findings(result.metrics, recipe, shown=shown)

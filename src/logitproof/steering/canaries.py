@@ -12,6 +12,7 @@ from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.formats.vectors import RESIDUAL, Vector
 from logitproof.graph.step import Step
 from logitproof.model.model import ModelFiles, NativeModel, open_model
@@ -23,7 +24,7 @@ from logitproof.verify.judges.judge import Judge
 from logitproof.verify.judges.spans import spans_of
 from logitproof.verify.tolerances import forward_profile
 
-LEAST_CHANGE = 1e-3
+LEAST_CHANGE = threshold("steering.least_change")
 _MOST_WEIGHTS_CONVERTED = 10**9
 
 
@@ -55,7 +56,9 @@ def run_canaries(steerable: Steerable, model: ModelFiles, vector: Vector, token_
     )
     return [
         Canary("alpha_zero", zero == 0, zero, "With alpha 0, no logit changes."),
-        Canary("alpha_real", LEAST_CHANGE < real < np.inf, real, "A logit changes by over 1e-3, and all stay finite."),
+        Canary(
+            "alpha_real", LEAST_CHANGE < real < np.inf, real, f"Logits stay finite and move by over {LEAST_CHANGE}."
+        ),
         Canary("before_layer", early == 0, early, f"Nothing changes before block {first}."),
         Canary(
             "cleared",

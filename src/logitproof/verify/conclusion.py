@@ -14,7 +14,7 @@ from logitproof.verify.legs import LegReport, Legs, joined
 def conclude(
     legs: Legs, extent: Extent, left_out: Sequence[str] = (), allow: Collection[str] = (), *, strict: bool = False
 ) -> CheckResult:
-    """A leg fails if a finding blames its side, whichever leg found it. `left_out` is what was cut from the inputs."""
+    """Fails each leg whose side a finding blames, whichever leg found it. `left_out` was cut from the inputs."""
     notes = []
     if OPTIMIZED_ROUNDING in allow and has_reversals(legs.file):
         legs = replace(legs, file=_without_reversals(legs.file), engine=_without_reversals(legs.engine))

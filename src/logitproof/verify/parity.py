@@ -1,4 +1,4 @@
-"""A backend on a float32 GGUF against transformers on its source, with error left to build up."""
+"""Compares a backend on a float32 GGUF with transformers on its source, and lets the error build up."""
 
 import numpy as np
 

@@ -1,11 +1,11 @@
 """The tolerance profiles of `conf/tolerance/`. No flag or override changes one."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 from logitproof.errors import InputError
-from logitproof.formats.conf import read_conf
-from logitproof.formats.validation import Closed, validated
+from logitproof.formats.thresholds import tolerance_file
+from logitproof.formats.validation import Closed, Schema, validated
 
 
 class Emulation(Closed):
@@ -62,28 +62,18 @@ class WeightProfile(Closed):
     smallest_fault: float | None
 
 
-@cache
-def step_profile(name: str) -> StepProfile:
-    return validated(StepProfile, read_conf("tolerance", name), f"tolerance {name}")
+def _profile(schema: type[Schema], name: str) -> Schema:
+    return validated(schema, tolerance_file(name), f"tolerance {name}")
 
 
-@cache
-def forward_profile() -> ForwardProfile:
-    return validated(ForwardProfile, read_conf("tolerance", "forward"), "tolerance forward")
-
-
-@cache
-def span_profile() -> SpanProfile:
-    return validated(SpanProfile, read_conf("tolerance", "span"), "tolerance span")
-
-
-@cache
-def sweep_profile() -> SweepProfile:
-    return validated(SweepProfile, read_conf("tolerance", "sweep"), "tolerance sweep")
+step_profile = cache(partial(_profile, StepProfile))
+forward_profile = cache(partial(_profile, ForwardProfile, "forward"))
+span_profile = cache(partial(_profile, SpanProfile, "span"))
+sweep_profile = cache(partial(_profile, SweepProfile, "sweep"))
 
 
 def noise_floor(profile: str) -> float:
-    """The worst honest error that was measured, for a comparison's `profile`."""
+    """Returns the worst honest error that was measured for a comparison's `profile`."""
     kind, *rest = profile.split(".")
     if kind == "weights":
         weights = _weight_profiles()[rest[0]]
@@ -92,7 +82,7 @@ def noise_floor(profile: str) -> float:
 
 
 def weight_profile(type_name: str, importance: bool) -> tuple[str, WeightProfile]:
-    """A profile and its name. An importance matrix lets a quantizer sacrifice some weights, so it has wider ones."""
+    """Returns a profile's name and the profile. An importance matrix sacrifices some weights, so it has wider ones."""
     # Whole numbers are never rounded.
     type_name = "F32" if type_name in ("I8", "I16", "I32", "I64") else type_name
     names = [type_name, f"{type_name}+importance"]
@@ -104,5 +94,5 @@ def weight_profile(type_name: str, importance: bool) -> tuple[str, WeightProfile
 
 @cache
 def _weight_profiles() -> dict[str, WeightProfile]:
-    types = read_conf("tolerance", "weights")
+    types = tolerance_file("weights")
     return {name: validated(WeightProfile, values, f"tolerance weights.{name}") for name, values in types.items()}

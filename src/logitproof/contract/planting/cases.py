@@ -26,6 +26,7 @@ from logitproof.formats.conf import read_conf
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.formats.traces import write_trace
 from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
@@ -37,10 +38,6 @@ from logitproof.verify.tolerances import step_profile
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")
 _WIDE_TYPES = ("f32", "q4_k_m", "q6_k")
-# A tap that a fault moves by less than this share of a row's length is not held to show it.
-_OBSERVABLE = 5e-5
-# In an engine that rounds, it must move the usual row of a tap by this many times what the rounding does.
-_OBSERVABLE_IN_NOISE = 10
 _TAP_SETS = {"all taps": None, "block taps": ("embed", "resid_post", "logits", "pooled")}
 
 EngineTrace = dict[str, Array]
@@ -262,7 +259,8 @@ def _differs(values: Array, sound: Array) -> bool:
     if not np.array_equal(np.isfinite(values), np.isfinite(sound)):
         return True
     ours, theirs = (np.nan_to_num(each, neginf=0).astype(np.float64) for each in (values, sound))
-    return bool((np.linalg.norm(ours - theirs, axis=-1) > _OBSERVABLE * np.linalg.norm(theirs, axis=-1)).any())
+    least = threshold("contract.observable") * np.linalg.norm(theirs, axis=-1)
+    return bool((np.linalg.norm(ours - theirs, axis=-1) > least).any())
 
 
 def _stands_out(values: Array, sound: Array, rounded: Array) -> bool:
@@ -272,4 +270,4 @@ def _stands_out(values: Array, sound: Array, rounded: Array) -> bool:
     change, noise = (np.median(np.linalg.norm(each - theirs, axis=-1)) for each in (ours, noisy))
     # An engine's first steps may happen to round nothing, though it declares that they do.
     least = np.median(np.linalg.norm(theirs, axis=-1)) * step_profile("bfloat16").limit / STEP_SIGMAS
-    return bool(change > _OBSERVABLE_IN_NOISE * max(noise, least))
+    return bool(change > threshold("contract.observable_in_noise") * max(noise, least))

@@ -14,11 +14,11 @@ from logitproof.contract.planting.cases import Case, family_cases
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError
 from logitproof.families import MODEL_TYPES
+from logitproof.formats.thresholds import threshold
 from logitproof.progress import progress_bar
 from logitproof.results.causes import CAUSES
 from logitproof.results.result import CheckResult
 
-_LEAST_NAMED, _MOST_INCONCLUSIVE = 0.95, 0.25
 _EXACT = "float32"
 _OUTCOMES = ("named", "unknown", "misnamed", "misplaced", "missed", "inconclusive", "unobservable")
 _ALWAYS_WRONG = ("missed", "false alarm")
@@ -70,9 +70,9 @@ def scored(cases: list[Case], every_cause: bool) -> CheckResult:
     problems += [f"never named: {cause}" for cause in _PLANTED if every_cause and not by_cause[cause]["named"]]
     for precision in rounding:
         both = faults[precision] + controls[precision]
-        if both["inconclusive"] > _MOST_INCONCLUSIVE * (both.total() - both["unobservable"]):
+        if both["inconclusive"] > threshold("contract.most_inconclusive") * (both.total() - both["unobservable"]):
             problems.append(f"too often inconclusive: the engine with {precision} rounding")
-    passed = not problems and _named_rate(exact) >= _LEAST_NAMED
+    passed = not problems and _named_rate(exact) >= threshold("contract.least_named")
     rows = [(cause, *(str(by_cause[cause][outcome]) for outcome in _OUTCOMES)) for cause in CAUSES if by_cause[cause]]
     metrics = {**{outcome: exact[outcome] for outcome in _OUTCOMES}, **_metrics(exact, all_controls)}
     for precision in rounding:

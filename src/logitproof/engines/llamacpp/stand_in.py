@@ -62,7 +62,7 @@ def serving_stand_in(program: Path, vocabulary: Vocabulary, architecture: str = 
 
 
 def knows_architecture(program: Path, architecture: str) -> bool:
-    """Under another name the stand-in does not load, and the server's complaint shows whether it knew that name."""
+    """Starts the server on a stand-in of that architecture, and reads from its complaint whether it knew the name."""
     try:
         with serving_stand_in(program, Vocabulary.model_construct(), architecture):
             return True

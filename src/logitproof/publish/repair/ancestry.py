@@ -3,15 +3,13 @@
 import re
 from collections.abc import Sequence
 
+from logitproof.formats.thresholds import threshold
 from logitproof.results.findings import FileFault
 from logitproof.verify.file.weights.order import has_reversals
 from logitproof.verify.legs import LegReport
 
 # Under these causes, a tensor differs from its source in a way that no mistake of a converter explains.
 _UNEXPLAINED = ("unknown", "tensor_corrupt")
-# A tensor that lost half of its rows, or that training changed by its own length, has a cosine of 0.71.
-_LEAST_COSINE_AFTER_TRAINING = 0.75
-_MOST_DAMAGED_SHARE, _FEW = 1 / 8, 3
 
 
 def sign_of_training(report: LegReport, faults: Sequence[FileFault]) -> str | None:
@@ -28,9 +26,10 @@ def sign_of_training(report: LegReport, faults: Sequence[FileFault]) -> str | No
         if name in cosines
     }
     for name, cause in differing.items():
-        if cause == "unknown" and (cosines[name] or 0) > _LEAST_COSINE_AFTER_TRAINING:
+        if cause == "unknown" and (cosines[name] or 0) > threshold("repair.least_cosine_after_training"):
             return f"{name} is near the source's, but differs in most rows"
-    if len(differing) > max(_FEW, _MOST_DAMAGED_SHARE * len(cosines)):
+    most_damaged = max(threshold("repair.most_damaged_tensors"), threshold("repair.most_damaged_share") * len(cosines))
+    if len(differing) > most_damaged:
         return f"{len(differing)} of {len(cosines)} weights differ, and no conversion fault explains it"
     if differing and has_reversals(report):
         return "some weights differ, and the others are not in the source's order"

@@ -12,6 +12,7 @@ from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import PendingTensor
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, TensorView
 from logitproof.formats.tensor_types import block_size, is_quantized
+from logitproof.formats.thresholds import threshold
 from logitproof.model.dialects import is_media
 from logitproof.publish.repair.original import Original, OriginalTensor
 from logitproof.publish.repair.rows import RowFinder, filled, redone
@@ -70,7 +71,9 @@ class TensorMender:
         stored, wanted = self._file.tensors.get(name), self._original.tensors.get(name)
         if not (stored and wanted and _fits(stored, wanted)):
             return not (stored or wanted)
-        return stored.type == "F32" and bool(np.allclose(stored.rows(), wanted.as_floats("F32").view(np.float32)))
+        values = wanted.as_floats("F32").view(np.float32)
+        allowed = threshold("file.table_relative"), threshold("file.table_absolute")
+        return stored.type == "F32" and bool(np.allclose(stored.rows(), values, *allowed))
 
     def _mended(self, name: str, finder: RowFinder, causes: Collection[str]) -> Iterator[TensorEdit]:
         stored = self._file.tensors[name]

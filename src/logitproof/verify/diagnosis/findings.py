@@ -19,7 +19,7 @@ _SAME_FIT = 0.02
 
 
 def harmful(explanations: Sequence[Explanation]) -> list[Explanation]:
-    """Attention sees only the distance between two positions, so Q and K may be shifted alike."""
+    """Leaves out equal shifts of Q's and K's positions, because attention sees only the distance between two."""
     shifts = [each.fault for each in explanations if each.fault and each.fault.shifts_positions]
 
     def has_twin(fault: Fault) -> bool:
@@ -31,7 +31,7 @@ def harmful(explanations: Sequence[Explanation]) -> list[Explanation]:
 
 
 def engine_findings(explanations: Iterable[Explanation], graph: Graph) -> list[tuple[Finding, list[Fault]]]:
-    """Each finding, with the faults that reproduce it."""
+    """Returns each finding with the faults that reproduce it."""
     groups = defaultdict(list)
     for each in explanations:
         kind = each.fault.claim if each.fault else role_of(each.comparison.tap)
@@ -40,7 +40,7 @@ def engine_findings(explanations: Iterable[Explanation], graph: Graph) -> list[t
 
 
 def _faults(group: list[Explanation]) -> list[Fault]:
-    """Prompts repeat a fault, but each must be planted once."""
+    """Returns each of the group's faults once for each stage, though several prompts may have shown it."""
     stages: dict[object, dict[int, Fault]] = defaultdict(dict)
     for each in group:
         for stage in each.fault.stages or () if each.fault else ():
@@ -73,7 +73,7 @@ def _finding(group: list[Explanation], graph: Graph) -> Finding:
 
 
 def _distinct_statements(group: Sequence[Explanation]) -> list[str]:
-    """Two fits of one fault give slightly different values, and only the first is told."""
+    """Returns each statement once. Two fits of one fault give slightly different values, and the first is kept."""
     told: list[Explanation] = []
     for each in group:
         if not any(each.statement == other.statement or _is_refitted(each.fault, other.fault) for other in told):

@@ -1,4 +1,4 @@
-"""How near the reference comes to one wrong tap with some faults planted, and the values that bring it nearest."""
+"""Measures how near the reference comes to one wrong tap with some faults planted, and fits their values."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Faults = tuple[Fault, ...]
 
 _STEPS = 16
 _NUDGE = 0.02
-"""Of a value's logarithm, for its derivative. Much less would drown a weak effect in float32 rounding."""
+"""The step in a value's logarithm that gives its derivative. A much smaller one would drown in float32 rounding."""
 _LONGEST_STRIDE = 2.5
 
 
@@ -51,11 +51,11 @@ class Target:
         self._scale = np.maximum(scale, max(float(np.median(scale)) / 10, 1e-30))
 
     def misfit(self, faults: Faults) -> float:
-        """The mean relative error of a row."""
+        """Returns the mean relative error of a row."""
         return _mean_length(self._residual(faults))
 
     def likeness(self, fault: Fault) -> float:
-        """The cosine between what the fault does and the engine's error. A fitted value may go either way."""
+        """Returns the cosine between what the fault does and the engine's error. A fitted value may go either way."""
         honest = self._honest_residual
         effect = (honest - self._residual((fault,))).ravel()
         cosine = float(effect @ honest.ravel()) / (float(np.linalg.norm(effect) * np.linalg.norm(honest)) or 1)
@@ -66,7 +66,7 @@ class Target:
         return self._residual(())
 
     def fitted(self, base: Faults, fault: Fault) -> tuple[Faults, float]:
-        """Both together, with the values that fit best, and the misfit that remains."""
+        """Returns all the faults together with the values that fit best, and the misfit that remains."""
         if not fault.guesses:
             return (
                 self.refitted((*base, fault))
@@ -77,7 +77,7 @@ class Target:
         return self.refitted(min(starts, key=self.misfit))
 
     def refitted(self, faults: Faults) -> tuple[Faults, float]:
-        """Gauss-Newton on the logarithms of the values, which gives up as soon as it gains little."""
+        """Runs Gauss-Newton on the logarithms of the values, and gives up as soon as that gains little."""
         free = [index for index, fault in enumerate(faults) if fault.guesses]
         residual = self._residual(faults)
         for _ in range(_STEPS if free else 0):
@@ -97,7 +97,7 @@ class Target:
         return faults, _mean_length(residual)
 
     def rounded(self, faults: Faults) -> Faults:
-        """With each value in as few digits as fit about as well."""
+        """Returns the faults with each value in as few digits as fit about as well."""
         allowed = 1.1 * self.misfit(faults)
         for index, fault in enumerate(faults):
             for digits in range(1, 7) if fault.guesses else ():
@@ -129,7 +129,7 @@ class Target:
 
 
 def _best_stride(residual: Array, slopes: Array) -> tuple[Array, float]:
-    """With the misfit that it would leave if all were linear. Rows that jump, as at a router's flip, count little."""
+    """Returns the best step, and the misfit that it would leave if all were linear. Outlying rows count little."""
     sizes = np.linalg.norm(residual, axis=-1, keepdims=True), np.linalg.norm(slopes, axis=(-1, -2))[..., None]
     usual = [float(np.quantile(size, 0.75)) or float(size.max()) or 1.0 for size in sizes]
     weight = np.minimum(*(limit / np.maximum(size, limit) for size, limit in zip(sizes, usual, strict=True)))

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from logitproof.engines.reference import Reference
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.operators import Route, Scores
 from logitproof.graph.rope import Rope
 from logitproof.model.model import NativeModel
@@ -28,12 +29,6 @@ _EFFORT, _MOST_EFFORT, _STAGE_OVERHEAD, _LEAST_TRIES = 3e12, 5e13, 2e8, 600
 _EFFORT_OF_A_SCORE = 200
 _EFFORT_OF_A_SUSPICION, _LEAST_SUSPECTED_TOKENS = 3e10, 64
 _FAR_BEYOND = 1000
-_LIKE_THE_ERROR = 0.3
-"""The least cosine between an error and the effect of a fault that is worth fitting."""
-
-_MOST_FAULTS, _ALMOST_NOTHING = 4, 1e-2
-_WORTH_ADDING_TO = 0.85
-"""A search goes on from some faults only if the last of them left no more than this share of the error before it."""
 
 Reproduction = tuple[Faults, Comparison]
 Partial = tuple[float, Faults]
@@ -50,7 +45,7 @@ class Search:
         span: Span,
         wrong: Comparison,
         advance: Advance,
-        most_left: float = 0.5,
+        most_left: float = threshold("diagnosis.most_left"),
     ) -> None:
         """Faults reproduce the tap only if they leave no more than the share `most_left` of its error."""
         self._most_left = most_left
@@ -90,7 +85,8 @@ class Search:
             if self._reaches(tried) and (self._opening is self.whole or not fault.reads_ahead):
                 likeness[fault] = self._opening.likeness(tried)
         ranked = sorted(likeness, key=lambda fault: -likeness[fault])
-        found = self.among((fault for fault in ranked[:4] if likeness[fault] > _LIKE_THE_ERROR), ())
+        alike = (fault for fault in ranked[:4] if likeness[fault] > threshold("diagnosis.least_likeness"))
+        found = self.among(alike, ())
         return found or self._one_after_another(ranked, self._partial)
 
     def among_known(self, known: Sequence[Faults]) -> Reproduction | None:
@@ -168,7 +164,8 @@ class Search:
         before = 1.0
         while partial:
             share, base = _ranked(partial)[0]
-            if share > _WORTH_ADDING_TO * before or len(base) >= _MOST_FAULTS:
+            is_full = len(base) >= threshold("diagnosis.most_faults")
+            if is_full or share > threshold("diagnosis.worth_adding_to") * before:
                 break
             before, tried = share, len(self._partial)
             if found := self.among(candidates, base):
@@ -188,11 +185,11 @@ class Search:
         return self.whole if any(fault.reads_ahead for fault in faults) else self._opening
 
     def _confirmed(self, faults: Faults, share: float) -> Reproduction | None:
-        """`share` is how much of the error remained in the screening."""
+        """Holds faults to the full judgement. `share` is how much of the error they left in the screening."""
         # Nudging a marginal error under its limit explains nothing.
         # The screening counts no row as more than wholly wrong.
         left = share * self._wrong.share_of_limit / max(1, self._wrong.relative_error)
-        if share > self._most_left or 30 < left < np.inf:
+        if share > self._most_left or threshold("diagnosis.most_screened_limits") < left < np.inf:
             return None
         if self._wrong.within_limit and self._only_tips_a_router(faults):
             return None
@@ -214,8 +211,9 @@ class Search:
         return with_faults > self._most_left * target.misfit((repeat,))
 
     def _with_true_zeros(self, faults: Faults) -> Faults:
-        """A factor that was fitted to almost nothing imitates zeros, which are named instead if they fit as well."""
-        for fault in (each for each in faults if each.guesses and each.value < _ALMOST_NOTHING * min(each.guesses)):
+        """Replaces a factor that was fitted to almost nothing by a fault of zeros, if that fits as well."""
+        almost_zero = threshold("diagnosis.almost_zero")
+        for fault in (each for each in faults if each.guesses and each.value < almost_zero * min(each.guesses)):
             zeroed = (replace(each, stages=fault.stages) for each in zeros.usual_faults(self.symptom))
             tried = [tuple(zero if each is fault else each for each in faults) for zero in zeroed]
             faults = min([*tried, faults], key=self._share)
@@ -225,7 +223,7 @@ class Search:
         target = self._target(faults)
         for fault in reversed(faults):
             others, misfit = target.refitted(tuple(each for each in faults if each is not fault))
-            if misfit <= 1.5 * target.misfit(faults):
+            if misfit <= threshold("diagnosis.needless_fault") * target.misfit(faults):
                 return self._without_needless_ones(others) if len(others) > 1 else others
         return faults
 
@@ -241,6 +239,6 @@ def _ranked(partial: Sequence[Partial]) -> list[Partial]:
 
 
 def _as_if_long(model: NativeModel, tokens: int) -> NativeModel:
-    """LongRoPE chooses its table by the whole prompt's length, which its opening must not change."""
+    """Returns the model with LongRoPE's table fixed to the one that a prompt of so many tokens gets."""
     ropes = model.graph.ops(Rope).items()
     return model.with_ops({tap: replace(op, long_after=0) for tap, op in ropes if 0 < op.long_after < tokens})

@@ -1,13 +1,10 @@
 """Checks that a trace starts as the model's texts do. Its steps can all be right on tokens that no user should send."""
 
-from contextlib import suppress
-
 from logitproof.engines.engine import Engine
-from logitproof.errors import InputError
 from logitproof.model.model import ModelFiles
-from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.vocabulary import SENTENCEPIECE, read_vocabulary
 from logitproof.results.findings import Differences, finding
+from logitproof.verify.file.alone import readable_vocabulary
 
 _REMEDY = "If the engine tokenized this prompt itself, make it put token {} once at the start of every text."
 
@@ -33,7 +30,5 @@ def _needed_bos(model: ModelFiles) -> int | None:
         by_default = vocabulary.add_bos is None and vocabulary.kind == SENTENCEPIECE
         return vocabulary.bos if vocabulary.add_bos or by_default or "bos" in vocabulary.forced_ends else None
     # A trace needs no tokenizer, so one that cannot be read does not stop it from being judged.
-    with suppress(InputError):
-        if (tokenizer := source_tokenizer(model)) and tokenizer.vocabulary.add_bos:
-            return tokenizer.vocabulary.bos
-    return None
+    original = readable_vocabulary(model)
+    return original.bos if original and original.add_bos else None

@@ -11,11 +11,11 @@ from logitproof.engines.server_client import ServerClient
 from logitproof.errors import EngineError, InputError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.model import ModelFiles
-from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import Tokenizer
-from logitproof.model.vocabulary import Vocabulary, read_vocabulary
+from logitproof.model.vocabulary import Vocabulary
 from logitproof.results.findings import Differences, FileFault, finding
 from logitproof.verify.engine.first_token import compare_first_token
+from logitproof.verify.file.alone import readable_vocabulary
 from logitproof.verify.file.tokenizer.renderings import OTHER_ENGINE, chats_to_ask, compare_renderings
 from logitproof.verify.file.tokenizer.stops import intended_stops, named_tokens, only_embeds
 from logitproof.verify.legs import LegReport, inconclusive
@@ -55,10 +55,10 @@ def compare_text_handling(engine: Engine, source: ModelFiles | None, probes: Pro
             report.add(_compare_tokens(engine.tokenize, file, source, probes))
     if engine.chat is None or only_embeds(file, source):
         return report
-    if (stored := _vocabulary(file)) is None:
+    if (stored := readable_vocabulary(file)) is None:
         report.skip("Where the server stops, and its chat template: the file has no vocabulary.")
         return report
-    original = _vocabulary(source) if source else None
+    original = readable_vocabulary(source) if source else None
     report.add(_compare_stops(engine.chat, stored, original))
     report.add(_compare_chats(engine.chat, stored, original, probes.prompts if probes.users_own else []))
     return report
@@ -128,12 +128,3 @@ def _compare_chats(
         remedy = f"Start it with --jinja and without --chat-template-kwargs. If it was, {OTHER_ENGINE}"
     chats = chats_to_ask([theirs, *(text for each in vocabularies for text in each.templates.values())], own)
     return compare_renderings(server, "The server", vocabularies, chats, remedy)
-
-
-def _vocabulary(model: ModelFiles) -> Vocabulary | None:
-    with suppress(InputError):
-        if model.gguf:
-            return None if (vocabulary := read_vocabulary(model.gguf)).is_empty else vocabulary
-        if tokenizer := source_tokenizer(model):
-            return tokenizer.vocabulary
-    return None

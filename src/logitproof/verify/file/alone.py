@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from logitproof.engines.probes import tokenizer_probes
-from logitproof.errors import BuildLoadError, LoadError, UnsupportedError
+from logitproof.errors import BuildLoadError, InputError, LoadError
 from logitproof.families.config_keys import sounds_mathematical
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
-from logitproof.model.vocabulary import read_vocabulary
+from logitproof.model.vocabulary import Vocabulary, read_vocabulary
 from logitproof.results.findings import Blame, Differences, FileFault, Finding, finding
 from logitproof.verify.file.tokenizer.stops import only_embeds, unheeded_end_of_turn, unusable_special_tokens
 from logitproof.verify.file.tokenizer.templates import broken_templates
@@ -31,9 +31,10 @@ def dialect_warning(file: ModelFiles) -> Differences:
 
 
 def refusal(error: LoadError, file: ModelFiles) -> Finding:
-    """It is the file's fault, unless llama.cpp only lacks a place for tensors that the reference can run.
+    """Returns the finding for a file that llama.cpp does not load.
 
-    A user's own build may just be too old, so it is blamed for a file that the pinned build does not refuse.
+    The file is blamed, unless llama.cpp only lacks a place for tensors that the reference can run. A user's own build
+    may just be too old, so it is blamed for a file that the pinned build does not refuse.
     """
     has_biases = isinstance(file, NativeModel) and any(name.endswith(".bias") for name in file.weights.lazy)
     blame: Blame = "engine" if has_biases and "wrong number of tensors" in str(error) else "file"
@@ -42,7 +43,7 @@ def refusal(error: LoadError, file: ModelFiles) -> Finding:
 
 
 def unread_key_warnings(model: NativeModel) -> Differences:
-    """Such a key changes nothing here, but it may show that the model's authors compute something else."""
+    """Warns of keys that nothing reads, which may show that the model's authors compute something else."""
     differences, owner = Differences(), "file" if model.gguf else "source's config.json"
     notable = [key for key in model.unread_keys if model.gguf or sounds_mathematical(key)]
     if notable:
@@ -55,7 +56,7 @@ def unread_key_warnings(model: NativeModel) -> Differences:
 
 
 def chat_faults(file: ModelFiles, source: ModelFiles | None = None, compared: Differences | None = None) -> Differences:
-    """`compared` is what the source showed. A flaw that the file only took over from it is a warning."""
+    """Finds flaws in the templates and stop tokens. One that the file only took over from its source is a warning."""
     if file.gguf is None or (vocabulary := read_vocabulary(file.gguf)).is_empty or only_embeds(file):
         return Differences()
     flaws = list(broken_templates(vocabulary, [each for each in tokenizer_probes() if each.messages]))
@@ -63,14 +64,16 @@ def chat_faults(file: ModelFiles, source: ModelFiles | None = None, compared: Di
         flaws += map(FileFault, filter(None, [unusable_special_tokens(vocabulary) or unheeded_end_of_turn(vocabulary)]))
     if not flaws or (compared and compared.failed("bos", "eos", "chat_template", "vocabulary", "special_token")):
         return Differences()
-    inherited = source is not None and vocabulary.templates.keys() <= _template_names(source)
+    original = readable_vocabulary(source) if source else None
+    inherited = source is not None and vocabulary.templates.keys() <= (original.templates.keys() if original else set())
     return Differences([replace(each, warning=each.warning or inherited) for each in flaws])
 
 
-def _template_names(source: ModelFiles) -> set[str]:
-    if source.gguf:
-        return set(read_vocabulary(source.gguf).templates)
-    with suppress(UnsupportedError):
-        if tokenizer := source_tokenizer(source):
-            return set(tokenizer.vocabulary.templates)
-    return set()
+def readable_vocabulary(model: ModelFiles) -> Vocabulary | None:
+    """Returns the vocabulary of a GGUF or a checkpoint, or None if it has none that we can read."""
+    with suppress(InputError):
+        if model.gguf:
+            return None if (vocabulary := read_vocabulary(model.gguf)).is_empty else vocabulary
+        if tokenizer := source_tokenizer(model):
+            return tokenizer.vocabulary
+    return None

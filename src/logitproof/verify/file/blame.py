@@ -9,6 +9,7 @@ import numpy as np
 from logitproof.errors import InputError
 from logitproof.families.gguf_keys import WINDOW
 from logitproof.formats.gguf_writer import Plain, typed
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.operators import Scores
 from logitproof.graph.rope import single
 from logitproof.graph.step import Op
@@ -168,8 +169,9 @@ def _same_tables(source: NativeModel, file: NativeModel) -> bool:
     assert file.gguf
     wanted = file.settings.changed_to(source.settings).gguf_tables()
     found = {name: file.gguf.tensors[name].rows()[0] for name in file.family.rope_tables if name in file.gguf.tensors}
+    allowed = threshold("file.table_relative"), threshold("file.table_absolute")
     return wanted.keys() == found.keys() and all(
-        table.shape == found[name].shape and np.allclose(table, found[name]) for name, table in wanted.items()
+        table.shape == found[name].shape and np.allclose(table, found[name], *allowed) for name, table in wanted.items()
     )
 
 

@@ -1,4 +1,4 @@
-"""What each fault costs by itself, in KL."""
+"""Measures what each fault costs by itself, in KL."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ LogitsOf = Callable[[Sequence[int]], Array]
 def mean_kls(
     sound: Callable[[Given], Array], faulty: Sequence[Callable[[Given], Array]], prompts: Collection[Given]
 ) -> list[float]:
-    """For each faulty model, over all positions of all prompts."""
+    """Returns each faulty model's mean KL against the sound one, over all positions of all prompts."""
     kls: list[list[Array]] = [[] for _ in faulty]
     with progress_bar("Measuring the cost", len(prompts)) as advance:
         for prompt in prompts if faulty else ():
@@ -38,7 +38,7 @@ def mean_kls(
 def file_costs(
     reference: Reference, file: NativeModel, faults: Sequence[FileFault], prompts: Collection[Sequence[int]]
 ) -> list[FileFault]:
-    """Each fault is given alone to the source's `reference`, so that no rounding or other fault adds to its cost.
+    """Prices each fault by giving it alone to the source's `reference`, so that nothing else adds to its cost.
 
     A warning gets no cost, because the prompts do not show it. An encoder has no logits, and so no KL.
     """
@@ -60,7 +60,7 @@ def _given(source: NativeModel, file: NativeModel, fault: FileFault) -> NativeMo
 
 
 def tokenization_cost(run: LogitsOf, extent: Extent, fault: FileFault) -> float | None:
-    """Of the next token, just after the last place where the two tokenizations differ."""
+    """Returns the KL of the next token, just after the last place where the two tokenizations differ."""
     if fault.token_ids is None or fault.warning:
         return None
     expected, actual = fault.token_ids

@@ -1,6 +1,7 @@
 """Compares what a model of any family declares about its use: its context length, sampling and pooling."""
 
 from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.thresholds import threshold
 from logitproof.model.generic_family import UNLIMITED_CONTEXT
 from logitproof.model.model import ModelFiles
 from logitproof.model.pooling import GGUF_POOLINGS
@@ -8,9 +9,6 @@ from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.sampling import compare_sampling
 from logitproof.verify.file.weights.modules import compare_modules
-
-# With fewer positions, the probes would hardly reach RoPE and the mask.
-_LEAST_CONTEXT = 16
 
 
 def compare_declared(source: ModelFiles, file: ModelFiles) -> Differences:
@@ -21,14 +19,15 @@ def compare_declared(source: ModelFiles, file: ModelFiles) -> Differences:
     if found < wanted < UNLIMITED_CONTEXT:
         remedy = key_remedy({f"{architecture}.context_length": wanted})
         differences.warn(finding("file", "context_length", lengths, remedy=remedy))
-        if found < _LEAST_CONTEXT and not source.gguf:
+        if found < threshold("coverage.least_context") and not source.gguf:
             differences.inconclusive(f"Positions from {found} on, which the file's context does not hold.")
     elif found > wanted:
         differences.summary.append(lengths)
 
     poolings = f"The pooling is {file.pooling or 'none'} in the file and {source.pooling or 'none'} in the source."
     if source.pooling == file.pooling:
-        differences.summary += [f"Both pool the tokens' vectors by {file.pooling}."] * bool(file.pooling)
+        if file.pooling:
+            differences.summary.append(f"Both pool the tokens' vectors by {file.pooling}.")
     elif source.pooling is None and not source.gguf:
         differences.skip(f"The file's pooling, {file.pooling}: no sentence-transformers file in the source names one.")
     elif source.pooling in (None, *GGUF_POOLINGS):

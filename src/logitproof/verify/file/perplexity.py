@@ -8,13 +8,11 @@ from logitproof.engines.probes import DEFAULT_PROBES, open_tokenizer
 from logitproof.errors import EngineError, InputError
 from logitproof.formats.prompts import read_prompts
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import finding
 from logitproof.results.logits import log_probabilities
 from logitproof.verify.legs import LegReport
-
-# docs/tolerances.md gives the perplexities of sound and of broken files.
-_MOST_PERPLEXITY = 250.0
 
 
 def prose_ids(file: ModelFiles, max_tokens: int) -> list[int]:
@@ -34,7 +32,8 @@ def judge_perplexity(token_ids: list[int], logits: Array) -> LegReport:
     report = LegReport(metrics={"file.perplexity": perplexity})
     measured = f"The file's perplexity on {len(token_ids)} tokens of plain English prose is {perplexity:,.0f}"
     # A small vocabulary keeps even random guesses below the usual limit.
-    if perplexity <= (limit := min(_MOST_PERPLEXITY, logits.shape[1] / 2)):
+    limit = min(threshold("file.most_perplexity"), logits.shape[1] * threshold("file.most_perplexity_by_vocabulary"))
+    if perplexity <= limit:
         report.summary.append(f"{measured}.")
     else:
         detail = f"{measured}, and a working model's is rarely above {limit:,.0f}."

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from logitproof.formats.thresholds import threshold
 from logitproof.model.model import ModelFiles
 from logitproof.model.tokenizer import optional_json
 from logitproof.results.causes import key_remedy
@@ -35,7 +36,7 @@ def _defaults(source: ModelFiles) -> dict[str, Any]:
 
 
 def _same(wanted: object, found: object) -> bool:
-    """A GGUF stores a fraction in float32."""
+    """Says whether two defaults are equal, given that a GGUF stores a fraction in float32."""
     if isinstance(wanted, int | float) and isinstance(found, int | float):
-        return bool(np.isclose(wanted, found, rtol=1e-6, atol=0))
+        return bool(np.isclose(wanted, found, rtol=threshold("file.sampling_rounding"), atol=0))
     return wanted == found

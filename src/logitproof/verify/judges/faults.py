@@ -27,18 +27,18 @@ class Fault:
     claim: str
     """What the engine does, as a sentence in which `{}` is the value."""
     change: Callable[[Step, Weights, float], Change | None]
-    """What it does to one step, given its value. None where it does nothing."""
+    """Returns what the fault does to one step, given its value, or None if it does nothing there."""
     value: float = 0.0
     guesses: tuple[float, ...] = ()
     """Where to start fitting the value. A fault without any has nothing to fit."""
     stages: frozenset[int] | None = None
-    """None for all."""
+    """The stages that it is planted in. None means all."""
     roles: frozenset[str] | None = None
-    """Of the steps that it may change. None for all."""
+    """The roles of the steps that it may change. None means all."""
     reads_ahead: bool = False
-    """Whether a token's result then depends on later ones."""
+    """With this fault, a token's result depends on later ones."""
     shifts_positions: bool = False
-    """Whether it adds its value to RoPE's positions."""
+    """The fault adds its value to RoPE's positions."""
     remedy: str = ""
     """What to do, where the cause's usual remedy does not fit."""
 
@@ -60,7 +60,7 @@ class Fault:
 def planted(
     model: NativeModel, faults: Sequence[Fault], stage: int
 ) -> tuple[list[Step], Weights, dict[str, list[Rework]]]:
-    """The stage's steps and the weights with these faults in them, and what is then done to each tap."""
+    """Returns the stage's steps and weights with these faults in them, and what is then done to each tap."""
     steps, weights = list(model.graph.by_stage[stage]), model.weights
     reworks: dict[str, list[Rework]] = defaultdict(list)
     for fault in faults:

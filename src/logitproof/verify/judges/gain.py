@@ -16,7 +16,7 @@ GAIN = "span.gain"
 
 
 def can_have_gain(op: Op) -> bool:
-    """Scores hold masks, and a router's output holds a choice, so neither is simply too large or too small."""
+    """Says whether a step's output can simply be too large or too small, which a mask or a choice cannot."""
     return not (op.per_head or op.gives_numbers or isinstance(op, Route))
 
 

@@ -7,25 +7,23 @@ whatever the blocks did, and that output can be solved for from the logits.
 import numpy as np
 
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.operators import Norm, Unembed
 from logitproof.model.model import NativeModel
-
-_ROWS_FOR_EACH_UNKNOWN = 4
-_DAMPING = 1e-6
-"""Directions that the head barely reads are left out, since they would only magnify the logits' rounding."""
 
 
 def has_final_norm(model: NativeModel) -> bool:
     step = model.graph[model.graph["logits"].inputs[0]]
     # With too few tokens, the logits do not determine what they were made from.
-    return isinstance(step.op, Norm) and bool(step.weights) and model.graph.vocab_size >= 2 * model.graph.width
+    has_enough_rows = model.graph.vocab_size >= threshold("head_input.least_rows_by_width") * model.graph.width
+    return isinstance(step.op, Norm) and bool(step.weights) and has_enough_rows
 
 
 class HeadInput:
     def __init__(self, model: NativeModel) -> None:
         graph, weights = model.graph, model.weights
         self._head, norm = graph.ops(Unembed)["logits"], graph["logits"].inputs[0]
-        count = min(graph.vocab_size, _ROWS_FOR_EACH_UNKNOWN * graph.width)
+        count = min(graph.vocab_size, int(threshold("head_input.most_rows_by_width")) * graph.width)
         self._tokens = np.linspace(0, graph.vocab_size - 1, count).astype(int)
         rows = weights.lazy["logits"].rows(self._tokens).astype(np.float64)
         biases = np.broadcast_to(weights.bias_of("logits"), graph.vocab_size)[self._tokens]
@@ -33,7 +31,7 @@ class HeadInput:
         # Taking the mean off makes a constant in a row of logits count for nothing.
         matrix = (rows - rows.mean(axis=0)) * weights[norm]
         square = matrix.T @ matrix
-        square[np.diag_indices_from(square)] += _DAMPING * (np.trace(square) / len(square) or 1)
+        square[np.diag_indices_from(square)] += threshold("head_input.damping") * (np.trace(square) / len(square) or 1)
         self._inverse = np.linalg.solve(square, matrix.T).T
 
     @np.errstate(all="ignore")

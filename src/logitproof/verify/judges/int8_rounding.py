@@ -5,20 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import Weight
 from logitproof.results.difference import ratio
 from logitproof.verify.judges.noise import FLOAT32_STEP
-
-# Kernels divide in different orders, so one may round the other way this close to a tie.
-_NEAR_TIE = 1e-4
-# The least of 32 normally distributed weights lies this many standard deviations below zero.
-_MINIMUM_IN_DEVIATIONS = 2
 
 
 def rounding_shift(
     x: Array, weight: Weight, multiply: Callable[[Array], Array], column_energy: Array, block: int, scale_type: str
 ) -> tuple[Array, Array]:
-    """What the rounding adds to the product, and how far each row can move if its ties go the other way."""
+    """Returns what the rounding adds to the product, and how far each row can move if its ties go the other way."""
     blocks = x.astype(np.float32, copy=False).reshape(len(x), -1, block)
     step = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
     with np.errstate(all="ignore"):
@@ -26,12 +22,12 @@ def rounding_shift(
         whole, kept_step = np.rint(steps), step.astype(scale_type)
         rounding = (whole * kept_step - blocks).reshape(x.shape)
         shift = multiply(rounding)
-        near_tie = np.abs(steps - whole) > 0.5 - _NEAR_TIE
+        near_tie = np.abs(steps - whole) > 0.5 - threshold("steps.int8_tie")
         slack = (near_tie * step).reshape(x.shape) @ np.sqrt(column_energy)
         if weight.stored.type in ("Q2_K", "Q4_K", "Q5_K"):
             # These kernels sum the levels and the blocks' minima apart, in float32. Where activations have one sign,
             # both sums are far larger than their difference, and each block rounds them.
-            sums_length = _MINIMUM_IN_DEVIATIONS * np.abs(x @ np.sqrt(column_energy))
+            sums_length = threshold("steps.block_minimum_sigmas") * np.abs(x @ np.sqrt(column_energy))
             slack += FLOAT32_STEP * np.sqrt(blocks.shape[1]) * sums_length
         if weight.stored.type in ("Q4_1", "Q5_1"):
             # These kernels multiply a weight block's minimum by the activations' sum, which is kept in float16.
@@ -43,7 +39,7 @@ def rounding_shift(
 
 
 def unexplained_error(gap: Array, shift: Array, slack: Array, scale: Array) -> float:
-    """The worst row's distance from the rounded product, or from the exact one, which a BLAS kernel would give."""
+    """Returns the worst row's distance from the rounded product, or from the exact one that BLAS would give."""
     with np.errstate(all="ignore"):
         error = np.minimum(row_lengths(gap), np.maximum(row_lengths(gap - shift) - slack, 0))
     return float(ratio(error, scale).max())
@@ -54,7 +50,7 @@ def row_lengths(rows: Array) -> Array:
 
 
 def _block_minima(weight: Weight, block: int) -> Array:
-    """A block starts with two float16 numbers: its step and its minimum."""
+    """Returns each block's minimum, which is the second of the two float16 numbers that start it."""
     rows, columns = weight.shape
     minima = weight.stored.raw().view("<f2").reshape(rows, columns // block, -1)[:, :, 1].astype(np.float32)
     return minima if weight.order is None else minima[weight.order]

@@ -24,13 +24,13 @@ class Judge:
     def judge(
         self, reference: Reference, span: Span, faults: Sequence[Fault] = (), only: str | None = None
     ) -> list[Comparison]:
-        """Of every tap up to the first that is not finite, or of `only` one."""
+        """Compares every tap up to the first that is not finite, or `only` one."""
         taps = [only] if only else judgeable_taps(span)
         alone = list(filter(partial(self._stands_alone, span), taps))
         comparisons = self._alone.judge(reference, span, faults, alone) if alone else []
         comparisons = list(filter(self._is_settled, comparisons))
         by_tap = {each.tap: each for each in comparisons}
-        # Only the noise can tell whether a gain is chance. A step whose gain is keeps its first judgement.
+        # Only the noise can tell whether a gain is chance. If it is, the step keeps its first judgement.
         if others := [tap for tap in taps if tap not in by_tap or is_suspicious(by_tap[tap])]:
             by_noise = self._by_noise.judge(reference, span, faults, others)
             by_tap |= {each.tap: each for each in by_noise if each.tap not in by_tap or not each.within_limit}
@@ -41,9 +41,10 @@ class Judge:
         return span.taps.get(tap, self._by_noise.routings.get(tap))
 
     def _is_settled(self, alone: Comparison) -> bool:
-        """How much a compound step amplifies rounding depends on its inputs, so one that fails has that measured.
+        """Says whether judging the step alone was enough, so that its noise need not be measured.
 
-        So does an 8-bit product that rounds otherwise than we can repeat, if the engine's kernels are not known.
+        It is not for a compound step that fails, because how much that amplifies rounding depends on its inputs.
+        Nor is it for an 8-bit product of unknown kernels whose rounding we could not repeat.
         """
         if not alone.within_limit:
             return not self.engine.model.graph[alone.tap].op.is_compound

@@ -7,6 +7,7 @@ import numpy as np
 
 from logitproof.engines.rounding import Precision
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.compression import Select
 from logitproof.graph.numpy_compression import choose_groups
 from logitproof.graph.numpy_ops import NumpyCall, choose_experts
@@ -18,9 +19,7 @@ from logitproof.verify.judges.gain import is_suspicious
 from logitproof.verify.tolerances import span_profile, step_profile
 
 FLOAT32_STEP = 2.0**-24
-STEP_SIGMAS = 7
-"""A step profile's limit, in standard deviations of its rounding."""
-_ROWS_FOR_A_MEDIAN = 8
+STEP_SIGMAS = threshold("steps.limit_sigmas")
 
 
 class Noise:
@@ -28,7 +27,7 @@ class Noise:
         self._random = np.random.default_rng(seed)
 
     def of_size(self, x: Array, spread: Array | float) -> Array:
-        """`x` with errors of that standard deviation. What is not finite stays as it is."""
+        """Returns `x` with errors of that standard deviation. What is not finite stays as it is."""
         error = self._random.random(x.shape, np.float32) - np.float32(0.5)
         with np.errstate(all="ignore"):
             error *= spread * 12**0.5
@@ -39,11 +38,14 @@ class Noise:
 
 
 def rounding_spread(x: Array, precision: Precision) -> Array:
-    """The standard deviation of each element's rounding error."""
+    """Returns the standard deviation of each element's rounding error."""
     profile, magnitude = step_profile(precision), np.abs(x)
     if precision == "float32":
-        # Allows for a sum over the row's length that is added up one term at a time.
-        return np.asarray(magnitude * (FLOAT32_STEP * max(4, x.shape[-1] ** 0.5 / 2)))
+        # This allows for a sum over the row's length that is added up one term at a time.
+        steps = max(
+            threshold("noise.least_float32_steps"), x.shape[-1] ** 0.5 * threshold("noise.float32_steps_by_root")
+        )
+        return np.asarray(magnitude * (FLOAT32_STEP * steps))
     if profile.block > 1 and x.shape[-1] % profile.block == 0:
         largest = magnitude.reshape(*x.shape[:-1], -1, profile.block).max(axis=-1)
         magnitude = largest.repeat(profile.block, axis=-1)
@@ -51,25 +53,25 @@ def rounding_spread(x: Array, precision: Precision) -> Array:
 
 
 def cache_spread(x: Array, levels: int) -> Array:
-    """The same for a quantized KV cache, whose blocks of 32 values are each rounded by a share of their largest."""
+    """Returns the standard deviation of a quantized KV cache's error, which follows the largest of each 32 values."""
     blocks = np.abs(x).reshape(len(x), -1, math.gcd(x.shape[1], 32))
     return np.asarray(blocks.max(axis=2).repeat(blocks.shape[2], axis=1) / np.float32(levels * 12**0.5))
 
 
 def angle_spread() -> float:
-    """What each position adds to the error of a RoPE angle in float32."""
+    """Returns what each position adds to the error of a RoPE angle in float32."""
     profile = step_profile("float32")
     return profile.limit / STEP_SIGMAS / (profile.rope_doubles_at or 1)
 
 
 def could_be_chance(comparison: Comparison) -> bool:
-    """Whether more draws could change the judgement. They would not raise the noise a hundredfold."""
-    is_near = not comparison.within_limit and comparison.share_of_limit < 100
+    """Says whether more draws could change the judgement."""
+    is_near = not comparison.within_limit and comparison.share_of_limit < threshold("noise.beyond_chance")
     return is_near or bool(comparison.left_out) or is_suspicious(comparison)
 
 
 def token_energy(values: Array) -> Array:
-    """The sum of squares of each token's finite values."""
+    """Returns the sum of the squares of each token's finite values."""
     finite = np.where(np.isfinite(values), values, 0)
     return np.asarray(np.einsum("htk,htk->t" if values.ndim == 3 else "tk,tk->t", finite, finite, dtype=float))
 
@@ -77,7 +79,7 @@ def token_energy(values: Array) -> Array:
 def compare_to_noise(
     tap: str, prompt: str, expected: Array, actual: Array, noise_energy: Array, left_out: Array | None = None
 ) -> Comparison:
-    """`noise_energy` is the mean squared length of the error that rounding alone causes, for each token."""
+    """Judges each token's error against its `noise_energy`, the mean squared length of what rounding alone causes."""
     profile = span_profile()
     meter = measure(expected, actual, masks=role_of(tap) == "scores")
     errors = np.linalg.norm(meter.row_errors.reshape(-1, len(noise_energy)), axis=0)
@@ -89,7 +91,7 @@ def compare_to_noise(
     multiples = np.where(kept, multiples, 0)
     types = expected.dtype.name, actual.dtype.name
     comparison = compare_rows("span", tap, prompt, meter, types, multiples, "span.row", profile.row_limit)
-    typical = float(np.median(multiples[kept])) if kept.sum() >= _ROWS_FOR_A_MEDIAN else 0.0
+    typical = float(np.median(multiples[kept])) if kept.sum() >= threshold("noise.least_tokens_for_median") else 0.0
     if comparison.within_limit and typical / profile.typical_limit > comparison.share_of_limit:
         over = typical > profile.typical_limit
         return replace(
@@ -106,13 +108,13 @@ def compare_to_noise(
 
 
 def multiples_of(comparison: Comparison) -> Array:
-    """Each token's error in a span, as a multiple of its rounding noise."""
+    """Returns each token's error in a span, as a multiple of its rounding noise."""
     assert comparison.by_position is not None
     return comparison.by_position * (span_profile().row_limit / comparison.limit)
 
 
 def choice_margins(op: Route | Select, call: NumpyCall) -> Array:
-    """For each token, how far the step's first input must move to change which experts or groups it chooses."""
+    """Returns, for each token, how far the step's first input must move to change its choice of experts or groups."""
     if isinstance(op, Route):
         return choose_experts(op, call, *call.inputs)[1]
     return choose_groups(op, call.positions, *call.inputs)[1]

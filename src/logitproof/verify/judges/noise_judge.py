@@ -15,6 +15,7 @@ from logitproof.engines.base import Backend
 from logitproof.engines.reference import Reference
 from logitproof.engines.rounding import CACHE_LEVELS, Precision, Rounding, coarsest
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.compression import Select
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Cache, Route, WeightedSum
@@ -69,13 +70,13 @@ class NoiseJudge:
             for seed in seeds:
                 self._draw(reference, span, faults, doubted, Noise(seed), clean, energies, gains)
             noise = {tap: np.mean(draws, axis=0) for tap, draws in energies.items()}
-            torn = {
+            near_ties = {
                 tap: margin < STEP_SIGMAS * np.sqrt(2 * noise[tap + ".input"] / clean[tap + ".input"].shape[1])
                 for tap, margin in margins.items()
                 if tap + ".input" in noise
             }
             for tap in doubted:
-                comparison = self._compare(span, tap, clean[tap], noise[tap], torn)
+                comparison = self._compare(span, tap, clean[tap], noise[tap], near_ties)
                 if comparison.within_limit and tap in gains:
                     comparison = self._with_gain(span, comparison, clean[tap], gains[tap])
                 position = comparison.position
@@ -87,25 +88,25 @@ class NoiseJudge:
                 break
         return list(comparisons.values())
 
-    def _compare(self, span: Span, tap: str, expected: Array, noise: Array, torn: dict[str, Array]) -> Comparison:
-        """`torn` marks, for each router or indexer, the tokens for which rounding could change its choice."""
+    def _compare(self, span: Span, tap: str, expected: Array, noise: Array, near_ties: dict[str, Array]) -> Comparison:
+        """Compares a tap. For each router or indexer, `near_ties` marks the tokens that rounding could reroute."""
         actual, positions = span.shown(tap, expected), span.rows(tap)
         comparison = compare_to_noise(tap, span.prompt, expected, actual, noise)
-        steps = span.untapped_steps(self._graph, tap) if torn and not comparison.within_limit else []
+        steps = span.untapped_steps(self._graph, tap) if near_ties and not comparison.within_limit else []
         own, reached = np.zeros((2, len(span.token_ids)), bool)
         for number, step in enumerate(steps):
-            if step.tap in torn:
-                own |= torn[step.tap]
+            if step.tap in near_ties:
+                own |= near_ties[step.tap]
                 # Through a later step's KV cache or other state, another choice reaches every later token.
                 if any(later.op.stateful for later in steps[number:]):
-                    reached |= np.maximum.accumulate(torn[step.tap])
+                    reached |= np.maximum.accumulate(near_ties[step.tap])
         if own.any():
             assert comparison.by_position is not None
-            over = (comparison.by_position > comparison.limit * _typical_share()) & np.isfinite(comparison.by_position)
+            over = (multiples_of(comparison) > span_profile().typical_limit) & np.isfinite(comparison.by_position)
             for excused, unsure in ((own[positions], False), ((own | reached)[positions], True)):
                 left_out = excused & over
                 again = compare_to_noise(tap, span.prompt, expected, actual, noise, left_out)
-                too_many = bool(left_out.mean() > 1 / 4)
+                too_many = bool(left_out.mean() > threshold("noise.most_left_out"))
                 comparison = replace(again, left_out=int(left_out.sum()), unsure=unsure or too_many)
                 if comparison.within_limit:
                     break
@@ -143,7 +144,7 @@ class NoiseJudge:
         def observe(call: NumpyCall, value: Array) -> Array:
             if (tap := call.step.tap) + ".input" in clean:
                 energies[tap + ".input"].append(token_energy(call.inputs[0] - clean[tap + ".input"]))
-                # Another choice is not noise to allow for; those tokens are dealt with apart.
+                # Another choice of experts is not noise to allow for. Such tokens are left out as near ties.
                 value = np.where(((value != 0) == (clean[tap] != 0)).all(axis=1, keepdims=True), value, clean[tap])
             if call.step.op.gives_numbers:
                 energies[tap].append(np.zeros(len(value)))
@@ -175,16 +176,13 @@ class NoiseJudge:
             return np.asarray(spread + np.abs(value) * call.positions[:, None].astype(np.float32) * angle_spread())
         if isinstance(op, WeightedSum) and precision == "float16":
             # Flash attention on a CPU adds up the values in float16.
-            return np.asarray(spread * np.sqrt(1 + np.arange(len(value), dtype=np.float32)[:, None] / 4))
+            earlier_keys = np.arange(len(value), dtype=np.float32)[:, None]
+            return np.asarray(spread * np.sqrt(1 + earlier_keys / threshold("noise.keys_for_flash_error")))
         return spread
 
     def _input_precision(self, tap: str) -> Precision:
-        """The coarsest with which the tap was stored, or with which any later step reads it."""
+        """Returns the coarsest precision in which the tap was stored, or in which any later step reads it."""
         # A product's precision is that of what it multiplies, not of the routing.
         readers = [] if isinstance(self._graph[tap].op, Route) else [step.tap for step in self._graph.readers[tap]]
         precisions = [self._engine.precision(reader) for reader in readers or [tap]] + [self._engine.stored_as(tap)]
         return coarsest(precisions)
-
-
-def _typical_share() -> float:
-    return span_profile().typical_limit / span_profile().row_limit

@@ -7,14 +7,12 @@ at a time gets each decay as the difference of two running sums of logarithms, w
 import numpy as np
 
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph import numpy_scans
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.scans import Decay, DeltaRule, Scan, StateSpace
 from logitproof.graph.step import Op
 from logitproof.verify.judges.noise import FLOAT32_STEP, Noise
-
-# The longest chunks that transformers and llama.cpp take, in tokens.
-_DELTA_CHUNK, _STATE_SPACE_CHUNK = 64, 256
 
 
 def is_recurrent(op: Op) -> bool:
@@ -22,18 +20,17 @@ def is_recurrent(op: Op) -> bool:
 
 
 def roughly(call: NumpyCall, noise: Noise) -> Array:
-    """The value of a recurrent step, with both kinds of error."""
+    """Returns the value of a recurrent step, with both kinds of error."""
     op, inputs = call.step.op, call.inputs
     if isinstance(op, DeltaRule):
-        return numpy_scans.delta_rule(
-            op, call, inputs[0], _from_running_sums(inputs[1], _DELTA_CHUNK, noise), inputs[2]
-        )[0]
+        log_decay = _from_running_sums(inputs[1], int(threshold("noise.delta_rule_chunk")), noise)
+        return numpy_scans.delta_rule(op, call, inputs[0], log_decay, inputs[2])[0]
     logits = inputs[-1] + call.weights.bias_of(call.step.tap)
     steps = np.where(logits > 20, logits, np.log(1 + np.exp(np.minimum(logits, 20))))
-    log_decay: Array = call.weights[call.step.tap] * steps
+    log_decay = np.asarray(call.weights[call.step.tap] * steps)
     if not isinstance(op, StateSpace):
         return log_decay
-    log_decay = _from_running_sums(log_decay, _STATE_SPACE_CHUNK, noise)
+    log_decay = _from_running_sums(log_decay, int(threshold("noise.state_space_chunk")), noise)
     return numpy_scans.stepped_state_space(op, call, inputs[0], steps, log_decay)[0]
 
 

@@ -15,6 +15,7 @@ from logitproof.engines.feeds import LONG_PROMPT, logit_rows
 from logitproof.engines.lockstep import streamed
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.step import Step
@@ -25,9 +26,7 @@ from logitproof.verify.judges.faults import Fault, planted
 Observe = Callable[[NumpyCall, Array], Array]
 """Sees a step's value, and returns what the reference goes on with."""
 
-# A server's float32 probabilities underflow not far below this.
-_LEAST_LOG_PROBABILITY = -80.0
-_MASKED_BELOW = -1e4
+_LEAST_LOG_PROBABILITY = threshold("steps.least_log_probability")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Span:
     entering: dict[str, Array]
     """The engine's values that these stages read from earlier ones: usually just the residual stream."""
     taps: dict[str, Array]
-    """In the order of computation."""
+    """The engine's values within these stages, in the order of computation."""
     sample: Sample | None = None
     given_positions: Array | None = None
     chunks: tuple[int, ...] = ()
@@ -49,33 +48,33 @@ class Span:
         return np.arange(len(self.token_ids)) if self.given_positions is None else self.given_positions
 
     def rows(self, tap: str) -> Array:
-        """The tokens that the tap has a row for, counted from 0."""
+        """Returns the indices of the tokens that the tap has a row for."""
         if tap == "pooled":
             return np.array([len(self.token_ids) - 1])
         return self.sample.positions if self.sample and tap == "logits" else np.arange(len(self.token_ids))
 
     def as_shown(self, tap: str, value: Array) -> Array:
-        """A tap of the reference, in the form in which the engine shows its own."""
+        """Returns a tap of the reference in the form in which the engine shows its own."""
         if self.sample and tap == "logits" and self.sample.token_ids is not None:
             value = np.take_along_axis(log_probabilities(value), self.sample.token_ids, axis=1)
             return np.where((value < _LEAST_LOG_PROBABILITY) & (self.taps[tap] < _LEAST_LOG_PROBABILITY), 0, value)
         return value
 
     def shown(self, tap: str, expected: Array) -> Array:
-        """The engine's tap, with whatever stands for minus infinity in it read as that."""
+        """Returns the engine's tap, with minus infinity in place of whatever the engine writes for that."""
         value = self.taps[tap]
         if role_of(tap) == "scores" and np.isfinite(value[0, 0, -1]):
-            return np.where((value < _MASKED_BELOW) & (expected == -np.inf), -np.inf, value)
+            return np.where((value < threshold("steps.masked_below")) & (expected == -np.inf), -np.inf, value)
         if self.sample and tap == "logits" and self.sample.token_ids is not None:
             return np.where((value < _LEAST_LOG_PROBABILITY) & (expected == 0), 0, value)
         return value
 
     def carried(self, tap: str, value: Array) -> Array:
-        """What the reference goes on with."""
+        """Returns what the reference goes on with: the engine's value if it showed one, and otherwise its own."""
         return value if tap == "logits" else self.taps.get(tap, value)
 
     def opening(self, tokens: int) -> "Span":
-        """The first tokens alone, which later ones cannot reach."""
+        """Returns the span of the first tokens alone, which later ones cannot affect."""
         taps = {
             tap: values[:, :tokens, :tokens] if values.ndim == 3 else values[self.rows(tap) < tokens]
             for tap, values in self.taps.items()
@@ -89,7 +88,7 @@ class Span:
         return replace(self, token_ids=ids, entering=entering, taps=taps, sample=sample, given_positions=positions)
 
     def untapped_steps(self, graph: Graph, tap: str) -> list[Step]:
-        """The steps behind the tap that the engine did not show, and then its own. Its error arose among them."""
+        """Returns the steps in which the tap's error arose: those that the engine did not show, and then its own."""
         return graph.behind(tap, self.taps.keys() | self.entering.keys())
 
 
@@ -180,7 +179,7 @@ def rerun(
 
 
 def free_outputs(reference: Reference, whole: Span, faults: Sequence[Fault] = ()) -> dict[str, Array]:
-    """The logits and the pooled vector of a pass that takes nothing from the engine."""
+    """Returns the logits and the pooled vector of a pass that takes nothing from the engine."""
     outputs: dict[str, Array] = {}
 
     def keep(call: NumpyCall, value: Array) -> Array:
@@ -192,11 +191,11 @@ def free_outputs(reference: Reference, whole: Span, faults: Sequence[Fault] = ()
 
 
 def is_spoiled(tap: str, values: Array) -> bool:
-    """Whether every later step would start from NaN or infinity."""
+    """Says whether every later step would start from NaN or infinity."""
     return not np.isfinite(values.max()) or (role_of(tap) != "scores" and bool(np.isinf(values.min())))
 
 
 def judgeable_taps(span: Span) -> list[str]:
-    """Up to the first that is not finite."""
+    """Returns the span's taps up to the first that is not finite."""
     spoiled = (number for number, item in enumerate(span.taps.items(), 1) if is_spoiled(*item))
     return list(span.taps)[: next(spoiled, None)]

@@ -15,6 +15,7 @@ import numpy as np
 from logitproof.engines.base import Backend
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph import numpy_ops
 from logitproof.graph.compression import Select
 from logitproof.graph.numpy_ops import NumpyCall
@@ -30,8 +31,7 @@ from logitproof.verify.judges.noise import choice_margins
 from logitproof.verify.judges.spans import Span, rerun
 from logitproof.verify.tolerances import Emulation, StepProfile, step_profile
 
-# Router logits this close can give equal float32 probabilities, and then either expert is right.
-_ROUTER_TIE = 1e-6
+_ROUTER_TIE = threshold("steps.router_tie")
 
 _column_energies: WeakKeyDictionary[Weight, Array] = WeakKeyDictionary()
 
@@ -107,7 +107,7 @@ def _beyond_rounding(
 
 
 def _uncancelled_energy(reference: Reference, call: NumpyCall, profile: StepProfile) -> Array | float:
-    """For each row, the sum of the squares of all the terms that were added to make it."""
+    """Returns, for each row, the sum of the squares of all the terms that were added to make it."""
 
     def heads(x: Array, size: int) -> Array:
         return _rounded_energy(x, profile).reshape(len(x), -1, size)
@@ -140,7 +140,7 @@ def _column_energy(reference: Reference, weights: Weights, name: str) -> Array:
 
 
 def _rounded_energy(x: Array, profile: StepProfile) -> Array:
-    """The square of the magnitude that sets each element's rounding step: its own, or its block's largest."""
+    """Returns the square of the magnitude that sets each element's rounding step: its own, or its block's largest."""
     energy: Array = np.square(x, dtype=np.float64)
     if profile.block > 1:
         energy = energy.reshape(len(x), -1, profile.block).max(axis=2).repeat(profile.block, axis=1)

@@ -21,7 +21,7 @@ from logitproof.verify.judges.faults import Fault
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
-    """Those that could cause the symptom. Of two that compute the same, the likelier comes first."""
+    """Yields the faults that could cause the symptom. Of two that compute the same, the likelier comes first."""
     parts = [settings, attention, shared_keys, positions, norms, experts, recurrent, tensors, fused, blocks, zeros]
     # A fault at the edge of a call is likelier where the engine told its calls than where they must be guessed.
     parts.insert(0 if len(symptom.chunks) > 1 else len(parts), calls)
@@ -31,7 +31,7 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
 
 
 def rare_faults(symptom: Symptom) -> Iterator[Fault]:
-    """The long tail, which is tried last and only as far as time allows."""
+    """Yields the unlikely faults, which are tried last and only as far as the search's effort allows."""
     in_any_call = [fault for part in (settings, attention, positions) for fault in part.usual_faults(symptom)]
     yield from calls.from_the_second_call(symptom, in_any_call)
     for part in (attention, experts, tensors):

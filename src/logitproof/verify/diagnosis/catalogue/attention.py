@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Cache, Product, Scores
@@ -65,7 +66,7 @@ def _one_key_ahead(first: int) -> Fault:
 
 
 def window(size: int | None, usual: int | None) -> Fault:
-    """Where only some blocks have the `usual` window, another size changes only those."""
+    """Returns the fault of another window. If only some blocks have the `usual` one, it changes only those."""
 
     def change(step: Step, *_: object) -> Change | None:
         assert isinstance(step.op, Scores)
@@ -76,12 +77,13 @@ def window(size: int | None, usual: int | None) -> Fault:
 
 
 def _likely_windows(symptom: Symptom) -> list[int | None]:
-    """A window that is too short first shows at its own length."""
+    """Returns the windows worth trying. One that is too short first shows at its own length."""
     size, op = symptom.model.graph.window, symptom.step.op
     sizes = [*((None, size + 1, size - 1, size, 2 * size) if size else ()), symptom.position]
     if op.per_head:
         last = symptom.actual[:, -1]
-        sizes.append(int((last > -1e4 if isinstance(op, Scores) else last > 0).any(axis=0).sum()))
+        is_visible = last > (threshold("steps.masked_below") if isinstance(op, Scores) else 0)
+        sizes.append(int(is_visible.any(axis=0).sum()))
     return [size for size in dict.fromkeys(sizes) if size != 0]
 
 

@@ -39,7 +39,9 @@ class _Misread(Weight):
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     weights = (symptom.model.weights.lazy[step.weights[0]] for step in symptom.steps_of(Product, Embed))
     # An engine may have other code for looking a row up than for a product.
-    readers = [(Product, Embed), *[(Product,)] * bool(symptom.steps_of(Embed) and symptom.steps_of(Product))]
+    readers: list[tuple[type[Product | Embed], ...]] = [(Product, Embed)]
+    if symptom.steps_of(Embed) and symptom.steps_of(Product):
+        readers.append((Product,))
     for type_name in dict.fromkeys(weight.stored.type for weight in weights):
         for size in {1: (), 32: (32,)}.get(block_size(type_name), (32, 64)):
             for (claim, order), kinds in product(_ORDERS.items(), readers):

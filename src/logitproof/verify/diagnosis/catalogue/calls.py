@@ -117,7 +117,7 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
 
 
 def from_the_second_call(symptom: Symptom, faults: list[Fault]) -> Iterator[Fault]:
-    """An engine often has other code for calls that read a cache, and any fault may be in that code alone."""
+    """Yields each fault for the calls that read a cache alone, because an engine often has other code for those."""
     for calls in _likely_calls(symptom)[:1]:
         # Another number of experts would give the later tokens' values another width.
         for fault in (each for each in faults if not each.reads_ahead and each.cause != "router"):
@@ -128,13 +128,13 @@ def from_the_second_call(symptom: Symptom, faults: list[Fault]) -> Iterator[Faul
 
 
 def _likely_calls(symptom: Symptom) -> list[Calls]:
-    """Those that the engine told, or else those that the first wrong token suggests."""
-    positions, first = symptom.positions, symptom.position
-    if len(symptom.chunks) > 1:
-        splits = [np.cumsum([0, *symptom.chunks[:-1]])] * (first >= symptom.chunks[0])
-    else:
-        ways = [[0, first], range(0, len(positions), first or 1), [0, *range(first, len(positions))]]
-        splits = [np.array(each) for each in ways] * (first > 1 and not symptom.chunks)
+    """Returns the calls that the engine declared, or else those that the first wrong token suggests."""
+    positions, first, splits = symptom.positions, symptom.position, []
+    if len(symptom.chunks) > 1 and first >= symptom.chunks[0]:
+        splits = [np.cumsum([0, *symptom.chunks[:-1]])]
+    elif first > 1 and not symptom.chunks:
+        ways = [[0, first], range(0, len(positions), first), [0, *range(first, len(positions))]]
+        splits = [np.array(each) for each in ways]
     return list(dict.fromkeys(Calls(tuple(positions[each].tolist())) for each in splits))
 
 

@@ -86,7 +86,7 @@ def _resized(size: int, rope: Rope, _: float) -> Rope:
 
 
 def _stretched(rope: Rope, factor: float) -> Rope:
-    """Llama 3 and YaRN blend each frequency between kept and divided; this keeps the blend."""
+    """Changes the scaling's factor, and keeps how Llama 3 and YaRN blend each frequency between kept and divided."""
     slowing = 1 - 1 / np.array(rope.factors)
     divided = slowing / (1 - 1 / rope.yarn.factor if rope.yarn else slowing.max()) if slowing.any() else slowing
     return replace(rope, factors=tuple(1 / (1 - divided + divided / factor)))
@@ -103,7 +103,7 @@ def _other_yarn(rope: Rope, factor: float) -> Rope:
 
 
 def _llama3_rebasings(rope: Rope) -> Iterator[Alter]:
-    """An engine that reads Llama 3's settings, not the stored factors, derives them from its own base."""
+    """Yields the faults of an engine that derives Llama 3's factors from a wrong base, and not from the file."""
     factors, pairs = np.array(rope.factors), len(rope.factors)
     if rope.yarn or rope.long_factors or factors.min() == factors.max():
         return

@@ -59,7 +59,7 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
 
 
 def _to_neighbours(width: int, size: int) -> Array | None:
-    """Within each run of `size`, the two halves are dealt out in turn, as GGUF's llama stores them."""
+    """Interleaves the two halves of each run of `size` elements, as GGUF's llama architecture stores them."""
     return None if size % 2 or width % size else np.arange(width).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel()
 
 
@@ -80,7 +80,7 @@ def _dealt_where_rotated(inverse: bool, op: Rope, width: int, heads: int) -> Arr
 
 
 def _miscounted(op: Rope, width: int, heads: int) -> Array | None:
-    """Permuted as if K had as many heads as Q."""
+    """Permutes the rows as if K had as many heads as Q."""
     return None if width % heads else _to_neighbours(width, width // heads)
 
 
@@ -123,7 +123,7 @@ def _reordered_rows(graph: Graph, roles: frozenset[str], order_of: Order, with_b
 
 
 def _rotating(rotate: Callable[[Rope, Array, Array], Array]) -> Callable[..., Change | None]:
-    """`rotate` takes the step's settings, its input and the positions, and does its work instead."""
+    """Makes a fault in which `rotate` does RoPE's work, given the step's settings, its input and the positions."""
 
     def rework(call: NumpyCall, _: Array) -> Array:
         assert isinstance(call.step.op, Rope)

@@ -24,7 +24,7 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
 
 
 def _made(mistake: Mistake, origin: Step, step: Step, _: Weights, value: float) -> Change | None:
-    """It reaches the steps like `origin` in other blocks, and those that share the setting with it."""
+    """Plants the mistake in the steps like `origin` in every block, and in those that share the setting with it."""
     settings = {mistake.fitted: value} if mistake.fitted else mistake.settings
     # Granite's multiplier is one setting for both of a block's additions.
     is_alike = (

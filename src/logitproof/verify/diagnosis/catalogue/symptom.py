@@ -21,7 +21,7 @@ class Symptom:
     expected: Array
     actual: Array
     positions: Array
-    """Of all tokens. `position` counts among them from 0."""
+    """The position of each token. `position` is an index into these."""
     chunks: Sequence[int] = ()
 
     @property
@@ -40,7 +40,7 @@ class Symptom:
         return [step for step in self.steps if isinstance(step.op, kinds)]
 
     def column_order(self) -> Array | None:
-        """Which expected column each of the engine's is, if that makes a reordering."""
+        """Returns the expected column that each of the engine's columns matches, if that makes a reordering."""
         expected, actual = (np.nan_to_num(each.astype(np.float64)) for each in (self.expected, self.actual))
         order: Array = (2 * actual.T @ expected - np.einsum("ti,ti->i", expected, expected)).argmax(axis=1)
         return order if len(set(order.tolist())) == len(order) and (np.diff(order) != 1).any() else None

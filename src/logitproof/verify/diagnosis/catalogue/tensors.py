@@ -111,7 +111,7 @@ def transposed(role: str) -> Fault:
 
 
 def _misread(role: str) -> Fault:
-    """Latent attention's key matrices are stored transposed, and its value matrices are not."""
+    """Reads the step's matrices transposed. Latent attention stores its key matrices so, and not its value matrices."""
 
     def change(step: Step, weights: Weights, _: float) -> Change | None:
         turned = {name: weights[name].T.reshape(weights[name].shape) for name in step.weights}

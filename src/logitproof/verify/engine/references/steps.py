@@ -117,10 +117,10 @@ class StepsReference(ReferenceModel):
         return replace(file, faults=self._held.file_faults(file, engine_leg, self.engine))
 
     def declaring(self, declaration: Mapping[str, str]) -> ReferenceModel | None:
-        """It stops at the first wrong span and looks for no cause, so most declarations cost little."""
         engine = self.engine.declaring(declaration)
         if engine.rounding == self.engine.rounding:
             return None
+        # This stops at the first wrong span and looks for no cause, so most declarations cost little.
         with closing(spans_of(engine, "", *engine.own_prompts.values())) as spans:
             judge = Judge(engine)
             is_right = all(each.within_limit for span in spans for each in judge.judge(self._reference, span))

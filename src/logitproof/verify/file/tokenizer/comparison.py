@@ -117,7 +117,7 @@ def _compare_in_llamacpp(
 
 
 def _start(source: SourceTokenizer, file: LlamaCppTokenizer, differences: Differences) -> None:
-    """Where one key keeps llama.cpp from loading the tokenizer, it is reported, and the rest is compared without it."""
+    """Loads the tokenizer. If one key keeps llama.cpp from that, it is reported, and the rest goes on without it."""
     try:
         file.start()
     except LoadError as error:

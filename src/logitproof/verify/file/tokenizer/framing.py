@@ -12,7 +12,7 @@ _BOS_KEY = "tokenizer.ggml.bos_token_id"
 
 
 def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenizer | None) -> Differences:
-    """`running` is the file's tokenizer in llama.cpp, which alone knows what an absent key means."""
+    """Compares BOS and EOS. `running` is the file's tokenizer in llama.cpp, which alone knows what no key means."""
     wanted, differences = source.vocabulary, Differences()
     ids = running and (source.encode("a", True), running.encode("a", True))
     adds = {"bos": file.add_bos, "eos": file.add_eos} | dict.fromkeys(file.forced_ends, True)
@@ -22,7 +22,8 @@ def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenize
         key, name = f"tokenizer.ggml.add_{end}_token", end.upper()
         by_tokenizer, by_config = getattr(wanted, f"add_{end}"), getattr(source.config, f"add_{end}_token")
         if by_config not in (None, by_tokenizer):
-            followed = "" if added is None else f" The file follows tokenizer{'_config' * (added == by_config)}.json."
+            which = "tokenizer_config.json" if added == by_config else "tokenizer.json"
+            followed = "" if added is None else f" The file follows {which}."
             detail = f"tokenizer.json and tokenizer_config.json disagree on whether to add {name}.{followed}"
             remedy = f"Ask the model's publisher which is meant. The file's choice is in {key}."
             differences.warn(finding("file", end, detail, remedy=remedy))
@@ -50,7 +51,7 @@ def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenize
 def _compare_separator(
     wanted: Vocabulary, file: Vocabulary, ids: tuple[list[int], list[int]] | None, differences: Differences
 ) -> None:
-    """For WordPiece, llama.cpp ends a text with the separator instead of EOS."""
+    """Compares WordPiece's separator, with which llama.cpp ends a text instead of EOS."""
     last = ids[1][-1] if ids else file.separator
     if wanted.add_eos and last not in (None, wanted.separator):
         detail = f"A text ends with token {last} in the file and {wanted.separator} in the source."
@@ -59,7 +60,7 @@ def _compare_separator(
 
 
 def _unheeded_keys(wanted: Vocabulary, file: Vocabulary) -> Iterator[FileFault]:
-    """Wrong keys of a WordPiece that llama.cpp does not use when it tokenizes one text."""
+    """Warns of a WordPiece's wrong keys that llama.cpp does not use when it tokenizes one text."""
     # Older converters ask for the separator in place of EOS, which comes to the same.
     ends = {"add_eos": "eos"} if file.add_sep is False else {}
     causes = {"add_bos": "bos", **ends, "eos": "eos", "padding": "special_token", "mask": "special_token"}

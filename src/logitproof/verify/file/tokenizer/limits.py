@@ -24,7 +24,7 @@ class TokenMismatch:
 
     @property
     def tokens(self) -> set[int]:
-        """Those that one side has more often than the other."""
+        """Returns the tokens that one side has more often than the other."""
         return set(self._surplus)
 
     @property
@@ -56,7 +56,7 @@ class Limits:
         self._source, self._file = source, file
 
     def shown_by(self, mismatch: TokenMismatch) -> list[Limit]:
-        """Empty unless known limits account for all of the mismatch."""
+        """Returns the known limits that account for all of the mismatch, or none."""
         source, text = self._source, mismatch.text
         if (normalized := source.normalized(text)) != text:
             rest = TokenMismatch(normalized, mismatch.wanted, self._file.encode(normalized, False))
@@ -75,7 +75,7 @@ class Limits:
             )
             return [Limit("pretokenizer", reason, mismatch, disputed=source.has_own_scores)]
         if spelled := sorted(self._special_by_spelling.intersection(mismatch.found)):
-            stops = " It also stops generating there." * (spelled[0] in vocabulary.stops_by_spelling())
+            stops = " It also stops generating there." if spelled[0] in vocabulary.stops_by_spelling() else ""
             reason = f"llama.cpp takes {vocabulary.text_of(spelled[0])!r} for a special token by its spelling.{stops}"
             return [Limit("special_token", reason, mismatch)]
         for index in sorted({*mismatch.wanted, *mismatch.found} & source.added_tokens.keys()):

@@ -44,7 +44,7 @@ _SWITCHES = {
 def compare_with_parent(
     parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prompt], can_run: bool, embeds: bool
 ) -> Differences:
-    """`can_run` says whether llama.cpp is installed, and `embeds` whether the model only makes embeddings."""
+    """Compares the tokenizers. `can_run` says that llama.cpp is installed, and `embeds` that the model only embeds."""
     differences = Differences()
     with closing(LlamaCppTokenizer(parent)) as source, closing(LlamaCppTokenizer(file)) as stored:
         wanted, found = source.vocabulary, stored.vocabulary
@@ -70,7 +70,7 @@ def compare_with_parent(
                 remedy = "" if isinstance(values[0], list) else key_remedy({key: values[0]})
                 differences.fail(finding("file", switches[key], both_values(key, *values), remedy=remedy))
             else:
-                detail = f"{both_values(key, *values)} No text is known to be tokenized otherwise for it."
+                detail = f"{both_values(key, *values)} No text is known for which that changes the tokens."
                 differences.warn(finding("file", "metadata", detail, remedy=key_remedy({key: values[0]})))
         if source.strips_like_phi3 != stored.strips_like_phi3:
             names = parent.metadata.get(NAME), file.metadata.get(NAME)
@@ -89,7 +89,7 @@ def compare_with_parent(
 
 
 def _switches(vocabulary: Vocabulary, embeds: bool) -> dict[str, str]:
-    """The keys that change this vocabulary's ids, each with the cause that it shows."""
+    """Returns the keys that change this vocabulary's ids, each with the cause that it shows."""
     causes = {_PREFIX + name: cause for name, cause in _SWITCHES.items()}
     if vocabulary.kind == WORDPIECE:
         causes[key_of("unknown")] = "special_token"
@@ -103,7 +103,7 @@ def _switches(vocabulary: Vocabulary, embeds: bool) -> dict[str, str]:
 
 
 def _merge_scores(vocabulary: Vocabulary) -> list[float]:
-    """Only an ordinary token is made by merging, so the scores of the others mean nothing."""
+    """Returns the scores of the ordinary tokens, and 0 for the others, which are never made by merging."""
     return [
         score if vocabulary.type_of(token) == TokenType.NORMAL else 0.0 for token, score in enumerate(vocabulary.scores)
     ]
@@ -124,7 +124,7 @@ def _matters(
     prompts: Sequence[Prompt],
     can_run: bool,
 ) -> bool:
-    """An absent key may stand for the same value, and two names for one way of splitting. llama.cpp knows."""
+    """Says whether a differing key changes any ids. An absent key, or another name, may mean the same to llama.cpp."""
     alike = key == PRETOKENIZER_KEY and split_alike(source.vocabulary.pretokenizer, file.vocabulary.pretokenizer)
     if not can_run or not (alike or None in values):
         return not alike

@@ -49,7 +49,7 @@ def chats_to_ask(templates: Iterable[str], own: Sequence[Prompt]) -> list[Prompt
 def compare_renderings(
     client: ServerClient, who: str, vocabularies: Sequence[Vocabulary], chats: Sequence[Prompt], remedy: str
 ) -> Differences:
-    """The server is right if it follows the templates of any of the vocabularies. `who` names it in a sentence."""
+    """Checks that the server follows the templates of any of the vocabularies. `who` names it in a sentence."""
     report, compared = Differences(), 0
     for chat, text in renderable_chats(vocabularies[0], chats):
         found = client.render(chat)
@@ -77,7 +77,7 @@ def compare_renderings(
 
 
 def in_one_line(complaint: str) -> str:
-    """The template engine's messages take several lines, with rules and an arrow between them."""
+    """Joins the lines of a template engine's message, without the rules and the arrow between them."""
     lines = (line.strip() for line in complaint.splitlines() if line.strip(" -^"))
     return " ".join(lines)[:_MOST_QUOTED].rstrip(".")
 
@@ -114,7 +114,7 @@ def _is_expected(found: str | ServerRefusal, vocabularies: Sequence[Vocabulary],
 
 
 def _comparable(text: str, vocabulary: Vocabulary) -> str:
-    """A server leaves the first BOS to its tokenizer, and gives some templates today's date as a variable."""
+    """Removes the first BOS, which a server leaves to its tokenizer, and any date, which it may fill in itself."""
     return _DATE.sub("DATE", text.removeprefix(vocabulary.text_of(vocabulary.bos)))
 
 

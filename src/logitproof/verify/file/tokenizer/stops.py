@@ -32,7 +32,7 @@ class EndOfTurn:
 
 
 def only_embeds(file: ModelFiles, source: ModelFiles | None = None) -> bool:
-    """Whether the model never generates or chats. The source decides, so a stray pooling key hides no fault."""
+    """Says whether the model never generates or chats. The source decides, so a stray pooling key hides no fault."""
     # llama.cpp computes no logits for any of its BERTs, with or without pooling.
     is_bert = file.gguf is not None and "bert" in file.gguf.metadata[ARCHITECTURE]
     return is_bert or bool((source or file).pooling)
@@ -41,7 +41,7 @@ def only_embeds(file: ModelFiles, source: ModelFiles | None = None) -> bool:
 def compare_stops(
     wanted: Sequence[int], file: Vocabulary, stops: Collection[int], stale: Sequence[int] = ()
 ) -> Differences:
-    """`wanted` is the source's list, EOS first, and `stops` are the tokens at which llama.cpp stops on this file."""
+    """Compares the source's `wanted` stop tokens, EOS first, with those at which llama.cpp `stops` on this file."""
     differences = Differences()
     if not wanted:
         differences.skip("Where generation stops: the source names no such token.")
@@ -97,7 +97,7 @@ def compare_stops(
 
 
 def compare_suppressed(wanted: Sequence[int], file: Vocabulary) -> Differences:
-    """Both lists are of tokens that generation must never choose."""
+    """Compares the tokens that generation must never choose."""
     differences, remedy = Differences(), key_remedy({"tokenizer.ggml.suppress_tokens": list(wanted) or None})
     if extra := sorted(set(file.suppressed) - set(wanted)):
         cause = "eos" if file.stops().intersection(extra) else "special_token"
@@ -112,7 +112,7 @@ def compare_suppressed(wanted: Sequence[int], file: Vocabulary) -> Differences:
 
 
 def unusable_special_tokens(vocabulary: Vocabulary) -> Finding | None:
-    """Needs no source. Where BOS or EOS is no token, llama.cpp silently takes one of its own choice."""
+    """Finds a BOS or EOS that is no token, for which llama.cpp silently takes one of its own choice."""
     size, default = len(vocabulary.tokens), vocabulary.stops_by_key().get(STOP_KEYS[0])
     for name, token in (("bos", vocabulary.bos), ("eos", vocabulary.eos)):
         if token is not None and token >= size:
@@ -125,7 +125,7 @@ def unusable_special_tokens(vocabulary: Vocabulary) -> Finding | None:
 
 
 def unheeded_end_of_turn(vocabulary: Vocabulary) -> Finding | None:
-    """Needs no source: a model that writes its template's end of turn must be stopped there."""
+    """Finds a template's end of turn at which llama.cpp does not stop generating."""
     turn, stops = end_of_turn(vocabulary), vocabulary.stops()
     # Some models are stopped by what follows that mark, such as the opening of the user's turn.
     if turn is None or turn.token in stops or any(vocabulary.text_of(each) in turn.before_next_turn for each in stops):
@@ -149,7 +149,7 @@ def intended_stops(vocabulary: Vocabulary) -> list[int]:
 
 
 def end_of_turn(vocabulary: Vocabulary) -> EndOfTurn | None:
-    """None where the template marks no end, and leaves it to the model to write EOS."""
+    """Returns how the template ends the assistant's turn, or None if it leaves that to the model's EOS."""
     turns = [("user", "Name a colour."), ("assistant", _REPLY), ("user", _NEXT)]
     messages = [{"role": role, "content": content} for role, content in turns]
     chats = [prompt_from({"messages": messages[:count]}, "probe") for count in (2, 3)]
@@ -159,7 +159,7 @@ def end_of_turn(vocabulary: Vocabulary) -> EndOfTurn | None:
     tail, between = tails[0], tails[1].partition(_NEXT)[0]
     special = {token for token, kind in enumerate(vocabulary.token_types) if kind != TokenType.NORMAL}
     marks = {vocabulary.text_of(token): token for token in special | vocabulary.stops()}
-    # The earliest, and of those the longest.
+    # The earliest mark counts, and of those the longest.
     if found := [(tail.find(text), -len(text), text) for text in marks if text.strip() and text in tail]:
         return EndOfTurn(min(found)[2], marks[min(found)[2]], between)
     if mark := _LOOKS_LIKE_A_TOKEN.match(tail):

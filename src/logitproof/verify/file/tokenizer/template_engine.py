@@ -33,7 +33,7 @@ _remembered: dict[str, Differences] = {}
 def judge_template_engine(
     subject: Subject | GenericSubject, backend: BackendSettings, prompts: str | None, file_leg: Differences
 ) -> Differences:
-    """`prompts` names the user's own prompts, and `file_leg` is what is already known to be wrong with the file."""
+    """Has a llama-server render the chats. `prompts` names the user's own, and `file_leg` holds the known faults."""
     file = subject.model
     # A running server is asked itself, and a trace comes from another engine.
     if not file.gguf or backend.is_external or only_embeds(file, subject.source):

@@ -19,7 +19,7 @@ Encode = Callable[[str], list[int]]
 def compare_templates(
     wanted: Vocabulary, found: Vocabulary, chats: Sequence[Prompt], encode: Encode | None
 ) -> Differences:
-    """`encode` is the source's tokenizer, with which a fault's cost is measured."""
+    """Compares each template. `encode` is the source's tokenizer, with which a fault's cost is measured."""
     differences, templates = Differences(), wanted.templates
     for name in sorted(found.templates.keys() - templates.keys()):
         if name == TOOL_TEMPLATE and wanted.chat_template:
@@ -35,7 +35,7 @@ def compare_templates(
 
 
 def broken_templates(vocabulary: Vocabulary, chats: Sequence[Prompt]) -> Iterator[FileFault]:
-    """Needs no source. A template may refuse a chat in its own words, but it must not fail on every one."""
+    """Finds templates that do not parse or that fail on every chat. Refusing a chat in its own words is no failure."""
     for name, template in vocabulary.templates.items():
         key = template_key(name)
         remedy = f"Copy the model's own template into {key}, or convert again."
@@ -76,7 +76,8 @@ def _compare(
         try:
             expected = render_chat(wanted, chat, template)
         except InputError as error:
-            unrendered += [chat.name] * (not isinstance(error, ChatRefused))
+            if not isinstance(error, ChatRefused):
+                unrendered.append(chat.name)
             continue
         rendered += 1
         for cause, detail, actual in _chat_differences(wanted, chat, expected, theirs or ""):
@@ -92,7 +93,7 @@ def _compare(
 
 
 def _chat_differences(wanted: Vocabulary, chat: Prompt, expected: str, template: str) -> Iterator[tuple[str, str, str]]:
-    """The cause, the difference in words, and what the file's template renders."""
+    """Yields the cause, the difference in words, and what the file's template renders."""
     try:
         # With the source's tokens, so that a wrong BOS is not reported a second time here.
         actual = render_chat(wanted, chat, template)
@@ -107,7 +108,7 @@ def _chat_differences(wanted: Vocabulary, chat: Prompt, expected: str, template:
 
 
 def _with_another_eos(wanted: Vocabulary, found: Vocabulary, chats: Sequence[Prompt]) -> Iterator[FileFault]:
-    """A file may name another of the source's stop tokens as its EOS, unless the template writes that token."""
+    """Finds a file whose EOS is another of the source's stop tokens, if the template writes that token."""
     if wanted.eos in (None, found.eos):
         return
     theirs = wanted.model_copy(update={"eos": found.eos})

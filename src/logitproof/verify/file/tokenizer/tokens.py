@@ -13,6 +13,7 @@ from logitproof.engines.llamacpp.loading import Overrides
 from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.errors import LoadError
 from logitproof.formats.prompts import Prompt
+from logitproof.formats.thresholds import threshold
 from logitproof.model.chat import renderable_chats
 from logitproof.model.json_tokenizer import OTHER_KIND
 from logitproof.model.pretokenizers import PRETOKENIZERS, split_alike, splitting_sample
@@ -65,7 +66,7 @@ class TokenizationComparison:
         self._mended: Overrides = dict(file.overrides)
 
     def compare(self, built_in: Sequence[Prompt], users_own: Sequence[Prompt]) -> Differences:
-        """Afterwards the file's tokenizer runs with the keys that mend it."""
+        """Compares the ids of each text, and leaves the file's tokenizer running with the keys that mend it."""
         # Each text goes in without BOS and EOS, which are compared apart.
         self._wanted = {each: self._source.encode(each.text, False) for each in self._texts(built_in, users_own)}
         mismatches = self._mismatches()
@@ -143,7 +144,7 @@ class TokenizationComparison:
         return after
 
     def _try_every_pretokenizer(self, before: dict[_Text, TokenMismatch]) -> dict[_Text, TokenMismatch]:
-        """For a source whose way of splitting we do not recognize."""
+        """Looks for the pre-tokenizer that best fits a source whose way of splitting we do not recognize."""
         sample = list(self._wanted)[:_TEXTS_FOR_A_SEARCH]
         names = dict.fromkeys(each.name for each in PRETOKENIZERS)
         best = min(names, key=lambda name: _distance(self._mismatches({PRETOKENIZER_KEY: name}, sample)))
@@ -170,7 +171,8 @@ class TokenizationComparison:
             elif any(each.finding.cause == "vocabulary" for each in self._stored):
                 self._note(text, mismatch, "file", "vocabulary")
             else:
-                self._note_unexplained(text, mismatch, mostly=2 * len(mismatches) > len(self._wanted))
+                mostly = len(mismatches) > threshold("file.most_texts_differing") * len(self._wanted)
+                self._note_unexplained(text, mismatch, mostly=mostly)
 
     def _note_unexplained(self, text: _Text, mismatch: TokenMismatch, mostly: bool) -> None:
         wanted, found = self._source.vocabulary, self._file.vocabulary

@@ -26,7 +26,7 @@ _ADDING_BOS = (
 
 
 def judge_unrun(source: SourceTokenizer, file: LlamaCppTokenizer, users_own: Sequence[Prompt]) -> Differences:
-    """The tokens and the merges are compared elsewhere. A doubt about anything else keeps the file from passing."""
+    """Judges all but the tokens and the merges, which are compared elsewhere. Any doubt prevents a pass."""
     differences, doubt = Differences(), next(_doubts(source, file, users_own), None)
     reason = doubt or "The file has the keys that the source calls for."
     differences.skip(f"Tokenization by llama.cpp. {reason} To run it, {HOW_TO_INSTALL}.", needed=bool(doubt))
@@ -57,7 +57,7 @@ def _doubts(source: SourceTokenizer, file: LlamaCppTokenizer, users_own: Sequenc
 
 
 def _merges_in_the_same_order(wanted: Vocabulary, found: Vocabulary) -> bool:
-    """llama.cpp makes the piece with the highest score first. A single character is never made by a merge."""
+    """Says whether the file's scores order the merges as the source's do. llama.cpp merges the highest score first."""
     if len(found.scores) < len(wanted.scores):
         return False
     merged = [

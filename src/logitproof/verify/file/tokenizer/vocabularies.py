@@ -25,14 +25,14 @@ class VocabularyFault(FileFault):
 
 
 def is_same_kind(source: SourceTokenizer, file: Vocabulary) -> bool:
-    """GGUF can hold a SentencePiece vocabulary with scores, or with merges as Gemma 4's has."""
+    """Says whether both tokenize by one method. GGUF can hold SentencePiece with scores, or with merges."""
     return source.vocabulary.kind in (file.kind, OTHER_KIND) or bool(source.merges and file.merges)
 
 
 def compare_vocabularies(
     source: SourceTokenizer, file: Vocabulary, special: Collection[int] = ()
 ) -> list[VocabularyFault]:
-    """`special` are the tokens that llama.cpp treats as special, which it also decides by their spelling."""
+    """Compares the tokens and their types. `special` are those that llama.cpp treats as special, also by spelling."""
     wanted = source.vocabulary
     if not is_same_kind(source, file):
         detail = f"The tokenizer is of the kind {file.kind!r} in the file and {wanted.kind!r} in the source."
@@ -54,7 +54,7 @@ def compare_vocabularies(
 
 
 def loosely_typed(wanted: Vocabulary, found: Vocabulary) -> set[int]:
-    """SentencePiece may merge its way to an added token, so only the ids can tell whether these types matter."""
+    """Returns SentencePiece's tokens that are added on one side only. Only the ids can tell whether that matters."""
     loose = {TokenType.USER_DEFINED, TokenType.NORMAL}
     types = enumerate(zip(wanted.token_types, found.token_types, strict=False))
     return {token for token, pair in types if wanted.kind == SENTENCEPIECE and pair[0] != pair[1] and {*pair} == loose}
@@ -89,7 +89,8 @@ def _entries(source: SourceTokenizer, found: Vocabulary) -> Iterator[tuple[int, 
         index = first_mismatch(merges, found.merges)
         merged = "".join(merges[index : index + 1]).replace(" ", "")
         token = wanted.tokens.index(merged) if merged in wanted.tokens else len(wanted.tokens) - 1
-        yield token, f"The file's {len(found.merges)} merges and the source's {len(merges)} part at number {index}."
+        counts = f"The file has {len(found.merges)} merges and the source {len(merges)}"
+        yield token, f"The merge lists first differ at index {index}. {counts}."
 
 
 def _spelled_alike(wanted: Vocabulary, token: int, stored: str) -> bool:

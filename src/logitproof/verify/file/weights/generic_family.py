@@ -21,6 +21,7 @@ from logitproof.families.qwen35 import Qwen35
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, TensorView, is_decodable
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import layer_of
 from logitproof.graph.weights import HeldWeight, Weight
 from logitproof.model.checkpoint import text_model_name
@@ -52,7 +53,7 @@ Layout = Callable[[StoredTensor, StoredTensor], Weight | None]
 
 
 def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
-    """The report's comparisons are of the tensors that could be judged."""
+    """Compares the tensors that can be paired, and reports the others as not checked."""
     assert file.gguf
     kinds, importance = _kinds(source, file), has_importance_matrix(file)
     plain = {stored.name: Weight(each) for kind in kinds for each, stored in kind if each.shape == stored.shape}
@@ -62,9 +63,11 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
     with progress_bar("Comparing weights", len(kinds)) as advance:
         for kind in kinds:
             layout = _learned_layout(kind[:_BLOCKS_TO_LEARN_FROM], importance, layouts)
-            layouts += [layout] * (layout not in layouts)
+            if layout not in layouts:
+                layouts.append(layout)
             matches = [compare_weight(pair) if pair else None for pair in _pairs(kind, layout, importance)]
-            usually_kept = 2 * sum(bool(match and match.comparison.within_limit) for match in matches) >= len(kind)
+            kept = sum(bool(match and match.comparison.within_limit) for match in matches)
+            usually_kept = kept >= threshold("weights.usually_kept") * len(kind)
             for member, match in zip(kind, matches, strict=True):
                 if match and not match.comparison.within_limit:
                     pair = next(_pairs([member], layout, importance))
@@ -88,7 +91,7 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
     report.comparisons = [match.comparison for match in judged]
     report.add(order_of_rounded(judged))
     paired, matching = sum(map(len, kinds)), sum(each.within_limit for each in report.comparisons)
-    if paired > 3 and not matching:
+    if paired > threshold("weights.most_unmatched") and not matching:
         raise InputError(f"{source.path} is another model than {file.path}: none of {paired} tensors is the same")
     report.faults = weight_faults(suspects, file.extent)
     outcome = "all match" if matching == len(report.comparisons) else f"{matching} match"
@@ -138,7 +141,7 @@ def _source_tensors(source: ModelFiles) -> Iterator[tuple[str, StoredTensor]]:
 
 
 def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
-    """Each source's tensor beside the file's, grouped by what they are in their blocks."""
+    """Returns each of the source's tensors beside the file's, grouped by what they are in their blocks."""
     assert file.gguf
     architectures = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     if (architecture := architectures.get(file.gguf.metadata[ARCHITECTURE])) not in gguf.MODEL_TENSORS:
@@ -168,14 +171,14 @@ def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
 
 
 def _pairs(kind: Sequence[_Member], layout: Layout, importance: bool) -> Iterator[WeightPair | None]:
-    """One at a time, because a transposed tensor is held in memory."""
+    """Yields the pairs one at a time, because a transposed tensor is held in memory."""
     for source, stored in kind:
         laid_out = layout(source, stored)
         yield WeightPair(stored.name, laid_out, Weight(stored), importance) if laid_out else None
 
 
 def _learned_layout(kind: Sequence[_Member], importance: bool, known: Sequence[Layout]) -> Layout:
-    """The first that fits these tensors, or else none. `known` are those that fitted other kinds."""
+    """Returns the first layout that fits these tensors, or else the plain one. Those in `known` fitted other kinds."""
 
     def fitting(layout: Layout, offset: float = 0) -> int:
         pairs = filter(None, _pairs(kind, layout, importance))
@@ -194,7 +197,7 @@ def _learned_layout(kind: Sequence[_Member], importance: bool, known: Sequence[L
 
 
 def _row_orders(kind: Sequence[_Member]) -> Iterator[Layout]:
-    """A fused QKV is often regrouped, and Q and K are often permuted for RoPE."""
+    """Yields the orders of rows that the tensors suggest. A fused QKV is often regrouped, and Q and K permuted."""
     for source, stored in kind if len(kind) > 1 else ():
         if source.shape == stored.shape and len(stored.shape) <= 2 and stored.shape[0] <= _MOST_ROWS_TO_MATCH:
             order = nearest_rows(Weight(stored).values(), Weight(source).values())
@@ -203,7 +206,7 @@ def _row_orders(kind: Sequence[_Member]) -> Iterator[Layout]:
 
 
 def _plus_one(source: StoredTensor, stored: StoredTensor) -> Weight | None:
-    """Some checkpoints store a norm's gain less 1."""
+    """Adds 1 to a norm's gain, which some checkpoints store without it."""
     return Weight(source, offset=1.0) if source.shape == stored.shape and stored.name.endswith("norm.weight") else None
 
 
@@ -212,7 +215,7 @@ def _as_stored(source: StoredTensor, stored: StoredTensor) -> Weight | None:
 
 
 def _transposed(source: StoredTensor, stored: StoredTensor) -> Weight | None:
-    """GPT-2 stores a column for each output."""
+    """Transposes a matrix that has a column for each output, as GPT-2's do."""
     if len(source.shape) < 2 or (*source.shape[:-2], *source.shape[:-3:-1]) != stored.shape:
         return None
     held = Weight(source).values().swapaxes(-1, -2).reshape(-1, stored.shape[-1])
@@ -220,7 +223,7 @@ def _transposed(source: StoredTensor, stored: StoredTensor) -> Weight | None:
 
 
 def _half(side: int, interleaved: bool, source: StoredTensor, stored: StoredTensor) -> Weight | None:
-    """The gate's or the up projection's rows, from experts that hold both."""
+    """Takes the gate's or the up projection's rows from experts that hold both."""
     if len(stored.shape) != 3 or source.shape != (stored.shape[0], 2 * stored.shape[1], stored.shape[2]):
         return None
     rows = np.arange(source.row_count)

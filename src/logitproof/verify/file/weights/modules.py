@@ -22,7 +22,7 @@ _CONVERT_AGAIN = "Convert again with llama.cpp's converter, and give it --senten
 
 
 def compare_modules(source: ModelFiles, file: ModelFiles) -> Differences:
-    """A GGUF as the source needs none of this, because all its tensors are compared by name."""
+    """Compares a checkpoint's modules. A GGUF as the source has all its tensors compared by name instead."""
     assert file.gguf
     differences = Differences()
     if source.gguf:

@@ -11,12 +11,11 @@ import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import is_quantized
+from logitproof.formats.thresholds import threshold
 from logitproof.results.findings import Differences
 
 # In every quantized type, at least this many neighbours in a row share a scale.
 _GROUP = 16
-# This many weights of a matrix show an update of 1% a hundred times over, even at two bits.
-_MOST_WEIGHTS = 2**20
 _GROUPS_IN_CACHE = 2**13
 # These types choose several weights at once from a codebook. The first two still store the sign of each.
 _ONLY_SIGNS = ("IQ3_S", "IQ2_S")
@@ -39,7 +38,7 @@ def count_reversals(expected: Array, actual: Array, type_name: str, matrix_size:
     if not keeps_order(type_name):
         return 0
     # An odd step does not keep returning to the same columns of a matrix whose width is a power of two.
-    step = math.ceil(matrix_size / _MOST_WEIGHTS) | 1
+    step = math.ceil(matrix_size / threshold("weights.order_test_weights")) | 1
     margins = np.repeat(slack, expected.shape[1] // _GROUP)[::step]
     source, stored = (each.reshape(-1, _GROUP)[::step] for each in (expected, actual))
     if type_name in _ONLY_SIGNS:
@@ -49,7 +48,7 @@ def count_reversals(expected: Array, actual: Array, type_name: str, matrix_size:
 
 
 def _reversed_pairs(source: Array, stored: Array, margins: Array) -> int:
-    """Takes a column for each group."""
+    """Counts the reversed pairs, given a column for each group of weights."""
     reversed_pairs = _falling_pairs(source, stored, margins)
     if not (odd := np.flatnonzero(reversed_pairs)).size:
         return 0
@@ -67,7 +66,7 @@ def _falling_pairs(source: Array, stored: Array, margins: Array) -> Array:
 
 
 def judge_order(reversals: Mapping[str, int], types: set[str]) -> Differences:
-    """Takes the count for each weight that is within its rounding, and the types of those weights."""
+    """Reports reversed pairs, given their count in each weight that is within its rounding, and the types of those."""
     differences = Differences()
     if names := [name for name, count in reversals.items() if count]:
         note = (

@@ -9,6 +9,7 @@ from logitproof.engines.cores import side_by_side
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.tensor_types import is_quantized
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import role_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles, NativeModel
@@ -16,14 +17,11 @@ from logitproof.progress import progress_bar
 from logitproof.results.findings import Differences
 from logitproof.verify.file.weights.order import judge_order
 from logitproof.verify.file.weights.prediction import pair_prediction_blocks, uncompared_prediction
-from logitproof.verify.file.weights.relations import ALL_ZEROS, SIXTEEN_BIT_ERROR, Partners, explain, lost_cause
+from logitproof.verify.file.weights.relations import ALL_ZEROS, Partners, explain, lost_cause
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, weight_faults
 from logitproof.verify.legs import LegReport
 from logitproof.verify.tolerances import weight_profile
-
-# Half a step of each 8-bit float, as a share of the value.
-_FP8_ROUNDING = {"F8_E4M3": 2.0**-4, "F8_E5M2": 2.0**-3}
 
 
 @dataclass(frozen=True)
@@ -78,15 +76,16 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Leg
     report, importance = LegReport(), has_importance_matrix(file)
     matches, causes = _compare_all(pairing, importance)
     quantized = {pair.name for pair in pairing.pairs if is_quantized(pair.stored.stored.type)}
-    if not importance and len(_unexplained(causes) & quantized) > len(quantized) / 4:
+    most_differing = threshold("weights.undeclared_importance") * len(quantized)
+    if not importance and len(_unexplained(causes) & quantized) > most_differing:
         # Older quantizers did not record their importance matrix. That is no ground to fail a file, nor to pass it.
         lenient = _compare_all(pairing, importance=True)
-        if len(_unexplained(lenient[1]) & quantized) <= len(quantized) / 4:
+        if len(_unexplained(lenient[1]) & quantized) <= most_differing:
             matches, causes = lenient
             report.inconclusive(
                 "Why the weights are rounded as if with an importance matrix, when the file declares none."
             )
-    far = {name for name, match in matches.items() if match.comparison.relative_error > SIXTEEN_BIT_ERROR}
+    far = {name for name, x in matches.items() if x.comparison.relative_error > threshold("weights.sixteen_bit_error")}
     _refuse_another_model(source, file, pairing.pairs, _unexplained(causes) & far)
     unexplained = _unexplained(causes)
     suspected = (pair for pair in pairing.pairs if pair.name in unexplained)
@@ -128,11 +127,14 @@ def other_head(source_is_tied: bool, file_is_tied: bool) -> str | None:
 
 
 def within_both_roundings(pair: WeightPair, match: WeightMatch, importance: bool) -> bool:
-    """Whether a quantized source and the file could each be an honest rounding of one more exact model."""
+    """Says whether a quantized source and the file could each be an honest rounding of one more exact model."""
     source = pair.source.stored
     if not _was_quantized(source):
         return False
-    of_source = _FP8_ROUNDING.get(source.type_on_disk) or weight_profile(_rounded_as(source), importance)[1].row_limit
+    if source.type_on_disk in ("F8_E4M3", "F8_E5M2"):
+        of_source = threshold(f"weights.{source.type_on_disk}")
+    else:
+        of_source = weight_profile(_rounded_as(source), importance)[1].row_limit
     return match.worst_row <= math.hypot(of_source, weight_profile(pair.stored.stored.type, importance)[1].row_limit)
 
 
@@ -144,7 +146,7 @@ def rounded_source(count: int) -> str:
 
 
 def _compare_all(pairing: Pairing, importance: bool) -> tuple[dict[str, WeightMatch], dict[str, tuple[str, str]]]:
-    """Each pair's match, and the cause and the evidence for those that differ."""
+    """Returns each pair's match, and the cause and the evidence for those that differ."""
     matches, causes, partners = {}, {}, Partners(pairing.source)
     pairs = [replace(each, importance=importance) for each in pairing.pairs]
     with progress_bar("Comparing weights", len(pairs)) as advance, side_by_side() as pool:
@@ -173,11 +175,11 @@ def _was_quantized(tensor: StoredTensor) -> bool:
 def _refuse_another_model(
     source: ModelFiles, file: ModelFiles, pairs: Sequence[WeightPair], differing: set[str]
 ) -> None:
-    """Only the tensors that neither side quantized can tell: in the others, a faulty quantizer would look the same."""
+    """Refuses a source in which most unquantized tensors differ. In the others, a faulty quantizer would look alike."""
     exact = {
         pair.name for pair in pairs if not (_was_quantized(pair.source.stored) or _was_quantized(pair.stored.stored))
     }
-    if len(differing & exact) > len(exact) / 2:
+    if len(differing & exact) > threshold("weights.another_model") * len(exact):
         counts = f"{len(differing)} of {len(pairs)} tensors"
         if len(differing) <= len(pairs) / 2:
             counts = f"{len(differing & exact)} of {len(exact)} unquantized tensors"

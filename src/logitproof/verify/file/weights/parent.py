@@ -8,6 +8,7 @@ import numpy as np
 
 from logitproof.errors import InputError
 from logitproof.formats.stored import StoredTensor, TensorView, is_decodable
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import finding
@@ -30,14 +31,14 @@ def compare_tensors(parent: ModelFiles, file: ModelFiles) -> LegReport:
         if _EMBEDDING in tensors:
             tensors.setdefault(_HEAD, tensors[_EMBEDDING])
     alike = [name for name in wanted if name in found and _shape(wanted[name]) == _shape(found[name])]
-    if 3 * len(alike) < max(len(wanted), len(found)):
+    if threshold("weights.alike_one_in") * len(alike) < max(len(wanted), len(found)):
         counts = f"only {len(alike)} of its {len(wanted)} tensors have the same name and shape there"
         raise InputError(f"{parent.path} is another model than {file.path}: {counts}")
     return _compare(wanted, found, parent, file, head)
 
 
 def compare_media_tensors(parent: ModelFiles, file: ModelFiles) -> LegReport:
-    """Those of an image or sound encoder that are stored beside the text model."""
+    """Compares the tensors of an image or sound encoder that are stored beside the text model."""
     assert parent.gguf
     assert file.gguf
     wanted, found = parent.gguf.media_tensors, file.gguf.media_tensors
@@ -113,6 +114,6 @@ def _suspect(tensor: str, cause: str, evidence: str) -> Suspect:
 
 
 def _shape(tensor: StoredTensor) -> tuple[int, ...]:
-    """llama.cpp's quantizer drops outer axes of length 1."""
+    """Returns the shape without outer axes of length 1, which llama.cpp's quantizer drops."""
     first = next((axis for axis, size in enumerate(tensor.shape) if size > 1), len(tensor.shape))
     return tensor.shape[first:]

@@ -57,7 +57,7 @@ def pair_prediction_blocks(source: NativeModel, file: NativeModel) -> Prediction
 
 
 def uncompared_prediction(file: ModelFiles, compared: Collection[str]) -> Differences:
-    """Takes the names of the file's tensors that were judged. Any other in these blocks prevents a pass."""
+    """Reports the tensors of these blocks that are not among those `compared`, which prevent a pass."""
     differences = Differences()
     if left := [name for name in _prediction_tensors(file) if name not in compared]:
         note = (
@@ -74,7 +74,7 @@ def _prediction_tensors(model: ModelFiles) -> dict[str, StoredTensor]:
 
 
 def _has_stand_in(name: str, wanted: Weight, file: NativeModel) -> bool:
-    """Many checkpoints repeat the model's embedding and head in such a block, and a file need not."""
+    """Says whether the weight only repeats the model's own embedding, norm or head, so that a file may leave it out."""
     own = file.weights.lazy.get(_STAND_INS.get(role_of(name), ""))
     return bool(
         own and own.shape == wanted.shape and compare_weight(WeightPair(name, wanted, own)).comparison.within_limit

@@ -8,14 +8,12 @@ import numpy as np
 
 from logitproof.formats.stored import Array, ColumnView
 from logitproof.formats.tensor_types import block_size
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import expert_of, role_of, tap_of
 from logitproof.graph.weights import HeldWeight, Weight
 from logitproof.verify.file.weights.order import count_reversals
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.tolerances import weight_profile
-
-SIXTEEN_BIT_ERROR = 2.5e-3
-"""The relative error of a tensor that went through bfloat16 is about 1.7e-3, and at worst near this."""
 
 ALL_ZEROS = "It is all zeros, and the source's is not."
 
@@ -23,8 +21,6 @@ NamedCause = tuple[str, str]
 """A cause and its evidence."""
 
 
-# Values that are in their right places correlate by about 0.95 even at two bits, and unrelated ones hardly at all.
-_SAME_VALUES = 0.6
 _PARTS, _ROWS_OF_A_PART = 8, 256
 _OTHER_WEIGHTS = (
     "Throughout, its weights are not in the source's order, so it was probably made from slightly different ones, "
@@ -44,7 +40,7 @@ class Partners:
         self._first_rows: dict[tuple[int, ...], Array] = {}
 
     def nearest(self, pair: WeightPair) -> Iterator[tuple[str, Weight]]:
-        """By the first row, which GGUF's permutation leaves in place."""
+        """Yields the source's weights with the nearest first row, which GGUF's permutation leaves in place."""
         shape, first = pair.stored.shape, slice(0, 1)
         if not (names := self._by_shape[shape]):
             return
@@ -57,7 +53,7 @@ class Partners:
 
 
 def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: list[Array]) -> NamedCause:
-    """`orders` are the permutations that a converter applies to some weights of this file."""
+    """Returns the cause and its evidence. `orders` are the permutations that a converter applies in this file."""
     seen, role = match.comparison.difference.actual, role_of(pair.name)
     if count := seen.nan_count + seen.inf_count:
         return nonfinite(count)
@@ -89,23 +85,24 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     if _is_transposed(pair):
         return "transposed", "It is the source's matrix transposed."
     rows, beyond = pair.stored.stored.row_count, f"beyond {pair.stored.stored.type}'s rounding"
-    if (over := len(match.rows_over)) and (over < rows / 2 or 0 < match.share_of_blocks_over < 1 / 2):
+    most = threshold("weights.most_damaged")
+    if (over := len(match.rows_over)) and (over < most * rows or 0 < match.share_of_blocks_over < most):
         place = f"{over} of {rows} rows, first row {match.comparison.position}"
         if _is_disordered_throughout(pair, match):
             return "unknown", f"It differs {beyond} in {place}. {_OTHER_WEIGHTS}"
         return "tensor_corrupt", f"It differs {beyond} in {place}."
     error = match.comparison.relative_error
-    hint = " Rounding to 16 bits on the way would do that." if error <= SIXTEEN_BIT_ERROR else ""
+    hint = " Rounding to 16 bits on the way would do that." if error <= threshold("weights.sixteen_bit_error") else ""
     return "unknown", f"It differs by {error:.3g} of its length, {beyond}.{hint}"
 
 
 def lost_cause(role: str) -> str:
-    """Of a bias or a sink that the file does not have."""
+    """Returns the cause for a bias or a sink that the file does not have."""
     return "router" if role == "routing" else "tensor_missing"
 
 
 def _is_disordered_throughout(pair: WeightPair, match: WeightMatch) -> bool:
-    """Damage is local. An update of the whole source also reverses pairs in the rows that stay within rounding."""
+    """Says whether pairs are reversed even in the rows within rounding, as after an update and not after damage."""
     sound = np.setdiff1d(np.arange(pair.stored.stored.row_count), match.rows_over)
     if not match.reversals:
         return False
@@ -119,14 +116,15 @@ def _is_disordered_throughout(pair: WeightPair, match: WeightMatch) -> bool:
             count_reversals(wanted, found, pair.stored.stored.type, wanted.size, np.zeros(len(rows), np.float32))
         )
 
-    return sum(has_reversals(rows[:_ROWS_OF_A_PART]) for rows in np.array_split(sound, _PARTS)) > 3 / 4 * _PARTS
+    disordered = sum(has_reversals(rows[:_ROWS_OF_A_PART]) for rows in np.array_split(sound, _PARTS))
+    return disordered > threshold("weights.disordered_parts") * _PARTS
 
 
 def _of_recurrent_layer(pair: WeightPair, role: str) -> NamedCause | None:
     source, stored = pair.source, pair.stored
     is_rate = role in ("decay", "scan") and pair.name == tap_of(pair.name)
     for form, values in _undone_rates(source.rows()) if is_rate else ():
-        if np.allclose(stored.rows(), values, rtol=1e-5, atol=1e-6):
+        if np.allclose(stored.rows(), values, threshold("weights.rates_relative"), threshold("weights.rates_absolute")):
             return "tensor_scaled", f"It holds {form}, and llama.cpp needs -exp(A_log)."
     in_source_order = None
     if isinstance(source.stored, ColumnView):
@@ -161,14 +159,14 @@ def nonfinite(count: int) -> NamedCause:
 def _fits(pair: WeightPair, gain: float = 1, offset: float = 0) -> bool:
     comparison = compare_weight(pair, gain, offset).comparison
     # The change itself rounds in float32, which an exact type's limits leave no room for.
-    rounding = 4 * float(np.finfo(np.float32).eps)
+    rounding = threshold("weights.undoing_epsilons") * float(np.finfo(np.float32).eps)
     changed = abs(gain - 1) > rounding or offset != 0
     near = comparison.relative_error < rounding or (offset != 0 and comparison.difference.max_abs_error < rounding)
     return comparison.within_limit or (changed and near)
 
 
 def _fits_through_bfloat16(pair: WeightPair, offset: float) -> bool:
-    """A program that adds the 1 to a bfloat16 checkpoint also rounds the sum, to a step that is coarse near 1."""
+    """Says whether the weight is the source's plus the offset, with the sum rounded to bfloat16."""
     wanted = pair.source.rows()
     half_step = 2.0**-8 * np.maximum(np.abs(wanted), np.abs(wanted + offset))
     return bool((np.abs(pair.stored.rows() - (wanted + offset)) <= np.minimum(half_step, 1 / 4)).all())
@@ -187,7 +185,7 @@ def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> Name
 
 
 def _is_repacked(pair: WeightPair) -> bool:
-    """Whether each place in a stored block follows one place of the source's blocks, and not always its own."""
+    """Says whether each place in a stored block follows one place of the source's blocks, and not always its own."""
     size = block_size(pair.stored.stored.type)
     sides = [next(weight.chunks()).reshape(-1, size).astype(np.float64) for weight in (pair.stored, pair.source)]
     if size == 1 or len(sides[0]) < 32:
@@ -199,11 +197,11 @@ def _is_repacked(pair: WeightPair) -> bool:
     correlation = stored.T @ source
     order = correlation.argmax(axis=1)
     is_permutation = len(set(order.tolist())) == size and (order != np.arange(size)).any()
-    return bool(is_permutation and correlation.max(axis=1).min() > _SAME_VALUES)
+    return bool(is_permutation and correlation.max(axis=1).min() > threshold("weights.same_values"))
 
 
 def _is_transposed(pair: WeightPair) -> bool:
-    """Before or after GGUF's permutation. A matrix that is not square may have kept its shape."""
+    """Says whether the matrix was transposed, before or after GGUF's permutation. It may have kept its shape."""
     if len(pair.source.shape) != 2 or pair.source.shape[0] * pair.source.shape[1] > 2**28:
         return False
     values, order = pair.source.values(), pair.stored.order

@@ -7,18 +7,12 @@ import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import block_size
+from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import ExponentiatedWeight, Weight
 from logitproof.results.comparison import Comparison, share
 from logitproof.results.difference import Meter, ratio
 from logitproof.verify.file.weights.order import count_reversals
 from logitproof.verify.tolerances import weight_profile
-
-# How many standard errors a fitted gain may stray by chance.
-_GAIN_SIGMAS = 6
-# A ternary model in a ternary type keeps all but the rounding of its scales.
-_NEARLY_EXACT = 0.01
-# Two programs that merge one adapter in float32 add in different orders. This is a share of a row's largest weight.
-_FLOAT32_SUMS = 2 * np.finfo(np.float32).eps
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,7 @@ class WeightPair:
 
 
 def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> WeightMatch:
-    """`gain` and `offset` change the source first, to try out an explanation."""
+    """Compares a stored weight with its source. `gain` and `offset` change the source first, to try an explanation."""
     source, stored = pair.source, pair.stored
     type_name = stored.stored.type
     profile_name, profile = weight_profile(type_name, pair.importance)
@@ -94,7 +88,7 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
         difference=meter.difference(source.stored.type, type_name),
     )
     worst_row, share_over = float(row_errors.max()), float(np.concatenate(blocks_over).mean())
-    conclusive = profile.smallest_fault is not None or worst_row < _NEARLY_EXACT
+    conclusive = profile.smallest_fault is not None or worst_row < threshold("weights.nearly_exact")
     return WeightMatch(comparison, over, share_over, meter.gain, worst_row, conclusive, reversals)
 
 
@@ -102,11 +96,12 @@ def _float32_leeway(source: Weight, rows: Array) -> Array:
     """Returns how far each row of a float32 matrix may lie from another program's result of the same merge."""
     if source.stored.type_on_disk != "F32" or len(source.shape) == 1:
         return np.zeros(len(rows), np.float32)
-    return np.asarray(_FLOAT32_SUMS * np.nan_to_num(np.abs(rows).max(axis=1), posinf=0))
+    share_of_largest = threshold("weights.merge_epsilons") * np.finfo(np.float32).eps
+    return np.asarray(share_of_largest * np.nan_to_num(np.abs(rows).max(axis=1), posinf=0))
 
 
 def block_errors(expected: Array, actual: Array, type_name: str, underflow: Array | float) -> Array:
-    """`[rows, blocks]`: each block's RMS error over its largest weight.
+    """Returns each block's RMS error over its largest weight, as `[rows, blocks]`.
 
     One damaged block would drown in the honest error of a long row, and a block's step follows its largest weight.
     """
@@ -118,17 +113,17 @@ def block_errors(expected: Array, actual: Array, type_name: str, underflow: Arra
 
 
 def gain_variance(expected: Array, actual: Array, gain: float) -> float:
-    """This chunk's part of the variance of the sum behind a fitted gain."""
+    """Returns this chunk's part of the variance of the sum behind a fitted gain."""
     with np.errstate(all="ignore"):
         terms = np.multiply(actual - np.float32(gain) * expected, expected, dtype=np.float64)
         return float(np.einsum("ij,ij->", terms, terms))
 
 
 def gain_error(meter: Meter, variance: float, slack: Array | float) -> float:
-    """How far the whole tensor is scaled beyond chance. Rounding averages out of this, so it sees a small factor."""
+    """Returns how far the whole tensor is scaled beyond chance. Rounding averages out, so a small factor shows."""
     norms = meter.row_norms
     energy = float(np.sum(norms**2))
     if not energy or not math.isfinite(variance):
         return 0.0
-    chance = (_GAIN_SIGMAS * math.sqrt(variance) + float(np.sum(slack * norms))) / energy
+    chance = (threshold("weights.gain_sigmas") * math.sqrt(variance) + float(np.sum(slack * norms))) / energy
     return max(abs(meter.gain - 1) - chance, 0.0)

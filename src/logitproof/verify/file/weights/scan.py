@@ -14,7 +14,7 @@ from logitproof.verify.file.weights.suspects import Suspect, weight_faults
 
 
 def scan_weights(weights: Mapping[str, Weight], extent: Extent, place: Callable[[str], str] = str) -> Differences:
-    """A value that is not finite is a fault. A tensor of zeros is a warning, because a few models have them."""
+    """Reports a value that is not finite as a fault, and a tensor of zeros, which a few models have, as a warning."""
     suspects, zeros = [], []
     with progress_bar("Scanning weights", len(weights)) as advance:
         for name, weight in weights.items():
@@ -27,7 +27,7 @@ def scan_weights(weights: Mapping[str, Weight], extent: Extent, place: Callable[
     differences = Differences(weight_faults(suspects, extent))
     if zeros:
         expert = "" if expert_of(zeros[0]) is None else f", expert {expert_of(zeros[0])},"
-        others = f" So do {len(zeros) - 1} more." * (len(zeros) > 1)
+        others = f" So do {len(zeros) - 1} more." if len(zeros) > 1 else ""
         detail = f"{weights[zeros[0]].stored.name}{expert} holds only zeros, as after a broken download.{others}"
         differences.warn(finding("file", "tensor_corrupt", detail, place(zeros[0])))
     return differences

@@ -23,14 +23,14 @@ class Suspect:
 
 
 def boundary_after(tensor: str) -> str:
-    """The first tap that a GGUF tensor can reach."""
+    """Returns the first block output, or the embedding or the logits, that a GGUF tensor can affect."""
     if (layer := layer_of(tensor)) is not None:
         return tap_name(layer, "resid_post")
     return "logits" if tensor.startswith("output") else "embed"
 
 
 def weight_faults(suspects: Sequence[Suspect], extent: Extent) -> list[FileFault]:
-    """One for each cause, except that a few tensors which are each wrong on their own are each a fault."""
+    """Returns one fault for each cause, or one for each tensor where only a few are wrong, each on its own."""
     by_cause = defaultdict(list)
     swapped = {suspect.weight for suspect in suspects if suspect.cause == "tensor_swapped"}
     for suspect in suspects:
