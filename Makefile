@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: evidence test test-slow test-all lint setup lock
+.PHONY: evidence test test-slow test-all lint setup lock conf
 
 # DVC cannot see MLflow, so the gate is asked again in case a run was withdrawn since its stage ran.
 evidence: setup
@@ -41,6 +41,10 @@ setup: .venv/.installed
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" .venv/bin/pip install --quiet -c constraints.txt -e '.[llamacpp,dev]'
 	.venv/bin/python -m compileall -q src
 	touch $@
+
+# After a change to a check's settings class.
+conf: setup
+	python -m tests.check_conf
 
 # Needs uv. Keeps the pinned versions that still fit.
 lock:

@@ -30,9 +30,9 @@ from logitproof.formats.gguf_reader import ARCHITECTURE, read_gguf, read_shard
 from logitproof.formats.gguf_writer import PendingTensor, write_gguf
 from logitproof.formats.stored import StoredTensor
 from logitproof.model.opening import open_subject
-from logitproof.publish.checks import RepairSettings
 from logitproof.publish.repair.repair import repair
-from logitproof.verify.checks import VerifySettings
+from logitproof.publish.settings import RepairSettings
+from logitproof.verify.settings import VerifySettings
 from logitproof.verify.verify import verify
 
 WAYS = ("with the engine", "with --engine none", "with no llama.cpp")

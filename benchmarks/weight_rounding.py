@@ -14,7 +14,8 @@ from logitproof.engines.llamacpp.worker import library
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import load_probes
 from logitproof.evidence.resolve import resolve_name
-from logitproof.formats.stored import Array, decode
+from logitproof.formats.decoding import decode
+from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import TYPE_BY_NAME, block_size
 from logitproof.graph.operators import Linear
 from logitproof.results.difference import measure

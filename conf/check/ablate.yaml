@@ -1,20 +1,26 @@
+# `make conf` writes this file from the check's settings class.
 name: ablate
-# null is the built-in probes, each cut to 64 tokens.
-prompts: null
-max_tokens: 32768
-# Kinds (layer, attn, head, conv, ffn, expert, shared, neuron) and names, such as blk.3.head.2 or blk.3.attn+blk.5.ffn.
+# What to take out, with commas between: layer, attn, head, conv, ffn, expert, shared, neuron, or a name such as
+# blk.3.head.2 or blk.3.attn+blk.5.ffn.
 components: [layer, attn, ffn]
-# With a number, all are estimated, and only those likely to be among so many largest are measured.
+# Find the K largest quickly: estimate all, and measure only the likeliest.
 top: null
-# With a number, the least important component is removed so many times, and all are measured again after each.
+# Remove the least important component N times, measuring again after each.
 greedy: null
-# zero, mean, or patch, which puts in the value on each prompt's counterfactual.
+# Your own prompts, instead of the built-in ones: a .txt file with one on each line, or .jsonl or .json.
+prompts: null
+# Replace a component's output by zero, by its mean, or by its value on the counterfactual. One of zero, mean, patch.
 ablation: zero
-# all or last. null is last if the prompts have answers, and otherwise all.
+# Which predictions count; by default, last if the prompts have answers, or else all. One of all, last.
 positions: null
+# Where logitproof's own arithmetic runs: cpu, cuda or cuda:N.
 device: cpu
+# Allow TF32 products on a GPU: faster, and not exact.
 tf32: false
-# For the whole process on a CPU, and for the card on a GPU. null is half of the free memory, or most of the card's.
+# The most memory to use, as in 2G; by default, half of what is free. With a GPU, this is the card's memory, and by
+# default most of it.
 memory: null
-# A file to write the HTML report to, besides logging it.
+# The most tokens that a prompt may have.
+max_tokens: 32768
+# Also write the HTML report here.
 html: null

@@ -1,22 +1,30 @@
+# `make conf` writes this file from the check's settings class.
 name: calibrate
-# Prompt files whose lines pair up, or names in data/prompts/contrasts/.
+# Prompts that show the wanted trait, or a built-in set: french, capitals.
 positive: ???
+# The same prompts without it, line by line, or the built-in english.
 negative: ???
+# The vector to write.
 out: ???
-# null chooses the layer on held-out pairs, and the strength with it. With a layer, a strength of null is 1.
+# The block at which to steer. By default, the best is searched for.
 layer: null
+# The vector's length, in multiples of the two sets' mean difference; with a layer, 1 by default.
 strength: null
-# Where activations are captured, and where the vector acts. Each defaults to the other, or else to the family's.
+# The tensor at which the sets are compared; by default, the hook.
 site: null
+# The tensor that is steered: resid_post, ffn_out or attn_out.
 hook: null
-# add or project
+# Add the direction, or project it out. One of add, project.
 mode: add
-# mean or pca
+# How to derive the direction. One of mean, pca.
 method: mean
-# At a residual of several streams: one direction for each, instead of one for all.
+# Derive one direction for each residual stream.
 per_stream: false
+# The most tokens that a prompt may have.
 max_tokens: 2048
-# The length of the openings that are generated before and after.
+# The most tokens to generate.
 new_tokens: 32
-html: null
+# Where logitproof's own arithmetic runs: cpu, cuda or cuda:N.
 device: cpu
+# Also write the HTML report here.
+html: null

@@ -1,4 +1,4 @@
-# The type is model.type.
+# `make conf` writes this file from the check's settings class.
 name: convert
-# null writes a profile to data/models/NAME/TYPE.gguf.
+# The GGUF to write; for a profile, data/models/NAME/TYPE.gguf.
 out: null

@@ -1,1 +1,2 @@
+# `make conf` writes this file from the check's settings class.
 name: fetch

@@ -1,19 +1,20 @@
-# The model is the source that the files are measured against.
+# `make conf` writes this file from the check's settings class.
 name: quality
-# GGUF files, or folders of them.
+# The GGUF files to measure, or folders of them.
 files: ???
-# null is the built-in text.
+# A long text to use instead of the built-in one.
 text: null
-# The tokens in each chunk. null is 512, or the model's context if that is shorter.
+# The tokens in each chunk; by default 512, if the model takes so many.
 context: null
-# null runs all of the text.
+# Run only this many chunks of the text.
 chunks: null
-# With a limit, the check fails if a file's mean KL is above it.
-max_kl: null
-# Runs the files in float32 instead of llama.cpp, whose kernels also round the activations.
-weights_only: false
-# A file to write the table to. The plot goes beside it, as NAME-kl.png.
+# Write the table here, and a plot beside it as NAME-kl.png.
 markdown: null
-html: null
-# Where a source of a native family runs, and with weights_only the files too.
+# Exit 1 if a file's mean KL is above this.
+max_kl: null
+# Run the files in float32, as BLAS builds of llama.cpp do. Its own kernels also round the activations.
+weights_only: false
+# Where logitproof's own arithmetic runs: cpu, cuda or cuda:N.
 device: cpu
+# Also write the HTML report here.
+html: null

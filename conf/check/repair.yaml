@@ -1,7 +1,10 @@
+# `make conf` writes this file from the check's settings class.
 name: repair
+# The GGUF to write.
 out: ???
-# The importance matrix that the file was made with, for rows that must be quantized again.
+# The importance matrix that the file was made with.
 imatrix: null
-# Causes whose differences are deliberate, and are left as they are.
+# Leave differences of this cause as they are.
 keep: []
+# Also write the HTML report here.
 html: null

@@ -1,10 +1,14 @@
+# `make conf` writes this file from the check's settings class.
 name: steer
+# A GLP file or control vector.
 vectors: ???
+# What to ask, through the chat template if there is one.
 prompt: ???
-# null is each vector's own.
+# The factor on the vector, instead of the one in its file.
 alpha: null
-# Whether the prompt bypasses the chat template.
+# Continue the text, without the chat template.
 raw: false
-# Whether a vector of another model of the same shape is allowed.
+# Allow a vector of another model of this shape.
 any_model: false
+# The most tokens to generate.
 new_tokens: 64

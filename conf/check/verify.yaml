@@ -1,13 +1,14 @@
+# `make conf` writes this file from the check's settings class.
 name: verify
-# null is the built-in probe set.
+# Your own prompts, instead of the built-in ones: a .txt file with one on each line, or .jsonl or .json.
 prompts: null
-# The longest prompt. The built-in probes reach past each sliding window that fits within it.
+# The most tokens that a prompt may have.
 max_tokens: 2048
-# A file to write the HTML report to, besides logging it.
-html: null
-# Causes whose findings count as warnings. `inconclusive` lets that verdict exit with 0.
+# Turn findings of this cause into warnings; 'inconclusive' exits 0 on that verdict.
 allow: []
-# Whether a warning exits with 1.
+# Exit 1 on a warning too.
 strict: false
-# Where the reference runs. The engine runs wherever its own settings say.
+# Where logitproof's own arithmetic runs: cpu, cuda or cuda:N.
 device: cpu
+# Also write the HTML report here.
+html: null

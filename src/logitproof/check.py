@@ -3,14 +3,11 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
-
-from pydantic import BeforeValidator
+from typing import Any, ClassVar, Literal
 
 from logitproof.engines.probes import prompt_file
 from logitproof.engines.registry import BackendSettings
 from logitproof.formats.prompts import read_prompts
-from logitproof.formats.sizes import parse_size
 from logitproof.formats.validation import Closed
 from logitproof.locations import user_path
 from logitproof.model.model import ModelFiles
@@ -23,8 +20,6 @@ Role = Literal[
 Inputs = dict[Role, tuple[Path, ...]]
 
 HTML_FILE, MARKDOWN_FILE, QUALITY_PLOT = "report.html", "quality.md", "quality.png"
-
-ByteCount = Annotated[int | None, BeforeValidator(lambda size: None if size is None else parse_size(size))]
 
 
 @dataclass(frozen=True)
@@ -47,15 +42,20 @@ class Context:
 
 
 class Check(Closed):
-    """The fields of a subclass are its settings, whose values are in `conf/check/`."""
+    """A subclass also inherits its settings, from its package's `settings.py`, which the work imports too.
 
-    name: str
+    The settings `prompts`, `out`, `html` and `device` mean the same in every check, and are handled here.
+    """
+
+    name: Any
+    """The settings class gives it one literal value."""
 
     uses_backend: ClassVar[bool] = False
     takes_generic_family: ClassVar[bool] = False
     judges_files: ClassVar[bool] = False
     """Such a check takes a GGUF as the source, and gives a verdict on a file that contradicts itself."""
     resumable: ClassVar[bool] = False
+    replayable: ClassVar[bool] = True
 
     @abstractmethod
     def run(self, context: Context) -> CheckResult:
@@ -80,7 +80,7 @@ class Check(Closed):
 
     def inputs(self) -> Inputs:
         """The files that the check reads besides the model's, the source's and the backend's."""
-        return {}
+        return {"prompts": (prompt_file(self.prompts),)} if hasattr(self, "prompts") else {}
 
     def require_inputs(self) -> None:
         """Refuses a bad input before any model is downloaded or hashed."""
@@ -96,25 +96,11 @@ class Check(Closed):
         """By their names in the result's folder, the reports that the user wants a copy of."""
         return {HTML_FILE: user_path(html)} if (html := getattr(self, "html", None)) else {}
 
-    def decisive(self, context: Context) -> dict[str, Any] | None:
-        """What decides the result besides the settings, the inputs and the code. None forbids replay."""
-        return {}
-
-
-class PromptedCheck(Check):
-    prompts: str | None
-
-    def inputs(self) -> Inputs:
-        return {"prompts": (prompt_file(self.prompts),)}
-
-
-class DeviceCheck(Check):
-    device: str = "cpu"
-
     def decisive(self, context: Context) -> dict[str, Any]:
-        """The kind of card counts, and its number does not."""
-        if self.device == "cpu":
+        """What decides the result besides the settings, the inputs and the code."""
+        if (device := getattr(self, "device", "cpu")) == "cpu":
             return {}
         from logitproof.engines.streamed.device import Device
 
-        return {"check.device": Device(self.device).name}
+        # The kind of card counts, and its number does not.
+        return {"check.device": Device(device).name}

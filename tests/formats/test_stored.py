@@ -6,9 +6,9 @@ import pytest
 from gguf import GGMLQuantizationType
 
 from logitproof.engines.llamacpp.worker import library
+from logitproof.formats.decoding import decode
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
-from logitproof.formats.stored import decode
 from logitproof.formats.tensor_types import RETIRED_TYPES, TYPE_BY_NAME
 from logitproof.verify.tolerances import weight_profile
 from tests.tiny import woven

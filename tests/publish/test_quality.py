@@ -10,7 +10,8 @@ import transformers
 
 from logitproof import api
 from logitproof.formats.gguf_reader import read_gguf
-from logitproof.publish.chunks import QUALITY_TEXT, read_long_text, tokenize
+from logitproof.publish.chunks import read_long_text, tokenize
+from logitproof.publish.settings import QUALITY_TEXT
 from tests.tiny import assigned, needs_program, rewrite_gguf, write_checkpoint
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from logitproof.ablation.checks import AblateSettings
 from logitproof.ablation.components import KINDS, PLURALS, Component, neuron_taps, select_components
 from logitproof.ablation.device_parity import device_parity
 from logitproof.ablation.estimates import estimate
@@ -16,6 +15,7 @@ from logitproof.ablation.explain import POSITIONS, TOKENS
 from logitproof.ablation.greedy import remove_greedily
 from logitproof.ablation.rows import Row, component_rows, table_of, with_estimates
 from logitproof.ablation.screening import candidates, screen
+from logitproof.ablation.settings import AblateSettings
 from logitproof.ablation.sweep.engine import SweepOutcome, sweep
 from logitproof.ablation.sweep.readout import Effects
 from logitproof.ablation.task import Task, read_task

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
+from logitproof.ablation.settings import Ablation, Positions
 from logitproof.engines.probes import Probes, encode
 from logitproof.errors import InputError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.subject import Subject
 from logitproof.model.tokenizer import Tokenizer
-
-Ablation = Literal["zero", "mean", "patch"]
-Positions = Literal["all", "last"]
 
 _MOST_SHOWN_TOKENS = 40
 

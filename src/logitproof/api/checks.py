@@ -2,15 +2,12 @@
 
 import tempfile
 from collections.abc import Iterable, Sequence
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from logitproof.engines.registry import engine_choice
 from logitproof.evidence.runs import perform
-from logitproof.evidence.settings import Settings
-from logitproof.formats.conf import read_conf
-from logitproof.formats.validation import validated
+from logitproof.evidence.settings import settings_for
 from logitproof.results.findings import Finding
 
 _Name = str | PathLike[str]
@@ -65,14 +62,12 @@ def verify(
     `engine` is a backend's name, a trace file, a llama-server's address, or "none". `cache_type` states its KV cache,
     such as "q8_0". Findings of the causes in `allow` become warnings.
     """
-    allowed = [allow] if isinstance(allow, str) else list(allow)
-    options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allowed, "strict": strict, "device": device}
-    return _run("verify", fspath(engine), {"path": model, "source": source}, options, folder, cache_type)
+    return _run("verify", locals())
 
 
 def convert(source: _Name, out: _Name, *, type: str = "f32", folder: _Name | None = None) -> Result:
     """Writes a checkpoint as a GGUF file."""
-    return _run("convert", "none", {"path": source, "type": type}, {"out": out}, folder)
+    return _run("convert", locals(), model="source")
 
 
 def quality(
@@ -89,10 +84,7 @@ def quality(
     folder: _Name | None = None,
 ) -> Result:
     """Measures GGUF files against their source; see `as_dict()["files"]`. It has a verdict only with `max_kl`."""
-    names = [fspath(each) for each in ([files] if isinstance(files, str | PathLike) else files)]
-    options = {"files": names, "text": text, "context": context, "chunks": chunks, "markdown": markdown}
-    rest = {"max_kl": max_kl, "weights_only": weights_only, "device": device}
-    return _run("quality", "none", {"path": source}, {**options, **rest}, folder)
+    return _run("quality", locals(), model="source")
 
 
 def repair(
@@ -108,8 +100,7 @@ def repair(
 
     Differences of the causes in `keep` are left as they are.
     """
-    options = {"out": out, "imatrix": imatrix, "keep": [keep] if isinstance(keep, str) else list(keep)}
-    return _run("repair", "none", {"path": file, "source": source}, options, folder)
+    return _run("repair", locals(), model="file")
 
 
 def quantize(
@@ -128,9 +119,7 @@ def quantize(
     folder: _Name | None = None,
 ) -> Result:
     """Writes a GGUF of at most `size`, or of the size of the preset `like`, with the types that cost least KL."""
-    target = {"out": out, "size": size, "like": like, "text": text, "chunks": chunks, "imatrix": imatrix}
-    rest = {"save_imatrix": save_imatrix, "recipe": recipe, "device": device, "memory": memory}
-    return _run("quantize", "none", {"path": source}, {**target, **rest}, folder)
+    return _run("quantize", locals(), model="source")
 
 
 def trace(
@@ -145,9 +134,7 @@ def trace(
     folder: _Name | None = None,
 ) -> Result:
     """Writes the taps of one prompt to a `.safetensors` or `.npz` file."""
-    chosen = [taps] if isinstance(taps, str) else taps
-    options = {"out": out, "prompts": prompts, "index": index, "taps": chosen, "max_tokens": max_tokens}
-    return _run("trace", backend, {"path": model}, options, folder)
+    return _run("trace", locals())
 
 
 def ablate(
@@ -167,9 +154,7 @@ def ablate(
     folder: _Name | None = None,
 ) -> Result:
     """Ablates each component alone; see `as_dict()["components"]`. `source` only lends its tokenizer."""
-    options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
-    rest = {"top": top, "greedy": greedy, "positions": positions, "device": device, "tf32": tf32, "memory": memory}
-    return _run("ablate", "none", {"path": model, "source": source}, options | rest, folder)
+    return _run("ablate", locals())
 
 
 def calibrate(
@@ -187,34 +172,17 @@ def calibrate(
     per_stream: bool = False,
     source: _Name | None = None,
     max_tokens: int | None = None,
+    new_tokens: int | None = None,
     device: str = "cpu",
     folder: _Name | None = None,
 ) -> Result:
     """Writes a steering vector to `out`, if the verdict is a pass. `source` only lends its tokenizer."""
-    files = {"positive": positive, "negative": negative, "out": out}
-    recipe = {"layer": layer, "strength": strength, "site": site, "hook": hook, "mode": mode, "method": method}
-    rest = {"per_stream": per_stream, "max_tokens": max_tokens, "device": device}
-    return _run("calibrate", "none", {"path": model, "source": source}, files | recipe | rest, folder)
+    return _run("calibrate", locals())
 
 
-def _run(
-    check: str,
-    backend: str,
-    model: dict[str, Any],
-    options: dict[str, Any],
-    folder: _Name | None,
-    cache_type: str | None = None,
-) -> Result:
-    def given(values: dict[str, Any]) -> dict[str, Any]:
-        named = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in values.items()}
-        return {key: value for key, value in named.items() if value is not None}
-
-    backend, located = engine_choice(backend, cache_type)
-    config = {
-        "model": read_conf("model", "local") | given(model),
-        "backend": read_conf("backend", backend) | located,
-        "check": read_conf("check", check) | given(options),
-    }
-    settings = validated(Settings, config, "arguments")
+def _run(check: str, arguments: dict[str, Any], model: str = "model") -> Result:
+    """Runs a check on a function's arguments, which are named as its settings are. `model` names the model's."""
+    renamed = {model: "path", "backend": "engine"}
+    given = {renamed.get(key, key): value for key, value in arguments.items() if key != "folder"}
     with tempfile.TemporaryDirectory() as scratch:
-        return perform(settings, Path(folder or scratch))
+        return perform(settings_for(check, given), Path(arguments["folder"] or scratch))

@@ -1,4 +1,4 @@
-"""The commands. Only typer is imported here, so that `--help` is quick."""
+"""The commands. Each imports its work only when it runs, so that `--help` is quick."""
 
 import atexit
 import gc
@@ -15,8 +15,13 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 from logitproof import __version__
+from logitproof.ablation.settings import AblateSettings
 from logitproof.cli import options as o
 from logitproof.cli.process import Stopped, as_a_command
+from logitproof.formats.options import options_of
+from logitproof.publish.settings import ConvertSettings, QualitySettings, QuantizeSettings, RepairSettings
+from logitproof.steering.settings import CalibrateSettings, SteerSettings
+from logitproof.verify.settings import TraceSettings, VerifySettings
 
 
 class _Commands(TyperGroup):
@@ -89,36 +94,24 @@ _CACHE_TYPE = (
     "The type of the engine's KV cache, such as f16, q8_0 or q4_0. llama.cpp is run with it, "
     "and a server or a trace is allowed its rounding."
 )
-_WEIGHTS_ONLY = "Run the files in float32, as BLAS builds of llama.cpp do. Its own kernels also round the activations."
 _SOURCE = f"What the GGUF was made from: another GGUF, or a {o.CHECKPOINT_NAMES}."
-_ALLOW = "Turn findings of this cause into warnings; 'inconclusive' exits 0 on that verdict. May be repeated."
 
 
 @app.command()
+@o.with_options(VerifySettings, verbose=True)
 def verify(
     model: o.ModelArgument,
     source: Annotated[str | None, Option(metavar="SRC", help=_SOURCE)] = None,
     engine: Annotated[str, Option(metavar="E", help=_ENGINES)] = "llamacpp",
     cache_type: Annotated[str | None, Option(metavar="T", help=_CACHE_TYPE)] = None,
-    prompts: o.PromptsOption = None,
-    max_tokens: o.MaxTokens = None,
-    allow: Annotated[list[str] | None, Option(metavar="CAUSE", help=_ALLOW)] = None,
-    strict: Annotated[bool, Option("--strict", help="Exit 1 on a warning too.")] = False,
-    device: o.DeviceOption = "cpu",
-    html: o.Html = None,
-    verbose: o.Verbose = False,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Check a GGUF file, and the engine that runs it.
 
     With --source, every weight, setting and token of the file is compared with what it was made from.
     The engine runs the file, and each of its steps is compared with logitproof's own forward pass, the reference.
     """
-    options = {"prompts": prompts, "max_tokens": max_tokens, "allow": allow, "strict": strict}
-    rest = {"device": device, "html": html}
-    subject = {"path": model, "source": source}
-    _run("verify", engine, subject, {**options, **rest}, no_replay, json, verbose, cache_type)
+    _run("verify", path=model, source=source, engine=engine, cache_type=cache_type, **options)
 
 
 @app.command()
@@ -134,137 +127,67 @@ def inspect(
 
 
 @app.command()
+@o.with_options(ConvertSettings)
 def convert(
     source: Annotated[str, Argument(metavar="SRC", help=f"A {o.CHECKPOINT_NAMES}.")],
-    out: o.GGUFToWrite,
+    out: Annotated[str, Option(metavar="FILE", help="The GGUF to write.")],
     type: Annotated[
         str, Option(help="The weights' type: f32, f16, bf16, q8_0, or another of llama.cpp's, such as q4_k_m.")
     ] = "f32",
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Convert a checkpoint to GGUF."""
-    _run("convert", "none", {"path": source, "type": type}, {"out": out}, no_replay, json)
+    _run("convert", path=source, type=type, out=out, **options)
 
 
 @app.command()
+@o.with_options(QualitySettings)
 def quality(
     files: Annotated[list[str], Argument(metavar="FILE...", help=f"A folder of GGUF files, or a {o.GGUF_NAMES}.")],
     source: Annotated[str, Option(metavar="SRC", help=_SOURCE)],
-    text: Annotated[str | None, Option(metavar="FILE", help="A long text to use instead of the built-in one.")] = None,
-    context: Annotated[int | None, Option(min=4, help="The tokens in each chunk; 512 by default.")] = None,
-    chunks: Annotated[int | None, Option(min=1, help="Run only this many chunks of the text.")] = None,
-    markdown: Annotated[str | None, Option(metavar="FILE", help="Write the table here, and a plot beside it.")] = None,
-    max_kl: Annotated[float | None, Option(help="Exit 1 if a file's mean KL is above this.")] = None,
-    weights_only: Annotated[bool, Option("--weights-only", help=_WEIGHTS_ONLY)] = False,
-    device: o.DeviceOption = "cpu",
-    html: o.Html = None,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Measure the KL and perplexity of files, for a model card."""
-    measured = {"files": files, "text": text, "context": context, "chunks": chunks, "max_kl": max_kl}
-    rest = {"markdown": markdown, "weights_only": weights_only, "device": device, "html": html}
-    _run("quality", "none", {"path": source}, {**measured, **rest}, no_replay, json)
+    _run("quality", path=source, files=files, **options)
 
 
 @app.command()
+@o.with_options(RepairSettings, verbose=True)
 def repair(
     file: Annotated[str, Argument(metavar="FILE", help=f"A {o.GGUF_NAMES}. It is never changed.")],
     source: Annotated[str, Option(metavar="SRC", help=_SOURCE)],
-    out: o.GGUFToWrite,
-    imatrix: Annotated[
-        str | None, Option(metavar="FILE", help="The importance matrix that FILE was made with.")
-    ] = None,
-    keep: Annotated[
-        list[str] | None, Option(metavar="CAUSE", help="Leave differences of this cause as they are. May be repeated.")
-    ] = None,
-    html: o.Html = None,
-    verbose: o.Verbose = False,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Mend what verify finds in a GGUF, and verify the result."""
-    options = {"out": out, "imatrix": imatrix, "keep": keep, "html": html}
-    _run("repair", "none", {"path": file, "source": source}, options, no_replay, json, verbose)
+    _run("repair", path=file, source=source, **options)
 
 
 @app.command()
+@o.with_options(QuantizeSettings, verbose=True)
 def quantize(
     source: Annotated[str, Argument(metavar="SRC", help=f"An unquantized GGUF, or a {o.CHECKPOINT_NAMES}.")],
-    out: o.GGUFToWrite,
-    size: Annotated[str | None, Option("--size", metavar="SIZE", help="The file's largest size, as in 4.2G.")] = None,
-    like: Annotated[str | None, Option(metavar="PRESET", help="Match the size of a preset, such as Q4_K_M.")] = None,
-    text: Annotated[str | None, Option(metavar="FILE", help="A long text like those that the model will see.")] = None,
-    chunks: Annotated[int | None, Option(min=1, help="The most chunks of 512 tokens to fit on; 32 by default.")] = None,
-    imatrix: Annotated[str | None, Option(metavar="FILE", help="Use this importance matrix of llama.cpp's.")] = None,
-    save_imatrix: Annotated[str | None, Option(metavar="FILE", help="Save the importance matrix that is made.")] = None,
-    recipe: Annotated[str | None, Option(metavar="FILE", help="Write llama-quantize's --tensor-type-file.")] = None,
-    device: o.DeviceOption = "cpu",
-    memory: o.Memory = None,
-    html: o.Html = None,
-    verbose: o.Verbose = False,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Quantize to a size, spending bits where they help most."""
-    target = {"out": out, "size": size, "like": like, "text": text, "chunks": chunks, "imatrix": imatrix}
-    rest = {"save_imatrix": save_imatrix, "recipe": recipe, "device": device, "memory": memory, "html": html}
-    _run("quantize", "none", {"path": source}, {**target, **rest}, no_replay, json, verbose)
+    _run("quantize", path=source, **options)
 
 
 @app.command()
+@o.with_options(TraceSettings)
 def trace(
     model: o.ModelArgument,
-    out: Annotated[str, Option(metavar="FILE", help="The .safetensors or .npz file to write.")],
     backend: Annotated[str, Option(help="What runs the model: numpy, torch, transformers or llamacpp.")] = "numpy",
-    prompts: o.PromptsOption = None,
-    index: Annotated[int, Option(min=0, help="Which prompt to trace, counting from 0.")] = 0,
-    tap: Annotated[
-        list[str] | None,
-        Option(help="Keep only these tensors, as in blk.0.q, resid_post or 'blk.3.*'. May be repeated."),
-    ] = None,
-    max_tokens: o.MaxTokens = None,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
+    **options: Any,
 ) -> None:
     """Write the intermediate tensors (taps) of one prompt to a file."""
-    options = {"out": out, "prompts": prompts, "index": index, "taps": tap, "max_tokens": max_tokens}
-    _run("trace", backend, {"path": model}, options, no_replay, json)
+    _run("trace", path=model, engine=backend, **options)
 
 
 @app.command()
-def ablate(
-    model: o.ModelArgument,
-    components: o.Components = "layer,attn,ffn",
-    top: Annotated[
-        int | None,
-        Option(metavar="K", min=1, help="Find the K largest quickly: estimate all, and measure only the likeliest."),
-    ] = None,
-    greedy: Annotated[
-        int | None,
-        Option(metavar="N", min=1, help="Remove the least important component N times, measuring again after each."),
-    ] = None,
-    prompts: o.PromptsOption = None,
-    ablation: o.Ablation = "zero",
-    positions: Annotated[
-        str | None,
-        Option(metavar="all|last", help="Which predictions count. The default is last if the prompts have answers."),
-    ] = None,
-    device: o.DeviceOption = "cpu",
-    tf32: o.Tf32 = False,
-    memory: o.Memory = None,
-    source: o.TokenizerOption = None,
-    max_tokens: o.MaxTokens = None,
-    html: o.Html = None,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
-) -> None:
+@o.with_options(AblateSettings)
+def ablate(model: o.ModelArgument, source: o.TokenizerOption = None, **options: Any) -> None:
     """Measure how much each layer, head, FFN or expert matters."""
-    options = {"components": components, "prompts": prompts, "ablation": ablation, "max_tokens": max_tokens}
-    search = {"top": top, "greedy": greedy, "positions": positions}
-    rest = {"device": device, "tf32": tf32, "memory": memory, "html": html}
-    _run("ablate", "none", {"path": model, "source": source}, options | search | rest, no_replay, json)
+    _run("ablate", path=model, source=source, **options)
 
 
 @app.command()
@@ -285,83 +208,32 @@ def explain(
 
 
 @app.command()
+@o.with_options(AblateSettings, only=("prompts", "ablation", "device", "tf32", "memory"))
 def fleet(
     folders: Annotated[list[str] | None, Argument(metavar="[DIR]...", help="Folders to search.")] = None,
     stores: Annotated[bool, Option(help="Also search the stores of Ollama, LM Studio, llama.cpp and the Hub.")] = True,
-    components: o.Components = "layer",
-    prompts: o.PromptsOption = None,
-    ablation: o.Ablation = "zero",
-    device: o.DeviceOption = "cpu",
-    tf32: o.Tf32 = False,
-    memory: o.Memory = None,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
+    components: Annotated[str, Option(metavar="LIST", help=options_of(AblateSettings)["components"].help)] = "layer",
+    **options: Any,
 ) -> None:
     """Find the GGUF files on this machine, and ablate each."""
     from logitproof.cli.fleet import run_fleet
 
-    options = {"components": components, "prompts": prompts, "ablation": ablation}
-    machine = {"device": device, "tf32": tf32, "memory": memory}
-    _exit(lambda: run_fleet(folders or (), stores, options | machine, not no_replay, json), json)
+    replay, json = not options.pop("no_replay"), options.pop("json")
+    _exit(lambda: run_fleet(folders or (), stores, options | {"components": components}, replay, json), json)
 
 
 @app.command()
-def calibrate(
-    model: o.ModelArgument,
-    positive: Annotated[
-        str, Option(metavar="FILE", help="Prompts that show the wanted trait, or a built-in set: french, capitals.")
-    ],
-    negative: Annotated[
-        str, Option(metavar="FILE", help="The same prompts without it, line by line, or the built-in english.")
-    ],
-    out: Annotated[str, Option(metavar="FILE", help="The vector to write.")],
-    layer: Annotated[
-        int | None, Option(help="The block at which to steer. By default, the best is searched for.")
-    ] = None,
-    strength: Annotated[
-        float | None, Option(help="The vector's length, in multiples of the two sets' mean difference.")
-    ] = None,
-    site: Annotated[
-        str | None, Option(metavar="S", help="The tensor at which the sets are compared; by default, --hook.")
-    ] = None,
-    hook: Annotated[
-        str | None, Option(metavar="H", help="The tensor that is steered: resid_post, ffn_out or attn_out.")
-    ] = None,
-    mode: Annotated[str, Option(metavar="add|project", help="Add the direction, or project it out.")] = "add",
-    method: Annotated[str, Option(metavar="mean|pca", help="How to derive the direction.")] = "mean",
-    per_stream: Annotated[bool, Option("--per-stream", help="One direction for each residual stream.")] = False,
-    source: o.TokenizerOption = None,
-    max_tokens: o.MaxTokens = None,
-    new_tokens: o.NewTokens = None,
-    device: o.DeviceOption = "cpu",
-    html: o.Html = None,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
-) -> None:
+@o.with_options(CalibrateSettings)
+def calibrate(model: o.ModelArgument, source: o.TokenizerOption = None, **options: Any) -> None:
     """Derive a steering vector, and measure what it does."""
-    files = {"positive": positive, "negative": negative, "out": out, "html": html}
-    recipe = {"layer": layer, "strength": strength, "site": site, "hook": hook, "mode": mode, "method": method}
-    rest = {"per_stream": per_stream, "max_tokens": max_tokens, "new_tokens": new_tokens, "device": device}
-    _run("calibrate", "none", {"path": model, "source": source}, {**files, **recipe, **rest}, no_replay, json)
+    _run("calibrate", path=model, source=source, **options)
 
 
 @app.command()
-def steer(
-    model: o.ModelArgument,
-    vector: Annotated[list[str], Option(metavar="FILE", help="A GLP file or control vector. May be repeated.")],
-    prompt: Annotated[str, Option(metavar="TEXT", help="What to ask, through the chat template if there is one.")],
-    alpha: Annotated[float | None, Option(help="The factor on the vector, instead of the one in its file.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
-    any_model: Annotated[bool, Option("--any-model", help="Allow a vector of another model of this shape.")] = False,
-    source: o.TokenizerOption = None,
-    new_tokens: o.NewTokens = None,
-    no_replay: o.NoReplay = False,
-    json: o.Json = False,
-) -> None:
+@o.with_options(SteerSettings)
+def steer(model: o.ModelArgument, source: o.TokenizerOption = None, **options: Any) -> None:
     """Generate with and without a steering vector, side by side."""
-    options = {"vectors": vector, "prompt": prompt, "alpha": alpha, "new_tokens": new_tokens}
-    switches = {"raw": raw, "any_model": any_model}
-    _run("steer", "none", {"path": model, "source": source}, {**options, **switches}, no_replay, json)
+    _run("steer", path=model, source=source, **options)
 
 
 @app.command()
@@ -499,32 +371,22 @@ def _exit(job: Callable[[], int], as_json: bool = False) -> NoReturn:
     raise typer.Exit(exit_code_of(job, as_json))
 
 
-def _run(
-    check: str,
-    backend: str,
-    model: dict[str, Any],
-    options: dict[str, Any],
-    fresh: bool,
-    as_json: bool,
-    verbose: bool = False,
-    cache_type: str | None = None,
-) -> None:
+def _run(check: str, *, no_replay: bool, json: bool, verbose: bool = False, **arguments: Any) -> None:
     from logitproof.errors import NoReferenceError
     from logitproof.formats.gguf_reader import read_gguf
     from logitproof.model.model import model_from_gguf
 
     def job() -> int:
-        # A malformed file is refused in half the time if it does not wait for Hydra to load.
-        if (path := Path(model["path"])).is_file():
+        # A malformed file is refused sooner if it does not wait for the checks to load.
+        if (path := Path(arguments["path"])).is_file():
             file = read_gguf(path)
             # For these, a file that contradicts itself is a finding.
             if check not in ("verify", "repair"):
                 with suppress(NoReferenceError):
                     model_from_gguf(file)
-        from logitproof.cli.composition import compose_command
         from logitproof.cli.outcome import run_logged, show
+        from logitproof.evidence.settings import settings_for
 
-        settings = compose_command(check, backend, model, options, replay=not fresh, cache_type=cache_type)
-        return show(run_logged(settings), as_json, verbose)
+        return show(run_logged(settings_for(check, arguments, replay=not no_replay)), json, verbose)
 
-    _exit(job, as_json)
+    _exit(job, json)

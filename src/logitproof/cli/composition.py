@@ -1,6 +1,5 @@
-"""Composes a run's config with Hydra, for the plain commands."""
+"""Composes a run's config with Hydra, for `run` and `accept`."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, cast
 
 import hydra
@@ -8,15 +7,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field
 
-from logitproof.contract.checks import ContractSettings, CorpusSettings, PlantingSettings
-from logitproof.engines.registry import engine_choice
+from logitproof.contract.checks import ContractCheck, CorpusCheck, PlantingCheck
 from logitproof.errors import InputError
 from logitproof.evidence.settings import ModelCheck, Settings
-from logitproof.formats.conf import require_conf
 from logitproof.formats.validation import validated
 from logitproof.locations import CONF
 
-AnyCheck = ModelCheck | ContractSettings | CorpusSettings | PlantingSettings
+AnyCheck = ModelCheck | ContractCheck | CorpusCheck | PlantingCheck
 
 
 class CommandSettings(Settings):
@@ -25,31 +22,13 @@ class CommandSettings(Settings):
     check: Annotated[AnyCheck, Field(discriminator="name")]  # type: ignore[assignment]
 
 
-def compose_command(
-    check: str,
-    backend: str,
-    model: Mapping[str, Any],
-    options: Mapping[str, Any],
-    replay: bool,
-    cache_type: str | None = None,
-) -> Settings:
-    """Users' values are set afterwards: as override text, a path with `=`, `,` or `${` would be parsed."""
-    backend, located = engine_choice(backend, cache_type)
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        groups = ["model=local", f"backend={require_conf('backend', backend)}", f"check={check}"]
-        config = plain(hydra.compose("config", groups), allow_missing=True)
-    for group, values in (("model", model), ("backend", located), ("check", options)):
-        config[group] |= {key: value for key, value in values.items() if value is not None}
-    return validated(Settings, config | {"replay": replay}, "arguments")
-
-
 def compose_contract_check(check: str) -> Settings:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return validated(CommandSettings, plain(hydra.compose("config", [f"check={check}"])), f"check {check}")
 
 
-def plain(config: DictConfig, allow_missing: bool = False) -> dict[str, Any]:
+def plain(config: DictConfig) -> dict[str, Any]:
     try:
-        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=not allow_missing))
+        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise InputError(f"config: {error.full_key}: {str(error).splitlines()[0]}") from error

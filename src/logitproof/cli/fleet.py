@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from logitproof.ablation.checks import AblateSettings
+from logitproof.ablation.checks import AblateCheck
 from logitproof.ablation.fleet import compare_members, distinct_models
-from logitproof.cli.composition import compose_command
 from logitproof.cli.outcome import log_job, run_logged, show
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError, LogitproofError
 from logitproof.evidence.jobs import Job
+from logitproof.evidence.settings import settings_for
 from logitproof.evidence.store import Store
 from logitproof.locations import user_path, workspace
 from logitproof.model.stores import find_models, known_stores
@@ -20,8 +20,8 @@ from logitproof.report.printable import printable
 
 def run_fleet(folders: Sequence[str], stores: bool, options: Mapping[str, Any], replay: bool, as_json: bool) -> int:
     # What would make every sweep fail is bad input, not a reason to skip each model.
-    settings = compose_command("ablate", "none", {"path": ""}, options, replay)
-    assert isinstance(settings.check, AblateSettings)
+    settings = settings_for("ablate", {"path": "", **options}, replay)
+    assert isinstance(settings.check, AblateCheck)
     Device(settings.check.device, tf32=settings.check.tf32)
     settings.check.require_inputs()
     roots = [user_path(folder) for folder in folders]

@@ -4,22 +4,32 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from logitproof.cli.composition import AnyCheck
+from logitproof.engines.registry import BackendSettings
 from logitproof.errors import InputError, suggestion
 from logitproof.evidence.resolve import read_profile
 from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import conf_files, read_conf, require_conf
+from logitproof.formats.options import PathOption, options_of
 from logitproof.locations import CONF, user_path
 from logitproof.model.profile import ModelSettings
 from logitproof.report.printable import printable
 
 _GROUPS = ("model", "backend", "check")
-_PATH_KEY = re.compile(r"\+*(model\.(path|source)|backend\.path|check\.(out|prompts|html|positive|negative)|receipt)")
+_KINDS = {"check.": get_args(AnyCheck), "backend.": get_args(get_args(BackendSettings)[0])}
+_PATH_KEYS = {"model.path", "model.source", "receipt"} | {
+    key
+    for prefix, kinds in _KINDS.items()
+    for kind in kinds
+    for key, option in options_of(kind, prefix).items()
+    if isinstance(option, PathOption) and not option.repeated
+}
 
 
 def literal(value: Any) -> Any:
@@ -34,7 +44,7 @@ def literal(value: Any) -> Any:
 def with_quoted_path(word: str, is_grid: bool) -> str:
     """As much of a path as exists is taken as it is. The rest may still be a sweep or an interpolation."""
     key, _, value = word.partition("=")
-    if not _PATH_KEY.fullmatch(key) or value in ("", "null") or value[0] in "'\"":
+    if key.lstrip("+") not in _PATH_KEYS or value in ("", "null") or value[0] in "'\"":
         return word
     ends = [len(value), *(slash.start() for slash in reversed(list(re.finditer("/", value))))]
     known = next((end for end in ends if os.path.exists(user_path(value[:end]))), 0)  # noqa: PTH110

@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import NonNegativeInt
 
@@ -10,6 +10,7 @@ from logitproof.check import Check, Context
 from logitproof.errors import InputError
 from logitproof.evidence.identity import identify_environment, identify_shipped_settings
 from logitproof.formats.conf import read_conf
+from logitproof.formats.options import PathOption
 from logitproof.locations import user_path
 from logitproof.model.subject import Subject
 from logitproof.results.result import CheckResult
@@ -21,7 +22,7 @@ _ON_REAL = Literal[
     "real_candidate_conversion",
     "real_candidate_logits",
 ]
-ContractCheck = Literal[
+ContractName = Literal[
     "synthetic_operator_microcases",
     "synthetic_layer_taps",
     "three_way_oracle_independence",
@@ -37,7 +38,7 @@ ContractCheck = Literal[
 
 
 class _OwnCheck(Check):
-    def decisive(self, context: Context) -> dict[str, Any] | None:
+    def decisive(self, context: Context) -> dict[str, Any]:
         profile = context.subject.profile
         return {
             "pin": profile and profile.model_dump(include={"hub", "generated"}),
@@ -52,8 +53,8 @@ class _OwnCheck(Check):
             raise InputError(f"{self.name} runs on model={SYNTHETIC} as it is pinned")
 
 
-class ContractSettings(_OwnCheck):
-    name: ContractCheck
+class ContractCheck(_OwnCheck):
+    name: ContractName
 
     def run(self, context: Context) -> CheckResult:
         from logitproof.contract import injection, microcases, oracles, real, records, regeneration, tokenization
@@ -70,16 +71,15 @@ class ContractSettings(_OwnCheck):
         return claims.finish(self.name)
 
 
-class CorpusSettings(_OwnCheck):
+class CorpusCheck(_OwnCheck):
     name: Literal["malformed_corpus"]
-    out: str
+    out: Annotated[str, PathOption("The folder to write the corpus to.")]
 
     # The corpus is a folder, which no manifest lists and so no replay could bring back.
+    replayable = False
+
     def outputs(self, context: Context) -> list[Path]:
         return []
-
-    def decisive(self, context: Context) -> None:
-        return None
 
     def run(self, context: Context) -> CheckResult:
         from logitproof.contract.claims import Claims
@@ -90,7 +90,7 @@ class CorpusSettings(_OwnCheck):
         return claims.finish(self.name)
 
 
-class PlantingSettings(_OwnCheck):
+class PlantingCheck(_OwnCheck):
     name: Literal["planted_faults"]
     seed: NonNegativeInt
     families: list[str] | None
@@ -98,4 +98,4 @@ class PlantingSettings(_OwnCheck):
     def run(self, context: Context) -> CheckResult:
         from logitproof.contract.planting.trials import planted_faults
 
-        return planted_faults(self)
+        return planted_faults(self.families, self.seed)

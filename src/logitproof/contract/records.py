@@ -16,11 +16,9 @@ from logitproof.errors import InputError
 from logitproof.evidence.identity import FileIdentity, identify_code
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, read_manifest
 from logitproof.evidence.runs import perform
-from logitproof.evidence.settings import Settings
-from logitproof.formats.conf import read_conf
+from logitproof.evidence.settings import settings_for
 from logitproof.formats.files import read_json_object, sha256_file, sha256_text, write_json
 from logitproof.formats.stored import Array
-from logitproof.formats.validation import validated
 from logitproof.model.hub import MODEL_CARD
 from logitproof.model.subject import Subject
 
@@ -40,7 +38,7 @@ def artifact_schema_complete(claims: Claims, subject: Subject, scratch: Path) ->
     claims.require(listed == {path.name for path in folder.iterdir()}, "the bundle lists every file in it")
     for file in bundle.files:
         _require_described(claims, file, folder)
-    trace = _run(subject, scratch / "run", name="trace", out=str(scratch / "kept.safetensors"))
+    trace = _run(subject, scratch / "run", "trace", scratch / "kept.safetensors")
     claims.require(trace.outputs, "a trace run lists its output")
     for file in trace.outputs:
         _require_described(claims, file, scratch)
@@ -86,7 +84,7 @@ def provenance_complete(claims: Claims, subject: Subject, scratch: Path) -> None
     if pin is None:
         raise InputError("this check needs a model of conf/model/ with a hub pin")
     out = scratch / "model.gguf"
-    manifest = _run(subject, scratch / "run", name="convert", out=str(out))
+    manifest = _run(subject, scratch / "run", "convert", out)
     origin = manifest.origin
     claims.require(
         origin and (origin.repository, origin.revision) == (pin.repository, pin.revision), "source and revision"
@@ -117,12 +115,8 @@ def provenance_complete(claims: Claims, subject: Subject, scratch: Path) -> None
     claims.result.attachments["conversion_manifest"] = manifest.model_dump(mode="json")
 
 
-def _run(subject: Subject, folder: Path, **check: str) -> Manifest:
-    """An ordinary run of the subject, by the path that every run takes."""
-    config = {
-        "model": subject.profile,
-        "backend": read_conf("backend", "numpy"),
-        "check": read_conf("check", check["name"]) | check,
-    }
-    perform(validated(Settings, config, "the contract"), folder)
+def _run(subject: Subject, folder: Path, check: str, out: Path) -> Manifest:
+    """Makes an ordinary run of the subject, by the path that every run takes."""
+    settings = settings_for(check, {"path": subject.name, "engine": "numpy", "out": out})
+    perform(settings.model_copy(update={"model": subject.profile}), folder)
     return read_manifest(folder)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import get_args
 
-from logitproof.contract.checks import ContractCheck
+from logitproof.contract.checks import ContractName
 from logitproof.evidence.store import Standing
 from logitproof.results.result import CheckResult
 
-CHECKS: tuple[str, ...] = get_args(ContractCheck)
+CHECKS: tuple[str, ...] = get_args(ContractName)
 
 
 def contract_result(runs: Iterable[Standing]) -> CheckResult:

@@ -14,6 +14,7 @@ from logitproof.engines.llamacpp.server_program import find_server
 from logitproof.engines.server_client import ServerClient, api_key, server_address
 from logitproof.errors import InputError, suggestion
 from logitproof.formats.conf import conf_files, read_conf
+from logitproof.formats.options import PathOption
 from logitproof.formats.traces import SUFFIXES, CacheType
 from logitproof.formats.validation import Closed
 from logitproof.locations import user_path
@@ -56,7 +57,7 @@ class LlamaCppSettings(_EngineSettings):
     cache_type: CacheType
     flash_attention: bool = False
     context_shift: bool = False
-    folder: str | None = None
+    folder: Annotated[str | None, PathOption("Your own build of llama.cpp.")] = None
 
     takes_any_family = True
 
@@ -76,7 +77,7 @@ class LlamaCppSettings(_EngineSettings):
 
 class RecordedSettings(_EngineSettings):
     name: Literal["recorded"]
-    path: str
+    path: Annotated[str, PathOption("The trace that an engine wrote.", decides="suffix")]
     cache_type: CacheType | None = None
 
     is_external = True

@@ -18,6 +18,7 @@ from logitproof.evidence.identity import identify_layout, identify_libraries, id
 from logitproof.evidence.manifest import Setting
 from logitproof.evidence.settings import Settings
 from logitproof.formats.gguf_reader import ARCHITECTURE
+from logitproof.formats.options import Option, PathOption, options_of
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.operators import Route
@@ -29,15 +30,6 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.report.printable import printable
 
 PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_scaling", "biases", "quantized")
-_PATHS = (
-    *("out", "prompts", "path", "folder", "html", "positive", "negative", "vectors"),
-    *("files", "text", "markdown", "imatrix", "recipe", "save_imatrix"),
-)
-_IDLE = (
-    *("model.name", "model.type", "backend.folder", "check.memory", "check.vectors", "check.files", "check.imatrix"),
-    *("check.out", "check.html", "check.markdown", "check.recipe", "check.save_imatrix"),
-)
-"""These settings cannot change a result, unless the check says so."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +66,9 @@ def describe(settings: Settings, context: Context) -> Job:
             inputs["trace"] = (user_path(settings.backend.path),)
         if settings.backend.name == "llamacpp" and (build := settings.backend.build()):
             inputs["engine"] = build.libraries
-    flat = {
-        f"{group}.{key}": _without_folders(value) if key in _PATHS and value else value
-        for group, values in groups.items()
-        for key, value in values.items()
-    }
+    flat = {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
+    options = options_of(type(check), "check.") | options_of(type(settings.backend), "backend.")
+    flat |= {key: _without_folders(flat[key]) for key in flat if flat[key] and isinstance(options.get(key), PathOption)}
     name = " ".join(str(flat[key]) for key in ("check.name", "model.name", "model.type", "backend.name") if key in flat)
     family = model.family.architecture if isinstance(model, NativeModel) else None
     return Job(
@@ -87,7 +77,7 @@ def describe(settings: Settings, context: Context) -> Job:
         settings=flat,
         origin=subject.origin,
         inputs=inputs,
-        decisive=_decisive(check, context, flat),
+        decisive=_decisive(check, context, flat, options),
         family=printable(model.gguf.metadata[ARCHITECTURE]) if model.gguf else family,
         properties=_properties(model),
         package=check.package,
@@ -98,16 +88,19 @@ def _without_folders(value: str | list[str]) -> str | list[str]:
     return printable(Path(value).name) if isinstance(value, str) else [printable(Path(each).name) for each in value]
 
 
-def _decisive(check: Check, context: Context, flat: dict[str, Setting]) -> dict[str, Any] | None:
+def _decisive(
+    check: Check, context: Context, flat: dict[str, Setting], options: dict[str, Option]
+) -> dict[str, Any] | None:
     """No name counts, only what it stands for."""
     # A server may have been restarted with other options.
-    if flat.get("backend.name") == "server" or (own := check.decisive(context)) is None:
+    if flat.get("backend.name") == "server" or not check.replayable:
         return None
-    decisive: dict[str, Any] = {key: value for key, value in flat.items() if key not in _IDLE}
-    # Of a file's name, only the suffix says how it is read.
-    for key in ("check.prompts", "check.positive", "check.negative", "backend.path"):
-        if flat.get(key):
-            decisive[key] = Path(str(flat[key])).suffix.lower() or ".txt"
+    decisive: dict[str, Any] = {}
+    for key, value in flat.items():
+        decides = options[key].decides if key in options else "nothing" if key.startswith("model.") else "value"
+        if decides != "nothing":
+            # Of a file's name, only the suffix says how it is read.
+            decisive[key] = (Path(str(value)).suffix.lower() or ".txt") if value and decides == "suffix" else value
     decisive["layouts"] = [identify_layout(each) for each in (context.subject.model, context.subject.source) if each]
     decisive["libraries"] = identify_libraries()
     decisive["processor"] = identify_processor()
@@ -116,7 +109,7 @@ def _decisive(check: Check, context: Context, flat: dict[str, Setting]) -> dict[
     # Such a check may ask a llama-server whether the file loads, and how it renders chats.
     if check.judges_files and (program := server_at_hand(context.backend)):
         decisive["llama-server"] = identify_server(program)
-    return decisive | own
+    return decisive | check.decisive(context)
 
 
 def _properties(model: ModelFiles) -> tuple[str, ...]:

@@ -1,30 +1,33 @@
-"""The shape of a composed config. Its values live in `conf/`."""
+"""All that a run is told: its model, its backend and its check."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from os import PathLike, fspath
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from logitproof.ablation.checks import AblateSettings, DeviceParitySettings
-from logitproof.engines.registry import BackendSettings
-from logitproof.formats.validation import Closed
+from logitproof.ablation.checks import AblateCheck, DeviceParityCheck
+from logitproof.engines.registry import BackendSettings, engine_choice
+from logitproof.formats.conf import read_conf
+from logitproof.formats.validation import Closed, validated
 from logitproof.model.profile import ModelSettings
-from logitproof.publish.checks import ConvertSettings, FetchSettings, QualitySettings, QuantizeSettings, RepairSettings
-from logitproof.steering.checks import CalibrateSettings, SteerSettings
-from logitproof.verify.checks import ParitySettings, TraceSettings, VerifySettings
+from logitproof.publish.checks import ConvertCheck, FetchCheck, QualityCheck, QuantizeCheck, RepairCheck
+from logitproof.steering.checks import CalibrateCheck, SteerCheck
+from logitproof.verify.checks import ParityCheck, TraceCheck, VerifyCheck
 
 ModelCheck = (
-    FetchSettings
-    | ConvertSettings
-    | QualitySettings
-    | RepairSettings
-    | QuantizeSettings
-    | TraceSettings
-    | VerifySettings
-    | ParitySettings
-    | AblateSettings
-    | DeviceParitySettings
-    | CalibrateSettings
-    | SteerSettings
+    FetchCheck
+    | ConvertCheck
+    | QualityCheck
+    | RepairCheck
+    | QuantizeCheck
+    | TraceCheck
+    | VerifyCheck
+    | ParityCheck
+    | AblateCheck
+    | DeviceParityCheck
+    | CalibrateCheck
+    | SteerCheck
 )
 
 
@@ -34,3 +37,17 @@ class Settings(Closed):
     check: Annotated[ModelCheck, Field(discriminator="name")]
     receipt: str | None = None
     replay: bool = True
+
+
+def settings_for(check: str, arguments: Mapping[str, Any], replay: bool = True) -> Settings:
+    """Lays a command's or a function's arguments over `conf/`. None leaves a value as it is there.
+
+    `path`, `source` and `type` are the model's, `engine` and `cache_type` the backend's, and the rest the check's.
+    """
+    given = {key: fspath(x) if isinstance(x, PathLike) else x for key, x in arguments.items() if x is not None}
+    backend, located = engine_choice(given.pop("engine", "none"), given.pop("cache_type", None))
+    model = {key: given.pop(key) for key in ("path", "source", "type") if key in given}
+    config: dict[str, Any] = {"replay": replay}
+    for group, name, values in (("model", "local", model), ("backend", backend, located), ("check", check, given)):
+        config[group] = read_conf(group, name) | values
+    return validated(Settings, config, "arguments")

@@ -6,10 +6,11 @@ from functools import cache
 import numpy as np
 import torch
 from gguf.quants import IQ4_NL
+from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from logitproof.formats.stored import FAST_TYPES, Array, decode
+from logitproof.formats.decoding import FAST_TYPES, decode
 from logitproof.formats.tensor_types import TYPE_BY_NAME
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
@@ -33,7 +34,7 @@ def unpack(raw: Tensor, type_name: str) -> Tensor:
     return values.view(len(raw), -1)
 
 
-def unpack_on_this_thread(raw: Array, type_name: str) -> Array:
+def unpack_on_this_thread(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
     """For NumPy's side, whose own threads have the other cores."""
     # A thread's first question sets it up, which would undo a limit given before.
     torch.get_num_threads()

@@ -6,20 +6,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-import gguf
 import numpy as np
 import numpy.typing as npt
 
+from logitproof.formats.decoding import FAST_TYPES, decode
 from logitproof.formats.tensor_types import RETIRED_TYPES, TYPE_BY_NAME
 
 Array = npt.NDArray[Any]
 Rows = slice | Array
 ALL_ROWS = slice(None)
 
-FAST_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
-"""Those that `blocks.py` unpacks itself, to the same bits as `decode`."""
 _BYTES_THAT_PAY_FOR_PYTORCH = 2**18
-_PLAIN_NUMBERS = {"F64": "<f8", "I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 
 
 @dataclass(frozen=True)
@@ -135,29 +132,6 @@ class InterleavedTensor(StoredTensor):
 
 def slices(size: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, size)) for first in range(0, size, step)]
-
-
-def decode(raw: Array, type_name: str) -> Array:
-    if type_name == "BF16":
-        # Several times faster than gguf's, and most checkpoints are read through here.
-        widened: Array = np.left_shift(raw.view("<u2"), 16, dtype=np.uint32)
-        return widened.view(np.float32)
-    # A damaged scale may decode to NaN; the comparison reports it.
-    with np.errstate(all="ignore"):
-        if type_name in _PLAIN_NUMBERS:
-            return raw.view(_PLAIN_NUMBERS[type_name]).astype(np.float32)
-        if type_name in ("Q1_0", "Q2_0"):
-            return _decode_low_bits(raw, type_name)
-        return gguf.dequantize(raw, gguf.GGMLQuantizationType[type_name])
-
-
-def _decode_low_bits(raw: Array, type_name: str) -> Array:
-    """The gguf package lacks these two. A block is a float16 scale and 128 bits, the lowest first."""
-    blocks = raw.reshape(-1, 18)
-    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.int8)
-    levels = 2 * bits - 1 if type_name == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1
-    values: Array = levels * blocks[:, :2].copy().view("<f2").astype(np.float32)
-    return values.reshape(len(raw), -1)
 
 
 @cache

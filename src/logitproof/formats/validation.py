@@ -13,7 +13,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 class Closed(BaseModel):
     """Frozen, and with no key but its fields."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

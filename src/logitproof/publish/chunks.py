@@ -10,9 +10,7 @@ from logitproof.errors import InputError
 from logitproof.formats.files import read_text
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.stored import Array
-from logitproof.locations import PROMPTS
 
-QUALITY_TEXT, CALIBRATION_TEXT = (PROMPTS / "texts" / f"{name}.txt" for name in ("quality", "calibration"))
 USUAL_CONTEXT = 512
 _MOST_TEXT_BYTES = 2**24
 

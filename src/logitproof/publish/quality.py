@@ -17,9 +17,9 @@ from logitproof.locations import cache_folder
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.vocabulary import TEMPLATE_KEY
 from logitproof.publish.baseline import Baseline, Loss
-from logitproof.publish.checks import QualitySettings
 from logitproof.publish.chunks import USUAL_CONTEXT, cut, read_long_text, tokenize
 from logitproof.publish.predictions import in_llamacpp, in_reference, in_transformers, is_encoder
+from logitproof.publish.settings import QualitySettings
 from logitproof.results.result import CheckResult
 from logitproof.verify.devices import trusted_device
 from logitproof.verify.file.tokenizer.comparison import compare_tokenizers

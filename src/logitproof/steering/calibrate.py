@@ -19,11 +19,11 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.progress import progress_bar
 from logitproof.results.result import CheckResult
 from logitproof.steering.canaries import run_canaries
-from logitproof.steering.checks import CalibrateSettings
 from logitproof.steering.directions import differences, direction, random_like, separation
 from logitproof.steering.effect import EffectMeter, first_near_best, replies
 from logitproof.steering.facts import FINGERPRINT, fingerprint
 from logitproof.steering.models import Conversation, open_steerable
+from logitproof.steering.settings import CalibrateSettings
 from logitproof.steering.steerable import Prompts, Steerable
 
 LEAST_PAIRS, MOST_PAIRS = 3, 2000

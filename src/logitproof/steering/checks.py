@@ -1,32 +1,14 @@
 """The checks that steer a model."""
 
-from typing import Annotated, Literal
-
-from pydantic import Field, FiniteFloat, PositiveInt
-
-from logitproof.check import Check, Context, DeviceCheck, Inputs
+from logitproof.check import Check, Context, Inputs
 from logitproof.engines.probes import contrast_file
 from logitproof.errors import InputError
 from logitproof.locations import user_path
 from logitproof.results.result import CheckResult
+from logitproof.steering.settings import CalibrateSettings, SteerSettings
 
 
-class CalibrateSettings(DeviceCheck):
-    name: Literal["calibrate"]
-    positive: str
-    negative: str
-    out: str
-    layer: int | None
-    strength: Annotated[float, Field(gt=0, le=1e6)] | None
-    site: str | None
-    hook: str | None
-    mode: Literal["add", "project"]
-    method: Literal["mean", "pca"]
-    per_stream: bool
-    max_tokens: PositiveInt
-    new_tokens: PositiveInt
-    html: str | None
-
+class CalibrateCheck(CalibrateSettings, Check):
     takes_generic_family = True
 
     def inputs(self) -> Inputs:
@@ -38,15 +20,7 @@ class CalibrateSettings(DeviceCheck):
         return calibrate(context.subject, self)
 
 
-class SteerSettings(Check):
-    name: Literal["steer"]
-    vectors: Annotated[list[str], Field(min_length=1)]
-    prompt: Annotated[str, Field(max_length=2**20)]
-    alpha: FiniteFloat | None
-    raw: bool
-    any_model: bool
-    new_tokens: PositiveInt
-
+class SteerCheck(SteerSettings, Check):
     takes_generic_family = True
 
     def inputs(self) -> Inputs:

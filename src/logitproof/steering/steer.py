@@ -11,9 +11,9 @@ from logitproof.locations import user_path
 from logitproof.model.model import NativeModel
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.result import CheckResult
-from logitproof.steering.checks import SteerSettings
 from logitproof.steering.facts import FINGERPRINT, has_fingerprint
 from logitproof.steering.models import Conversation, open_steerable
+from logitproof.steering.settings import SteerSettings
 
 
 def steer(subject: Subject | GenericSubject, settings: SteerSettings) -> CheckResult:

@@ -1,37 +1,22 @@
 """The checks that judge or trace a model."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
-
-from logitproof.check import Context, DeviceCheck, PromptedCheck
+from logitproof.check import Check, Context
 from logitproof.engines.registry import BackendSettings
-from logitproof.formats.validation import causes_among, comma_separated
-from logitproof.results.causes import CAUSES
 from logitproof.results.result import CheckResult
-
-OPTIMIZED_ROUNDING = "optimized_rounding"
-
-
-def _allowable(given: list[str]) -> list[str]:
-    return causes_among(given, {*CAUSES, "inconclusive", OPTIMIZED_ROUNDING})
+from logitproof.verify.settings import ParitySettings, TraceSettings, VerifySettings
 
 
-class _EngineCheck(PromptedCheck):
+class _EngineCheck(Check):
     uses_backend = True
 
     def needs_gguf(self, backend: BackendSettings) -> bool:
         return True
 
 
-class TraceSettings(_EngineCheck):
-    name: Literal["trace"]
-    out: str
-    index: NonNegativeInt
-    taps: list[str]
-    max_tokens: PositiveInt
-
+class TraceCheck(TraceSettings, _EngineCheck):
     def needs_gguf(self, backend: BackendSettings) -> bool:
         return backend.name == "llamacpp"
 
@@ -44,13 +29,7 @@ class TraceSettings(_EngineCheck):
         return trace(context.native, context.backend, self)
 
 
-class VerifySettings(DeviceCheck, _EngineCheck):
-    name: Literal["verify"]
-    html: str | None
-    max_tokens: PositiveInt
-    allow: Annotated[list[str], BeforeValidator(comma_separated), AfterValidator(_allowable)] = Field([])
-    strict: bool = False
-
+class VerifyCheck(VerifySettings, _EngineCheck):
     takes_generic_family = True
     judges_files = True
 
@@ -60,9 +39,7 @@ class VerifySettings(DeviceCheck, _EngineCheck):
         return verify(context.subject, context.backend, self)
 
 
-class ParitySettings(_EngineCheck):
-    name: Literal["parity"]
-
+class ParityCheck(ParitySettings, _EngineCheck):
     def run(self, context: Context) -> CheckResult:
         from logitproof.verify.parity import parity
 

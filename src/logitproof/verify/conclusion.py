@@ -6,9 +6,9 @@ from dataclasses import replace
 from logitproof.graph.graph import Extent
 from logitproof.results.findings import root_cause_first
 from logitproof.results.result import EXIT_CODES, CheckResult, verdict_of
-from logitproof.verify.checks import OPTIMIZED_ROUNDING
 from logitproof.verify.file.weights.order import ReversedOrder, has_reversals
 from logitproof.verify.legs import LegReport, Legs, joined
+from logitproof.verify.settings import OPTIMIZED_ROUNDING
 
 
 def conclude(

@@ -13,7 +13,7 @@ from logitproof.engines.streamed.passes import streamed_outputs
 from logitproof.engines.streamed.weights import PackedWeight
 from logitproof.engines.torch_backend import TorchBackend
 from logitproof.errors import LogitproofError
-from logitproof.formats.stored import decode
+from logitproof.formats.decoding import decode
 from logitproof.model.model import NativeModel
 from logitproof.results.findings import finding
 from logitproof.results.result import CheckResult

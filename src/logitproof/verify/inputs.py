@@ -14,8 +14,8 @@ from logitproof.model.generic_family import NO_EXTENT
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import GenericSubject, Subject
-from logitproof.verify.checks import VerifySettings
 from logitproof.verify.engine.coverage import boundaries, reaching
+from logitproof.verify.settings import VerifySettings
 
 
 def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettings) -> None:

@@ -11,10 +11,10 @@ from logitproof.progress import progress_bar
 from logitproof.results.findings import finding, root_cause_first
 from logitproof.results.logits import describe_logits, logit_distance, logit_metrics
 from logitproof.results.result import CheckResult, verdict_of, worst_by_layer
-from logitproof.verify.checks import ParitySettings
 from logitproof.verify.file.forward import compare_passes
 from logitproof.verify.file.steps import compare_steps, require_same_shape
 from logitproof.verify.file.weights.pairing import compare_weights
+from logitproof.verify.settings import ParitySettings
 from logitproof.verify.tolerances import forward_profile
 
 

@@ -14,7 +14,7 @@ from logitproof.locations import user_path
 from logitproof.model.subject import Subject
 from logitproof.progress import progress_bar
 from logitproof.results.result import CheckResult
-from logitproof.verify.checks import TraceSettings
+from logitproof.verify.settings import TraceSettings
 
 
 def trace(subject: Subject, backend: BackendSettings, settings: TraceSettings) -> CheckResult:

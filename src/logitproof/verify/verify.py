@@ -13,7 +13,6 @@ from logitproof.formats.conf import read_conf
 from logitproof.model.model import NativeModel
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.result import CheckResult
-from logitproof.verify.checks import VerifySettings
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.file.leg import compare_stored, contradiction, miswiring
 from logitproof.verify.file.loading import judge_loading
@@ -21,6 +20,7 @@ from logitproof.verify.file.tokenizer.template_engine import judge_template_engi
 from logitproof.verify.inputs import comparable, open_probes, require_verifiable
 from logitproof.verify.legs import LegReport, Legs, inconclusive, joined
 from logitproof.verify.running import plan_with_steps, run_prompts
+from logitproof.verify.settings import VerifySettings
 from logitproof.verify.unknown_family import plan_without_steps, shared_out
 
 _NO_LLAMACPP = (

@@ -16,7 +16,7 @@ from logitproof.evidence.database import open_store
 from logitproof.families import MODEL_TYPES
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.importance import read_importance
-from logitproof.publish.chunks import CALIBRATION_TEXT
+from logitproof.publish.settings import CALIBRATION_TEXT
 from tests.tiny import LOGITPROOF, needs_program, write_checkpoint
 
 

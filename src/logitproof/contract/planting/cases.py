@@ -20,9 +20,8 @@ from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.engines.probes import spread_ids
 from logitproof.evidence.resolve import resolve
-from logitproof.evidence.settings import Settings
+from logitproof.evidence.settings import settings_for
 from logitproof.families.tiny import VOCABULARY
-from logitproof.formats.conf import read_conf
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import Array
@@ -90,11 +89,11 @@ class _Trials:
 
     def in_files(self) -> Iterator[Case]:
         for type_name in self._types:
-            result = _verified(self._file(self._draft(), type_name), self._source, {"name": "llamacpp"})
+            result = _verified(self._file(self._draft(), type_name), self._source, "llamacpp")
             result.findings += _unexpected_warnings(result)
             yield self._case(type_name, "both legs", [], {}, result, "file")
         for planted in self.planted_files():
-            result = _verified(planted.path, planted.draft.source, {"name": "none"})
+            result = _verified(planted.path, planted.draft.source, "none")
             # A fault that is reported only as a warning counts as missed, unless that is its right answer.
             result.findings += _unexpected_warnings(result) * planted.draft.is_warning
             yield self._case(planted.type, "file leg", planted.planters, planted.causes, result, planted.draft.blame)
@@ -185,7 +184,7 @@ class _Trials:
         for label, roles in _TAP_SETS.items():
             taps = {tap: values for tap, values in trace.items() if roles is None or role_of(tap) in roles}
             write_trace(written := self._folder / "trace.safetensors", spread_ids(VOCABULARY, TOKENS), taps, **declared)
-            result = _verified(path, None, {"name": "recorded", "path": str(written)})
+            result = _verified(path, None, written)
             observable = any(_differs(x, sound[tap]) if showing is None else tap in showing for tap, x in taps.items())
             case = self._case(type_name, label, names, planted, result, "engine", observable)
             yield replace(case, precision=declared.get("precision", "float32"))
@@ -239,14 +238,8 @@ class _Trials:
         return path
 
 
-def _verified(path: Path, source: Path | None, backend: dict[str, str]) -> CheckResult:
-    settings = Settings.model_validate(
-        {
-            "model": read_conf("model", "local") | {"path": str(path), "source": source and str(source)},
-            "backend": read_conf("backend", backend["name"]) | backend,
-            "check": read_conf("check", "verify"),
-        }
-    )
+def _verified(path: Path, source: Path | None, engine: str | Path) -> CheckResult:
+    settings = settings_for("verify", {"path": path, "source": source, "engine": engine})
     return settings.check.run(resolve(settings))
 
 

@@ -9,7 +9,6 @@ from functools import partial
 
 from threadpoolctl import threadpool_limits
 
-from logitproof.contract.checks import PlantingSettings
 from logitproof.contract.planting.cases import Case, family_cases
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError
@@ -29,9 +28,9 @@ _NO_FAULT = "no fault"
 _PLANTED = [cause for cause in CAUSES if cause != "wrong_model"]
 
 
-def planted_faults(settings: PlantingSettings) -> CheckResult:
+def planted_faults(wanted: list[str] | None, seed: int) -> CheckResult:
     native = MODEL_TYPES
-    families = list(dict.fromkeys(native if settings.families == ["all"] else settings.families or native))
+    families = list(dict.fromkeys(native if wanted == ["all"] else wanted or native))
     if strangers := set(families) - set(native):
         raise InputError(f"unknown family {min(strangers)!r}; choose among {', '.join(native)}")
     cases: list[Case] = []
@@ -40,7 +39,7 @@ def planted_faults(settings: PlantingSettings) -> CheckResult:
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool,
         progress_bar("Planting faults", len(families)) as advance,
     ):
-        for found in pool.map(partial(family_cases, seed=settings.seed), families):
+        for found in pool.map(partial(family_cases, seed=seed), families):
             cases += found
             advance(1)
     return scored(cases, every_cause=len(families) == len(native))

@@ -26,14 +26,14 @@ from logitproof.locations import user_path
 from logitproof.model.model import NativeModel, open_model
 from logitproof.model.subject import Subject
 from logitproof.publish.baseline import Baseline, Loss, PooledBaseline
-from logitproof.publish.checks import QuantizeSettings
-from logitproof.publish.chunks import CALIBRATION_TEXT, QUALITY_TEXT, USUAL_CONTEXT, cut, read_long_text, tokenize
+from logitproof.publish.chunks import USUAL_CONTEXT, cut, read_long_text, tokenize
 from logitproof.publish.convert import write_exact
 from logitproof.publish.predictions import in_llamacpp, in_reference, is_encoder
 from logitproof.publish.quantize.allocation import Offer, allocate
 from logitproof.publish.quantize.options import is_quantizable, stored_bytes, type_options, worth_pricing
 from logitproof.publish.quantize.pricing import Prices
 from logitproof.publish.quantize.sensitivity import SensitivityMeter
+from logitproof.publish.settings import CALIBRATION_TEXT, QUALITY_TEXT, QuantizeSettings
 from logitproof.results.result import CheckResult
 from logitproof.verify.devices import trusted_device
 from logitproof.verify.verify import verify_stored

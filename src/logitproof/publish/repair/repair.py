@@ -27,7 +27,6 @@ from logitproof.model.generic_family import NO_EXTENT
 from logitproof.model.loadability import Departure, TensorDeparture, departures
 from logitproof.model.opening import open_subject
 from logitproof.model.subject import GenericSubject, Subject
-from logitproof.publish.checks import RepairSettings
 from logitproof.publish.repair.ancestry import sign_of_training
 from logitproof.publish.repair.keys import (
     DECLARED_CAUSES,
@@ -41,12 +40,13 @@ from logitproof.publish.repair.keys import (
 from logitproof.publish.repair.original import Original, original_of, prediction_blocks_of
 from logitproof.publish.repair.tensors import WRONG_TYPE, TensorEdit, TensorMender, header_after
 from logitproof.publish.repair.unchanged import require_rest_unchanged
+from logitproof.publish.settings import RepairSettings
 from logitproof.results.findings import FileFault, Finding
 from logitproof.results.result import CheckResult
-from logitproof.verify.checks import VerifySettings
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.inputs import comparable
 from logitproof.verify.legs import Legs
+from logitproof.verify.settings import VerifySettings
 from logitproof.verify.verify import run_legs
 
 CHANGES_KEY, INPUT_KEY = "logitproof.repair.changes", "logitproof.repair.input_sha256"
@@ -110,7 +110,7 @@ def _judged(subject: Subject | GenericSubject) -> tuple[Legs, list[str]]:
     """Verifies the file. Without a native reference, only llama.cpp can show that it agrees with a checkpoint."""
     engine = "none" if isinstance(subject, Subject) or (subject.source and subject.source.gguf) else "llamacpp"
     backend: BackendSettings = TypeAdapter(BackendSettings).validate_python(read_conf("backend", engine))
-    return run_legs(subject, backend, VerifySettings.model_validate(read_conf("check", "verify")))
+    return run_legs(subject, backend, VerifySettings())
 
 
 def _to_mend(legs: Legs, keep: Collection[str]) -> list[FileFault]:

@@ -7,7 +7,7 @@ import torch
 
 from logitproof import api
 from logitproof.formats.conf import read_conf
-from logitproof.formats.stored import decode
+from logitproof.formats.decoding import decode
 from logitproof.formats.tensor_types import TYPE_BY_NAME
 from logitproof.verify.file.weights.order import count_reversals, judge_order, keeps_order
 from tests.tiny import as_architecture, assigned, places, rewrite_gguf, write_checkpoint
