@@ -13,7 +13,7 @@ from logitproof.ablation.device_parity import device_parity
 from logitproof.ablation.estimates import estimate
 from logitproof.ablation.explain import POSITIONS, TOKENS
 from logitproof.ablation.greedy import remove_greedily
-from logitproof.ablation.rows import Row, component_rows, table_of, with_estimates
+from logitproof.ablation.rows import ComponentRow, component_rows, table_of, with_estimates
 from logitproof.ablation.screening import candidates, screen
 from logitproof.ablation.settings import AblateSettings
 from logitproof.ablation.sweep.engine import SweepOutcome, sweep
@@ -124,7 +124,7 @@ def _read_prompts(subject: Subject, settings: AblateSettings) -> tuple[Probes, T
     return probes, task, None
 
 
-def _add_figures(result: CheckResult, rows: Sequence[Row], layers: int, is_complete: bool) -> None:
+def _add_figures(result: CheckResult, rows: Sequence[ComponentRow], layers: int, is_complete: bool) -> None:
     """Adds the largest effects, with their signs. The few that a screening measures say nothing of a kind's mean."""
     measures = [measure for measure in MEASURE_NAMES if measure in rows[0]]
     result.metrics |= {f"max_{measure}": max((row[measure] for row in rows), key=abs) for measure in measures}
@@ -148,7 +148,7 @@ def _add_answers(result: CheckResult, effects: Effects) -> None:
         result.summary[-1] += f" On the counterfactuals it is {others.mean():+.3g}."
 
 
-def _add_curve(result: CheckResult, curve: Sequence[Row], asked: int) -> None:
+def _add_curve(result: CheckResult, curve: Sequence[ComponentRow], asked: int) -> None:
     """Puts a greedy removal in the place of the ranking. Each row has the effect of all removals up to its own."""
     measure = measure_of(curve[0])
     result.details["greedy"] = curve

@@ -9,12 +9,12 @@ from logitproof.ablation.components import Component
 from logitproof.ablation.sweep.readout import Effects
 from logitproof.results.measures import MEASURE_NAMES, SIGNED_MEASURE, measure_of
 
-Row = dict[str, Any]
+ComponentRow = dict[str, Any]
 
 _RESAMPLES = 1000
 
 
-def component_rows(components: Sequence[Component], effects: Effects, predictions: Sequence[int]) -> list[Row]:
+def component_rows(components: Sequence[Component], effects: Effects, predictions: Sequence[int]) -> list[ComponentRow]:
     """Takes the number of measured predictions of each prompt. Each of them counts alike.
 
     An interval resamples whole prompts, whose positions are not independent.
@@ -34,7 +34,7 @@ def component_rows(components: Sequence[Component], effects: Effects, prediction
     return rows
 
 
-def with_estimates(exact: Mapping[Component, Row], estimates: Mapping[Component, float]) -> list[Row]:
+def with_estimates(exact: Mapping[Component, ComponentRow], estimates: Mapping[Component, float]) -> list[ComponentRow]:
     """Makes a row for every candidate. An unmeasured one has its estimate as the measure, and no other figure."""
     blank = dict.fromkeys(next(iter(exact.values())))
     return [
@@ -43,7 +43,7 @@ def with_estimates(exact: Mapping[Component, Row], estimates: Mapping[Component,
     ]
 
 
-def table_of(rows: Sequence[Row], first_title: str) -> list[tuple[str, ...]]:
+def table_of(rows: Sequence[ComponentRow], first_title: str) -> list[tuple[str, ...]]:
     measure = measure_of(rows[0])
     number = "{:+.3g}" if measure == SIGNED_MEASURE else "{:.3g}"
     further = {
@@ -51,13 +51,13 @@ def table_of(rows: Sequence[Row], first_title: str) -> list[tuple[str, ...]]:
         SIGNED_MEASURE: {"KL": "{kl:.3g}", "flips": "{flip_rate:.1%}"},
     }.get(measure, {})
 
-    def cells(row: Row) -> tuple[str, ...]:
+    def cells(row: ComponentRow) -> tuple[str, ...]:
         interval = " to ".join(map(number.format, row[f"{measure}_interval"] or ()))
         return row["name"], number.format(row[measure]), interval, *(form.format(**row) for form in further.values())
 
     return [(first_title, MEASURE_NAMES[measure], "95% interval", *further), *map(cells, rows)]
 
 
-def _named_row(component: Component, exact: bool) -> Row:
+def _named_row(component: Component, exact: bool) -> ComponentRow:
     index = component.sites[0].index if component.kind in ("head", "expert", "neuron") else None
     return {"name": component.name, "kind": component.kind, "layer": component.layer, "index": index, "exact": exact}

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 from logitproof.engines.cores import side_by_side
 from logitproof.graph.weight_cache import WeightCache
 
-Key = TypeVar("Key")
-Result = TypeVar("Result")
+PassName = TypeVar("PassName")
+BlockResult = TypeVar("BlockResult")
 
 _ENDED: Any = object()
 
 
 def block_by_block(
-    passes: Mapping[Key, Generator[Result]], caches: Collection[WeightCache], *, parallel: bool = False
-) -> Generator[dict[Key, Result]]:
+    passes: Mapping[PassName, Generator[BlockResult]], caches: Collection[WeightCache], *, parallel: bool = False
+) -> Generator[dict[PassName, BlockResult]]:
     """Advances every pass by one block at a time, and yields the results of those that have not ended.
 
     The block's weights stay in `caches` until the caller asks for the next block. Closing a pass ends it early.
@@ -39,18 +39,20 @@ def block_by_block(
 
 
 def run_to_end(
-    passes: Mapping[Key, Generator[Result]], caches: Collection[WeightCache], *, parallel: bool = False
-) -> dict[Key, Result]:
+    passes: Mapping[PassName, Generator[BlockResult]], caches: Collection[WeightCache], *, parallel: bool = False
+) -> dict[PassName, BlockResult]:
     """Runs the passes block by block, and returns the last result of each."""
-    last: dict[Key, Result] = {}
+    last: dict[PassName, BlockResult] = {}
     for results in block_by_block(passes, caches, parallel=parallel):
         last |= results
     return last
 
 
-def batches(prompts: Iterable[Key], length_of: Callable[[Key], int], most_tokens: int) -> list[list[Key]]:
+def batches(
+    prompts: Iterable[PassName], length_of: Callable[[PassName], int], most_tokens: int
+) -> list[list[PassName]]:
     """Cuts the prompts, in their order, into batches of at most so many tokens. A longer prompt is a batch alone."""
-    found: list[list[Key]] = []
+    found: list[list[PassName]] = []
     room = 0
     for prompt in prompts:
         if length_of(prompt) > room:
