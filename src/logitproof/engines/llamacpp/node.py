@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from logitproof.engines.llamacpp.protocol import Message
+from logitproof.engines.llamacpp.protocol import Packet
 from logitproof.formats.stored import Array
 
 Key = tuple[str, str | None]
@@ -26,7 +26,7 @@ _COPY = re.compile(r"\w+#(.*)#\d+")
 
 
 class Node:
-    def __init__(self, description: Message, known: Mapping[int, "Node"]) -> None:
+    def __init__(self, description: Packet, known: Mapping[int, "Node"]) -> None:
         """`known` holds the nodes that were described before, by address."""
         self.address, first, second, self._type, is_contiguous, self._parameter, *self._extents = description.numbers
         self.operation, _, label = description.payload.decode(errors="replace").partition(" ")

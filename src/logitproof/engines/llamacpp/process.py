@@ -18,7 +18,7 @@ import numpy as np
 
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.node import Key, Node, Take
-from logitproof.engines.llamacpp.protocol import Message, receive, send
+from logitproof.engines.llamacpp.protocol import Packet, receive, send
 from logitproof.errors import EngineError, LogitproofError, MissingExtraError
 from logitproof.formats.stored import Array
 
@@ -161,7 +161,7 @@ class Process:
         except BrokenPipeError:
             raise self._death() from None
 
-    def _receive(self) -> Message:
+    def _receive(self) -> Packet:
         try:
             return receive(self.process.stdout)
         except EOFError:

@@ -20,7 +20,7 @@ We answer `skip`, or `read` with the tensors that it is to send afterwards. The 
 from typing import IO, Any, NamedTuple
 
 
-class Message(NamedTuple):
+class Packet(NamedTuple):
     name: str
     numbers: list[int]
     payload: bytearray
@@ -48,11 +48,11 @@ def send(stream: IO[bytes], name: str, *numbers: int, payload: Any = b"", flush:
         stream.flush()
 
 
-def receive(stream: Any) -> Message:
+def receive(stream: Any) -> Packet:
     """Reads a message, and raises EOFError if the other side has gone."""
     if not (line := stream.readline()).endswith(b"\n"):
         raise EOFError
     name, *numbers, size = line.split()
     if stream.readinto(payload := bytearray(int(size))) < len(payload):
         raise EOFError
-    return Message(name.decode(), [int(each) for each in numbers], payload)
+    return Packet(name.decode(), [int(each) for each in numbers], payload)
