@@ -10,7 +10,7 @@ from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.feeds import LONG_PROMPT, PLAIN, Feed, logit_rows
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
-from logitproof.engines.llamacpp.node import Key, Take
+from logitproof.engines.llamacpp.node import NodeKey, Take
 from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
 from logitproof.engines.llamacpp.runner import usual_feeds
 from logitproof.engines.recording import Recording
@@ -84,7 +84,7 @@ class LlamaCppBackend(Backend, LlamaCppEngine):
             if tap in wanted:
                 recording.add(tap, values[len(values) // 2 :] if feed.beside else values)
 
-        def watch(count: int) -> tuple[Collection[Key], Take]:
+        def watch(count: int) -> tuple[Collection[NodeKey], Take]:
             finder = TapFinder(self._outer_nodes, wanted, count, count, keep)
             return finder.watched, finder.take
 

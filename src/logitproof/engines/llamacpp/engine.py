@@ -9,7 +9,7 @@ import numpy as np
 from logitproof.engines.engine import AnyFamilyEngine, BlockOutputs, Trial
 from logitproof.engines.feeds import Feed
 from logitproof.engines.llamacpp.build import Build
-from logitproof.engines.llamacpp.node import Key, Take
+from logitproof.engines.llamacpp.node import NodeKey, Take
 from logitproof.engines.llamacpp.runner import Runner, usual_feeds
 from logitproof.engines.llamacpp.trial import try_in_process
 from logitproof.errors import EngineError
@@ -60,8 +60,8 @@ class LlamaCppEngine(AnyFamilyEngine):
         calls: list[dict[str, Array]] = []
         experts: dict[int, tuple[int, list[int]]] = {}
 
-        def watch(count: int) -> tuple[Collection[Key], Take]:
-            def take(key: Key, values: Array, _: object) -> None:
+        def watch(count: int) -> tuple[Collection[NodeKey], Take]:
+            def take(key: NodeKey, values: Array, _: object) -> None:
                 label, rows = key[0], values.reshape(-1, values.shape[-1])
                 if label in routers:
                     experts[routers[label]] = rows.shape[1], rows[:, :used].ravel().tolist()

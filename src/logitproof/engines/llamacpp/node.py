@@ -8,10 +8,10 @@ import numpy as np
 from logitproof.engines.llamacpp.protocol import Packet
 from logitproof.formats.stored import Array
 
-Key = tuple[str, str | None]
+NodeKey = tuple[str, str | None]
 """A node's label and None, or a weight and the operation of a node that uses it or that follows its use."""
 ScaleAndMask = tuple[float, Array]
-Take = Callable[[Key, Array, ScaleAndMask | None], None]
+Take = Callable[[NodeKey, Array, ScaleAndMask | None], None]
 """Receives a watched node's values. For a softmax, it also receives what that applies to the scores."""
 
 INPUT = "input"
@@ -36,10 +36,10 @@ class Node:
         self.is_readable = self._type in _TYPES and bool(is_contiguous)
         self.weight = next((x.label for x in self.inputs if x.label.endswith((".weight", ".bias", ".scale"))), "")
 
-    def keys(self) -> set[Key]:
+    def keys(self) -> set[NodeKey]:
         """Returns what the node can be asked for by. Labels differ between architectures, and weights' names do not."""
         operation, weight, inputs = self.operation, self.weight, self.inputs
-        keys: set[Key] = {(self.label, None), (weight, operation)}
+        keys: set[NodeKey] = {(self.label, None), (weight, operation)}
         if weight:
             return keys | ({(weight, INPUT)} if operation == "MUL_MAT" else set())
         if operation in ("ADD", "MUL", "ROPE"):
@@ -52,7 +52,7 @@ class Node:
             keys.add((inputs[0]._maker(_MOVES | {"RELU"}).weight, "then FUNCTION"))
         return keys
 
-    def holder(self, key: Key) -> "Node":
+    def holder(self, key: NodeKey) -> "Node":
         """Returns the node that holds the values which one of this node's keys asks for."""
         return self.inputs[1] if key[1] == INPUT else self
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from logitproof.engines.llamacpp.node import INPUT, Key, ScaleAndMask
+from logitproof.engines.llamacpp.node import INPUT, NodeKey, ScaleAndMask
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
 from logitproof.graph.compression import SparseAttention
@@ -69,7 +69,7 @@ class Nodes:
     def _first_weights(self) -> dict[str, str]:
         return {step.weights[0]: step.tap for step in self.model.graph.steps if step.weights}
 
-    def _key(self, step: Step) -> Key | None:
+    def _key(self, step: Step) -> NodeKey | None:
         op, layer, graph = step.op, layer_of(step.tap), self.model.graph
         label = self.model.family.llamacpp_labels.get(step.role)
         if label == "" or op.copies or step.tap == graph.output:
@@ -110,7 +110,7 @@ class TapFinder:
         # The softmax node holds the scale and the mask that complete the scores.
         steps += [self._graph.readers[step.tap][0] for step in steps if isinstance(step.op, ops.Scores)]
         needed = {nodes.keys[step.tap] for step in steps}
-        self.watched: dict[Key, list[str]] = defaultdict(list)
+        self.watched: dict[NodeKey, list[str]] = defaultdict(list)
         for tap, key in nodes.keys.items():
             if key in needed:
                 self.watched[key].append(tap)
@@ -118,7 +118,7 @@ class TapFinder:
             routing = self._graph[tap_name(layer := layer_of(step.tap), "routing")]
             self.watched[f"{_CHOICES[len(routing.inputs) - 1]}-{layer}", None] = []
 
-    def take(self, key: Key, values: Array, softmax: ScaleAndMask | None) -> None:
+    def take(self, key: NodeKey, values: Array, softmax: ScaleAndMask | None) -> None:
         taps = self.watched[key]
         if key[0].startswith(_CHOICES):
             self._choice = values.reshape(-1, values.shape[-1])

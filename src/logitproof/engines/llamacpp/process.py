@@ -17,7 +17,7 @@ from typing import IO, Any, Self
 import numpy as np
 
 from logitproof.engines.llamacpp.build import Build
-from logitproof.engines.llamacpp.node import Key, Node, Take
+from logitproof.engines.llamacpp.node import Node, NodeKey, Take
 from logitproof.engines.llamacpp.protocol import Packet, receive, send
 from logitproof.errors import EngineError, LogitproofError, MissingExtraError
 from logitproof.formats.stored import Array
@@ -99,7 +99,12 @@ class Process:
         self.closed = self._busy = False
 
     def ask(
-        self, request: str, *numbers: int, payload: Any = b"", watched: Set[Key] = set(), take: Take = lambda *_: None
+        self,
+        request: str,
+        *numbers: int,
+        payload: Any = b"",
+        watched: Set[NodeKey] = set(),
+        take: Take = lambda *_: None,
     ) -> list[bytearray]:
         """Returns a request's data, and hands each watched node to `take`. Any exception kills the process."""
         assert not self.closed
@@ -123,7 +128,11 @@ class Process:
         return data
 
     def decode(
-        self, sequences: Sequence[Sequence[int]], start: int, watched: Set[Key] = set(), take: Take = lambda *_: None
+        self,
+        sequences: Sequence[Sequence[int]],
+        start: int,
+        watched: Set[NodeKey] = set(),
+        take: Take = lambda *_: None,
     ) -> None:
         """Runs the sequences' tokens in one batch, each from position `start` on."""
         entries = [(token, at, number) for number, ids in enumerate(sequences) for at, token in enumerate(ids, start)]
@@ -142,7 +151,7 @@ class Process:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, node: Node, watched: Set[Key], take: Take) -> None:
+    def _read(self, node: Node, watched: Set[NodeKey], take: Take) -> None:
         """Answers the process's question about the node that it is about to compute."""
         if not (holders := {key: node.holder(key) for key in node.keys() & watched}):
             self._send("skip")

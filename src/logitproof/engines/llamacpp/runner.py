@@ -11,7 +11,7 @@ from logitproof.engines.cores import usable_cores
 from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.loading import load
-from logitproof.engines.llamacpp.node import Key, Take
+from logitproof.engines.llamacpp.node import NodeKey, Take
 from logitproof.engines.llamacpp.process import (
     Process,
     Worker,
@@ -93,7 +93,7 @@ class Runner:
         self,
         sequences: Sequence[Sequence[int]],
         start: int,
-        watched: Collection[Key] = (),
+        watched: Collection[NodeKey] = (),
         take: Take = lambda *_: None,
         rows: Sequence[int] | None = None,
     ) -> Array:
@@ -113,7 +113,7 @@ class Runner:
         self,
         token_ids: Sequence[int],
         feed: Feed,
-        watch: Callable[[int], tuple[Collection[Key], Take]],
+        watch: Callable[[int], tuple[Collection[NodeKey], Take]],
         rows: Array | None = None,
     ) -> Array | None:
         """Returns the logits at `rows`, or None if this model's cache cannot be shifted.
