@@ -11,16 +11,17 @@ from logitproof.families.gguf_keys import ArchitectureKeys
 from logitproof.families.limits import Count, Positive
 from logitproof.families.llama import Mistral
 from logitproof.families.mistral3 import Ministral3
-from logitproof.families.settings import Settings, config_key, fixed, key, override
+from logitproof.families.settings import DeclaredSettings, config_key, fixed, key, override
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import typed
 from logitproof.graph.rope import single
 
 PATH = Path("config.json")
+ROPE_SIZES = ("partial_rotary_factor", "original_max_position_embeddings")
 
 
-class Example(Settings):
+class Example(DeclaredSettings):
     # This rule uses settings that are declared after it.
     units: Count = key(lambda model: model.multiple * model.heads, "units", zero=lambda model: 2 * model.heads)
     heads: Count = key("num_heads", "heads", default=4)
@@ -80,3 +81,11 @@ def test_a_family_writes_each_key_that_llama_cpp_needs(model_type):
     model = family.read_config(random_config(model_type, Random(0)), PATH)[0].as_stored()
     assert model.needed_keys() <= model.gguf_keys().keys()
     assert model.graph().layers == model.layers
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_each_default_belongs_to_a_key_that_is_read(model_type):
+    # A key with a default is never reported as unused, so a stray default would hide it.
+    family = next(each for each in FAMILIES if each.has_model_type(model_type))
+    stray = family.config_defaults().keys() - {each.hf for each in family.declarations.values()}
+    assert all("rope" in name or name in (*ROPE_SIZES, *family.inert_keys) for name in stray), stray

@@ -217,6 +217,7 @@ class Glm4MoeLite(DeepSeekV3):
     defaults |= {"rms_norm_eps": 1e-5, "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
     defaults |= {"n_routed_experts": 64, "num_experts_per_tok": 4, "routed_scaling_factor": 1.8}
     defaults |= {"n_group": 1, "topk_group": 1}
+    inert_keys = [*DeepSeekV3.inert_keys, "first_k_dense_replace"]
     prediction_blocks = "kept"
 
     mlp_layer_types: list[str] | None = config_key(None)

@@ -25,7 +25,7 @@ from logitproof.layers.ffn import experts
 from logitproof.layers.streams import read_streams, write_streams
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
-_BlockType = Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+_AttentionType = Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 GROUP_SIZES = {"sliding_attention": 0, _SPARSE: 4, _HEAVY: 128}
 """These are the usual ones, by transformers' type of block."""
 _GROUP_SIZES = "attention.compress_ratios"
@@ -108,7 +108,7 @@ class DeepSeekV4(GroupedExperts, WithRope):
 
     qk_rope_head_dim: Count | None = config_key(None)
     partial_rotary_factor: Positive | None = config_key(None)
-    layer_types: list[_BlockType] | None = config_key(None)
+    layer_types: list[_AttentionType] | None = config_key(None)
     compress_ratios: list[Literal[0, 4, 128]] | None = config_key(None)
     compress_rates: dict[str, Count] | None = config_key(None)
     mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = config_key(None)

@@ -9,7 +9,7 @@ from logitproof.families import gguf_keys as gguf
 from logitproof.families.gguf_keys import ArchitectureKeys, is_neutral
 from logitproof.families.limits import Count, CountOrZero, NonNegative, Size, SizeOrZero
 from logitproof.families.places import OUTSIDE, PREDICTION, Places
-from logitproof.families.settings import Settings, fixed, key
+from logitproof.families.settings import DeclaredSettings, fixed, key
 from logitproof.families.tensor_map import Place, TensorMap
 from logitproof.families.tiny import TinySizes
 from logitproof.formats.gguf_reader import GGUFFile
@@ -57,7 +57,7 @@ def _read_layers(model: "Family") -> int:
     return layers
 
 
-class Family(Settings, ABC):
+class Family(DeclaredSettings, ABC):
     architecture: ClassVar[str]
     """This is GGUF's `general.architecture`. Of the families that share one, the first that `suits` a file reads it."""
     model_type: ClassVar[str]

@@ -45,7 +45,7 @@ class Key:
     when: Rule | None = None
     """Unless this rule holds, the setting is None, and is neither read nor written."""
 
-    def from_config(self, model: "Settings") -> Any:
+    def from_config(self, model: "DeclaredSettings") -> Any:
         if not isinstance(self.hf, str):
             return _resolved(self.hf or self.default, model)
         value = model.config.values[self.hf]
@@ -55,7 +55,7 @@ class Key:
             raise model.config.error(f"{self.hf} is missing")
         return model.config.checked(self.hf, value, self.kind)
 
-    def from_gguf(self, model: "Settings") -> Any:
+    def from_gguf(self, model: "DeclaredSettings") -> Any:
         if self.gguf is None:
             return _resolved(self.default if self.absent is NOT_GIVEN else self.absent, model)
         if self.read:
@@ -64,18 +64,18 @@ class Key:
             return model.keys.by_block(self.gguf, get_args(self.kind)[0], _resolved(self.absent, model))
         return model.keys.get(self.gguf, self.kind, _resolved(self.absent, model), _resolved(self.zero, model))
 
-    def to_gguf(self, model: "Settings", value: Any) -> dict[str, Plain]:
+    def to_gguf(self, model: "DeclaredSettings", value: Any) -> dict[str, Plain]:
         if not (self.gguf and self.written and self.applies(model)):
             return {}
         value = self.write(model) if self.write else value
         keys = value if isinstance(value, dict) else {self.gguf: list(value) if isinstance(value, tuple) else value}
         return {name: each for name, each in keys.items() if each is not None}
 
-    def applies(self, model: "Settings") -> bool:
+    def applies(self, model: "DeclaredSettings") -> bool:
         return self.when is None or bool(self.when(model))
 
 
-def _resolved(value: Any, model: "Settings") -> Any:
+def _resolved(value: Any, model: "DeclaredSettings") -> Any:
     return value(model) if callable(value) else value
 
 
@@ -88,7 +88,7 @@ class _Declaration:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, model: "Settings | None", owner: type) -> Any:
+    def __get__(self, model: "DeclaredSettings | None", owner: type) -> Any:
         if model is None:
             return self
         declared, value = model.declarations[self.name], None
@@ -119,7 +119,7 @@ def config_key(default: Any = NOT_GIVEN) -> Any:
 def fixed(gguf: str, value: Any, *, absent: Any = NOT_GIVEN, **more: Any) -> Any:
     """Declares a GGUF key for which the reference implements just one value, which a rule may give."""
 
-    def read(model: Settings) -> Any:
+    def read(model: DeclaredSettings) -> Any:
         return model.keys.require(gguf, _resolved(value, model), absent=_resolved(absent, model))
 
     return key(gguf=gguf, default=value, read=read, **more)
@@ -128,7 +128,7 @@ def fixed(gguf: str, value: Any, *, absent: Any = NOT_GIVEN, **more: Any) -> Any
 _OWN_NAME = "<own name>"
 
 
-class Settings:
+class DeclaredSettings:
     """An instance holds one model's value of each declared setting. A plain attribute is a setting with no key."""
 
     declarations: ClassVar[dict[str, Key]]
@@ -148,6 +148,7 @@ class Settings:
     keys: ArchitectureKeys
 
     def __init_subclass__(cls) -> None:
+        """Collects the declarations of all base classes, each with the changes that later classes make to it."""
         found: dict[str, Key] = {}
         kinds: dict[str, Any] = {}
         for base in reversed(cls.__mro__):
@@ -187,6 +188,7 @@ class Settings:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
+        """Makes a model from settings that are already read."""
         model = cls()
         vars(model).update(values)
         return model
@@ -199,9 +201,11 @@ class Settings:
         return keys
 
     def changed(self, **changes: Any) -> Self:
+        if unknown := [name for name in changes if not hasattr(self, name)]:
+            raise TypeError(f"{type(self).__name__} has no setting {unknown[0]!r}")
         return self.of(vars(self) | changes)
 
-    def changed_to(self, other: "Settings") -> Self:
+    def changed_to(self, other: "DeclaredSettings") -> Self:
         """Returns these settings with another model's values. One that its family lacks is as if it had no key."""
         changes = {}
         for name, declared in self.declarations.items():
