@@ -24,19 +24,19 @@ HTML_FILE, MARKDOWN_FILE, QUALITY_PLOT = "report.html", "quality.md", "quality.p
 
 @dataclass(frozen=True)
 class Context:
-    """What a check is given besides its own settings."""
+    """Holds what a check is given besides its own settings."""
 
     subject: Subject | GenericSubject
     backend: BackendSettings
     type_name: str
     resume_state: Path | None = None
-    """The file in which a resumable check saves its progress."""
+    """A resumable check saves its progress in this file."""
     others: dict[str, ModelFiles] = field(default_factory=dict)
-    """By name, the models that the check's `other_models` gives."""
+    """These are the models that the check's `other_models` names."""
 
     @property
     def native(self) -> Subject:
-        """The subject of a check that takes no generic family."""
+        """Returns the subject of a check that takes only native families."""
         assert isinstance(self.subject, Subject)
         return self.subject
 
@@ -63,7 +63,7 @@ class Check(Closed):
 
     @property
     def package(self) -> str:
-        """The package that defines the check, which decides what its code hash covers."""
+        """Names the package that defines the check, which decides what its code hash covers."""
         return type(self).__module__.split(".")[1]
 
     def needs_gguf(self, backend: BackendSettings) -> bool:
@@ -71,15 +71,15 @@ class Check(Closed):
         return False
 
     def type_name(self, context: Context) -> str | None:
-        """The weight type that the settings choose, or None if the model's files decide it."""
+        """Returns the weight type that the settings choose, or None if the model's files decide it."""
         return context.type_name if context.subject.profile else None
 
     def other_models(self) -> list[str]:
-        """The names of models that the check compares with its own."""
+        """Names the models that the check compares with its own."""
         return []
 
     def inputs(self) -> Inputs:
-        """The files that the check reads besides the model's, the source's and the backend's."""
+        """Lists the files that the check reads besides the model's, the source's and the backend's."""
         return {"prompts": (prompt_file(self.prompts),)} if hasattr(self, "prompts") else {}
 
     def require_inputs(self) -> None:
@@ -89,15 +89,15 @@ class Check(Closed):
                 read_prompts(path)
 
     def outputs(self, context: Context) -> list[Path]:
-        """The files that the check writes outside its result's folder."""
+        """Lists the files that the check writes outside its result's folder."""
         return [user_path(out)] if (out := getattr(self, "out", None)) is not None else []
 
     def copies(self) -> dict[str, Path]:
-        """By their names in the result's folder, the reports that the user wants a copy of."""
+        """Maps each report that the user wants a copy of, by its name in the result's folder, to where it goes."""
         return {HTML_FILE: user_path(html)} if (html := getattr(self, "html", None)) else {}
 
     def decisive(self, context: Context) -> dict[str, Any]:
-        """What decides the result besides the settings, the inputs and the code."""
+        """Returns what decides the result besides the settings, the inputs and the code."""
         if (device := getattr(self, "device", "cpu")) == "cpu":
             return {}
         from logitproof.engines.streamed.device import Device

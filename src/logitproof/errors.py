@@ -41,7 +41,7 @@ class MissingExtraError(InputError):
 
 
 def suggestion(typed: object, known: Iterable[str]) -> str:
-    """The end of a message about a name that is not known."""
+    """Suggests a known name for an unknown one, in words that end an error message."""
     known = sorted(known)
     close = difflib.get_close_matches(str(typed).lower()[:100], known, 1)
     return f"did you mean {close[0]!r}?" if close else f"choose one of {', '.join(known)}"

@@ -16,7 +16,7 @@ PROJECT_TEMPLATE = _SHIPPED / "data" / "project"
 
 
 def user_path(name: str) -> Path:
-    """Path.expanduser() would raise on a name that merely starts with a tilde."""
+    """Expands `~`. Path.expanduser() would raise on a name that merely starts with a tilde."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
@@ -49,6 +49,6 @@ def _experiment_copy() -> Path | None:
 
 
 def cache_folder() -> Path:
-    """Also for files too large for the system's temporary folder, which is often held in memory."""
+    """Returns the workspace's cache. Large scratch files go there too, as /tmp is often held in memory."""
     (cache := workspace() / "cache").mkdir(parents=True, exist_ok=True)
     return cache

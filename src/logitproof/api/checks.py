@@ -14,25 +14,25 @@ _Name = str | PathLike[str]
 
 
 class Result(Protocol):
-    """What a check returns. Any other attribute of it is private."""
+    """Every check returns one of these. Any other attribute of it is private."""
 
     @property
     def headline(self) -> str: ...
 
     @property
     def verdict(self) -> Literal["pass", "fail", "inconclusive"] | None:
-        """None for a check that makes something instead of judging it."""
+        """It is None for a check that makes something instead of judging it."""
 
     @property
     def findings(self) -> list[Finding]: ...
 
     @property
     def warnings(self) -> list[Finding]:
-        """True differences that do not make the model wrong here, and findings that `allow` names."""
+        """Lists the true differences that do not make the model wrong here, and the findings that `allow` names."""
 
     @property
     def exit_code(self) -> int:
-        """What the command would exit with. Only this follows `strict` and `allow="inconclusive"`."""
+        """The command would exit with this. It alone follows `strict` and `allow="inconclusive"`."""
 
     @property
     def not_checked(self) -> list[str]: ...
@@ -41,7 +41,7 @@ class Result(Protocol):
     def metrics(self) -> dict[str, float]: ...
 
     def as_dict(self) -> dict[str, Any]:
-        """The keys of the command's `--json`."""
+        """Returns what the command prints with `--json`."""
 
 
 def verify(

@@ -27,7 +27,7 @@ _REFERENCES: dict[str, BackendSettings] = {
 
 
 class Model:
-    """Made by `open_model`. Its weights stay on disk, and are never changed."""
+    """`open_model` makes one. Its weights stay on disk, and are never changed."""
 
     def __init__(self, subject: Subject, source: Subject | None) -> None:
         self._model, self._source = subject.model, source.model if source else None
@@ -38,7 +38,7 @@ class Model:
 
     @property
     def taps(self) -> tuple[str, ...]:
-        """In the order of computation."""
+        """Names the taps in the order of computation."""
         return self._model.graph.taps()
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:

@@ -334,7 +334,7 @@ def ui(port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1
 
 @app.command("gate", hidden=True)
 def gate_stage(receipts: Path, report: Path) -> None:
-    """A pipeline's last stage."""
+    """Fail unless every stage of a pipeline passed."""
     from logitproof.cli.gate import gate, promised_receipts
 
     _exit(lambda: gate(promised_receipts(receipts), report))
@@ -359,7 +359,7 @@ def link_stage(name: str) -> None:
 
 @app.command("code-hashes", hidden=True)
 def code_stage(folder: Path) -> None:
-    """The first stage of a pipeline."""
+    """Write the code hashes that a pipeline's stages depend on."""
     from logitproof.cli.project import write_code_hashes
 
     _exit(lambda: write_code_hashes(folder))
@@ -387,6 +387,6 @@ def _run(check: str, *, no_replay: bool, json: bool, verbose: bool = False, **ar
         from logitproof.cli.outcome import run_logged, show
         from logitproof.evidence.settings import settings_for
 
-        return show(run_logged(settings_for(check, arguments, replay=not no_replay)), json, verbose)
+        return show(run_logged(settings_for(check, arguments, replay=not no_replay)), json, verbose=verbose)
 
     _exit(job, json)

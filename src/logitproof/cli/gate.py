@@ -14,7 +14,7 @@ from logitproof.report.printable import table
 
 
 def promised_receipts(folder: Path) -> list[Path]:
-    """Asks DVC, because the folder may lack a receipt or keep one of a stage that is gone."""
+    """Asks DVC which receipts the pipeline makes, because the folder may lack one or keep one of an old stage."""
     from dvc.repo import Repo
 
     with Repo() as repo:
@@ -27,7 +27,7 @@ def run_id_in(receipt: Path) -> str | None:
 
 
 def gate(receipts: Sequence[Path], out: Path) -> int:
-    """A receipt only points at a run; the verdict is read from the store. `out` exists only while all pass."""
+    """Reads the verdict of each receipt's run from the store. It writes `out` if all pass, and otherwise deletes it."""
     require_replaceable(out, receipts)
     runs = Store(workspace()).standings([run_id_in(path) for path in receipts])
     others = [(path.stem, run) for path, run in zip(receipts, runs, strict=True) if run.check not in CHECKS]

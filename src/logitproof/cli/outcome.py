@@ -32,7 +32,7 @@ class Outcome:
     replayed: bool = False
     withdrawn_inputs: list[dict[str, str]] = field(default_factory=list)
     error: str | None = None
-    """What went wrong after the result was whole."""
+    """This went wrong after the result was whole."""
 
     def as_dict(self) -> dict[str, Any]:
         logged = {"run_id": self.run_id, "replayed": self.replayed} if self.run_id else {}
@@ -48,7 +48,7 @@ def run_logged(settings: Settings, parent: str | None = None) -> Outcome:
 
 
 def log_job(job: Job, run: Callable[[], CheckResult], replay: bool = True) -> Outcome:
-    """For a run that has no model of its own."""
+    """Replays or runs a job that has no model of its own, and logs it."""
 
     def fill(folder: Path, replayer: Replay | None) -> CheckResult:
         identity = identify(job)
@@ -68,16 +68,20 @@ def _logged(fill: Callable[[Path, Replay | None], CheckResult], replay: bool, pa
             if parent:
                 adopt(store, replayer.run, parent)
             run_id = replayer.run.info.run_id
-            return Outcome(result, run_id, True, store.withdrawn_inputs(run_id), problem)
-        try:
-            run_id = store.log(Path(folder), result.outputs, parent)
-        except InputError as error:
-            kept = Path(folder).rename(Path(folder).with_name(f"logitproof-{Path(folder).name}"))
-            raise InputError(f"{error}. The result is kept; log it later with `logitproof import {kept}`") from error
-    return Outcome(result, run_id, False, store.withdrawn_inputs(run_id), problem)
+        else:
+            run_id = _log_or_keep(store, Path(folder), result, parent)
+    return Outcome(result, run_id, replayer.run is not None, store.withdrawn_inputs(run_id), problem)
 
 
-def show(outcome: Outcome, as_json: bool = False, verbose: bool = True) -> int:
+def _log_or_keep(store: Store, folder: Path, result: CheckResult, parent: str | None) -> str:
+    try:
+        return store.log(folder, result.outputs, parent)
+    except InputError as error:
+        kept = folder.rename(folder.with_name(f"logitproof-{folder.name}"))
+        raise InputError(f"{error}. The result is kept; log it later with `logitproof import {kept}`") from error
+
+
+def show(outcome: Outcome, as_json: bool = False, *, verbose: bool = True) -> int:
     """Prints the result and returns its exit code."""
     if as_json:
         print(to_json(outcome.as_dict()))
@@ -87,7 +91,8 @@ def show(outcome: Outcome, as_json: bool = False, verbose: bool = True) -> int:
             source = f"run {run['run_id']} ({run['name']})"
             print("\n" + printable(f"warning: an input comes from {source}, which was withdrawn: {run['reason']}"))
         if outcome.run_id:
-            print(f"\nrun {outcome.run_id}{' (replayed; --no-replay computes it again)' * outcome.replayed}")
+            note = " (replayed; --no-replay computes it again)" if outcome.replayed else ""
+            print(f"\nrun {outcome.run_id}{note}")
     if outcome.error:
         print(f"error: {printable(outcome.error)}", file=sys.stderr)
     return BAD_INPUT if outcome.error else outcome.result.exit_code

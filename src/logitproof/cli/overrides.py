@@ -33,7 +33,7 @@ _PATH_KEYS = {"model.path", "model.source", "receipt"} | {
 
 
 def literal(value: Any) -> Any:
-    """So that OmegaConf interpolates nothing."""
+    """Escapes each `${`, so that OmegaConf interpolates nothing."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -42,7 +42,7 @@ def literal(value: Any) -> Any:
 
 
 def with_quoted_path(word: str, is_grid: bool) -> str:
-    """As much of a path as exists is taken as it is. The rest may still be a sweep or an interpolation."""
+    """Quotes as much of an override's path as exists. The rest may still be a sweep or an interpolation."""
     key, _, value = word.partition("=")
     if key.lstrip("+") not in _PATH_KEYS or value in ("", "null") or value[0] in "'\"":
         return word
@@ -83,7 +83,7 @@ def offer_profiles(arguments: Sequence[str]) -> None:
 
 
 def _chosen(arguments: Sequence[str]) -> dict[str, list[str]]:
-    """The names in each group. Anything but a plain list, such as glob(*), is left to Hydra."""
+    """Returns the names chosen in each group. Anything but a plain list, such as glob(*), is left to Hydra."""
     defaults = yaml.safe_load((CONF / "config.yaml").read_bytes())["defaults"]
     chosen = {group: [each[group]] for each in defaults for group in _GROUPS if group in each}
     for group, _, value in (word.partition("=") for word in arguments):

@@ -18,7 +18,7 @@ class Stopped(KeyboardInterrupt):
 
 
 class _Output:
-    """A stream whose reader may leave early, as `head` does, without changing the exit code."""
+    """Wraps a stream, so that a reader that leaves early, as `head` does, does not change the exit code."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

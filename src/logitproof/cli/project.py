@@ -77,7 +77,7 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
 
 
 def write_code_hashes(folder: Path) -> int:
-    """DVC cannot see the installed code, so each stage depends on a file that holds the hash of its part."""
+    """Writes each package's code hash to a file that stages can depend on, since DVC cannot see installed code."""
     folder.mkdir(parents=True, exist_ok=True)
     for package in ("verify", "publish", "ablation", "steering", "contract"):
         (folder / package).write_text(code_hash(code_paths(package)) + "\n")
@@ -93,7 +93,7 @@ def link_profile(name: str) -> int:
 
 def _start_dvc(folder: Path) -> None:
     dvc = [sys.executable, "-m", "dvc"]
-    commands = [["git", "init", "--quiet"]] * (not (folder / ".git").exists())
+    commands = [] if (folder / ".git").exists() else [["git", "init", "--quiet"]]
     if not (folder / ".dvc").exists():
         settings = ([*dvc, "config", key, "false"] for key in ("core.analytics", "core.check_update"))
         commands += [[*dvc, "init", "--quiet"], *settings]
@@ -108,7 +108,7 @@ def _start_dvc(folder: Path) -> None:
 
 
 def _free_name(name: str, taken: Sequence[str]) -> str:
-    """One that is safe in a stage's name, a shell command and a Hydra override."""
+    """Returns an unused name that is safe in a stage's name, a shell command and a Hydra override."""
     name = re.sub(r"[^a-z0-9_.]+", "-", name.lower().removesuffix(".gguf")).strip("-._")
     if not re.match(r"[a-z]", name) or name in ("true", "false", "null", "inf", "nan"):
         name = f"model-{name}".rstrip("-")

@@ -29,8 +29,8 @@ def list_runs(selection: Selection, limit: int, as_json: bool) -> int:
         (run["run_id"][:8], run["started"][:16].replace("T", " "), run["name"], run["verdict"] or "", run["state"])
         for run in runs
     ]
-    more = "; raise --limit for older ones" * (len(runs) == limit)
-    result = CheckResult(f"{len(runs)} run{'s' * (len(runs) != 1)}{more}", details={"runs": runs})
+    more = "; raise --limit for older ones" if len(runs) == limit else ""
+    result = CheckResult(f"{len(runs)} run{'' if len(runs) == 1 else 's'}{more}", details={"runs": runs})
     result.table = [("run", "started (UTC)", "name", "verdict", "state"), *rows] if rows else []
     return show(Outcome(result), as_json)
 
@@ -74,7 +74,7 @@ def invalidate_runs(
 
 
 def import_folder(name: str, as_json: bool) -> int:
-    """A folder that was imported before keeps its run, so a withdrawn result cannot come back this way."""
+    """Logs a result's folder. One that was logged before keeps its run, so a withdrawn result cannot come back."""
     folder, store = user_path(name), Store(workspace())
     _, result = read_folder(folder)
     same = store.search({"manifest_sha256": sha256_file(folder / MANIFEST_FILE)})
@@ -87,7 +87,7 @@ def import_folder(name: str, as_json: bool) -> int:
 
 @contextmanager
 def _opened(name: str) -> Iterator[tuple[Path, Stored, list[str]]]:
-    """A result's folder or a run's, with a note if it was withdrawn."""
+    """Opens a result's folder or a stored run, and adds a note if the run was withdrawn."""
     if user_path(name).is_dir():
         yield user_path(name), read_folder(user_path(name)), []
         return
@@ -99,7 +99,7 @@ def _opened(name: str) -> Iterator[tuple[Path, Stored, list[str]]]:
 
 def _withdrawal(run: Any) -> list[str]:
     reason = run.data.tags.get("invalidated", "deleted in MLflow")
-    return [f"Run {run.info.run_id} was invalidated: {reason}"] * (state_of(run) == "invalidated")
+    return [f"Run {run.info.run_id} was invalidated: {reason}"] if state_of(run) == "invalidated" else []
 
 
 def _listed(run: Any) -> dict[str, Any]:

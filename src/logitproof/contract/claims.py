@@ -30,7 +30,7 @@ class Claims:
             self.require(False, claim)
 
     def agree(self, label: str, expected: Taps, actual: Taps, deep: bool = False) -> None:
-        """At every expected tap. Only a `deep` model, whose error builds up, gets more room than a single step."""
+        """Claims that every expected tap agrees. A `deep` model's error builds up, so it gets more room."""
         if missing := [tap for tap in expected if tap not in actual or actual[tap].shape != expected[tap].shape]:
             return self.require(False, f"{label}: {missing[0]} is there, in its shape")
         comparisons = compare_traces(label, expected, actual, deep)
@@ -39,7 +39,7 @@ class Claims:
         return self.require(comparisons and not first, f"{label}: {first or f'{len(comparisons)} taps'} within limits")
 
     def finish(self, name: str) -> CheckResult:
-        """A check that claimed nothing has shown nothing."""
+        """Gives the verdict. A check that claimed nothing has shown nothing, and is inconclusive."""
         result, broken = self.result, [claim for claim, holds in self._claims if not holds]
         result.verdict = "fail" if broken else "inconclusive" if result.not_checked or not self._claims else "pass"
         result.headline = (

@@ -29,7 +29,7 @@ def converted(source: NativeModel, path: Path, type_name: str = "f32") -> Native
 
 
 def variant(model: NativeModel, folder: Path, changes: Mapping[str, Array]) -> NativeModel:
-    """A copy of a checkpoint with some weights replaced or added."""
+    """Copies a checkpoint, with some weights replaced or added."""
     write_weights(
         {name: model.weights[name] for name in model.stored_weights()} | dict(changes), model.settings, folder
     )
@@ -44,7 +44,7 @@ def tokenizer_of(source: NativeModel) -> JsonTokenizer:
 
 
 def vocabulary_file(source: NativeModel, path: Path, **changes: Plain) -> GGUFFile:
-    """A GGUF with the keys that `convert` would write for the tokenizer, and no weights."""
+    """Writes a GGUF with the keys that `convert` would write for the tokenizer, and no weights."""
     metadata = convertible_vocabulary(source).model_copy(update=changes).metadata()
     metadata[ARCHITECTURE] = source.family.architecture
     write_gguf(path, {key: typed(value) for key, value in metadata.items()}, [])

@@ -59,10 +59,10 @@ def _mistyped_control_token(claims: Claims, scratch: Path) -> None:
         "sound": vocabulary_file(real.model, scratch / "sound.gguf"),
         "faulty": vocabulary_file(real.model, scratch / "faulty.gguf", token_types=mistyped),
     }
-    ids, causes = {"source": source.encode(text, False)}, {}
+    ids, causes = {"source": source.encode(text, add_special=False)}, {}
     for name, file in files.items():
         with closing(LlamaCppTokenizer(file)) as tokenizer:
-            ids[name] = tokenizer.encode(text, False)
+            ids[name] = tokenizer.encode(text, add_special=False)
             causes[name] = [found.finding.cause for found in compare_vocabularies(source, tokenizer.vocabulary)]
     claims.require(ids["sound"] == ids["source"] and token in ids["source"], f"{_CONTROL_TOKEN} is one token in {REAL}")
     claims.require(token not in ids["faulty"], "a control token typed as normal shows in the token ids")

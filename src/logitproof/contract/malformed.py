@@ -53,7 +53,7 @@ def refusal(path: Path) -> tuple[str | None, MalformedGGUF | None]:
 
 
 def gguf_reader_outcome(path: Path) -> str:
-    """In a process of its own, because a huge count keeps that reader busy until memory runs out."""
+    """Tries the gguf package's reader in another process, as a huge count keeps it busy until memory runs out."""
     try:
         done = subprocess.run([sys.executable, "-c", _TRY_GGUF, path], capture_output=True, text=True, timeout=_SECONDS)
     except subprocess.TimeoutExpired:

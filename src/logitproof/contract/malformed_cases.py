@@ -22,7 +22,7 @@ class MalformedCase:
     data: bytes
     stage: Stage
     message: str
-    """A pattern for the field and the problem."""
+    """This pattern must match the error's field and problem."""
 
 
 @dataclass(frozen=True)

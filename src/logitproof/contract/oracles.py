@@ -77,7 +77,7 @@ def cache_equivalence(claims: Claims, subject: Subject, scratch: Path) -> None:
 
 
 def _prefill_and_decode(backend: Backend, token_ids: list[int], split: int) -> Taps:
-    """The pieces joined into the shapes of one whole pass."""
+    """Runs a prefill and then one token at a time, and joins the taps into the shapes of one whole pass."""
     taps, total = backend.taps(), len(token_ids)
     pieces = [backend.trace(token_ids[:split], taps, start=0)]
     pieces += [backend.trace([token_ids[start]], taps, start=start) for start in range(split, total)]

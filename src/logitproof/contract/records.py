@@ -56,7 +56,7 @@ def artifact_schema_complete(claims: Claims, subject: Subject, scratch: Path) ->
 
 
 def _require_described(claims: Claims, file: FileIdentity, folder: Path) -> None:
-    """The file is read by the formats' own libraries."""
+    """Claims that a file is as its record says, reading it with the format's own library."""
     path = folder / file.name
     claims.require(file.sha256 == sha256_file(path), f"{file.name} has its listed hash")
     arrays: dict[str, Array] = {}

@@ -24,7 +24,7 @@ def deterministic_regeneration(claims: Claims, subject: Subject, scratch: Path) 
 
 
 def independent_reproduction(claims: Claims, subject: Subject, scratch: Path) -> None:
-    """A clean-room rerun: the same code and the same machine, but nothing of this environment."""
+    """Makes the bundle again in a clean room: with the same code and machine, but in a new environment."""
     if CHECKOUT is None:
         claims.result.not_checked.append("The clean-room rerun, which builds the wheel and so needs a checkout.")
         return

@@ -55,9 +55,16 @@ def tokenizer_dual_source_agreement(claims: Claims, subject: Subject, scratch: P
             claims.require(actual["decoded"] == text.encode().hex(), f"{name}, {policy}: it decodes to its own bytes")
             records.append({"name": name, "text": text, "policy": policy, "source": expected, "llamacpp": actual})
         for text in ("", "text"):
-            claims.require(source.encode(text, True) == file.encode(text, True), f"BOS and EOS around {text!r} agree")
-        claims.require(len(file.encode(_SPLIT_CODE_POINT, False)) > 1, "one code point really is split across tokens")
-        parsed, literal = (file.encode(texts["BOS and EOS"], False, parse) for parse in (True, False))
+            claims.require(
+                source.encode(text, add_special=True) == file.encode(text, add_special=True),
+                f"BOS and EOS around {text!r} agree",
+            )
+        claims.require(
+            len(file.encode(_SPLIT_CODE_POINT, add_special=False)) > 1, "one code point really is split across tokens"
+        )
+        parsed, literal = (
+            file.encode(texts["BOS and EOS"], add_special=False, parse_special=parse) for parse in (True, False)
+        )
         claims.require(len(parsed) < len(literal), "the two policies really differ")
     claims.result.attachments["golden"] = {"policies": POLICIES, "texts": records}
 
@@ -77,7 +84,7 @@ def _by_source(source: JsonTokenizer, text: str, policy: str) -> dict[str, Any]:
 
 
 def _by_llamacpp(file: LlamaCppTokenizer, text: str, policy: str) -> dict[str, Any]:
-    ids = file.encode(text, False, parse_special=policy == "parsed")
+    ids = file.encode(text, add_special=False, parse_special=policy == "parsed")
     pieces = file.pieces(ids)
     # llama.cpp gives no offsets, so they come from the pieces: the characters that each one touches.
     owner = [index for index, char in enumerate(text) for _ in char.encode()]

@@ -47,12 +47,7 @@ def changes(before: Stored, after: Stored) -> CheckResult:
 
 
 def _facts(manifest: Manifest, result: CheckResult) -> dict[str, Any]:
-    def listed(findings: list[Finding]) -> str:
-        return (
-            "; ".join(f"{each.blame}: {each.cause}" + f" at {each.tap}" * bool(each.tap) for each in findings) or "none"
-        )
-
-    judged = {"verdict": result.verdict, "findings": listed(result.findings), "warnings": listed(result.warnings)}
+    judged = {"verdict": result.verdict, "findings": _listed(result.findings), "warnings": _listed(result.warnings)}
     return {
         **(judged if result.verdict else {}),
         **{f"verdict of {check['id']}": check["standing"] for check in result.details.get("checks", ())},
@@ -65,8 +60,13 @@ def _facts(manifest: Manifest, result: CheckResult) -> dict[str, Any]:
     }
 
 
+def _listed(findings: list[Finding]) -> str:
+    described = (f"{each.blame}: {each.cause}" + (f" at {each.tap}" if each.tap else "") for each in findings)
+    return "; ".join(described) or "none"
+
+
 def _components(before: CheckResult, after: CheckResult) -> list[dict[str, Any]]:
-    """The highest rank on either side comes first."""
+    """Compares each component's effect and rank. The one that ranks highest in either result comes first."""
     sides = []
     for result in (before, after):
         # An encoder's cosine distance stands in for the KL that it does not have.

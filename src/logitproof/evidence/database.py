@@ -54,7 +54,7 @@ def store_errors(workspace: Path, doing: str) -> Iterator[None]:
 
 
 def open_store(workspace: Path) -> Any:
-    """An MlflowClient, on a store that has our experiment."""
+    """Returns an MlflowClient, and creates the store and our experiment if they are absent."""
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
@@ -99,7 +99,7 @@ def _create(database: Path, artifacts: str) -> None:
 
 
 def _follow_a_move(database: Path, artifacts: str) -> None:
-    """MLflow stores where artifacts are as absolute paths, and has no call to change them."""
+    """Rewrites the artifacts' absolute paths after the workspace has moved. MLflow has no call for that."""
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         query = "SELECT experiment_id, artifact_location FROM experiments WHERE name = ?"
         for number, old in connection.execute(query, [EXPERIMENT]).fetchall():

@@ -15,7 +15,7 @@ from logitproof.results.result import CheckResult
 
 
 def log_file_runs(store: Store, parent: str) -> None:
-    """Each derives from the other, so withdrawing one file's figures withdraws the table, and the other way round."""
+    """Logs a run for each file. It and the parent derive from each other, so they are withdrawn together."""
     with tempfile.TemporaryDirectory() as folder:
         manifest, result = store.fetch(store.run(parent), Path(folder))
     files = iter(manifest.inputs["files"])

@@ -23,7 +23,7 @@ class GridJob:
     """The overrides that Hydra gave the job."""
     exit_code: int
     verdict: str
-    """The run's own, `done` if it judges nothing, or else `error` or `unfinished`."""
+    """This is the run's verdict, `done` if it judges nothing, or else `error` or `unfinished`."""
     run_id: str | None = None
     figures: dict[str, float | None] = field(default_factory=dict)
 

@@ -27,7 +27,7 @@ from logitproof.progress import progress_bar
 from logitproof.report.printable import printable
 
 UPPER_LAYERS = ("cli", "api", "contract", "evidence", "report", "steering", "ablation | publish", "verify")
-"""The top of the import order, down to the lowest package with a check. Every check may import all other code."""
+"""These top the import order, down to the lowest package with a check. Every check may import all other code."""
 _COMPUTING_LIBRARIES = "gguf jinja2 llama_cpp_python numpy safetensors sentencepiece tokenizers torch transformers"
 _CODE_SUFFIXES = (".py", ".cpp", ".jinja", ".yaml", ".jsonl", ".txt")
 
@@ -37,17 +37,17 @@ class FileIdentity(Closed):
     bytes: NonNegativeInt
     sha256: Sha256
     tensors: list[TensorRecord] | None = None
-    """Listed for the files that a run makes."""
+    """Tensors are listed only for the files that a run makes."""
 
 
 class CodeIdentity(Closed):
     version: Text
     sha256: Sha256
-    """Of the files under `code_paths(package)`, committed or not."""
+    """This hashes the files under `code_paths(package)`, committed or not."""
     git_commit: str | None
     package: str | None = None
     report_sha256: Sha256 | None = None
-    """Of the code that drew the run's pages and pictures, on which no result depends."""
+    """This hashes the code that drew the run's pages and pictures, on which no result depends."""
 
 
 class Environment(Closed):
@@ -56,7 +56,7 @@ class Environment(Closed):
     machine: Text
     packages: dict[str, str]
     sha256: Sha256
-    """Of the fields above, as JSON with sorted keys."""
+    """This hashes the fields above, as JSON with sorted keys."""
 
 
 def identify_files(paths: Iterable[Path], with_tensors: bool = False) -> list[FileIdentity]:
@@ -73,15 +73,15 @@ def identify_files(paths: Iterable[Path], with_tensors: bool = False) -> list[Fi
 
 
 def content_of(files: Sequence[FileIdentity]) -> str:
-    """One file's hash, or one of them all. Only the files of a checkpoint that are found by name keep theirs."""
+    """Returns one hash for some files. A name counts only for those of a checkpoint that are found by name."""
     if len(files) == 1:
         return files[0].sha256
-    named = [each.name * (each.name in CHECKPOINT_SIDE_FILES or each.name.endswith(".jinja")) for each in files]
+    named = [each.name if each.name in CHECKPOINT_SIDE_FILES or each.name.endswith(".jinja") else "" for each in files]
     return sha256_text("".join(f"{name} {each.sha256}\n" for name, each in zip(named, files, strict=True)))
 
 
 def identify_layout(model: ModelFiles) -> dict[str, str | None]:
-    """A checkpoint's files by their paths in it, with the hash of each that is not among the run's inputs."""
+    """Maps the path of each of a checkpoint's files to its hash, or to None if the run's inputs have that."""
     if model.gguf:
         return {}
     hashes = {path: content_hash(path) for path in readable_files(model.path) - set(model.files)}
@@ -89,7 +89,7 @@ def identify_layout(model: ModelFiles) -> dict[str, str | None]:
 
 
 def identify_libraries() -> dict[str, list[str]]:
-    """The libraries that compute, by content, because two builds of one version may differ."""
+    """Identifies the libraries that compute by their content, because two builds of one version may differ."""
     builds = {name: _installed_build(name) for name in _COMPUTING_LIBRARIES.split()}
     switches = [f"{name}={value}" for name, value in os.environ.items() if re.match(r"GGML_(?!BACKEND_PATH)", name)]
     files = {f"{path.name} {content_hash(path)}" for path in library_files()}
@@ -97,7 +97,7 @@ def identify_libraries() -> dict[str, list[str]]:
 
 
 def _installed_build(name: str) -> list[str]:
-    """The version, and the file hashes that the installer recorded, without those that differ with each install."""
+    """Returns a package's version and a hash of its installed files, less those that differ with each install."""
     if (found := next(iter(metadata.distributions(name=name)), None)) is None:
         return []
     lines = (found.read_text("RECORD") or "").splitlines()
@@ -106,14 +106,14 @@ def _installed_build(name: str) -> list[str]:
 
 
 def identify_shipped_settings() -> str:
-    """Of what the contract reads besides the code."""
+    """Hashes what the contract reads besides the code."""
     packaging = [CHECKOUT / "constraints.txt", CHECKOUT / "pyproject.toml"] if CHECKOUT else []
     return sha256_text(" ".join(map(sha256_file, [*sorted(CONF.rglob("*.yaml")), *packaging])))
 
 
 @cache
 def identify_processor() -> str:
-    """With its instruction sets, which choose the kernels and so the rounding."""
+    """Names the processor and its instruction sets, which choose the kernels and so the rounding."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = [line.partition(":") for line in cpuinfo.read_text().splitlines()] if cpuinfo.exists() else []
     facts = {key.strip(): value.split() for key, _, value in lines}
@@ -124,7 +124,7 @@ def identify_processor() -> str:
 
 
 def code_paths(package: str | None) -> list[Path]:
-    """The code that can decide the result of a check in `package`: its own, and all that it may import."""
+    """Lists the code that can decide the result of a check in `package`: its own, and all that it may import."""
     barred: set[str] = set()
     for layer in UPPER_LAYERS if package else ():
         barred |= (names := set(layer.split(" | "))) - {package}
@@ -132,7 +132,7 @@ def code_paths(package: str | None) -> list[Path]:
             break
     parts = [*PACKAGE.glob("*.py"), *(path.parent for path in PACKAGE.glob("*/__init__.py"))]
     # Of `evidence`, only the module that opens the model has a say in what a check computes.
-    opener = [PACKAGE / "evidence" / "resolve.py"] * ("evidence" in barred)
+    opener = [PACKAGE / "evidence" / "resolve.py"] if "evidence" in barred else []
     return [*sorted(path for path in parts if path.name not in barred), *opener, CONF / "tolerance", PROMPTS]
 
 

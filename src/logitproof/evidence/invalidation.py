@@ -26,7 +26,7 @@ _NOT_RESULTS = ("invalidate", "grid")
 def invalidate(
     store: Store, chosen: Sequence[Any], reason: str, replacement: Any = None, dry_run: bool = False
 ) -> tuple[CheckResult, str | None]:
-    """The record, and its run unless there is nothing to record. Repeating it completes one that was cut off."""
+    """Withdraws runs, and returns a report and its run, if any. A rerun completes one that was cut off."""
     if not 0 < len(reason.strip()) <= MAX_REASON:
         raise InputError(f"a reason is needed, of at most {MAX_REASON:,} characters")
     everything = list(store.search())
@@ -39,7 +39,7 @@ def invalidate(
     fresh = [run for run, _ in affected.values() if "invalidated" not in run.data.tags]
     result = _compared(store, chosen, replacement, affected) if replacement else CheckResult()
     verb = "would withdraw" if dry_run else "withdrew"
-    result.headline = f"{verb} {len(fresh)} run{'s' * (len(fresh) != 1)}: {reason}"
+    result.headline = f"{verb} {len(fresh)} run{'' if len(fresh) == 1 else 's'}: {reason}"
     entries = [
         {"run_id": run_id, "name": name_of(run), "derived_from": origin, "already": "invalidated" in run.data.tags}
         | {key: run.data.tags.get(key) for key in _HASHES}
@@ -76,7 +76,7 @@ def invalidate(
 
 
 def _with_derived(roots: Sequence[Any], everything: Sequence[Any]) -> dict[str, tuple[Any, str | None]]:
-    """Each run, with the one it derives from. That is one that it names, or whichever wrote an input."""
+    """Finds all runs that sum up a root or read its outputs, at any remove, each with the run that it derives from."""
     users = defaultdict(list)
     for run in everything:
         named = [key.removeprefix("derived_from.") for key in run.data.tags if key.startswith("derived_from.")]
@@ -108,7 +108,7 @@ def _compared(store: Store, chosen: Sequence[Any], replacement: Any, affected: C
 
 
 def _receipts(workspace: Path, run_ids: Collection[str]) -> Iterator[Path]:
-    """DVC cannot see MLflow, but it runs a stage again whose receipt is gone."""
+    """Yields the receipts of these runs. DVC cannot see MLflow, but it reruns a stage whose receipt is gone."""
     for root in {workspace, enclosing_project() or workspace}:
         for path in sorted((root / "results" / "checks").glob("*.json")):
             with suppress(InputError):
@@ -118,7 +118,7 @@ def _receipts(workspace: Path, run_ids: Collection[str]) -> Iterator[Path]:
 
 def _described(entry: dict[str, Any]) -> str:
     origin = f", derived from {entry['derived_from'][:8]}" if entry["derived_from"] else ""
-    return f"{entry['run_id']} {entry['name']}{origin}{' (withdrawn before)' * entry['already']}"
+    return f"{entry['run_id']} {entry['name']}{origin}{' (withdrawn before)' if entry['already'] else ''}"
 
 
 def _prefixed(facts: dict[str, Any]) -> dict[str, str]:

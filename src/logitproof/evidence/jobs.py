@@ -40,12 +40,12 @@ class Job:
     origin: Origin | None = None
     inputs: Inputs = field(default_factory=dict)
     decisive: dict[str, Any] | None = None
-    """What decides the result, besides the inputs and the code. Without it, a run is never replayed."""
+    """This decides the result, along with the inputs and the code. A run without it is never replayed."""
     family: str | None = None
     properties: tuple[str, ...] = ()
     derived_from: tuple[str, ...] = ()
     package: str | None = None
-    """The package of the check. Without one, the code hash covers all code."""
+    """The check is defined in this package. Without one, the code hash covers all code."""
 
 
 def describe(settings: Settings, context: Context) -> Job:
@@ -91,7 +91,7 @@ def _without_folders(value: str | list[str]) -> str | list[str]:
 def _decisive(
     check: Check, context: Context, flat: dict[str, Setting], options: dict[str, Option]
 ) -> dict[str, Any] | None:
-    """No name counts, only what it stands for."""
+    """Collects what decides the result besides the inputs and the code. It returns None if nothing may be replayed."""
     # A server may have been restarted with other options.
     if flat.get("backend.name") == "server" or not check.replayable:
         return None
@@ -129,7 +129,7 @@ def _properties(model: ModelFiles) -> tuple[str, ...]:
 
 
 def _stored_type(model: ModelFiles) -> str:
-    """The type that a GGUF declares, or else the one that holds most weights."""
+    """Returns the type that a GGUF declares, or else the one that holds most weights."""
     if model.gguf and model.gguf.file_type:
         return model.gguf.file_type
     sizes: Counter[str] = Counter()

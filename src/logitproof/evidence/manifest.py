@@ -21,7 +21,7 @@ class Manifest(Closed):
     format_version: Literal[1] = 1
     name: Text
     key: Sha256 | None
-    """Of all that decides the result. A run without one is never replayed."""
+    """This hashes all that decides the result. A run without one is never replayed."""
     started: AwareDatetime
     finished: AwareDatetime
     command: Text
@@ -33,13 +33,13 @@ class Manifest(Closed):
     properties: list[str]
     inputs: dict[Role, list[FileIdentity]]
     derived_from: list[Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]]
-    """The runs that this one sums up."""
+    """This run sums up these runs."""
     code: CodeIdentity
     tolerances: dict[str, dict[str, Any]] = Field({})
     """The files of `conf/tolerance/`, for a run that has a verdict."""
     environment: Environment
     changes: list[str] = Field([])
-    """In words, how a repaired file differs from the one that was read."""
+    """These say in words how a repaired file differs from the one that was read."""
     outputs: list[FileIdentity]
     """Files written outside the result's folder, such as a GGUF."""
     artifacts: list[FileIdentity]

@@ -17,7 +17,7 @@ class Replayer:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.run: Any = None
-        """The one that was replayed."""
+        """This is the run that was replayed, if any."""
 
     def __call__(self, identity: Identity, outputs: list[Path], folder: Path, page: bool) -> CheckResult | None:
         for run in self._candidates(identity.key) if identity.key else ():
@@ -37,7 +37,7 @@ class Replayer:
         return None
 
     def _candidates(self, key: str) -> list[Any]:
-        """Withdrawing a run also bars the earlier ones of the same computation, but for its named replacement."""
+        """Lists the valid runs with this key. A withdrawal also bars earlier ones, but for its replacement."""
         runs = list(self._store.search({"key": key}))
         withdrawn = [run.data.tags for run in runs if state_of(run) == "invalidated"]
         barred_until = max((int(tags.get("invalidated.time_ms", 0)) for tags in withdrawn), default=0)

@@ -32,12 +32,12 @@ class _Place:
     path: Path
     origin: Origin | None = None
     profile: ModelSettings | None = None
-    """Of a checkpoint that has its place in the workspace."""
+    """It is set for a checkpoint that has its place in the workspace."""
     source: str | None = None
 
 
 def resolve(settings: Settings) -> Context:
-    """A profile stands for its checkpoint, or for its GGUF and that checkpoint where the check needs a GGUF."""
+    """Opens a run's model. Where the check needs a GGUF, a profile stands for that, with its checkpoint as source."""
     given, check = settings.model, settings.check
     place = _from_profile(given)
     name = given.label or place.name
@@ -58,7 +58,7 @@ def resolve(settings: Settings) -> Context:
 
 
 def _other_models(names: Sequence[str]) -> dict[str, ModelFiles]:
-    """Each by its file's name, with as many of its folders as it takes to tell them all apart."""
+    """Opens each model, and names it by its file, with as many folders as it takes to tell them all apart."""
     # A shell's `*.gguf` names every shard of a model.
     firsts = (_first_shard_of(place) for name in names for place in _files_in(_locate(name)))
     places = list({place.path.absolute(): place for place in firsts}.values())
@@ -98,12 +98,12 @@ def link_originals(profile: ModelSettings) -> None:
 
 
 def local_files(name: str) -> tuple[Path, ...]:
-    """The files behind a name, if no download is needed to learn them."""
+    """Returns the files behind a name, without downloading any."""
     return open_subject(name, _locate(name, download=False).path, None, "generic").model.files
 
 
 def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Place:
-    """`via` are the profiles that led here. A path in one is relative to the workspace."""
+    """Finds what a name stands for. `via` lists the profiles that led here, whose paths start at the workspace."""
     path = models_home() / user_path(name) if via else user_path(name)
     if path.exists():
         return _Place(path.absolute().name, path)
@@ -129,7 +129,7 @@ def _from_profile(profile: ModelSettings, via: tuple[str, ...] = (), download: b
         link_originals(profile)
     if (other := profile.upstream_model if profile.path is None else profile.path) is not None:
         is_profile = bool(via or profile.name or profile.upstream_model)
-        place = _locate(other, via or (profile.name or "",) * is_profile, download)
+        place = _locate(other, (profile.name or "",) if is_profile and not via else via, download)
         beside = profile.source and is_profile and (models_home() / user_path(profile.source)).exists()
         source = str(models_home() / user_path(profile.source or "")) if beside else profile.source
         return replace(place, name=profile.name or place.name, source=source or place.source)

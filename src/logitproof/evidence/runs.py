@@ -46,7 +46,7 @@ class Identity:
     inputs: dict[Role, list[FileIdentity]]
     code: CodeIdentity
     key: str | None
-    """The one name under which a run is both stored and looked up."""
+    """A run is both stored and looked up under this."""
 
 
 class UnwrittenCopyError(InputError):
@@ -145,7 +145,7 @@ def record(job: Job, run: Callable[[], CheckResult], folder: Path, identity: Ide
 
 @contextmanager
 def _resume_state(key: str | None) -> Iterator[Path | None]:
-    """The file that holds a check's progress until its result is written. None if another process has it."""
+    """Yields the file that holds a check's progress until its result is written, or None if it is in use."""
     path = workspace() / "cache" / "unfinished" / str(key) / "place"
     with ExitStack() as stack:
         try:

@@ -21,18 +21,18 @@ from logitproof.results.result import EXIT_CODES, CheckResult
 
 OUTPUTS = "outputs"
 LARGEST_KEPT_OUTPUT = 2**28
-"""A larger one is not copied into the store, and is made again if it is gone."""
+"""A larger output is not copied into the store, and is made again if it is gone."""
 PARENT_TAG = "mlflow.parentRunId"
 WITHDRAWN = "WITHDRAWN: "
 
 
 @dataclass(frozen=True)
 class Standing:
-    """What a logged run counts for now."""
+    """Says what a logged run counts for now."""
 
     run_id: str | None
     verdict: str
-    """The run's own, `done` if it judges nothing, or else missing, unfinished, invalidated, outdated or altered."""
+    """This is the run's own, `done` if it judges nothing, or missing, unfinished, invalidated, outdated or altered."""
     check: str | None = None
 
 
@@ -101,7 +101,7 @@ class Store:
         self.client.log_inputs(run_id, inputs)
 
     def search(self, tags: Mapping[str, str] = {}, limit: int | None = None) -> Iterator[Any]:
-        """Newest first, with the runs that were deleted in the UI. Only our own hashes and words may be asked for."""
+        """Yields the runs with these tags, newest first, deleted ones too. A tag must be our own hash or word."""
         from mlflow.entities import ViewType
 
         assert all(re.fullmatch(r"[\w.-]+", text) for item in tags.items() for text in item)
@@ -114,7 +114,7 @@ class Store:
             yield from page
 
     def run(self, name: str) -> Any:
-        """By its id, or by six or more digits that start only one."""
+        """Finds a run by its id, or by six or more digits that start only one."""
         from mlflow.exceptions import MlflowException
 
         name = name.strip().lower()
@@ -152,7 +152,7 @@ class Store:
         return False
 
     def withdrawn_inputs(self, run_id: str) -> list[dict[str, str]]:
-        """The withdrawn runs whose outputs this run read, directly or through other runs."""
+        """Lists the withdrawn runs whose outputs this run read, directly or through other runs."""
         return [
             {"run_id": each.info.run_id, "name": name_of(each), "reason": each.data.tags["invalidated"]}
             for each in self._withdrawn_writers(self.run(run_id).data.tags).values()

@@ -35,7 +35,7 @@ def unpack(raw: Tensor, type_name: str) -> Tensor:
 
 
 def unpack_on_this_thread(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
-    """For NumPy's side, whose own threads have the other cores."""
+    """Unpacks with one thread, because NumPy's own threads have the other cores."""
     # A thread's first question sets it up, which would undo a limit given before.
     torch.get_num_threads()
     with _openmp().limit(limits=1):
@@ -52,7 +52,7 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Each run of bytes gives a run of its lowest fields, then one of the next, and so on."""
+    """Splits bytes into bit fields. Each run of bytes gives a run of its lowest fields, then the next, and so on."""
     # Eight bytes at a time are several times faster.
     word, ones = (torch.int64, 0x0101010101010101) if run % 8 == 0 else (torch.uint8, 1)
     runs = packed.clone(memory_format=torch.contiguous_format).view(-1, run).view(word)
@@ -79,7 +79,7 @@ def _looked_up(levels: Tensor) -> Tensor:
 
 
 def _k_scales(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Eight scales and eight minima of six bits each, in three words."""
+    """Reads a K-quant block's eight scales and eight minima, which take six bits each in three words."""
     first, second, last = blocks[:, 4:16].view(torch.int32).T.contiguous()
 
     def six_bits(low: Tensor, nibbles: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ MAX_CONF_BYTES = 2**18
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML would quietly keep the last of two equal keys."""
+        """Refuses a key that is given twice, where PyYAML would quietly keep the last."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key.value, str) and key.value in seen:
@@ -24,7 +24,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def conf_files(group: str) -> dict[str, Path]:
-    """A workspace may add model profiles, but cannot replace anything that is shipped."""
+    """Finds a group's files by name. A workspace may add model profiles, but cannot replace a shipped one."""
     roots = [models_home() / "conf", CONF] if group == "model" else [CONF]
     paths = (path for root in roots for path in sorted((root / group).glob("[!.]*"), reverse=True))
     return {path.stem: path for path in paths if path.suffix.lower() in (".yaml", ".yml")}

@@ -26,7 +26,7 @@ def decode(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
 
 
 def _decode_low_bits(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
-    """The gguf package lacks these two. A block is a float16 scale and 128 bits, the lowest first."""
+    """Decodes Q1_0 and Q2_0, which the gguf package lacks. A block is a float16 scale and 128 bits, lowest first."""
     blocks = raw.reshape(-1, 18)
     bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").view(np.int8)
     levels = 2 * bits - 1 if type_name == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1

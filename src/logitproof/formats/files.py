@@ -29,7 +29,7 @@ def sha256_text(text: str) -> str:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """UTF-8, UTF-16 or UTF-32, with every kind of line ending as a newline."""
+    """Reads UTF-8, UTF-16 or UTF-32, and turns every kind of line ending into a newline."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     if path.stat().st_size > max_bytes:
@@ -59,7 +59,7 @@ def read_json_object(path: Path, max_bytes: int = 2**28) -> dict[str, Any]:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite becomes null."""
+    """Returns strict JSON, in which a number that is not finite becomes null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
@@ -105,7 +105,7 @@ def require_writable(target: Path) -> None:
 
 @contextmanager
 def replacing(target: Path, inputs: Iterable[Path] = ()) -> Iterator[Path]:
-    """A scratch path that becomes `target` if the block ends well. Files made beside it are removed."""
+    """Yields a scratch path that becomes `target` if the block ends well. Files made beside it are removed."""
     require_replaceable(target, inputs)
     with _scratch_beside(target) as folder:
         try:

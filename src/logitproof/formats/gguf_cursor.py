@@ -12,7 +12,7 @@ from logitproof.errors import InputError
 
 MAX_STRING_BYTES = 2**26
 MAX_ARRAY_ITEMS = 2**23
-"""In all of a file's arrays together."""
+"""The limit is for all of a file's arrays together."""
 MAX_ARRAY_DEPTH = 8
 
 _SCALAR_CODES = {
@@ -39,7 +39,7 @@ class MalformedGGUF(InputError):
 
 
 class InnerArray(list[Any]):
-    """An array inside an array. It remembers the type of its items, so that it can be written again."""
+    """Holds an array inside an array, with the type of its items, so that it can be written again."""
 
     def __init__(self, array: GGUFValue) -> None:
         super().__init__(array.value)

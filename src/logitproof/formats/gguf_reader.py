@@ -33,11 +33,11 @@ class GGUFFile:
     tensors: dict[str, StoredTensor]
     key_offsets: dict[str, int]
     tensor_offsets: dict[str, int]
-    """Where each tensor is described, in its own shard."""
+    """Each tensor is described at this offset in its own shard."""
     adaptation: str | None = None
-    """How the keys and tensors above differ from those on disk, for a dialect that llama.cpp does not read."""
+    """For a dialect that llama.cpp does not read, this says how the keys and tensors differ from those on disk."""
     media_tensors: dict[str, StoredTensor] = field(default_factory=dict)
-    """Those of an image or sound encoder, once they were set apart from the text model's."""
+    """These belong to an image or sound encoder, and were set apart from the text model's."""
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -45,12 +45,12 @@ class GGUFFile:
 
     @property
     def file_type(self) -> str | None:
-        """The quantization that the file declares, such as Q4_K_M. Its tensors are of several types."""
+        """Names the quantization that the file declares, such as Q4_K_M. Its tensors are of several types."""
         number = self.metadata.get("general.file_type")
         return FILE_TYPE_NAMES.get(number) if type(number) is int else None
 
     def key_error(self, key: str, problem: str, kind: type[_Error] = MalformedGGUF) -> _Error:  # type: ignore[assignment]
-        """A key that is absent is reported at the count of keys."""
+        """Makes an error at a key's offset. A key that is absent is reported at the count of keys."""
         return kind(self.paths[0], f"key {key!r}", self.key_offsets.get(key, _KEY_COUNT_OFFSET), problem)
 
     def unsupported(self, what: str) -> UnsupportedError:
@@ -70,7 +70,7 @@ def read_gguf(path: Path) -> GGUFFile:
 
 
 def first_shard(path: Path) -> Path:
-    """By its name alone. It is the file itself if that is no shard, or if the first one is absent."""
+    """Finds the first shard by the file's name. It returns the file itself if there is none."""
     name = _SHARD_NAME.fullmatch(path.name)
     first = path.with_name(f"{name['stem']}-00001-of-{name['count']}.gguf") if name else path
     return first if first.is_file() else path
@@ -103,7 +103,7 @@ def _with_other_shards(file: GGUFFile) -> GGUFFile:
 
 
 def read_shard(path: Path) -> GGUFFile:
-    """One file as it is, which need not be a model."""
+    """Reads the header of one file, which need not be a model."""
     with path.open("rb") as stream:
         _require_magic(path, stream.peek(512))
         cursor = Cursor(path, stream)

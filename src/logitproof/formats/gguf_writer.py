@@ -34,7 +34,7 @@ class PendingTensor:
 
 
 def typed(value: Plain) -> GGUFValue:
-    """A value in the type that llama.cpp expects for its kind."""
+    """Gives a value the GGUF type that llama.cpp expects for its kind."""
     if isinstance(value, list):
         return GGUFValue(value, GGUFValueType.ARRAY, GGUFValueType.get_type(value[0]))
     return GGUFValue(value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value))

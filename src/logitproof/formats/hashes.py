@@ -35,13 +35,13 @@ def content_hash(path: Path) -> str:
 
 
 def _is_in_memory(path: Path) -> bool:
-    """Such a file system never writes a page back, so an edit through a mapping may leave no trace."""
+    """Says whether the file is on tmpfs or the like, where an edit through a mapping may move no timestamp."""
     device, mounts = path.stat().st_dev, Path("/proc/self/mountinfo")
     pattern = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - ({'|'.join(_IN_MEMORY)}) "
     return mounts.exists() and re.search(pattern.encode(), mounts.read_bytes(), re.MULTILINE) is not None
 
 
 def _stamp(path: Path) -> tuple[str, int]:
-    """No program can set the time of an inode's last change, so a rewrite that restores the other fields shows."""
+    """Describes a file's state. It includes the inode's change time, which no program can set back."""
     stat = path.stat()
     return f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}", stat.st_ctime_ns

@@ -19,19 +19,19 @@ _SUMS, _COUNTS = ".in_sum2", ".counts"
 
 @dataclass(frozen=True)
 class SquaredInputs:
-    """Of one tensor, with a row for each of its matrices."""
+    """Sums the squared inputs of one tensor, with a row for each of its matrices."""
 
     sums: Array
     counts: Array
 
     def means(self) -> Array:
-        """As in llama.cpp, an expert that no token reached has ones."""
+        """Returns the mean squares. As in llama.cpp, an expert that no token reached gets ones."""
         counts = self.counts.reshape(-1, 1)
         return np.divide(self.sums, counts, out=np.ones_like(self.sums), where=counts > 0)
 
 
 def read_importance(path: Path) -> dict[str, Array]:
-    """By tensor. It reads the GGUF form and the older one, which is usually named `imatrix.dat`."""
+    """Reads each tensor's entry, from the GGUF form or the older one that is usually named `imatrix.dat`."""
     if not path.is_file():
         raise InputError(f"{path}: no such file; --imatrix reads an importance matrix, and --save-imatrix writes one")
     with path.open("rb") as file:
@@ -47,7 +47,7 @@ def read_importance(path: Path) -> dict[str, Array]:
 
 
 def fitted_to(file: GGUFFile, importance: Mapping[str, Array], origin: Path) -> dict[str, Array]:
-    """The entries for the file's tensors, each as `[matrices, columns]`."""
+    """Returns the entries for the file's tensors, each as `[matrices, columns]`."""
     shapes = {name: (*each.shape[:-2], 1)[:1] + each.shape[-1:] for name, each in file.tensors.items()}
     known = {name: values for name, values in importance.items() if name in shapes}
     odd = next((name for name, values in known.items() if values.size != np.prod(shapes[name])), None)
@@ -58,7 +58,7 @@ def fitted_to(file: GGUFFile, importance: Mapping[str, Array], origin: Path) -> 
 
 
 def write_importance(path: Path, inputs: Mapping[str, SquaredInputs], dataset: str, shape: tuple[int, int]) -> None:
-    """`shape` gives the number of chunks of text, and the tokens in each."""
+    """Writes the GGUF form. `shape` gives the number of chunks of text, and the tokens in each."""
     keys: dict[str, Plain] = {"general.type": "imatrix", "imatrix.datasets": [dataset]}
     keys |= {"imatrix.chunk_count": shape[0], "imatrix.chunk_size": shape[1]}
     arrays = {
@@ -79,7 +79,7 @@ def _from_gguf(file: GGUFFile) -> dict[str, Array]:
 
 
 def _from_legacy(file: io.BufferedReader) -> dict[str, Array]:
-    """A count of entries. Each has a name, a number of calls, and the sums of the calls' means."""
+    """Reads a count of entries, each with a name, a number of calls, and the sums of the calls' means."""
 
     def number(most: int) -> int:
         if len(raw := file.read(4)) < 4 or (value := int.from_bytes(raw, "little")) > most:

@@ -20,7 +20,7 @@ class Option:
     help: str
     metavar: str | None = None
     flag: str | None = None
-    """The command's name for the option, if that is not the field's."""
+    """A command calls the option this, and by default as the field is named."""
     repeated: bool = False
     """Says that a command takes the list's items one by one, and not with commas between."""
     decides: Literal["value", "suffix", "nothing"] = "value"

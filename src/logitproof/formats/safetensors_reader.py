@@ -26,7 +26,7 @@ def read_checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def quantization_config(config: dict[str, Any]) -> Any:
-    """A multimodal checkpoint may keep it with its text model."""
+    """Returns the config's quantization settings, which a multimodal checkpoint may keep with its text model."""
     text = config.get("text_config")
     return config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
 

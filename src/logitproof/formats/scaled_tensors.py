@@ -29,13 +29,13 @@ _OF_ACTIVATIONS = ("input_scale", "activation_scale", ".k_scale", ".v_scale", ".
 
 @dataclass(frozen=True, kw_only=True)
 class ScaledTensor(StoredTensor):
-    """Its type is F32, and `nbytes` counts the decoded values."""
+    """Applies the scales as rows are read. Its type is F32, and `nbytes` counts the decoded values."""
 
     levels: StoredTensor
-    """The whole weight, with one row of bytes for each row of values."""
+    """This is the whole weight, with one row of bytes for each row of values."""
     scales: StoredTensor
     tile: tuple[int, int]
-    """How many rows and columns share a scale."""
+    """So many rows and columns share a scale."""
     first_row: int = 0
 
     def raw(self, rows: Rows = ALL_ROWS) -> Array:
@@ -64,12 +64,12 @@ class ScaledTensor(StoredTensor):
 
 
 def is_packed_by_row(tensor: StoredTensor) -> bool:
-    """gpt-oss stores its packed experts with a row for each output, and computes with their transpose."""
+    """Says whether these are gpt-oss's packed experts, which are stored as the transpose of what it computes with."""
     return isinstance(tensor, ScaledTensor) and tensor.levels.name.endswith("_blocks")
 
 
 def with_scales_applied(tensors: Mapping[str, StoredTensor], quantization: Any) -> dict[str, StoredTensor]:
-    """`quantization` is the config's `quantization_config`. Weights of other schemes stay as they are stored."""
+    """Joins each FP8 or MXFP4 weight with its scales. Weights of other schemes stay as they are stored."""
     joined = dict(tensors)
     for name, levels in tensors.items():
         for ending, scale_ending, joined_ending in _NAMES:
@@ -90,7 +90,7 @@ def _joined(name: str, levels: StoredTensor, scales: StoredTensor, quantization:
         return None
     if levels.name.endswith("_blocks"):
         levels = replace(levels, shape=(*levels.shape[:-2], math.prod(levels.shape[-2:])))
-    *stack, height, width = shape = (*levels.shape[:-1], levels.shape[-1] * (1 + is_mxfp4))
+    *stack, height, width = shape = (*levels.shape[:-1], levels.shape[-1] * (2 if is_mxfp4 else 1))
     # An FP8 weight has a scale for each block that the config names, for each row, or for the whole matrix.
     tiles = [(1, _MXFP4_BLOCK)] if is_mxfp4 else [*_named_tiles(quantization), (1, width), (height, width)]
     for tile in tiles:
@@ -106,7 +106,7 @@ def _joined(name: str, levels: StoredTensor, scales: StoredTensor, quantization:
 
 
 def _named_tiles(quantization: Any) -> list[tuple[int, int]]:
-    """compressed-tensors names its blocks several levels down."""
+    """Finds the block sizes that a `quantization_config` names, which compressed-tensors does several levels down."""
     tiles = []
     for key, value in quantization.items() if isinstance(quantization, dict) else ():
         match key, value:
@@ -121,7 +121,7 @@ def _named_tiles(quantization: Any) -> list[tuple[int, int]]:
 
 @cache
 def _fp8_values(type_name: str) -> Array:
-    """What each of the 256 bytes stands for."""
+    """Returns the value that each of the 256 bytes stands for."""
     exponent_bits, mantissa_bits = _FP8[type_name]
     exponent, mantissa = np.divmod(np.arange(128), 2**mantissa_bits)
     fraction = mantissa / 2**mantissa_bits + (exponent > 0)

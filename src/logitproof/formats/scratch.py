@@ -15,7 +15,7 @@ SCRATCH_PREFIX = ".logitproof-"
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """It is removed at the end. One that a killed process left is removed by the next that writes beside it."""
+    """Yields a folder that is removed at the end. It first removes any that a killed process left beside it."""
     # A network disk may not show another machine's locks, so each machine tidies only its own folders.
     prefix = f"{SCRATCH_PREFIX}{zlib.crc32(platform.node().encode()):08x}-"
     for other in parent.glob(f"{prefix}*"):

@@ -9,7 +9,7 @@ from logitproof.errors import InputError
 
 
 def parse_size(text: str | int) -> int:
-    """G and GB are 10^9 bytes, and GiB is 2^30."""
+    """Parses a size in bytes. G and GB are 10^9 bytes, and GiB is 2^30."""
     # pydantic stops at what it does not know, and would read 1,5G as one byte.
     plain = re.fullmatch(r"\d{1,18}(\.\d+)? ?([kmgt](i?b)?|b)?", str(text).strip(), re.IGNORECASE | re.ASCII)
     if not (size := int(TypeAdapter(ByteSize).validate_python(text)) if plain else 0):
@@ -18,5 +18,5 @@ def parse_size(text: str | int) -> int:
 
 
 def format_size(size: float) -> str:
-    """Rounded up, in a form that `parse_size` reads."""
+    """Rounds a size up, and writes it in a form that `parse_size` reads."""
     return f"{math.ceil(size / 1e6)}M" if size < 1e10 else f"{math.ceil(size / 1e9)}G"

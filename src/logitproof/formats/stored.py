@@ -23,14 +23,14 @@ _BYTES_THAT_PAY_FOR_PYTORCH = 2**18
 class StoredTensor:
     name: str
     type: str
-    """ggml's name for the type of the bytes that `raw` gives. safetensors calls its float types the same."""
+    """This is ggml's name for the type of the bytes that `raw` gives. safetensors names its floats alike."""
     shape: tuple[int, ...]
-    """Outermost axis first, as in NumPy."""
+    """The outermost axis comes first, as in NumPy."""
     path: Path
     offset: int
     nbytes: int
     converted_from: str | None = None
-    """The type on disk, where `raw` gives another."""
+    """This is the type on disk, if `raw` gives another."""
 
     @property
     def type_on_disk(self) -> str:
@@ -41,12 +41,12 @@ class StoredTensor:
         return math.prod(self.shape[:-1])
 
     def raw(self, rows: Rows = ALL_ROWS) -> Array:
-        """The bytes of each row. The mapping lasts only as long as the array."""
+        """Returns the bytes of each row. The mapping lasts only as long as the array."""
         shape = (self.row_count, self.nbytes // self.row_count)
         return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, shape))[rows]
 
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
-        """Float32 values as `[rows, columns]`; a vector is one row."""
+        """Returns float32 values as `[rows, columns]`. A vector is one row."""
         raw = self.raw(rows)
         if raw.size < _BYTES_THAT_PAY_FOR_PYTORCH or self.type not in FAST_TYPES:
             return decode(raw, self.type)
@@ -55,7 +55,7 @@ class StoredTensor:
         return unpack_on_this_thread(raw, self.type)
 
     def part(self, first: int, count: int) -> Self:
-        """Some consecutive rows as a matrix of their own, such as one expert of a stack. Of a vector, some elements."""
+        """Takes consecutive rows as a matrix of their own, such as one expert of a stack, or a vector's elements."""
         is_vector = len(self.shape) == 1
         step = self.nbytes // (self.shape[0] if is_vector else self.row_count)
         shape = (count,) if is_vector else (count, self.shape[-1])
@@ -64,7 +64,7 @@ class StoredTensor:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TensorView(StoredTensor):
-    """Some rows of another tensor, or of its transpose. Of a vector, some elements."""
+    """Shows some rows of another tensor or of its transpose, or some elements of a vector."""
 
     whole: StoredTensor
     chosen: Array
@@ -97,7 +97,7 @@ class TensorView(StoredTensor):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ColumnView(StoredTensor):
-    """Another matrix with its columns in another order. Only a type without blocks allows that."""
+    """Shows another matrix with its columns in another order. Only a type without blocks allows that."""
 
     whole: StoredTensor
     order: Array
@@ -115,7 +115,7 @@ class ColumnView(StoredTensor):
 
 
 class InterleavedTensor(StoredTensor):
-    """One of a retired type, read as the ordinary type that it was woven from."""
+    """Reads a retired type whose rows are interleaved as the ordinary type that it was made from."""
 
     def raw(self, rows: Rows = ALL_ROWS) -> Array:
         weave = RETIRED_TYPES[self.type_on_disk]

@@ -20,11 +20,11 @@ class TensorRecord(Closed):
     type: Text
     shape: list[PositiveInt]
     strides: list[PositiveInt]
-    """In bytes. In a quantized type, the last steps from block to block."""
+    """Strides are in bytes. In a quantized type, the last one steps from block to block."""
     layout: Literal["row-major"]
     endianness: Literal["little", "big"]
     sha256: Sha256
-    """Of the bytes as stored."""
+    """This hashes the bytes as they are stored."""
 
     @model_validator(mode="after")
     def _a_stride_for_each_axis(self) -> Self:
@@ -34,7 +34,7 @@ class TensorRecord(Closed):
 
 
 def tensor_records(path: Path) -> list[TensorRecord] | None:
-    """None for a file that is not one of tensors."""
+    """Describes each tensor in a file. It returns None for a file that is not one of tensors."""
     with path.open("rb") as file:
         is_gguf = file.read(4) == b"GGUF"
     if is_gguf:

@@ -10,18 +10,18 @@ class TensorType:
     name: str
     number: int
     block: int
-    """How many weights share a scale."""
+    """So many weights share a scale."""
     block_bytes: int
 
 
 @dataclass(frozen=True)
 class Interleaving:
-    """A type that llama.cpp has dropped: an ordinary one, with several rows woven together for ARM kernels."""
+    """Describes a type that llama.cpp has dropped: an ordinary one, with rows interleaved for ARM kernels."""
 
     plain_type: str
     rows: int
     run_bytes: int
-    """How many bytes of one row are stored before the next row has its turn."""
+    """So many bytes of one row are stored before the next row has its turn."""
 
 
 RETIRED_TYPES = {
@@ -43,7 +43,7 @@ TYPE_BY_NAME = {kind.name: kind for kind in _ALL}
 TYPE_BY_NUMBER = {kind.number: kind for kind in _ALL}
 
 FILE_TYPES = {kind.name.split("_", 1)[1]: int(kind) for kind in LlamaFileType if "_" in kind.name} | {"Q2_0": 41}
-"""The values of `general.file_type` that the pinned llama.cpp can write, by the names that people use."""
+"""The pinned llama.cpp can write these values of `general.file_type`, here by the names that people use."""
 FILE_TYPE_NAMES = {number: name for name, number in FILE_TYPES.items()} | {
     33: "Q4_0_4_4",
     34: "Q4_0_4_8",

@@ -67,7 +67,7 @@ def require_trace_suffix(path: Path) -> None:
 def write_trace(
     path: Path, token_ids: Sequence[int], taps: Mapping[str, Array], precision: str = "float32", **more: str
 ) -> None:
-    """`more` are further declarations."""
+    """Writes a trace in the format of the path's suffix. `more` holds further declarations."""
     arrays: dict[str, Any] = {"token_ids": np.asarray(token_ids, np.int64)}
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays |= {name: np.ascontiguousarray(value) for name, value in taps.items()}
@@ -127,7 +127,7 @@ def _positions(path: Path, entry: Entry, tokens: int) -> Array:
 
 
 def _results_entries(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    """What `llama-results` writes. Each token's logits lie together, whatever shape the file declares."""
+    """Reads what `llama-results` writes. Each token's logits lie together, whatever shape the file declares."""
     tensors = read_shard(path).tensors
     ids, logits = tensors.get("tokens"), tensors.get("logits")
     if not (ids and logits and (ids.type, logits.type) == ("I32", "F32")) or math.prod(logits.shape) % ids.shape[-1]:

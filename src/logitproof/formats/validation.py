@@ -11,7 +11,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Closed(BaseModel):
-    """Frozen, and with no key but its fields."""
+    """Its instances are frozen, and it refuses any key that is not one of its fields."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 

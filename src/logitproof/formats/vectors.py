@@ -24,13 +24,13 @@ Mode = Literal["add", "project"]
 @dataclass(frozen=True)
 class Vector:
     directions: Mapping[int, Array]
-    """By the block at which each acts."""
+    """Each direction is keyed by the block at which it acts."""
     mode: Mode = "add"
     hook: str = RESIDUAL
     alpha: float = 1.0
     derived_at: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    """The file's other keys."""
+    """These are the file's other keys."""
 
     @property
     def width(self) -> int:

@@ -65,7 +65,7 @@ def render_html(title: str, result: CheckResult, images: Mapping[str, bytes]) ->
 
 
 def _error_map(comparisons: Iterable[Comparison]) -> dict[str, Any] | None:
-    """The worst comparison of each tap, over all prompts, experts and biases."""
+    """Lays out the worst comparison of each tap, over all prompts, experts and biases."""
     worst: dict[tuple[str, str], Comparison] = {}
     for each in comparisons:
         layer, role = layer_of(each.tap), role_of(each.tap)

@@ -29,7 +29,7 @@ _AXES = {"kl": _KL, "cosine_distance": "cosine distance", SIGNED_MEASURE: "chang
 
 
 def pictures(result: CheckResult) -> dict[str, bytes]:
-    """By file name."""
+    """Draws all the pictures that a result has, and returns them by file name."""
     rows = [row for row in result.details.get("components", ()) if row["kind"] in _LABELS]
     models = [each for each in result.details.get("models", ()) if each.get("by_layer")]
     # A model's name is text, not TeX.
@@ -190,7 +190,7 @@ def _quality(files: Records) -> Figure:
 
 
 def _tensor_costs(tensors: Records, is_encoder: bool) -> Figure:
-    """A row for each block, and a last one for the tensors outside them. Each cell shows its type."""
+    """Draws a row for each block, and a last one for the tensors outside them. Each cell shows its type."""
     layers = [layer_of(each["name"]) for each in tensors]
     kinds = [re.sub(r"^blk\.\d+\.|\.weight$", "", each["name"]) for each in tensors]
     columns, outside = sorted(set(kinds)), 1 + max(layer or 0 for layer in layers)

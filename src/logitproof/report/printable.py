@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """One line, in which nothing from a model file can move the cursor or forge a line of ours."""
+    """Escapes control characters, so that text from a model file cannot move the cursor or forge a line."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

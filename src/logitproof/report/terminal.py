@@ -29,8 +29,8 @@ def render(result: CheckResult, width: int = 100, verbose: bool = True) -> str:
     paragraphs = [printable(result.headline)]
     if result.inconclusive_because:
         paragraphs.append(f"{INCONCLUSIVE}\n{wrapped(result.inconclusive_because, '  ')}")
-    paragraphs += [described(each, False) for each in result.findings]
-    paragraphs += [described(each, True) for each in result.warnings]
+    paragraphs += [described(each, is_warning=False) for each in result.findings]
+    paragraphs += [described(each, is_warning=True) for each in result.warnings]
     if result.table:
         paragraphs.append(table(result.table))
     if verbose or result.overview is None:

@@ -10,7 +10,7 @@ from logitproof.graph.taps import role_of
 from logitproof.results.difference import Difference, Meter, measure, ratio
 
 Kind = Literal["weight", "step", "span", "forward"]
-"""A weight against its source, one step or several on shared inputs, or two passes that each went their own way."""
+"""A comparison is of a weight with its source, of one step or several on shared inputs, or of two whole passes."""
 
 
 @dataclass(frozen=True)
@@ -23,22 +23,22 @@ class Comparison:
     limit: float
     within_limit: bool
     position: int | None
-    """The first token, or a weight's first row, that is over the limit."""
+    """This is the first token, or a weight's first row, that is over the limit."""
     relative_error: float
-    """The length of the whole error over that of the expected tensor."""
+    """This is the length of the whole error, divided by that of the expected tensor."""
     difference: Difference
     emulated_error: float | None = None
     emulated_limit: float | None = None
     noise: float | None = None
-    """In a span: the relative error that rounding alone causes a usual token, which is the unit of `error`."""
+    """In a span, rounding alone causes a usual token this relative error. It is the unit of `error`."""
     left_out: int = 0
     """Tokens that were not judged, because rounding could have changed their experts."""
     unsure: bool = False
-    """Whether so much was left out that a fault could be among it."""
+    """So much was left out that a fault could be among it."""
     gain: float | None = None
-    """For an engine that rounds: the share by which the usual token's values are surely too large or too small."""
+    """In an engine that rounds, the usual token's values are surely too large or too small by this share."""
     by_position: Array | None = field(default=None, compare=False, repr=False)
-    """`error` for each token."""
+    """This holds `error` for each token."""
 
     def as_dict(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "by_position"} | {
@@ -47,7 +47,7 @@ class Comparison:
 
     @property
     def doubtful(self) -> bool:
-        """Within what rounding could do, but not what this engine's rounding does."""
+        """Says whether the error is one that rounding could cause, but more than this engine's rounding does."""
         return self.within_limit and (self.emulated_error or 0) > (self.emulated_limit or 0)
 
     @property

@@ -16,7 +16,7 @@ _CHUNK_ELEMENTS = 2**15
 class Side:
     type: str
     sha256: str
-    """Of the values compared, in row-major order."""
+    """This hashes the values that were compared, in row-major order."""
     nan_count: int
     inf_count: int
 
@@ -31,7 +31,7 @@ class Difference:
     max_abs_error: float
     max_abs_index: tuple[int, ...]
     max_rel_error: float
-    """Relative to the larger of the two magnitudes, so it is at most 2."""
+    """It is relative to the larger of the two magnitudes, so it is at most 2."""
     max_rel_index: tuple[int, ...]
     mean_abs_error: float
     cosine: float | None
@@ -68,7 +68,7 @@ class Meter:
 
     @property
     def row_errors(self) -> Array:
-        """The length of each row's error: infinite if the row holds a value that should not be there."""
+        """Returns the length of each row's error, which is infinite if the row holds a NaN or a stray infinity."""
         return np.asarray(np.sqrt(np.concatenate(self._error_energies)))
 
     @property
@@ -81,7 +81,7 @@ class Meter:
 
     @property
     def gain(self) -> float:
-        """The factor that takes `expected` closest to `actual`."""
+        """Returns the factor that takes `expected` closest to `actual`."""
         return 1 + self._error_along_expected / self._expected_energy if self._expected_energy else 1.0
 
     def difference(self, expected_type: str, actual_type: str) -> Difference:
@@ -152,7 +152,7 @@ def measure(expected: Array, actual: Array, masks: bool = False) -> Meter:
 
 
 def ratio(error: Array | np.floating, scale: Array | np.floating) -> Array:
-    """Zero where there is no error, and infinite, never NaN, where it cannot be measured."""
+    """Divides an error by a scale. No error gives 0, and one that cannot be measured gives infinity, never NaN."""
     with np.errstate(all="ignore"):
         quotient = np.where(error == 0, 0.0, error / scale)
     return np.where(np.isnan(quotient), np.inf, quotient)

@@ -22,19 +22,19 @@ class Finding:
     detail: str
     remedy: str
     kl: float | None = None
-    """What it costs on the prompts, in nats."""
+    """The fault costs this mean KL on the prompts, in nats."""
 
 
 def finding(
     blame: Blame, cause: str, detail: str, place: str | None = None, position: int | None = None, remedy: str = ""
 ) -> Finding:
-    """`place` is a tap or a weight. Without a `remedy`, the cause's usual one is given."""
+    """Makes a finding at a tap or a weight. Without a `remedy`, it gets the cause's usual one."""
     tap, remedy = place and tap_of(place), remedy or causes.remedy(blame, cause)
     return Finding(blame, cause, layer_of(tap) if tap else None, tap, position, detail, remedy)
 
 
 def root_cause_first(findings: Iterable[Finding], extent: Extent) -> list[Finding]:
-    """The file's before the engine's, each in the order of computation, which starts with the tokenizer."""
+    """Sorts the file's findings before the engine's, each in the order of computation from the tokenizer on."""
     return sorted(
         findings, key=lambda each: (each.blame != "file", extent.order_of(each.tap) if each.tap else (EMBED_STAGE, -1))
     )
@@ -42,19 +42,19 @@ def root_cause_first(findings: Iterable[Finding], extent: Extent) -> list[Findin
 
 @dataclass(frozen=True)
 class FileFault:
-    """A difference that the file leg found, with what it takes to give the source this fault alone."""
+    """Holds a difference that the file leg found, and what it takes to give the source this fault alone."""
 
     finding: Finding
     ops: Mapping[str, Op] = field(default_factory=dict)
-    """The steps that it changes, by tap."""
+    """The fault changes these steps, by tap."""
     weights: tuple[str, ...] = ()
-    """To be taken from the file."""
+    """These weights are taken from the file."""
     tensors: tuple[str, ...] = ()
-    """The file's names for the tensors that differ."""
+    """The file has these names for the tensors that differ."""
     token_ids: tuple[list[int], list[int]] | None = None
-    """One text, as the source and the file tokenize it."""
+    """These are one text's ids from the source and from the file."""
     warning: bool = False
-    """Whether it is a true difference that does not make the model wrong here."""
+    """The difference is true, but does not make the model wrong here."""
 
     def costing(self, kl: float | None) -> "FileFault":
         return replace(self, finding=replace(self.finding, kl=kl))
@@ -62,13 +62,13 @@ class FileFault:
 
 @dataclass
 class Differences:
-    """What one part of a leg found."""
+    """Collects what one part of a leg found."""
 
     faults: list[FileFault] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)
-    """What a pass needs, and was not checked."""
+    """A pass needs these, and they were not checked."""
 
     @property
     def complete(self) -> bool:

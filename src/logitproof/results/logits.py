@@ -10,11 +10,11 @@ from logitproof.formats.stored import Array
 
 @dataclass(frozen=True)
 class LogitDistance:
-    """One value for each position."""
+    """Each array has one value for each position."""
 
     logprob_error: Array
     kl: Array
-    """KL(expected ‖ actual), in nats."""
+    """This is KL(expected ‖ actual), in nats."""
     same_top: Array
 
 
@@ -26,7 +26,7 @@ class Choice:
 
 
 def greedy(logits: Array) -> Choice:
-    """The top two of one position. The lowest id wins a tie."""
+    """Picks the top two tokens at one position. The lowest id wins a tie."""
     token = int(logits.argmax())
     runner_up = int(np.where(np.arange(len(logits)) == token, -np.inf, logits).argmax())
     return Choice(token, runner_up, float(logits[token]) - float(logits[runner_up]))
@@ -51,7 +51,7 @@ def logit_distance(expected: Array, actual: Array) -> LogitDistance:
 
 
 def top_distance(expected: Array, token_ids: Array, shown: Array) -> LogitDistance:
-    """Against the log-probabilities of the likeliest tokens. The others count as one, so the KL is a lower bound."""
+    """Compares with the top tokens' log-probabilities. All others count as one token, so the KL is a lower bound."""
     sides = np.take_along_axis(log_probabilities(expected), token_ids, axis=1), shown.astype(np.float64)
     floor = np.finfo(np.float32).eps
     lumped = [np.column_stack([each, np.log(np.maximum(1 - np.exp(each).sum(axis=1), floor))]) for each in sides]
@@ -60,7 +60,7 @@ def top_distance(expected: Array, token_ids: Array, shown: Array) -> LogitDistan
 
 
 def logit_metrics(prefix: str, distances: Sequence[LogitDistance]) -> dict[str, float]:
-    """Over all positions of all prompts."""
+    """Sums up the distances over all positions of all prompts."""
     if not distances:
         return {}
     return {

@@ -18,39 +18,39 @@ EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 class CheckResult:
     headline: str = ""
     verdict: Verdict | None = None
-    """None for a check that makes something instead of judging it."""
+    """It is None for a check that makes something instead of judging it."""
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list, kw_only=True)
-    """True differences that do not make the model wrong here, and findings that the user allows."""
+    """These are true differences that do not make the model wrong here, and findings that the user allows."""
     table: list[tuple[str, ...]] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
-    """What was done and measured, in words."""
+    """These lines say what was done and measured."""
     overview: list[str] | None = field(default=None, kw_only=True)
     """If set, the terminal shows these lines, and keeps `summary` and `not_checked` for `--verbose`."""
     inconclusive_because: str | None = field(default=None, kw_only=True)
-    """The first thing that a pass needs, and that could not be checked."""
+    """This is the first thing that a pass needs and that could not be checked."""
     metrics: dict[str, float] = field(default_factory=dict)
     layer_metrics: dict[str, list[float]] = field(default_factory=dict)
-    """One value for each block."""
+    """Each metric has one value for each block."""
     curves: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
-    """By measure, prompt and position."""
+    """The values are keyed by measure, prompt and position."""
     comparisons: list[Comparison] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    """The check's own JSON keys."""
+    """These are the check's own JSON keys."""
     attachments: dict[str, Any] = field(default_factory=dict)
-    """Kept in the result's folder, each as a JSON file of that name."""
+    """Each is kept in the result's folder, as a JSON file of that name."""
     arrays: dict[str, dict[str, Array]] = field(default_factory=dict)
-    """Likewise, as safetensors files."""
+    """Each is kept in the result's folder, as a safetensors file of that name."""
     outputs: list[Path] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
-        """The verdict's, unless `--strict` or `--allow inconclusive` changes it."""
+        """Returns the verdict's exit code, unless `--strict` or `--allow inconclusive` changes it."""
         return int(self.details.get("exit_code", EXIT_CODES[self.verdict]))
 
     def as_dict(self) -> dict[str, Any]:
-        """All but the comparisons, which number thousands."""
+        """Returns the result's JSON keys. It leaves out the comparisons, which number thousands."""
         judged = {
             "verdict": self.verdict,
             "findings": [asdict(found) for found in self.findings],
@@ -87,7 +87,7 @@ def verdict_of(findings: Iterable[Finding], complete: bool) -> Verdict:
 
 
 def worst_by_layer(values: Iterable[tuple[str, float]]) -> list[float]:
-    """The largest value among each block's taps, up to the last block that was reached. NaN where there is none."""
+    """Returns the largest value among each block's taps, or NaN for none, up to the last block that has one."""
     worst: dict[int, float] = {}
     for tap, value in values:
         if (layer := layer_of(tap)) is not None:

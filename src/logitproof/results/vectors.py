@@ -6,7 +6,7 @@ from logitproof.formats.stored import Array
 
 
 def cosine_distance(expected: Array, actual: Array) -> float:
-    """One less the cosine, taken from the unit vectors' difference so that a small distance keeps its digits."""
+    """Returns 1 - cosine. It uses the unit vectors' difference, so that a small distance keeps its digits."""
     with np.errstate(all="ignore"):
         first, second = (
             each.astype(np.float64) / np.linalg.norm(each.astype(np.float64)) for each in (expected, actual)

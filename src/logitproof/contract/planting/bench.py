@@ -35,7 +35,7 @@ class Bench:
     random: Random
     patches: ExitStack = field(default_factory=ExitStack)
     declared: dict[str, str] = field(default_factory=dict)
-    """What its trace is to declare."""
+    """The engine's trace will declare these."""
 
     @cached_property
     def config(self) -> Any:
@@ -52,12 +52,12 @@ class Bench:
         return self.source.graph
 
     def layers(self, role: str, test: Callable[[Any], object] = lambda _: True) -> list[int]:
-        """The blocks that have a step of that role whose operator passes the test."""
+        """Lists the blocks that have a step of that role whose operator passes the test."""
         taps = {layer: tap_name(layer, role) for layer in range(self.graph.layers)}
         return [layer for layer, tap in taps.items() if tap in self.graph and test(self.graph[tap].op)]
 
     def some(self, layers: list[int]) -> list[int]:
-        """All of them, or one."""
+        """Chooses at random either all of the blocks or one of them."""
         return self.random.choice([layers, [self.random.choice(layers)]]) if layers else []
 
     def module(self, layer: int, weight: str, parent: bool = False) -> Any:
@@ -71,7 +71,7 @@ class Bench:
         return self.layers("q_rope", lambda op: op.applied)
 
     def rope(self) -> tuple[dict[str, Any], list[int]]:
-        """The settings of the blocks without a window, and those blocks. There are none in a model without RoPE."""
+        """Returns the RoPE settings of the blocks without a window, and those blocks. Without RoPE, both are empty."""
         settings, layers = getattr(self.config, "rope_parameters", None) or {}, self.rotated_layers
         if "main" in settings:
             return settings["main"], layers
@@ -81,20 +81,21 @@ class Bench:
 
     @property
     def rotates_like_llama(self) -> bool:
-        """Whether one function turns Q and K, with a cosine for each element."""
+        """Says whether one function turns Q and K, with a cosine for each element."""
         # Where the `kernels` package is installed, it wraps that function and hides its signature.
         takes_both = "def apply_rotary_pos_emb(q, k," in inspect.getsource(self._code) and bool(self.rotated_layers)
         return takes_both and self.config.model_type != "gpt_oss" and not self.layers("latent")
 
     def matrix(self, test: Callable[[Step, Tensor], bool] = lambda *_: True) -> tuple[Tensor, int] | None:
-        """One that is a whole tensor and chooses no experts or keys, with a row for each output, and its block."""
+        """Returns a whole matrix that chooses no experts or keys, with a row for each output, and its block."""
         found = []
         for stack in self.source.stacks(network_map(self.engine.network, self.source)).values():
             step = self.graph[tap_of(weight := next(iter(stack.members)))]
             is_plain = weight == step.tap and len(stack.members) == 1 and type(step.op) is Linear
             if is_plain and (layer := layer_of(weight)) is not None and not re.match("router|index|.*_mix", step.role):
                 values = self.engine.module(weight).weight
-                found += [(values.T if stack.place.by_column else values, layer)] * test(step, values)
+                if test(step, values):
+                    found.append((values.T if stack.place.by_column else values, layer))
         return self.random.choice(found) if found else None
 
     def wrap(self, name: str, wrapper: Callable[..., Any]) -> None:

@@ -49,13 +49,13 @@ class Case:
     seen_by: str
     planter: str
     planted: dict[str, int | None]
-    """For each cause, the first block affected. Empty for a control."""
+    """This maps each cause to the first block affected. It is empty for a control."""
     observable: bool
     verdict: str | None
     found: list[tuple[str, int | None]]
     wrongly_blamed: bool
     precision: str = "float32"
-    """Of the engine in which the fault was planted."""
+    """The fault was planted in an engine of this precision."""
 
 
 @dataclass(frozen=True)
@@ -95,17 +95,17 @@ class _Trials:
         for planted in self.planted_files():
             result = _verified(planted.path, planted.draft.source, "none")
             # A fault that is reported only as a warning counts as missed, unless that is its right answer.
-            result.findings += _unexpected_warnings(result) * planted.draft.is_warning
+            if planted.draft.is_warning:
+                result.findings += _unexpected_warnings(result)
             yield self._case(planted.type, "file leg", planted.planters, planted.causes, result, planted.draft.blame)
 
     def planted_files(self) -> Iterator[PlantedFile]:
-        """Each is overwritten by the next."""
+        """Yields a file for each fault that the family can have. Each file is overwritten by the next."""
         of_text = {} if "logits" not in self._exact.graph else in_tokenizers.plants
         by_name = {**in_files.plants, **in_conversions.plants, **of_text}
-        pairs = [
-            ("another_epsilon", "some_rows_damaged"),
-            *[("another_splitting", "another_end_of_turn")] * bool(of_text),
-        ]
+        pairs = [("another_epsilon", "some_rows_damaged")]
+        if of_text:
+            pairs.append(("another_splitting", "another_end_of_turn"))
         for names in [*([name] for name in by_name), *map(list, pairs)]:
             draft = self._draft()
             planted = {by_name[name][0]: by_name[name][1](draft) for name in names}
@@ -180,7 +180,7 @@ class _Trials:
         declared: Mapping[str, str] = {},
         showing: set[str] | None = None,
     ) -> Iterator[Case]:
-        """`showing` are the taps at which the fault is observable, where a difference from `sound` does not tell."""
+        """Verifies a trace with each set of taps. If `showing` is given, it names the taps where the fault shows."""
         for label, roles in _TAP_SETS.items():
             taps = {tap: values for tap, values in trace.items() if roles is None or role_of(tap) in roles}
             write_trace(written := self._folder / "trace.safetensors", spread_ids(VOCABULARY, TOKENS), taps, **declared)
@@ -244,7 +244,7 @@ def _verified(path: Path, source: Path | None, engine: str | Path) -> CheckResul
 
 
 def _unexpected_warnings(result: CheckResult) -> list[Finding]:
-    """The file is right where llama.cpp's own tokenizer splits a built-in text otherwise."""
+    """Leaves out the warning that llama.cpp splits a built-in text otherwise, since the file is right there."""
     return [each for each in result.warnings if (each.blame, each.cause) != ("engine", "pretokenizer")]
 
 

@@ -20,12 +20,12 @@ from logitproof.graph.taps import layer_of
 from logitproof.model.model import NativeModel
 
 NOWHERE = -1
-"""What a planter returns for a fault that is in no block. None says that the family cannot have the fault."""
+"""A planter returns this for a fault that is in no block, and None if the family cannot have the fault."""
 
 
 @dataclass
 class Draft:
-    """A GGUF and its source, open to change."""
+    """Holds a GGUF and its source while a fault is planted in them."""
 
     source: Path
     scratch: Path
@@ -36,7 +36,7 @@ class Draft:
     spoiled: list[str] = field(default_factory=list)
     """Tensors that get a NaN afterwards, because the quantizer refuses one."""
     blame: str = "file"
-    """The engine's, where no GGUF could mend the difference."""
+    """The engine is to blame where no GGUF could mend the difference."""
     is_warning: bool = False
     needs_quantizing: bool = False
 
@@ -55,7 +55,7 @@ class Draft:
         return "logits" not in self.graph
 
     def first(self, kind: type[Op], test: Callable[[Any], object] = lambda _: True) -> int | None:
-        """The first block with such an operator."""
+        """Returns the first block with such an operator."""
         return next((layer_of(tap) for tap, op in self.graph.ops(kind).items() if test(op)), None)
 
     def pending(self) -> list[PendingTensor]:

@@ -62,7 +62,7 @@ def angles_in_bfloat16(bench: Bench) -> int | None:
 
 @plants("block_layout")
 def nibbles_taken_for_neighbours(bench: Bench) -> int | None:
-    """In each matrix of the blocks that is quantized. GGUF's order of Qwen3.5's columns would make it another fault."""
+    """Misreads each quantized matrix of the blocks. GGUF's order of Qwen3.5's columns would make it another fault."""
     weights = bench.file.weights.lazy
     if bench.layers("context_in_turns") or bench.layers("routing") or bench.layers("latent"):
         return None

@@ -139,7 +139,7 @@ def another_epsilon(bench: Bench) -> int:
 
 @plants("norm_offset")
 def one_added_to_every_gain(bench: Bench) -> int:
-    """For Gemma 2 and 3 and for Qwen3.5, whose GGUF already has the 1, that adds it twice."""
+    """Adds 1 to each gain. The GGUFs of Gemma 2, Gemma 3 and Qwen3.5 already have the 1, so they get it twice."""
     for name, values in bench.engine.decoder.named_parameters():
         if re.search(r"(norm|\bln_).*weight", name.lower()) and "linear_attn" not in name:
             values += 1
@@ -274,7 +274,7 @@ def two_blocks_matrices_exchanged(bench: Bench) -> int | None:
 
 @plants("tensor_scaled")
 def a_matrix_scaled(bench: Bench) -> int | None:
-    """Not Q or K, which would be an attention scale, nor one whose result a norm scales back."""
+    """Scales a matrix other than Q or K, which would be an attention scale, or one whose result a norm scales back."""
     factor, embedding = bench.random.choice([0.5, 1.05, 3]), bench.engine.network.get_input_embeddings()
     if hasattr(embedding, "embed_scale"):
         embedding.embed_scale.fill_(1)
@@ -349,7 +349,7 @@ def a_nan_weight(bench: Bench) -> int | None:
 
 
 def a_float16_cache(bench: Bench) -> None:
-    """Harmful only to a model with very large values, so it is planted apart."""
+    """Rounds the cache. That harms only a model with very large values, so it is planted apart."""
 
     def attend(
         original: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any

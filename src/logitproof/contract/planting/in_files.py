@@ -29,7 +29,7 @@ def _permuted(rows: Array, heads: int, undo: bool = False) -> Array:
 
 
 def _first_global_block(draft: Draft) -> int | None:
-    """The first that the usual RoPE keys reach."""
+    """Returns the first block that the usual RoPE keys reach."""
     if draft.get("rope.freq_base_swa"):
         return draft.first(Scores, lambda op: not op.window)
     return draft.first(Rope, lambda op: op.applied)
@@ -199,7 +199,7 @@ def no_mask(draft: Draft) -> int | None:
 
 @plants("sliding_window")
 def another_window(draft: Draft) -> int | None:
-    """Where there was none, one that only the longest prompt reaches."""
+    """Widens the window. A model without one gets a window that only the longest prompt reaches."""
     if not (draft.get(WINDOW) or draft.architecture in ("llama", "qwen2", "qwen3", "qwen3moe", "phi3", "olmo2")):
         return None
     draft.set("attention.sliding_window", (draft.get("attention.sliding_window") or CONTEXT - 2) + 1)
@@ -248,7 +248,9 @@ def another_routing(draft: Draft) -> int | None:
     # A table of experts has a column for each that a token uses.
     if not draft.get("expert_count") or draft.get("hash_layer_count"):
         return None
-    changes = [("expert_used_count", 1), *[("expert_weights_norm", False)] * (draft.keys[ARCHITECTURE] == "qwen3moe")]
+    changes = [("expert_used_count", 1)]
+    if draft.architecture == "qwen3moe":
+        changes.append(("expert_weights_norm", False))
     draft.set(*draft.random.choice(changes))
     return draft.first(Route)
 

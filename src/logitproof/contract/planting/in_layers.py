@@ -16,7 +16,7 @@ plants = Planters[EnginePlanter]()
 
 
 class _WithoutExp(torch.nn.Parameter):  # type: ignore[misc]
-    """A_log, for which -exp(A_log) comes out as A_log itself."""
+    """Stands in for A_log, so that -exp(A_log) comes out as A_log itself."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -12,7 +12,7 @@ from logitproof.graph.operators import Product
 
 
 def as_bfloat16(bench: Bench) -> None:
-    """RoPE's frequencies are buffers, which a 16-bit checkpoint leaves in float32 too."""
+    """Runs the engine in bfloat16. RoPE's frequencies are buffers, which stay in float32 as they do in real use."""
     kept = getattr(bench.engine.network, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in bench.engine.network.named_parameters():
         if parameter.is_floating_point() and not any(each in name for each in kept):
@@ -44,4 +44,4 @@ def _product(forward: Any, precision: Precision, x: Tensor) -> Any:
 
 
 NARROW_ENGINES = {"bfloat16": as_bfloat16, "ggml": as_ggml}
-"""By the `precision` that their traces declare."""
+"""Each is keyed by the `precision` that its trace declares."""

@@ -7,7 +7,7 @@ Planter = TypeVar("Planter", bound=Callable[..., int | None])
 
 
 class Planters(dict[str, tuple[str, Planter]]):
-    """By name, each with the cause that it plants. A planter returns the first block that it affects."""
+    """Maps each planter's name to its cause and to the planter, which returns the first block that it affects."""
 
     def __call__(self, cause: str) -> Callable[[Planter], Planter]:
         def register(planter: Planter) -> Planter:
