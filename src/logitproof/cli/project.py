@@ -27,7 +27,7 @@ from logitproof.results.result import CheckResult
 
 _EXAMPLE = "smollm2-135m"
 _OFFLINE = {"DVC_NO_ANALYTICS": "1", "CI": "1"}
-_IGNORED = ("/cache/", "/data/models/", "/mlflow.db", "/mlruns/", "/results/")
+_IGNORED = ("/cache/", "/data/models/", "/dvc_plots/", "/mlflow.db", "/mlruns/", "/results/")
 
 
 def init_project(name: str, models: Sequence[str], source: str | None, as_json: bool) -> int:
