@@ -1,8 +1,14 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
 from logitproof import api
+from logitproof.ablation.components import select_components
+from logitproof.ablation.greedy import remove_greedily
+from logitproof.ablation.sweep.engine import sweep
 from logitproof.ablation.task import Task
+from logitproof.engines.streamed.device import Device
 from logitproof.model.model import open_model
 from tests.plain_ablation import plain_effects
 from tests.tiny import TOKEN_IDS
@@ -31,3 +37,14 @@ def test_what_lies_inside_a_removed_component_is_not_removed_again(checkpoint, i
     assert len(set(kls)) == len(kls) < 5
     assert kls[-1] == pytest.approx(result.metrics["layer.mean_kl"], rel=1e-3)
     assert "It stopped short of 5, because all other components lie inside these." in result.summary
+
+
+@pytest.mark.parametrize(("first", "second"), [("blk.1.attn", "blk.1.neuron.3"), ("blk.1.ffn", "blk.1.head.0")])
+def test_the_heads_or_neurons_of_a_removed_sublayer_are_no_candidates(checkpoint, first, second):
+    model = open_model(checkpoint)
+    components = select_components(model.graph, [first, "blk.1.head.0", "blk.1.neuron.3"])
+    measure = partial(sweep, model, Task([TOKEN_IDS]), device=Device("cpu"))
+    alone = measure(components)
+    alone.effects.kl[[each.name for each in components].index(first)] = 0
+    removed, _ = remove_greedily(model.graph, components, alone, 3, measure)
+    assert [each.name for each in removed] == [first, second]
