@@ -79,6 +79,8 @@ def _kind(value):
 
 def broken(promise, value, place=""):
     """Where `value` does not keep the promise. New keys break none, nor do new warnings or new rows of `diff`."""
+    if place.endswith("/required") and value is False:
+        return []
     if place.endswith("/warnings") and isinstance(promise, list) and isinstance(value, list):
         value = [each for each in value if each["cause"] in (old["cause"] for old in promise)]
     if place.endswith("/values") and isinstance(value, list):

@@ -123,6 +123,8 @@ def _heat_map(rows: Records, kind: str) -> Figure:
         image = axes.imshow(grid, aspect="auto", cmap="RdBu", norm=CenteredNorm(0, top or 1))
         figure.colorbar(image, label=_AXES[measure])
     else:
+        # If no effect is above zero, all cells must get the lowest colour and not the highest.
+        top = max(top, 10 * _LEAST_KL)
         image = axes.imshow(grid, aspect="auto", norm=LogNorm(np.clip(np.nanmin(grid), top / 1e5, top / 2), top))
         _plain_decades(figure.colorbar(image, label=_AXES[measure]).long_axis)
     if _estimates_note(rows):
