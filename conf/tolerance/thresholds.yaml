@@ -29,6 +29,9 @@ noise:
   least_tokens_for_median: 8
   # More draws cannot excuse a tap that is this many times over its limit.
   beyond_chance: 100
+  # Where single tokens fail after a delta net, their noise is measured again with errors this many times as large,
+  # and divided by as much. That finds a jump which rounding sets off only now and then.
+  magnified_for_jumps: 3
   # A tap is undecided if near ties in a router leave out more than this share of its tokens.
   most_left_out: 0.25
   # Where rounding alone moves a tap by this share of its length, a real fault would be within the limit too.

@@ -23,14 +23,14 @@ STEP_SIGMAS = threshold("steps.limit_sigmas")
 
 
 class Noise:
-    def __init__(self, seed: int) -> None:
-        self._random = np.random.default_rng(seed)
+    def __init__(self, seed: int, magnified: float = 1) -> None:
+        self._random, self._magnified = np.random.default_rng(seed), magnified
 
     def of_size(self, x: Array, spread: Array | float) -> Array:
         """Returns `x` with errors of that standard deviation. What is not finite stays as it is."""
         error = self._random.random(x.shape, np.float32) - np.float32(0.5)
         with np.errstate(all="ignore"):
-            error *= spread * 12**0.5
+            error *= spread * (12**0.5 * self._magnified)
             return np.where(np.isfinite(x), x + error, x)
 
     def of_rounding(self, x: Array, precision: Precision, growth: Array | float = 1.0) -> Array:

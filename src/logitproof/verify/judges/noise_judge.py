@@ -20,6 +20,7 @@ from logitproof.graph.compression import Select
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Cache, Route, WeightedSum
 from logitproof.graph.rope import Rope
+from logitproof.graph.scans import DeltaRule
 from logitproof.graph.taps import layer_of
 from logitproof.results.comparison import Comparison
 from logitproof.verify.judges.faults import Fault
@@ -77,6 +78,10 @@ class NoiseJudge:
             }
             for tap in doubted:
                 comparison = self._compare(span, tap, clean[tap], noise[tap], near_ties)
+                if seeds.stop == profile.draws_before_failing and self._could_be_a_jump(span, comparison):
+                    over = multiples_of(comparison) > profile.row_limit
+                    with_jumps = np.maximum(noise[tap], self._noise_with_jumps(reference, span, faults, tap, clean))
+                    comparison = self._compare(span, tap, clean[tap], np.where(over, with_jumps, noise[tap]), near_ties)
                 if comparison.within_limit and tap in gains:
                     comparison = self._with_gain(span, comparison, clean[tap], gains[tap])
                 position = comparison.position
@@ -111,6 +116,30 @@ class NoiseJudge:
                 if comparison.within_limit:
                     break
         return comparison
+
+    def _could_be_a_jump(self, span: Span, comparison: Comparison) -> bool:
+        """Says whether only single tokens fail, after a delta net.
+
+        A head's output there can nearly cancel, and its norm then magnifies whichever direction rounding left it in.
+        """
+        if comparison.within_limit or not could_be_chance(comparison):
+            return False
+        steps = span.untapped_steps(self._graph, comparison.tap)
+        is_usual_token_right = np.median(multiples_of(comparison)) <= span_profile().typical_limit
+        return bool(is_usual_token_right) and any(isinstance(step.op, DeltaRule) for step in steps[:-1])
+
+    def _noise_with_jumps(
+        self, reference: Reference, span: Span, faults: Sequence[Fault], tap: str, clean: dict[str, Array]
+    ) -> Array:
+        """Measures each token's noise with larger errors, which set off a jump that a few draws would miss.
+
+        The result is scaled back down, so a token that responds in proportion gets the same noise as before.
+        """
+        magnified, draws = threshold("noise.magnified_for_jumps"), span_profile().draws_before_failing
+        energies: dict[str, list[Array]] = defaultdict(list)
+        for seed in range(draws, 2 * draws):
+            self._draw(reference, span, faults, [tap], Noise(seed, magnified), clean, energies, defaultdict(list))
+        return np.asarray(np.mean(energies[tap], axis=0) / magnified**2)
 
     def _with_gain(self, span: Span, passed: Comparison, expected: Array, drawn: Sequence[float]) -> Comparison:
         actual = span.shown(passed.tap, expected)
