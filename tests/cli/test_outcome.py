@@ -205,7 +205,7 @@ def test_a_folder_without_llamacpp_is_an_error_and_no_replayed_pass(
 
 def test_taps_are_read_by_the_ggml_that_the_chosen_llamacpp_uses(other_llamacpp):
     folder = other_llamacpp[0] / "lib"
-    script = "import logitproof.engines.llamacpp.pinned_node, psutil; "
+    script = "import logitproof.engines.llamacpp.worker, psutil; "
     script += "print(*(m.path for m in psutil.Process().memory_maps()))"
     environment = os.environ | {"LLAMA_CPP_LIB_PATH": str(folder)}
     mapped = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
