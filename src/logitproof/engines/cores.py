@@ -1,4 +1,4 @@
-"""How many threads are worth starting, and how they share the cores."""
+"""Decides how many threads are worth starting, and how they share the cores."""
 
 import os
 from collections.abc import Iterator

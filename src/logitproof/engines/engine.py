@@ -1,4 +1,4 @@
-"""What an engine states about itself. `verify` goes by these statements, and never by an engine's class."""
+"""An engine states here what it can do. `verify` goes by these statements, and never by an engine's class."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class BlockOutputs:
-    """What an engine shows of one run of a model whose steps we do not know."""
+    """Holds what an engine shows of one run of a model whose steps we do not know."""
 
     taps: dict[str, Array]
     """The output of each block, and the logits."""

@@ -21,13 +21,13 @@ class Feed:
     start: int = 0
     """The first token's position."""
     beside: bool = False
-    """Whether another sequence shares each call."""
+    """Another sequence shares each call."""
     defaults: bool = False
-    """Whether the engine has its own default cache and kernels."""
+    """The engine uses its own default cache and kernels."""
     shifted: bool = False
-    """Whether the first call's keys are written at later positions, and then shifted to their own."""
+    """The first call's keys are written at later positions, and then shifted to their own."""
     reply_token: int | None = None
-    """What the engine is made to generate after the first call."""
+    """The engine is made to generate this token after the first call."""
 
     def opening(self, token_ids: Sequence[int]) -> list[int]:
         """Returns the tokens of this run, which are taken from the start of a prompt."""

@@ -1,4 +1,4 @@
-"""How an engine rounds the inputs of each step, and what it keeps in its KV cache."""
+"""Describes how an engine rounds the inputs of each step, and what it keeps in its KV cache."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -26,7 +26,7 @@ _TOKENS, _ROWS = 24, 64
 
 
 def opening_of(model: NativeModel) -> tuple[NativeModel, list[int]]:
-    """The model up to a block of each kind, such as one with a window and one without, and a prompt for it."""
+    """Returns the model cut after its first block of each kind, such as with and without a window, and a prompt."""
     graph = model.graph
     kinds = {tuple(step.op for step in graph.by_stage[layer]): layer for layer in reversed(range(graph.layers))}
     # Where blocks read values from outside them, the number of blocks is part of the shapes.
@@ -35,7 +35,7 @@ def opening_of(model: NativeModel) -> tuple[NativeModel, list[int]]:
 
 
 def operator_parity(model: NativeModel, device: Device) -> CheckResult:
-    """Of the unpacking of each stored type, of each step alone, and of a whole streamed pass."""
+    """Compares with NumPy the unpacking of each stored type, each step alone, and a whole streamed pass."""
     result, (opening, token_ids) = CheckResult(), opening_of(model)
     of_each_type = {each.stored.type: name for name, each in model.weights.lazy.items() if len(each.shape) == 2}
     for type_name, name in of_each_type.items():
@@ -63,7 +63,7 @@ def operator_parity(model: NativeModel, device: Device) -> CheckResult:
 
 
 def trusted_device(name: str, model: NativeModel, *, memory: int | None = None) -> Device:
-    """A card is used only once it has computed this model's first blocks as NumPy does."""
+    """Opens the device. A GPU must first compute this model's first blocks as NumPy does."""
     if (device := Device(name, memory=memory)).is_cuda:
         require_passed(operator_parity(model, device))
     return device

@@ -1,4 +1,4 @@
-"""What the legs of `verify` return."""
+"""Defines the reports that the legs of `verify` return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from logitproof.results.vectors import cosine_distance
 
 @dataclass
 class LegReport(Differences):
-    """What a leg, or a part of one, found and measured. Only the code that makes a report changes it."""
+    """Holds what a leg, or a part of one, found and measured. Only the code that makes a report changes it."""
 
     comparisons: list[Comparison] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)

@@ -37,7 +37,7 @@ _CHOICES = ("ffn_moe_argsort", "ffn_moe_topk")
 
 
 class Nodes:
-    """Where llama.cpp computes each tap of a model. It has none for a step that only copies."""
+    """Knows the node in which llama.cpp computes each tap of a model. There is none for a step that only copies."""
 
     def __init__(self, model: NativeModel, inside_attention: bool = True) -> None:
         """Flash attention has no nodes `inside_attention`, and with a cache they are in the order of its cells."""

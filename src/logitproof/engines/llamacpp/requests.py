@@ -1,4 +1,4 @@
-"""What llama.cpp's quantizer is asked to do."""
+"""Describes a job for llama.cpp's quantizer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from logitproof.formats.stored import Array
 
 @dataclass(frozen=True)
 class Quantization:
-    """What `llama-quantize` is told."""
+    """Holds the options that `llama-quantize` would be given."""
 
     source: Path
     target: Path

@@ -11,7 +11,7 @@ from logitproof.model.vocabulary import NAME, read_vocabulary
 
 @dataclass(frozen=True)
 class TokenRoles:
-    """What llama.cpp makes of the tokens, which goes by their spelling as well as by the file."""
+    """Lists the tokens that llama.cpp treats specially, which it decides by their spelling as well as by the file."""
 
     stops: set[int]
     special: set[int]

@@ -1,1 +1,1 @@
-"""What an engine is held to: our own steps, or transformers on the checkpoint."""
+"""An engine is held to one of these references: our own steps, or transformers on the checkpoint."""
