@@ -51,7 +51,7 @@ class NativeSteerable(Steerable):
     def __init__(self, model: NativeModel, device: Device | None = None) -> None:
         super().__init__(native_facts(model))
         self._model, self._device = model, device or Device("cpu")
-        self._weights = DeviceWeights(model.weights, self._device, self._device.budget, caches_experts=False)
+        self._weights = DeviceWeights(model.weights, self._device, self._device.budget, whole_matrices=True)
         self._sublayers = sublayers_of(model.graph)
         self._sizes = sizes_for(model.graph, self._sublayers, self._device.matrix_elements, _TOKENS_AT_ONCE)
 

@@ -90,7 +90,7 @@ class _Sweep:
         self._model, self._task, self._branches, self._plan = model, task, branches, plan
         self._resume_state, self._for_each = resume_state, for_each
         # The plan has room for a sublayer's matrices, but for only one expert's at a time.
-        self._weights = DeviceWeights(model.weights, device, plan.room, caches_experts=False)
+        self._weights = DeviceWeights(model.weights, device, plan.room, whole_matrices=True)
         self._starts = np.cumsum([0, *task.predictions])
         self._sublayers, self._steps = sublayers, len(sublayers)
         self.effects = Effects.blank(

@@ -50,8 +50,9 @@ class PackedWeight:
 class DeviceWeights:
     """Serves PyTorch's table and the fused sweep. Up to `room` bytes are cached while the executor runs a block."""
 
-    def __init__(self, weights: Weights, device: Device, room: int = 0, *, caches_experts: bool = True) -> None:
-        self._weights, self.device, self._caches_experts = weights, device, caches_experts
+    def __init__(self, weights: Weights, device: Device, room: int = 0, *, whole_matrices: bool = False) -> None:
+        """With `whole_matrices`, a product unpacks its matrix in one piece, and an expert's is not cached."""
+        self._weights, self.device, self._whole_matrices = weights, device, whole_matrices
         self.cache = WeightCache(room)
         self.observer: WeightObserver | None = None
 
@@ -104,8 +105,8 @@ class DeviceWeights:
             values = self.unpacked(name, rows)
             return Matrix(values.T if transposed else values)
 
-        weight, is_cached = self._weights.lazy[name], self._caches_experts or expert_of(name) is None
-        for rows in weight.slabs(self.device.matrix_elements):
+        weight, is_cached = self._weights.lazy[name], not self._whole_matrices or expert_of(name) is None
+        for rows in [slice(0, weight.shape[0])] if self._whole_matrices else weight.slabs(self.device.matrix_elements):
             key, nbytes = (name, rows.start, transposed), 4 * (rows.stop - rows.start) * weight.shape[1]
             yield rows, self.cache.get(key, nbytes, partial(decode, rows)) if is_cached else decode(rows)
 
