@@ -17,7 +17,6 @@ from logitproof.engines.server_client import server_address
 from logitproof.evidence.identity import identify_layout, identify_libraries, identify_processor
 from logitproof.evidence.manifest import Setting
 from logitproof.evidence.settings import Settings
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.options import Option, PathOption, options_of
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.tensor_types import is_quantized
@@ -78,7 +77,7 @@ def describe(settings: Settings, context: Context) -> Job:
         origin=subject.origin,
         inputs=inputs,
         decisive=_decisive(check, context, flat, options),
-        family=printable(model.gguf.metadata[ARCHITECTURE]) if model.gguf else family,
+        family=printable(model.gguf.architecture) if model.gguf else family,
         properties=_properties(model),
         package=check.package,
     )

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from logitproof.errors import VariantError
 from logitproof.families.limits import NOT_GIVEN, Count, validator
 from logitproof.formats.gguf_cursor import MalformedGGUF
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.validation import first_problem
 
 ROPE_FACTORS = "rope_freqs.weight"
@@ -50,7 +50,7 @@ def is_neutral(value: Any) -> bool:
 
 class ArchitectureKeys:
     def __init__(self, file: GGUFFile) -> None:
-        self.file, self._prefix = file, file.metadata[ARCHITECTURE] + "."
+        self.file, self._prefix = file, file.architecture + "."
         own = [key for key in file.metadata if key.startswith(self._prefix)]
         self.stated = {key.removeprefix(self._prefix): file.metadata[key] for key in own}
         self._read: set[str] = set()

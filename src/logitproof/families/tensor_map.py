@@ -164,6 +164,9 @@ class TensorMap:
             stacks[name] = Stack(self.place(weights[0]), members)
         return stacks
 
+    def stacks_of(self, weights: Mapping[str, Weight]) -> dict[str, Stack]:
+        return self.stacks({name: weight.shape for name, weight in weights.items()})
+
     def _stem(self, place: Place, layer: int | None, weight: str) -> str:
         return ("" if layer is None else f"{self._blocks}.{layer}.") + place.name.format(expert_of(weight))
 

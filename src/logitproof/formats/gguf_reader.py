@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -44,10 +45,23 @@ class GGUFFile:
         return {key: field.value for key, field in self.fields.items()}
 
     @property
+    def architecture(self) -> str:
+        return str(self.fields[ARCHITECTURE].value)
+
+    @property
+    def has_importance_matrix(self) -> bool:
+        return any(key.startswith("quantize.imatrix.") for key in self.fields)
+
+    @property
     def file_type(self) -> str | None:
         """Names the quantization that the file declares, such as Q4_K_M. Its tensors are of several types."""
         number = self.metadata.get("general.file_type")
         return FILE_TYPE_NAMES.get(number) if type(number) is int else None
+
+    def edited(self, changes: Mapping[str, GGUFValue | None]) -> "GGUFFile":
+        """Returns the header with other values for some keys. A value of None removes its key."""
+        fields = {**self.fields, **changes}
+        return replace(self, fields={key: value for key, value in fields.items() if value is not None})
 
     def key_error(self, key: str, problem: str, kind: type[_Error] = MalformedGGUF) -> _Error:  # type: ignore[assignment]
         """Makes an error at a key's offset. A key that is absent is reported at the count of keys."""

@@ -34,7 +34,9 @@ class PendingTensor:
 
 
 def typed(value: Plain) -> GGUFValue:
-    """Gives a value the GGUF type that llama.cpp expects for its kind."""
+    """Gives a value the GGUF type that llama.cpp expects for its kind. A float is rounded as it will be stored."""
+    if isinstance(value, float):
+        return GGUFValue(float(np.float32(value)), GGUFValueType.FLOAT32)
     if isinstance(value, list):
         return GGUFValue(value, GGUFValueType.ARRAY, GGUFValueType.get_type(value[0]))
     return GGUFValue(value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value))

@@ -11,7 +11,6 @@ from typing import Any
 
 from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
 from logitproof.formats.gguf_writer import Plain, typed
-from logitproof.graph.rope import single
 from logitproof.model.vocabulary import GEMMA4_BPE, PRETOKENIZER_KEY, SENTENCEPIECE, key_of
 
 _MEDIA_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.")
@@ -46,7 +45,7 @@ def as_text_model(file: GGUFFile) -> GGUFFile:
     media = {name: tensor for name, tensor in file.tensors.items() if is_media(name)}
     if file.adaptation or file.media_tensors or len(media) == len(file.tensors):
         return file
-    architecture = file.metadata[ARCHITECTURE]
+    architecture = file.architecture
     media_keys = {key for key in file.fields if key.startswith(tuple(f"{architecture}.{x}." for x in _MEDIA_KEYS))}
     dialect = _DIALECTS.get(architecture, _Dialect())
     renamed, changes = _renamed(file, dialect)
@@ -74,7 +73,7 @@ def is_media(tensor: str) -> bool:
 def _renamed(file: GGUFFile, dialect: _Dialect) -> tuple[GGUFFile, list[str]]:
     """Returns the file under llama.cpp's names, and a note of each kind of change. A tensor keeps its own `name`."""
     fields, tensors, offsets = dict(file.fields), dict(file.tensors), dict(file.tensor_offsets)
-    old, changes = file.metadata[ARCHITECTURE], []
+    old, changes = file.architecture, []
     if (new := dialect.architecture or old) != old:
         fields = {re.sub(rf"^{old}\.", f"{new}.", key): value for key, value in fields.items()}
         fields[ARCHITECTURE] = typed(new)
@@ -93,19 +92,19 @@ def _renamed(file: GGUFFile, dialect: _Dialect) -> tuple[GGUFFile, list[str]]:
 
 def _completed(file: GGUFFile, dialect: _Dialect) -> tuple[GGUFFile, list[str]]:
     """Returns the file with the values that Ollama assumes, and a note of each."""
-    prefix = f"{file.metadata[ARCHITECTURE]}."
+    prefix = f"{file.architecture}."
     stated = {key.removeprefix(prefix): value for key, value in file.metadata.items()}
     assumed = dialect.settings(stated, file)
     if dialect.pretokenizer and stated.get(PRETOKENIZER_KEY) in (None, "", "default"):
         assumed[PRETOKENIZER_KEY] = dialect.pretokenizer
-    fields, changes = dict(file.fields), []
+    fields, changes = {}, []
     for key, value in assumed.items():
         if value != stated.get(key):
             name = key if key.startswith("tokenizer.") else prefix + key
-            fields[name] = typed(single(value) if isinstance(value, float) else value)
+            fields[name] = typed(value)
             is_long = isinstance(value, list) and name.startswith("tokenizer.")
             changes.append(f"{name} cut to the embedding's rows" if is_long else f"{name} = {value}")
-    return replace(file, fields=fields), changes
+    return file.edited(fields), changes
 
 
 def _gemma3(stated: Mapping[str, Any], file: GGUFFile) -> KeyValues:

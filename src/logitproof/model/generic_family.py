@@ -7,13 +7,14 @@ from typing import Any
 from logitproof.errors import UnsupportedError
 from logitproof.families.gguf_keys import ArchitectureKeys
 from logitproof.families.limits import Count, Size
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
+from logitproof.formats.gguf_reader import GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.graph.graph import Extent
 from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config
 from logitproof.model.dialects import as_text_model
 from logitproof.model.model import ModelFiles, require_model
 from logitproof.model.pooling import checkpoint_pooling, gguf_pooling
+from logitproof.model.tokenizer import text_config
 from logitproof.model.vocabulary import read_vocabulary
 
 NO_EXTENT = Extent(vocab_size=0, width=0, layers=0, context_length=0)
@@ -32,7 +33,7 @@ def without_extent(file: GGUFFile) -> ModelFiles:
 def _open_gguf(path: Path) -> ModelFiles:
     file = as_text_model(read_gguf(path))
     require_model(file)
-    architecture, keys = file.metadata[ARCHITECTURE], ArchitectureKeys(file)
+    architecture, keys = file.architecture, ArchitectureKeys(file)
     if not {f"{architecture}.block_count", f"{architecture}.context_length"} & file.fields.keys():
         return without_extent(file)
     if not (vocab_size := len(read_vocabulary(file).tokens) or keys.get("vocab_size", Size, zero=0)):
@@ -49,11 +50,10 @@ def _open_gguf(path: Path) -> ModelFiles:
 
 def _open_checkpoint(folder: Path) -> ModelFiles:
     values = read_checkpoint_config(folder)
-    text = values["text_config"] if isinstance(values.get("text_config"), dict) else values
     config = _transformers_config(folder, values.get("model_type"))
 
     def size(name: str, default: int | None = None) -> int:
-        value = getattr(config, name, None) or text.get(name) or default
+        value = getattr(config, name, None) or text_config(values).get(name) or default
         if type(value) is not int or value < 1:
             raise UnsupportedError(f"{folder}: config.json describes no language model: it gives no {name}")
         return value

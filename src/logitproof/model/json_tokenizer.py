@@ -1,4 +1,4 @@
-"""The tokenizer of a checkpoint that has a `tokenizer.json`, or BERT's `vocab.txt`."""
+"""The tokenizer of a checkpoint that has a `tokenizer.json`, or a file that the same library can be built from."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from logitproof.model.pretokenizers import is_byte_level_bpe, pretokenizer_name
 from logitproof.model.sentencepiece_tokenizer import load_model, pieces_of
 from logitproof.model.tokenizer import ADDED_SCORE, SPACE_MARK, AddedToken, SourceTokenizer
 from logitproof.model.vocabulary import BYTE_LEVEL_BPE, SENTENCEPIECE, WORDPIECE
-from logitproof.model.wordpiece import CONTINUATION, VOCAB_FILE, from_vocab_file, marked, wordpiece_facts
+from logitproof.model.wordpiece import CONTINUATION, marked, wordpiece_facts
 
 OTHER_KIND = "other"
 
@@ -21,9 +21,10 @@ OTHER_KIND = "other"
 class JsonTokenizer(SourceTokenizer):
     """Reads the file itself, because AutoTokenizer replaces the file's pre-tokenizer for some model types."""
 
-    def __init__(self, folder: Path, vocab_size: int, name: str = "tokenizer.json") -> None:
+    file_name = "tokenizer.json"
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
         super().__init__(folder, vocab_size)
-        self.path = folder / name
         try:
             self.library = self._load()
             self.library.no_truncation()
@@ -82,10 +83,7 @@ class JsonTokenizer(SourceTokenizer):
         return self._around_added_tokens(text, encode_run)
 
     def _load(self) -> Any:
-        if self.path.name != VOCAB_FILE:
-            return tokenizers.Tokenizer.from_file(str(self.path))
-        spellings = {f"{kind}_token": self._spelling(kind) for kind in ("unk", "sep", "cls", "pad", "mask")}
-        return from_vocab_file(self.path, self.config, {key: text for key, text in spellings.items() if text})
+        return tokenizers.Tokenizer.from_file(str(self.path))
 
     def _mark_further_words(self) -> None:
         """llama.cpp's converter marks every added token, but llama.cpp then finds only those that are plain words."""
@@ -118,3 +116,20 @@ class JsonTokenizer(SourceTokenizer):
             return TokenType.BYTE if re.fullmatch(r"<0x[0-9A-F]{2}>", text) else TokenType.NORMAL
 
         return {index: (text, kind(text), scores.get(text, -1e9)) for text, index in texts.items()}
+
+
+class VocabFileTokenizer(JsonTokenizer):
+    """Builds what transformers does for a BERT that has no `tokenizer.json`."""
+
+    file_name = "vocab.txt"
+
+    def _load(self) -> Any:
+        spellings = {f"{kind}_token": self._spelling(kind) for kind in ("unk", "sep", "cls", "pad", "mask")}
+        built = tokenizers.BertWordPieceTokenizer(
+            str(self.path),
+            lowercase=self.config.do_lower_case is not False,
+            strip_accents=self.config.strip_accents,
+            handle_chinese_chars=self.config.tokenize_chinese_chars is not False,
+            **{key: text for key, text in spellings.items() if text},
+        )
+        return tokenizers.Tokenizer.from_str(built.to_str())

@@ -13,11 +13,10 @@ from gguf import GGUFValue, GGUFValueType
 
 from logitproof.families.gguf_keys import PATTERN, PER_BLOCK_KEYS, PREDICTION_LAYERS
 from logitproof.families.tensor_map import Stack
-from logitproof.formats.gguf_reader import ALIGNMENT, ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_reader import ALIGNMENT, GGUFFile
 from logitproof.formats.gguf_writer import Plain, typed
 from logitproof.formats.tensor_types import block_size, is_quantized
 from logitproof.graph.operators import CausalConvolution, Lookup
-from logitproof.graph.rope import single
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.vocabulary import NAME, key_of, read_vocabulary
 from logitproof.results.causes import key_remedy
@@ -53,9 +52,8 @@ class TensorDeparture(Departure):
 
 def departures(model: ModelFiles, parent: GGUFFile | None = None) -> list[Departure]:
     """`parent` is the GGUF that the file was made from. It stands in for the converter where the family is unknown."""
-    assert model.gguf
     written = _written_keys(model)
-    found = [*_wrong_types(model.gguf, written, parent), *_wrong_layout(model.gguf), *_wrong_tensors(model)]
+    found = [*_wrong_types(model.header, written, parent), *_wrong_layout(model.header), *_wrong_tensors(model)]
     if isinstance(model, NativeModel):
         found += _wrong_keys(model, written)
     return list({each.name: each for each in reversed(found)}.values())[::-1]
@@ -72,17 +70,16 @@ def tensor_type(source: NativeModel, stack: Stack, type_name: str) -> str:
 
 def _written_keys(model: ModelFiles) -> dict[str, GGUFValue]:
     """Returns the keys that our converter would write for the file's own settings and vocabulary."""
-    assert model.gguf
-    keys: dict[str, Plain] = read_vocabulary(model.gguf).metadata()
+    keys: dict[str, Plain] = read_vocabulary(model.header).metadata()
     if isinstance(model, NativeModel):
         keys |= {f"{model.family.architecture}.{key}": value for key, value in model.settings.gguf_keys().items()}
-        if segments := model.gguf.tensors.get(_SEGMENT_EMBEDDING):
+        if segments := model.header.tensors.get(_SEGMENT_EMBEDDING):
             keys[key_of("segment_types")] = prod(segments.shape[:-1])
-    return {key: typed(single(value) if isinstance(value, float) else value) for key, value in keys.items()}
+    return {key: typed(value) for key, value in keys.items()}
 
 
 def _wrong_types(file: GGUFFile, written: Mapping[str, GGUFValue], parent: GGUFFile | None) -> Iterator[Departure]:
-    prefix = f"{file.metadata[ARCHITECTURE]}."
+    prefix = f"{file.architecture}."
     for key, field in file.fields.items():
         if field.sub_type == GGUFValueType.ARRAY:
             yield Departure(key, f"{key} is an array of arrays, which llama.cpp does not read.", f"Remove {key}.")
@@ -120,19 +117,18 @@ def _retyped(key: str, found: GGUFValue, usual: GGUFValue, written: GGUFValue | 
 
 
 def _wrong_layout(file: GGUFFile) -> Iterator[Departure]:
-    metadata = file.metadata
+    metadata, prefix = file.metadata, f"{file.architecture}."
     if (alignment := metadata.get(ALIGNMENT, 1)).bit_count() != 1:
         yield KeyDeparture(ALIGNMENT, f"{ALIGNMENT} is {alignment}, which is no power of two.", _AGAIN, value=None)
-    blocks = metadata.get(f"{metadata[ARCHITECTURE]}.block_count")
-    for key in (f"{metadata[ARCHITECTURE]}.{name}" for name in PER_BLOCK_KEYS):
+    blocks = metadata.get(prefix + "block_count")
+    for key in (prefix + name for name in PER_BLOCK_KEYS):
         if isinstance(values := metadata.get(key), list) and len(values) != blocks:
             problem = f"{key} has {len(values)} values, but the file has {blocks} blocks."
             yield Departure(key, problem, f"Give {key} one value for each block, or convert again.")
 
 
 def _wrong_keys(model: NativeModel, written: Mapping[str, GGUFValue]) -> Iterator[Departure]:
-    assert model.gguf
-    prefix, fields = f"{model.family.architecture}.", model.gguf.fields
+    prefix, fields = f"{model.family.architecture}.", model.header.fields
     needed = {prefix + key for key in model.family.needed_keys()} | {key_of("kind"), key_of("segment_types")}
     for key, field in written.items():
         if key not in fields and key in needed:
@@ -147,8 +143,7 @@ def _wrong_keys(model: NativeModel, written: Mapping[str, GGUFValue]) -> Iterato
 
 
 def _wrong_tensors(model: ModelFiles) -> Iterator[Departure]:
-    assert model.gguf
-    file = model.gguf
+    file = model.header
     if retired := next((tensor for tensor in file.tensors.values() if tensor.converted_from), None):
         yield Departure(
             retired.name,
@@ -167,10 +162,8 @@ def _wrong_tensors(model: ModelFiles) -> Iterator[Departure]:
 
 
 def _wrong_native_tensors(model: NativeModel) -> Iterator[Departure]:
-    assert model.gguf
-    weights = {**model.stored_weights(), **model.prediction_weights}
-    stacks = model.gguf_map.stacks({name: weight.shape for name, weight in weights.items()})
-    for name, tensor in model.gguf.tensors.items():
+    stacks = model.gguf_map.stacks_of(model.all_weights())
+    for name, tensor in model.header.tensors.items():
         if re.fullmatch(model.family.buffers, name):
             yield TensorDeparture(name, f"{name} is no tensor of this architecture.", _AGAIN)
         elif name in stacks or name in model.family.rope_tables:

@@ -15,7 +15,7 @@ from logitproof.families.gguf_keys import PREDICTION_LAYERS
 from logitproof.families.tensor_map import Stack, TensorMap
 from logitproof.families.transforms import Reorder
 from logitproof.formats.gguf_cursor import MalformedGGUF
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
+from logitproof.formats.gguf_reader import GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import is_packed_by_row
 from logitproof.formats.stored import Array, StoredTensor, is_decodable
@@ -54,6 +54,12 @@ class ModelFiles:
     gguf: GGUFFile | None = None
     pooling: str | None = None
 
+    @property
+    def header(self) -> GGUFFile:
+        """Returns `gguf`, for a caller that is never given a checkpoint."""
+        assert self.gguf
+        return self.gguf
+
 
 @dataclass(frozen=True, kw_only=True)
 class NativeModel(ModelFiles):
@@ -84,8 +90,12 @@ class NativeModel(ModelFiles):
         tied = "logits" if self.settings.tied_head else None
         return {name: weight for name, weight in self.weights.lazy.items() if name != tied}
 
+    def all_weights(self) -> dict[str, Weight]:
+        """Returns the stored weights, and those of the blocks that predict further tokens."""
+        return {**self.stored_weights(), **self.prediction_weights}
+
     def stacks(self, tensor_map: TensorMap) -> dict[str, Stack]:
-        return tensor_map.stacks({name: weight.shape for name, weight in self.stored_weights().items()})
+        return tensor_map.stacks_of(self.stored_weights())
 
     def gguf_order(self, tap: str) -> Array | None:
         """Says where an engine that keeps GGUF's order of rows has each column of a tap."""
@@ -189,7 +199,7 @@ def _text_tensors(stored: dict[str, StoredTensor], settings: Family, *, multimod
 def model_from_gguf(file: GGUFFile) -> NativeModel:
     require_model(file)
     file = as_text_model(file)
-    path, architecture = file.paths[0], file.metadata[ARCHITECTURE]
+    path, architecture = file.paths[0], file.architecture
     families = [family for family in FAMILIES if family.architecture == architecture]
     if not families:
         raise NoReferenceError(f"{path}: unsupported architecture {architecture!r}; {_NATIVE}")

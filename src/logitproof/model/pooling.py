@@ -6,7 +6,7 @@ from typing import get_args
 from gguf import PoolingType
 
 from logitproof.formats.files import read_json_object
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.graph.operators import Pooling
 from logitproof.model.modules import MODULE_CONFIG, read_modules
 
@@ -28,7 +28,7 @@ def checkpoint_pooling(folder: Path) -> str | None:
 
 
 def gguf_pooling(file: GGUFFile) -> str | None:
-    number = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.pooling_type")
+    number = file.metadata.get(f"{file.architecture}.pooling_type")
     known = (name for name, value in GGUF_POOLINGS.items() if value == number)
     return next(known, f"type {number}") if number else None
 

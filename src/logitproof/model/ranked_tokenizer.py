@@ -35,9 +35,9 @@ _KIMI_SPECIAL_TOKENS = 256
 
 
 class RankedTokenizer(JsonTokenizer):
-    def __init__(self, folder: Path, vocab_size: int, name: str) -> None:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
         try:
-            super().__init__(folder, vocab_size, name)
+            super().__init__(folder, vocab_size)
         except InputError as error:
             raise UnsupportedError(str(error)) from error
 
@@ -79,8 +79,7 @@ class _Tekken(BaseModel):
 class TekkenTokenizer(RankedTokenizer):
     """Its special tokens come first, and it puts BOS before each text."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        super().__init__(folder, vocab_size, TEKKEN_FILE)
+    file_name = TEKKEN_FILE
 
     def _load(self) -> Any:
         tekken = validated(_Tekken, read_json_object(self.path), "not a Tekken vocabulary")
@@ -101,8 +100,7 @@ class TekkenTokenizer(RankedTokenizer):
 class TiktokenTokenizer(RankedTokenizer):
     """Its special tokens come last, and `tokenizer_config.json` names some of them."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        super().__init__(folder, vocab_size, TIKTOKEN_FILE)
+    file_name = TIKTOKEN_FILE
 
     def _load(self) -> Any:
         lines = (line.split() for line in read_text(self.path, _MOST_BYTES).splitlines() if line.strip())

@@ -12,11 +12,11 @@ from logitproof.model.vocabulary import SENTENCEPIECE
 
 
 class SentencePieceTokenizer(SourceTokenizer):
+    file_name = "tokenizer.model"
     has_own_scores = True
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         super().__init__(folder, vocab_size)
-        self.path = folder / "tokenizer.model"
         self._library = load_model(self.path)
         pieces = pieces_of(self._library)
         added = {

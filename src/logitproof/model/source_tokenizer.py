@@ -6,35 +6,22 @@ from pathlib import Path
 from gguf import TokenType
 
 from logitproof.errors import InputError, UnsupportedError
-from logitproof.model.json_tokenizer import OTHER_KIND, JsonTokenizer
+from logitproof.model.json_tokenizer import OTHER_KIND, JsonTokenizer, VocabFileTokenizer
 from logitproof.model.model import ModelFiles
 from logitproof.model.ranked_tokenizer import TekkenTokenizer, TiktokenTokenizer
 from logitproof.model.sentencepiece_tokenizer import SentencePieceTokenizer
-from logitproof.model.tokenizer import (
-    ADDED_SCORE,
-    TEKKEN_FILE,
-    TIKTOKEN_FILE,
-    SourceTokenizer,
-    optional_json,
-    segment_types,
-)
+from logitproof.model.tokenizer import ADDED_SCORE, SourceTokenizer, optional_json, segment_types
 from logitproof.model.vocabulary import GEMMA4_BPE, GEMMA4_VISIBLE, Vocabulary
-from logitproof.model.wordpiece import VOCAB_FILE
 
 
 def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
     """Returns None for a checkpoint that has no tokenizer at all."""
     folder, vocab_size = checkpoint.path, checkpoint.extent.vocab_size
-    if (folder / "tokenizer.json").is_file():
-        return JsonTokenizer(folder, vocab_size)
-    if (folder / TEKKEN_FILE).is_file():
-        return TekkenTokenizer(folder, vocab_size)
-    if (folder / "tokenizer.model").is_file():
-        return SentencePieceTokenizer(folder, vocab_size)
-    if (folder / TIKTOKEN_FILE).is_file():
-        return TiktokenTokenizer(folder, vocab_size)
+    for kind in (JsonTokenizer, TekkenTokenizer, SentencePieceTokenizer, TiktokenTokenizer):
+        if (folder / kind.file_name).is_file():
+            return kind(folder, vocab_size)
     if _has_plain_vocab_file(folder):
-        return JsonTokenizer(folder, vocab_size, VOCAB_FILE)
+        return VocabFileTokenizer(folder, vocab_size)
     if tiktoken := next(folder.glob("*.tiktoken"), None):
         raise UnsupportedError(
             f"{folder}: its tokenizer is {tiktoken.name}, which only the model's own code can run; "
@@ -48,7 +35,7 @@ def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
 
 def _has_plain_vocab_file(folder: Path) -> bool:
     """Other tokenizers have a file of this name too, and split text in ways of their own."""
-    if not (folder / VOCAB_FILE).is_file():
+    if not (folder / VocabFileTokenizer.file_name).is_file():
         return False
     config = optional_json(folder / "tokenizer_config.json")
     if optional_json(folder / "added_tokens.json") and not config.get("added_tokens_decoder"):

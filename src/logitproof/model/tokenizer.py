@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from gguf import TokenType
 from pydantic import BaseModel
@@ -60,7 +60,8 @@ class TokenizerConfig(BaseModel):
 
 
 class SourceTokenizer(ABC):
-    path: Path
+    file_name: ClassVar[str]
+    """A checkpoint keeps this kind of tokenizer in this file."""
     added_tokens: dict[int, AddedToken]
     vocabulary: Vocabulary
     stop_tokens: list[int]
@@ -73,7 +74,7 @@ class SourceTokenizer(ABC):
     """Whether the scores are SentencePiece's, rather than made up from the order of the merges."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._folder, self._vocab_size = folder, vocab_size
+        self.path, self._folder, self._vocab_size = folder / self.file_name, folder, vocab_size
         names = ("chat_template.json", "special_tokens_map.json", "tokenizer_config.json")
         self._named = {
             key: value for name in names for key, value in optional_json(folder / name).items() if value is not None
@@ -108,8 +109,7 @@ class SourceTokenizer(ABC):
     def model_type(self) -> str:
         """Returns the text model's type, which a multimodal checkpoint keeps in `text_config`."""
         config = optional_json(self._folder / "config.json")
-        inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
-        return str(inner.get("model_type") or config.get("model_type"))
+        return str(text_config(config).get("model_type") or config.get("model_type"))
 
     def _around_added_tokens(self, text: str, encode_run: Callable[[str], list[int]]) -> list[int]:
         ids = {token.content: index for index, token in self.added_tokens.items() if token.content}
@@ -146,10 +146,10 @@ class SourceTokenizer(ABC):
         spare = {each for each in config[1:] if _PLACEHOLDER.search(tokens[each]) and tokens[each] not in written}
         self.stop_tokens = list(dict.fromkeys(own + (generation or [each for each in config if each not in spare])))
         self.stale_stop_tokens = [token for token in config if token not in self.stop_tokens]
-        special: dict[str, Any] = {"bos": first["bos"], "unknown": first["unk"], "padding": first["pad"]}
-        special["mask"] = first["mask"]
+        special = {"bos": first["bos"], "unknown": first["unk"], "padding": first["pad"], "mask": first["mask"]}
+        facts = special | {key: value for key, value in facts.items() if value is not None}
         self.vocabulary = Vocabulary.model_construct(
-            **special | {key: value for key, value in facts.items() if value is not None},
+            **facts,
             tokens=tokens,
             token_types=[int(kind) for kind in types],
             scores=scores if marks_spaces else [],
@@ -173,9 +173,8 @@ class SourceTokenizer(ABC):
         found: list[list[Any]] = [[] if text is None else [ids.get(text)]]
         for name in ("config.json", "generation_config.json"):
             config = optional_json(self._folder / name)
-            inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
             value = config.get(key := f"{kind}_token_id")
-            value = inner.get(key) if value is None else value
+            value = text_config(config).get(key) if value is None else value
             found.append(value if isinstance(value, list) else [value])
         known = set(ids.values())
         return [[token for token in listed if type(token) is int and token in known] for listed in found]
@@ -203,6 +202,11 @@ def segment_types(folder: Path) -> int | None:
     config = optional_json(folder / "config.json")
     count = config.get("type_vocab_size", 2) if config.get("model_type") in ("bert", "nomic_bert") else None
     return count if type(count) is int and count > 0 else None
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the text model's part of a multimodal checkpoint's config, or else the whole config."""
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
 def _read_template(path: Path) -> str:

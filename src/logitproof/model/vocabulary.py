@@ -93,8 +93,13 @@ class Vocabulary(BaseModel):
         return ("bos",) if GEMMA4_BPE in (self.kind, self.pretokenizer) and self.kind != SENTENCEPIECE else ()
 
     @property
+    def stop_keys(self) -> dict[str, int | None]:
+        """Returns the token that each of `STOP_KEYS` names."""
+        return dict(zip(STOP_KEYS, (self.eos, self.end_of_turn, self.end_of_message), strict=True))
+
+    @property
     def stop_tokens(self) -> list[int]:
-        return [token for token in (self.eos, self.end_of_turn, self.end_of_message) if token is not None]
+        return [token for token in self.stop_keys.values() if token is not None]
 
     def stops_by_spelling(self) -> set[int]:
         found = {text: token for token, text in enumerate(self.tokens) if text in STOP_SPELLINGS}
@@ -108,15 +113,8 @@ class Vocabulary(BaseModel):
 
     def stops_by_key(self) -> dict[str, int]:
         """llama.cpp passes over an id that is outside the vocabulary, and has its own default for EOS."""
-        named = (
-            self.eos,
-            self.end_of_turn,
-            self.end_of_message,
-            self.fim_padding,
-            self.fim_repository,
-            self.fim_separator,
-        )
-        keyed = [(STOP_KEYS[0], _DEFAULT_EOS.get(self.kind)), *zip(STOP_KEYS + FIM_STOP_KEYS, named, strict=True)]
+        marks = zip(FIM_STOP_KEYS, (self.fim_padding, self.fim_repository, self.fim_separator), strict=True)
+        keyed = [(STOP_KEYS[0], _DEFAULT_EOS.get(self.kind)), *self.stop_keys.items(), *marks]
         return {key: token for key, token in keyed if token is not None and 0 <= token < len(self.tokens)}
 
     def stops(self) -> set[int]:

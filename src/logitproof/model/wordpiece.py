@@ -1,27 +1,11 @@
 """BERT's WordPiece, as a GGUF describes it."""
 
-from pathlib import Path
 from typing import Any
 
-import tokenizers
-
-from logitproof.model.tokenizer import SPACE_MARK, TokenizerConfig
+from logitproof.model.tokenizer import SPACE_MARK
 from logitproof.model.vocabulary import WORDPIECE
 
-VOCAB_FILE = "vocab.txt"
 CONTINUATION = "##"
-
-
-def from_vocab_file(path: Path, config: TokenizerConfig, special: dict[str, str]) -> Any:
-    """Builds what transformers does for a BERT with no `tokenizer.json`. `special` has keys such as `cls_token`."""
-    built = tokenizers.BertWordPieceTokenizer(
-        str(path),
-        lowercase=config.do_lower_case is not False,
-        strip_accents=config.strip_accents,
-        handle_chinese_chars=config.tokenize_chinese_chars is not False,
-        **special,
-    )
-    return tokenizers.Tokenizer.from_str(built.to_str())
 
 
 def marked(piece: str) -> str:

@@ -12,6 +12,7 @@ from logitproof.engines.llamacpp.process import require_llamacpp
 from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.errors import InputError
+from logitproof.families.tensor_map import Stack
 from logitproof.formats.files import replacing
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
@@ -108,21 +109,22 @@ def _write(
 ) -> list[str]:
     """Writes the file. Returns where it must differ from the source, as every GGUF of such a model does."""
     source = as_converted(source)
-    family, weights, (keys, tensors) = source.family, weights_to_store(source), settings_to_store(source)
+    family, weights, tables = source.family, weights_to_store(source), source.settings.gguf_tables()
     metadata: dict[str, Plain] = {
         ARCHITECTURE: family.architecture,
         "general.type": "model",
         **name_key(source, vocabulary),
         "general.file_type": file_type(type_name),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **keys,
+        **keys_to_store(source),
         **vocabulary.metadata(),
     }
-    for name, stack in source.gguf_map.stacks({name: weight.shape for name, weight in weights.items()}).items():
+    tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
+    for name, stack in source.gguf_map.stacks_of(weights).items():
         stored_type = tensor_type(source, stack, type_name)
         if keeps_mxfp4 and all(weights[each].stored.converted_from == "MXFP4" for each in stack.members):
             stored_type = "MXFP4"
-        made = partial(stack.join, weights, partial(encode, stored_type))
+        made = partial(encode_stack, stack, weights, stored_type)
         tensors.append(PendingTensor(name, stored_type, stack.shape, made))
     write_gguf(path, {key: typed(value) for key, value in metadata.items()}, tensors)
     try:
@@ -138,15 +140,14 @@ def _write(
     return [fault.finding.detail for fault in lost]
 
 
-def settings_to_store(source: NativeModel) -> tuple[dict[str, Plain], list[PendingTensor]]:
-    """Returns the keys under the architecture's name, and the tensors that hold settings and not weights."""
-    keys, tables = source.settings.gguf_keys(), source.settings.gguf_tables()
-    named = {f"{source.family.architecture}.{key}": value for key, value in (keys | pooling_key(source)).items()}
-    return named, [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
+def keys_to_store(source: NativeModel) -> dict[str, Plain]:
+    """Returns the keys under the architecture's name."""
+    keys = source.settings.gguf_keys() | pooling_key(source)
+    return {f"{source.family.architecture}.{key}": value for key, value in keys.items()}
 
 
 def weights_to_store(source: NativeModel) -> dict[str, Weight]:
-    weights = {**source.stored_weights(), **source.prediction_weights}
+    weights = source.all_weights()
     rates = {name: weight for name, weight in weights.items() if isinstance(weight, ExponentiatedWeight)}
     return weights | {name: _RoundedAsUpstream(weight.stored, weight.order) for name, weight in rates.items()}
 
@@ -158,6 +159,10 @@ class _RoundedAsUpstream(Weight):
         import torch
 
         return np.asarray(-torch.exp(torch.tensor(super().rows(rows))))
+
+
+def encode_stack(stack: Stack, weights: dict[str, Weight], type_name: str) -> Array:
+    return stack.join(weights, partial(encode, type_name))
 
 
 def encode(type_name: str, rows: Array, weight: Weight) -> Array:

@@ -137,15 +137,14 @@ def _source_outputs(
 
 
 def _row(name: str, file: ModelFiles, loss: Loss) -> dict[str, Any]:
-    assert file.gguf
     assert loss.same_top is not None
-    tensors, by_chunk = file.gguf.tensors.values(), loss.distance.mean(axis=1)
+    tensors, by_chunk = file.header.tensors.values(), loss.distance.mean(axis=1)
     # The positions of one chunk are not independent, so whole chunks are resampled.
     means = np.random.default_rng(0).choice(by_chunk, (_RESAMPLES, len(by_chunk))).mean(axis=1)
     has_interval = len(by_chunk) > 1 and math.isfinite(loss.mean)
     return {
         "name": name,
-        "type": file.gguf.file_type or max(tensors, key=lambda each: each.nbytes).type,
+        "type": file.header.file_type or max(tensors, key=lambda each: each.nbytes).type,
         "bytes": sum(path.stat().st_size for path in file.files),
         "bits_per_weight": 8 * sum(each.nbytes for each in tensors) / sum(math.prod(each.shape) for each in tensors),
         "kl": loss.mean,

@@ -7,7 +7,6 @@ from logitproof.ablation.device_parity import device_parity
 from logitproof.engines.probes import open_tokenizer
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.prompts import Message, Prompt
 from logitproof.model.chat import render_chat
 from logitproof.model.model import NativeModel
@@ -28,7 +27,7 @@ def open_steerable(subject: Subject | GenericSubject, device_name: str = "cpu") 
     if device.is_cuda:
         raise InputError(f"{model.path} is of no native family, so it runs only on the device cpu")
     if model.gguf:
-        name = model.gguf.metadata[ARCHITECTURE]
+        name = model.gguf.architecture
         raise InputError(f"{model.path}: this {name!r} GGUF has no native reference; give the model's checkpoint")
     from logitproof.steering.hooked import HookedSteerable
 

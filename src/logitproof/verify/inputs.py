@@ -9,7 +9,6 @@ from logitproof.engines.probes import Probes, load_probes, plain_id_probes
 from logitproof.engines.registry import BackendSettings
 from logitproof.errors import InputError, LoadError, MissingExtraError, UnsupportedError
 from logitproof.formats.gguf_cursor import MalformedGGUF
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.model.generic_family import NO_EXTENT
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
@@ -87,7 +86,7 @@ def _other_model(source: ModelFiles, file: ModelFiles) -> str | None:
     sizes = [f"{each.extent.layers} blocks of width {each.extent.width}" for each in (source, file)]
     if sizes[0] != sizes[1] and NO_EXTENT not in (source.extent, file.extent):
         return " against ".join(sizes)
-    names = [repr(each.gguf.metadata[ARCHITECTURE]) for each in (source, file) if each.gguf]
+    names = [repr(each.gguf.architecture) for each in (source, file) if each.gguf]
     return " against ".join(names) if len(set(names)) > 1 else None
 
 

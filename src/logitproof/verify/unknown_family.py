@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from logitproof.engines.engine import AnyFamilyEngine
 from logitproof.engines.probes import Probes
 from logitproof.errors import EngineError
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.model.model import ModelFiles
 from logitproof.verify.file.engine_passes import EnginePasses, failure
 from logitproof.verify.file.passes import FilePasses
@@ -43,7 +42,7 @@ def plan_without_steps(
         first_prompt = next(iter(probes.token_ids.values()))
         return RunPlan(None, None, joined(notes, failure(error, engine, parent, first_prompt, stored)))
     # A checkpoint can show that the mask was lost. Without one, such a file is taken for an encoder like BERT.
-    is_unmasked = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.attention.causal") is False and not checkpoint
+    is_unmasked = file.metadata.get(f"{file.architecture}.attention.causal") is False and not checkpoint
     if engine.model.pooling or is_unmasked or any(name.startswith("enc.") for name in file.tensors):
         notes.skip("What llama.cpp computes: a model with an encoder or pooling is only loaded.", needed=not parent)
         return RunPlan(None, None, notes)

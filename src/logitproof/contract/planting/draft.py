@@ -42,9 +42,8 @@ class Draft:
 
     @classmethod
     def of(cls, model: NativeModel, source: Path, scratch: Path, random: Random) -> "Draft":
-        assert model.gguf
-        tensors = {name: each.rows().reshape(each.shape).copy() for name, each in model.gguf.tensors.items()}
-        return cls(source, scratch, random, model.graph, dict(model.gguf.metadata), tensors)
+        tensors = {name: each.rows().reshape(each.shape).copy() for name, each in model.header.tensors.items()}
+        return cls(source, scratch, random, model.graph, dict(model.header.metadata), tensors)
 
     @property
     def architecture(self) -> str:

@@ -35,8 +35,7 @@ class Prices:
         importance: Mapping[str, Array] | None,
         positions: int,
     ) -> None:
-        assert model.gguf
-        self._model, self._tensors, self._options = model, model.gguf.tensors, options
+        self._model, self._tensors, self._options = model, model.header.tensors, options
         self._quantizer, self._given, self._positions = quantizer, importance, positions
         self._costs: dict[str, Array] = {}
         self.inputs: dict[str, SquaredInputs] = {}

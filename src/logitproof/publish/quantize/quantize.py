@@ -54,8 +54,7 @@ class _MeasuredFile:
 
     @property
     def types(self) -> dict[str, str]:
-        assert self.file.gguf
-        return {name: tensor.type for name, tensor in self.file.gguf.tensors.items()}
+        return {name: tensor.type for name, tensor in self.file.header.tensors.items()}
 
 
 def quantize(subject: Subject, settings: QuantizeSettings) -> CheckResult:
@@ -135,8 +134,7 @@ def _chunks(exact: NativeModel, settings: QuantizeSettings, context: int) -> tup
     """Returns the chunks that the costs are fitted on, and those that the result is measured on."""
 
     def chunks_of(path: Path, least: int = 1) -> Array:
-        assert exact.gguf
-        return cut(*tokenize(exact.gguf, read_long_text(path)), context, path, least)
+        return cut(*tokenize(exact.header, read_long_text(path)), context, path, least)
 
     if settings.text is None:
         return chunks_of(CALIBRATION_TEXT)[: settings.chunks], chunks_of(QUALITY_TEXT)[: settings.chunks]
@@ -152,9 +150,8 @@ def _prices(
     exact: NativeModel, chunks: Array, settings: QuantizeSettings, device: Device, quantizer: Quantizer
 ) -> Prices:
     """Measures the cost of each type in each tensor. A size that cannot be reached is refused before any pass."""
-    assert exact.gguf
-    tensors, given = exact.gguf.tensors, settings.imatrix and user_path(settings.imatrix)
-    importance = fitted_to(exact.gguf, read_importance(given), given) if given else None
+    tensors, given = exact.header.tensors, settings.imatrix and user_path(settings.imatrix)
+    importance = fitted_to(exact.header, read_importance(given), given) if given else None
     with_importance = _multiplied(exact) if importance is None else importance
     options = {name: type_options(each, with_importance) for name, each in tensors.items()}
 
@@ -187,8 +184,7 @@ def _multiplied(model: NativeModel) -> set[str]:
 
 
 def _tensor_bytes(model: NativeModel) -> int:
-    assert model.gguf
-    return sum(stored_bytes(each, each.type) for each in model.gguf.tensors.values())
+    return sum(stored_bytes(each, each.type) for each in model.header.tensors.values())
 
 
 def _header_bytes(model: NativeModel) -> int:
@@ -197,8 +193,7 @@ def _header_bytes(model: NativeModel) -> int:
 
 def _patterns(model: NativeModel, types: Mapping[str, str]) -> dict[str, str]:
     """llama.cpp searches a tensor's name for each pattern, so `output.weight` must not match `attn_output.weight`."""
-    assert model.gguf
-    return {f"^{re.escape(name)}$": types[name] for name, each in model.gguf.tensors.items() if is_quantizable(each)}
+    return {f"^{re.escape(name)}$": types[name] for name, each in model.header.tensors.items() if is_quantizable(each)}
 
 
 def _nearest_preset(chosen: Mapping[str, Offer]) -> int:

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from logitproof.formats.thresholds import threshold
 from logitproof.results.findings import FileFault
 from logitproof.verify.file.weights.order import has_reversals
+from logitproof.verify.file.weights.relations import UNEXPLAINED
 from logitproof.verify.legs import LegReport
-
-# Under these causes, a tensor differs from its source in a way that no mistake of a converter explains.
-_UNEXPLAINED = ("unknown", "tensor_corrupt")
 
 
 def sign_of_training(report: LegReport, faults: Sequence[FileFault]) -> str | None:
@@ -17,7 +15,7 @@ def sign_of_training(report: LegReport, faults: Sequence[FileFault]) -> str | No
     weights = [each for each in report.comparisons if each.kind == "weight"]
     # Whole numbers are never trained. They are a table, or floats that were stored as the wrong type.
     cosines = {x.tap: x.difference.cosine for x in weights if not re.fullmatch(r"I\d+", x.difference.actual.type)}
-    unexplained = [each for each in faults if each.finding.cause in _UNEXPLAINED]
+    unexplained = [each for each in faults if each.finding.cause in UNEXPLAINED]
     # A weight is compared under our name for it if the family is native, and otherwise under the file's.
     differing = {
         name: fault.finding.cause

@@ -2,14 +2,15 @@
 
 import re
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from gguf import GGUFValue
 
 from logitproof.errors import InputError, NoReferenceError
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_reader import GGUFFile
+from logitproof.formats.gguf_writer import typed
 from logitproof.model.generic_family import without_extent
 from logitproof.model.loadability import Departure, KeyDeparture, TensorDeparture, departures
 from logitproof.model.model import model_from_gguf
@@ -79,7 +80,7 @@ def loading_edits(file: GGUFFile, original: Original, obstacles: Sequence[Depart
                 edits[key] = wanted
     edits |= {each.name: each.value for each in obstacles if isinstance(each, KeyDeparture)}
     try:
-        read_vocabulary(edited(file, edits))
+        read_vocabulary(file.edited(edits))
     except InputError:
         edits |= _differing(file, original, _VOCABULARY)
     return edits
@@ -93,22 +94,18 @@ def setting_edits(
     `repaired` is the file's header with all other changes, where only the tensors' names and shapes are new. The
     differences of the causes in `keep` stay.
     """
-    architecture = re.escape(file.metadata[ARCHITECTURE])
+    architecture = re.escape(file.architecture)
     edits = _differing(file, original, rf"({architecture}|xielu|diffusion)\.(?!context_length|pooling_type).*")
-    best = edited(repaired, edits)
+    best = repaired.edited(edits)
     if takes_all or (unavoidable := _shortcomings(best, best, original)) is None:
         return edits
     tolerated = {*unavoidable, *keep}
 
     def suffice(fewer: KeyEdits) -> bool:
-        left = _shortcomings(edited(repaired, fewer), best, original)
+        left = _shortcomings(repaired.edited(fewer), best, original)
         return left is not None and left <= tolerated
 
     return fewest_changes(edits, suffice)
-
-
-def edited(file: GGUFFile, edits: KeyEdits) -> GGUFFile:
-    return replace(file, fields={key: value for key, value in {**file.fields, **edits}.items() if value is not None})
 
 
 def described(file: GGUFFile, edits: KeyEdits) -> list[str]:
@@ -120,7 +117,7 @@ def described(file: GGUFFile, edits: KeyEdits) -> list[str]:
         old = file.fields.get(key)
         if value is None:
             lines.append(f"Removed {key}, which was {old and shown(old)}.")
-        elif old and old.value == value.value:
+        elif old and (old.value == value.value or (isinstance(old.value, float) and typed(old.value) == value)):
             lines.append(f"Stored {key} as {(value.sub_type or value.type).name.lower()}, with the same value.")
         elif old and (shown(old) == shown(value) or "..." in shown(value)):
             lines.append(f"Took {key} from the source.")
@@ -130,7 +127,7 @@ def described(file: GGUFFile, edits: KeyEdits) -> list[str]:
 
 
 def _differing(file: GGUFFile, original: Original, pattern: str) -> KeyEdits:
-    wanted: Mapping[str, GGUFValue] = original.fields
+    wanted = original.fields
     keys = [key for key in {**file.fields, **wanted} if re.fullmatch(pattern, key)]
     return {
         key: wanted.get(key)

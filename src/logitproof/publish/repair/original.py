@@ -11,8 +11,7 @@ from gguf import GGUFValue
 from logitproof.errors import InputError
 from logitproof.families.gguf_keys import PREDICTION_LAYERS
 from logitproof.families.limits import MAX_COUNT
-from logitproof.families.tensor_map import Stack
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import Plain, typed
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.graph.step import Shape
@@ -22,14 +21,7 @@ from logitproof.model.json_tokenizer import OTHER_KIND
 from logitproof.model.loadability import tensor_type
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import convertible_vocabulary, source_tokenizer
-from logitproof.publish.convert import (
-    as_converted,
-    encode,
-    name_key,
-    pooling_key,
-    settings_to_store,
-    weights_to_store,
-)
+from logitproof.publish import convert
 
 Piece = tuple[Array, Weight]
 """Some rows of a tensor by their numbers, and what they should hold. An expert's matrix is one."""
@@ -57,7 +49,7 @@ class Original:
 
 def original_of(source: ModelFiles, file: GGUFFile) -> Original:
     """Returns what the file should hold. Where GGUF has several layouts for a model, the file's is kept."""
-    architecture = file.metadata[ARCHITECTURE]
+    architecture = file.architecture
     if source.gguf:
         fields = source.gguf.fields
         tensors = {name: _from_stored(each) for name, each in source.gguf.tensors.items()}
@@ -70,31 +62,31 @@ def original_of(source: ModelFiles, file: GGUFFile) -> Original:
     keys = _tokenizer_keys(source)
     if isinstance(source, NativeModel) and source.family.architecture == architecture:
         # The file keeps the blocks that predict further tokens, or stays without them.
-        source = replace(as_converted(source), prediction_weights=source.prediction_weights)
+        source = replace(convert.as_converted(source), prediction_weights=source.prediction_weights)
         has_them = any((layer_of(name) or 0) >= source.extent.layers for name in file.tensors)
         counted = prediction_blocks_of(file) or (source.settings.prediction_layers if has_them else 0)
         predicting = counted if has_them or source.prediction_weights else 0
         source = replace(source, settings=source.settings.changed(prediction_layers=predicting))
-        settings, tables_to_store = settings_to_store(source)
-        tensors = {each.name: _from_table(each.encoded()) for each in tables_to_store} | _from_weights(source, file)
-        return Original(_typed(keys | settings), tensors, source.family.rope_tables)
-    declared = {"context_length": source.extent.context_length, **pooling_key(source)}
+        tables = {name: _from_table(table) for name, table in source.settings.gguf_tables().items()}
+        keys |= convert.keys_to_store(source)
+        return Original(_typed(keys), tables | _from_weights(source, file), source.family.rope_tables)
+    declared = {"context_length": source.extent.context_length, **convert.pooling_key(source)}
     return Original(_typed(keys | {f"{architecture}.{key}": value for key, value in declared.items()}))
 
 
 def prediction_blocks_of(file: GGUFFile) -> int:
     """Returns how many blocks that predict further tokens the file counts."""
-    count = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.{PREDICTION_LAYERS}")
+    count = file.metadata.get(f"{file.architecture}.{PREDICTION_LAYERS}")
     return count if type(count) is int and 0 <= count <= MAX_COUNT else 0
 
 
 def _typed(keys: dict[str, Plain]) -> dict[str, GGUFValue]:
-    return {key: typed(float(np.float32(x)) if isinstance(x, float) else x) for key, x in keys.items()}
+    return {key: typed(value) for key, value in keys.items()}
 
 
 def _tokenizer_keys(source: ModelFiles) -> dict[str, Plain]:
     with suppress(InputError):
-        return (vocabulary := convertible_vocabulary(source)).metadata() | name_key(source, vocabulary)
+        return (vocabulary := convertible_vocabulary(source)).metadata() | convert.name_key(source, vocabulary)
     # A tokenizer that we cannot convert still has its stop tokens and its templates.
     with suppress(InputError):
         if tokenizer := source_tokenizer(source):
@@ -106,20 +98,15 @@ def _tokenizer_keys(source: ModelFiles) -> dict[str, Plain]:
 
 
 def _from_weights(source: NativeModel, file: GGUFFile) -> dict[str, OriginalTensor]:
-    weights = weights_to_store(source)
+    weights = convert.weights_to_store(source)
     if not source.settings.prediction_layers:
         weights = {name: weight for name, weight in weights.items() if name not in source.prediction_weights}
     tensor_map = source.settings.tensor_map(in_gguf=True, present=file.tensors)
     tensors = {}
-    for name, stack in tensor_map.stacks({name: weight.shape for name, weight in weights.items()}).items():
-
-        def as_floats(type_name: str, stack: Stack = stack) -> Array:
-            return stack.join(weights, partial(encode, type_name))
-
+    for name, stack in tensor_map.stacks_of(weights).items():
         fixed = kind if (kind := tensor_type(source, stack, "BF16")) != "BF16" else None
-        tensors[name] = OriginalTensor(
-            stack.shape, fixed, as_floats, partial(stack.stored, weights), stack.holds_vectors
-        )
+        as_floats, pieces = partial(convert.encode_stack, stack, weights), partial(stack.stored, weights)
+        tensors[name] = OriginalTensor(stack.shape, fixed, as_floats, pieces, stack.holds_vectors)
     return tensors
 
 
@@ -127,7 +114,7 @@ def _from_stored(tensor: StoredTensor) -> OriginalTensor:
     def as_floats(type_name: str) -> Array:
         if type_name == tensor.type:
             return tensor.raw()
-        return np.concatenate([encode(type_name, rows, Weight(tensor)) for rows in Weight(tensor).chunks()])
+        return np.concatenate([convert.encode(type_name, rows, Weight(tensor)) for rows in Weight(tensor).chunks()])
 
     def pieces() -> Iterable[Piece]:
         height = tensor.shape[-2]

@@ -33,7 +33,6 @@ from logitproof.publish.repair.keys import (
     KeyEdits,
     declared_edits,
     described,
-    edited,
     loading_edits,
     setting_edits,
 )
@@ -163,7 +162,7 @@ def _plan(
     if of_settings:
         # Where nothing tells why llama.cpp still refuses the file, it gets every setting as our converter writes it.
         takes_all = "metadata" in causes and "metadata" in tried and not (obstacles or keep)
-        repaired = header_after(edited(file, keys), tensor_edits)
+        repaired = header_after(file.edited(keys), tensor_edits)
         keys |= setting_edits(file, original, repaired, keep, takes_all=takes_all)
     return _on_disk(file, keys, tensor_edits)
 
@@ -183,13 +182,13 @@ def _is_same_model(file: GGUFFile, original: Original, absent: Collection[str], 
     architecture = original.fields.get(ARCHITECTURE, file.fields[ARCHITECTURE]).value
     # Either side may lack the blocks that predict further tokens.
     has_its_blocks = set(range(layers)) <= ours and (ours <= theirs or len(ours) == layers + prediction_blocks_of(file))
-    return architecture == file.metadata[ARCHITECTURE] and has_its_blocks and 2 * len(absent) < len(original.tensors)
+    return architecture == file.architecture and has_its_blocks and 2 * len(absent) < len(original.tensors)
 
 
 def _on_disk(model: GGUFFile, keys: KeyEdits, tensor_edits: Sequence[TensorEdit]) -> _Plan:
     """Takes edits under llama.cpp's names. A file in Ollama's dialect has others, and keeps them."""
     file, stored = read_gguf(model.paths[0]), model.tensors | model.media_tensors
-    ours, theirs = (f"{each.metadata[ARCHITECTURE]}." for each in (model, file))
+    ours, theirs = (f"{each.architecture}." for each in (model, file))
     keys = {theirs + key.removeprefix(ours) if key.startswith(ours) else key: value for key, value in keys.items()}
     keys = {key: value for key, value in keys.items() if value != file.fields.get(key)}
     descriptions = described(file, keys) + [each.description for each in tensor_edits]
@@ -211,7 +210,7 @@ def _write(plan: _Plan, changes: _Changes, inputs: Sequence[Path], path: Path) -
     changes.keys |= {*plan.keys, *record}
     changes.tensors |= plan.tensors.keys()
     tensors = {name: PendingTensor.copy_of(name, each) for name, each in plan.file.tensors.items()} | plan.tensors
-    write_gguf(path, rewritable(edited(plan.file, plan.keys).fields) | record, list(filter(None, tensors.values())))
+    write_gguf(path, rewritable(plan.file.edited(plan.keys).fields) | record, list(filter(None, tensors.values())))
 
 
 def _keys_of_shards(path: Path) -> set[str]:
@@ -265,11 +264,7 @@ def _without_allow(lines: list[str]) -> list[str]:
 def _why_left(found: Finding, subject: Subject | GenericSubject) -> str:
     if found.blame == "engine":
         return "it is a limit of llama.cpp, which no file can mend."
-    if (
-        isinstance(subject, GenericSubject)
-        and not isinstance(subject.obstacle, MalformedGGUF)
-        and subject.source
-        and not subject.source.gguf
-    ):
+    is_unknown = isinstance(subject, GenericSubject) and not isinstance(subject.obstacle, MalformedGGUF)
+    if is_unknown and subject.source and not subject.source.gguf:
         return "logitproof cannot convert this family. Give a GGUF of the model as the source."
     return "no key or tensor of this source mends it. Follow its own remedy, or check that the source is this file's."

@@ -53,7 +53,7 @@ class TensorMender:
             if name in sound and is_quantized(stored[name].type)
             for rows, _ in wanted[name].pieces()
         ]
-        finder = RowFinder(suspects, any(key.startswith("quantize.imatrix.") for key in self._file.fields))
+        finder = RowFinder(suspects, self._file.has_importance_matrix)
         for name in dict.fromkeys([*tables, *causes]):
             if name not in wanted:
                 if name in stored:

@@ -60,8 +60,8 @@ def chat_faults(file: ModelFiles, source: ModelFiles | None = None, compared: Di
     if file.gguf is None or (vocabulary := read_vocabulary(file.gguf)).is_empty or only_embeds(file):
         return Differences()
     flaws = list(broken_templates(vocabulary, [each for each in tokenizer_probes() if each.messages]))
-    if not flaws:
-        flaws += map(FileFault, filter(None, [unusable_special_tokens(vocabulary) or unheeded_end_of_turn(vocabulary)]))
+    if not flaws and (found := unusable_special_tokens(vocabulary) or unheeded_end_of_turn(vocabulary)):
+        flaws = [FileFault(found)]
     if not flaws or (compared and compared.failed("bos", "eos", "chat_template", "vocabulary", "special_token")):
         return Differences()
     original = readable_vocabulary(source) if source else None

@@ -11,7 +11,6 @@ from logitproof.families.gguf_keys import WINDOW
 from logitproof.formats.gguf_writer import Plain, typed
 from logitproof.formats.thresholds import threshold
 from logitproof.graph.operators import Scores
-from logitproof.graph.rope import single
 from logitproof.graph.step import Op
 from logitproof.model.model import NativeModel
 from logitproof.results.causes import key_remedy
@@ -80,7 +79,7 @@ def _blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_pr
         return fault
     if not source.gguf and all(key in ignored and not _states(file, key) for key in changes):
         return _as_limit(fault, source, file, longest_prompt)
-    remedy = key_remedy({f"{file.family.architecture}.{key}": value for key, value in changes.items()})
+    remedy = key_remedy(_named(file, changes))
     # Between two GGUF files, such a key changes nothing in llama.cpp.
     is_idle = bool(source.gguf) and changes.keys() <= ignored
     return replace(fault, finding=replace(fault.finding, remedy=remedy), warning=is_idle)
@@ -93,8 +92,7 @@ def wiring_fault(source: NativeModel, file: NativeModel) -> Finding | None:
         return None
     if not _with_keys(source, file, needed := _differing(source, file)):
         return None
-    needed = fewest_changes(needed, lambda fewer: _with_keys(source, file, fewer) is not None)
-    named = {f"{file.family.architecture}.{key}": value for key, value in needed.items()}
+    named = _named(file, fewest_changes(needed, lambda fewer: _with_keys(source, file, fewer) is not None))
     detail = f"By {' and '.join(named)}, the file connects a block's layers in another way than the source does."
     return finding("file", "metadata", detail, remedy=key_remedy(named))
 
@@ -111,18 +109,21 @@ def ignored_window(file: NativeModel) -> Finding | None:
     return finding("engine", "sliding_window", detail, first, window, _KEEP_WITHIN)
 
 
+def _named(file: NativeModel, changes: KeyChanges) -> KeyChanges:
+    """Puts the architecture's name before each key."""
+    return {f"{file.family.architecture}.{key}": value for key, value in changes.items()}
+
+
 def _states(file: NativeModel, key: str) -> bool:
-    assert file.gguf
-    value = file.gguf.metadata.get(f"{file.family.architecture}.{key}")
+    value = file.header.metadata.get(f"{file.family.architecture}.{key}")
     return value is not None and (key != WINDOW or bool(value))
 
 
 def _differing(source: NativeModel, file: NativeModel) -> KeyChanges:
     """Returns the changes that would give the file the keys that `convert` writes for the source."""
-    assert file.gguf
     prefix, predicting = f"{file.family.architecture}.", file.settings.prediction_layers
     wanted = file.settings.changed_to(source.settings).changed(prediction_layers=predicting).gguf_keys()
-    found = {key.removeprefix(prefix): value for key, value in file.gguf.metadata.items() if key.startswith(prefix)}
+    found = {key.removeprefix(prefix): value for key, value in file.header.metadata.items() if key.startswith(prefix)}
     values = {key: _short(wanted.get(key)) for key in wanted | found if key not in _COMPARED_APART}
     return {key: value for key, value in values.items() if value != _short(found.get(key))}
 
@@ -150,13 +151,9 @@ def fewest_changes(changes: dict[str, Value], suffice: Callable[[dict[str, Value
 
 def _with_keys(source: NativeModel, file: NativeModel, changes: KeyChanges) -> NativeModel | None:
     """Returns the file with the changes, or None if it would contradict itself or have other steps than its source."""
-    assert file.gguf
-    fields = dict(file.gguf.fields)
-    for key, value in changes.items():
-        fields.pop(name := f"{file.family.architecture}.{key}", None)
-        fields |= {} if value is None else {name: typed(single(value) if isinstance(value, float) else value)}
+    fields = {key: None if value is None else typed(value) for key, value in _named(file, changes).items()}
     try:
-        settings, _ = file.family.read_gguf(replace(file.gguf, fields=fields))
+        settings, _ = file.family.read_gguf(file.header.edited(fields))
         graph = settings.changed(pooling=file.settings.pooling).graph()
         require_same_shape(source, changed := replace(file, extent=graph))
     except InputError:
@@ -166,9 +163,8 @@ def _with_keys(source: NativeModel, file: NativeModel, changes: KeyChanges) -> N
 
 def _same_tables(source: NativeModel, file: NativeModel) -> bool:
     """Says whether the file has the tensors of RoPE factors that its source calls for."""
-    assert file.gguf
     wanted = file.settings.changed_to(source.settings).gguf_tables()
-    found = {name: file.gguf.tensors[name].rows()[0] for name in file.family.rope_tables if name in file.gguf.tensors}
+    found = {name: each.rows()[0] for name, each in file.header.tensors.items() if name in file.family.rope_tables}
     allowed = threshold("file.table_relative"), threshold("file.table_absolute")
     return wanted.keys() == found.keys() and all(
         table.shape == found[name].shape and np.allclose(table, found[name], *allowed) for name, table in wanted.items()

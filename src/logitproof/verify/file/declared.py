@@ -1,6 +1,5 @@
 """Compares what a model of any family declares about its use: its context length, sampling and pooling."""
 
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.thresholds import threshold
 from logitproof.model.generic_family import UNLIMITED_CONTEXT
 from logitproof.model.model import ModelFiles
@@ -12,8 +11,7 @@ from logitproof.verify.file.weights.modules import compare_modules
 
 
 def compare_declared(source: ModelFiles, file: ModelFiles) -> Differences:
-    assert file.gguf
-    differences, architecture = Differences(), file.gguf.metadata[ARCHITECTURE]
+    differences, architecture = Differences(), file.header.architecture
     wanted, found = source.extent.context_length, file.extent.context_length
     lengths = f"The context length is {found:,} tokens in the file and {wanted:,} in the source."
     if found < wanted < UNLIMITED_CONTEXT:

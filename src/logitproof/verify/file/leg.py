@@ -8,7 +8,6 @@ from dataclasses import replace
 from logitproof.engines.probes import Probes
 from logitproof.errors import InputError
 from logitproof.formats.gguf_cursor import MalformedGGUF
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import is_decodable
 from logitproof.graph.weights import Weight
 from logitproof.model.model import MissingWeight, NativeModel
@@ -54,10 +53,9 @@ def contradiction(subject: Subject | GenericSubject) -> LegReport | None:
     """Returns the whole file leg for a file that contradicts itself, and None for any other."""
     if isinstance(subject, Subject) or not isinstance(error := subject.obstacle, MalformedGGUF):
         return None
-    file, source = subject.model.gguf, subject.source
-    assert file
+    file, source = subject.model.header, subject.source
     report = inconclusive("Everything else, because the file cannot be run.")
-    blocks = file.metadata.get(f"{file.metadata[ARCHITECTURE]}.block_count")
+    blocks = file.metadata.get(f"{file.architecture}.block_count")
     # Only a source can tell a tensor that was lost from a file that miscounts its blocks.
     if isinstance(error, MissingWeight) and source and source.extent.layers == blocks:
         report.fail(finding("file", "tensor_missing", f"The file lacks a tensor: {subject.reason}.", error.weight))
@@ -86,9 +84,7 @@ def miswiring(subject: Subject | GenericSubject) -> LegReport | None:
 def _compare_native(source: NativeModel | None, file: NativeModel, probes: Probes) -> LegReport:
     """Compares the settings and the weights by what they mean in the family."""
     if source is None:
-        return joined(
-            scan_weights({**file.stored_weights(), **file.prediction_weights}, file.extent), unread_key_warnings(file)
-        )
+        return joined(scan_weights(file.all_weights(), file.extent), unread_key_warnings(file))
     settings = Differences(setting_faults(source, file, probes.longest))
     report = joined(settings, _measured(compare_weights(source, file)))
     if not source.gguf:

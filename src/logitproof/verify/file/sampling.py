@@ -18,9 +18,8 @@ _GGUF_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 def compare_sampling(source: ModelFiles, file: ModelFiles) -> Differences:
     """Warns of each default that the source does not have. A file may leave the source's out, as older ones all do."""
-    assert file.gguf
     differences, wanted = Differences(), _defaults(source)
-    found = {key: value for key, value in file.gguf.metadata.items() if key.startswith(_PREFIX)}
+    found = {key: value for key, value in file.header.metadata.items() if key.startswith(_PREFIX)}
     if changes := {key: wanted.get(key) for key, value in found.items() if not _same(wanted.get(key), value)}:
         values = " ".join(both_values(key, value, found[key]) for key, value in changes.items())
         detail = f"{values} llama.cpp's programs sample by the file's values unless the user sets others."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitproof.families.gguf_keys import cause_of
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Finding, finding
 
@@ -38,7 +38,7 @@ class ConfigGuess:
 def differing_settings(file: GGUFFile, config: Any) -> Iterator[ConfigGuess]:
     """Yields each setting that has another value in the file than in the config."""
     for key, name in _SETTINGS:
-        changed, whole_key = copy.deepcopy(config), f"{file.metadata[ARCHITECTURE]}.{key}"
+        changed, whole_key = copy.deepcopy(config), f"{file.architecture}.{key}"
         values = _rope_of(changed) if name == "rope_theta" else vars(changed.get_text_config())
         found, wanted = file.metadata.get(whole_key, 10000.0 if name == "rope_theta" else None), values.get(name)
         if type(found) in (int, float) and type(wanted) in (int, float) and np.float32(found) != np.float32(wanted):
@@ -61,7 +61,7 @@ def limits_of_llamacpp(config: Any) -> Iterator[ConfigGuess]:
 
 def _differing_scaling(file: GGUFFile, changed: Any) -> Iterator[ConfigGuess]:
     """Compares the scaling of RoPE, which may slow only frequencies that take thousands of tokens to show."""
-    settings, prefix = _rope_of(changed), f"{file.metadata[ARCHITECTURE]}.rope.scaling."
+    settings, prefix = _rope_of(changed), f"{file.architecture}.rope.scaling."
     factor, original = (file.metadata.get(prefix + key) for key in ("factor", "original_context_length"))
     for rope in [each for each in settings.values() if isinstance(each, dict)] or [settings]:
         kind, differing = rope.get("rope_type"), {}

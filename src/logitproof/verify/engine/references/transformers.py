@@ -20,7 +20,6 @@ from logitproof.verify.engine.references.base import EngineRun, Outputs, Referen
 from logitproof.verify.engine.references.config_guesses import ConfigGuess, differing_settings, limits_of_llamacpp
 from logitproof.verify.engine.summary import hidden_by_noise
 from logitproof.verify.file.costs import tokenization_cost
-from logitproof.verify.file.weights.pairing import has_importance_matrix
 from logitproof.verify.judges.block_judge import BlockJudge
 from logitproof.verify.judges.gain import GAIN
 from logitproof.verify.legs import LegReport, joined
@@ -37,8 +36,7 @@ class TransformersReference(ReferenceModel):
     def __init__(self, engine: AnyFamilyEngine, source: ModelFiles, stored: LegReport, allow: Collection[str]) -> None:
         """`stored` is the file leg's report. This raises EngineError if transformers cannot load the source."""
         super().__init__(engine)
-        assert engine.model.gguf
-        self._file, self._source, self._stored, self._allow = engine.model.gguf, source, stored, allow
+        self._file, self._source, self._stored, self._allow = engine.model.header, source, stored, allow
         self._types = {tensor.type for tensor in self._file.tensors.values()}
         # A checkpoint that was published as MXFP4 or bfloat16 loses nothing in that type.
         exact = {each.tap for each in stored.comparisons if each.relative_error == 0}
@@ -122,7 +120,7 @@ class TransformersReference(ReferenceModel):
 
     def _load(self, config: Any) -> BlockJudge:
         network = load_checkpoint(self._source.path, "eager", config)
-        importance = has_importance_matrix(self.engine.model)
+        importance = self._file.has_importance_matrix
         return BlockJudge(network, self._source.extent.layers, self._types, self._rounded_types, importance)
 
     def _take(

@@ -7,20 +7,13 @@ from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.engines.llamacpp.tokenizer import LlamaCppTokenizer
 from logitproof.engines.probes import Probes, tokenizer_probes
 from logitproof.errors import EngineError, LoadError, UnsupportedError
-from logitproof.formats.prompts import Prompt
 from logitproof.model.json_tokenizer import OTHER_KIND
 from logitproof.model.model import ModelFiles
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import SourceTokenizer
-from logitproof.model.vocabulary import (
-    NAME,
-    PRETOKENIZER_KEY,
-    TEMPLATE_KEY,
-    Vocabulary,
-    read_vocabulary,
-)
+from logitproof.model.vocabulary import NAME, PRETOKENIZER_KEY, TEMPLATE_KEY, read_vocabulary
 from logitproof.results.causes import key_remedy
-from logitproof.results.findings import Differences, finding
+from logitproof.results.findings import Differences, Finding, finding
 from logitproof.verify.file.tokenizer.framing import compare_framing
 from logitproof.verify.file.tokenizer.parent import compare_with_parent
 from logitproof.verify.file.tokenizer.stops import NO_GENERATION, compare_stops, compare_suppressed, only_embeds
@@ -31,10 +24,9 @@ from logitproof.verify.file.tokenizer.vocabularies import compare_vocabularies, 
 
 
 def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> Differences:
-    assert file.gguf
-    differences, prompts = Differences(), [*tokenizer_probes(), *probes.prompts]
+    differences, prompts, embeds = Differences(), [*tokenizer_probes(), *probes.prompts], only_embeds(file, source)
     if source.gguf:
-        return compare_with_parent(source.gguf, file.gguf, prompts, llamacpp_installed(), only_embeds(file, source))
+        return compare_with_parent(source.gguf, file.header, prompts, can_run=llamacpp_installed(), embeds=embeds)
     try:
         original = source_tokenizer(source)
     except UnsupportedError as error:
@@ -44,9 +36,9 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
     if original is None:
         # The source may keep one in a file that we do not know.
         note = "The tokenizer: none was found in the source. Put the model's tokenizer.json there."
-        differences.skip(note, needed=not read_vocabulary(file.gguf).is_empty)
+        differences.skip(note, needed=not read_vocabulary(file.header).is_empty)
         return differences
-    with closing(LlamaCppTokenizer(file.gguf)) as stored:
+    with closing(LlamaCppTokenizer(file.header)) as stored:
         wanted, found = original.vocabulary, stored.vocabulary
         if not is_same_kind(original, found):
             differences.fail(compare_vocabularies(original, found)[0].finding)
@@ -56,10 +48,16 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
     if stops is None:
         differences.faults += compare_vocabularies(original, found)
         differences.add(compare_framing(original, found, None))
-    if only_embeds(file, source):
+    if embeds:
         differences.skip(NO_GENERATION)
     else:
-        _compare_generation(original, found, stops, prompts, bool(file.gguf.adaptation), differences)
+        differences.add(compare_stops(original.stop_tokens, found, stops or found.stops(), original.stale_stop_tokens))
+        differences.add(compare_suppressed(wanted.suppressed, found))
+        if file.header.adaptation and wanted.templates and not found.templates:
+            differences.warn(_template_kept_by_ollama())
+        else:
+            encode = partial(original.encode, add_special=False)
+            differences.add(compare_templates(wanted, found, prompts, encode, known=differences))
     if wanted.kind == OTHER_KIND:
         differences.skip(
             "Tokens that no built-in text uses: only BPE, SentencePiece and WordPiece are compared in full."
@@ -67,26 +65,10 @@ def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
     return differences
 
 
-def _compare_generation(
-    original: SourceTokenizer,
-    found: Vocabulary,
-    stops: set[int] | None,
-    prompts: list[Prompt],
-    for_ollama: bool,
-    differences: Differences,
-) -> None:
-    wanted = original.vocabulary
-    differences.add(compare_stops(original.stop_tokens, found, stops or found.stops(), original.stale_stop_tokens))
-    differences.add(compare_suppressed(wanted.suppressed, found))
-    if for_ollama and wanted.templates and not found.templates:
-        detail = "The file has no chat template. Ollama keeps its own beside the file, and that one was not compared."
-        remedy = f"To use it outside Ollama, copy the source's template into {TEMPLATE_KEY}."
-        differences.warn(finding("file", "chat_template", detail, remedy=remedy))
-    else:
-        templates = compare_templates(wanted, found, prompts, partial(original.encode, add_special=False))
-        # One wrong key shows both in where generation stops and in what the template writes.
-        templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]
-        differences.add(templates)
+def _template_kept_by_ollama() -> Finding:
+    detail = "The file has no chat template. Ollama keeps its own beside the file, and that one was not compared."
+    remedy = f"To use it outside Ollama, copy the source's template into {TEMPLATE_KEY}."
+    return finding("file", "chat_template", detail, remedy=remedy)
 
 
 def _compare_in_llamacpp(

@@ -42,7 +42,7 @@ _SWITCHES = {
 
 
 def compare_with_parent(
-    parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prompt], can_run: bool, embeds: bool
+    parent: GGUFFile, file: GGUFFile, prompts: Sequence[Prompt], *, can_run: bool, embeds: bool
 ) -> Differences:
     """Compares the tokenizers. `can_run` says that llama.cpp is installed, and `embeds` that the model only embeds."""
     differences = Differences()
@@ -82,9 +82,7 @@ def compare_with_parent(
     if set(keys) & {*STOP_KEYS, *FIM_STOP_KEYS}:
         differences.add(compare_stops(intended_stops(wanted), found, found.stops()))
     differences.add(compare_suppressed(wanted.suppressed, found))
-    templates = compare_templates(wanted, found, prompts, None)
-    templates.faults = [each for each in templates.faults if not differences.failed(each.finding.cause)]
-    differences.add(templates)
+    differences.add(compare_templates(wanted, found, prompts, None, known=differences))
     return differences
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from gguf import TokenType
 
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.prompts import prompt_from
 from logitproof.model.chat import renderable_chats
 from logitproof.model.model import ModelFiles
@@ -34,7 +33,7 @@ class EndOfTurn:
 def only_embeds(file: ModelFiles, source: ModelFiles | None = None) -> bool:
     """Says whether the model never generates or chats. The source decides, so a stray pooling key hides no fault."""
     # llama.cpp computes no logits for any of its BERTs, with or without pooling.
-    is_bert = file.gguf is not None and "bert" in file.gguf.metadata[ARCHITECTURE]
+    is_bert = file.gguf is not None and "bert" in file.gguf.architecture
     return is_bert or bool((source or file).pooling)
 
 
@@ -73,8 +72,7 @@ def compare_stops(
         problems.append(
             f"{STOP_KEYS[0]} is {named}, so programs that go by this key never stop at {named_tokens(file, wanted)}."
         )
-    current = dict(zip(STOP_KEYS, (file.eos, file.end_of_turn, file.end_of_message), strict=True))
-    changes = {key: best.get(key) for key in STOP_KEYS if best.get(key) != current[key]}
+    changes = {key: best.get(key) for key, token in file.stop_keys.items() if best.get(key) != token}
     changes |= {key: None for key in FIM_STOP_KEYS if by_key.get(key) in extra}
     if changes and (extra or has_wrong_key or (lost and has_room)):
         differences.fail(finding("file", "eos", " ".join(problems), remedy=key_remedy(changes)))
@@ -134,8 +132,7 @@ def unheeded_end_of_turn(vocabulary: Vocabulary) -> Finding | None:
     if turn.token is None:
         remedy = "Use the chat template that the model was trained with, or convert again."
         return finding("file", "eos", f"{start}, which is no token, so it cannot stop generation.", remedy=remedy)
-    taken = (vocabulary.eos, vocabulary.end_of_turn, vocabulary.end_of_message)
-    key = next((key for key, token in zip(STOP_KEYS, taken, strict=True) if token is None), STOP_KEYS[1])
+    key = next((key for key, token in vocabulary.stop_keys.items() if token is None), STOP_KEYS[1])
     detail = f"{start}, token {turn.token}, and llama.cpp does not stop generating there."
     return finding("file", "eos", detail, remedy=key_remedy({key: turn.token}))
 

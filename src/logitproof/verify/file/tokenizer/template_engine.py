@@ -10,7 +10,6 @@ from logitproof.engines.llamacpp.stand_in import knows_architecture, seen_by_tem
 from logitproof.engines.registry import BackendSettings, server_at_hand
 from logitproof.errors import InputError
 from logitproof.formats.files import sha256_text
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.prompts import Prompt, read_prompts
 from logitproof.locations import user_path
 from logitproof.model.chat import renderable_chats
@@ -42,7 +41,7 @@ def judge_template_engine(
         return Differences()
     if (program := server_at_hand(backend)) is None:
         return _unchecked("no llama-server was found on the PATH, or in the build that --engine names")
-    vocabulary, architecture = seen_by_templates(vocabulary), file.gguf.metadata[ARCHITECTURE]
+    vocabulary, architecture = seen_by_templates(vocabulary), file.gguf.architecture
     own = read_prompts(user_path(prompts)) if prompts else []
     facts = identify_server(program), vocabulary, architecture, [each for each in own if each.messages]
     if (question := sha256_text(repr(facts))) not in _remembered:

@@ -1,6 +1,7 @@
 """Compares a GGUF's chat templates with its source's, by what they make of the same chats."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from jinja2 import UndefinedError
 
@@ -17,9 +18,9 @@ Encode = Callable[[str], list[int]]
 
 
 def compare_templates(
-    wanted: Vocabulary, found: Vocabulary, chats: Sequence[Prompt], encode: Encode | None
+    wanted: Vocabulary, found: Vocabulary, chats: Sequence[Prompt], encode: Encode | None, known: Differences
 ) -> Differences:
-    """Compares each template. `encode` is the source's tokenizer, with which a fault's cost is measured."""
+    """Reports the faults of each template that are not yet `known`. The source's `encode` measures their cost."""
     differences, templates = Differences(), wanted.templates
     for name in sorted(found.templates.keys() - templates.keys()):
         if name == TOOL_TEMPLATE and wanted.chat_template:
@@ -31,6 +32,8 @@ def compare_templates(
         differences.add(_compare(name, template, wanted, found, chats, encode))
     if templates and not differences.faults:
         differences.faults += _with_another_eos(wanted, found, chats)
+    # One wrong key shows both in where generation stops and in what the template writes.
+    differences.faults = [each for each in differences.faults if not known.failed(each.finding.cause)]
     return differences
 
 
@@ -52,13 +55,11 @@ def _failure_on_all(vocabulary: Vocabulary, template: str, chats: Sequence[Promp
     failures = []
     for chat in chats:
         try:
-            render_chat(vocabulary, chat, template)
-        except ChatRefused:
+            with suppress(ChatRefused):
+                render_chat(vocabulary, chat, template)
             return None
         except InputError as error:
             failures.append(error)
-        else:
-            return None
     return next(iter(failures), None)
 
 
@@ -111,10 +112,8 @@ def _with_another_eos(wanted: Vocabulary, found: Vocabulary, chats: Sequence[Pro
     """Finds a file whose EOS is another of the source's stop tokens, if the template writes that token."""
     if wanted.eos in (None, found.eos):
         return
-    theirs = wanted.model_copy(update={"eos": found.eos})
-    for (chat, expected), (_, actual) in zip(
-        *(renderable_chats(each, chats) for each in (wanted, theirs)), strict=False
-    ):
+    ours, theirs = (renderable_chats(each, chats) for each in (wanted, wanted.model_copy(update={"eos": found.eos})))
+    for (chat, expected), (_, actual) in zip(ours, theirs, strict=False):
         if actual != expected:
             detail = f"The template writes the file's EOS, so on the chat {chat.name!r} it {_both(expected, actual)}."
             # The file's own EOS may be one of the source's stop tokens, and then another key must keep it.

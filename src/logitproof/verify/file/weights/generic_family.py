@@ -18,7 +18,6 @@ import numpy as np
 from logitproof.errors import InputError
 from logitproof.families.places import PREDICTION
 from logitproof.families.qwen35 import Qwen35
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, TensorView, is_decodable
 from logitproof.formats.thresholds import threshold
@@ -27,18 +26,14 @@ from logitproof.graph.weights import HeldWeight, Weight
 from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
-from logitproof.verify.file.weights.pairing import (
-    has_importance_matrix,
-    order_of_rounded,
-    rounded_source,
-    within_both_roundings,
-)
+from logitproof.verify.file.weights.pairing import order_of_rounded, rounded_source, within_both_roundings
 from logitproof.verify.file.weights.prediction import uncompared_prediction
-from logitproof.verify.file.weights.relations import Partners, explain, nearest_rows
+from logitproof.verify.file.weights.relations import UNEXPLAINED, Partners, explain, nearest_rows
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
-from logitproof.verify.file.weights.suspects import Suspect, boundary_after, weight_faults
+from logitproof.verify.file.weights.suspects import Suspect, weight_faults
 from logitproof.verify.legs import LegReport
 
+ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
 _BLOCKS_TO_LEARN_FROM = 3
 _MOST_ROWS_TO_MATCH = 2**14
 _FUSED_EXPERTS = re.compile(r".*\.layers\.(\d+)\.(?:mlp|feed_forward)\.experts\.(gate_up|down)_proj")
@@ -54,8 +49,7 @@ Layout = Callable[[StoredTensor, StoredTensor], Weight | None]
 
 def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
     """Compares the tensors that can be paired, and reports the others as not checked."""
-    assert file.gguf
-    kinds, importance = _kinds(source, file), has_importance_matrix(file)
+    kinds, importance = _kinds(source, file), file.header.has_importance_matrix
     plain = {stored.name: Weight(each) for kind in kinds for each, stored in kind if each.shape == stored.shape}
     report, partners, suspects, excused = LegReport(), Partners(plain), [], 0
     layouts: list[Layout] = []
@@ -82,10 +76,10 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
                     # RWKV's converter halves the weights of later blocks, and NaN is reported apart.
                     if cause in ("tensor_scaled", "nonfinite") or not (usually_kept or everywhere):
                         continue
-                    if cause in ("unknown", "tensor_corrupt") and within_both_roundings(pair, match, importance):
+                    if cause in UNEXPLAINED and within_both_roundings(pair, match, importance):
                         excused += 1
                     else:
-                        suspects.append(Suspect(boundary_after(pair.name), pair.name, cause, evidence))
+                        suspects.append(Suspect.by_name(pair.name, cause, evidence))
                 judged += [match] if match else []
             advance(1)
     report.comparisons = [match.comparison for match in judged]
@@ -101,7 +95,7 @@ def compare_generic_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
     if excused:
         report.inconclusive(rounded_source(excused))
     report.add(uncompared_prediction(file, {each.tap for each in report.comparisons}))
-    if unpaired := len(file.gguf.tensors) - len(report.comparisons):
+    if unpaired := len(file.header.tensors) - len(report.comparisons):
         report.skip(f"{unpaired} tensors that a converter may change, beyond what the prompts reach of them.")
     return report
 
@@ -142,12 +136,10 @@ def _source_tensors(source: ModelFiles) -> Iterator[tuple[str, StoredTensor]]:
 
 def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
     """Returns each of the source's tensors beside the file's, grouped by what they are in their blocks."""
-    assert file.gguf
-    architectures = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    if (architecture := architectures.get(file.gguf.metadata[ARCHITECTURE])) not in gguf.MODEL_TENSORS:
+    architecture = ARCHITECTURES.get(file.header.architecture)
+    if architecture is None or architecture not in gguf.MODEL_TENSORS:
         return []
-    assert architecture is not None
-    blocks = 1 + max((layer_of(name) or 0 for name in file.gguf.tensors), default=0)
+    blocks = 1 + max((layer_of(name) or 0 for name in file.header.tensors), default=0)
     names, sources = gguf.get_tensor_name_map(architecture, max(blocks, file.extent.layers)), defaultdict(list)
     for name, tensor in _source_tensors(source):
         in_block = _IN_BLOCK.fullmatch(name)
@@ -161,7 +153,7 @@ def _kinds(source: ModelFiles, file: ModelFiles) -> list[list[_Member]]:
             usual = name.replace("e_score_correction_bias", "e_score_correction.bias")
             sources[str(names.get_name(usual, (".weight", ".bias")))].append((name, tensor))
     kinds = defaultdict(list)
-    for name, stored in file.gguf.tensors.items():
+    for name, stored in file.header.tensors.items():
         if len(sources[name]) == 1 and is_decodable(stored.type):
             ((source_name, tensor),) = sources[name]
             if is_decodable(tensor.type):

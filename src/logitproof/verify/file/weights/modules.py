@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gguf
 
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile
+from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.safetensors_reader import SINGLE_FILE, read_safetensors
 from logitproof.formats.stored import StoredTensor, is_decodable
 from logitproof.graph.weights import Weight
@@ -13,7 +13,8 @@ from logitproof.model.model import ModelFiles
 from logitproof.model.modules import MODULE_CONFIG, further_modules
 from logitproof.model.tokenizer import optional_json
 from logitproof.results.findings import Differences, finding
-from logitproof.verify.file.weights.pairing import has_importance_matrix, order_of_rounded
+from logitproof.verify.file.weights.generic_family import ARCHITECTURES
+from logitproof.verify.file.weights.pairing import order_of_rounded
 from logitproof.verify.file.weights.relations import Partners, explain
 from logitproof.verify.file.weights.rounding import WeightPair, compare_weight
 
@@ -23,7 +24,6 @@ _CONVERT_AGAIN = "Convert again with llama.cpp's converter, and give it --senten
 
 def compare_modules(source: ModelFiles, file: ModelFiles) -> Differences:
     """Compares a checkpoint's modules. A GGUF as the source has all its tensors compared by name instead."""
-    assert file.gguf
     differences = Differences()
     if source.gguf:
         return differences
@@ -34,24 +34,23 @@ def compare_modules(source: ModelFiles, file: ModelFiles) -> Differences:
     folders = [source.path / each.path for each in modules if each.kind == "Dense"]
     for folder, place in zip_longest(folders, _PLACES.values()):
         if folder:
-            differences.add(_compare_dense(folder, place, file))
-        elif f"{place}.weight" in file.gguf.tensors:
+            differences.add(_compare_dense(folder, place, file.header))
+        elif f"{place}.weight" in file.header.tensors:
             differences.fail(finding("file", "unknown", f"The file has {place}.weight, and the source no such module."))
     return differences
 
 
-def _compare_dense(folder: Path, place: str | None, file: ModelFiles) -> Differences:
-    assert file.gguf
+def _compare_dense(folder: Path, place: str | None, file: GGUFFile) -> Differences:
     differences, config = Differences(), optional_json(folder / MODULE_CONFIG)
     # These are the defaults of sentence-transformers.
     activation, has_bias = str(config.get("activation_function", "Tanh")).rpartition(".")[2], config.get("bias", True)
     in_caller = f"No GGUF can change this. Apply the module {folder.name} to each embedding in the caller."
-    if f"{place}.weight" not in file.gguf.tensors:
+    if f"{place}.weight" not in file.tensors:
         detail = f"The source sends each embedding through the Dense module {folder.name}, and the file lacks it."
-        if activation == "Identity" and place in _places_in(file.gguf):
+        if activation == "Identity" and place in _places_in(file):
             differences.fail(finding("file", "tensor_missing", detail, remedy=_CONVERT_AGAIN))
         else:
-            detail += f" llama.cpp has no such layer for the {file.gguf.metadata[ARCHITECTURE]} architecture."
+            detail += f" llama.cpp has no such layer for the {file.architecture} architecture."
             differences.fail(finding("engine", "tensor_missing", detail, remedy=in_caller))
             differences.inconclusive(f"The weights of the module {folder.name}, which the file does not hold.")
         return differences
@@ -69,9 +68,8 @@ def _compare_dense(folder: Path, place: str | None, file: ModelFiles) -> Differe
     return differences
 
 
-def _compare_tensor(original: StoredTensor, name: str, file: ModelFiles) -> Differences:
-    assert file.gguf
-    differences, stored = Differences(), file.gguf.tensors.get(name)
+def _compare_tensor(original: StoredTensor, name: str, file: GGUFFile) -> Differences:
+    differences, stored = Differences(), file.tensors.get(name)
     if stored is None:
         differences.fail(finding("file", "tensor_missing", f"The file lacks {name}.", remedy=_CONVERT_AGAIN))
     elif stored.shape != original.shape:
@@ -80,7 +78,8 @@ def _compare_tensor(original: StoredTensor, name: str, file: ModelFiles) -> Diff
     elif not (is_decodable(stored.type) and is_decodable(original.type)):
         differences.inconclusive(f"{name}, whose type cannot be decoded.")
     else:
-        match = compare_weight(pair := WeightPair(name, Weight(original), Weight(stored), has_importance_matrix(file)))
+        pair = WeightPair(name, Weight(original), Weight(stored), file.has_importance_matrix)
+        match = compare_weight(pair)
         if match.comparison.within_limit:
             differences.add(order_of_rounded([match]))
             differences.summary.append(f"{name} matches the source's Dense module within rounding.")
@@ -92,5 +91,5 @@ def _compare_tensor(original: StoredTensor, name: str, file: ModelFiles) -> Diff
 
 def _places_in(file: GGUFFile) -> list[str]:
     """Returns the names of the Dense layers that llama.cpp's converter can write for the file's architecture."""
-    kinds = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == file.metadata[ARCHITECTURE])
-    return [name for kind in kinds for tensor, name in _PLACES.items() if tensor in gguf.MODEL_TENSORS.get(kind, ())]
+    kind = ARCHITECTURES.get(file.architecture)
+    return [name for tensor, name in _PLACES.items() if kind and tensor in gguf.MODEL_TENSORS.get(kind, ())]

@@ -17,7 +17,7 @@ from logitproof.progress import progress_bar
 from logitproof.results.findings import Differences
 from logitproof.verify.file.weights.order import judge_order
 from logitproof.verify.file.weights.prediction import pair_prediction_blocks, uncompared_prediction
-from logitproof.verify.file.weights.relations import ALL_ZEROS, Partners, explain, lost_cause
+from logitproof.verify.file.weights.relations import ALL_ZEROS, UNEXPLAINED, Partners, explain, lost_cause
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
 from logitproof.verify.file.weights.suspects import Suspect, weight_faults
 from logitproof.verify.legs import LegReport
@@ -58,11 +58,9 @@ def compare_weights(source: NativeModel, file: NativeModel) -> LegReport:
         elif name in file.weights and file.weights[name].any():
             unpaired.append(suspect(name, "unknown", "The file has this bias and the source does not."))
     pairs, unpaired = pairs + predicting.pairs, unpaired + predicting.unpaired
-    orders = list(
-        {len(each.order): each.order for each in file.weights.lazy.values() if each.order is not None}.values()
-    )
+    orders = {len(each.order): each.order for each in file.weights.lazy.values() if each.order is not None}
     head = other_head(source.settings.tied_head, file.settings.tied_head)
-    pairing = Pairing(pairs, {**source.stored_weights(), **source.prediction_weights}, suspect, unpaired, orders, head)
+    pairing = Pairing(pairs, source.all_weights(), suspect, unpaired, list(orders.values()), head)
     report = compare_pairs(pairing, source, file)
     report.add(uncompared_prediction(file, {*predicting.tensors.values(), *(each.tensor for each in unpaired)}))
     if source.prediction_weights and not file.settings.prediction_layers:
@@ -73,7 +71,7 @@ def compare_weights(source: NativeModel, file: NativeModel) -> LegReport:
 
 
 def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> LegReport:
-    report, importance = LegReport(), has_importance_matrix(file)
+    report, importance = LegReport(), bool(file.gguf and file.gguf.has_importance_matrix)
     matches, causes = _compare_all(pairing, importance)
     quantized = {pair.name for pair in pairing.pairs if is_quantized(pair.stored.stored.type)}
     most_differing = threshold("weights.undeclared_importance") * len(quantized)
@@ -86,8 +84,8 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Leg
                 "Why the weights are rounded as if with an importance matrix, when the file declares none."
             )
     far = {name for name, x in matches.items() if x.comparison.relative_error > threshold("weights.sixteen_bit_error")}
-    _refuse_another_model(source, file, pairing.pairs, _unexplained(causes) & far)
     unexplained = _unexplained(causes)
+    _refuse_another_model(source, file, pairing.pairs, unexplained & far)
     suspected = (pair for pair in pairing.pairs if pair.name in unexplained)
     if excused := {pair.name for pair in suspected if within_both_roundings(pair, matches[pair.name], importance)}:
         causes = {name: cause for name, cause in causes.items() if name not in excused}
@@ -112,10 +110,6 @@ def order_of_rounded(matches: Iterable[WeightMatch]) -> Differences:
     rounded = [each for each in matches if each.comparison.within_limit]
     types = {each.comparison.difference.actual.type for each in rounded}
     return judge_order({each.comparison.tap: each.reversals for each in rounded}, types)
-
-
-def has_importance_matrix(file: ModelFiles) -> bool:
-    return bool(file.gguf and any(key.startswith("quantize.imatrix.") for key in file.gguf.fields))
 
 
 def other_head(source_is_tied: bool, file_is_tied: bool) -> str | None:
@@ -161,7 +155,7 @@ def _compare_all(pairing: Pairing, importance: bool) -> tuple[dict[str, WeightMa
 
 
 def _unexplained(causes: Mapping[str, tuple[str, str]]) -> set[str]:
-    return {name for name, (cause, _) in causes.items() if cause in ("unknown", "tensor_corrupt")}
+    return {name for name, (cause, _) in causes.items() if cause in UNEXPLAINED}
 
 
 def _rounded_as(tensor: StoredTensor) -> str:

@@ -14,7 +14,7 @@ from logitproof.model.model import ModelFiles
 from logitproof.results.findings import finding
 from logitproof.verify.file.weights.pairing import Pairing, compare_pairs, other_head
 from logitproof.verify.file.weights.rounding import WeightPair
-from logitproof.verify.file.weights.suspects import Suspect, boundary_after
+from logitproof.verify.file.weights.suspects import LOST, Suspect
 from logitproof.verify.legs import LegReport
 
 _FUSED = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
@@ -22,9 +22,7 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
 def compare_tensors(parent: ModelFiles, file: ModelFiles) -> LegReport:
-    assert parent.gguf
-    assert file.gguf
-    wanted, found = dict(parent.gguf.tensors), dict(file.gguf.tensors)
+    wanted, found = dict(parent.header.tensors), dict(file.header.tensors)
     head = other_head(_HEAD not in wanted, _HEAD not in found)
     for tensors in (wanted, found) if head else ():
         # llama.cpp takes the embedding for a head that is absent.
@@ -39,9 +37,7 @@ def compare_tensors(parent: ModelFiles, file: ModelFiles) -> LegReport:
 
 def compare_media_tensors(parent: ModelFiles, file: ModelFiles) -> LegReport:
     """Compares the tensors of an image or sound encoder that are stored beside the text model."""
-    assert parent.gguf
-    assert file.gguf
-    wanted, found = parent.gguf.media_tensors, file.gguf.media_tensors
+    wanted, found = parent.header.media_tensors, file.header.media_tensors
     if wanted and found:
         report = _compare(wanted, found, parent, file, None)
         report.summary = [f"Of the image or sound encoder, {line}" for line in report.summary]
@@ -68,19 +64,19 @@ def _compare(
     for name in theirs | ours:
         source, stored = (side[name].stored if name in side else None for side in (theirs, ours))
         if stored is None:
-            unpaired.append(_suspect(name, "tensor_missing", "The source has this tensor and the file does not."))
+            unpaired.append(Suspect.by_name(name, "tensor_missing", LOST))
         elif source is None:
-            unpaired.append(_suspect(name, "unknown", "The file has this tensor and the source does not."))
+            unpaired.append(Suspect.by_name(name, "unknown", "The file has this tensor and the source does not."))
         elif _shape(source) != _shape(stored):
             cause = "transposed" if _shape(source) == _shape(stored)[::-1] else "metadata"
-            unpaired.append(_suspect(name, cause, f"Its shape is {stored.shape}, and the source's {source.shape}."))
+            evidence = f"Its shape is {stored.shape}, and the source's {source.shape}."
+            unpaired.append(Suspect.by_name(name, cause, evidence))
         elif is_decodable(source.type) and is_decodable(stored.type):
-            pairs.append(
-                WeightPair(name, replace(theirs[name], stored=replace(source, shape=stored.shape)), ours[name])
-            )
+            reshaped = replace(theirs[name], stored=replace(source, shape=stored.shape))
+            pairs.append(WeightPair(name, reshaped, ours[name]))
         elif source.type != stored.type or not np.array_equal(source.raw(), stored.raw()):
             undecoded.append(name)
-    pairing = Pairing(pairs, {pair.name: pair.source for pair in pairs}, _suspect, unpaired, other_head=head)
+    pairing = Pairing(pairs, {pair.name: pair.source for pair in pairs}, Suspect.by_name, unpaired, other_head=head)
     report = compare_pairs(pairing, parent, file)
     if undecoded:
         report.inconclusive(f"{len(undecoded)} tensors, such as {undecoded[0]}, whose type cannot be decoded.")
@@ -101,16 +97,11 @@ def _unfused(tensors: Mapping[str, StoredTensor], others: Mapping[str, StoredTen
         for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
             if axis:
                 rows = np.arange(tensor.row_count).reshape(tensor.shape[:-1])[..., end - size : end]
-                weights[part.name] = Weight(
-                    replace(TensorView.of(tensor, rows.ravel()), shape=(*rows.shape, tensor.shape[-1]))
-                )
+                view = TensorView.of(tensor, rows.ravel())
+                weights[part.name] = Weight(replace(view, shape=(*rows.shape, tensor.shape[-1])))
             else:
                 weights[part.name] = Weight(tensor.part(end - size, size))
     return weights
-
-
-def _suspect(tensor: str, cause: str, evidence: str) -> Suspect:
-    return Suspect(boundary_after(tensor), tensor, cause, evidence)
 
 
 def _shape(tensor: StoredTensor) -> tuple[int, ...]:

@@ -9,11 +9,10 @@ from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.results.findings import Differences
 from logitproof.verify.file.weights.rounding import WeightPair, compare_weight
-from logitproof.verify.file.weights.suspects import Suspect, boundary_after
+from logitproof.verify.file.weights.suspects import LOST, Suspect
 
 # Where a block has no such weight, llama.cpp takes the model's own.
 _STAND_INS = {"next_embed": "embed", "next_final_norm": "final_norm", "next_logits": "logits"}
-_LOST = "The source has this tensor and the file does not."
 
 
 @dataclass
@@ -29,12 +28,12 @@ def pair_prediction_blocks(source: NativeModel, file: NativeModel) -> Prediction
     found = PredictionPairs()
     blocks = range(file.settings.layers, file.settings.layers + file.settings.prediction_layers)
     stored, wanted = _prediction_tensors(file), source.prediction_weights
-    stacks = file.gguf_map.stacks({name: weight.shape for name, weight in wanted.items() if layer_of(name) in blocks})
+    stacks = file.gguf_map.stacks_of({name: weight for name, weight in wanted.items() if layer_of(name) in blocks})
     for name, stack in stacks.items():
         first = next(iter(stack.members))
         if name not in stored:
             if not _has_stand_in(first, wanted[first], file):
-                found.unpaired.append(Suspect(first, name, "tensor_missing", _LOST))
+                found.unpaired.append(Suspect(first, name, "tensor_missing", LOST))
         elif not stack.fits(stored[name]):
             evidence = f"Its shape is {stored[name].shape}, and the source's {stack.shape}."
             found.unpaired.append(Suspect(first, name, "metadata", evidence))
@@ -42,16 +41,15 @@ def pair_prediction_blocks(source: NativeModel, file: NativeModel) -> Prediction
             found.pairs += [WeightPair(key, wanted[key], weight) for key, weight in stack.split(stored[name]).items()]
             found.tensors |= dict.fromkeys(stack.members, name)
     # A GGUF as the source may hold tensors that the family does not know. Their names pair them.
-    known = source.gguf_map.stacks({name: weight.shape for name, weight in wanted.items()})
+    known = source.gguf_map.stacks_of(wanted)
     for name, tensor in _prediction_tensors(source).items():
         if name in known or name in stacks or layer_of(name) not in blocks:
             continue
         if name not in stored:
-            found.unpaired.append(Suspect(boundary_after(name), name, "tensor_missing", _LOST))
+            found.unpaired.append(Suspect.by_name(name, "tensor_missing", LOST))
         elif _size(tensor) == _size(stored[name]) and is_decodable(tensor.type):
-            found.pairs.append(
-                WeightPair(name, Weight(replace(tensor, shape=stored[name].shape)), Weight(stored[name]))
-            )
+            reshaped = Weight(replace(tensor, shape=stored[name].shape))
+            found.pairs.append(WeightPair(name, reshaped, Weight(stored[name])))
             found.tensors[name] = name
     return found
 

@@ -16,10 +16,11 @@ from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, com
 from logitproof.verify.tolerances import weight_profile
 
 ALL_ZEROS = "It is all zeros, and the source's is not."
+UNEXPLAINED = ("unknown", "tensor_corrupt")
+"""Under these causes, a tensor differs from its source in a way that no mistake of a converter explains."""
 
 NamedCause = tuple[str, str]
 """A cause and its evidence."""
-
 
 _PARTS, _ROWS_OF_A_PART = 8, 256
 _OTHER_WEIGHTS = (

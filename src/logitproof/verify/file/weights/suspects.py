@@ -10,6 +10,7 @@ from logitproof.results.findings import FileFault, finding
 
 _LOCAL_CAUSES = ("transposed", "tensor_scaled", "tensor_corrupt", "nonfinite")
 _FEW = 2
+LOST = "The source has this tensor and the file does not."
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Suspect:
     """The file's name for it."""
     cause: str
     evidence: str
+
+    @classmethod
+    def by_name(cls, tensor: str, cause: str, evidence: str) -> "Suspect":
+        """Places a tensor by its name in the file, with no knowledge of the family."""
+        return cls(boundary_after(tensor), tensor, cause, evidence)
 
 
 def boundary_after(tensor: str) -> str:
@@ -35,9 +41,8 @@ def weight_faults(suspects: Sequence[Suspect], extent: Extent) -> list[FileFault
     swapped = {suspect.weight for suspect in suspects if suspect.cause == "tensor_swapped"}
     for suspect in suspects:
         # An embedding and a head that were exchanged are one fault.
-        by_cause["tensor_swapped" if suspect.cause == "output_head" and "embed" in swapped else suspect.cause].append(
-            suspect
-        )
+        is_exchanged_head = suspect.cause == "output_head" and "embed" in swapped
+        by_cause["tensor_swapped" if is_exchanged_head else suspect.cause].append(suspect)
     groups = []
     for cause, group in by_cause.items():
         tensors = list(dict.fromkeys(each.tensor for each in group))
@@ -51,11 +56,9 @@ def _fault(group: list[Suspect], extent: Extent) -> FileFault:
     others = list(dict.fromkeys(each.tensor for each in group if each.tensor != first.tensor))
     expert = "" if expert_of(first.weight) is None else f", expert {expert_of(first.weight)}"
     detail = f"{first.tensor}{expert}: {first.evidence}"
-    if others:
-        detail += (
-            f" Also in {others[0]}."
-            if len(others) == 1
-            else f" Also in {len(others)} more tensors, up to {others[-1]}."
-        )
+    if len(others) == 1:
+        detail += f" Also in {others[0]}."
+    elif others:
+        detail += f" Also in {len(others)} more tensors, up to {others[-1]}."
     found = finding("file", first.cause, detail, first.weight)
     return FileFault(found, weights=tuple(each.weight for each in group), tensors=(first.tensor, *others))
