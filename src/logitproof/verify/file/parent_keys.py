@@ -26,7 +26,7 @@ def compare_keys(parent: GGUFFile, file: GGUFFile) -> Differences:
     differences, wanted, found = Differences(), parent.metadata, file.metadata
     for key in differing_keys(parent, file):
         values = wanted.get(key), found.get(key)
-        is_setting = key.startswith((f"{found[ARCHITECTURE]}.", *_OTHER_SETTINGS))
+        is_setting = key.startswith((f"{file.architecture}.", *_OTHER_SETTINGS))
         if _APART.fullmatch(key) or not (is_setting or key in wanted):
             continue
         difference = finding("file", cause_of(key), both_values(key, *values), remedy=key_remedy({key: values[0]}))
@@ -72,5 +72,5 @@ def _same(key: str, wanted: Any, found: Any) -> bool:
     """One value for all blocks is the same as a list that repeats it. A list of flags is not its period."""
     if isinstance(wanted, list) != isinstance(found, list) and not key.endswith("pattern"):
         listed, single = (wanted, found) if isinstance(wanted, list) else (found, wanted)
-        return all(each == single for each in listed)
+        return all(each == single for each in listed) if listed else single is None
     return bool(wanted == found or repr(wanted) == repr(found))

@@ -15,7 +15,7 @@ DENSE = "dense_2.weight"
 def with_module(tmp_path, family_checkpoint, ids_file):
     """Gives a checkpoint one module, and verifies a conversion whose Dense tensor is made from the module's."""
 
-    def verify(model_type, stored=None, kind="Dense", activation="torch.nn.Identity", has_weights=True):
+    def verify(model_type, stored=None, kind="Dense", activation="torch.nn.Identity", has_weights=True, bias=None):
         source = shutil.copytree(family_checkpoint(model_type), tmp_path / "m")
         (source / "modules.json").write_text(
             json.dumps([{"type": f"sentence_transformers.models.{kind}", "path": "d"}])
@@ -27,7 +27,10 @@ def with_module(tmp_path, family_checkpoint, ids_file):
         if has_weights:
             safetensors.numpy.save_file({"linear.weight": weight}, source / "d" / "model.safetensors")
         api.convert(source, tmp_path / "own.gguf")
-        path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "m.gguf", tensors=stored and {DENSE: stored(weight)})
+        tensors = {DENSE: stored(weight)} if stored else {}
+        if bias is not None:
+            tensors["dense_2.bias"] = np.full(width, bias)
+        path = rewrite_gguf(tmp_path / "own.gguf", tmp_path / "m.gguf", tensors=tensors)
         return api.verify(path, source=source, engine="none", prompts=ids_file)
 
     return verify
@@ -50,6 +53,12 @@ def test_a_lost_dense_module_blames_the_side_that_could_hold_it(with_module, mod
 )
 def test_a_dense_module_in_the_file_is_compared(with_module, stored, activation, found):
     assert places(with_module("lfm2", stored, activation=activation)) == found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bias", "found"), [(1.0, [("file", "unknown", None)]), (0.0, [])])
+def test_a_bias_that_the_module_does_not_have_is_a_fault(with_module, bias, found):
+    assert places(with_module("lfm2", np.copy, bias=bias)) == found
 
 
 @pytest.mark.slow

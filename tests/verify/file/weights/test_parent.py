@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gguf import GGUFValue, GGUFValueType
 
 from logitproof import api
 from logitproof.errors import InputError
@@ -175,3 +176,10 @@ def test_a_projector_can_be_verified_against_its_parent(tmp_path):
         "pass",
         "fail",
     ]
+
+
+@pytest.mark.parametrize(("wanted", "differs"), [(typed(512), True), (None, False)])
+def test_an_empty_list_is_the_same_only_as_no_key(converted, wanted, differs):
+    file, key = read_gguf(converted("bf16")), "llama.attention.sliding_window"
+    emptied = file.edited({key: GGUFValue([], GGUFValueType.ARRAY, GGUFValueType.UINT32)})
+    assert parent_keys.compare_keys(file.edited({key: wanted}), emptied).failed() == differs

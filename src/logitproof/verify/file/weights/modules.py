@@ -63,6 +63,9 @@ def _compare_dense(folder: Path, place: str | None, file: GGUFFile) -> Differenc
             differences.add(_compare_tensor(original, f"{place}.{part}", file))
         else:
             differences.inconclusive(f"The {part} of the module {folder.name}: it is not in a {SINGLE_FILE}.")
+    extra = None if has_bias else file.tensors.get(f"{place}.bias")
+    if extra and (not is_decodable(extra.type) or extra.rows().any()):
+        differences.fail(finding("file", "unknown", f"The file has {extra.name}, and the source's module no bias."))
     if wanted:
         differences.inconclusive(f"The tensor {min(wanted)} of the module {folder.name}, which no GGUF holds.")
     return differences
