@@ -34,14 +34,12 @@ def every_rendering(vocabulary: Vocabulary, chat: Prompt) -> Iterator[tuple[list
             yield variables["messages"], render_template(template, variables)
 
 
-def renderable_chats(
-    vocabulary: Vocabulary, prompts: Sequence[Prompt], template: str | None = None
-) -> Iterator[tuple[Prompt, str]]:
-    """A template may refuse a chat, such as one with a system message."""
+def renderable_chats(vocabulary: Vocabulary, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, str]]:
+    """Yields each chat with its text, unless the template refuses it, as some do one with a system message."""
     for prompt in prompts:
         if prompt.messages:
             with suppress(InputError):
-                yield prompt, render_chat(vocabulary, prompt, template)
+                yield prompt, render_chat(vocabulary, prompt)
 
 
 def _variables(vocabulary: Vocabulary, chat: Prompt, template: str) -> list[dict[str, Any]]:

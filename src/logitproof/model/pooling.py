@@ -5,10 +5,10 @@ from typing import get_args
 
 from gguf import PoolingType
 
-from logitproof.formats.files import read_json_object
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.graph.operators import Pooling
 from logitproof.model.modules import MODULE_CONFIG, read_modules
+from logitproof.model.tokenizer import optional_json
 
 GGUF_POOLINGS = {kind.name.lower(): int(kind) for kind in PoolingType if kind}
 _FLAG = "pooling_mode_"
@@ -18,9 +18,7 @@ _GGUF_NAMES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 def checkpoint_pooling(folder: Path) -> str | None:
     """Returns one of `GGUF_POOLINGS`, or the checkpoint's own name for a pooling that GGUF lacks."""
     paths = (folder / each.path / MODULE_CONFIG for each in read_modules(folder) if each.kind == "Pooling")
-    if (path := next(paths, None)) is None or not path.is_file():
-        return None
-    config = read_json_object(path)
+    config = next(map(optional_json, paths), {})
     modes = [key.removeprefix(_FLAG) for key, value in config.items() if key.startswith(_FLAG) and value is True]
     named = config.get("pooling_mode") or modes
     chosen = [str(mode) for mode in (named if isinstance(named, list) else [named])]

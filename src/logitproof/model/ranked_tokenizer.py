@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from gguf.vocab import bytes_to_unicode
 from pydantic import Base64Bytes, BaseModel, Field
 from tokenizers import decoders, models, processors
 
@@ -21,10 +22,9 @@ from logitproof.formats.validation import validated
 from logitproof.model.json_tokenizer import JsonTokenizer
 from logitproof.model.pretokenizers import PRETOKENIZERS, Pretokenizer
 from logitproof.model.tokenizer import TEKKEN_FILE, TIKTOKEN_FILE, TOKENIZER_CODE
-from logitproof.model.vocabulary import BYTES_BY_LETTER
 
 _MOST_BYTES = 2**28
-_LETTERS = {byte: letter for letter, byte in BYTES_BY_LETTER.items()}
+_LETTERS = bytes_to_unicode()
 # A tekken.json up to version 7 may list no special tokens. Unless tokenizer_config.json does, it then has these.
 _FIRST_TEKKEN_TOKENS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),

@@ -55,12 +55,10 @@ class _Sandbox(SandboxedEnvironment):
                 size = left.bit_length() * right
             case "*", int(), int():
                 size = left.bit_length() + right.bit_length()
-            case ("*", int(times), str() | list() | tuple() as items) | (
-                "*",
-                str() | list() | tuple() as items,
-                int(times),
-            ):
-                size = times * len(items)
+            case "*", int(), str() | list() | tuple():
+                size = left * len(right)
+            case "*", str() | list() | tuple(), int():
+                size = len(left) * right
             case _:
                 size = 0
         if size > _MAX_SIZE:

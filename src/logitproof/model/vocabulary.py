@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from gguf import TokenType
+from gguf.vocab import bytes_to_unicode
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from logitproof.formats.gguf_reader import GGUFFile
@@ -37,11 +38,8 @@ GEMMA4_VISIBLE = frozenset(
     {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 )
 """llama.cpp parses Gemma 4's replies by these special tokens, so they must not have the type that it hides."""
-# Byte-level BPE spells a printable byte as itself, and each other as the next letter from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-BYTES_BY_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+BYTES_BY_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+"""Byte-level BPE spells each byte as one printable letter."""
 
 
 class Vocabulary(BaseModel):

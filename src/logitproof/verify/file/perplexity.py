@@ -20,7 +20,7 @@ def prose_ids(file: ModelFiles, max_tokens: int) -> list[int]:
     text = next(each.text for each in read_prompts(DEFAULT_PROBES) if each.name.startswith("long"))
     with ExitStack() as stack, suppress(InputError, EngineError):
         if file.gguf and not file.pooling and (tokenizer := open_tokenizer(file, None, stack)):
-            token_ids = tokenizer.encode(text or "", True)[: min(max_tokens, file.extent.context_length)]
+            token_ids = tokenizer.encode(text or "", add_special=True)[: min(max_tokens, file.extent.context_length)]
             return [] if len(token_ids) < 2 or file.extent.token_problem(token_ids) else token_ids
     return []
 

@@ -14,9 +14,9 @@ _BOS_KEY = "tokenizer.ggml.bos_token_id"
 def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenizer | None) -> Differences:
     """Compares BOS and EOS. `running` is the file's tokenizer in llama.cpp, which alone knows what no key means."""
     wanted, differences = source.vocabulary, Differences()
-    ids = running and (source.encode("a", True), running.encode("a", True))
+    ids = running and (source.encode("a", add_special=True), running.encode("a", add_special=True))
     adds = {"bos": file.add_bos, "eos": file.add_eos} | dict.fromkeys(file.forced_ends, True)
-    if running and ids and (plain := running.encode("a", False)):
+    if running and ids and (plain := running.encode("a", add_special=False)):
         adds = {"bos": ids[1][:1] != plain[:1], "eos": ids[1][-1:] != plain[-1:]}
     for end, added in adds.items():
         key, name = f"tokenizer.ggml.add_{end}_token", end.upper()
@@ -41,7 +41,7 @@ def compare_framing(source: SourceTokenizer, file: Vocabulary, running: Tokenize
         differences.fail(found, ids if ids and ids[0] != ids[1] else None)
     if wanted.kind == WORDPIECE:
         _compare_separator(wanted, file, ids or None, differences)
-    if running and ids and not differences.faults and ids[0] != ids[1] and source.encode("a", False) == plain:
+    if ids and not differences.faults and ids[0] != ids[1] and source.encode("a", add_special=False) == plain:
         differences.faults.append(_other_frame(source, *ids))
     if wanted.kind == WORDPIECE:
         differences.faults += _unheeded_keys(wanted, file)

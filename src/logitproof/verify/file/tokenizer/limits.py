@@ -59,7 +59,7 @@ class Limits:
         """Returns the known limits that account for all of the mismatch, or none."""
         source, text = self._source, mismatch.text
         if (normalized := source.normalized(text)) != text:
-            rest = TokenMismatch(normalized, mismatch.wanted, self._file.encode(normalized, False))
+            rest = TokenMismatch(normalized, mismatch.wanted, self._file.encode(normalized, add_special=False))
             if rest.distance < mismatch.distance:
                 others = self._on_normal_text(rest) if rest.distance else []
                 runs = "only approximates" if source.vocabulary.kind == WORDPIECE else "does not run"

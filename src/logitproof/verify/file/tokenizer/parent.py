@@ -131,5 +131,5 @@ def _matters(
     texts = [splitting_sample(), *(each.text for each in prompts if each.text)]
     texts += [text for _, text in renderable_chats(source.vocabulary, prompts)]
     with suppress(EngineError):
-        return any(source.encode(text, True) != file.encode(text, True) for text in texts)
+        return any(source.encode(text, add_special=True) != file.encode(text, add_special=True) for text in texts)
     return True

@@ -67,8 +67,9 @@ class TokenizationComparison:
 
     def compare(self, built_in: Sequence[Prompt], users_own: Sequence[Prompt]) -> Differences:
         """Compares the ids of each text, and leaves the file's tokenizer running with the keys that mend it."""
+        texts = self._texts(built_in, users_own)
         # Each text goes in without BOS and EOS, which are compared apart.
-        self._wanted = {each: self._source.encode(each.text, False) for each in self._texts(built_in, users_own)}
+        self._wanted = {each: self._source.encode(each.text, add_special=False) for each in texts}
         mismatches = self._mismatches()
         for change in list(key_changes(self._source, self._file)):
             mismatches = self._try(change, mismatches)
@@ -119,7 +120,7 @@ class TokenizationComparison:
 
     def _mismatches(self, change: Overrides | None = None, texts: Sequence[_Text] = ()) -> dict[_Text, TokenMismatch]:
         self._file.override({**self._mended, **(change or {})})
-        found = {each: self._file.encode(each.text, False) for each in texts or self._wanted}
+        found = {each: self._file.encode(each.text, add_special=False) for each in texts or self._wanted}
         return {
             each: TokenMismatch(each.text, self._wanted[each], ids)
             for each, ids in found.items()
