@@ -60,7 +60,7 @@ VARIANTS = {
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "llama3 rope": {"rope_scaling": LLAMA3_ROPE},
 }
-SOUND_PAIRS = [name for name in CONFIGS if name not in ("phi3-window", "gptneox-base", "gpt-oss-yarn")]
+SOUND_PAIRS = [name for name in CONFIGS if name not in ("phi3-window", "gptneox-base", "gpt-oss-yarn", "qwen4-groups")]
 DECODER_TYPES = [each for each in MODEL_TYPES if not each.endswith("bert")]
 TOKEN_IDS = np.random.default_rng(1).integers(3, 300, 24).tolist()
 

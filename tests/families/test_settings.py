@@ -76,9 +76,10 @@ def test_a_setting_that_the_sources_family_lacks_has_no_key():
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_a_family_writes_each_key_that_llama_cpp_needs(model_type):
+def test_a_family_writes_each_key_that_llama_cpp_needs(family_checkpoint, model_type):
     family = next(each for each in FAMILIES if each.has_model_type(model_type))
-    model = family.read_config(random_config(model_type, Random(0)), PATH)[0].as_stored()
+    path = family_checkpoint(model_type) / "config.json"
+    model = family.read_config(random_config(model_type, Random(0)), path)[0].as_stored()
     assert model.needed_keys() <= model.gguf_keys().keys()
     assert model.graph().layers == model.layers
 

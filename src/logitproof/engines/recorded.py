@@ -14,7 +14,7 @@ from logitproof.engines.node_names import accepted, suggested
 from logitproof.engines.rounding import Precision, Rounding, coarsest, finest
 from logitproof.errors import InputError
 from logitproof.formats.traces import FLOAT_TYPES, CacheType, Declarations, read_trace
-from logitproof.graph.compression import SparseAttention
+from logitproof.graph.compression import Select, SparseAttention
 from logitproof.graph.operators import Attend
 from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
@@ -130,7 +130,9 @@ class RecordedBackend(Backend):
         extent = positions[-1] + 1 - positions[0]
         if extent > len(positions) and extent > (graph.window or extent):
             raise InputError(f"{self.path}: its positions have a gap, so it is unclear which keys the window holds")
-        if graph.ops(SparseAttention) and positions[-1] >= len(positions):
+        if any(isinstance(step.op, SparseAttention | Select) for step in graph.steps) and positions[-1] >= len(
+            positions
+        ):
             raise InputError(f"{self.path}: this model groups its keys by position, so a trace must count from 0")
 
     def _require_fitting(self, tap: str) -> None:

@@ -114,7 +114,7 @@ class Reference(Backend):
         for first in range(0, len(positions), size):
             queries, keys = slice(first, first + size), slice(first + size if scores.op.causal else None)
             part = {tap: values[tap][keys] for tap in (scores.inputs[1], total.inputs[1])}
-            part[scores.inputs[0]] = values[scores.inputs[0]][queries]
+            part |= {tap: values[tap][queries] for tap in (scores.inputs[0], *scores.inputs[2:])}
             run_steps(steps[:2], self.table, weights, part, positions[queries], None, visited)
             run_steps(steps[2:], self.table, weights, part, positions[queries], None, reworked)
             parts.append(part[total.tap])

@@ -13,6 +13,7 @@ from transformers.masking_utils import eager_mask
 
 from logitproof.engines.base import Backend, Visit
 from logitproof.engines.transformers_loading import by_own_name, load_checkpoint, load_gguf, network_map
+from logitproof.families.transforms import Reorder
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
 from logitproof.graph.compression import Compress
@@ -78,6 +79,9 @@ class TransformersBackend(Backend):
     def _watch(self) -> None:
         graph, stacks = self.model.graph, self.model.stacks(self._map).values()
         columns = {name: rows for stack in stacks if len(stack.members) > 1 for name, rows in stack.rows().items()}
+        for name, (_, transform) in (member for stack in stacks for member in stack.members.items()):
+            if name in columns and isinstance(transform, Reorder):
+                columns[name] = columns[name][transform.order(len(columns[name]))]
         weighted = (step for step in graph.steps[:-1] if step.weights and isinstance(step.op, ops.Linear | ops.Norm))
         modules = {step: module for step in weighted if (module := self.module(step.tap))}
         # transformers has a row for each group of tokens there, and not for each token.
@@ -101,7 +105,8 @@ class TransformersBackend(Backend):
                 self._watch_experts(step)
         # A value that is no module's output may be the input of one.
         for step, tap in entering.items():
-            tap = graph[tap].inputs[0] if isinstance(graph[tap].op, ops.Columns) else tap
+            if graph[tap].role == "context_in_turns":
+                tap = graph[tap].inputs[0]
             if tap not in self._offered:
                 self._offered.add(tap)
                 self._hooks.append(partial(modules[step].register_forward_pre_hook, partial(self._show_input, tap)))

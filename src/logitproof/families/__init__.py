@@ -24,6 +24,11 @@ _MODULES = (
     "gpt_neox",
     "bert",
     "deepseek4",
+    "qwen3_next",
+    "qwen3_vl",
+    "qwen4",
+    "minimax",
+    "deepseek32",
 )
 """Each public class of these modules that has an architecture is a family."""
 

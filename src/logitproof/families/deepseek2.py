@@ -23,7 +23,7 @@ from logitproof.families.transforms import Transpose
 from logitproof.formats.gguf_writer import Plain
 from logitproof.graph.builder import Builder, Tap
 from logitproof.graph.operators import Gating, RmsNorm
-from logitproof.graph.rope import Rope
+from logitproof.graph.rope import Rope, Yarn
 from logitproof.graph.step import Op
 from logitproof.layers.latent_attention import LatentAttention, latent_attention
 from logitproof.layers.residual import project
@@ -116,9 +116,13 @@ class DeepSeekV3(GroupedExperts, Decoder):
         rope = replace(read_rope(self.keys, self.rotated_size, self.context_length), adjacent=True)
         if rope != rope.unscaled(rope.factors[0]) and not rope.yarn:
             raise self.variant("RoPE is scaled by a table of factors")
-        return (
-            replace(rope, magnitude=rope.magnitude / rope.yarn.magnitude) if rope.yarn and self.scale_growth else rope
-        )
+        if rope.yarn and self.scale_growth:
+            return replace(rope, magnitude=rope.magnitude / self.yarn_divisor(rope.yarn, self.scale_growth))
+        return rope
+
+    def yarn_divisor(self, yarn: Yarn, growth: float) -> float:
+        """Returns what llama.cpp divides RoPE's magnitude by, where a file has a growth of the scale."""
+        return yarn.magnitude
 
     def rope_keys(self) -> dict[str, Plain]:
         rope = self.rope
@@ -127,8 +131,8 @@ class DeepSeekV3(GroupedExperts, Decoder):
             return super().rope_keys()
         exact = gain / _stretch(rope)
         growth = round(exact, 5) if abs(round(exact, 5) - exact) < 3e-8 else exact
-        # With this key, llama.cpp leaves YaRN's own magnitude out.
-        return rope_values(replace(rope, magnitude=rope.magnitude * rope.yarn.magnitude))[0] | {_SCALE_GROWTH: growth}
+        magnitude = rope.magnitude * self.yarn_divisor(rope.yarn, growth)
+        return rope_values(replace(rope, magnitude=magnitude))[0] | {_SCALE_GROWTH: growth}
 
     @staticmethod
     def approximates(wanted: Op, found: Op) -> bool:

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 from logitproof.families import gguf_keys as gguf
 from logitproof.families.experts import GroupedExperts
+from logitproof.families.indexer import WithIndexer
 from logitproof.families.limits import MAX_COUNT, Count, NonNegative, Positive, Size, SizeOrZero, between
 from logitproof.families.places import NORMS, OUTSIDE, Places, expert_places, shared_expert_places
-from logitproof.families.rope import WithRope, rope_values
+from logitproof.families.rope import rope_values
 from logitproof.families.rope_config import head_rope
 from logitproof.families.settings import config_key, fixed, key, override
 from logitproof.families.tensor_map import Place
@@ -64,7 +65,7 @@ def _limit_in_each_block(model: "DeepSeekV4") -> list[float]:
     return [model.limit] * model.layers
 
 
-class DeepSeekV4(GroupedExperts, WithRope):
+class DeepSeekV4(GroupedExperts, WithIndexer):
     architecture, model_type, other_model_types = "deepseek4", "deepseek_v4", ["deepseek_ref"]
     defaults = {"vocab_size": 129280, "hidden_size": 4096, "num_hidden_layers": 43, "max_position_embeddings": 1048576}
     defaults |= {"num_attention_heads": 64, "n_routed_experts": 256, "num_experts_per_tok": 6}
@@ -130,9 +131,7 @@ class DeepSeekV4(GroupedExperts, WithRope):
     query_rank: Count = key("q_lora_rank", "attention.q_lora_rank", default=1024)
     output_groups: Count = key("o_groups", "attention.output_group_count", default=8)
     output_rank: Count = key("o_lora_rank", "attention.output_lora_rank", default=1024)
-    index_heads: Count = key("index_n_heads", "attention.indexer.head_count", default=64)
-    index_size: Count = key("index_head_dim", "attention.indexer.key_length", default=128)
-    selected: Count = key("index_topk", "attention.indexer.top_k", default=512)
+    selected = override(default=512)
     compress_rope_theta: Positive = config_key(1.6e5)
     compressed_rope: Rope = key(
         lambda model: model.config_rope("compress"),

@@ -94,7 +94,10 @@ class Family(DeclaredSettings, ABC):
     rope_tables: ClassVar[tuple[str, ...]] = ()
     """llama.cpp loads these tensors of RoPE factors."""
     llamacpp_labels: ClassVar[Mapping[str, str]] = {}
-    """This gives, by role, each label of a llama.cpp node that is not the usual one. An empty label means no node."""
+    """This gives, by role, each label of a llama.cpp node that is not the usual one. An empty label means no node.
+
+    A label in capitals names the ggml operation that uses the role's weight instead.
+    """
 
     vocab_size: Size = key("vocab_size", "vocab_size", read=_read_vocab_size)
     layers: Count = key("num_hidden_layers", "block_count", read=_read_layers, write=lambda model: model.stored_layers)

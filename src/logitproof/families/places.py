@@ -50,13 +50,16 @@ def expert_places(
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
     held: str = "",
     bias: str = "gate.e_score_correction_bias",
+    *,
+    either_way: bool = False,
 ) -> Places:
     """transformers holds the experts fused, and saves them either that way or one by one.
 
     `held` is the module in which it holds them, where it saves them under another.
     """
     held = held or module
-    fused = [Place(f"{held}.experts.{name}", suffix=False) for name in ("gate_up_proj", "gate_up_proj", "down_proj")]
+    names = ("gate_up_proj", "gate_up_proj", "down_proj")
+    fused = [Place(f"{held}.experts.{name}", either_way=either_way, suffix=False) for name in names]
     gate, up, down = (Place(f"{module}.experts.{{}}.{x}", otherwise=y) for x, y in zip(matrices, fused, strict=True))
     return {
         "router": (Place(f"{module}.gate", otherwise=Place(f"{held}.gate")), ROUTER),

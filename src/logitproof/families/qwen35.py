@@ -1,12 +1,13 @@
 """Qwen3.5, with and without experts. Most blocks have a gated delta net, and the others gated attention."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from logitproof.families.approximations import has_near_epsilon
 from logitproof.families.experts import SHARED_WIDTH, WithExperts, expert_key, width_per_used_expert
+from logitproof.families.family import PredictionBlocks
 from logitproof.families.limits import Count, CountOrZero, Size
 from logitproof.families.llama_like import LlamaLike
 from logitproof.families.places import HEAD_NORMS, LATER_NORMS, LLAMA_BLOCK, Places, expert_places, shared_expert_places
@@ -104,7 +105,8 @@ class Qwen35(WithRecurrence, WithRopeSections):
         r"^mtp\.pre_fc_norm_hidden\.": "model.layers.{layers}.hnorm.",
         r"^mtp\.norm\.": "model.layers.{layers}.shared_head.norm.",
     }
-    norm_offset, prediction_blocks = 1.0, "kept"
+    norm_offset = 1.0
+    prediction_blocks: ClassVar[PredictionBlocks] = "kept"
     llamacpp_labels = {"embed": "model.input_embed", "decay": "gate", "scan": "attn_output"}
 
     attention_bias = config_key(False)

@@ -30,6 +30,8 @@ class Place:
     """The weights of one matrix take turns this many times, as where each head has some rows of each."""
     by_column: bool = False
     """If this is set, each matrix of the tensor has a column for each output."""
+    either_way: bool = False
+    """If true, checkpoints store the matrices by row or by column, and only the tensor's shape tells which."""
     shape: Shape | None = None
     """This is the whole tensor's shape, where its rows are arranged on other axes than usual."""
     suffix: bool = True
@@ -161,7 +163,10 @@ class TensorMap:
             for weight in sorted(weights, key=_number):
                 transform, shape = self.place(weight).transform, shapes[weight]
                 members[weight] = shape[::-1] if isinstance(transform, Transpose) else shape, transform
-            stacks[name] = Stack(self.place(weights[0]), members)
+            stacks[name] = stack = Stack(self.place(weights[0]), members)
+            found = self.present.get(name) if isinstance(self.present, Mapping) else None
+            if stack.place.either_way and found is not None and tuple(found.shape) != stack.shape:
+                stacks[name] = Stack(replace(stack.place, by_column=True), members)
         return stacks
 
     def stacks_of(self, weights: Mapping[str, Weight]) -> dict[str, Stack]:

@@ -58,6 +58,18 @@ class HeadsInTurns(Reorder):
 
 
 @dataclass(frozen=True)
+class RowsByKeyHead(Reorder):
+    """Puts each key head's query, key and values together, where all queries came first, then keys, then values."""
+
+    layer: Recurrent
+
+    def order(self, rows: int) -> Array:
+        size = self.layer.key_size
+        kinds = np.hsplit(np.arange(rows).reshape(self.layer.key_heads, -1), [size, 2 * size])
+        return np.concatenate(kinds, axis=None)
+
+
+@dataclass(frozen=True)
 class ColumnsByKeyHead(Transform):
     """Groups the value heads' columns by key head, where they took the key heads in turn."""
 

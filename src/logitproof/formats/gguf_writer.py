@@ -33,12 +33,18 @@ class PendingTensor:
         return cls(name, stored.type, stored.shape, stored.raw)
 
 
+class Uint64List(list[int]):
+    """Marks an array that llama.cpp reads only as 64-bit numbers, however small they are."""
+
+
 def typed(value: Plain) -> GGUFValue:
     """Gives a value the GGUF type that llama.cpp expects for its kind. A float is rounded as it will be stored."""
     if isinstance(value, float):
         return GGUFValue(float(np.float32(value)), GGUFValueType.FLOAT32)
     if isinstance(value, list):
-        return GGUFValue(value, GGUFValueType.ARRAY, GGUFValueType.get_type(value[0]))
+        is_wide = isinstance(value, Uint64List) or (type(value[0]) is int and max(map(int, value)) >= 2**32)
+        item_type = GGUFValueType.UINT64 if is_wide else GGUFValueType.get_type(value[0])
+        return GGUFValue(value, GGUFValueType.ARRAY, item_type)
     return GGUFValue(value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value))
 
 

@@ -114,6 +114,25 @@ class ColumnView(StoredTensor):
         return self.of(self.whole.part(first, count), self.order)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class JoinedTensor(StoredTensor):
+    """A matrix whose rows are stored in several tensors, one after another."""
+
+    shards: tuple[StoredTensor, ...]
+
+    def raw(self, rows: Rows = ALL_ROWS) -> Array:
+        numbers = np.arange(*rows.indices(self.row_count)) if isinstance(rows, slice) else rows
+        starts = np.cumsum([0, *(shard.row_count for shard in self.shards)])
+        owners = np.searchsorted(starts, numbers, side="right") - 1
+        joined = np.empty((len(numbers), self.nbytes // self.row_count), np.uint8)
+        for owner in np.unique(owners):
+            joined[owners == owner] = self.shards[owner].raw(numbers[owners == owner] - starts[owner])
+        return joined
+
+    def part(self, first: int, count: int) -> StoredTensor:  # type: ignore[override]
+        return self if count == self.row_count else TensorView.of(self, np.arange(first, first + count))
+
+
 class InterleavedTensor(StoredTensor):
     """Reads a retired type whose rows are interleaved as the ordinary type that it was made from."""
 

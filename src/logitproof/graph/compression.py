@@ -1,4 +1,4 @@
-"""The operators of DeepSeek-V4's attention, which sees the latest tokens, and a compressed key for each earlier group.
+"""The operators that compress groups of tokens into one key, choose among such keys, and attend to them.
 
 A group's key lies in the row of the group's last token. The other rows of such a tap are zero.
 """
@@ -19,7 +19,7 @@ class OnGroups(Op):
 class Compress(OnGroups):
     """Takes values and their logits. Each column of a key is a softmax-weighted sum over its group's tokens.
 
-    Its weight is a bias of the logits for each place in a group.
+    Its weight is a bias of the logits for each place in a group. Without logits, a key is the mean of its group.
     """
 
     stateful = is_compound = True
@@ -33,7 +33,7 @@ class Compress(OnGroups):
 
 @dataclass(frozen=True, kw_only=True)
 class Select(OnGroups):
-    """Is the indexer's choice. It takes queries, a weight for each of their heads, and compressed keys.
+    """Is the indexer's choice. It takes queries, compressed keys, and perhaps a weight for each query head.
 
     It returns the indices of the best groups in ascending order, padded at the front with -1.
     """
@@ -55,10 +55,26 @@ class Select(OnGroups):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseAttention(Attend):
-    """Takes queries, keys, and perhaps compressed keys and a selection among those. Each key is also a value.
+class SelectTokens(Select):
+    """Returns the indices of the best groups' tokens, and of the tokens of the query's own unfinished group."""
 
-    Its weight gives each head a sink.
+    # Rounding can reverse a near tie, which only measured noise can excuse.
+    is_compound = True
+
+    def width(self, inputs: Sequence[int], weights: Sequence[Shape]) -> int:
+        return (self.count + 1) * self.group_size - 1
+
+    def mistakes(self) -> Iterator[Mistake]:
+        for count in sorted({self.count - 1, self.count + 1, self.count // 2, 2 * self.count} - {0}):
+            claim = f"The engine's indexer selects {count * self.group_size} tokens."
+            yield Mistake("sliding_window", claim, {"count": count}, reshapes=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseAttention(Attend):
+    """Is DeepSeek-V4's attention. It takes queries, keys, and perhaps compressed keys and a selection among those.
+
+    Each key is also a value. Its weight gives each head a sink.
     """
 
     is_compound = True

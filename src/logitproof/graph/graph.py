@@ -179,6 +179,14 @@ class Graph(Extent):
             pending += [each for each in self[current].inputs if not (each in known or each in found or each == TOKENS)]
         return [self[each] for each in sorted(found, key=self._numbers.__getitem__)]
 
+    def idle_taps(self, tokens: int) -> set[str]:
+        """Returns the taps of the indexers whose selection changes nothing within that many tokens."""
+        needed = set(self.outputs)
+        for step in (step for step in reversed(self.steps) if step.tap in needed):
+            ignores_selection = isinstance(step.op, Scores) and not step.op.for_context(tokens).selected
+            needed.update(step.inputs[:2] if ignores_selection else step.inputs)
+        return self._numbers.keys() - needed
+
     def origins(self, tap: str) -> Iterator[Step]:
         """Yields the tap's step, then the step of its first input, and so on back to the embedding."""
         while tap in self:

@@ -1,16 +1,17 @@
-"""The NumPy reference's arithmetic for DeepSeek-V4's attention, one token at a time."""
+"""The NumPy reference's arithmetic for compressed keys and indexers, one token at a time."""
 
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.compression import Compress, Select, SparseAttention
+from logitproof.graph.compression import Compress, Select, SelectTokens, SparseAttention
 from logitproof.graph.runner import Call, Table
 from logitproof.graph.weights import Weights
 
 
-def compress(op: Compress, call: Call[Weights], values: Array, logits: Array) -> tuple[Array, Array]:
+def compress(op: Compress, call: Call[Weights], values: Array, logits: Array | None = None) -> tuple[Array, Array]:
     size, group = op.width([values.shape[1]], []), op.group_size
-    rows = np.stack([values, logits + call.weights[call.step.tap][call.positions % group]], axis=1)
+    logits = np.zeros_like(values) if logits is None else logits + call.weights[call.step.tap][call.positions % group]
+    rows = np.stack([values, logits], axis=1)
     rows = rows if call.state is None else np.concatenate([call.state, rows])
     keys = np.zeros((len(values), size), values.dtype)
     for token in np.flatnonzero(call.positions % group == group - 1):
@@ -27,8 +28,22 @@ def select(op: Select, call: Call[Weights], *inputs: Array) -> Array:
     return choose_groups(op, call.positions, *inputs)[0]
 
 
-def choose_groups(op: Select, positions: Array, queries: Array, weights: Array, keys: Array) -> tuple[Array, Array]:
+def select_tokens(op: SelectTokens, call: Call[Weights], *inputs: Array) -> Array:
+    size, width = op.group_size, op.width([], [])
+    selection = np.full((len(call.positions), width), -1, inputs[0].dtype)
+    for token, (seen, groups) in enumerate(zip(call.positions + 1, select(op, call, *inputs), strict=True)):
+        members = groups[groups >= 0, None] * size + np.arange(size)
+        chosen = np.concatenate([members.ravel(), np.arange(seen - seen % size, seen)])
+        selection[token, width - len(chosen) :] = chosen
+    return selection
+
+
+def choose_groups(
+    op: Select, positions: Array, queries: Array, keys: Array, weights: Array | None = None
+) -> tuple[Array, Array]:
     """Returns each token's groups, and roughly how far its query must move to change that choice."""
+    if weights is None:
+        weights = np.ones((len(queries), queries.shape[1] // keys.shape[1]), queries.dtype)
     chosen, margins = np.full((len(queries), op.count), -1, queries.dtype), np.full(len(queries), np.inf)
     for token, (position, query) in enumerate(zip(positions, queries, strict=True)):
         products = _ended_groups(keys, op.group_size, position) @ query.reshape(-1, keys.shape[1]).T
@@ -59,4 +74,4 @@ def _ended_groups(keys: Array, group_size: int, position: int) -> Array:
     return keys[group_size - 1 : position + 1 : group_size]
 
 
-TABLE: Table = {Compress: compress, Select: select, SparseAttention: sparse_attention}
+TABLE: Table = {Compress: compress, Select: select, SelectTokens: select_tokens, SparseAttention: sparse_attention}

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph import numpy_compression, numpy_scans, numpy_streams
+from logitproof.graph import numpy_compression, numpy_ngrams, numpy_scans, numpy_streams
 from logitproof.graph import operators as ops
 from logitproof.graph.rope import Rope
 from logitproof.graph.runner import Call, Table
@@ -127,12 +127,14 @@ def cache(op: ops.Cache, call: NumpyCall, rows: Array) -> tuple[Array, Array]:
     return held, held
 
 
-def scores(op: ops.Scores, call: NumpyCall, queries: Array, keys: Array) -> Array:
+def scores(op: ops.Scores, call: NumpyCall, queries: Array, keys: Array, selection: Array | None = None) -> Array:
     keys = split_heads(keys, op.head_size)[list(op.head_map)]
     if op.growth:
         queries = queries * (1 + op.growth * np.log(1 + call.positions // op.growth_period))[:, None].astype(keys.dtype)
     values = soft_cap(split_heads(queries, op.head_size) @ keys.transpose(0, 2, 1) * op.scale, op.cap)
     values = mask_distant(values, op.window) if op.window else values
+    if op.selected and selection is not None:
+        values = mask_unselected(values, selection)
     return mask_future(values) if op.causal else values
 
 
@@ -155,9 +157,10 @@ def split_heads(x: Array, head_size: int) -> Array:
 
 def causal_convolution(op: ops.CausalConvolution, call: NumpyCall, x: Array) -> tuple[Array, Array]:
     kernel = call.weights[call.step.tap].T
-    earlier = np.zeros((len(kernel) - 1, x.shape[1]), x.dtype) if call.state is None else call.state
+    reach = (len(kernel) - 1) * op.dilation
+    earlier = np.zeros((reach, x.shape[1]), x.dtype) if call.state is None else call.state
     rows = np.concatenate([earlier, x])
-    sums = [(rows[token : token + len(kernel)] * kernel).sum(axis=0) for token in range(len(x))]
+    sums = [(rows[token : token + reach + 1 : op.dilation] * kernel).sum(axis=0) for token in range(len(x))]
     return _biased(np.stack(sums), call), rows[len(x) :]
 
 
@@ -235,6 +238,15 @@ def mask_distant(scores: Array, window: int) -> Array:
     return np.where(np.arange(keys) <= np.arange(keys - queries, keys)[:, None] - window, -np.inf, scores)
 
 
+def mask_unselected(scores: Array, selection: Array) -> Array:
+    """Masks the earlier keys that a query's selection does not name. Later keys are left to the causal mask."""
+    queries, keys = scores.shape[-2:]
+    seen = np.arange(keys) > np.arange(keys - queries, keys)[:, None]
+    rows, slots = np.nonzero((selection >= 0) & (selection < keys))
+    seen[rows, selection[rows, slots].astype(int)] = True
+    return np.where(seen, scores, -np.inf)
+
+
 def soft_cap(x: Array, cap: float | None) -> Array:
     return x if cap is None else cap * np.tanh(x / cap)
 
@@ -283,6 +295,7 @@ TABLE: Table = {
     **numpy_scans.TABLE,
     **numpy_streams.TABLE,
     **numpy_compression.TABLE,
+    **numpy_ngrams.TABLE,
     ops.Lookup: lambda op, call, token_ids: call.weights.lazy[call.step.tap].rows(token_ids),
     ops.Embed: embed,
     ops.RmsNorm: norm,

@@ -4,7 +4,7 @@ import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.graph.runner import Call, Table
-from logitproof.graph.streams import ReadStreams, StreamMix, WriteStreams
+from logitproof.graph.streams import ReadGatedStreams, ReadStreams, StreamMix, WriteGatedStreams, WriteStreams
 from logitproof.graph.weights import Weights
 
 
@@ -34,4 +34,21 @@ def write_streams(op: WriteStreams, call: Call[Weights], streams: Array, output:
     return np.reshape(mixed, streams.shape)
 
 
-TABLE: Table = {StreamMix: stream_mix, ReadStreams: read_streams, WriteStreams: write_streams}
+def read_gated_streams(op: ReadGatedStreams, call: Call[Weights], streams: Array, logits: Array) -> Array:
+    return np.asarray((streams / (1 + np.exp(-logits))).reshape(len(streams), op.streams, -1).mean(axis=1))
+
+
+def write_gated_streams(
+    op: WriteGatedStreams, call: Call[Weights], streams: Array, output: Array, logits: Array
+) -> Array:
+    shares = 2 / (1 + np.exp(-logits / op.streams))
+    return np.asarray(streams + (shares[:, :, None] * output[:, None]).reshape(streams.shape))
+
+
+TABLE: Table = {
+    StreamMix: stream_mix,
+    ReadStreams: read_streams,
+    WriteStreams: write_streams,
+    ReadGatedStreams: read_gated_streams,
+    WriteGatedStreams: write_gated_streams,
+}

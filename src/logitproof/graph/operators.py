@@ -206,7 +206,7 @@ class Attend(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Scores(Attend):
-    """Takes queries and keys. A key that a query may not see gets minus infinity."""
+    """Takes queries, keys and perhaps an indexer's selection. A key that a query may not see gets minus infinity."""
 
     per_head = True
     scale: float = setting("attention_scale", "The attention scale")
@@ -214,6 +214,8 @@ class Scores(Attend):
     causal: bool = setting("causal_mask", "The causal mask", True)
     window: int | None = setting("sliding_window", "The window", None)
     """A query sees this many keys, including its own."""
+    selected: int | None = setting("sliding_window", "The number of keys that the indexer selects", None)
+    """If it is None, the selection is ignored."""
     growth: float = setting("attention_scale", "The growth of the attention scale with the position", 0.0)
     growth_period: int = setting("attention_scale", "The period of the attention scale's growth", 1)
     """A query's scale is multiplied by `1 + growth * log(1 + position // growth_period)`."""
@@ -222,7 +224,8 @@ class Scores(Attend):
         return len(self.head_map)
 
     def for_context(self, tokens: int) -> Self:
-        return replace(self, window=None) if (self.window or 0) >= tokens else self
+        window, selected = (None if (limit or 0) >= tokens else limit for limit in (self.window, self.selected))
+        return replace(self, window=window, selected=selected)
 
     def mistakes(self) -> Iterator[Mistake]:
         scales = (self.scale, self.head_size**-0.5, 1 / self.head_size, 1)
@@ -231,6 +234,9 @@ class Scores(Attend):
             yield Mistake(
                 "attention_scale", "The engine does not scale the queries by their position.", {"growth": 0.0}
             )
+        if self.selected:
+            claim = "The engine ignores the indexer, and attends to every earlier token."
+            yield Mistake("sliding_window", claim, {"selected": None})
         yield from _wrong_caps("scores", self.cap)
         yield from super().mistakes()
 
@@ -248,10 +254,17 @@ class WeightedSum(Attend):
         return len(self.head_map) * self.head_size
 
 
+@dataclass(frozen=True, kw_only=True)
 class CausalConvolution(Op):
     """Each channel is a weighted sum of its own last few values. The state holds those that later tokens need."""
 
     stateful = True
+    dilation: int = setting("position_offset", "The convolution's dilation", 1)
+    """The kernel's elements are this many tokens apart."""
+
+    def mistakes(self) -> Iterator[Mistake]:
+        if self.dilation > 1:
+            yield Mistake("position_offset", "The engine's convolution is not dilated.", {"dilation": 1})
 
 
 @dataclass(frozen=True, kw_only=True)

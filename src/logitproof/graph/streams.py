@@ -1,4 +1,4 @@
-"""The operators of a residual that has several streams, side by side (DeepSeek-V4's hyper-connections)."""
+"""The operators of a residual that has several streams, side by side (hyper-connections)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,3 +40,14 @@ class ReadStreams(OnStreams):
 
 class WriteStreams(OnStreams):
     """Takes the streams, a sublayer's output and the shares, and gives the new streams."""
+
+
+class ReadGatedStreams(ReadStreams):
+    """Takes the normalized streams and a logit for each element. Gates by their sigmoid, and averages the streams."""
+
+
+class WriteGatedStreams(WriteStreams):
+    """Takes the streams, a sublayer's output and a logit for each stream.
+
+    Each stream gains the output times `2 * sigmoid(logit / streams)`. The streams do not mix.
+    """

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
-from logitproof.graph import torch_compression, torch_scans, torch_streams
+from logitproof.graph import torch_compression, torch_ngrams, torch_scans, torch_streams
 from logitproof.graph.rope import Rope
 from logitproof.graph.runner import Call, Table
 
@@ -146,12 +146,15 @@ def grown(op: ops.Scores, positions: Tensor) -> Tensor:
     return positions.div(op.growth_period, rounding_mode="floor").log1p() * op.growth + 1
 
 
-def scores(op: ops.Scores, call: TorchCall, queries: Tensor, keys: Tensor) -> Tensor:
+def scores(op: ops.Scores, call: TorchCall, queries: Tensor, keys: Tensor, selection: Tensor | None = None) -> Tensor:
     if op.growth:
         queries = queries * grown(op, torch.from_numpy(call.positions).to(queries.device))[:, None]
     affinity = torch.einsum("...thd,...shd->...hts", queries.unflatten(-1, (-1, op.head_size)), _by_query(op, keys))
     position = torch.arange(keys.shape[-2], device=keys.device)
-    hidden = hidden_keys(op, position[-queries.shape[-2] :], position)
+    hidden = hidden_keys(op, own := position[-queries.shape[-2] :], position)
+    if op.selected and selection is not None:
+        dropped = torch_compression.unselected(selection, len(position)) & (position <= own[:, None])
+        hidden = hidden | dropped[..., None, :, :]
     return capped(affinity * op.scale, op.cap).masked_fill(hidden, -torch.inf)
 
 
@@ -175,9 +178,9 @@ def _by_query(op: ops.Attend, x: Tensor) -> Tensor:
 def causal_convolution(op: ops.CausalConvolution, call: TorchCall, x: Tensor) -> tuple[Tensor, Tensor]:
     kernel = call.weights.values(call.step.tap)
     assert kernel is not None
-    tail = kernel.shape[1] - 1
+    tail = (kernel.shape[1] - 1) * op.dilation
     rows = functional.pad(x, (0, 0, tail, 0)) if call.state is None else torch.cat([call.state, x], dim=-2)
-    sums, bias = torch.linalg.vecdot(rows.unfold(-2, tail + 1, 1), kernel), _bias(call)
+    sums, bias = torch.linalg.vecdot(rows.unfold(-2, tail + 1, 1)[..., :: op.dilation], kernel), _bias(call)
     return sums if bias is None else sums + bias, rows[..., x.shape[-2] :, :].clone()
 
 
@@ -233,6 +236,7 @@ TABLE: Table = {
     **torch_scans.TABLE,
     **torch_streams.TABLE,
     **torch_compression.TABLE,
+    **torch_ngrams.TABLE,
     ops.Lookup: lambda op, call, token_ids: call.weights.rows(call.step.tap, token_ids),
     ops.Embed: embed,
     ops.RmsNorm: norm,

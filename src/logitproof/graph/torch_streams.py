@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from logitproof.graph.runner import Call, Table
-from logitproof.graph.streams import ReadStreams, StreamMix, WriteStreams
+from logitproof.graph.streams import ReadGatedStreams, ReadStreams, StreamMix, WriteGatedStreams, WriteStreams
 
 
 def stream_mix(op: StreamMix, call: Call[Any], x: Tensor) -> Tensor:
@@ -33,4 +33,22 @@ def write_streams(op: WriteStreams, call: Call[Any], streams: Tensor, output: Te
     return torch.einsum("...st,...sd->...td", flows, sources).flatten(-2)
 
 
-TABLE: Table = {StreamMix: stream_mix, ReadStreams: read_streams, WriteStreams: write_streams}
+def read_gated_streams(op: ReadGatedStreams, call: Call[Any], streams: Tensor, logits: Tensor) -> Tensor:
+    gates, values = (each.unflatten(-1, (op.streams, -1)) for each in (logits.sigmoid(), streams))
+    return torch.linalg.vecdot(gates, values, dim=-2) / op.streams
+
+
+def write_gated_streams(
+    op: WriteGatedStreams, call: Call[Any], streams: Tensor, output: Tensor, logits: Tensor
+) -> Tensor:
+    shares = 1 + torch.tanh(logits / (2 * op.streams))
+    return streams + torch.einsum("...s,...d->...sd", shares, output).flatten(-2)
+
+
+TABLE: Table = {
+    StreamMix: stream_mix,
+    ReadStreams: read_streams,
+    WriteStreams: write_streams,
+    ReadGatedStreams: read_gated_streams,
+    WriteGatedStreams: write_gated_streams,
+}

@@ -15,6 +15,7 @@ def attention(
     norms_span_heads: bool = False,
     gated: bool = False,
     sinks: bool = False,
+    selection: Tap | None = None,
 ) -> Tap:
     """Adds attention, and returns the heads' outputs before the output projection."""
     size, heads, kv_heads = scores.head_size, len(scores.head_map), max(scores.head_map) + 1
@@ -26,17 +27,28 @@ def attention(
         q, k = g.norm("q_norm", q, head_norm, span), g.norm("k_norm", k, head_norm, span)
     if rope:
         q, k = g.step("q_rope", rope, q), g.step("k_rope", rope, k)
-    context = attend(g, "ungated_context" if gate else "context", scores, q, k, v, size, sinks=sinks)
+    role = "ungated_context" if gate else "context"
+    context = attend(g, role, scores, q, k, v, size, sinks=sinks, selection=selection)
     return g.part("head", g.step("context", Gate(function="sigmoid"), gate, context) if gate else context, heads)
 
 
 def attend(
-    g: Builder, role: str, scores: Scores, q: Tap, k: Tap, v: Tap, value_size: int, *, sinks: bool = False
+    g: Builder,
+    role: str,
+    scores: Scores,
+    q: Tap,
+    k: Tap,
+    v: Tap,
+    value_size: int,
+    *,
+    sinks: bool = False,
+    selection: Tap | None = None,
 ) -> Tap:
     """Adds the KV cache, the scores, the softmax and the weighted sum, which gets `role`."""
     keys, values = g.step("cache_k", Cache(), k), g.step("cache_v", Cache(), v)
     weights = {"": (len(scores.head_map),)} if sinks else {}
-    probs = g.step("probs", Softmax(), g.step("scores", scores, q, keys), weights=weights)
+    inputs = (q, keys, selection) if selection else (q, keys)
+    probs = g.step("probs", Softmax(), g.step("scores", scores, *inputs), weights=weights)
     return g.step(role, WeightedSum(head_size=value_size, head_map=scores.head_map), probs, values)
 
 

@@ -45,11 +45,8 @@ def compressed_attention(g: Builder, x: Tap, layer: CompressedAttention, group_s
     if group_size == INDEXED_GROUP_SIZE:
         index_rope = replace(rope, unrotated=layer.index_size - rope.size)
         index_q = g.step("index_q_rope", index_rope, g.linear("index_q", low, layer.index_heads * layer.index_size))
-        inputs = (
-            index_q,
-            g.linear("index_weights", x, layer.index_heads),
-            _compressed_keys(g, "index", x, group_size, index_rope, norm),
-        )
+        by_head = g.linear("index_weights", x, layer.index_heads)
+        inputs = index_q, _compressed_keys(g, "index", x, group_size, index_rope, norm), by_head
         keys.append(g.step("selection", Select(group_size=group_size, count=layer.selected), *inputs))
     op = SparseAttention(
         head_size=size, head_map=(0,) * heads, scale=single(size**-0.5), window=layer.window, group_size=group_size

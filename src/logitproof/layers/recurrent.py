@@ -7,7 +7,7 @@ import numpy as np
 
 from logitproof.formats.stored import Array
 from logitproof.graph.builder import Builder, Tap
-from logitproof.graph.operators import Columns, Gate, Norm
+from logitproof.graph.operators import Columns, Function, Gate, Norm
 from logitproof.graph.scans import Decay, DeltaRule, StateSpace
 from logitproof.layers.attention import grouped_heads
 from logitproof.layers.short_convolution import convolution
@@ -49,15 +49,22 @@ class Recurrent:
         return {"key_size": self.key_size, "value_size": self.value_size, "key_heads": key_heads}
 
 
-def delta_net(g: Builder, x: Tap, layer: Recurrent, norm: Norm) -> Tap:
-    """Adds a gated delta net. Returns the heads' outputs in the order that GGUF's output projection expects."""
+def delta_net(
+    g: Builder, x: Tap, layer: Recurrent, norm: Norm, gating: Function = "silu", *, in_turns: bool = True
+) -> Tap:
+    """Adds a gated delta net. Returns the heads' outputs in the order that GGUF's output projection expects.
+
+    That order is interleaved if `in_turns`, and otherwise grouped by key head, as in a checkpoint.
+    """
     mixed, gate = g.linear("conv_in", x, layer.channels), g.linear("scan_gate", x, layer.value_width)
     strength, logit = g.linear("write_logit", x, layer.heads), g.linear("step_logit", x, layer.heads)
     decay = g.step("decay", Decay(), logit, weights=dict.fromkeys(("", ".bias"), (layer.heads,)))
     mixed = g.step("conv_act", _SILU, convolution(g, mixed, layer.convolution_length))
     rule = DeltaRule(**layer.scan_sizes(), epsilon=layer.length_epsilon, scale=layer.key_size**-0.5)
     read = g.norm("scan_norm", g.step("scan", rule, mixed, decay, strength), norm, layer.value_size)
-    context = g.part("head", g.step("context", _SILU, gate, read), layer.heads)
+    context = g.part("head", g.step("context", Gate(function=gating), gate, read), layer.heads)
+    if not in_turns:
+        return context
     # The columns of a quantized matrix cannot be moved, so the values are.
     return g.step(
         "context_in_turns", Columns(chosen=tuple(layer.in_turns(layer.value_size).argsort().tolist())), context

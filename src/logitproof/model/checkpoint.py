@@ -1,12 +1,13 @@
 """What can be read of a checkpoint folder of any family: its config, its files and its text model's tensors."""
 
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
 from logitproof.formats.scaled_tensors import ScaledTensor
-from logitproof.formats.stored import StoredTensor
+from logitproof.formats.stored import JoinedTensor, StoredTensor
 from logitproof.model.modules import MODULES_FILE, module_files
 from logitproof.model.tokenizer import NAMED_TEMPLATES_FOLDER, TEKKEN_FILE, TIKTOKEN_FILE, TOKENIZER_CODE
 
@@ -58,6 +59,20 @@ def readable_files(folder: Path) -> set[Path]:
     redirected = config.keys() & {"transformers_weights", "configuration_files"}
     patterns = [*_MODEL_FILES, *(("**/*.json", "**/*.safetensors") if redirected else ())]
     return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+
+
+def with_shards_joined(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Joins `X.shard_0.weight`, `X.shard_1.weight` and so on into `X.weight`, as transformers does."""
+    tensors = dict(tensors)
+    for stem in [name.removesuffix(".shard_0.weight") for name in tensors if name.endswith(".shard_0.weight")]:
+        names = list(takewhile(tensors.__contains__, (f"{stem}.shard_{number}.weight" for number in count())))
+        first, *_ = shards = tuple(map(tensors.pop, names))
+        if odd := next((x for x in shards if (x.type, x.shape[1:]) != (first.type, first.shape[-1:])), None):
+            raise InputError(f"{odd.path}: tensor {odd.name!r} does not fit the other shards of its table")
+        shape, nbytes = (sum(each.row_count for each in shards), first.shape[1]), sum(each.nbytes for each in shards)
+        stored = (f"{stem}.weight", first.type, shape, first.path, first.offset, nbytes, first.converted_from)
+        tensors[f"{stem}.weight"] = JoinedTensor(*stored, shards=shards)
+    return tensors
 
 
 def text_model_name(name: str) -> str:

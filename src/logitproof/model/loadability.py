@@ -181,5 +181,6 @@ def _needed_type(model: NativeModel, name: str, stack: Stack) -> str | None:
     """Returns the one type in which llama.cpp can use a tensor, or None if any float or quantized type will do."""
     written = tensor_type(model, stack, "BF16")
     # Other matrices that converters keep in float32, such as a router, run in any type.
-    is_kernel = bool(stack.members.keys() & model.graph.ops(CausalConvolution).keys())
+    # So does a dilated kernel, which llama.cpp casts first.
+    is_kernel = any(op.dilation == 1 and tap in stack.members for tap, op in model.graph.ops(CausalConvolution).items())
     return written if written == "I32" or stack.holds_vectors or is_kernel or name == _SEGMENT_EMBEDDING else None

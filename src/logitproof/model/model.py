@@ -27,7 +27,7 @@ from logitproof.graph.scans import Scan
 from logitproof.graph.step import Op
 from logitproof.graph.taps import layer_of
 from logitproof.graph.weights import Weight, Weights
-from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config, text_model_name
+from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config, text_model_name, with_shards_joined
 from logitproof.model.dialects import as_text_model
 from logitproof.model.pooling import checkpoint_pooling, gguf_pooling, known_pooling
 from logitproof.model.prediction_blocks import prediction_weights
@@ -36,7 +36,7 @@ from logitproof.model.vocabulary import read_vocabulary
 _NATIVE = "native: " + ", ".join(MODEL_TYPES)
 _QUANTIZED_VECTOR = "it is quantized, and only matrices can be"
 _FLOATS = ("F32", "F16", "BF16", "F64")
-_OF_THE_TEXT = ("model.embed_tokens", "model.per_layer_", "model.layers.", "model.norm.", "lm_head.")
+_OF_THE_TEXT = ("model.embed_tokens", "model.per_layer_", "model.layers.", "model.norm.", "model.hyper_", "lm_head.")
 
 
 class MissingWeight(MalformedGGUF):
@@ -168,7 +168,9 @@ def _read_settings(values: dict[str, Any], folder: Path, *, multimodal: bool) ->
     if multimodal:
         if not isinstance(values.get("text_config"), dict):
             raise InputError(f"{path}: text_config is missing")
-        values = {"model_type": WRAPPERS[values["model_type"]].model_type} | values["text_config"]
+        usual = WRAPPERS[values["model_type"]]
+        vision = {key: values[key] for key in values.keys() & usual.config_defaults().keys() & {"vision_config"}}
+        values = {"model_type": usual.model_type} | values["text_config"] | vision
     kind = values.get("model_type")
     family = next((family for family in FAMILIES if family.has_model_type(kind)), None)
     if family is None:
@@ -182,6 +184,7 @@ def _read_settings(values: dict[str, Any], folder: Path, *, multimodal: bool) ->
 
 
 def _text_tensors(stored: dict[str, StoredTensor], settings: Family, *, multimodal: bool) -> dict[str, StoredTensor]:
+    stored = with_shards_joined(stored)
     # gpt-oss turns its experts where it packs them, so their name must tell the two forms apart.
     named = {f"{name}_blocks" if is_packed_by_row(tensor) else name: tensor for name, tensor in stored.items()}
     tensors = {settings.own_name(text_model_name(name)): tensor for name, tensor in named.items()}

@@ -48,14 +48,16 @@ def embedded(
     for tap in graph.carried_taps:
         copies = 1 if graph.stage_of(tap) == EMBED_STAGE else slots
         pack.carried[tap] = pack.stream.new_zeros((copies, pack.tokens, graph.widths[tap]))
-    kept, token_ids = {graph.entering_stream: pack.stream, **pack.carried}, np.concatenate(prompts)
-    positions = np.concatenate([start + np.arange(len(prompt)) for start, prompt in zip(starts, prompts, strict=True)])
-    # A few rows at a time, because the system maps far more of the file than each row.
-    for rows in slices(len(token_ids), 16):
-        values: dict[str, Any] = {TOKENS: token_ids[rows]}
-        run_steps(steps, torch_ops.TABLE, weights, values, positions[rows])
-        for tap in kept.keys() & values.keys():
-            kept[tap][0, rows] = values[tap]
+    kept = {graph.entering_stream: pack.stream, **pack.carried}
+    by_prompt = {tap: values[0].split(list(pack.lengths)) for tap, values in kept.items()}
+    for number, prompt in enumerate(map(np.asarray, prompts)):
+        positions, states = starts[number] + np.arange(len(prompt)), cache.states[number] if cache else {}
+        # A few rows at a time, because the system maps far more of the file than each row.
+        for rows in slices(len(prompt), 16):
+            values: dict[str, Any] = {TOKENS: prompt[rows]}
+            run_steps(steps, torch_ops.TABLE, weights, values, positions[rows], states)
+            for tap in kept.keys() & values.keys():
+                by_prompt[tap][number][rows] = values[tap]
     return pack
 
 

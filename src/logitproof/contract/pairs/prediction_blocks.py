@@ -24,7 +24,7 @@ def add_prediction_block(folder: Path) -> None:
                 tensors[prefix + own[1]] = values.flip(0)
 
     entry = {"enorm": (width,), "hnorm": (width,), "eh_proj": (width, 2 * width)}
-    if config["model_type"].startswith("qwen3_5"):
+    if is_qwen := config["model_type"].startswith("qwen3"):
         copy(config["layer_types"].index("full_attention"), "mtp.layers.0.")
         norms = dict.fromkeys(("mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"), (width,))
         shapes = {**norms, "mtp.fc": (width, 2 * width)}
@@ -40,5 +40,5 @@ def add_prediction_block(folder: Path) -> None:
     for name, shape in shapes.items():
         tensors[f"{name}.weight"] = torch.randn(shape, generator=generator) / 8 + ("norm" in name)
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    count = "mtp_num_hidden_layers" if config["model_type"].startswith("qwen3_5") else "num_nextn_predict_layers"
+    count = "mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers"
     write_json(folder / "config.json", config | {count: 1})

@@ -11,6 +11,7 @@ import torch
 from logitproof.contract.pairs.prediction_blocks import add_prediction_block
 from logitproof.contract.planting import checkpoints
 from logitproof.contract.planting.configs import random_config
+from logitproof.families import MODEL_TYPES
 from logitproof.families.deepseek4 import GROUP_SIZES
 from logitproof.families.tiny import VOCABULARY
 from logitproof.formats.files import read_json_object, write_json
@@ -123,7 +124,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "bert": _drawn("bert"),
     "nomic-bert": _drawn("nomic_bert"),
 }
-CONFIGS |= {f"{name}-mtp": CONFIGS[name] for name in ("qwen35", "qwen35moe", "glm4moe", "glm4-flash", "nemotron-h-moe")}
+# Any other family gets a pair under its `model_type`.
+CONFIGS |= {each: _drawn(each) for each in MODEL_TYPES if all(x["model_type"] != each for x in CONFIGS.values())}
+_PREDICTING = ("qwen35", "qwen35moe", "qwen3_next", "glm4moe", "glm4-flash", "glm_moe_dsa", "nemotron-h-moe")
+CONFIGS |= {f"{name}-mtp": CONFIGS[name] for name in _PREDICTING}
+CONFIGS["qwen4-groups"] = _drawn("qwen4_exp_text", indexer_compress_ratio=4)
 CONFIGS["gptneox-base"] = _drawn("gpt_neox")
 CONFIGS["gpt-oss-yarn"] = _drawn("gpt_oss", rope_parameters={**_YARN, "rope_theta": 1.5e5, "truncate": False})
 
@@ -141,6 +146,8 @@ def _as_published(config: dict[str, Any]) -> dict[str, Any]:
             sizes = [GROUP_SIZES[kind] for kind in config["layer_types"]]
             older = {"compress_ratios": sizes, "num_hash_layers": config["mlp_layer_types"].count("hash_moe")}
             return config | older | {"rope_parameters": scaled | {"rope_theta": config["rope_theta"]}}
+        case "qwen4_exp_text":
+            return config | {"layer_types": [kind.replace("indexed", "full") for kind in config["layer_types"]]}
         case "granitemoehybrid":
             older = {"linear_attention": "mamba", "full_attention": "attention"}
             return config | {"layer_types": [older[kind] for kind in config["layer_types"]]}
@@ -170,11 +177,20 @@ def _pack_experts(path: Path) -> None:
     safetensors.torch.save_file(tensors, path, {"format": "pt"})
 
 
+def _turn_experts(path: Path) -> None:
+    """The converter takes Qwen3-VL's experts only as Qwen publishes them, with a column for each output."""
+    tensors = safetensors.torch.load_file(path)
+    turned = {name: values.mT.contiguous() for name, values in tensors.items() if ".experts." in name}
+    safetensors.torch.save_file(tensors | turned, path, {"format": "pt"})
+
+
 def write_source(folder: Path, config: dict[str, Any]) -> Path:
     checkpoints.write_checkpoint(folder, _TOKENS | config, seed=0)
     write_json(path := folder / "config.json", _as_published(read_json_object(path)))
     if config["model_type"] == "deepseek_v4":
         _pack_experts(folder / "model.safetensors")
+    if config["model_type"] == "qwen3_vl_moe_text":
+        _turn_experts(folder / "model.safetensors")
     if folder.name.endswith("-mtp"):
         add_prediction_block(folder)
     if config["model_type"].endswith("bert"):

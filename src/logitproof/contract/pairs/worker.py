@@ -15,16 +15,21 @@ def main(converter: str, *checkpoints: str) -> None:
     base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
     # It would have transformers read the config, and version 5 renames and adds keys that it goes by.
     base.ModelBase.load_hparams = staticmethod(lambda folder, *_, **__: _config(folder))
+    names = base.gguf.TensorNameMap
+    usual_names = dict(names.block_mappings_cfg)
     for checkpoint in checkpoints:
+        # The converter would keep one architecture's own tensor names for the next.
+        names.block_mappings_cfg = dict(usual_names)
         family = script.get_model_class(_config(checkpoint)["architectures"][0])
         if _is_byte_level(Path(checkpoint)):
             family.set_vocab = family._set_vocab_gpt2
         # llama.cpp tokenizes differently if a model's name contains "phi3".
         sys.argv[1:] = [checkpoint, "--outfile", f"{checkpoint}.gguf", "--outtype", "f32", "--model-name", "tiny"]
         # The converter looks for a block for multi-token prediction unless told not to, and remembers being told.
-        family.no_mtp = False
-        if family.supports_mtp_export and not checkpoint.endswith("-mtp"):
-            sys.argv.append("--no-mtp")
+        if family.supports_mtp_export:
+            family.no_mtp = False
+            if not checkpoint.endswith("-mtp"):
+                sys.argv.append("--no-mtp")
         script.main()
 
 

@@ -38,12 +38,16 @@ class Bench:
     """The engine's trace will declare these."""
 
     @cached_property
-    def config(self) -> Any:
+    def _whole_config(self) -> Any:
         return transformers.AutoConfig.from_pretrained(self.source.path)
+
+    @property
+    def config(self) -> Any:
+        return self._whole_config.get_text_config()
 
     @cached_property
     def engine(self) -> TransformersBackend:
-        engine = TransformersBackend(self.source, self.config)
+        engine = TransformersBackend(self.source, self._whole_config)
         fill(engine.network.requires_grad_(False), self.file)
         return engine
 
@@ -83,7 +87,7 @@ class Bench:
     def rotates_like_llama(self) -> bool:
         """Says whether one function turns Q and K, with a cosine for each element."""
         # Where the `kernels` package is installed, it wraps that function and hides its signature.
-        takes_both = "def apply_rotary_pos_emb(q, k," in inspect.getsource(self._code) and bool(self.rotated_layers)
+        takes_both = "def apply_rotary_pos_emb(q, k," in inspect.getsource(self.code) and bool(self.rotated_layers)
         return takes_both and self.config.model_type != "gpt_oss" and not self.layers("latent")
 
     def matrix(self, test: Callable[[Step, Tensor], bool] = lambda *_: True) -> tuple[Tensor, int] | None:
@@ -100,9 +104,9 @@ class Bench:
 
     def wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
         """Replaces a function of the family's module. `wrapper` takes the original first."""
-        original = getattr(self._code, name)
+        original = getattr(self.code, name)
         self.patches.enter_context(
-            patch.object(self._code, name, lambda *args, **options: wrapper(original, *args, **options))
+            patch.object(self.code, name, lambda *args, **options: wrapper(original, *args, **options))
         )
 
     def attention(
@@ -121,7 +125,7 @@ class Bench:
         return first(layers)
 
     @property
-    def _code(self) -> ModuleType:
+    def code(self) -> ModuleType:
         return sys.modules[type(self.engine.decoder).__module__]
 
 

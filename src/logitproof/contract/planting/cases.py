@@ -244,8 +244,13 @@ def _verified(path: Path, source: Path | None, engine: str | Path) -> CheckResul
 
 
 def _unexpected_warnings(result: CheckResult) -> list[Finding]:
-    """Leaves out the warning that llama.cpp splits a built-in text otherwise, since the file is right there."""
-    return [each for each in result.warnings if (each.blame, each.cause) != ("engine", "pretokenizer")]
+    return [each for each in result.warnings if not (each.blame == "engine" and _is_known_limit(each))]
+
+
+def _is_known_limit(warning: Finding) -> bool:
+    """llama.cpp splits some built-in texts in its own way, and gives the norm in GLM-5's indexer no epsilon."""
+    is_in_indexer = role_of(warning.tap or "") == "index_k_norm"
+    return warning.cause == "pretokenizer" or (warning.cause == "norm_epsilon" and is_in_indexer)
 
 
 def _differs(values: Array, sound: Array) -> bool:

@@ -35,6 +35,8 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
     is_encoder = family.usual_pooling is not None
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     automatic = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
+    if "vision_config" in family.config_defaults():
+        automatic, config = transformers.AutoModelForImageTextToText, _with_image_encoder(config)
     # transformers writes into the settings that it is given.
     network = automatic.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     generator = torch.Generator().manual_seed(seed)
@@ -54,6 +56,13 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
     else:
         write_tokenizer(folder, kind in _WITH_SENTENCEPIECE)
     return folder
+
+
+def _with_image_encoder(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers has an output head for Qwen3-VL's text model only inside the whole model."""
+    sizes = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
+    vision = sizes | {"patch_size": 2, "out_hidden_size": config["hidden_size"], "deepstack_visual_indexes": [0]}
+    return {"model_type": config["model_type"].removesuffix("_text"), "text_config": config, "vision_config": vision}
 
 
 def _distribution(model_type: str, name: str, shape: Sequence[int], norm_offset: float) -> tuple[float, float]:

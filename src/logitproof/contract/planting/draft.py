@@ -10,9 +10,10 @@ from random import Random
 from typing import Any
 
 import numpy as np
+from gguf import GGUFValueType
 
 from logitproof.formats.gguf_reader import ARCHITECTURE
-from logitproof.formats.gguf_writer import PendingTensor
+from logitproof.formats.gguf_writer import PendingTensor, Uint64List
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
 from logitproof.graph.step import Op
@@ -43,7 +44,10 @@ class Draft:
     @classmethod
     def of(cls, model: NativeModel, source: Path, scratch: Path, random: Random) -> "Draft":
         tensors = {name: each.rows().reshape(each.shape).copy() for name, each in model.header.tensors.items()}
-        return cls(source, scratch, random, model.graph, dict(model.header.metadata), tensors)
+        wide = {
+            key: Uint64List(x.value) for key, x in model.header.fields.items() if x.sub_type == GGUFValueType.UINT64
+        }
+        return cls(source, scratch, random, model.graph, {**model.header.metadata, **wide}, tensors)
 
     @property
     def architecture(self) -> str:
@@ -52,6 +56,10 @@ class Draft:
     @property
     def is_encoder(self) -> bool:
         return "logits" not in self.graph
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return "blk.0.latent" in self.graph
 
     def first(self, kind: type[Op], test: Callable[[Any], object] = lambda _: True) -> int | None:
         """Returns the first block with such an operator."""

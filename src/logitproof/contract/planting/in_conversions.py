@@ -8,8 +8,8 @@ import numpy as np
 from logitproof.contract.planting.draft import NOWHERE, Draft, FilePlanter, block_of, changed
 from logitproof.contract.planting.registry import Planters
 from logitproof.formats.stored import Array
+from logitproof.graph.compression import SelectTokens
 from logitproof.graph.operators import Route
-from logitproof.graph.scans import DeltaRule
 
 plants = Planters[FilePlanter]()
 
@@ -34,7 +34,7 @@ def the_decays_exp_lost(draft: Draft) -> int | None:
 
 @plants("gqa_mapping")
 def value_heads_left_grouped(draft: Draft) -> int | None:
-    if draft.first(DeltaRule) is None:
+    if not any(step.role == "context_in_turns" for step in draft.graph.steps):
         return None
     key_heads, heads, width = (draft.get(f"ssm.{key}") for key in ("group_count", "time_step_rank", "inner_size"))
 
@@ -95,3 +95,26 @@ def a_multiplier_lost(draft: Draft) -> int | None:
         return None
     draft.set(key := draft.random.choice(["residual_scale", "embedding_scale", "logit_scale"]), 1.0)
     return 0 if key == "residual_scale" else NOWHERE
+
+
+@plants("sliding_window")
+def another_number_of_selected_keys(draft: Draft) -> int | None:
+    if (first := draft.first(SelectTokens)) is not None:
+        draft.set("attention.indexer.top_k", 2 * draft.get("attention.indexer.top_k"))
+    return first
+
+
+@plants("sliding_window")
+def the_indexer_turned_off(draft: Draft) -> int | None:
+    if draft.architecture != "qwen4exp":
+        return None
+    draft.set("attention.compress_ratios", [0] * draft.graph.layers)
+    return draft.first(SelectTokens)
+
+
+@plants("eos")
+def ngrams_cut_at_another_token(draft: Draft) -> int | None:
+    if draft.get("ple.eos_token_id") is None:
+        return None
+    draft.set("ple.eos_token_id", draft.get("ple.eos_token_id") + 1)
+    return 0

@@ -18,7 +18,7 @@ from logitproof.graph.rope import Rope
 from logitproof.graph.taps import tap_name
 
 _MATRIX = r"blk\.\d+\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down)(_exps)?|ssm_out)\.weight"
-_FIXED_ROTATED_PART = ("deepseek2", "gemma4", "lfm2", "lfm2moe")
+_FIXED_ROTATED_PART = ("deepseek2", "deepseek32", "glm-dsa", "gemma4", "lfm2", "lfm2moe")
 _ROTATING_NEIGHBOURS = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid", "nemotron_h_moe")
 plants = Planters[FilePlanter]()
 
@@ -80,7 +80,7 @@ def another_local_base(draft: Draft) -> int | None:
 def other_factors(draft: Draft) -> int | None:
     tensors = draft.tensors
     # Latent attention takes its scale from the same keys, which would make two faults.
-    if draft.architecture == "deepseek2" and draft.get("rope.scaling.factor"):
+    if draft.has_latent_attention and (draft.architecture != "deepseek2" or draft.get("rope.scaling.factor")):
         return None
     if "rope_factors_long.weight" in tensors:
         tensors["rope_factors_long.weight"] = tensors["rope_factors_short.weight"]
@@ -91,7 +91,7 @@ def other_factors(draft: Draft) -> int | None:
 
 @plants("rope_scaling")
 def another_magnitude(draft: Draft) -> int | None:
-    if draft.architecture in ("deepseek2", "deepseek4", "gemma4"):
+    if draft.has_latent_attention or draft.architecture in ("deepseek4", "gemma4"):
         return None
     draft.set("rope.scaling.attn_factor", 1.05)
     return _first_global_block(draft)
@@ -191,7 +191,7 @@ def neighbours_packed_into_one_byte(draft: Draft) -> int | None:
 
 @plants("causal_mask")
 def no_mask(draft: Draft) -> int | None:
-    if draft.architecture in ("deepseek2", "deepseek4", "lfm2", "lfm2moe"):
+    if draft.has_latent_attention or draft.architecture in ("deepseek4", "lfm2", "lfm2moe"):
         return None
     draft.set("attention.causal", draft.is_encoder)
     return draft.first(Scores)
@@ -221,7 +221,9 @@ def a_source_with_erf_gelu(draft: Draft) -> int | None:
         return None
     keys = ("hidden_activation", "mlp_hidden_act", "activation_function", "hidden_act")
     config = read_json_object(draft.source / "config.json")
-    draft.edit_source("config.json", **{next(key for key in keys if key in config): "gelu"})
+    text = config.get("text_config", config)
+    text[next(key for key in keys if key in text)] = "gelu"
+    draft.write_to_source("config.json", config)
     # Where llama.cpp's GELU is the only one that these models ever get, the difference is a warning.
     draft.blame, draft.is_warning = "engine", draft.architecture in ("gpt2", "gptneox", "bert")
     return draft.first(Activate, lambda op: not isinstance(op, Gate))

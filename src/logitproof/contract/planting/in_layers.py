@@ -50,7 +50,7 @@ def value_heads_left_in_gguf_order(bench: Bench) -> int | None:
     def in_turns(values: Tensor) -> Tensor:
         return values.unflatten(0, (key_heads, per_key, -1)).transpose(0, 1).flatten(0, 2)
 
-    for mixer in (mixers := _mixers(bench, "decay")).values():
+    for mixer in (mixers := _mixers(bench, "context_in_turns")).values():
         key_heads, per_key = mixer.num_k_heads, mixer.num_v_heads // mixer.num_k_heads
         by_head = [mixer.in_proj_z.weight, mixer.in_proj_a.weight, mixer.in_proj_b.weight, mixer.A_log, mixer.dt_bias]
         values = [each.weight[-mixer.value_dim :] for each in (mixer.in_proj_qkv, mixer.conv1d)]
@@ -147,3 +147,36 @@ def rope_in_a_block_without(bench: Bench) -> int | None:
         return None
     bench.config.no_rope_layers = [1] * bench.graph.layers
     return first(bench.layers("q_rope", lambda op: not op.applied))
+
+
+@plants("sliding_window")
+def the_indexer_ignored(bench: Bench) -> int | None:
+    if layers := bench.layers("scores", lambda op: op.selected):
+        bench.config.index_topk = bench.config.indexer_budget = bench.graph.context_length
+    return first(layers)
+
+
+@plants("rope_pairing")
+def the_indexer_rotated_like_attention(bench: Bench) -> int | None:
+    """DeepSeek-V3.2 rotates neighbours in attention, but the two halves in its indexer."""
+    if not (bench.layers("latent") and (layers := bench.layers("index_q_rope", lambda op: not op.adjacent))):
+        return None
+    bench.wrap(
+        "apply_rotary_pos_emb", lambda _, *args, **options: bench.code.apply_rotary_pos_emb_interleave(*args, **options)
+    )
+    return first(layers)
+
+
+@plants("activation")
+def the_delta_net_gated_by_silu(bench: Bench) -> int | None:
+    if not hasattr(bench.config, "output_gate_type"):
+        return None
+    bench.config.output_gate_type = "silu"
+    return first(bench.layers("scan"))
+
+
+@plants("position_offset")
+def the_convolution_not_dilated(bench: Bench) -> int | None:
+    for layer in (layers := bench.layers("ngram_conv")):
+        bench.module(layer, "ngram_conv").dilation = (1,)
+    return first(layers)

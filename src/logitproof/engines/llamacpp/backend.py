@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from logitproof.engines.recording import Recording
 from logitproof.errors import EngineError, InputError, LogitproofError
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType
-from logitproof.graph.compression import SparseAttention
+from logitproof.graph.compression import SelectTokens, SparseAttention
 from logitproof.graph.operators import Attend, Pool, Scores
 from logitproof.graph.rope import Rope
 from logitproof.graph.taps import role_of
@@ -80,12 +81,14 @@ class LlamaCppBackend(Backend, LlamaCppEngine):
         rows = logit_rows(tokens, graph.vocab_size) if "logits" in graph else None
         recording.positions, recording.sample = np.arange(tokens) + feed.start, None if rows is None else Sample(rows)
 
+        cached = accumulate(feed.chunks)
+
         def keep(tap: str, values: Array) -> None:
             if tap in wanted:
                 recording.add(tap, values[len(values) // 2 :] if feed.beside else values)
 
         def watch(count: int) -> tuple[Collection[NodeKey], Take]:
-            finder = TapFinder(self._outer_nodes, wanted, count, count, keep)
+            finder = TapFinder(self._outer_nodes, wanted, count, next(cached), keep)
             return finder.watched, finder.take
 
         self.reset()
@@ -104,10 +107,13 @@ class LlamaCppBackend(Backend, LlamaCppEngine):
         if feed.shifted:
             # The first call's queries and keys were rotated for other positions.
             taps -= graph.ops(Rope).keys()
+        if feed.shifted or feed.beside:
+            # A selection names the cells of the cache, which are then not in the order of the tokens.
+            taps -= graph.ops(SelectTokens).keys()
         if tokens * sum(graph.widths[tap] for tap in taps) <= _MOST_RECORDED_VALUES:
             return taps
         # What a long prompt puts to the test is attention.
-        attention = graph.ops(Rope).keys() | graph.ops(Attend).keys()
+        attention = graph.ops(Rope).keys() | graph.ops(Attend).keys() | graph.ops(SelectTokens).keys()
         return {tap for tap in taps if tap in attention or role_of(tap) in ("v", "resid_post", "pooled")}
 
     def _depends_only_on_distances(self) -> bool:

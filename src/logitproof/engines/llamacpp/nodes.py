@@ -1,5 +1,6 @@
 """Finds the taps among the nodes of llama.cpp's graph, by the weights that they use or follow, or else by label."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 from logitproof.engines.llamacpp.node import INPUT, NodeKey, ScaleAndMask
 from logitproof.formats.stored import Array
 from logitproof.graph import operators as ops
-from logitproof.graph.compression import SparseAttention
+from logitproof.graph.compression import SelectTokens, SparseAttention
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Op, Step
 from logitproof.graph.taps import layer_of, tap_name
@@ -42,7 +43,9 @@ class Nodes:
     def __init__(self, model: NativeModel, inside_attention: bool = True) -> None:
         """Flash attention has no nodes `inside_attention`, and with a cache they are in the order of its cells."""
         self.model, self._inside_attention = model, inside_attention
-        self.keys = {step.tap: key for step in model.graph.steps if (key := self._key(step))}
+        # llama.cpp does not run an indexer that the file turns off.
+        idle = model.graph.idle_taps(sys.maxsize)
+        self.keys = {step.tap: key for step in model.graph.steps if step.tap not in idle and (key := self._key(step))}
 
     @cached_property
     def fused_columns(self) -> dict[str, Array]:
@@ -84,6 +87,11 @@ class Nodes:
         if step.role == "resid_post" and not (label or isinstance(op, ops.Norm)):
             # A control vector is added before this label.
             label = "l_out"
+        if label and label.isupper():
+            return self.model.gguf_map.name(step.tap), label
+        if isinstance(op, SelectTokens):
+            # Each block that shares a selection labels its node again.
+            layer = layer_of(graph.readers[step.tap][-1].tap)
         if label := label or _LABELS.get(type(op)):
             return (label if layer is None else f"{label}-{layer}"), None
         if step.weights:
@@ -92,7 +100,9 @@ class Nodes:
             return (self.model.gguf_map.name(step.weights[-1]), operation) if operation else None
         operation, inputs = _AFTER_A_WEIGHT.get(type(op)), step.inputs
         if isinstance(op, ops.Activate):
-            operation, inputs = "GATE" if len(inputs) > 1 else "FUNCTION", inputs[:1]
+            operation, first = "GATE" if len(inputs) > 1 else "FUNCTION", graph[inputs[0]]
+            # Multiplying by a number does not hide which weight a node follows.
+            inputs = first.inputs if isinstance(first.op, ops.Scale) and not first.weights else inputs[:1]
         weights = [name for tap in inputs for name in graph[tap].weights[-1:]]
         return (self.model.gguf_map.name(weights[-1]), f"then {operation}") if weights and operation else None
 
@@ -122,8 +132,8 @@ class TapFinder:
         taps = self.watched[key]
         if key[0].startswith(_CHOICES):
             self._choice = values.reshape(-1, values.shape[-1])
-        elif (key[1] or "").startswith("then"):
-            # Several nodes may follow one fused weight, and they come in the order of the steps.
+        elif (key[1] or "").startswith("then") or (key[1] is None and len(taps) > 1):
+            # Several nodes may follow one fused weight or have one label, and they come in the order of the steps.
             taps, self.watched[key] = taps[:1], taps[1:]
         for step in (self._graph[tap] for tap in taps):
             if isinstance(step.op, ops.Scores):
@@ -132,6 +142,8 @@ class TapFinder:
                 self._show(step.tap, values.reshape(1, -1))
             elif isinstance(step.op, ops.Softmax):
                 self._show_attention(step, values[0], softmax)
+            elif isinstance(step.op, SelectTokens):
+                self._show(step.tap, self._selection(values, self._graph.widths[step.tap]))
             elif values.size == self._tokens * self._width(step):
                 self._show(step.tap, self._columns(step, values, key[1] != INPUT))
 
@@ -143,6 +155,12 @@ class TapFinder:
             self._scores = None
             self._show(step.inputs[0], scores)
         self._show(step.tap, probs[..., : self._keys])
+
+    def _selection(self, cells: Array, width: int) -> Array:
+        """llama.cpp lists cache cells in any order, and pads the list with cells that the causal mask hides."""
+        cells, own = cells.reshape(self._tokens, -1), np.arange(self._keys - self._tokens, self._keys)[:, None]
+        seen = np.sort(np.where(cells <= own, cells, -1), axis=1)[:, -width:]
+        return np.pad(seen, ((0, 0), (width - seen.shape[1], 0)), constant_values=-1).astype(np.float32)
 
     def _routed(self, step: Step) -> ops.Routed | None:
         """Returns the operator whose choice of experts orders the tap's columns."""

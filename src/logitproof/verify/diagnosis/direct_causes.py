@@ -9,6 +9,7 @@ from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import is_quantized
 from logitproof.formats.thresholds import threshold
+from logitproof.graph.compression import SelectTokens
 from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Add, Embed, Norm, Product, Route
 from logitproof.graph.taps import tap_name
@@ -104,6 +105,22 @@ def zeros(reference: Reference, judge: Judge, span: Span, wrong: Comparison, tar
         f"It is right but for {lost.sum():,} zeros, in {len(rows):,} of its {len(lost):,} rows "
         f"and in {len(columns):,} of its {lost.shape[1]:,} columns from column {columns[0]} on."
     )
+
+
+def extra_keys(reference: Reference, judge: Judge, span: Span, wrong: Comparison, target: Target) -> str | None:
+    """Returns the evidence, if an indexer's selection is right except that it holds further keys."""
+    expected, actual = target.expected, target.actual
+    if not isinstance(reference.model.graph[wrong.tap].op, SelectTokens):
+        return None
+    holds_all = np.array(
+        [np.isin(ours[ours >= 0], theirs).all() for ours, theirs in zip(expected, actual, strict=True)]
+    )
+    extra = np.where(holds_all, (actual >= 0).sum(axis=1) - (expected >= 0).sum(axis=1), 0)
+    if not (
+        extra.any() and _passes_with(reference, judge, span, wrong.tap, np.where(extra[:, None], expected, actual))
+    ):
+        return None
+    return f"For {np.count_nonzero(extra):,} tokens, the engine selects the right keys and up to {extra.max():,} more."
 
 
 def keys_not_shared(graph: Graph, engine: Backend, span: Span, tap: str) -> tuple[str, bool] | None:

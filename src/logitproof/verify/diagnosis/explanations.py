@@ -17,6 +17,7 @@ from logitproof.verify.diagnosis.catalogue.symptom import Symptom
 from logitproof.verify.diagnosis.direct_causes import (
     at_the_first_edge,
     damaged_rows,
+    extra_keys,
     keys_not_shared,
     not_finite,
     other_weights,
@@ -45,6 +46,10 @@ _OF_SEVERAL_TOKENS = {
     "sliding_window",
     "cache_state",
 }
+_ONLY_SELECTED = (
+    "Attend only to the selected groups and to the query's own unfinished one. "
+    "Until then, keep the prompt and the reply within the indexer's budget."
+)
 _ANOTHER_MODEL = (
     "The first token's prediction is already wrong, which no fault of positions or of the cache could cause, "
     "and no setting explains it. The server most likely has other weights of the same sizes."
@@ -135,6 +140,8 @@ class Diagnosis:
         sharing = keys_not_shared(reference.model.graph, judge.engine, span, wrong.tap)
         if evidence := zeros(reference, judge, span, wrong, search.whole):
             return [Explanation(wrong, "zeroed", f"{evidence} {sharing[0]}" if sharing else evidence)]
+        if evidence := extra_keys(reference, judge, span, wrong, search.whole):
+            return [Explanation(wrong, "sliding_window", evidence, remedy=_ONLY_SELECTED)]
         hopeful, notes = self._failures[role_of(wrong.tap)] < _FAILED_SEARCHES, []
         try:
             found = search.among_known(self._known)

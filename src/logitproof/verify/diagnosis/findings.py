@@ -91,6 +91,8 @@ def _evidence(comparison: Comparison) -> str:
     expected, actual = comparison.difference.expected, comparison.difference.actual
     if role_of(comparison.tap) == "scores" and comparison.error == float("inf") and not actual.nan_count:
         return f"has {actual.inf_count:,} masked or infinite scores where the reference has {expected.inf_count:,}"
+    if role_of(comparison.tap) == "selection" and not actual.nan_count:
+        return "names other keys than the reference's, which no rounding explains"
     if actual.nan_count or actual.inf_count != expected.inf_count:
         return f"holds {actual.nan_count:,} NaN and {actual.inf_count:,} infinite values"
     error, limit = f"{comparison.error:.2g}", f"{comparison.limit:.2g}"

@@ -98,5 +98,6 @@ def _next_of_each(pool: Executor, *sides: Generator[dict[str, Array]]) -> list[d
 
 
 def _common_taps(reference: Backend, other: Backend, tokens: int) -> set[str]:
-    common = set(reference.taps()) & set(other.taps())
+    first, second = (each.model.graph.idle_taps(each.model.graph.context_length) for each in (reference, other))
+    common = (set(reference.taps()) & set(other.taps())) - (first & second)
     return {tap for tap in common if tokens <= LONG_PROMPT or not reference.model.graph[tap].op.per_head}

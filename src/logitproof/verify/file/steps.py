@@ -69,13 +69,18 @@ def is_approximation(source: NativeModel, fault: FileFault) -> bool:
 def _mismatches(wanted: Graph, found: Graph) -> Iterator[tuple[str, str, Mismatch]]:
     """Yields each mismatch after the cause that it is counted under and its tap."""
     context = min(wanted.context_length, found.context_length)
+    idle = wanted.idle_taps(context) & found.idle_taps(context)
     for steps in wanted.by_stage.values():
         ops = [(step.tap, step.op, found[step.tap].op) for step in steps]
         listed = [(tap, mismatch) for tap, ours, theirs in ops for mismatch in ours.mismatches(theirs)]
         leading = [each.cause for _, each in listed if each.cause == "gqa_mapping" or None in (each.wanted, each.found)]
         leaders = {follower: cause for cause in leading for follower in _FOLLOWERS.get(cause, ())}
         # A window that holds the whole context changes nothing, unless it also chooses the block's RoPE.
-        felt = (ours.for_context(context).mismatches(theirs.for_context(context)) for _, ours, theirs in ops)
+        felt = (
+            ours.for_context(context).mismatches(theirs.for_context(context))
+            for tap, ours, theirs in ops
+            if tap not in idle
+        )
         causes = {leaders.get(mismatch.cause, mismatch.cause) for each in felt for mismatch in each}
         counted = ((leaders.get(mismatch.cause, mismatch.cause), tap, mismatch) for tap, mismatch in listed)
         yield from (each for each in counted if each[0] in causes)

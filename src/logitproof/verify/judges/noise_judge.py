@@ -39,7 +39,7 @@ from logitproof.verify.judges.noise import (
     token_energy,
 )
 from logitproof.verify.judges.recurrent_rounding import is_recurrent, roughly
-from logitproof.verify.judges.spans import Span, rerun
+from logitproof.verify.judges.spans import Span, is_spoiled, rerun
 from logitproof.verify.tolerances import span_profile
 
 
@@ -107,7 +107,9 @@ class NoiseJudge:
                     reached |= np.maximum.accumulate(near_ties[step.tap])
         if own.any():
             assert comparison.by_position is not None
-            over = (multiples_of(comparison) > span_profile().typical_limit) & np.isfinite(comparison.by_position)
+            # Another choice of keys makes a selection or a mask infinitely wrong. It never makes a NaN.
+            is_excusable = np.isfinite(comparison.by_position) | (not is_spoiled(tap, actual))
+            over = (multiples_of(comparison) > span_profile().typical_limit) & is_excusable
             for excused, unsure in ((own[positions], False), ((own | reached)[positions], True)):
                 left_out = excused & over
                 again = compare_to_noise(tap, span.prompt, expected, actual, noise, left_out)

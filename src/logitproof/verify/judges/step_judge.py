@@ -120,7 +120,7 @@ def _uncancelled_energy(reference: Reference, call: NumpyCall, profile: StepProf
                 energy[each.tokens] += _rounded_energy(each.x, profile) @ columns * each.share**2
             return energy
         case Scores():
-            queries, keys = (heads(x, op.head_size) for x in call.inputs)
+            queries, keys = (heads(x, op.head_size) for x in call.inputs[:2])
             visible = np.cumsum(keys, axis=0) if op.causal else np.broadcast_to(keys.sum(axis=0), keys.shape)
             if window := op.window:
                 visible = np.concatenate([visible[:window], visible[window:] - np.cumsum(keys, axis=0)[:-window]])

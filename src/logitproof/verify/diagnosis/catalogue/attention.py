@@ -50,7 +50,7 @@ def rare_faults(symptom: Symptom) -> Iterator[Fault]:
 
 def no_mask(keeps_window: bool = False) -> Fault:
     def change(step: Step, *_: object) -> Change | None:
-        return with_settings(step, causal=False, **({} if keeps_window else {"window": None}))
+        return with_settings(step, causal=False, **({} if keeps_window else {"window": None, "selected": None}))
 
     return Fault("causal_mask", "The engine lets a token see later ones.", change, roles=_SCORES, reads_ahead=True)
 

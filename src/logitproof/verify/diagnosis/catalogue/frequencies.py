@@ -11,7 +11,7 @@ from logitproof.graph.graph import Graph
 from logitproof.graph.operators import Scores
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Step
-from logitproof.graph.taps import layer_of
+from logitproof.graph.taps import layer_of, role_of
 from logitproof.verify.judges.faults import Change, Fault
 
 Alter = Callable[[Rope, float], Rope]
@@ -24,6 +24,8 @@ def frequency_faults(graph: Graph) -> Iterator[Fault]:
     windowed = {layer_of(tap) for tap, op in graph.ops(Scores).items() if op.window}
     # The blocks without a window come first, as theirs is the RoPE that an engine is sure to know.
     ropes = sorted(graph.ops(Rope).items(), key=lambda item: (not item[1].applied, layer_of(item[0]) in windowed))
+    # An indexer's RoPE differs from attention's only in the layout of its heads.
+    ropes = [(tap, op) for tap, op in ropes if not role_of(tap).startswith("index")]
     kinds = list(dict.fromkeys(op for _, op in ropes if op.applied)) or [ropes[0][1]]
     rope, scaling = kinds[0], partial(_fault, "rope_scaling")
     for size in dict.fromkeys(rope.head_size * eighths // 8 for eighths in range(8, 0, -1)):

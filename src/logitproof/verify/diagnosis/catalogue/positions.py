@@ -23,6 +23,7 @@ Order = Callable[[Rope, int, int], Array | None]
 
 _BF16 = gguf.GGMLQuantizationType.BF16
 _LARGEST_OFFSET = 4096
+_OF_THE_INDEXER = frozenset({"index_q_rope", "index_k_rope"})
 _CONFUSED = "The engine's RoPE confuses turning neighbours together with turning the two halves of a head."
 _NARROW: dict[str, Callable[[Array], Array]] = {
     "bfloat16": lambda x: gguf.dequantize(gguf.quantize(x.astype(np.float32), _BF16), _BF16),
@@ -48,6 +49,9 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     if not (steps := symptom.steps_of(Rope)):
         return
     yield adjacent_pairing()
+    if symptom.roles & _OF_THE_INDEXER:
+        claim = "The engine's indexer confuses turning neighbours together with turning the two halves of a head."
+        yield replace(adjacent_pairing(), claim=claim, roles=_OF_THE_INDEXER)
     yield from (_reordered_for_rope(order, restored) for order, restored in _PAIRINGS)
     for role in dict.fromkeys(step.role for step in steps):
         yield from (shifted_positions(role, offset) for offset in _likely_offsets(symptom))
