@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from logitproof.graph.graph import Graph
+from logitproof.graph.rope import Rope
 from logitproof.graph.taps import layer_of, role_of
 from logitproof.results.comparison import Comparison
 from logitproof.results.findings import Finding, finding
+from logitproof.verify.diagnosis.catalogue.shared_keys import lenders
 from logitproof.verify.diagnosis.explanations import Explanation
 from logitproof.verify.judges.faults import Fault
 from logitproof.verify.judges.gain import GAIN
@@ -18,16 +20,30 @@ _LOCAL_CAUSES = ("unknown", "transposed", "tensor_scaled", "tensor_corrupt")
 _SAME_FIT = 0.02
 
 
-def harmful(explanations: Sequence[Explanation]) -> list[Explanation]:
-    """Leaves out equal shifts of Q's and K's positions, because attention sees only the distance between two."""
+def harmful(explanations: Sequence[Explanation], graph: Graph) -> list[Explanation]:
+    """Leaves out a shift of positions that all the RoPEs of one attention share, since only distances matter there."""
     shifts = [each.fault for each in explanations if each.fault and each.fault.shifts_positions]
+    ropes, lender_of = graph.ops(Rope), lenders(graph.steps)
 
-    def has_twin(fault: Fault) -> bool:
-        return any(
-            (fault.value, fault.stages) == (each.value, each.stages) and fault.roles != each.roles for each in shifts
-        )
+    def attention_of(tap: str) -> tuple[int, bool]:
+        """An indexer has queries and keys of its own, and a block that shares keys belongs with their maker."""
+        block = graph.stage_of(tap)
+        return lender_of.get(block, block), role_of(tap).startswith("index_")
 
-    return [each for each in explanations if not (each.fault in shifts and each.fault and has_twin(each.fault))]
+    def moves(fault: Fault, tap: str) -> bool:
+        return role_of(tap) in (fault.roles or ()) and graph.stage_of(tap) in (fault.stages or ())
+
+    def is_shared(explanation: Explanation) -> bool:
+        if not (fault := explanation.fault) or not fault.shifts_positions:
+            return False
+        # A prompt that is shorter than a group of compressed keys leaves that group's RoPE nothing to turn.
+        tokens = explanation.comparison.difference.shape[-2]
+        used = [tap for tap, op in ropes.items() if op.applied and op.lag < tokens]
+        attentions = {attention_of(tap) for tap in ropes if moves(fault, tap)}
+        equal = [each for each in shifts if each.value == fault.value]
+        return all(any(moves(each, tap) for each in equal) for tap in used if attention_of(tap) in attentions)
+
+    return [each for each in explanations if not is_shared(each)]
 
 
 def engine_findings(explanations: Iterable[Explanation], graph: Graph) -> list[tuple[Finding, list[Fault]]]:

@@ -85,14 +85,15 @@ class StepsReference(ReferenceModel):
         return list(last_spans)
 
     def causes(self) -> set[str]:
-        return {each.cause for each in harmful(self._diagnosis.explanations)}.difference(self._allow)
+        explanations = harmful(self._diagnosis.explanations, self._reference.model.graph)
+        return {each.cause for each in explanations}.difference(self._allow)
 
     def findings(self, file: LegReport, kl: float | None) -> LegReport:
         if self._suspect and not self.causes():
             self._diagnosis.look_in_noise(*self._suspect)
         if not self.causes():
             self._unstated_cache.look_in_noise()
-        engine, explanations = self.engine, harmful(self._diagnosis.explanations)
+        engine, explanations = self.engine, harmful(self._diagnosis.explanations, self._reference.model.graph)
         report = joined(doubts(self.seen.comparisons, engine.rounding), unseen_steps(engine))
         samples = (logit_rows(len(each), engine.model.extent.vocab_size) for each in self._prompts)
         if counts := [len(rows) for rows in samples if rows is not None]:
