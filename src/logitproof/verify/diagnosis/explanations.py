@@ -111,7 +111,7 @@ class Diagnosis:
         with progress_bar("Looking for a fault within the noise", None) as advance, suppress(OutOfTries):
             search = Search(self._with_more_room(), judge, span, passed, advance, most_left)
             if found := search.among_likeliest(_settings(search.symptom, _OF_ONE_TOKEN | _OF_SEVERAL_TOKENS)):
-                self.explanations += (_at_its_position(span, x) for x in self._placed(search, span, passed, found))
+                self.explanations += (_at_its_position(span, x) for x in self._placed(search, found))
 
     def _with_more_room(self) -> Reference:
         model = self._reference.model
@@ -125,9 +125,8 @@ class Diagnosis:
             with suppress(OutOfTries):
                 search = Search(reference, each.judge, each.span, each.wrong, advance)
                 if found := search.with_known(self._known):
-                    placed = self._placed(search, each.span, each.wrong, found)
                     self.explanations = [x for x in self.explanations if x is not each.explanation]
-                    self.explanations += (_at_its_position(each.span, x) for x in placed)
+                    self.explanations += (_at_its_position(each.span, x) for x in self._placed(search, found))
                     self._unexplained = [x for x in self._unexplained if x is not each]
                     self._failures[role_of(each.wrong.tap)] = 0
 
@@ -146,13 +145,13 @@ class Diagnosis:
         try:
             found = search.among_known(self._known)
             if not found and wrong.profile == GAIN:
-                found = search.among(usual_faults(search.symptom), ()) if hopeful else None
+                found = search.among(usual_faults(search.symptom)) if hopeful else None
             elif not found and is_first_token_wrong(span, wrong):
                 found = search.among_likeliest(_of_the_first_token(search.symptom))
                 if not found:
                     return [Explanation(wrong, "wrong_model", _ANOTHER_MODEL)]
             elif not found and (damage := damaged_rows(reference, judge, span, wrong, search.whole)):
-                found = search.among(usual_faults(search.symptom), ()) if hopeful else None
+                found = search.among(usual_faults(search.symptom)) if hopeful else None
                 if not found:
                     return [Explanation(wrong, "tensor_corrupt", damage)]
             elif not found and hopeful:
@@ -161,7 +160,7 @@ class Diagnosis:
             found = None
             notes.append("Not every rare fault was tried; saving more tensors of this block would narrow the search.")
         if found:
-            return self._placed(search, span, wrong, found)
+            return self._placed(search, found)
         self._failures[role_of(wrong.tap)] += 1
         if wrong.profile == GAIN:
             return [Explanation(wrong, "tensor_scaled", "")]
@@ -175,7 +174,9 @@ class Diagnosis:
             notes.insert(0, other_weights(reference, span, wrong.tap))
         return [Explanation(wrong, "unknown", " ".join(filter(None, notes)))]
 
-    def _placed(self, search: Search, span: Span, wrong: Comparison, found: Reproduction) -> Iterator[Explanation]:
+    def _placed(self, search: Search, found: Reproduction) -> Iterator[Explanation]:
+        """Explains the tap by each of the faults, and keeps them to try first on later taps."""
+        span, wrong = search.span, search.wrong
         (faults, again), model, steps = found, search.symptom.model, search.symptom.steps
         general, graph = tuple(replace(fault, stages=None) for fault in faults), model.graph
         self._known = [general, *(each for each in self._known if each != general)]

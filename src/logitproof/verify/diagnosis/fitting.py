@@ -29,7 +29,7 @@ class OutOfTries(Exception):
 @dataclass
 class Tries:
     left: float
-    advance: Advance = lambda _: None
+    advance: Advance
 
     def spend(self, amount: float) -> None:
         self.advance(amount)
@@ -68,11 +68,7 @@ class Target:
     def fitted(self, base: Faults, fault: Fault) -> tuple[Faults, float]:
         """Returns all the faults together with the values that fit best, and the misfit that remains."""
         if not fault.guesses:
-            return (
-                self.refitted((*base, fault))
-                if any(each.guesses for each in base)
-                else ((*base, fault), self.misfit((*base, fault)))
-            )
+            return self.refitted((*base, fault))
         starts = [(*base, replace(fault, value=guess)) for guess in dict.fromkeys(fault.guesses)]
         return self.refitted(min(starts, key=self.misfit))
 

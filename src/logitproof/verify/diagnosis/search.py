@@ -1,6 +1,6 @@
 """Plants faults in the reference until one reproduces an engine's tap."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -49,7 +49,7 @@ class Search:
     ) -> None:
         """Faults reproduce the tap only if they leave no more than the share `most_left` of its error."""
         self._most_left = most_left
-        self._reference, self._judge, self._span, self._wrong = reference, judge, span, wrong
+        self._reference, self._judge, self.span, self.wrong = reference, judge, span, wrong
         model, graph, tokens = reference.model, reference.model.graph, len(span.token_ids)
         steps = span.untapped_steps(graph, wrong.tap)
 
@@ -64,13 +64,13 @@ class Search:
         short = max(short, int(span.rows(wrong.tap)[0]) + 1)
         short = min(short, tokens) if graph.is_causal else tokens
         price = effort(tokens) / effort(short)
-        tries = max(_EFFORT / effort(short), min(_LEAST_TRIES, _MOST_EFFORT / effort(short)), 20 * price)
-        self._tries = Tries(tries, advance)
+        affordable = max(_EFFORT / effort(short), min(_LEAST_TRIES, _MOST_EFFORT / effort(short)), 20 * price)
+        tries = Tries(affordable, advance)
         first = (wrong.position or 0) - _TOKENS_BEFORE_THE_FIRST_ERROR
-        self._opening = self.whole = Target(reference, span, wrong.tap, self._tries, first, price)
+        self._opening = self.whole = Target(reference, span, wrong.tap, tries, first, price)
         if short < tokens:
             as_if_long = type(reference)(_as_if_long(model, int(span.token_positions[-1]) + 1))
-            self._opening = Target(as_if_long, span.opening(short), wrong.tap, self._tries, first)
+            self._opening = Target(as_if_long, span.opening(short), wrong.tap, tries, first)
         expected, actual = self.whole.expected, self.whole.actual
         self.symptom = Symptom(model, steps, wrong.position or 0, expected, actual, span.token_positions, span.chunks)
         self._before = {target: target.misfit(()) for target in {self.whole, self._opening}}
@@ -86,8 +86,7 @@ class Search:
                 likeness[fault] = self._opening.likeness(tried)
         ranked = sorted(likeness, key=lambda fault: -likeness[fault])
         alike = (fault for fault in ranked[:4] if likeness[fault] > threshold("diagnosis.least_likeness"))
-        found = self.among(alike, ())
-        return found or self._one_after_another(ranked, self._partial)
+        return self.among(alike) or self._one_after_another(ranked, self._partial)
 
     def among_known(self, known: Sequence[Faults]) -> Reproduction | None:
         singles = list(dict.fromkeys(fault for faults in known for fault in faults))
@@ -105,32 +104,34 @@ class Search:
         return self._one_after_another(usual, self._partial[tried:])
 
     def in_catalogue(self, known: Sequence[Faults]) -> Reproduction | None:
-        """Tries one fault, then others on top of the known ones, then each block alone, the rare ones, and several."""
-        usual, layers = list(usual_faults(self.symptom)), self.symptom.layers
-        each_block = (fault.within(layer) for layer in layers for fault in usual) if len(layers) > 1 else iter(())
-        if found := self.among(usual, ()):
-            return found
-        partial = [faults for _, faults in sorted(self._partial, key=lambda each: each[0])]
-        if found := self.with_known(known):
-            return found
-        if len(layers) > 1:
-            # A fault that does part of the job in all blocks may do all of it in one.
-            likely = [fault.within(layer) for (fault,) in partial[:3] for layer in layers]
-            if found := self.among(likely, ()):
-                return found
-        # Where the error is far beyond the rounding, several faults that reproduce it together are no coincidence.
-        if self._wrong.share_of_limit > _FAR_BEYOND and (found := self._one_after_another(usual, self._partial)):
-            return found
-        if found := self.among(chain(each_block, rare_faults(self.symptom)), ()):
-            return found
-        partial = [faults for _, faults in sorted(self._partial, key=lambda each: each[0]) if len(faults) == 1]
-        by_cause = {faults[0].cause: faults for faults in reversed(partial)}
-        for base in sorted(by_cause.values(), key=partial.index)[:3]:
-            if found := self.among(usual, base):
-                return found
-        return self._one_after_another(usual, self._partial)
+        return next(filter(None, self._rounds(known)), None)
 
-    def among(self, candidates: Iterable[Fault], base: Faults) -> Reproduction | None:
+    def _rounds(self, known: Sequence[Faults]) -> Iterator[Reproduction | None]:
+        """Tries one fault, then others on top of the known ones, then each block alone, the rare ones, and several."""
+        usual = list(usual_faults(self.symptom))
+        layers = self.symptom.layers if len(self.symptom.layers) > 1 else []
+        yield self.among(usual)
+        nearest = self._nearest_singles()[:3]
+        yield self.with_known(known)
+        # A fault that does part of the job in all blocks may do all of it in one.
+        yield self.among(fault.within(layer) for fault in nearest for layer in layers)
+        # Where the error is far beyond the rounding, several faults that reproduce it together are no coincidence.
+        if self.wrong.share_of_limit > _FAR_BEYOND:
+            yield self._one_after_another(usual, self._partial)
+        each_block = (fault.within(layer) for layer in layers for fault in usual)
+        yield self.among(chain(each_block, rare_faults(self.symptom)))
+        best_of_cause: dict[str, Fault] = {}
+        for fault in self._nearest_singles():
+            best_of_cause.setdefault(fault.cause, fault)
+        for fault in list(best_of_cause.values())[:3]:
+            yield self.among(usual, (fault,))
+        yield self._one_after_another(usual, self._partial)
+
+    def _nearest_singles(self) -> list[Fault]:
+        """Returns the faults that explain a part of the error alone, with the best first."""
+        return [faults[0] for _, faults in sorted(self._partial, key=lambda each: each[0]) if len(faults) == 1]
+
+    def among(self, candidates: Iterable[Fault], base: Faults = ()) -> Reproduction | None:
         near: list[Partial] = []
         for fault in candidates:
             if not (fault.guesses or self._reaches(fault)):
@@ -188,18 +189,18 @@ class Search:
         """Holds faults to the full judgement. `share` is how much of the error they left in the screening."""
         # Nudging a marginal error under its limit explains nothing.
         # The screening counts no row as more than wholly wrong.
-        left = share * self._wrong.share_of_limit / max(1, self._wrong.relative_error)
+        left = share * self.wrong.share_of_limit / max(1, self.wrong.relative_error)
         if share > self._most_left or threshold("diagnosis.most_screened_limits") < left < np.inf:
             return None
-        if self._wrong.within_limit and self._only_tips_a_router(faults):
+        if self.wrong.within_limit and self._only_tips_a_router(faults):
             return None
         faults = self._with_true_zeros(faults)
         if len(faults) > 1:
             faults = self._without_needless_ones(faults)
-        if self._target(faults) is not self.whole and not (again := self._passes(self._opening.rounded(faults))):
+        if self._target(faults) is not self.whole:
+            if found := self._passes(self._opening.rounded(faults)):
+                return found
             faults = self.whole.refitted(faults)[0]
-        elif self._target(faults) is not self.whole:
-            return again
         return self._passes(self.whole.rounded(faults))
 
     def _only_tips_a_router(self, faults: Faults) -> bool:
@@ -228,7 +229,7 @@ class Search:
         return faults
 
     def _passes(self, faults: Faults) -> Reproduction | None:
-        (again,) = self._judge.judge(self._reference, self._span, faults, self._wrong.tap)
+        (again,) = self._judge.judge(self._reference, self.span, faults, self.wrong.tap)
         return (faults, again) if again.within_limit and not again.unsure else None
 
 

@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from logitproof.formats.stored import Array
 from logitproof.graph.numpy_ops import NumpyCall
-from logitproof.graph.step import Step
+from logitproof.graph.step import Op, Step
 from logitproof.graph.weights import Weight, Weights
 from logitproof.model.model import NativeModel
 
+Kind = TypeVar("Kind", bound=Op)
 Rework = Callable[[NumpyCall, Array], Array]
 """Takes all that a step was run with, and its value."""
 
@@ -77,3 +79,13 @@ def planted(
 def with_settings(step: Step, **settings: object) -> Change | None:
     op = replace(step.op, **settings)
     return None if op == step.op else Change(replace(step, op=op))
+
+
+def recomputed(kind: type[Kind], compute: Callable[[Kind, NumpyCall], Array]) -> Callable[..., Change | None]:
+    """Returns a fault's `change`, with which `compute` does the work of every operator of that kind."""
+
+    def rework(call: NumpyCall, _: Array) -> Array:
+        assert isinstance(call.step.op, kind)
+        return compute(call.step.op, call)
+
+    return lambda step, *_: Change(rework=rework) if isinstance(step.op, kind) else None

@@ -29,18 +29,18 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         yield _one_key_ahead(int(symptom.positions[0]))
         yield from (window(size, graph.window) for size in _likely_windows(symptom))
     if symptom.steps_of(Cache):
-        yield swapped_cache_write(graph)
-        yield _copied_cache(graph, "cache_v", "The engine reads K from its cache where it should read V.")
-        yield _copied_cache(graph, "cache_k", "The engine reads V from its cache where it should read K.")
+        yield (swap := swapped_cache_write(graph))
+        for role, found, wanted in (("cache_v", "K", "V"), ("cache_k", "V", "K")):
+            claim = f"The engine reads {found} from its cache where it should read {wanted}."
+            yield replace(swap, claim=claim, roles=frozenset({role}))
     if symptom.roles & {"k", "v"}:
         yield Fault("kv_swap", "The engine takes K for V and V for K.", _swapped_projections, roles=frozenset("kv"))
     products = [step for step in graph.steps if isinstance(step.op, Product)]
     made, read = frozenset(step.role for step in products), frozenset(role_of(step.inputs[0]) for step in products)
     for roles in (_CACHES, _SCORES, made, read, None):
         if roles is None or roles & symptom.roles:
-            yield Fault(
-                "overflow", "The engine holds values in float16, and cuts them off at 65,504.", _saturated, roles=roles
-            )
+            claim = "The engine holds values in float16, and cuts them off at 65,504."
+            yield Fault("overflow", claim, _saturated, roles=roles)
 
 
 def rare_faults(symptom: Symptom) -> Iterator[Fault]:
@@ -94,10 +94,6 @@ def swapped_cache_write(graph: Graph) -> Fault:
         return Change(replace(step, inputs=graph[other].inputs)) if fits else None
 
     return Fault("kv_swap", "The engine writes K to V's cache and V to K's.", change, roles=_CACHES)
-
-
-def _copied_cache(graph: Graph, role: str, claim: str) -> Fault:
-    return replace(swapped_cache_write(graph), claim=claim, roles=frozenset({role}))
 
 
 def _swapped_projections(step: Step, weights: Weights, _: float) -> Change | None:

@@ -16,8 +16,9 @@ from logitproof.graph.runner import Call
 from logitproof.graph.scans import Scan
 from logitproof.graph.step import Op, Step
 from logitproof.graph.weights import Weights
+from logitproof.verify.diagnosis.catalogue.positions import at_other_positions
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.judges.faults import Change, Fault, Rework
+from logitproof.verify.judges.faults import Change, Fault, recomputed
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Calls:
 
     def end_of(self, positions: Array) -> Array:
         return np.array([*self.starts, 2**31])[np.searchsorted(self.starts, positions, side="right")]
+
+    def restarted(self, positions: Array) -> Array:
+        return np.asarray(positions - self.start_of(positions) + self.starts[0])
 
 
 @dataclass(frozen=True)
@@ -48,72 +52,55 @@ Mask = Callable[[_Places], Array]
 Carry = Callable[[list[Array]], Array | None]
 """Takes the states that the calls so far have left, and gives the one that the next call starts from."""
 
-_MASKS: list[tuple[str, str, Mask]] = [
-    (
-        "causal_mask",
-        "The engine's mask is not offset by the cached tokens, so a call's n-th query sees only the first n keys.",
-        lambda at: at.key <= at.query - at.start,
-    ),
-    (
-        "causal_mask",
-        "The engine masks nothing after the first call.",
-        lambda at: at.key < np.where(at.start, at.end, at.query + 1),
-    ),
-    (
-        "cache_state",
-        "The engine's queries do not see the keys of earlier calls.",
-        lambda at: (at.start <= at.key) & (at.key <= at.query),
-    ),
-    (
-        "cache_state",
-        "The engine loses the last key of the call before.",
-        lambda at: (at.key != at.start - 1) & (at.key <= at.query),
-    ),
-    (
-        "cache_state",
-        "The engine loses the first cached key.",
-        lambda at: ((at.key > 0) | (at.start == 0)) & (at.key <= at.query),
-    ),
-]
-_CARRIES: list[tuple[str, Carry]] = [
-    ("starts each call without {}", lambda states: None),
-    ("never updates {} after the first call", lambda states: states[0]),
-    (
-        "carries {} over with its last two axes exchanged",
-        lambda states: states[-1].swapaxes(-1, -2).reshape(states[-1].shape),
-    ),
-    ("carries {} over in reverse order", lambda states: states[-1][::-1]),
-]
-_STATES: list[tuple[str, tuple[type[Op], ...]]] = [
-    ("the recurrent state", (Scan,)),
-    ("the convolution's last inputs", (CausalConvolution,)),
-    ("the recurrent state and the convolution's last inputs", (Scan, CausalConvolution)),
-]
+_LOST_STATES: dict[str, Carry] = {
+    "starts each call without {}": lambda states: None,
+    "never updates {} after the first call": lambda states: states[0],
+}
+_TURNED_STATES: dict[str, Carry] = {
+    "carries {} over with its last two axes exchanged": lambda states: states[-1].mT.reshape(states[-1].shape),
+    "carries {} over in reverse order": lambda states: states[-1][::-1],
+}
+_STATES: dict[str, tuple[type[Op], ...]] = {
+    "the recurrent state": (Scan,),
+    "the convolution's last inputs": (CausalConvolution,),
+    "the recurrent state and the convolution's last inputs": (Scan, CausalConvolution),
+}
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     for calls in _likely_calls(symptom):
-        where = f" The engine's second call starts at position {calls.starts[1]}."
-        if symptom.steps_of(Scores):
-            for cause, claim, mask in _MASKS:
-                rework = partial(_masked, calls, mask)
-                # The keys of a call's later tokens are among those that an unmasked query sees.
-                yield Fault(cause, claim + where, _on((Scores,), rework), reads_ahead="nothing" in claim)
-            claim = "The engine's cached keys and values read as zeros."
-            yield Fault("cache_state", claim + where, partial(_zeroed_cache, calls))
-        if symptom.steps_of(Rope):
-            restarted = partial(_restarted, calls)
-            yield Fault(
-                "position_offset", f"The engine's positions start again with each call.{where}", _on((Rope,), restarted)
-            )
-        for name, kinds in _STATES:
-            if all(symptom.steps_of(kind) for kind in kinds):
-                for claim, carry in _CARRIES[: 2 if len(kinds) > 1 else None]:
-                    yield Fault(
-                        "cache_state",
-                        f"The engine {claim.format(name)}.{where}",
-                        _on(kinds, partial(_carried, calls, carry)),
-                    )
+        for fault in _at_the_edges(symptom, calls):
+            yield replace(fault, claim=f"{fault.claim} The engine's second call starts at position {calls.starts[1]}.")
+
+
+def _at_the_edges(symptom: Symptom, calls: Calls) -> Iterator[Fault]:
+    if symptom.steps_of(Scores):
+        yield from _wrong_masks(calls)
+        yield Fault("cache_state", "The engine's cached keys and values read as zeros.", partial(_zeroed_cache, calls))
+    if symptom.steps_of(Rope):
+        claim = "The engine's positions start again with each call."
+        yield Fault("position_offset", claim, at_other_positions(calls.restarted))
+    for name, kinds in _STATES.items():
+        if all(symptom.steps_of(kind) for kind in kinds):
+            carries = _LOST_STATES | _TURNED_STATES if len(kinds) == 1 else _LOST_STATES
+            for claim, carry in carries.items():
+                yield Fault("cache_state", f"The engine {claim.format(name)}.", partial(_carried, calls, carry, kinds))
+
+
+def _wrong_masks(calls: Calls) -> Iterator[Fault]:
+    def fault(cause: str, claim: str, mask: Mask, reads_ahead: bool = False) -> Fault:
+        return Fault(cause, claim, recomputed(Scores, partial(_masked, calls, mask)), reads_ahead=reads_ahead)
+
+    claim = "The engine's mask is not offset by the cached tokens, so a call's n-th query sees only the first n keys."
+    yield fault("causal_mask", claim, lambda at: at.key <= at.query - at.start)
+    claim = "The engine masks nothing after the first call."
+    yield fault("causal_mask", claim, lambda at: at.key < np.where(at.start, at.end, at.query + 1), reads_ahead=True)
+    claim = "The engine's queries do not see the keys of earlier calls."
+    yield fault("cache_state", claim, lambda at: (at.start <= at.key) & (at.key <= at.query))
+    claim = "The engine loses the last key of the call before."
+    yield fault("cache_state", claim, lambda at: (at.key != at.start - 1) & (at.key <= at.query))
+    claim = "The engine loses the first cached key."
+    yield fault("cache_state", claim, lambda at: ((at.key > 0) | (at.start == 0)) & (at.key <= at.query))
 
 
 def from_the_second_call(symptom: Symptom, faults: list[Fault]) -> Iterator[Fault]:
@@ -122,9 +109,8 @@ def from_the_second_call(symptom: Symptom, faults: list[Fault]) -> Iterator[Faul
         # Another number of experts would give the later tokens' values another width.
         for fault in (each for each in faults if not each.reads_ahead and each.cause != "router"):
             claim = f"{fault.claim} It does so only from position {calls.starts[1]} on, where its second call starts."
-            yield replace(
-                fault, claim=claim, change=partial(_later_only, fault, calls.starts[1]), shifts_positions=False
-            )
+            change = partial(_later_only, fault, calls.starts[1])
+            yield replace(fault, claim=claim, change=change, shifts_positions=False)
 
 
 def _likely_calls(symptom: Symptom) -> list[Calls]:
@@ -138,19 +124,13 @@ def _likely_calls(symptom: Symptom) -> list[Calls]:
     return list(dict.fromkeys(Calls(tuple(positions[each].tolist())) for each in splits))
 
 
-def _on(kinds: tuple[type[Op], ...], rework: Rework) -> Callable[..., Change | None]:
-    return lambda step, *_: Change(rework=rework) if isinstance(step.op, kinds) else None
-
-
 def _places(calls: Calls, call: NumpyCall, keys: int) -> _Places:
     sides = (call.positions, calls.start_of(call.positions), calls.end_of(call.positions))
     query, start, end = (each[:, None] - calls.starts[0] for each in sides)
     return _Places(query, np.arange(keys), start, end)
 
 
-def _masked(calls: Calls, mask: Mask, call: NumpyCall, _: Array) -> Array:
-    op = call.step.op
-    assert isinstance(op, Scores)
+def _masked(calls: Calls, mask: Mask, op: Scores, call: NumpyCall) -> Array:
     scores = numpy_ops.scores(replace(op, causal=False, window=None), call, *call.inputs)
     at = _places(calls, call, scores.shape[2])
     seen = mask(at)
@@ -171,23 +151,20 @@ def _zeroed_cache(calls: Calls, step: Step, *_: object) -> Change | None:
     return Change(rework=rework) if isinstance(step.op, Attend) and not step.op.is_compound else None
 
 
-def _restarted(calls: Calls, call: NumpyCall, _: Array) -> Array:
-    assert isinstance(call.step.op, Rope)
-    positions = call.positions - calls.start_of(call.positions) + calls.starts[0]
-    return numpy_ops.rope(call.step.op, call.inputs[0], positions, call.positions[-1] + 1)
+def _carried(calls: Calls, carry: Carry, kinds: tuple[type[Op], ...], step: Step, *_: object) -> Change | None:
+    def rework(call: NumpyCall, value: Array) -> Array:
+        parts, states = [], list[Array]()
+        edges = np.unique([0, *np.searchsorted(call.positions, calls.starts), len(value)])
+        for rows in (slice(*pair) for pair in pairwise(edges)):
+            state = carry(states) if states else None
+            inputs = tuple(each[rows] for each in call.inputs)
+            own = Call(call.step, inputs, call.weights, call.positions[rows], None if state is None else state.copy())
+            part, state = numpy_ops.TABLE[type(call.step.op)](call.step.op, own, *inputs)
+            parts.append(part)
+            states.append(state)
+        return np.concatenate(parts)
 
-
-def _carried(calls: Calls, carry: Carry, call: NumpyCall, value: Array) -> Array:
-    parts, states = [], list[Array]()
-    edges = np.unique([0, *np.searchsorted(call.positions, calls.starts), len(value)])
-    for rows in (slice(*pair) for pair in pairwise(edges)):
-        state = carry(states) if states else None
-        inputs = tuple(each[rows] for each in call.inputs)
-        own = Call(call.step, inputs, call.weights, call.positions[rows], None if state is None else state.copy())
-        part, state = numpy_ops.TABLE[type(call.step.op)](call.step.op, own, *inputs)
-        parts.append(part)
-        states.append(state)
-    return np.concatenate(parts)
+    return Change(rework=rework) if isinstance(step.op, kinds) else None
 
 
 def _later_only(fault: Fault, edge: int, step: Step, weights: Weights, value: float) -> Change | None:

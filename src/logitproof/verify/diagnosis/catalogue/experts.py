@@ -26,15 +26,12 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     if any(step.weights for step in symptom.steps_of(Route)):
         yield Fault("router", "The engine chooses the experts without the router's bias.", without_bias, roles=_ROUTING)
         claim = "The engine adds the router's bias to the experts' shares, and not only to the scores that choose them."
-        yield Fault(
-            "router", claim, lambda step, *_: Change(rework=_biased_shares) if step.weights else None, roles=_ROUTING
-        )
+        biased = Change(rework=_biased_shares)
+        yield Fault("router", claim, lambda step, *_: biased if step.weights else None, roles=_ROUTING)
     is_router = any(isinstance(step.op, Route) for step in symptom.model.graph.readers[symptom.step.tap])
     if is_router and (found := symptom.column_order()) is not None:
-        change, roles = Change(rework=lambda _, value: value[:, found]), frozenset({symptom.step.role})
-        yield Fault(
-            "expert_order", "The engine has the router's rows in another order.", lambda *_: change, roles=roles
-        )
+        claim, change = "The engine has the router's rows in another order.", Change(rework=lambda _, x: x[:, found])
+        yield Fault("expert_order", claim, lambda *_: change, roles=frozenset({symptom.step.role}))
 
 
 def rare_faults(symptom: Symptom) -> Iterator[Fault]:

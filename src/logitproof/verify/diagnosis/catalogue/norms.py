@@ -1,17 +1,18 @@
 """Faults of a norm."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import Normalize, NumpyCall, norm, rms_norm
+from logitproof.graph.numpy_ops import Normalize, norm, rms_norm
 from logitproof.graph.operators import Norm
 from logitproof.graph.step import Step
 from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.judges.faults import Change, Fault, with_settings
+from logitproof.verify.judges.faults import Change, Fault, recomputed, with_settings
 
 _OF_THE_STREAM = {"attn_norm", "ffn_norm", "final_norm"}
 _EPSILONS = (1e-12, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
@@ -35,21 +36,17 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         *(frozenset({role}) for role in sorted(roles)),
     ]
     for group in filter(None, dict.fromkeys(groups)):
+        fault = partial(Fault, roles=group)
         yield replace(changed_epsilon(group, 0), guesses=(*epsilons, *_EPSILONS))
-        yield _fault(
-            "norm_offset", "The engine adds 1 to a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain + 1, e)
-        )
-        yield _fault(
-            "norm_offset", "The engine takes 1 off a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain - 1, e)
-        )
-        yield Fault("tensor_missing", "The engine leaves out a norm.", _left_out, roles=group)
-        yield _fault(
-            "tensor_missing", "The engine leaves out a norm's gain.", group, lambda x, gain, e: rms_norm(x, gain**0, e)
-        )
+        yield fault("norm_offset", "The engine adds 1 to a norm's gain.", _with_gain(lambda gain: gain + 1))
+        yield fault("norm_offset", "The engine takes 1 off a norm's gain.", _with_gain(lambda gain: gain - 1))
+        yield fault("tensor_missing", "The engine leaves out a norm.", recomputed(Norm, lambda _, call: call.inputs[0]))
+        yield fault("tensor_missing", "The engine leaves out a norm's gain.", _with_gain(np.ones_like))
     if roles:
-        yield _fault("norm_epsilon", "The engine adds epsilon outside the square root.", roles, _epsilon_outside)
-        yield _fault(
-            "overflow", "The engine squares a norm's input in float16, which overflows.", roles, _narrow_square
+        fault = partial(Fault, roles=roles)
+        yield fault("norm_epsilon", "The engine adds epsilon outside the square root.", _computed_by(_epsilon_outside))
+        yield fault(
+            "overflow", "The engine squares a norm's input in float16, which overflows.", _computed_by(_narrow_square)
         )
 
 
@@ -60,8 +57,12 @@ def changed_epsilon(roles: frozenset[str] | None, epsilon: float) -> Fault:
     return Fault("norm_epsilon", "The engine's epsilon is {}.", change, epsilon, roles=roles)
 
 
-def _left_out(step: Step, *_: object) -> Change | None:
-    return Change(rework=lambda call, _: call.inputs[0]) if isinstance(step.op, Norm) else None
+def _computed_by(normalize: Normalize) -> Callable[..., Change | None]:
+    return recomputed(Norm, lambda op, call: norm(op, call, call.inputs[0], normalize))
+
+
+def _with_gain(alter: Callable[[Array], Array]) -> Callable[..., Change | None]:
+    return _computed_by(lambda x, gain, epsilon: rms_norm(x, alter(gain), epsilon))
 
 
 def _epsilon_outside(x: Array, gain: Array, epsilon: float) -> Array:
@@ -70,13 +71,3 @@ def _epsilon_outside(x: Array, gain: Array, epsilon: float) -> Array:
 
 def _narrow_square(x: Array, gain: Array, epsilon: float) -> Array:
     return np.where((x * x > FLOAT16_MAX).any(axis=-1, keepdims=True), 0, rms_norm(x, gain, epsilon))
-
-
-def _fault(cause: str, claim: str, roles: frozenset[str], normalize: Normalize) -> Fault:
-    def rework(call: NumpyCall, value: Array) -> Array:
-        assert isinstance(call.step.op, Norm)
-        return norm(call.step.op, call, call.inputs[0], normalize)
-
-    return Fault(
-        cause, claim, lambda step, *_: Change(rework=rework) if isinstance(step.op, Norm) else None, roles=roles
-    )

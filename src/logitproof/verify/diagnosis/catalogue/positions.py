@@ -16,7 +16,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import layer_of, tap_name
 from logitproof.verify.diagnosis.catalogue.frequencies import frequency_faults
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
-from logitproof.verify.judges.faults import Change, Fault
+from logitproof.verify.judges.faults import Change, Fault, recomputed
 
 Order = Callable[[Rope, int, int], Array | None]
 """Takes the width of Q or of K and the number of query heads. Says which column takes each column's place."""
@@ -45,19 +45,25 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     groups = [frozenset(group) for group in ("qk", "q", "k") if symptom.roles.issuperset(group)]
     biased = any(f"{step.tap}.bias" in step.weights for step in symptom.steps if step.role in ("q", "k"))
     for group, order in product(groups, _orders(symptom)):
-        yield from (_reordered_rows(graph, group, order, with_bias) for with_bias in (True, False)[: 1 + biased])
+        yield _reordered_rows(graph, group, order, with_bias=True)
+        if biased:
+            yield _reordered_rows(graph, group, order, with_bias=False)
     if not (steps := symptom.steps_of(Rope)):
         return
     yield adjacent_pairing()
     if symptom.roles & _OF_THE_INDEXER:
         claim = "The engine's indexer confuses turning neighbours together with turning the two halves of a head."
         yield replace(adjacent_pairing(), claim=claim, roles=_OF_THE_INDEXER)
-    yield from (_reordered_for_rope(order, restored) for order, restored in _PAIRINGS)
+    for order in (_gathered, _dealt):
+        yield _reordered_for_rope(order, restored=True)
+        yield _reordered_for_rope(order, restored=False)
+    for inverse in (True, False):
+        yield _reordered_for_rope(partial(_dealt_where_rotated, inverse), restored=False)
     for role in dict.fromkeys(step.role for step in steps):
         yield from (shifted_positions(role, offset) for offset in _likely_offsets(symptom))
     if symptom.position > 1:
         claim, chunk = "The engine's positions start again after every {} tokens.", symptom.position
-        yield Fault("position_offset", claim, _rotating(lambda op, x, at: rope(op, x, at % chunk, at[-1] + 1)), chunk)
+        yield Fault("position_offset", claim, at_other_positions(lambda positions: positions % chunk), chunk)
     yield from (_narrow_angles(type_name, parts) for type_name in _NARROW for parts in _ROUNDED_PARTS)
     yield from frequency_faults(graph)
 
@@ -93,16 +99,6 @@ def _miscounted_then_gathered(op: Rope, width: int, heads: int) -> Array | None:
     return None if wrong is None or back is None else wrong[back]
 
 
-_PAIRINGS: tuple[tuple[Order, bool], ...] = (
-    (_gathered, True),
-    (_gathered, False),
-    (_dealt, True),
-    (_dealt, False),
-    (partial(_dealt_where_rotated, True), False),
-    (partial(_dealt_where_rotated, False), False),
-)
-
-
 def _orders(symptom: Symptom) -> Iterator[Order]:
     yield from (_dealt, _gathered, _miscounted, _miscounted_then_gathered)
     if symptom.step.role in ("q", "k") and (found := symptom.column_order()) is not None:
@@ -126,36 +122,31 @@ def _reordered_rows(graph: Graph, roles: frozenset[str], order_of: Order, with_b
     return Fault("rope_pairing", claim, change, roles=roles)
 
 
-def _rotating(rotate: Callable[[Rope, Array, Array], Array]) -> Callable[..., Change | None]:
-    """Makes a fault in which `rotate` does RoPE's work, given the step's settings, its input and the positions."""
-
-    def rework(call: NumpyCall, _: Array) -> Array:
-        assert isinstance(call.step.op, Rope)
-        return rotate(call.step.op, call.inputs[0], call.positions)
-
-    return lambda step, *_: Change(rework=rework) if isinstance(step.op, Rope) else None
+def at_other_positions(move: Callable[[Array], Array]) -> Callable[..., Change | None]:
+    return recomputed(Rope, lambda op, call: rope(op, call.inputs[0], move(call.positions), call.positions[-1] + 1))
 
 
 def adjacent_pairing() -> Fault:
-    change = _rotating(
-        lambda op, x, positions: rope(replace(op, adjacent=not op.adjacent), x, positions, positions[-1] + 1)
-    )
-    return Fault("rope_pairing", _CONFUSED, change)
+    def rotate(op: Rope, call: NumpyCall) -> Array:
+        return rope(replace(op, adjacent=not op.adjacent), call.inputs[0], call.positions, call.positions[-1] + 1)
+
+    return Fault("rope_pairing", _CONFUSED, recomputed(Rope, rotate))
 
 
 def _reordered_for_rope(order_of: Order, restored: bool) -> Fault:
-    def rotate(op: Rope, x: Array, positions: Array) -> Array:
+    def rotate(op: Rope, call: NumpyCall) -> Array:
+        x = call.inputs[0]
         order = order_of(op, x.shape[1], 1)
         order = np.arange(x.shape[1]) if order is None else order
-        rotated = rope(op, x[:, order], positions, positions[-1] + 1)
+        rotated = rope(op, x[:, order], call.positions, call.positions[-1] + 1)
         return rotated[:, np.argsort(order)] if restored else rotated
 
-    return Fault("rope_pairing", _CONFUSED, _rotating(rotate))
+    return Fault("rope_pairing", _CONFUSED, recomputed(Rope, rotate))
 
 
 def shifted_positions(role: str, offset: int) -> Fault:
-    change = _rotating(lambda op, x, positions: rope(op, x, positions + offset, positions[-1] + 1))
-    claim = f"{role[0].upper()}'s positions are off by {{}}."
+    whose = {"q_rope": "Q's positions", "k_rope": "K's positions"}.get(role, f"The positions of {role}")
+    claim, change = f"{whose} are off by {{}}.", at_other_positions(lambda positions: positions + offset)
     return Fault("position_offset", claim, change, offset, roles=frozenset({role}), shifts_positions=True)
 
 
@@ -163,13 +154,13 @@ def _narrow_angles(type_name: str, parts: tuple[str, ...]) -> Fault:
     def rounded(part: str, values: Array) -> Array:
         return _NARROW[type_name](values) if part in parts else values
 
-    def rotate(op: Rope, x: Array, positions: Array) -> Array:
-        frequencies = rounded("frequencies", rope_angles(np.ones(1), op.base, op.factors_for(positions[-1] + 1)))
-        angles = rounded("angles", rounded("positions", (positions - op.lag)[None]).T * frequencies)
-        return turned(op, x, angles) if op.applied else x
+    def rotate(op: Rope, call: NumpyCall) -> Array:
+        frequencies = rounded("frequencies", rope_angles(np.ones(1), op.base, op.factors_for(call.positions[-1] + 1)))
+        angles = rounded("angles", rounded("positions", (call.positions - op.lag)[None]).T * frequencies)
+        return turned(op, call.inputs[0], angles) if op.applied else call.inputs[0]
 
     claim = f"The engine rounds RoPE's {' and '.join(parts)} to {type_name}."
-    return Fault("rope_precision", claim, _rotating(rotate))
+    return Fault("rope_precision", claim, recomputed(Rope, rotate))
 
 
 def _likely_offsets(symptom: Symptom) -> list[int]:

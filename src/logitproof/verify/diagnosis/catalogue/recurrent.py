@@ -16,20 +16,21 @@ from logitproof.verify.judges.faults import Change, Fault, with_settings
 
 _IN_TURNS = "context_in_turns"
 _OF_VALUE_HEADS = frozenset({"conv_in", "conv", "scan_gate", "write_logit", "step_logit", "decay", _IN_TURNS})
+_WRONG_RATES: dict[str, Callable[[Array], Array]] = {
+    "The engine takes A_log for the rate of decay, without -exp.": lambda rates: np.log(-rates),
+    "The engine takes -A_log for the rate of decay, without exp.": lambda rates: -np.log(-rates),
+    "The engine takes -exp of a rate of decay that is already -exp(A_log).": lambda rates: -np.exp(rates),
+    "The engine's rate of decay is exp(A_log), without the minus.": np.negative,
+}
 
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     if symptom.steps_of(Decay, StateSpace):
-        yield _of_rates("The engine takes A_log for the rate of decay, without -exp.", lambda rates: np.log(-rates))
-        yield _of_rates("The engine takes -A_log for the rate of decay, without exp.", lambda rates: -np.log(-rates))
-        yield _of_rates(
-            "The engine takes -exp of a rate of decay that is already -exp(A_log).", lambda rates: -np.exp(rates)
-        )
-        yield _of_rates("The engine's rate of decay is exp(A_log), without the minus.", np.negative)
+        for claim, alter in _WRONG_RATES.items():
+            yield Fault("tensor_scaled", claim, partial(_altered_rates, alter))
     if symptom.steps_of(StateSpace):
-        yield Fault(
-            "tensor_missing", "The engine leaves out D, the share of the input that skips the state.", _without_skip
-        )
+        claim = "The engine leaves out D, the share of the input that skips the state."
+        yield Fault("tensor_missing", claim, _without_skip)
     if symptom.steps_of(CausalConvolution):
         yield Fault("transposed", "The engine applies the convolution's kernel in reverse order.", _reversed_kernel)
     if symptom.roles & _OF_VALUE_HEADS and symptom.model.graph.ops(DeltaRule):
@@ -40,14 +41,9 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         yield Fault("gqa_mapping", claim, _heads_unmoved, roles=frozenset({_IN_TURNS}))
 
 
-def _of_rates(claim: str, alter: Callable[[Array], Array]) -> Fault:
-    def change(step: Step, weights: Weights, _: float) -> Change | None:
-        if not isinstance(step.op, Decay | StateSpace):
-            return None
-        with np.errstate(all="ignore"):
-            return Change(weights={step.tap: alter(weights[step.tap])})
-
-    return Fault("tensor_scaled", claim, change)
+def _altered_rates(alter: Callable[[Array], Array], step: Step, weights: Weights, _: float) -> Change | None:
+    with np.errstate(all="ignore"):
+        return Change(weights={step.tap: alter(weights[step.tap])}) if isinstance(step.op, Decay | StateSpace) else None
 
 
 def _without_skip(step: Step, weights: Weights, _: float) -> Change | None:

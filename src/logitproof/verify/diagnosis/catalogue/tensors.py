@@ -20,13 +20,10 @@ from logitproof.verify.judges.faults import Change, Fault
 
 def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     model, graph = symptom.model, symptom.model.graph
-    if not model.settings.tied_head:
-        if "logits" in symptom.roles:
-            yield ignored_head()
-        if "embed" in symptom.roles:
-            yield _substituted(
-                "output_head", "The engine takes the output head for the embedding.", {"embed": "logits"}
-            )
+    if "logits" in symptom.roles and not model.settings.tied_head:
+        yield ignored_head()
+    if "embed" in symptom.roles and not model.settings.tied_head:
+        yield _substituted("output_head", "The engine takes the output head for the embedding.", {"embed": "logits"})
     weighted = {step.role: step for step in symptom.steps if step.unbiased_weights}
     biased = frozenset(step.role for step in symptom.steps if step.weights != step.unbiased_weights) - {"routing"}
     groups = [biased, biased - {"embed_norm"}, *(frozenset({role}) for role in sorted(biased))]
@@ -36,7 +33,8 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         if isinstance(step.op, Product) and len(set(graph.weight_shapes[step.weights[0]])) == 1:
             yield transposed(role)
     for step in symptom.steps_of(HeadProduct):
-        yield _misread(step.role)
+        claim = f"The engine reads each head's matrix of {step.role} transposed."
+        yield Fault("transposed", claim, _heads_transposed, roles=frozenset({step.role}))
     if sinks := frozenset(step.role for step in symptom.steps_of(Softmax, SparseAttention) if step.weights):
         yield Fault("tensor_missing", "The engine leaves out the attention sinks.", _without_weight, roles=sinks)
     blocks = [[step for step in graph.by_stage[layer] if step.unbiased_weights] for layer in symptom.layers]
@@ -47,14 +45,11 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         if symptom.roles & {first.role, second.role} and _shapes(graph, first) == _shapes(graph, second)
     )
     yield from (_exchanged_roles(graph, *roles) for roles in dict.fromkeys(alike))
-    for role, step in (
-        (role, step)
-        for role, step in weighted.items()
-        if not isinstance(step.op, Softmax | SparseAttention | Scan | Lookup)
-    ):
-        guesses = (1, graph.width**0.5, graph.width**-0.5) if isinstance(step.op, Embed) else (1, 0.5, 2)
-        claim = f"The engine multiplies the weight of {role} by {{}}."
-        yield Fault("tensor_scaled", claim, _scaled, guesses=guesses, roles=frozenset({role}))
+    for role, step in weighted.items():
+        if not isinstance(step.op, Softmax | SparseAttention | Scan | Lookup):
+            guesses = (1, graph.width**0.5, graph.width**-0.5) if isinstance(step.op, Embed) else (1, 0.5, 2)
+            claim = f"The engine multiplies the weight of {role} by {{}}."
+            yield Fault("tensor_scaled", claim, _scaled, guesses=guesses, roles=frozenset({role}))
 
 
 def rare_faults(symptom: Symptom) -> Iterator[Fault]:
@@ -110,16 +105,10 @@ def transposed(role: str) -> Fault:
     return Fault("transposed", f"The engine has the matrix of {role} transposed.", change, roles=frozenset({role}))
 
 
-def _misread(role: str) -> Fault:
+def _heads_transposed(step: Step, weights: Weights, _: float) -> Change | None:
     """Reads the step's matrices transposed. Latent attention stores its key matrices so, and not its value matrices."""
-
-    def change(step: Step, weights: Weights, _: float) -> Change | None:
-        turned = {name: weights[name].T.reshape(weights[name].shape) for name in step.weights}
-        return Change(weights=turned) if isinstance(step.op, HeadProduct) else None
-
-    return Fault(
-        "transposed", f"The engine reads each head's matrix of {role} transposed.", change, roles=frozenset({role})
-    )
+    turned = {name: weights[name].T.reshape(weights[name].shape) for name in step.weights}
+    return Change(weights=turned) if isinstance(step.op, HeadProduct) else None
 
 
 def _without_weight(step: Step, *_: object) -> Change:

@@ -1,7 +1,6 @@
 """Faults that leave zeros: a weight that was never loaded, or rows that a kernel does not write."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
@@ -32,8 +31,4 @@ def _only_the_bias(call: NumpyCall, value: Array) -> Array:
 
 
 def _unwritten(_step: object, _weights: object, first: float) -> Change:
-    return Change(rework=partial(_zero_from, first))
-
-
-def _zero_from(first: float, call: NumpyCall, value: Array) -> Array:
-    return np.where(call.positions[:, None] >= first, 0, value)
+    return Change(rework=lambda call, value: np.where(call.positions[:, None] >= first, 0, value))
