@@ -90,8 +90,10 @@ class Bench:
         takes_both = "def apply_rotary_pos_emb(q, k," in inspect.getsource(self.code) and bool(self.rotated_layers)
         return takes_both and self.config.model_type != "gpt_oss" and not self.layers("latent")
 
-    def matrix(self, test: Callable[[Step, Tensor], bool] = lambda *_: True) -> tuple[Tensor, int] | None:
-        """Returns a whole matrix that chooses no experts or keys, with a row for each output, and its block."""
+    def change_matrix(
+        self, change: Callable[[Tensor], Tensor], test: Callable[[Step, Tensor], bool] = lambda *_: True
+    ) -> int | None:
+        """Changes a whole matrix that chooses no experts or keys. `change` gets it with a row for each output."""
         found = []
         for stack in self.source.stacks(network_map(self.engine.network, self.source)).values():
             step = self.graph[tap_of(weight := next(iter(stack.members)))]
@@ -100,7 +102,11 @@ class Bench:
                 values = self.engine.module(weight).weight
                 if test(step, values):
                     found.append((values.T if stack.place.by_column else values, layer))
-        return self.random.choice(found) if found else None
+        if not found:
+            return None
+        values, layer = self.random.choice(found)
+        values.copy_(change(values.clone()))
+        return layer
 
     def wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
         """Replaces a function of the family's module. `wrapper` takes the original first."""
@@ -108,6 +114,21 @@ class Bench:
         self.patches.enter_context(
             patch.object(self.code, name, lambda *args, **options: wrapper(original, *args, **options))
         )
+
+    def rotation(self, rotate: Callable[..., Any]) -> int | None:
+        """Replaces the function that turns Q and K. `rotate` takes the original, Q, K, the cosines and the sines."""
+        if not self.rotates_like_llama:
+            return None
+        self.wrap("apply_rotary_pos_emb", rotate)
+        return self.rotated_layers[0]
+
+    def round_cache(self, change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
+        """Changes the keys and values on their way into attention, in every block."""
+
+        def attend(original: Any, module: Any, query: Tensor, *inputs: Tensor, **options: Any) -> Any:
+            return original(module, query, *change(*inputs[:2]), *inputs[2:], **options)
+
+        self.wrap("eager_attention_forward", attend)
 
     def attention(
         self, change: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]], layers: list[int]

@@ -1,8 +1,8 @@
 """Runs `verify` on each planted fault of one family, and on the same files and engine without any."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -14,7 +14,7 @@ from logitproof.contract.planting import in_calls, in_conversions, in_engines, i
 from logitproof.contract.planting.bench import TOKENS, Bench
 from logitproof.contract.planting.checkpoints import write_checkpoint
 from logitproof.contract.planting.configs import random_config
-from logitproof.contract.planting.draft import NOWHERE, Draft
+from logitproof.contract.planting.draft import NOWHERE, Draft, block_of
 from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
 from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.engines.llamacpp.requests import Quantization
@@ -37,6 +37,7 @@ from logitproof.verify.tolerances import step_profile
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")
 _WIDE_TYPES = ("f32", "q4_k_m", "q6_k")
+_TOKEN_IDS = spread_ids(VOCABULARY, TOKENS)
 _TAP_SETS = {"all taps": None, "block taps": ("embed", "resid_post", "logits", "pooled")}
 
 EngineTrace = dict[str, Array]
@@ -59,15 +60,17 @@ class Case:
 
 
 @dataclass(frozen=True)
-class PlantedFile:
+class Planting:
+    """A GGUF, with the faults that were planted in it or in the engine that runs it."""
+
     path: Path
     type: str
     draft: Draft
-    planters: list[str]
-    causes: dict[str, int | None]
+    planters: list[str] = field(default_factory=list)
+    causes: dict[str, int | None] = field(default_factory=dict)
 
 
-def planted_files(model_type: str, seed: int) -> Iterator[PlantedFile]:
+def planted_files(model_type: str, seed: int) -> Iterator[Planting]:
     with tempfile.TemporaryDirectory() as folder, Quantizer() as quantizer:
         yield from _Trials(model_type, Random(f"{model_type} {seed}"), Path(folder), quantizer).planted_files()
 
@@ -89,70 +92,68 @@ class _Trials:
 
     def in_files(self) -> Iterator[Case]:
         for type_name in self._types:
-            result = _verified(self._file(self._draft(), type_name), self._source, "llamacpp")
+            control = self._file(self._draft(), type_name)
+            result = _verified(control.path, self._source, "llamacpp")
             result.findings += _unexpected_warnings(result)
-            yield self._case(type_name, "both legs", [], {}, result, "file")
+            yield self._case(control, "both legs", result, "file")
         for planted in self.planted_files():
             result = _verified(planted.path, planted.draft.source, "none")
             # A fault that is reported only as a warning counts as missed, unless that is its right answer.
             if planted.draft.is_warning:
                 result.findings += _unexpected_warnings(result)
-            yield self._case(planted.type, "file leg", planted.planters, planted.causes, result, planted.draft.blame)
+            yield self._case(planted, "file leg", result, planted.draft.blame)
 
-    def planted_files(self) -> Iterator[PlantedFile]:
+    def planted_files(self) -> Iterator[Planting]:
         """Yields a file for each fault that the family can have. Each file is overwritten by the next."""
         of_text = {} if "logits" not in self._exact.graph else in_tokenizers.plants
         by_name = {**in_files.plants, **in_conversions.plants, **of_text}
-        pairs = [("another_epsilon", "some_rows_damaged")]
+        pairs = [["another_epsilon", "some_rows_damaged"]]
         if of_text:
-            pairs.append(("another_splitting", "another_end_of_turn"))
-        for names in [*([name] for name in by_name), *map(list, pairs)]:
+            pairs.append(["another_splitting", "another_end_of_turn"])
+        for names in [*([name] for name in by_name), *pairs]:
             draft = self._draft()
-            planted = {by_name[name][0]: by_name[name][1](draft) for name in names}
-            type_name = self._random.choice(
-                [each for each in self._types if each[0] == "q" or not draft.needs_quantizing]
-            )
-            if None not in planted.values():
-                yield PlantedFile(self._file(draft, type_name), type_name, draft, names, planted)
+            causes = {by_name[name][0]: by_name[name][1](draft) for name in names}
+            types = [each for each in self._types if each[0] == "q" or not draft.needs_quantizing]
+            type_name = self._random.choice(types)
+            if None not in causes.values():
+                yield replace(self._file(draft, type_name), planters=names, causes=causes)
 
     def in_engines(self) -> Iterator[Case]:
         by_name = {**in_engines.plants, **in_layers.plants, **in_calls.plants}
-        pairs = [("another_base", "a_matrix_scaled"), ("another_activation", "keys_and_values_exchanged")]
+        pairs = [["another_base", "a_matrix_scaled"], ["another_activation", "keys_and_values_exchanged"]]
         files = {name: self._file(self._draft(), name, f"{name}.gguf") for name in self._types}
-        sound = {name: self._trace(self._bench(path)) for name, path in files.items()}
+        sound = {name: _trace(self._bench(file)) for name, file in files.items()}
         rounded: dict[tuple[str, str], EngineTrace] = {}
-        for type_name, path in files.items():
-            yield from self._judged(path, type_name, [], {}, sound[type_name], sound[type_name])
+        for type_name, file in files.items():
+            yield from self._judged(file, sound[type_name])
         # Each engine that rounds takes one float file and one quantized one.
-        narrow_types = [
-            self._random.choice([x for x in self._types if (x[0] == "q") == each]) for each in (False, True)
-        ]
+        floats, quantized = [x for x in self._types if x[0] != "q"], [x for x in self._types if x[0] == "q"]
+        narrow_types = [self._random.choice(floats), self._random.choice(quantized)]
         for type_name, precision in product(narrow_types, NARROW_ENGINES):
             bench = self._bench(files[type_name])
             with bench.patches:
                 NARROW_ENGINES[precision](bench)
-                trace = rounded[type_name, precision] = self._trace(bench)
-            yield from self._judged(files[type_name], type_name, [], {}, trace, trace, {"precision": precision})
+                trace = rounded[type_name, precision] = _trace(bench)
+            yield from self._judged(files[type_name], trace, declared={"precision": precision})
         for names in [*([name] for name in by_name), *pairs]:
             type_name, precision = self._random.choice(self._types), self._random.choice(list(NARROW_ENGINES))
-            bench, path, exact = self._bench(files[type_name]), files[type_name], sound[type_name]
+            bench, exact = self._bench(files[type_name]), sound[type_name]
             # Of a pair, it is not known which fault stands out from the rounding.
             is_also_narrow = type_name in narrow_types and len(names) == 1
             with bench.patches:
-                planted = {by_name[name][0]: by_name[name][1](bench) for name in names}
-                if None in planted.values():
+                causes = {by_name[name][0]: by_name[name][1](bench) for name in names}
+                if None in causes.values():
                     continue
-                trace = self._trace(bench)
+                trace = _trace(bench)
                 if is_also_narrow:
                     NARROW_ENGINES[precision](bench)
-                    narrow = self._trace(bench)
-            yield from self._judged(path, type_name, names, planted, trace, exact, bench.declared)
+                    narrow = _trace(bench)
+            planted = replace(files[type_name], planters=names, causes=causes)
+            yield from self._judged(planted, trace, _differing(trace, exact), bench.declared)
             if is_also_narrow:
-                shown = {
-                    tap for tap in trace if _stands_out(trace[tap], exact[tap], rounded[type_name, precision][tap])
-                }
-                declared = bench.declared | {"precision": precision}
-                yield from self._judged(path, type_name, names, planted, narrow, exact, declared, shown)
+                noisy = rounded[type_name, precision]
+                showing = {tap for tap in trace if _stands_out(trace[tap], exact[tap], noisy[tap])}
+                yield from self._judged(planted, narrow, showing, bench.declared | {"precision": precision})
         yield from self._overflow()
 
     def _overflow(self) -> Iterator[Case]:
@@ -161,51 +162,34 @@ class _Trials:
         if name is None:
             return
         draft.tensors[name][-1] *= 1e6
-        path = self._file(draft, "bf16")
-        sound, bench = self._trace(self._bench(path)), self._bench(path)
+        file = self._file(draft, "bf16")
+        sound, bench = _trace(self._bench(file)), self._bench(file)
         with bench.patches:
             in_engines.a_float16_cache(bench)
-            trace = self._trace(bench)
-        yield from self._judged(path, "bf16", [], {}, sound, sound)
-        yield from self._judged(path, "bf16", ["a_float16_cache"], {"overflow": int(name.split(".")[1])}, trace, sound)
+            trace = _trace(bench)
+        yield from self._judged(file, sound)
+        planted = replace(file, planters=["a_float16_cache"], causes={"overflow": block_of(name)})
+        yield from self._judged(planted, trace, _differing(trace, sound))
 
     def _judged(
-        self,
-        path: Path,
-        type_name: str,
-        names: Sequence[str],
-        planted: dict[str, int | None],
-        trace: EngineTrace,
-        sound: EngineTrace,
-        declared: Mapping[str, str] = {},
-        showing: set[str] | None = None,
+        self, planted: Planting, trace: EngineTrace, showing: Collection[str] = (), declared: Mapping[str, str] = {}
     ) -> Iterator[Case]:
-        """Verifies a trace with each set of taps. If `showing` is given, it names the taps where the fault shows."""
+        """Verifies a trace with each set of taps. `showing` names the taps in which the fault shows."""
         for label, roles in _TAP_SETS.items():
             taps = {tap: values for tap, values in trace.items() if roles is None or role_of(tap) in roles}
-            write_trace(written := self._folder / "trace.safetensors", spread_ids(VOCABULARY, TOKENS), taps, **declared)
-            result = _verified(path, None, written)
-            observable = any(_differs(x, sound[tap]) if showing is None else tap in showing for tap, x in taps.items())
-            case = self._case(type_name, label, names, planted, result, "engine", observable)
-            yield replace(case, precision=declared.get("precision", "float32"))
+            write_trace(written := self._folder / "trace.safetensors", _TOKEN_IDS, taps, **declared)
+            case = self._case(planted, label, _verified(planted.path, None, written), "engine")
+            observable = any(tap in showing for tap in taps)
+            yield replace(case, observable=observable, precision=declared.get("precision", "float32"))
 
-    def _case(
-        self,
-        type_name: str,
-        seen_by: str,
-        names: Sequence[str],
-        planted: dict[str, int | None],
-        result: CheckResult,
-        blame: str,
-        observable: bool = True,
-    ) -> Case:
+    def _case(self, planted: Planting, seen_by: str, result: CheckResult, blame: str) -> Case:
         return Case(
             family=self._family,
-            type=type_name,
+            type=planted.type,
             seen_by=seen_by,
-            planter=" and ".join(names),
-            planted={cause: None if layer == NOWHERE else layer for cause, layer in planted.items()},
-            observable=observable,
+            planter=" and ".join(planted.planters),
+            planted={cause: None if layer == NOWHERE else layer for cause, layer in planted.causes.items()},
+            observable=True,
             verdict=result.verdict,
             found=[
                 (each.cause, 0 if (each.tap or "").startswith("embed_") else each.layer) for each in result.findings
@@ -216,13 +200,10 @@ class _Trials:
     def _draft(self) -> Draft:
         return Draft.of(self._exact, self._source, self._folder, self._random)
 
-    def _bench(self, path: Path) -> Bench:
-        return Bench(open_model(self._source), open_model(path), self._random)
+    def _bench(self, file: Planting) -> Bench:
+        return Bench(open_model(self._source), open_model(file.path), self._random)
 
-    def _trace(self, bench: Bench) -> EngineTrace:
-        return bench.engine.trace(spread_ids(VOCABULARY, TOKENS))
-
-    def _file(self, draft: Draft, type_name: str, name: str = "planted.gguf") -> Path:
+    def _file(self, draft: Draft, type_name: str, name: str = "planted.gguf") -> Planting:
         exact, rounded, path = (self._folder / each for each in ("draft.gguf", "rounded.gguf", name))
         # The quantizer refuses some wrong settings, so it is given the right ones.
         write_gguf(exact, read_gguf(self._exact.path).fields, draft.pending())
@@ -235,7 +216,11 @@ class _Trials:
                 block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.type]][1]
                 file.seek(tensor.offset + tensor.nbytes - block_bytes)
                 file.write(b"\xff" * block_bytes)
-        return path
+        return Planting(path, type_name, draft)
+
+
+def _trace(bench: Bench) -> EngineTrace:
+    return bench.engine.trace(_TOKEN_IDS)
 
 
 def _verified(path: Path, source: Path | None, engine: str | Path) -> CheckResult:
@@ -269,3 +254,7 @@ def _stands_out(values: Array, sound: Array, rounded: Array) -> bool:
     # An engine's first steps may happen to round nothing, though it declares that they do.
     least = np.median(np.linalg.norm(theirs, axis=-1)) * step_profile("bfloat16").limit / STEP_SIGMAS
     return bool(change > threshold("contract.observable_in_noise") * max(noise, least))
+
+
+def _differing(trace: EngineTrace, sound: EngineTrace) -> set[str]:
+    return {tap for tap in trace if _differs(trace[tap], sound[tap])}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitproof.contract.planting.bench import TOKENS, Bench, EnginePlanter, first
+from logitproof.contract.planting.bench import TOKENS, Bench, EnginePlanter
 from logitproof.contract.planting.registry import Planters
 from logitproof.formats.tensor_types import block_size
 
@@ -73,4 +73,4 @@ def nibbles_taken_for_neighbours(bench: Bench) -> int | None:
         return None
     for values in matrices:
         values.copy_(values.unflatten(1, (-1, 2, 16)).transpose(2, 3).flatten(1))
-    return first([layer])
+    return layer

@@ -1,7 +1,6 @@
 """Faults that most families can have, planted in transformers, so that the reference had no part in making them."""
 
 import re
-from collections.abc import Callable
 from itertools import combinations
 from typing import Any
 
@@ -19,13 +18,8 @@ from logitproof.graph.taps import tap_name
 
 _EPSILON_KEYS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
 _ACTIVATIONS = ("act_fn", "act", "activation", "activation_fn", "intermediate_act_fn")
+_FFN_OUTPUTS = ("ffn_out", "ffn_proj", "shared_out")
 plants = Planters[EnginePlanter]()
-
-
-def _changed(picked: tuple[Tensor, int] | None, change: Callable[[Tensor], Tensor]) -> int | None:
-    if picked:
-        picked[0].copy_(change(picked[0].clone()))
-    return picked[1] if picked else None
 
 
 @plants("rope_pairing")
@@ -35,10 +29,7 @@ def neighbours_rotated(bench: Bench) -> int | None:
         order[: cos.shape[-1]] = torch.arange(cos.shape[-1]).view(-1, 2).T.flatten()
         return tuple(each[..., order.argsort()] for each in original(q[..., order], k[..., order], cos, sin))
 
-    if not bench.rotates_like_llama:
-        return None
-    bench.wrap("apply_rotary_pos_emb", rotate)
-    return bench.rotated_layers[0]
+    return bench.rotation(rotate)
 
 
 @plants("rope_pairing")
@@ -110,10 +101,7 @@ def queries_one_late(bench: Bench) -> int | None:
         late, magnitude = original(q, k, cos, sin), cos[0, 0, 0]
         return original(late[0], k, cos[:, 1:2] / magnitude, sin[:, 1:2] / magnitude)[0], late[1]
 
-    if not bench.rotates_like_llama:
-        return None
-    bench.wrap("apply_rotary_pos_emb", rotate)
-    return bench.rotated_layers[0]
+    return bench.rotation(rotate)
 
 
 @plants("position_offset")
@@ -156,9 +144,8 @@ def another_scale(bench: Bench) -> int | None:
 
 @plants("causal_mask")
 def no_mask(bench: Bench) -> int | None:
-    return bench.attention(
-        lambda key, value, mask: (key, value, torch.zeros_like(mask)), bench.layers("scores", lambda op: op.causal)
-    )
+    causal = bench.layers("scores", lambda op: op.causal)
+    return bench.attention(lambda key, value, mask: (key, value, torch.zeros_like(mask)), causal)
 
 
 @plants("sliding_window")
@@ -184,9 +171,8 @@ def heads_taken_in_turn(bench: Bench) -> int | None:
 
 @plants("kv_swap")
 def keys_and_values_exchanged(bench: Bench) -> int | None:
-    return bench.attention(
-        lambda key, value, mask: (value, key, mask), [] if bench.layers("latent") else bench.layers("scores")
-    )
+    layers = [] if bench.layers("latent") else bench.layers("scores")
+    return bench.attention(lambda key, value, mask: (value, key, mask), layers)
 
 
 @plants("softcap")
@@ -256,7 +242,7 @@ def a_square_matrix_transposed(bench: Bench) -> int | None:
         # Where a GGUF moves rows or columns, its transpose is not the checkpoint's.
         return values.shape[0] == values.shape[1] and not isinstance(bench.graph[step.inputs[0]].op, Columns)
 
-    return _changed(bench.matrix(is_square), lambda values: values.T)
+    return bench.change_matrix(lambda values: values.T, is_square)
 
 
 @plants("tensor_swapped")
@@ -280,7 +266,7 @@ def a_matrix_scaled(bench: Bench) -> int | None:
         embedding.embed_scale.fill_(1)
         return NOWHERE
     roles = ("gate",) if bench.layers("attn_proj") else ("v", "attn_out", "gate", "ffn_out")
-    return _changed(bench.matrix(lambda step, _: step.role in roles), lambda values: values * factor)
+    return bench.change_matrix(lambda values: values * factor, lambda step, _: step.role in roles)
 
 
 @plants("tensor_missing")
@@ -300,14 +286,12 @@ def biases_dropped(bench: Bench) -> int | None:
 @plants("tensor_corrupt")
 def a_row_damaged(bench: Bench) -> int | None:
     row = torch.tensor([bench.random.randrange(bench.graph.width)])
-    picked = bench.matrix(lambda step, _: step.role in ("ffn_out", "ffn_proj", "shared_out"))
-    return _changed(picked, lambda values: values.index_fill(0, row, 0.1))
+    return bench.change_matrix(lambda values: values.index_fill(0, row, 0.1), lambda step, _: step.role in _FFN_OUTPUTS)
 
 
 @plants("zeroed")
 def a_matrix_never_loaded(bench: Bench) -> int | None:
-    picked = bench.matrix(lambda step, _: step.role in ("ffn_out", "ffn_proj", "shared_out"))
-    return _changed(picked, torch.zeros_like)
+    return bench.change_matrix(torch.zeros_like, lambda step, _: step.role in _FFN_OUTPUTS)
 
 
 @plants("zeroed")
@@ -318,10 +302,7 @@ def late_queries_left_unwritten(bench: Bench) -> int | None:
         q, k = original(q, k, cos, sin)
         return q.index_fill(2, torch.arange(written, q.shape[2]), 0), k
 
-    if not bench.rotates_like_llama:
-        return None
-    bench.wrap("apply_rotary_pos_emb", rotate)
-    return bench.rotated_layers[0]
+    return bench.rotation(rotate)
 
 
 @plants("fused_layout")
@@ -345,15 +326,9 @@ def _regrouped(rows: int, alternate: bool) -> Tensor:
 
 @plants("nonfinite")
 def a_nan_weight(bench: Bench) -> int | None:
-    return _changed(bench.matrix(), lambda values: values.index_fill(0, torch.tensor([0]), torch.nan))
+    return bench.change_matrix(lambda values: values.index_fill(0, torch.tensor([0]), torch.nan))
 
 
 def a_float16_cache(bench: Bench) -> None:
     """Rounds the cache. That harms only a model with very large values, so it is planted apart."""
-
-    def attend(
-        original: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
-    ) -> Any:
-        return original(module, query, key, torch.where(value.half().isinf(), value.half(), value), *rest, **options)
-
-    bench.wrap("eager_attention_forward", attend)
+    bench.round_cache(lambda key, value: (key, torch.where(value.half().isinf(), value.half(), value)))

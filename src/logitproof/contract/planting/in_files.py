@@ -10,7 +10,6 @@ from logitproof.contract.planting.registry import Planters
 from logitproof.families.gguf_keys import LAYER_NORM_EPSILON, RMS_EPSILON, WINDOW
 from logitproof.families.tiny import CONTEXT, VOCABULARY
 from logitproof.formats.files import read_json_object
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import Array
 from logitproof.graph.compression import Compress
 from logitproof.graph.operators import Activate, Gate, Route, Scores
@@ -54,11 +53,8 @@ def the_other_familys_order(draft: Draft) -> int | None:
 
 @plants("rope_pairing")
 def one_k_permuted_as_one_head(draft: Draft) -> int | None:
-    return changed(
-        draft,
-        draft.pick(r"blk\.\d+\.attn_k\.weight"),
-        lambda rows: _permuted(rows, 1) if len(rows) > 32 else rows[::-1],
-    )
+    name = draft.pick(r"blk\.\d+\.attn_k\.weight")
+    return changed(draft, name, lambda rows: _permuted(rows, 1) if len(rows) > 32 else rows[::-1])
 
 
 @plants("rope_base")
@@ -174,7 +170,7 @@ def a_shorter_context(draft: Draft) -> int | None:
 
 
 @plants("pooling")
-def pooling_lost_orchanged(draft: Draft) -> int:
+def pooling_lost_or_changed(draft: Draft) -> int:
     draft.write_to_source("modules.json", [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}])
     draft.write_to_source("1_Pooling/config.json", {"pooling_mode_lasttoken": True})
     if draft.random.random() < 1 / 2:
@@ -208,7 +204,7 @@ def another_window(draft: Draft) -> int | None:
 
 @plants("softcap")
 def another_cap(draft: Draft) -> int | None:
-    if not draft.keys[ARCHITECTURE].startswith("gemma"):
+    if not draft.architecture.startswith("gemma"):
         return None
     in_block = bool(draft.get("attn_logit_softcapping"))
     draft.set("attn_logit_softcapping" if in_block else "final_logit_softcapping", None if in_block else 30.0)

@@ -10,7 +10,6 @@ from logitproof.contract.planting.bench import Bench, EnginePlanter, first
 from logitproof.contract.planting.registry import Planters
 from logitproof.graph.operators import Add, ClampedGlu
 from logitproof.graph.taps import tap_name
-from logitproof.verify.diagnosis.catalogue.shared_keys import lenders
 
 plants = Planters[EnginePlanter]()
 
@@ -86,9 +85,11 @@ def sinks_lost(bench: Bench) -> int | None:
 
 @plants("cache_state")
 def shared_keys_made_again(bench: Bench) -> int | None:
-    sharing = lenders(bench.graph.steps)
-    for layer in (layers := bench.some(list(sharing))):
-        own, lender = (bench.module(each, "q", parent=True) for each in (layer, sharing[layer]))
+    with_own_keys = bench.graph.layers - getattr(bench.config, "num_kv_shared_layers", 0)
+    for layer in (layers := bench.some(list(range(with_own_keys, bench.graph.layers)))):
+        kinds = bench.config.layer_types
+        last_alike = max(each for each in range(with_own_keys) if kinds[each] == kinds[layer])
+        own, lender = (bench.module(each, "q", parent=True) for each in (layer, last_alike))
         own.is_kv_shared_layer = False
         for name in ("k_proj", "k_norm", "v_proj", "v_norm"):
             setattr(own, name, deepcopy(getattr(lender, name)))
@@ -100,7 +101,8 @@ def the_routers_bias_lost(bench: Bench) -> int | None:
     biased = [layer for layer in bench.layers("routing") if bench.graph[tap_name(layer, "routing")].weights]
     for layer in (layers := bench.some(biased)):
         for name, values in bench.block(layer).named_buffers():
-            values *= not name.endswith(("correction_bias", "expert_bias"))
+            if name.endswith(("correction_bias", "expert_bias")):
+                values.zero_()
     return first(layers)
 
 

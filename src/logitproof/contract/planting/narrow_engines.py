@@ -26,13 +26,7 @@ def as_ggml(bench: Bench) -> None:
         if isinstance(module, torch.nn.Linear) and "forward" not in vars(module):
             precision = product_precision(bench.file.weights.lazy[step.tap].stored.type)
             module.forward = partial(_product, module.forward, precision)
-
-    def attend(
-        original: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
-    ) -> Any:
-        return original(module, query, key.half().float(), value.half().float(), *rest, **options)
-
-    bench.wrap("eager_attention_forward", attend)
+    bench.round_cache(lambda key, value: (key.half().float(), value.half().float()))
 
 
 def _product(forward: Any, precision: Precision, x: Tensor) -> Any:
