@@ -27,6 +27,9 @@ def _second_call(bench: Bench, change: Callable[[Tensor, int], Tensor]) -> int |
 
 @plants("causal_mask")
 def the_second_calls_mask_not_offset(bench: Bench) -> int | None:
+    # transformers puts an indexer's selection into the mask, and moving that too would be another fault.
+    if bench.layers("scores", lambda op: op.selected):
+        return None
     return _second_call(bench, lambda mask, edge: mask[..., : TOKENS - edge, :])
 
 

@@ -31,8 +31,9 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     if symptom.steps_of(StateSpace):
         claim = "The engine leaves out D, the share of the input that skips the state."
         yield Fault("tensor_missing", claim, _without_skip)
-    if symptom.steps_of(CausalConvolution):
-        yield Fault("transposed", "The engine applies the convolution's kernel in reverse order.", _reversed_kernel)
+    for role in dict.fromkeys(step.role for step in symptom.steps_of(CausalConvolution)):
+        claim = "The engine applies the convolution's kernel in reverse order."
+        yield Fault("transposed", claim, _reversed_kernel, roles=frozenset({role}))
     if symptom.roles & _OF_VALUE_HEADS and symptom.model.graph.ops(DeltaRule):
         claim = "The engine groups the value heads by key head, but in a GGUF they take the key heads in turn."
         yield Fault("gqa_mapping", claim, partial(_in_gguf_order, symptom.model), roles=_OF_VALUE_HEADS)
