@@ -139,7 +139,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def _is_json(lines: list[str]) -> bool:
-    """Whether the lines are one array or object, or one each, or start as a record of ours does."""
+    """Says whether the lines are one array or object, or one each, or start as a record of ours does."""
 
     def is_document(text: str) -> bool:
         try:

@@ -129,7 +129,7 @@ class Attention(Term):
 
 
 def _attend(op: ops.Scores, sinks: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor) -> None:
-    """Each is `[slots, prompts, tokens, heads, size]`. The context takes the place of the queries."""
+    """Overwrites the queries with the context. Each tensor is `[slots, prompts, tokens, heads, size]`."""
     length, start = keys.shape[2], keys.shape[2] - queries.shape[2]
     q, k, v = (each.flatten(0, 1).transpose(1, 2) for each in (queries, keys, values))
     position = torch.arange(length, device=q.device)

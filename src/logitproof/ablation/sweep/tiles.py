@@ -43,7 +43,7 @@ class Pack:
         """When patching, this marks the tokens that are not the counterfactual's."""
 
     def fork(self, slots: slice) -> None:
-        """Those slots start as copies of the intact run."""
+        """Starts those slots as copies of the intact run."""
         for values in (self.stream, *self.carried.values()):
             values[slots] = values[0]
 
