@@ -11,7 +11,7 @@ from benchmarks.unloadable import WAYS, Mutation, is_right, mutations, outcomes,
 from logitproof import api
 from logitproof.contract.pairs.sources import CONFIGS
 from logitproof.engines.llamacpp import loading
-from tests.tiny import needs_program, places, warned
+from tests.tiny import needs_program, places, rewrite_gguf, warned
 
 SEED = int(os.environ.get("LOGITPROOF_SEED", "0"))
 METADATA = [("file", "metadata", None)]
@@ -33,6 +33,16 @@ def test_a_file_that_llama_cpp_does_not_run_is_at_fault_whatever_the_engine(
     result = api.verify(path, source=checkpoint if engine == "none" else None, engine=engine, prompts=ids_file)
     assert places(result) == METADATA
     assert change[0] in result.findings[0].detail
+
+
+@pytest.mark.parametrize(("tensor", "cause"), [("output.weight", "output_head"), ("blk.0.exp_probs_b.bias", "router")])
+def test_a_lost_tensor_that_is_named_by_its_effect_is_not_reported_twice(
+    tmp_path, family_checkpoint, ids_file, tensor, cause
+):
+    api.convert(source := family_checkpoint("minimax_m2"), tmp_path / "whole.gguf")
+    path = rewrite_gguf(tmp_path / "whole.gguf", tmp_path / "m.gguf", tensors={tensor: None})
+    result = api.verify(path, source=source, engine="none", prompts=ids_file)
+    assert [each.cause for each in result.findings] == [cause]
 
 
 def test_allowing_the_finding_does_not_make_it_a_pass(tmp_path, converted, ids_file):

@@ -94,7 +94,7 @@ def _judge_refused(
     if may_be_too_old and not any(each.is_fatal or each.name in trial.refusal for each in found):
         return
     report.is_refused = True
-    lost = (name for each in stored.faults if each.finding.cause == "tensor_missing" for name in each.tensors)
+    lost = (name for each in stored.faults if not each.warning for name in each.tensors)
     # The comparison with the source may already have named the fault for which llama.cpp refuses the file.
     if any(f"'{name}' not found" in trial.refusal for name in lost):
         return
