@@ -3,6 +3,7 @@ import re
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -10,12 +11,14 @@ from benchmarks.peers import patching_hooks
 from logitproof import api
 from logitproof.ablation.explain import explain
 from logitproof.errors import InputError
+from logitproof.evidence.changes import changes
+from logitproof.evidence.manifest import Manifest
 from logitproof.evidence.resolve import resolve_name
 from logitproof.locations import CHECKOUT
 from logitproof.model.model import open_model
 from logitproof.model.source_tokenizer import source_tokenizer
 from tests.plain_ablation import plain_effects, task_of
-from tests.tiny import TOKEN_IDS, write_jsonl
+from tests.tiny import TOKEN_IDS, write_checkpoint, write_jsonl
 
 RECORD = {"text": "the ferry is in the", "answer": " the", "wrong_answer": 9, "counterfactual": "the ferry in is the"}
 # The heads of the circuit in Wang et al., arXiv 2211.00593, figure 2.
@@ -42,12 +45,12 @@ def test_answers_rank_by_the_size_of_a_signed_change(tmp_path, checkpoint, posit
     result = api.ablate(checkpoint, components="head", ablation="patch", positions=positions, **options)
     rows = result.details["components"]
     expected = plain_effects(open_model(checkpoint), task, names := [row["name"] for row in rows])
-    changes = expected["logit_diff_change"].mean(axis=1)
-    assert changes.min() < 0 < changes.max()
-    assert [row["logit_diff_change"] for row in rows] == pytest.approx(changes, abs=1e-4)
+    effects = expected["logit_diff_change"].mean(axis=1)
+    assert effects.min() < 0 < effects.max()
+    assert [row["logit_diff_change"] for row in rows] == pytest.approx(effects, abs=1e-4)
     assert [row["kl"] for row in rows] == pytest.approx(expected["kl"].mean(axis=1), rel=1e-3, abs=1e-6)
     assert rows[0]["logit_diff_change_interval"] == pytest.approx(sorted(expected["logit_diff_change"][0]), abs=1e-4)
-    assert [line[0] for line in result.table[1:]] == [names[at] for at in np.argsort(-abs(changes))]
+    assert [line[0] for line in result.table[1:]] == [names[at] for at in np.argsort(-abs(effects))]
     assert result.metrics["logit_diff"] == pytest.approx(expected["logit_diff"].mean(), abs=1e-4)
     explained = explain(tmp_path / "result", result, 1, None, 1).details["components"][0]
     best = abs(expected["logit_diff_change"][:, 1]).argmax()
@@ -92,6 +95,34 @@ def test_texts_and_chats_become_the_tokens_that_are_recorded(tmp_path, checkpoin
 def test_a_record_that_cannot_be_measured_is_refused_with_its_line(tmp_path, checkpoint, change, message):
     with pytest.raises(InputError, match=rf"p\.jsonl, line 2\b.*{message}"):
         api.ablate(checkpoint, ablation="patch", prompts=write_jsonl(tmp_path / "p.jsonl", RECORD, RECORD | change))
+
+
+def test_an_answer_is_tokenized_as_it_follows_its_prompt(tmp_path):
+    """SentencePiece would put a space before the answer alone, and make another token of it."""
+    source, letters = write_checkpoint(tmp_path / "m", tokenizer=False), ["▁", "a", "b", "▁a", "▁b", "▁bb"]
+    merges = [("▁", "a"), ("▁", "b"), ("▁b", "b")]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: at for at, x in enumerate(letters)}, merges, byte_fallback=True)
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.save(str(source / "tokenizer.json"))
+    prompts = write_jsonl(tmp_path / "p.jsonl", {"text": "a", "answer": "b", "wrong_answer": " b"})
+    api.ablate(source, components="blk.0", prompts=prompts, folder=tmp_path / "result")
+    (record,) = json.loads((tmp_path / "result" / "prompts.json").read_text())
+    assert [letters[record[key]] for key in ("answer_id", "wrong_answer_id")] == ["b", "▁b"]
+    with pytest.raises(InputError, match="must be one token, but is 2: 'b' 'b'"):
+        api.ablate(source, prompts=write_jsonl(prompts, {"text": "a", "answer": "bb", "wrong_answer": " b"}))
+
+
+def test_diff_compares_the_signed_effects_of_two_tasks(tmp_path, checkpoint):
+    stored = []
+    for name, wrong_answer in (("before", 9), ("after", 10)):
+        prompts = write_jsonl(tmp_path / "p.jsonl", RECORD | {"wrong_answer": wrong_answer})
+        result = api.ablate(checkpoint, components="head", prompts=prompts, folder=tmp_path / name)
+        stored.append((Manifest.model_validate_json((tmp_path / name / "manifest.json").read_bytes()), result))
+    rows = changes(*stored).details["ranks"]
+    assert all(row["kl_before"] == row["kl_after"] and not row["value_held"] for row in rows)
+    assert [row["name"] for row in sorted(rows, key=lambda row: row["rank_after"])] == [x[0] for x in result.table[1:]]
 
 
 def test_an_encoder_has_no_last_prediction(family_checkpoint, ids_file):

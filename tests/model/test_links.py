@@ -33,3 +33,18 @@ def test_no_file_of_the_users_is_replaced(mine, tmp_path):
         refresh_links(tmp_path / "link", [mine], "m")
     with pytest.raises(InputError, match=r"correct `links` in conf/model/m\.yaml"):
         refresh_links(folder, [tmp_path / "moved"], "m")
+
+
+def test_the_users_own_links_stay_when_the_checkpoint_moves(mine, tmp_path):
+    refresh_links(folder := tmp_path / "source", [mine], "m")
+    (tmp_path / "chat_template.jinja").write_text("mended")
+    (folder / "chat_template.jinja").symlink_to(tmp_path / "chat_template.jinja")
+    refresh_links(folder, [copy := shutil.copytree(mine, tmp_path / "copy")], "m")
+    assert (folder / "config.json").samefile(copy / "config.json")
+    (copy / "chat_template.jinja").write_text("original")
+    with pytest.raises(InputError, match="hides"):
+        refresh_links(folder, [copy], "m")
+    with pytest.raises(InputError, match="is in the folder of links"):
+        refresh_links(folder, [folder], "m")
+    assert (folder / "chat_template.jinja").read_text() == "mended"
+    assert (folder / "config.json").samefile(copy / "config.json")

@@ -90,8 +90,9 @@ def _continuation(text: str, answer: str, tokenizer: Tokenizer | None) -> list[i
     if tokenizer is None:
         raise InputError("the model has no tokenizer; give the answers as token ids")
     before, whole = (tokenizer.encode(each, add_special=False) for each in (text, text + answer))
-    if whole[:-1] == before:
-        return whole[-1:]
+    if whole[: len(before)] == before:
+        return whole[len(before) :]
+    # The answer merged into the prompt's last token, so only its own spelling can name it.
     return tokenizer.encode(answer, add_special=False)
 
 

@@ -27,12 +27,14 @@ from logitproof.results.result import CheckResult
 
 _EXAMPLE = "smollm2-135m"
 _OFFLINE = {"DVC_NO_ANALYTICS": "1", "CI": "1"}
+# These are made by `init` or by the pipeline, so a folder that has one would lose it.
+_WRITTEN = ("dvc.yaml", "params.yaml", "conf", "data/models", "figures")
 _IGNORED = ("/cache/", "/data/models/", "/dvc_plots/", "/mlflow.db", "/mlruns/", "/results/")
 
 
 def init_project(name: str, models: Sequence[str], source: str | None, as_json: bool) -> int:
     folder = resolved(user_path(name))
-    if taken := [each for each in ("dvc.yaml", "params.yaml", "conf", "data/models") if (folder / each).exists()]:
+    if taken := [each for each in _WRITTEN if (folder / each).exists()]:
         raise InputError(f"{folder} already has {taken[0]}; choose a new folder")
     if not shutil.which("git"):
         raise InputError("DVC needs git, which is not installed")

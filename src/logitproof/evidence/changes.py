@@ -7,6 +7,7 @@ from logitproof.evidence.identity import content_of
 from logitproof.evidence.manifest import Manifest
 from logitproof.formats.thresholds import threshold
 from logitproof.results.findings import Finding
+from logitproof.results.measures import SIGNED_MEASURE
 from logitproof.results.result import CheckResult
 
 _OF_THE_MACHINE = ("peak_memory_bytes", "waves", "resumed_share")
@@ -26,14 +27,16 @@ def changes(before: Stored, after: Stored) -> CheckResult:
         }
         for name in facts[0] | facts[1]
     ]
-    components = _components(before[1], after[1])
+    components = _components(before[1], after[1], measure := _shared_measure(before[1], after[1]))
     table = [("", "before", "after", "")]
     table += [(each["name"], _shown(each["before"]), _shown(each["after"]), _word(each["held"])) for each in values]
     summary = []
     if components:
         table += [("",) * 4, ("component", "effect and rank before", "after", "")]
         for each in components[:_LISTED_COMPONENTS]:
-            sides = [f"{_shown(each[f'kl_{side}'])}  #{each[f'rank_{side}'] or '-'}" for side in ("before", "after")]
+            sides = [
+                f"{_shown(each[f'{measure}_{side}'])}  #{each[f'rank_{side}'] or '-'}" for side in ("before", "after")
+            ]
             table.append((each["name"], *sides, f"value {_word(each['value_held'])}, rank {_word(each['rank_held'])}"))  # type: ignore[arg-type]
         held = [sum(each[f"{what}_held"] for each in components) for what in ("value", "rank")]
         summary.append(f"Of {len(components)} components, {held[0]} kept their effect and {held[1]} their rank.")
@@ -65,23 +68,31 @@ def _listed(findings: list[Finding]) -> str:
     return "; ".join(described) or "none"
 
 
-def _components(before: CheckResult, after: CheckResult) -> list[dict[str, Any]]:
+def _shared_measure(*results: CheckResult) -> str:
+    """Two sweeps on a task are compared by their signed effects, and any others by their KL."""
+    return SIGNED_MEASURE if all(each.details.get("measure") == SIGNED_MEASURE for each in results) else "kl"
+
+
+def _components(before: CheckResult, after: CheckResult, measure: str) -> list[dict[str, Any]]:
     """Compares each component's effect and rank. The one that ranks highest in either result comes first."""
-    sides = []
-    for result in (before, after):
-        # An encoder's cosine distance stands in for the KL that it does not have.
-        measured = (row for row in result.details.get("components", ()) if row.get("exact", True))
-        effects = {row["name"]: row.get("kl", row.get("cosine_distance")) for row in measured}
-        ranked = sorted(effects, key=lambda name: -effects[name])
-        sides.append({name: (effects[name], rank) for rank, name in enumerate(ranked, 1)})
+    old, new = _ranked(before, measure), _ranked(after, measure)
     rows = []
-    for name in sides[0] | sides[1]:
-        (old, old_rank), (new, new_rank) = (side.get(name, (None, None)) for side in sides)
-        held = {"value_held": _same(old, new), "rank_held": old_rank == new_rank}
-        rows.append(
-            {"name": name, "kl_before": old, "kl_after": new, "rank_before": old_rank, "rank_after": new_rank} | held
-        )
+    for name in old | new:
+        row: dict[str, Any] = {"name": name}
+        for key in ("kl", measure, "rank"):
+            row[f"{key}_before"], row[f"{key}_after"] = old.get(name, {}).get(key), new.get(name, {}).get(key)
+        row["value_held"] = _same(row[f"{measure}_before"], row[f"{measure}_after"])
+        row["rank_held"] = row["rank_before"] == row["rank_after"]
+        rows.append(row)
     return sorted(rows, key=lambda row: min(filter(None, (row["rank_before"], row["rank_after"]))))
+
+
+def _ranked(result: CheckResult, measure: str) -> dict[str, dict[str, Any]]:
+    """Returns the rows of the measured components by name, each with its rank."""
+    # An encoder's cosine distance stands in for the KL that it does not have.
+    rows = [{"kl": row.get("cosine_distance")} | row for row in result.details.get("components", ())]
+    measured = sorted((row for row in rows if row.get("exact", True)), key=lambda row: -abs(row[measure]))
+    return {row["name"]: row | {"rank": rank} for rank, row in enumerate(measured, 1)}
 
 
 def _same(old: Any, new: Any) -> bool:

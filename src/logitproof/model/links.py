@@ -1,6 +1,8 @@
 """Keeps a project's folder of links in step with the user's own model files."""
 
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,17 +28,29 @@ def links_to(original: Path, name: str) -> dict[str, Path]:
     return {f"{name}-{number:05d}-of-{len(shards):05d}.gguf": path for number, path in enumerate(shards, 1)}
 
 
-def refresh_links(folder: Path, originals: Iterable[Path], name: str) -> None:
-    """Adds the links that `folder` lacks and removes those that are out of date. It never removes a real file."""
+def refresh_links(folder: Path, originals: Sequence[Path], name: str) -> None:
+    """Adds the links that `folder` lacks and removes those that are out of date. What the user put there stays."""
     if folder.is_symlink():
         raise InputError(f"{folder} is itself a link; remove it, or remove `links` from conf/model/{name}.yaml")
+    for original in originals:
+        if (original.parent.resolve() / original.name).is_relative_to(folder.resolve()):
+            raise InputError(f"{original} is in the folder of links; name the original in conf/model/{name}.yaml")
     wanted = {folder / link: path for original in originals for link, path in links_to(original, name).items()}
-    for link in list(folder.rglob("*")):
-        if link.is_symlink() and link.readlink() != wanted.get(link):
+    for link in _our_links(folder, name):
+        if link.readlink() != wanted.get(link):
             link.unlink(missing_ok=True)
     for link, path in wanted.items():
         link.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
             link.symlink_to(path)
-        if not link.is_symlink():
+        if not (link.is_symlink() and link.readlink() == path):
             raise InputError(f"{link} hides {path}; move it away")
+
+
+def _our_links(folder: Path, name: str) -> list[Path]:
+    """Lists the links to the model's GGUF, those that lead nowhere, and those into one checkpoint together."""
+    links = [each for each in folder.rglob("*") if each.is_symlink()]
+    homes = {link: link.readlink().as_posix().removesuffix(link.relative_to(folder).as_posix()) for link in links}
+    checkpoints = [home for home, count in Counter(homes.values()).most_common(1) if count > 1]
+    is_gguf = re.compile(rf"{re.escape(name)}(-\d{{5}}-of-\d{{5}})?\.gguf").fullmatch
+    return [link for link in links if homes[link] in checkpoints or is_gguf(link.name) or not link.exists()]

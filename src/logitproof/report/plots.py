@@ -151,6 +151,7 @@ def _greedy(curve: Records) -> Figure:
 def _fleet(models: Records) -> Figure:
     title = f"{' and '.join(dict.fromkeys(model['measure'] for model in models))} by relative depth"
     units = " or ".join(dict.fromkeys(_AXES[model["measure"].partition(".")[2]] for model in models))
+    units = units.replace(_AXES[SIGNED_MEASURE], f"size of the {_AXES[SIGNED_MEASURE]}")
     figure, axes = _axes(title, "first block to last", units, 4 + len(models) / 5)
     lines = []
     for number, model in enumerate(models):
