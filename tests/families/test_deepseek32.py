@@ -6,10 +6,12 @@ import pytest
 
 from logitproof import api
 from logitproof.engines.feeds import LONG_PROMPT
+from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import spread_ids
 from logitproof.formats.gguf_writer import typed
 from logitproof.model.model import open_model
-from tests.tiny import edit_json, places, write_jsonl
+from tests.tiny import TOKEN_IDS, edit_json, places, rewrite_gguf, write_jsonl
+from tests.traces import saved
 
 pytestmark = pytest.mark.slow
 
@@ -43,3 +45,15 @@ def test_a_prompt_too_long_for_whole_scores_keeps_its_selection(tmp_path, family
     api.convert(source, tmp_path / "m.gguf")
     prompts = write_jsonl(tmp_path / "long.jsonl", {"token_ids": spread_ids(500, LONG_PROMPT + 8)})
     assert api.verify(tmp_path / "m.gguf", source=source, prompts=prompts, max_tokens=1024).verdict == "pass"
+
+
+def test_ties_cannot_excuse_most_of_the_few_tokens_that_an_indexer_chooses_for(tmp_path, family_checkpoint):
+    source = shutil.copytree(family_checkpoint("deepseek_v32"), tmp_path / "source")
+    edit_json(source / "config.json", index_topk=len(TOKEN_IDS))
+    api.convert(source, ignoring := tmp_path / "ignoring.gguf")
+    # With no weight on any head, all keys tie.
+    tied = {f"blk.{layer}.indexer.proj.weight": lambda values: values * 0 for layer in range(2)}
+    keys = {"deepseek32.attention.indexer.top_k": len(TOKEN_IDS) - 4}
+    path = rewrite_gguf(ignoring, tmp_path / "m.gguf", keys, tied)
+    trace = saved(tmp_path, NumpyBackend(open_model(ignoring)).trace(TOKEN_IDS))
+    assert api.verify(path, engine=trace).verdict == "inconclusive"

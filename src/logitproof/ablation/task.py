@@ -93,7 +93,10 @@ def _continuation(text: str, answer: str, tokenizer: Tokenizer | None) -> list[i
     if whole[: len(before)] == before:
         return whole[len(before) :]
     # The answer merged into the prompt's last token, so only its own spelling can name it.
-    return tokenizer.encode(answer, add_special=False)
+    alone = tokenizer.encode(answer, add_special=False)
+    if tokenizer.vocabulary.spell(alone) != answer:
+        raise InputError(f"{answer!r} joins the prompt's end as {_shown(whole[-2:], tokenizer)}; give its token id")
+    return alone
 
 
 def _counterfactual_ids(record: Prompt, ids: Sequence[int], subject: Subject, tokenizer: Tokenizer | None) -> list[int]:

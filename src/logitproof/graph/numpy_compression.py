@@ -39,9 +39,19 @@ def select_tokens(op: SelectTokens, call: Call[Weights], *inputs: Array) -> Arra
 
 
 def choose_groups(
-    op: Select, positions: Array, queries: Array, keys: Array, weights: Array | None = None
+    op: Select,
+    positions: Array,
+    queries: Array,
+    keys: Array,
+    weights: Array | None = None,
+    *,
+    favoured: Array | None = None,
+    tie: float = 0,
 ) -> tuple[Array, Array]:
-    """Returns each token's groups, and roughly how far its query must move to change that choice."""
+    """Returns each token's groups, and roughly how far its query must move to change that choice.
+
+    A token's `favoured` groups win wherever a move of `tie` would let them.
+    """
     if weights is None:
         weights = np.ones((len(queries), queries.shape[1] // keys.shape[1]), queries.dtype)
     chosen, margins = np.full((len(queries), op.count), -1, queries.dtype), np.full(len(queries), np.inf)
@@ -49,10 +59,13 @@ def choose_groups(
         products = _ended_groups(keys, op.group_size, position) @ query.reshape(-1, keys.shape[1]).T
         scores = np.maximum(products, 0) @ weights[token]
         best = np.argsort(-scores, kind="stable")
-        chosen[token, max(op.count - len(best), 0) :] = np.sort(best[: op.count])
         if len(best) > op.count:
             usual = np.sqrt(np.square(products * weights[token]).sum(axis=1).mean())
             margins[token] = (scores[best[op.count - 1]] - scores[best[op.count]]) / usual * query.std() / 2
+            if favoured is not None:
+                is_favoured, lead = np.isin(np.arange(len(scores)), favoured[token]), 2 * tie * usual / query.std()
+                best = np.lexsort((~is_favoured, -scores - np.where(is_favoured, np.nan_to_num(lead), 0)))
+        chosen[token, max(op.count - len(best), 0) :] = np.sort(best[: op.count])
     return chosen, np.nan_to_num(margins, nan=0, posinf=np.inf)
 
 

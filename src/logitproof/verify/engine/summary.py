@@ -46,8 +46,8 @@ def doubts(comparisons: list[Comparison], rounding: Rounding) -> LegReport:
     if left_out := sum(each.left_out for each in comparisons if each.within_limit):
         report.metrics["engine.tokens_left_out"] = left_out
         report.skip(
-            f"{left_out} tokens, counted at each tap, for which rounding may have changed a router's choice. "
-            "A `routing` tap would settle them.",
+            f"{left_out} tokens, counted at each tap, for which rounding may have changed the choice of a router "
+            "or an indexer. A `routing` or `selection` tap would settle them.",
             needed=any(each.unsure for each in comparisons),
         )
     if spans := [each for each in comparisons if each.noise is not None and each.within_limit]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from logitproof.engines.engine import Engine
 from logitproof.engines.probes import Probes, open_tokenizer, tokenizer_probes
 from logitproof.engines.server_client import ServerClient
-from logitproof.errors import EngineError, InputError
+from logitproof.errors import EngineError, InputError, LoadError
 from logitproof.formats.prompts import Prompt
 from logitproof.model.model import ModelFiles
 from logitproof.model.tokenizer import Tokenizer
@@ -50,9 +50,11 @@ def compare_text_handling(engine: Engine, source: ModelFiles | None, probes: Pro
     report, file = LegReport(summary=list(engine.description)), engine.model
     report.add(compare_first_token(engine, source))
     if engine.can_tokenize:
-        # A build that cannot load the file is judged when it runs the first prompt.
-        with suppress(EngineError):
+        try:
             report.add(_compare_tokens(engine.tokenize, file, source, probes))
+        except EngineError as error:
+            # This is no finding yet, because a build that cannot load the file is judged on the first prompt.
+            report.inconclusive(f"The engine's tokenizer: {error}")
     if engine.chat is None or only_embeds(file, source):
         return report
     if (stored := readable_vocabulary(file)) is None:
@@ -74,7 +76,7 @@ def _compare_tokens(
     with ExitStack() as stack:
         tokenizers: list[Tokenizer] = []
         for owner in [None, source] if source else [None]:
-            with suppress(InputError):
+            with suppress(InputError, LoadError):
                 tokenizers += filter(None, [open_tokenizer(file, owner, stack)])
         if not tokenizers:
             report.skip("The engine's tokenizer: there is none here to compare it with.")

@@ -6,7 +6,7 @@ random errors of the engine's precision at every step.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -43,6 +43,18 @@ from logitproof.verify.judges.spans import Span, is_spoiled, rerun
 from logitproof.verify.tolerances import span_profile
 
 
+@dataclass(frozen=True)
+class _NearTies:
+    """Marks the tokens for which rounding could change a router's or an indexer's choice."""
+
+    tokens: Array
+    choosing: Array
+    """These tokens have a choice at all. For an indexer they may be only a prompt's last few."""
+
+    def share_of_choices(self, left_out: Array, positions: Array) -> float:
+        return float((left_out & self.tokens[positions]).sum() / max(self.choosing[positions].sum(), 1))
+
+
 class NoiseJudge:
     def __init__(self, engine: Backend) -> None:
         self._engine, self._graph = engine, engine.model.graph
@@ -72,7 +84,10 @@ class NoiseJudge:
                 self._draw(reference, span, faults, doubted, Noise(seed), clean, energies, gains)
             noise = {tap: np.mean(draws, axis=0) for tap, draws in energies.items()}
             near_ties = {
-                tap: margin < STEP_SIGMAS * np.sqrt(2 * noise[tap + ".input"] / clean[tap + ".input"].shape[1])
+                tap: _NearTies(
+                    margin < STEP_SIGMAS * np.sqrt(2 * noise[tap + ".input"] / clean[tap + ".input"].shape[1]),
+                    choosing=np.isfinite(margin),
+                )
                 for tap, margin in margins.items()
                 if tap + ".input" in noise
             }
@@ -93,18 +108,20 @@ class NoiseJudge:
                 break
         return list(comparisons.values())
 
-    def _compare(self, span: Span, tap: str, expected: Array, noise: Array, near_ties: dict[str, Array]) -> Comparison:
-        """Compares a tap. For each router or indexer, `near_ties` marks the tokens that rounding could reroute."""
+    def _compare(
+        self, span: Span, tap: str, expected: Array, noise: Array, near_ties: dict[str, _NearTies]
+    ) -> Comparison:
+        """Compares a tap. `near_ties` has an entry for each router or indexer."""
         actual, positions = span.shown(tap, expected), span.rows(tap)
         comparison = compare_to_noise(tap, span.prompt, expected, actual, noise)
         steps = span.untapped_steps(self._graph, tap) if near_ties and not comparison.within_limit else []
         own, reached = np.zeros((2, len(span.token_ids)), bool)
         for number, step in enumerate(steps):
             if step.tap in near_ties:
-                own |= near_ties[step.tap]
+                own |= near_ties[step.tap].tokens
                 # Through a later step's KV cache or other state, another choice reaches every later token.
                 if any(later.op.stateful for later in steps[number:]):
-                    reached |= np.maximum.accumulate(near_ties[step.tap])
+                    reached |= np.maximum.accumulate(near_ties[step.tap].tokens)
         if own.any():
             assert comparison.by_position is not None
             # Another choice of keys makes a selection or a mask infinitely wrong. It never makes a NaN.
@@ -113,7 +130,8 @@ class NoiseJudge:
             for excused, unsure in ((own[positions], False), ((own | reached)[positions], True)):
                 left_out = excused & over
                 again = compare_to_noise(tap, span.prompt, expected, actual, noise, left_out)
-                too_many = bool(left_out.mean() > threshold("noise.most_left_out"))
+                shares = (near_ties[x.tap].share_of_choices(left_out, positions) for x in steps if x.tap in near_ties)
+                too_many = bool(max(left_out.mean(), *shares) > threshold("noise.most_left_out"))
                 comparison = replace(again, left_out=int(left_out.sum()), unsure=unsure or too_many)
                 if comparison.within_limit:
                     break

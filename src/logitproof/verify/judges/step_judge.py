@@ -18,6 +18,7 @@ from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.graph import numpy_ops
 from logitproof.graph.compression import Select
+from logitproof.graph.numpy_compression import choose_groups
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Pool, Product, Route, Scores, Unembed, WeightedSum
 from logitproof.graph.products import matrix_uses
@@ -70,7 +71,7 @@ class StepJudge:
             as_chosen = numpy_ops.shares(op, call.inputs[0], numpy_ops.largest(actual, op.used))
             expected = np.where(tied[:, None], as_chosen, expected)
         if isinstance(op, Select):
-            expected = np.where(choice_margins(op, call)[:, None] <= _ROUTER_TIE, actual, expected)
+            expected = choose_groups(op, call.positions, *call.inputs, favoured=actual, tie=_ROUTER_TIE)[0]
         scale = np.sqrt(_uncancelled_energy(reference, call, profile))
         comparison = compare_tap(
             "step", tap, prompt, expected, actual, profile=name, limit=profile.limit, least_scale=scale, growth=growth
