@@ -6,18 +6,18 @@ from logitproof.families.limits import CountOrZero
 from logitproof.families.places import expert_places
 from logitproof.families.qwen import Qwen3, Qwen3Moe
 from logitproof.families.qwen35 import WithRopeSections
-from logitproof.families.settings import key, override
+from logitproof.families.settings import config_key, key, override
 from logitproof.families.tiny import TinySizes
 
 
 def _config_image_layers(model: "Qwen3Vl") -> int:
-    vision = model.config.checked("vision_config", model.config.values["vision_config"], dict[str, Any])
+    vision = model.vision_config or {}
     return len(model.config.checked("deepstack_visual_indexes", vision.get("deepstack_visual_indexes", []), list[int]))
 
 
 class Qwen3Vl(WithRopeSections, Qwen3):
     architecture, model_type, wrappers = "qwen3vl", "qwen3_vl_text", ["qwen3_vl"]
-    defaults = {"max_position_embeddings": 128000, "rope_theta": 5e5, "vision_config": {}}
+    defaults = {"max_position_embeddings": 128000, "rope_theta": 5e5}
     # The node with the usual label is a view of rows that have room for image features.
     llamacpp_labels = {"embed": "GET_ROWS"}
     usual_sections, writes_config = (24, 20, 20), False
@@ -25,6 +25,7 @@ class Qwen3Vl(WithRopeSections, Qwen3):
     use_sliding_window, max_window_layers, layer_types = False, 0, None
     window = override(hf=None, gguf=None, default=None)
     local_layers = override(gguf=None)
+    vision_config: dict[str, Any] | None = config_key(None)
     image_layers: CountOrZero = key(_config_image_layers, "n_deepstack_layers", zero=0)
     """This many of the first blocks take features from the image encoder. Text gives them none."""
 

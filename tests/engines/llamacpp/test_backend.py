@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from logitproof import api
-from logitproof.contract.planting.cases import _verified
 from logitproof.engines.llamacpp.process import Worker
+from logitproof.evidence.resolve import resolve
+from logitproof.evidence.settings import settings_for
 from tests.tiny import places, write_checkpoint
 
 
@@ -54,23 +55,29 @@ def wide_heads(tmp_path_factory):
     return folder / "m.gguf"
 
 
+def verified(path, **backend):
+    """Verifies with settings of the engine that only Hydra reaches."""
+    settings = settings_for("verify", {"path": path, "engine": "llamacpp"})
+    settings = settings.model_copy(update={"backend": settings.backend.model_copy(update=backend)})
+    return settings.check.run(resolve(settings))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("cache_type", ["f32", "f16", "q8_0", "q4_0"])
 def test_each_cache_passes_with_a_context_shift(wide_heads, cache_type):
-    result = _verified(wide_heads, None, {"name": "llamacpp", "cache_type": cache_type, "context_shift": True})
+    result = verified(wide_heads, cache_type=cache_type, context_shift=True)
     assert (result.verdict, "after a context shift" in str(result.summary)) == ("pass", True)
     assert (f"The {cache_type} KV cache" in str(result.summary)) == cache_type.startswith("q")
 
 
 def test_the_pinned_build_crashes_when_it_shifts_a_bfloat16_cache(wide_heads):
-    settings = {"name": "llamacpp", "cache_type": "bf16"}
-    assert _verified(wide_heads, None, settings).verdict == "pass"
-    (found,) = _verified(wide_heads, None, settings | {"context_shift": True}).findings
+    assert verified(wide_heads, cache_type="bf16").verdict == "pass"
+    (found,) = verified(wide_heads, cache_type="bf16", context_shift=True).findings
     assert "after a context shift', llama.cpp crashed" in found.detail
 
 
 @pytest.mark.slow
 def test_a_shift_by_the_wrong_distance_is_found(wide_heads, intercept):
     intercept(lambda worker, name, x, payload: ((x[0] - 1, x[1] + 1), payload) if name == "shift" else None)
-    result = _verified(wide_heads, None, {"name": "llamacpp", "context_shift": True})
+    result = verified(wide_heads, context_shift=True)
     assert places(result)[0][::2] == ("engine", "blk.0.context")

@@ -11,7 +11,7 @@ from logitproof.graph.step import Op, Step
 from logitproof.graph.weights import Weight, Weights
 from logitproof.model.model import NativeModel
 
-Kind = TypeVar("Kind", bound=Op)
+Operator = TypeVar("Operator", bound=Op)
 Rework = Callable[[NumpyCall, Array], Array]
 """Takes all that a step was run with, and its value."""
 
@@ -81,7 +81,7 @@ def with_settings(step: Step, **settings: object) -> Change | None:
     return None if op == step.op else Change(replace(step, op=op))
 
 
-def recomputed(kind: type[Kind], compute: Callable[[Kind, NumpyCall], Array]) -> Callable[..., Change | None]:
+def recomputed(kind: type[Operator], compute: Callable[[Operator, NumpyCall], Array]) -> Callable[..., Change | None]:
     """Returns a fault's `change`, with which `compute` does the work of every operator of that kind."""
 
     def rework(call: NumpyCall, _: Array) -> Array:
