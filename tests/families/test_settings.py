@@ -16,6 +16,7 @@ from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import typed
 from logitproof.graph.rope import single
+from logitproof.model.model import open_model
 
 PATH = Path("config.json")
 ROPE_SIZES = ("partial_rotary_factor", "original_max_position_embeddings")
@@ -90,3 +91,7 @@ def test_each_default_belongs_to_a_key_that_is_read(model_type):
     family = next(each for each in FAMILIES if each.has_model_type(model_type))
     stray = family.config_defaults().keys() - {each.hf for each in family.declarations.values()}
     assert all("rope" in name or name in (*ROPE_SIZES, *family.inert_keys) for name in stray), stray
+
+
+def test_qwen3_vl_takes_its_count_of_image_blocks_from_the_vision_config(family_checkpoint):
+    assert open_model(family_checkpoint("qwen3_vl_text")).settings.gguf_keys()["n_deepstack_layers"] == 1

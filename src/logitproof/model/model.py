@@ -169,7 +169,7 @@ def _read_settings(values: dict[str, Any], folder: Path, *, multimodal: bool) ->
         if not isinstance(values.get("text_config"), dict):
             raise InputError(f"{path}: text_config is missing")
         usual = WRAPPERS[values["model_type"]]
-        vision = {key: values[key] for key in values.keys() & usual.config_defaults().keys() & {"vision_config"}}
+        vision = {key: values[key] for key in values.keys() & usual.declarations.keys() & {"vision_config"}}
         values = {"model_type": usual.model_type} | values["text_config"] | vision
     kind = values.get("model_type")
     family = next((family for family in FAMILIES if family.has_model_type(kind)), None)

@@ -35,7 +35,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
     is_encoder = family.usual_pooling is not None
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     automatic = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
-    if "vision_config" in family.config_defaults():
+    if "vision_config" in family.declarations:
         automatic, config = transformers.AutoModelForImageTextToText, _with_image_encoder(config)
     # transformers writes into the settings that it is given.
     network = automatic.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
