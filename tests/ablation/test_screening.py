@@ -16,6 +16,7 @@ from logitproof.ablation.task import Task
 from logitproof.engines.streamed.device import Device
 from logitproof.families import MODEL_TYPES
 from logitproof.formats.stored import StoredTensor
+from logitproof.graph.ngrams import NgramEmbed
 from logitproof.graph.operators import Add, Columns
 from logitproof.graph.taps import TOKENS
 from logitproof.graph.weights import Weight, Weights
@@ -143,6 +144,9 @@ def test_one_backward_pass_gives_the_patches_from_a_near_counterfactual(tmp_path
     for step in model.graph.readers[TOKENS]:
         values[step.tap][130:160] = values[step.tap][30:60]
     values["embed"][130:160] += nudge
+    # A table of n-grams is read by a hash, so all of its rows must be alike.
+    for tap in model.graph.ops(NgramEmbed):
+        values[tap][:] = values[tap][0]
     others = [[token + 100 for token in prompt] for prompt in prompts]
     task = replace(task_of(list(map(list, prompts)), "patch", "last"), counterfactuals=others)
     assert_estimates_are_exact_to_first_order(with_weights(model, values, tmp_path / "m"), task)

@@ -77,12 +77,11 @@ def test_each_key_that_changes_the_logits_is_found_and_its_remedy_mends_it(
 ):
     source, file = converted_families[model_type]
     sound, found = output_of(file), 0
-    for key, value in read_gguf(file.path).metadata.items():
-        if not key.startswith(f"{file.family.architecture}.") or isinstance(value, str):
+    for key, field in read_gguf(file.path).fields.items():
+        if not key.startswith(f"{file.family.architecture}.") or isinstance(value := field.value, str):
             continue
-        path = rewrite_gguf(
-            file.path, tmp_path / "m.gguf", {key: value * 1.5 if type(value) is float else another(value)}
-        )
+        changed = replace(field, value=value * 1.5 if type(value) is float else another(value))
+        path = rewrite_gguf(file.path, tmp_path / "m.gguf", {key: changed if value != [] else changed.value})
         try:
             logits = output_of(open_model(path))
         except InputError:

@@ -88,7 +88,11 @@ def _blamed(fault: FileFault, source: NativeModel, file: NativeModel, longest_pr
 def wiring_fault(source: NativeModel, file: NativeModel) -> Finding | None:
     """Explains a file whose steps are not its source's. Returns None unless changing a few keys would mend it."""
     ours, theirs = source.graph.weight_shapes, file.graph.weight_shapes
-    if not file.gguf or ours != theirs:
+    if not file.gguf or not theirs.items() <= ours.items():
+        return None
+    # A wrong key can leave some of the file's tensors unused, such as a block's own indexer.
+    stored = file.settings.changed_to(source.settings).tensor_map(in_gguf=True, present=file.gguf.tensors)
+    if any(stored.name(name) not in file.gguf.tensors for name in ours.keys() - theirs.keys()):
         return None
     if not _with_keys(source, file, needed := _differing(source, file)):
         return None

@@ -107,7 +107,7 @@ def test_the_users_own_settings_do_not_reach_the_server(server, with_template, m
     assert "chats as transformers does" in str(with_template("Not asked before. " + TEMPLATE).summary)
 
 
-@pytest.mark.parametrize(("script", "reason"), [(None, "takes a llama-server"), ("exit 1", "a plain template")])
+@pytest.mark.parametrize(("script", "reason"), [(None, "no llama-server was found"), ("exit 1", "a plain template")])
 def test_without_a_working_server_it_is_named_as_not_checked(tmp_path, with_template, monkeypatch, script, reason):
     monkeypatch.setenv("PATH", "")
     if script:
