@@ -21,9 +21,11 @@ from logitproof.ablation.sweep.readout import Effects
 from logitproof.ablation.task import Task, read_task
 from logitproof.engines.probes import Probes, load_probes, open_tokenizer
 from logitproof.engines.streamed.device import Device
-from logitproof.errors import InputError, LogitproofError
+from logitproof.errors import InputError
 from logitproof.formats.files import sha256_text
 from logitproof.formats.sizes import format_size
+from logitproof.model.model import NativeModel
+from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import Subject
 from logitproof.model.vocabulary import Vocabulary, read_vocabulary
 from logitproof.results.measures import MEASURE_NAMES, measure_of
@@ -77,6 +79,8 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
     result.details = {"components": listed, "device": device.name, "measure": measure, "positions": task.positions}
     result.table = table_of(ranked[: settings.top or _LISTED], "component")
     result.arrays[POSITIONS] = outcome.effects.arrays()
+    # The run keeps its tokens' texts, so that `explain` needs no model.
+    vocabulary = vocabulary or _vocabulary_of(subject.source or model)
     shown = np.unique(np.concatenate([*task.prompts, outcome.effects.top_token])).tolist()
     result.attachments[TOKENS] = {token: vocabulary.spell([token]) for token in shown} if vocabulary else {}
     result.metrics |= {"components": count, "tokens": probes.tokens}
@@ -109,19 +113,26 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
 
 
 def _read_prompts(subject: Subject, settings: AblateSettings) -> tuple[Probes, Task, Vocabulary | None]:
-    """Also returns the vocabulary, with which a run keeps its tokens' texts, so that `explain` needs no model."""
+    """Also returns the tokenizer's vocabulary, if the prompts needed one."""
     room = settings.max_tokens if settings.prompts else min(settings.max_tokens, BUILT_IN_TOKENS)
     with ExitStack() as stack:
         get_tokenizer = cache(partial(open_tokenizer, subject.model, subject.source, stack))
         probes = load_probes(settings.prompts, subject.model, subject.source, room, get_tokenizer)
         task = read_task(subject, probes, get_tokenizer, settings.ablation, settings.positions)
-        if file := (subject.source or subject.model).gguf:
-            return probes, task, read_vocabulary(file)
-        # Prompts of token ids can be swept even if the tokenizer cannot be read.
-        with suppress(LogitproofError):
-            if tokenizer := get_tokenizer():
-                return probes, task, tokenizer.vocabulary
-    return probes, task, None
+        if not (get_tokenizer.cache_info().currsize and (tokenizer := get_tokenizer())):
+            return probes, task, None
+    # Spelling a token needs no merges, which would take megabytes throughout the sweep.
+    return probes, task, tokenizer.vocabulary.model_copy(update={"merges": []})
+
+
+def _vocabulary_of(model: NativeModel) -> Vocabulary | None:
+    """Reads the vocabulary if it can. Prompts of token ids are swept even without one."""
+    if model.gguf:
+        return read_vocabulary(model.gguf)
+    with suppress(InputError):
+        if tokenizer := source_tokenizer(model):
+            return tokenizer.vocabulary
+    return None
 
 
 def _add_figures(result: CheckResult, rows: Sequence[ComponentRow], layers: int, is_complete: bool) -> None:
