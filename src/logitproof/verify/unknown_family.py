@@ -33,7 +33,9 @@ def plan_without_steps(
     if not checkpoint:
         notes.skip(_NO_REFERENCE, needed=not parent)
     if not probes.token_ids:
-        notes.inconclusive("The engine: no prompt could be run on this model.")
+        # A file that takes no prompts, such as a projector, can still be compared whole with its parent.
+        if not parent:
+            notes.inconclusive("The engine: no prompt could be run on this model.")
         return RunPlan(None, None, notes)
     try:
         engine.start()
