@@ -8,6 +8,8 @@ max_tokens: 2048
 allow: []
 # Exit 1 on a warning too.
 strict: false
+# With 'transformers', a family that has built-in steps is judged like one that has none. One of auto, transformers.
+reference: auto
 # Where logitproof's own arithmetic runs: cpu, cuda or cuda:N.
 device: cpu
 # Also write the HTML report here.

@@ -11,6 +11,7 @@ from logitproof.formats.prompts import read_prompts
 from logitproof.formats.validation import Closed
 from logitproof.locations import user_path
 from logitproof.model.model import ModelFiles
+from logitproof.model.opening import Admits
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.result import CheckResult
 
@@ -65,6 +66,12 @@ class Check(Closed):
     def package(self) -> str:
         """Names the package that defines the check, which decides what its code hash covers."""
         return type(self).__module__.split(".")[1]
+
+    @property
+    def admits(self) -> Admits:
+        if getattr(self, "reference", None) == "transformers":
+            return "any_as_generic"
+        return "malformed" if self.judges_files else "generic" if self.takes_generic_family else "native"
 
     def needs_gguf(self, backend: BackendSettings) -> bool:
         """Says whether a profile stands for its GGUF, with the checkpoint as its source."""

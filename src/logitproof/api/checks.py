@@ -54,13 +54,15 @@ def verify(
     max_tokens: int | None = None,
     allow: str | Iterable[str] = (),
     strict: bool = False,
+    reference: str = "auto",
     device: str = "cpu",
     folder: _Name | None = None,
 ) -> Result:
     """Checks the file against `source`, a checkpoint or another GGUF, and `engine` against the reference.
 
     `engine` is a backend's name, a trace file, a llama-server's address, or "none". `cache_type` states its KV cache,
-    such as "q8_0". Findings of the causes in `allow` become warnings.
+    such as "q8_0". Findings of the causes in `allow` become warnings. With `reference="transformers"`, a family that
+    has built-in steps is judged like one that has none.
     """
     return _run("verify", locals())
 

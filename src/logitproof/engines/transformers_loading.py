@@ -1,6 +1,7 @@
 """Gets a float32 network from transformers, for a checkpoint or for a GGUF of a native family."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,6 @@ import transformers
 
 from logitproof.errors import EngineError, InputError
 from logitproof.families import FAMILIES
-from logitproof.families.bert import Bert, NomicBert
 from logitproof.families.tensor_map import TensorMap
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import ScaledTensor, is_packed_by_row
@@ -26,8 +26,8 @@ def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
 
     FP8 and MXFP4 weights are the exception: transformers needs a GPU for them, or rounds them to bfloat16.
     """
-    with _loading(folder):
-        config = copy.deepcopy(config) or transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with loading(folder):
+        config = copy.deepcopy(config) or read_config(folder)
         weights = _decoded_weights(folder)
         for part in (config, config.get_text_config()) if weights else ():
             vars(part).pop("quantization_config", None)
@@ -46,14 +46,44 @@ def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
         return network.eval()
 
 
+def read_config(folder: Path) -> Any:
+    with loading(folder):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def empty_network(config: Any) -> Any:
+    """Builds a network whose stored tensors have no memory. The buffers that it computes itself are ready."""
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    with torch.device("meta"):
+        network = _network_class(config)._from_config(config, **_options("eager"))
+    for name, buffer in list(network.named_non_persistent_buffers()):
+        owner, _, own_name = name.rpartition(".")
+        network.get_submodule(owner)._buffers[own_name] = torch.empty_like(buffer, device="cpu")
+    for each in network.state_dict(keep_vars=True).values():
+        each._is_hf_initialized = True
+    network.initialize_weights()
+    return network.eval()
+
+
 def _network_class(config: Any) -> Any:
     """Returns the class to load. A multimodal model is loaded whole, and runs text when it is given no image."""
-    if config.model_type in (Bert.model_type, NomicBert.model_type):
-        return transformers.MODEL_MAPPING[type(config)]
-    for classes in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    saved_as = next(iter(config.architectures or ()), "")
+    choices = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
+    if saved_as.endswith("ForSequenceClassification"):
+        choices = [transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING]
+    elif is_encoder(config) or re.search("(?<!Head)Model$", saved_as):
+        # A decoder whose head is its embedding has logits even if it was saved without a head.
+        is_tied_decoder = getattr(config, "tie_word_embeddings", False) and not is_encoder(config)
+        choices = [*(choices if is_tied_decoder else ()), transformers.MODEL_MAPPING]
+    for classes in choices:
         if type(config) in classes:
             return classes[type(config)]
     raise ValueError(f"it has no language model of the type {config.model_type!r}")
+
+
+def is_encoder(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
 
 
 def _decoded_weights(folder: Path) -> dict[str, Any] | None:
@@ -72,7 +102,7 @@ def _decoded_weights(folder: Path) -> dict[str, Any] | None:
 def load_gguf(model: NativeModel, attention: str) -> Any:
     """Builds the network and fills it from our reader, because transformers' GGUF loader misreads some models."""
     values = _config_for(model)
-    with _loading(model.path):
+    with loading(model.path):
         config = transformers.AutoConfig.for_model(**values, pad_token_id=None, bos_token_id=None, eos_token_id=None)
         network = transformers.AutoModelForCausalLM.from_config(config, **_options(attention))
         fill(network, model)
@@ -118,11 +148,13 @@ def _options(attention: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _loading(path: Path) -> Iterator[None]:
+def loading(path: Path) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         yield
+    except EngineError:
+        raise
     except Exception as error:  # Its validators raise several unrelated types.
         reason = " ".join(str(error).split())
         raise EngineError(f"transformers could not load {path}: {reason[:300]}") from error

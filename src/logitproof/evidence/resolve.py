@@ -16,7 +16,7 @@ from logitproof.model.hub import Origin, download_model, fetch_pinned
 from logitproof.model.hub_names import hub_name_of
 from logitproof.model.links import refresh_links
 from logitproof.model.model import ModelFiles, open_model
-from logitproof.model.opening import Admits, open_subject
+from logitproof.model.opening import open_subject
 from logitproof.model.profile import ModelSettings
 from logitproof.model.stores import ollama_model
 from logitproof.model.subject import Subject
@@ -52,8 +52,8 @@ def resolve(settings: Settings) -> Context:
             raise InputError(f"{path} is a folder; with a source, the model must be a GGUF file")
         if not source.path.is_dir() and not check.judges_files:
             raise InputError(f"{source.path} is a file; for {check.name}, the source must be a checkpoint")
-    admits: Admits = "malformed" if check.judges_files else "generic" if check.takes_generic_family else "native"
-    subject = open_subject(name, path, source.path if source else None, admits, (source or place).origin, place.profile)
+    origin = (source or place).origin
+    subject = open_subject(name, path, source.path if source else None, check.admits, origin, place.profile)
     return Context(subject, settings.backend, given.type, others=_other_models(check.other_models()))
 
 

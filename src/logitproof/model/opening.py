@@ -12,8 +12,11 @@ from logitproof.model.model import ModelFiles, NativeModel, open_model
 from logitproof.model.profile import ModelSettings
 from logitproof.model.subject import GenericSubject, Subject
 
-Admits = Literal["native", "generic", "malformed"]
-"""Says which models a check takes. Each kind includes those before it. A malformed file contradicts itself."""
+Admits = Literal["native", "generic", "malformed", "any_as_generic"]
+"""Says which models a check takes. Each kind includes those before it. A malformed file contradicts itself.
+
+The last kind also opens a native family as if it had no built-in steps.
+"""
 
 
 def open_subject(
@@ -39,13 +42,15 @@ def _open(path: Path, admits: Admits) -> tuple[ModelFiles, NoReferenceError | Ma
     """Returns the model, and the reason why it has no native reference if it has none."""
     try:
         try:
+            if admits == "any_as_generic" and path.exists():
+                raise NoReferenceError(f"{path}: the built-in steps were turned off")
             return open_model(path), None
         except NoReferenceError as error:
             if admits == "native":
                 raise
             return open_generic(path), error
     except MalformedGGUF as error:
-        if admits != "malformed":
+        if admits in ("native", "generic"):
             raise
         # A file that cannot even be parsed raises its error again here.
         return without_extent(read_gguf(path)), error

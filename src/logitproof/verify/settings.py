@@ -24,6 +24,10 @@ class VerifySettings(Closed):
         ),
     ] = Field(default=[])
     strict: Annotated[bool, Option("Exit 1 on a warning too.")] = False
+    reference: Annotated[
+        Literal["auto", "transformers"],
+        Option("With 'transformers', a family that has built-in steps is judged like one that has none."),
+    ] = "auto"
     device: DeviceName = "cpu"
     html: HtmlFile = None
 

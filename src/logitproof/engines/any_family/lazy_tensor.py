@@ -1,0 +1,109 @@
+"""A PyTorch tensor that holds no values, and decodes them when a network computes with it."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from logitproof.engines.any_family.parameters import Parameter
+from logitproof.formats.stored import Rows, slices
+from logitproof.graph.weight_cache import WeightCache
+
+_SLAB_ELEMENTS = 2**23
+_NEED_NO_VALUES = {
+    *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "is_meta"),
+    *("is_cuda", "is_sparse", "size", "dim", "numel", "is_floating_point", "__len__", "__hash__"),
+}
+_CASTS = {"float", "to", "type", "type_as"}
+
+
+@dataclass(frozen=True)
+class Content:
+    """Says which rows of a parameter a lazy tensor stands for."""
+
+    name: str
+    parameter: Parameter
+    cache: WeightCache
+    on_read: Callable[[str], None]
+    shape: tuple[int, ...]
+    first_row: int = 0
+
+    @property
+    def key(self) -> Hashable:
+        """Networks that differ in their settings or in other weights share the cache under this key."""
+        return self.name, self.first_row, self.shape, *self.parameter.sources.values()
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+    def rows(self, rows: Rows) -> Tensor:
+        self.on_read(self.name)
+        first = self.first_row
+        own = slice(first + rows.start, first + rows.stop) if isinstance(rows, slice) else first + rows
+        return torch.from_numpy(np.require(self.parameter.rows(own), np.float32, ["C", "W"]))
+
+    def whole(self) -> Tensor:
+        self.on_read(self.name)
+        every_row = slice(0, math.prod(self.shape[:-1]))
+        return self.cache.get(self.key, self.nbytes, lambda: self.rows(every_row).reshape(self.shape))
+
+
+class LazyTensor(Tensor):  # type: ignore[misc]
+    content: Content
+    stored_types: frozenset[str]
+    """The types in which its values are stored. A view of it has this attribute too."""
+
+    @classmethod
+    def of(cls, content: Content) -> "LazyTensor":
+        # If anything reads it past `__torch_function__`, the result is NaN and not merely wrong.
+        tensor: LazyTensor = torch.tensor(torch.nan).expand(content.shape).as_subclass(cls)
+        tensor.content = content
+        tensor.stored_types = frozenset(each.stored.type for each in content.parameter.sources.values())
+        return tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        first, second = (*args, None, None)[:2]
+        if name in _NEED_NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        if name in _CASTS and isinstance(first, cls):
+            if function(probe := torch.empty(0), *map(_decoded, args[1:]), **kwargs) is probe:
+                return first
+        elif name == "embedding" and isinstance(second, cls):
+            return second.content.rows(first.numpy().ravel()).reshape(*first.shape, -1)
+        elif name == "linear" and isinstance(second, cls):
+            return _product(_decoded(first), second.content, _decoded(args[2] if args[2:] else kwargs.get("bias")))
+        elif name == "__getitem__" and isinstance(first, cls) and first.ndim == 3 and _is_one_index(second):
+            content = first.content
+            return cls.of(replace(content, shape=content.shape[1:], first_row=int(second) * content.shape[1]))
+        result = function(*tree_map(_decoded, args), **tree_map(_decoded, kwargs))
+        if isinstance(first, cls) and isinstance(result, Tensor) and result._base is not None:
+            result.stored_types = first.stored_types
+        return result
+
+
+def _decoded(value: Any) -> Any:
+    return value.content.whole() if isinstance(value, LazyTensor) else value
+
+
+def _is_one_index(index: Any) -> bool:
+    return (type(index) is int or (isinstance(index, Tensor) and index.ndim == 0)) and int(index) >= 0
+
+
+def _product(x: Tensor, matrix: Content, bias: Tensor | None) -> Tensor:
+    """Multiplies by the whole matrix if it can be cached, and otherwise by one slab of its rows at a time."""
+    if len(matrix.shape) != 2 or matrix.cache.can_keep(matrix.key, matrix.nbytes):
+        return torch.nn.functional.linear(x, matrix.whole(), bias)
+    result = x.new_empty((*x.shape[:-1], matrix.shape[0]))
+    for rows in slices(matrix.shape[0], max(1, _SLAB_ELEMENTS // matrix.shape[1])):
+        result[..., rows] = torch.nn.functional.linear(x, matrix.rows(rows))
+    return result if bias is None else result + bias
