@@ -6,7 +6,7 @@ from typing import Any
 import llama_cpp
 
 
-def key_overrides(values: Mapping[str, bool | int | str]) -> Any:
+def key_overrides(values: Mapping[str, bool | int | float | str]) -> Any:
     # An entry with an empty key ends the list.
     entries = (llama_cpp.llama_model_kv_override * (len(values) + 1))()
     for entry, (key, value) in zip(entries, values.items(), strict=False):
@@ -15,6 +15,8 @@ def key_overrides(values: Mapping[str, bool | int | str]) -> Any:
             entry.tag, entry.value.val_bool = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
         elif isinstance(value, int):
             entry.tag, entry.value.val_i64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, value
+        elif isinstance(value, float):
+            entry.tag, entry.value.val_f64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
         else:
             entry.tag, entry.value.val_str = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()[:127]
     return entries

@@ -14,7 +14,7 @@ from logitproof.formats.gguf_writer import PendingTensor, rewritable, write_gguf
 from logitproof.formats.scratch import scratch_folder
 from logitproof.locations import cache_folder
 
-Overrides = Mapping[str, bool | int | str]
+Overrides = Mapping[str, bool | int | float | str]
 """Keys that llama.cpp is to take instead of the file's own."""
 
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from typing import IO, Any, Self
 import numpy as np
 
 from logitproof.engines.llamacpp.build import Build
-from logitproof.engines.llamacpp.node import Node, NodeKey, Take
+from logitproof.engines.llamacpp.node import EVERY_VALUE, VALUE, Node, NodeKey, Take
 from logitproof.engines.llamacpp.protocol import Packet, receive, send
 from logitproof.errors import EngineError, LogitproofError, MissingExtraError
 from logitproof.formats.stored import Array
@@ -108,13 +109,13 @@ class Process:
     ) -> list[bytearray]:
         """Returns a request's data, and hands each watched node to `take`. Any exception kills the process."""
         assert not self.closed
-        data, nodes = [], dict[int, Node]()
+        data, nodes, names = [], dict[int, Node](), Counter[str]()
         try:
             self._busy = True
             self._send(request, *numbers, payload=payload)
             while (reply := self._receive()).name != "end":
                 if reply.name == "node":
-                    nodes[reply.numbers[0]] = Node(reply, nodes)
+                    nodes[reply.numbers[0]] = Node(reply, nodes, names)
                 elif reply.name == "ask":
                     self._read(nodes[reply.numbers[0]], watched, take)
                 elif reply.name == "data":
@@ -153,7 +154,10 @@ class Process:
 
     def _read(self, node: Node, watched: Set[NodeKey], take: Take) -> None:
         """Answers the process's question about the node that it is about to compute."""
-        if not (holders := {key: node.holder(key) for key in node.keys() & watched}):
+        keys = node.keys() & watched
+        if EVERY_VALUE in watched and node.holds_activations:
+            keys.add((node.name, VALUE))
+        if not (holders := {key: node.holder(key) for key in keys}):
             self._send("skip")
             return
         wanted = [each for each in dict.fromkeys([*holders.values(), node.mask]) if each and each.is_readable]

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType
 from logitproof.engines.cores import usable_cores
 from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.engines.llamacpp.build import Build
-from logitproof.engines.llamacpp.loading import load
+from logitproof.engines.llamacpp.loading import Overrides, load
 from logitproof.engines.llamacpp.node import NodeKey, Take
 from logitproof.engines.llamacpp.process import (
     Process,
@@ -47,6 +47,8 @@ class Runner:
         self._pooling, self._has_logits = 0, True
         self.control: dict[int, Array] = {}
         """A control vector, by block, for the contexts that are emptied from now on."""
+        self.overrides: Overrides = {}
+        """The keys that the pinned build takes in place of the file's own, when it next loads the file."""
         self.gpus = gpus_of(build) if build else []
 
     def rounding(self, feed: Feed = PLAIN) -> Rounding:
@@ -154,7 +156,7 @@ class Runner:
             repack = sum(path.stat().st_size for path in self._model.files) < psutil.virtual_memory().total / 4
             self.worker = start_process(self.build)
             try:
-                load(self.worker, self.file, vocabulary_only=False, repack=repack)
+                load(self.worker, self.file, vocabulary_only=False, repack=repack, overrides=self.overrides)
             except LoadError as error:
                 if self.build is None:
                     raise

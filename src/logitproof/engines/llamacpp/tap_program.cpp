@@ -156,7 +156,9 @@ static bool logits(const Numbers &rows) {
 
 static bool pooled(int sequence) {
     const float *vector = llama_get_embeddings_seq(context, sequence);
-    if (vector) send("data", {}, vector, llama_model_n_embd(model) * sizeof(float));
+    const bool is_ranking = llama_pooling_type(context) == LLAMA_POOLING_TYPE_RANK;
+    const size_t size = is_ranking ? llama_model_n_cls_out(model) : llama_model_n_embd(model);
+    if (vector) send("data", {}, vector, size * sizeof(float));
     return vector;
 }
 

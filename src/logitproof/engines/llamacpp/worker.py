@@ -53,7 +53,7 @@ class Session:
         self._model: Any = None
         self._context: Any = None
         self._settings: ContextSettings | None = None
-        self._overrides: dict[str, bool | int | str] = {}
+        self._overrides: dict[str, bool | int | float | str] = {}
         self._watching, self._tokens, self._described, self._wanted = False, 0, {0}, list[int]()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
@@ -154,7 +154,9 @@ class Session:
 
     def pooled(self, _: bytes, sequence: int) -> None:
         vector = llama_cpp.llama_get_embeddings_seq(self._context, sequence)
-        self._send(np.ctypeslib.as_array(vector, (llama_cpp.llama_model_n_embd(self._model),)))
+        is_ranking = llama_cpp.llama_pooling_type(self._context) == llama_cpp.LLAMA_POOLING_TYPE_RANK
+        size = (llama_cpp.llama_model_n_cls_out if is_ranking else llama_cpp.llama_model_n_embd)(self._model)
+        self._send(np.ctypeslib.as_array(vector, (size,)))
 
     def shift(self, _: bytes, end: int, distance: int) -> None:
         """Drops the positions from `end` on, and moves the others. Sends whether the cache can do that."""
