@@ -10,6 +10,7 @@ from logitproof.formats.stored import Array
 LONG_PROMPT = 768
 """A prompt of more tokens is never held as a square of scores, nor with the logits of all its positions."""
 _MOST_LOGITS, _LEAST_ROWS = 2**24, 32
+_MOST_TOKENS_IN_A_CALL, _MOST_LOGITS_IN_A_CALL = 256, 2**25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,12 @@ class Feed:
     """The first call's keys are written at later positions, and then shifted to their own."""
     reply_token: int | None = None
     """The engine is made to generate this token after the first call."""
+    outputs: tuple[int, ...] = ()
+    """The indices of the tokens whose logits the engine is asked for, in order. Without any, it is asked for all."""
+
+    def outputs_between(self, first: int, end: int) -> list[int]:
+        """Returns the rows whose logits are asked for, in a call that takes the tokens from `first` up to `end`."""
+        return [at - first for at in self.outputs or range(first, end) if first <= at < end]
 
     def opening(self, token_ids: Sequence[int]) -> list[int]:
         """Returns the tokens of this run, which are taken from the start of a prompt."""
@@ -37,6 +44,12 @@ class Feed:
 
 
 PLAIN = Feed()
+
+
+def calls_of(tokens: int, vocab_size: int) -> tuple[int, ...]:
+    """Cuts a long prompt into calls. llama.cpp shows all rows of its last block only if it makes logits of them all."""
+    size = min(_MOST_TOKENS_IN_A_CALL, max(_LEAST_ROWS, _MOST_LOGITS_IN_A_CALL // vocab_size))
+    return tuple(min(size, tokens - first) for first in range(0, tokens, size))
 
 
 def logit_rows(tokens: int, vocab_size: int) -> Array | None:

@@ -48,6 +48,18 @@ def test_a_fault_that_needs_two_sequences_is_found_by_default(converted, ids_fil
     assert (result.verdict, "beside another sequence" in result.findings[0].detail) == ("fail", True)
 
 
+def test_rows_that_are_dropped_wrongly_are_found_at_the_first_step_without_them(converted, ids_file, intercept):
+    def keep_the_earlier_rows(worker, name, numbers, entries):
+        if name == "decode":
+            worker.outputs, entries[:, 3] = np.flatnonzero(entries[:, 3]).tolist(), np.sort(entries[:, 3])[::-1]
+        return ([worker.outputs.index(row) for row in numbers], entries) if name == "logits" else None
+
+    intercept(keep_the_earlier_rows)
+    (found,) = api.verify(converted("q4_0"), prompts=ids_file).findings
+    assert (found.blame, found.tap, found.position) == ("engine", "blk.1.resid_mid", 3)
+    assert "only a few tokens" in found.detail
+
+
 @pytest.fixture(scope="module")
 def wide_heads(tmp_path_factory):
     folder = tmp_path_factory.mktemp("heads")

@@ -20,6 +20,16 @@ ggml_tensor *ggml_soft_max_ext(ggml_context *context, ggml_tensor *x, ggml_tenso
     return real(context, x, mask, scale * 1.01f, bias);
 }
 """
+# This takes the first rows in place of the outputs' rows, which is right whenever all tokens are outputs.
+WRONG_ROWS = """
+#include <dlfcn.h>
+#include "ggml.h"
+ggml_tensor *ggml_get_rows(ggml_context *context, ggml_tensor *x, ggml_tensor *rows) {
+    auto real = (decltype(&ggml_get_rows))dlsym(RTLD_NEXT, "ggml_get_rows");
+    if (x->op != GGML_OP_MUL_MAT) return real(context, x, rows);
+    return ggml_view_2d(context, x, x->ne[0], rows->ne[0], x->nb[1], 0);
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +47,15 @@ def linked_copy(installed, folder):
     return folder
 
 
+def override_operator(build, source):
+    """Puts a library with this source before the real ggml, by way of a linker script."""
+    (build / "lib" / "libggml.so").unlink()
+    (build / "lib" / "libggml.so").write_text("INPUT(-lggml-wrong libggml.so.0)")
+    (build / "wrong.cpp").write_text(source)
+    options = ["-shared", "-fPIC", f"-I{build / 'include'}", "-o", build / "lib" / "libggml-wrong.so"]
+    subprocess.run(["c++", build / "wrong.cpp", *options], check=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])
 def test_another_build_passes_step_by_step(installed, converted, ids_file, type_name):
@@ -48,22 +67,25 @@ def test_another_build_passes_step_by_step(installed, converted, ids_file, type_
 
 @pytest.mark.slow
 def test_a_wrong_operator_is_blamed_at_its_step_and_never_replayed_as_a_pass(tmp_path, installed, converted, ids_file):
-    libraries = linked_copy(installed, tmp_path) / "lib"
+    linked_copy(installed, tmp_path)
     command = ["verify", converted(), "--engine", tmp_path, "--prompts", ids_file, "--json"]
     assert [
         json.loads(subprocess.run([LOGITPROOF, *command], capture_output=True).stdout)["replayed"] for _ in range(2)
     ] == [False, True]
 
-    # This linker script puts the wrong softmax before the real one.
-    (libraries / "libggml.so").unlink()
-    (libraries / "libggml.so").write_text("INPUT(-lggml-wrong libggml.so.0)")
-    (tmp_path / "wrong.cpp").write_text(WRONG_SOFTMAX)
-    options = ["-shared", "-fPIC", f"-I{tmp_path / 'include'}"]
-    subprocess.run(["c++", tmp_path / "wrong.cpp", *options, "-o", libraries / "libggml-wrong.so"], check=True)
+    override_operator(tmp_path, WRONG_SOFTMAX)
     found = json.loads(subprocess.run([LOGITPROOF, *command], capture_output=True).stdout)["findings"]
     assert [(each["blame"], each["cause"], each["tap"]) for each in found] == [
         ("engine", "attention_scale", "blk.0.scores")
     ]
+
+
+@pytest.mark.slow
+def test_a_build_that_keeps_the_wrong_rows_for_few_outputs_is_blamed(tmp_path, installed, converted, ids_file):
+    override_operator(linked_copy(installed, tmp_path), WRONG_ROWS)
+    result = api.verify(converted(), engine=tmp_path, prompts=ids_file)
+    assert (result.verdict, places(result)) == ("fail", [("engine", "unknown", "blk.1.resid_mid")])
+    assert "only a few tokens" in result.findings[0].detail
 
 
 @pytest.mark.slow

@@ -38,8 +38,8 @@ def test_without_a_source_only_the_engine_is_claimed(converted, engine):
     result = api.verify(converted(), engine=engine)
     assert (result.verdict, verdicts(result)) == ("pass", "engine: pass; file: not checked")
     assert result.not_checked[0].startswith("The file")
-    # llama.cpp also has three short runs, in which the two blocks' scores and probabilities are not shown.
-    assert result.metrics["engine.steps"] == 37 * 6 + 33 * 3 * (engine == "llamacpp")
+    # llama.cpp also has four short runs, in which the two blocks' scores and probabilities are not shown.
+    assert result.metrics["engine.steps"] == 37 * 6 + 33 * 4 * (engine == "llamacpp")
     # Zero would mean that a backend was compared with itself.
     assert 0 < result.metrics["engine.max_logprob_error"] < 1e-4
 

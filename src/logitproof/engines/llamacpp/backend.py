@@ -8,9 +8,10 @@ from itertools import accumulate
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample, Visit
-from logitproof.engines.feeds import LONG_PROMPT, PLAIN, Feed, logit_rows
+from logitproof.engines.feeds import LONG_PROMPT, PLAIN, Feed, calls_of, logit_rows
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
+from logitproof.engines.llamacpp.few_outputs import feed_with_few_outputs
 from logitproof.engines.llamacpp.node import NodeKey, Take
 from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
 from logitproof.engines.llamacpp.runner import usual_feeds
@@ -25,7 +26,6 @@ from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
 
 CACHE_CAPACITY = 2048
-_LONG_PROMPTS_CALL = 256
 _MOST_RECORDED_VALUES = 2**28
 
 
@@ -75,10 +75,11 @@ class LlamaCppBackend(Backend, LlamaCppEngine):
         if feed.shifted and not self._depends_only_on_distances():
             return None
         if not feed.chunks:
-            size = tokens if "pooled" in graph else _LONG_PROMPTS_CALL
-            feed = replace(feed, chunks=tuple(min(size, tokens - first) for first in range(0, tokens, size)))
+            feed = replace(feed, chunks=(tokens,) if "pooled" in graph else calls_of(tokens, graph.vocab_size))
         recording, wanted = Recording(self, self.runner.rounding(feed), feed.chunks), self._recorded(tokens, feed)
         rows = logit_rows(tokens, graph.vocab_size) if "logits" in graph else None
+        if feed.outputs:
+            rows = np.array(feed.outputs)
         recording.positions, recording.sample = np.arange(tokens) + feed.start, None if rows is None else Sample(rows)
 
         cached = accumulate(feed.chunks)
@@ -92,7 +93,11 @@ class LlamaCppBackend(Backend, LlamaCppEngine):
             return finder.watched, finder.take
 
         self.reset()
-        if (result := self.runner.feed(token_ids, feed, watch, rows)) is None:
+        if feed.outputs:
+            result = feed_with_few_outputs(self.runner, self._outer_nodes, wanted, token_ids, feed, keep)
+        else:
+            result = self.runner.feed(token_ids, feed, watch, rows)
+        if result is None:
             return None
         recording.add(graph.output, result)
         return recording

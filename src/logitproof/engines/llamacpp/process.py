@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Container, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -134,9 +134,17 @@ class Process:
         start: int,
         watched: Set[NodeKey] = set(),
         take: Take = lambda *_: None,
+        outputs: Container[int] | None = None,
     ) -> None:
-        """Runs the sequences' tokens in one batch, each from position `start` on."""
-        entries = [(token, at, number) for number, ids in enumerate(sequences) for at, token in enumerate(ids, start)]
+        """Runs the sequences' tokens in one batch, each from position `start` on.
+
+        With `outputs`, only those rows of each sequence get logits.
+        """
+        entries = [
+            (token, start + row, number, outputs is None or row in outputs)
+            for number, ids in enumerate(sequences)
+            for row, token in enumerate(ids)
+        ]
         self.ask("decode", bool(watched), payload=np.array(entries, np.int32), watched=watched, take=take)
 
     def tokenize(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:

@@ -6,17 +6,21 @@ Each request is answered by any number of `data` messages, and then by `end` or 
 Request         Numbers                      Payload                              Data
 load            vocabulary only, repack      the path
 empty_context   those of ContextSettings
-decode          whether nodes are watched    each token, position and sequence
-logits          the rows                                                          those rows
+decode          whether nodes are watched    four numbers for each token
+logits          the rows, which were outputs                                      those rows
 pooled          the sequence                                                      its vector
 shift           the end, the distance                                             whether the cache can shift
 tokenize        add special, parse special   the text                             the ids
 gpus                                                                              the name of each
 
+A token's numbers are its id, its position, its sequence, and whether it is an output. llama.cpp makes logits only of
+the outputs, and within the last block it drops the other tokens' rows.
+
 While nodes are watched, the process describes each tensor once with `node`, and sends `ask` before it computes one.
 We answer `skip`, or `read` with the tensors that it is to send afterwards. The pinned build takes some more requests.
 """
 
+from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
 
@@ -41,11 +45,16 @@ class ContextSettings(NamedTuple):
 
 def send(stream: IO[bytes], name: str, *numbers: int, payload: Any = b"", flush: bool = True) -> None:
     """Writes a message. The payload is bytes or a contiguous array."""
-    words = (b"%d" % each for each in (*numbers, memoryview(payload).nbytes))
-    stream.write(b"%s %s\n" % (name.encode(), b" ".join(words)))
-    stream.write(payload)
+    send_parts(stream, name, [payload], numbers)
     if flush:
         stream.flush()
+
+
+def send_parts(stream: IO[bytes], name: str, parts: Sequence[Any], numbers: Sequence[int] = ()) -> None:
+    """Writes a message whose payload is the parts end to end, without making a copy of it."""
+    words = (b"%d" % each for each in (*numbers, sum(memoryview(part).nbytes for part in parts)))
+    stream.write(b"%s %s\n" % (name.encode(), b" ".join(words)))
+    stream.writelines(parts)
 
 
 def receive(stream: Any) -> Packet:

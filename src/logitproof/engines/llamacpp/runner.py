@@ -45,6 +45,8 @@ class Runner:
         self._rounding = Rounding(like_ggml=True, cache_type=cache_type, flash_attention=flash_attention)
         self.worker: Process | None = None
         self._pooling, self._has_logits = 0, True
+        self._first_row = 0
+        """Where the last sequence started in the latest batch."""
         self.control: dict[int, Array] = {}
         """A control vector, by block, for the contexts that are emptied from now on."""
         self.overrides: Overrides = {}
@@ -98,18 +100,26 @@ class Runner:
         watched: Collection[NodeKey] = (),
         take: Take = lambda *_: None,
         rows: Sequence[int] | None = None,
+        *,
+        drops_rows: bool = False,
     ) -> Array:
-        """Hands each watched node to `take`, and returns the last sequence's logits at `rows`, or its vector."""
+        """Hands each watched node to `take`, and returns the last sequence's logits at `rows`, or its vector.
+
+        With `drops_rows`, llama.cpp makes no other logits, and its last nodes have no other rows.
+        """
         process, rows = self.start(), range(len(sequences[-1])) if rows is None else rows
-        process.decode(sequences, start, set(watched), take)
+        process.decode(sequences, start, set(watched), take, set(rows) if drops_rows and self._has_logits else None)
+        self._first_row = sum(map(len, sequences[:-1]))
         if not self._has_logits:
             return np.frombuffer(process.ask("pooled", len(sequences) - 1)[0], np.float32)[None]
+        return self.read_logits(rows)
+
+    def read_logits(self, rows: Sequence[int]) -> Array:
+        """Returns some rows of the logits that the latest call has made of its last sequence."""
         if not rows:
             return np.empty((0, 0), np.float32)
-        first = sum(map(len, sequences[:-1]))
-        return np.frombuffer(process.ask("logits", *(first + row for row in rows))[0], np.float32).reshape(
-            len(rows), -1
-        )
+        (content,) = self.start().ask("logits", *(self._first_row + row for row in rows))
+        return np.frombuffer(content, np.float32).reshape(len(rows), -1)
 
     def feed(
         self,
@@ -118,7 +128,7 @@ class Runner:
         watch: Callable[[int], tuple[Collection[NodeKey], Take]],
         rows: Array | None = None,
     ) -> Array | None:
-        """Returns the logits at `rows`, or None if this model's cache cannot be shifted.
+        """Returns the logits at `rows` or else at the feed's outputs, or None if this model's cache cannot be shifted.
 
         `watch` takes the number of tokens in a call. With another sequence beside them, ours are the second half.
         """
@@ -126,9 +136,10 @@ class Runner:
         sequences, results, first = [token_ids[::-1], token_ids] if feed.beside else [token_ids], [], 0
         for size in feed.chunks:
             early = _SHIFT if feed.shifted and not first else 0
-            chosen = None if rows is None else (rows[(rows >= first) & (rows < first + size)] - first).tolist()
+            chosen = [row for row in feed.outputs_between(first, first + size) if rows is None or first + row in rows]
             call = [each[first : first + size] for each in sequences]
-            result = self.decode(call, feed.start + first + early, *watch(size * len(call)), chosen)
+            watched, take = watch(size * len(call))
+            result = self.decode(call, feed.start + first + early, watched, take, chosen, drops_rows=bool(feed.outputs))
             if len(result):
                 results.append(result)
             if early:
@@ -186,4 +197,15 @@ def usual_feeds(tokens: int, *, has_cache: bool, with_shift: bool) -> list[Feed]
     shifted = Feed(label="after a context shift", chunks=calls(24, 0.6), shifted=True)
     if not has_cache:
         return [beside, defaults]
-    return [split, beside, defaults, shifted] if with_shift else [split, beside, defaults]
+    feeds = [split, beside, defaults, _with_few_outputs(min(tokens, 16))]
+    return [*feeds, shifted] if with_shift else feeds
+
+
+def _with_few_outputs(tokens: int) -> Feed:
+    """Makes three calls. They ask for no logits, for those of every other token, and for the last token's."""
+    first, last = max(1, tokens // 8), tokens // 4
+    return Feed(
+        label="with the logits of only a few tokens asked for",
+        chunks=(first, tokens - first - last, last),
+        outputs=(*range(first + 1, tokens - last, 2), tokens - 1),
+    )

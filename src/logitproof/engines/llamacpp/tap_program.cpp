@@ -45,10 +45,14 @@ static Message receive() {
     return message;
 }
 
-static void send(const char *name, const Numbers &numbers, const void *payload = "", size_t size = 0) {
+static void announce(const char *name, const Numbers &numbers, size_t size) {
     std::fputs(name, replies);
     for (long long number : numbers) std::fprintf(replies, " %lld", number);
     std::fprintf(replies, " %zu\n", size);
+}
+
+static void send(const char *name, const Numbers &numbers, const void *payload = "", size_t size = 0) {
+    announce(name, numbers, size);
     std::fwrite(payload, 1, size, replies);
 }
 
@@ -124,15 +128,14 @@ static bool empty_context(const Numbers &settings) {
 static bool decode(bool watches, const std::string &payload) {
     std::vector<int32_t> entries(payload.size() / sizeof(int32_t));
     std::memcpy(entries.data(), payload.data(), payload.size());
-    llama_batch batch = llama_batch_init(entries.size() / 3, 0, 1);
-    batch.n_tokens = entries.size() / 3;
+    llama_batch batch = llama_batch_init(entries.size() / 4, 0, 1);
+    batch.n_tokens = entries.size() / 4;
     for (int index = 0; index < batch.n_tokens; index++) {
-        batch.token[index] = entries[3 * index];
-        batch.pos[index] = entries[3 * index + 1];
-        batch.seq_id[index][0] = entries[3 * index + 2];
+        batch.token[index] = entries[4 * index];
+        batch.pos[index] = entries[4 * index + 1];
+        batch.seq_id[index][0] = entries[4 * index + 2];
         batch.n_seq_id[index] = 1;
-        // Without logits at every position, the last block drops rows.
-        batch.logits[index] = true;
+        batch.logits[index] = entries[4 * index + 3];
     }
     watching = watches;
     const int status = llama_decode(context, batch);
@@ -144,13 +147,10 @@ static bool decode(bool watches, const std::string &payload) {
 
 static bool logits(const Numbers &rows) {
     const size_t width = llama_vocab_n_tokens(llama_model_get_vocab(model));
-    std::vector<float> values;
-    for (long long row : rows) {
-        const float *first = llama_get_logits_ith(context, row);
-        if (!first) return false;
-        values.insert(values.end(), first, first + width);
-    }
-    send("data", {}, values.data(), values.size() * sizeof(float));
+    for (long long row : rows)
+        if (!llama_get_logits_ith(context, row)) return false;
+    announce("data", {}, rows.size() * width * sizeof(float));
+    for (long long row : rows) std::fwrite(llama_get_logits_ith(context, row), sizeof(float), width, replies);
     return true;
 }
 

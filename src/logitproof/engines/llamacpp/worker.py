@@ -11,7 +11,7 @@ import llama_cpp
 import numpy as np
 
 from logitproof.engines.llamacpp.key_overrides import key_overrides
-from logitproof.engines.llamacpp.protocol import ContextSettings, receive, send
+from logitproof.engines.llamacpp.protocol import ContextSettings, receive, send, send_parts
 
 # Symbols that are looked up through libllama come from the very ggml that it is linked to.
 library = llama_cpp.llama_cpp._lib
@@ -54,7 +54,7 @@ class Session:
         self._context: Any = None
         self._settings: ContextSettings | None = None
         self._overrides: dict[str, bool | int | float | str] = {}
-        self._watching, self._tokens, self._described, self._wanted = False, 0, {0}, list[int]()
+        self._watching, self._described, self._wanted = False, {0}, list[int]()
         self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
 
     def enter_folder(self, path: bytes) -> None:
@@ -135,22 +135,22 @@ class Session:
         _require(not llama_cpp.llama_set_adapter_cvec(self._context, data, count * width, width, 1, count))
 
     def decode(self, payload: bytes, watching: int) -> None:
-        entries = np.frombuffer(payload, np.int32).reshape(-1, 3).tolist()
+        entries = np.frombuffer(payload, np.int32).reshape(-1, 4).tolist()
         batch = llama_cpp.llama_batch_init(len(entries), 0, 1)
-        batch.n_tokens = self._tokens = len(entries)
+        batch.n_tokens = len(entries)
         for index, entry in enumerate(entries):
-            batch.token[index], batch.pos[index], batch.seq_id[index][0] = entry
-            # Without logits at every position, the last block drops rows.
-            batch.n_seq_id[index], batch.logits[index] = 1, True
+            batch.token[index], batch.pos[index], batch.seq_id[index][0], batch.logits[index] = entry
+            batch.n_seq_id[index] = 1
         self._watching, self._described = bool(watching), {0}
         status = llama_cpp.llama_decode(self._context, batch)
         llama_cpp.llama_batch_free(batch)
         _require(status == 0)
 
     def logits(self, _: bytes, *rows: int) -> None:
-        shape = self._tokens, llama_cpp.llama_vocab_n_tokens(self._vocabulary)
-        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
-        self._send(logits if len(rows) == self._tokens else logits[list(rows)])
+        row_type = ctypes.c_float * llama_cpp.llama_vocab_n_tokens(self._vocabulary)
+        starts = [llama_cpp.llama_get_logits_ith(self._context, row) for row in rows]
+        _require(all(starts))
+        send_parts(self._replies, "data", [row_type.from_address(ctypes.addressof(x.contents)) for x in starts])
 
     def pooled(self, _: bytes, sequence: int) -> None:
         vector = llama_cpp.llama_get_embeddings_seq(self._context, sequence)

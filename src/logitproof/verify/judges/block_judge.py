@@ -43,11 +43,24 @@ class BlockJudge:
         return self._run(token_ids, {}, None)["logits"]
 
     def judge(
-        self, prompt: str, token_ids: Sequence[int], shown: Mapping[str, Array], rounding: Rounding
+        self,
+        prompt: str,
+        token_ids: Sequence[int],
+        shown: Mapping[str, Array],
+        rounding: Rounding,
+        outputs: Sequence[int] = (),
     ) -> list[Comparison]:
-        """Compares each block's output. Each block starts from llama.cpp's own output of the one before."""
+        """Compares each block's output. Each block starts from llama.cpp's own output of the one before.
+
+        `outputs` are the tokens that the logits have rows for, if they do not have all.
+        """
         self._rounding = rounding
-        profile, clean = span_profile(), self._run(token_ids, shown, None)
+
+        def run(noise: Noise | None) -> dict[str, Array]:
+            values = self._run(token_ids, shown, noise)
+            return values | {"logits": values["logits"][list(outputs) or slice(None)]}
+
+        profile, clean = span_profile(), run(None)
         columns = min(clean["logits"].shape[1], shown["logits"].shape[1])
         sides = {
             tap: (value[:, :columns], shown[tap][:, :columns]) if tap == "logits" else (value, shown[tap])
@@ -57,7 +70,7 @@ class BlockJudge:
         gains: dict[str, list[float]] = {tap: [] for tap in clean}
         for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
             for seed in seeds:
-                for tap, value in self._run(token_ids, shown, Noise(seed)).items():
+                for tap, value in run(Noise(seed)).items():
                     energies[tap].append(token_energy(value - clean[tap]))
                     gains[tap].append(drawn_gain(tap, clean[tap], value))
             comparisons = [compare_to_noise(tap, prompt, *sides[tap], np.mean(energies[tap], axis=0)) for tap in clean]

@@ -50,7 +50,7 @@ class TransformersReference(ReferenceModel):
         (run,) = runs
         with self.catching_a_crash(run.prompt):
             shown = self.engine.block_outputs(run.token_ids, run.feed)
-            comparisons = self._judge.judge(run.prompt, run.token_ids, shown.taps, shown.rounding)
+            comparisons = self._judge.judge(run.prompt, run.token_ids, shown.taps, shown.rounding, run.feed.outputs)
             faulty = list(filter(self._is_fault, comparisons))
             if run.feed == PLAIN:
                 self._take(run, shown.taps, comparisons, faulty)
@@ -60,7 +60,10 @@ class TransformersReference(ReferenceModel):
                 # The plain runs were right, so this is the engine's fault.
                 error = f"{faulty[0].relative_error:.2g}"
                 detail = f"llama.cpp is right on the prompt in one call, and off by {error} on {run.prompt!r}."
-                self.seen.fail(finding("engine", "unknown", detail, faulty[0].tap, faulty[0].position))
+                tap, position = faulty[0].tap, faulty[0].position
+                if tap == "logits" and run.feed.outputs and position is not None:
+                    position = run.feed.outputs[position]
+                self.seen.fail(finding("engine", "unknown", detail, tap, position))
             advance(len(run.token_ids) * len(self.engine.model.extent.stages))
         return [] if self.crash else [run]
 
