@@ -1,6 +1,7 @@
 import gguf
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
@@ -9,6 +10,7 @@ from logitproof.errors import EngineError, InputError
 from logitproof.formats.files import sha256_file
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.model.model import open_model
+from logitproof.publish.convert import write_exact
 from tests.headlines import verdicts
 from tests.tiny import SOUND_PAIRS, edit_json, write_checkpoint
 
@@ -75,6 +77,21 @@ def test_a_type_too_coarse_to_judge_is_inconclusive(tmp_path, wide, ids_file):
 def test_the_bytes_depend_on_neither_folder_nor_sharding(tmp_path, converted):
     result = api.convert(write_checkpoint(tmp_path / "elsewhere", shards=3), tmp_path / "m.gguf", type="q8_0")
     assert result.details["sha256"] == sha256_file(converted("q8_0"))
+
+
+def test_only_the_float32_tensors_of_a_16_bit_source_reach_the_quantizer_as_float32(tmp_path):
+    source = write_checkpoint(tmp_path / "m")
+    weights = safetensors.torch.load_file(source / "model.safetensors")
+    for name in ("model.norm.weight", "model.layers.1.mlp.up_proj.weight"):
+        weights[name] = weights[name].float() * 1.0001
+    safetensors.torch.save_file(weights, source / "mixed", {"format": "pt"})
+    (source / "mixed").replace(source / "model.safetensors")
+    write_exact(open_model(source), tmp_path / "exact.gguf")
+    api.convert(source, tmp_path / "f32.gguf")
+    exact, wide = read_gguf(tmp_path / "exact.gguf"), read_gguf(tmp_path / "f32.gguf")
+    wide_matrices = [name for name, each in exact.tensors.items() if len(each.shape) > 1 and each.type != "BF16"]
+    assert (exact.file_type, wide_matrices) == ("BF16", ["blk.1.ffn_up.weight"])
+    assert all((exact.tensors[name].rows() == each.rows()).all() for name, each in wide.tensors.items())
 
 
 def test_rows_that_are_not_whole_blocks_stay_float16(tmp_path):

@@ -1,5 +1,7 @@
 """Converts a checkpoint to GGUF. The bytes depend only on the checkpoint's contents and the type."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -71,7 +73,7 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
 
 def write_exact(source: NativeModel, path: Path) -> list[str]:
     """Writes a GGUF for llama.cpp's quantizer. Returns where it must differ from the source."""
-    return _write(source, convertible_vocabulary(source), path, _exact_type(source))
+    return _write(source, convertible_vocabulary(source), path, _usual_exact_type(source), is_exact=True)
 
 
 def write_weights_alone(source: NativeModel, path: Path) -> None:
@@ -98,16 +100,33 @@ def pooling_key(source: ModelFiles) -> dict[str, Plain]:
     return {"pooling_type": GGUF_POOLINGS[source.pooling]} if source.pooling in GGUF_POOLINGS else {}
 
 
-def _exact_type(source: NativeModel) -> str:
-    """Returns the smallest type that loses nothing on the way to llama.cpp's quantizer."""
-    types = {weight.stored.type for weight in source.weights.lazy.values()} - {"I64", "I32"}
+def _exact_type(weights: Iterable[Weight]) -> str:
+    """Returns the smallest type in which these weights lose nothing on the way to llama.cpp's quantizer."""
+    types = {weight.stored.type for weight in weights}
     return types.pop() if types in ({"BF16"}, {"F16"}) else "F32"
 
 
+def _usual_exact_type(source: NativeModel) -> str:
+    """Returns the exact type that most of the source's weights have."""
+    sizes: Counter[str] = Counter()
+    for weight in source.weights.lazy.values():
+        sizes[_exact_type([weight])] += weight.decoded_bytes
+    return sizes.most_common(1)[0][0]
+
+
 def _write(
-    source: NativeModel, vocabulary: Vocabulary, path: Path, type_name: str, *, keeps_mxfp4: bool = False
+    source: NativeModel,
+    vocabulary: Vocabulary,
+    path: Path,
+    type_name: str,
+    *,
+    keeps_mxfp4: bool = False,
+    is_exact: bool = False,
 ) -> list[str]:
-    """Writes the file. Returns where it must differ from the source, as every GGUF of such a model does."""
+    """Writes the file. Returns where it must differ from the source, as every GGUF of such a model does.
+
+    If it `is_exact`, each tensor gets its own exact type, and `type_name` only labels the file.
+    """
     source = as_converted(source)
     family, weights, tables = source.family, weights_to_store(source), source.settings.gguf_tables()
     metadata: dict[str, Plain] = {
@@ -121,7 +140,8 @@ def _write(
     }
     tensors = [PendingTensor(name, "F32", table.shape, table.copy) for name, table in tables.items()]
     for name, stack in source.gguf_map.stacks_of(weights).items():
-        stored_type = tensor_type(source, stack, type_name)
+        own_type = _exact_type(weights[each] for each in stack.members) if is_exact else type_name
+        stored_type = tensor_type(source, stack, own_type)
         if keeps_mxfp4 and all(weights[each].stored.converted_from == "MXFP4" for each in stack.members):
             stored_type = "MXFP4"
         made = partial(encode_stack, stack, weights, stored_type)

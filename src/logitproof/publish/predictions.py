@@ -37,7 +37,7 @@ def in_llamacpp(model: ModelFiles, chunks: Array) -> Iterator[Array]:
             runner.empty_context(context, Feed(chunks=(step,), defaults=True))
             for first in range(0, context, step):
                 rows = [at - first for at in range(first, first + step) if at in counted]
-                if len(outputs := runner.decode([chunk[first : first + step]], first, rows=rows)):
+                if len(outputs := runner.decode([chunk[first : first + step]], first, rows=rows, drops_rows=True)):
                     yield outputs
 
 

@@ -113,16 +113,16 @@ def _chunks(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
     longest = min(each.extent.context_length for each in (source, *files.values()))
     if (context := settings.context or min(USUAL_CONTEXT, longest)) > longest:
         raise InputError(f"a context of {context:,} tokens is more than the model's own of {longest:,}")
-    text = read_long_text(settings.text_path)
+    text, most = read_long_text(settings.text_path), settings.chunks and settings.chunks * context
     (first, token_ids), *others = (
-        (name, tokenize(each.gguf, text)) for name, each in (("the source", source), *files.items()) if each.gguf
+        (name, tokenize(each.gguf, text, most)) for name, each in (("the source", source), *files.items()) if each.gguf
     )
     notes = [
         f"Warning: {name} tokenizes the text differently from {first}, whose ids were run. Verify it."
         for name, own in others
         if own != token_ids
     ]
-    return cut(*token_ids, context, settings.text_path)[: settings.chunks], notes
+    return cut(*token_ids, context, settings.text_path), notes
 
 
 def _source_outputs(
