@@ -101,6 +101,18 @@ coverage:
   # With a shorter context, the probes would hardly reach RoPE and the mask.
   least_context: 16
 
+# Learning how a checkpoint's tensors became a file's. This only pairs them, and the limits of `weights` judge them.
+learning:
+  # A row is the source's within its type's limit, but that is kept between these relative errors.
+  least_line_error: 1.0e-5
+  most_line_error: 0.75
+  # A recipe holds in a block if this share of the sampled rows are the source's.
+  fitting_lines: 0.98
+  # A tensor within this relative error of the source's is still its partner, as in a fine-tune.
+  loose_error: 0.25
+  # The activations cannot tell a scale this near to 1 from rounding, so it is never taken for the converter's intent.
+  least_scale: 0.02
+
 # A file's weights against its source's, besides the limits in weights.yaml.
 weights:
   # A fitted gain may stray by this many standard errors by chance.
@@ -124,10 +136,8 @@ weights:
   another_model: 0.5
   # A GGUF is another model unless at least one in this many of its tensors has the same name and shape.
   alike_one_in: 3
-  # Without built-in steps, a source is another model if more than this many tensors pair and none matches.
+  # Without built-in steps, a source is another model if the file has more matrices than this and shares none with it.
   most_unmatched: 3
-  # There, a difference counts only if at least this share of the blocks keep the same tensor as it is.
-  usually_kept: 0.5
   # A tensor is damaged, and not another one, if less than this share of its rows or blocks differ.
   most_damaged: 0.5
   # It comes from other weights if more than this share of its sound parts have reversed pairs.

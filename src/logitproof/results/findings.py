@@ -7,6 +7,7 @@ from typing import Literal
 from logitproof.graph.graph import Extent
 from logitproof.graph.step import Op
 from logitproof.graph.taps import EMBED_STAGE, layer_of, tap_of
+from logitproof.graph.weights import Weight
 from logitproof.results import causes
 
 Blame = Literal["file", "engine"]
@@ -55,6 +56,10 @@ class FileFault:
     """These are one text's ids from the source and from the file."""
     warning: bool = False
     """The difference is true, but does not make the model wrong here."""
+    keys: Mapping[str, object] = field(default_factory=dict)
+    """Giving the file's keys these values was tested to mend the fault. None removes a key."""
+    mended: Mapping[str, Weight] = field(default_factory=dict)
+    """These are the right values for some of the file's tensors, where only the prompts showed them to be wrong."""
 
     def costing(self, kl: float | None) -> "FileFault":
         return replace(self, finding=replace(self.finding, kl=kl))

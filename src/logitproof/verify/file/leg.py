@@ -20,7 +20,7 @@ from logitproof.verify.file.declared import compare_declared
 from logitproof.verify.file.parent_keys import compare_keys
 from logitproof.verify.file.steps import require_same_shape
 from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
-from logitproof.verify.file.weights.generic_family import compare_generic_weights
+from logitproof.verify.file.weights.learned.judging import compare_learned_weights
 from logitproof.verify.file.weights.pairing import compare_weights
 from logitproof.verify.file.weights.parent import compare_media_tensors, compare_tensors
 from logitproof.verify.file.weights.scan import scan_weights
@@ -109,7 +109,7 @@ def _compare_generic(subject: GenericSubject) -> LegReport:
     # A source says whether zeros are right.
     scanned = scan_weights(decodable, file.extent, boundary_after)
     report.faults += [each for each in scanned.faults if not (source and each.warning)]
-    return joined(report, _measured(compare_generic_weights(source, file))) if source else report
+    return joined(report, _measured(compare_learned_weights(source, file))) if source else report
 
 
 def _measured(weights: LegReport) -> LegReport:

@@ -13,7 +13,7 @@ from logitproof.model.model import ModelFiles
 from logitproof.model.modules import MODULE_CONFIG, further_modules
 from logitproof.model.tokenizer import optional_json
 from logitproof.results.findings import Differences, finding
-from logitproof.verify.file.weights.generic_family import ARCHITECTURES
+from logitproof.verify.file.weights.learned.sources import ARCHITECTURES
 from logitproof.verify.file.weights.pairing import order_of_rounded
 from logitproof.verify.file.weights.relations import Partners, explain
 from logitproof.verify.file.weights.rounding import WeightPair, compare_weight

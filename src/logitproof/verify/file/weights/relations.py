@@ -27,7 +27,10 @@ _OTHER_WEIGHTS = (
     "Throughout, its weights are not in the source's order, so it was probably made from slightly different ones, "
     "such as the base of a fine-tune."
 )
-_WITH_SINKS = ("probs", "rotated_context")
+# A weight has our name for its role, or the file's where the family has no native reference.
+_WITH_SINKS = ("probs", "rotated_context", "attn_sinks")
+_RATES, _KERNELS = ("decay", "scan", "ssm_a"), ("conv", "ssm_conv1d", "shortconv")
+_HEADS_AND_EMBEDDINGS = (("logits", "embed"), ("output.weight", "token_embd.weight"))
 
 
 class Partners:
@@ -99,7 +102,7 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
 
 def lost_cause(role: str) -> str:
     """Returns the cause for a bias or a sink that the file does not have."""
-    return "router" if role == "routing" else "tensor_missing"
+    return "router" if role in ("routing", "exp_probs_b") else "tensor_missing"
 
 
 def _is_disordered_throughout(pair: WeightPair, match: WeightMatch) -> bool:
@@ -123,7 +126,7 @@ def _is_disordered_throughout(pair: WeightPair, match: WeightMatch) -> bool:
 
 def _of_recurrent_layer(pair: WeightPair, role: str) -> NamedCause | None:
     source, stored = pair.source, pair.stored
-    is_rate = role in ("decay", "scan") and pair.name == tap_of(pair.name)
+    is_rate = role in _RATES and pair.name == tap_of(pair.name)
     for form, values in _undone_rates(source.rows()) if is_rate else ():
         if np.allclose(stored.rows(), values, threshold("weights.rates_relative"), threshold("weights.rates_absolute")):
             return "tensor_scaled", f"It holds {form}, and llama.cpp needs -exp(A_log)."
@@ -138,7 +141,7 @@ def _of_recurrent_layer(pair: WeightPair, role: str) -> NamedCause | None:
             "Its value heads are grouped by key head, and in a GGUF they must take the key heads in turn.",
         )
     if (
-        role == "conv"
+        role in _KERNELS
         and len(source.shape) == 2
         and _fits(replace(pair, source=HeldWeight(source.stored, held=source.values()[:, ::-1])))
     ):
@@ -179,7 +182,7 @@ def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> Name
         if any(_fits(replace(pair, source=other, stored=replace(pair.stored, order=each))) for each in (None, *usable)):
             if expert_of(name) is not None and tap_of(name) == tap_of(pair.name):
                 return "expert_order", f"Its expert {expert_of(pair.name)} is the source's expert {expert_of(name)}."
-            if (pair.name, name) == ("logits", "embed"):
+            if (pair.name, name) in _HEADS_AND_EMBEDDINGS:
                 return "output_head", "It is a copy of the embedding, but the source has an output head of its own."
             return "tensor_swapped", f"It holds the source's {name} instead of its {pair.name}."
     return None

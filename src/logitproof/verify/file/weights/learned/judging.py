@@ -1,0 +1,127 @@
+"""Judges every weight of a file against a checkpoint, through the learned map, and names what has no partner."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from logitproof.errors import InputError
+from logitproof.formats.stored import StoredTensor, is_decodable
+from logitproof.formats.thresholds import threshold
+from logitproof.graph.taps import layer_of, role_of
+from logitproof.graph.weights import Weight
+from logitproof.model.model import ModelFiles
+from logitproof.results.findings import Differences
+from logitproof.verify.file.weights.learned.learned_map import LearnedMap, learn_map
+from logitproof.verify.file.weights.learned.learning import is_rope_table
+from logitproof.verify.file.weights.learned.lines import squeezed
+from logitproof.verify.file.weights.learned.pairs import tensor_of, weight_pairs
+from logitproof.verify.file.weights.learned.sources import EMBEDDING, HEAD
+from logitproof.verify.file.weights.pairing import Pairing, compare_pairs, other_head
+from logitproof.verify.file.weights.prediction import uncompared_prediction
+from logitproof.verify.file.weights.relations import ALL_ZEROS, lost_cause
+from logitproof.verify.file.weights.rounding import WeightPair
+from logitproof.verify.file.weights.suspects import LOST, Suspect, boundary_after
+from logitproof.verify.legs import LegReport
+
+_NAMES_SHOWN = 6
+
+
+def compare_learned_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
+    learned, stored = learn_map(source, file), file.header.tensors
+    _refuse_another_model(learned, source, file)
+    pairs = [pair for name, weight in learned.in_file_layout.items() for pair in weight_pairs(weight, stored[name])]
+    if HEAD in learned.lacking:
+        pairs.append(WeightPair(HEAD, learned.lacking[HEAD], Weight(stored[EMBEDDING])))
+    head = other_head(source_is_tied=learned.own_head is not None, file_is_tied=HEAD in learned.lacking)
+
+    def suspect(name: str, cause: str, evidence: str) -> Suspect:
+        # A converter that drops a block which predicts further tokens may leave zeros in its place.
+        if evidence == ALL_ZEROS and _predicts(name, file):
+            cause = "tensor_missing"
+        return Suspect(boundary_after(name), tensor_of(name), cause, evidence)
+
+    lacking = _lacking(learned, file)
+    partners = {pair.name: pair.source for pair in pairs}
+    report = compare_pairs(Pairing(pairs, partners, suspect, lacking, other_head=head), source, file)
+    if changes := _describe_changes(learned):
+        report.summary.append(f"The conversion was learned from the values: {changes}.")
+    accounted_for = {*learned.in_file_layout, *(each.tensor for each in lacking)}
+    report.add(uncompared_prediction(file, accounted_for))
+    left = [stored[name] for name in stored if name not in accounted_for and not _predicts(name, file)]
+    report.add(_without_partner(left, learned.only_in_source))
+    return report
+
+
+def _refuse_another_model(learned: LearnedMap, source: ModelFiles, file: ModelFiles) -> None:
+    stored = file.header.tensors
+    matrices = [name for name, each in stored.items() if _is_matrix(each) and is_decodable(each.type)]
+    if len(matrices) > threshold("weights.most_unmatched") and not learned.shares_matrices:
+        raise InputError(
+            f"{source.path} is another model than {file.path}: none of {len(matrices)} matrices is the same"
+        )
+
+
+def _lacking(learned: LearnedMap, file: ModelFiles) -> list[Suspect]:
+    suspects, stored = [], file.header.tensors
+    for name, wanted in learned.lacking.items():
+        if name in stored:
+            cause = "transposed" if squeezed(wanted.shape) == squeezed(stored[name].shape)[::-1] else "metadata"
+            evidence = f"Its shape is {stored[name].shape}, and the source's {wanted.shape}."
+            suspects.append(Suspect.by_name(name, cause, evidence))
+        elif name != HEAD and not _is_shared(name, file) and any(each.any() for each in wanted.chunks()):
+            suspects.append(Suspect.by_name(name, lost_cause(role_of(name)), LOST))
+    return suspects
+
+
+def _is_shared(name: str, file: ModelFiles) -> bool:
+    """Says whether the file declares that this block takes its keys and values from an earlier one."""
+    sharing = file.header.metadata.get(f"{file.header.architecture}.attention.shared_kv_layers")
+    is_sharing = isinstance(sharing, int) and (layer_of(name) or 0) >= file.extent.layers - sharing
+    return is_sharing and role_of(name).startswith(("attn_k", "attn_v"))
+
+
+def _without_partner(in_file: Sequence[StoredTensor], in_source: Sequence[str]) -> Differences:
+    differences = Differences()
+    if tables := [each.name for each in in_file if is_rope_table(each.name)]:
+        differences.skip(f"The values of {_listed(tables)}, which come from the config: only the prompts show them.")
+    others = [each for each in in_file if each.name not in tables]
+    if constant := [each.name for each in others if _is_constant_vector(each)]:
+        differences.skip(f"The constant {_listed(constant)}, which the source lacks: only the prompts show its effect.")
+    if unpaired := [each.name for each in others if each.name not in constant]:
+        differences.inconclusive(
+            f"{len(unpaired)} of the file's tensors, for which no partner was found in the source: {_listed(unpaired)}."
+        )
+    if in_source:
+        differences.skip(
+            f"{len(in_source)} of the source's tensors, which the file does not hold: {_listed(in_source)}. "
+            "Where the text model needs one, the prompts show that."
+        )
+    return differences
+
+
+def _describe_changes(learned: LearnedMap) -> str:
+    by_description = defaultdict(list)
+    for name, change in learned.changes.items():
+        by_description[change.description] += learned.file_tensors[name]
+    return "; ".join(f"{_listed(names)} {description}" for description, names in by_description.items())
+
+
+def _listed(names: Iterable[str]) -> str:
+    """Lists each kind of tensor once, with a star for the numbers of blocks and experts."""
+    kinds = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name).removesuffix(".weight") for name in names))
+    more = f" and {len(kinds) - _NAMES_SHOWN} more kinds" if len(kinds) > _NAMES_SHOWN else ""
+    return ", ".join(kinds[:_NAMES_SHOWN]) + more
+
+
+def _predicts(name: str, file: ModelFiles) -> bool:
+    return (layer_of(name) or 0) >= max(file.extent.layers, 1)
+
+
+def _is_matrix(tensor: StoredTensor) -> bool:
+    return len(squeezed(tensor.shape)) > 1
+
+
+def _is_constant_vector(tensor: StoredTensor) -> bool:
+    return not _is_matrix(tensor) and is_decodable(tensor.type) and bool(np.ptp(tensor.rows()) == 0)

@@ -1,0 +1,90 @@
+"""Revises each kind's recipe in the light of the others, where the kind's own blocks cannot settle it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from logitproof.verify.file.weights.learned.factors import Factors
+from logitproof.verify.file.weights.learned.lines import Cut, spread
+from logitproof.verify.file.weights.learned.recipe import PLUS_ONE, UNCHANGED, Formula, Recipe
+from logitproof.verify.file.weights.learned.sample import Sample
+from logitproof.verify.file.weights.learned.voting import MISTAKEN_OFFSETS, Ballot, Member
+
+_LINES_FOR_A_GAIN = 16
+
+
+@dataclass(eq=False)
+class Kind:
+    """The tensors that one recipe makes."""
+
+    members: Sequence[Member]
+    tied: Sequence[Ballot]
+    """These recipes fit equally well."""
+    recipe: Recipe
+    misshapen: Sequence[Member] = ()
+    """The recipe gives these another shape than they have."""
+    halved_every: int | None = field(default=None)
+
+    def recipe_in(self, block: int | None) -> Recipe:
+        if not self.halved_every:
+            return self.recipe
+        return self.recipe.with_formula(Formula(scale=0.5 ** ((block or 0) // self.halved_every)))
+
+
+def revise(kinds: Sequence[Kind], factors: Factors) -> None:
+    for kind in kinds:
+        if meant := MISTAKEN_OFFSETS.get(kind.recipe.formula):
+            kind.recipe = kind.recipe.with_formula(meant)
+    revised = [_beside(kind, [each for each in kinds if each is not kind], factors) for kind in kinds]
+    periods = [_halving_period(kind) for kind in kinds]
+    for kind, recipe, period in zip(kinds, revised, periods, strict=True):
+        # One kind alone could be a scaled tensor in the last block.
+        kind.recipe, kind.halved_every = recipe, period if periods.count(period) > 1 else None
+
+
+def _beside(kind: Kind, others: Sequence[Kind], factors: Factors) -> Recipe:
+    best = kind.tied[0]
+    if len(best.voters) == 1:
+        return _without_lone_traits(kind.recipe, others, factors)
+    if best.has_majority or not best.supporters:
+        return kind.recipe
+    alike = [each.recipe for each in others if each.recipe.cut.is_wide == kind.recipe.cut.is_wide]
+    counts = Counter(trait for each in alike for trait in each.traits)
+    usual = {trait for trait, count in counts.items() if trait[0] == "reordered" or 2 * count > len(alike)}
+    sources = {link.source for link in kind.recipe.links}
+    rivals = (each.recipe for each in kind.tied if {link.source for link in each.recipe.links} == sources)
+    return next((each for each in rivals if each.traits and each.traits <= usual), kind.recipe)
+
+
+def _without_lone_traits(recipe: Recipe, others: Sequence[Kind], factors: Factors) -> Recipe:
+    """Takes from a tensor that occurs once a needless transpose, a 1 or a scale, if nothing else has the like."""
+    lone = recipe.traits.difference(*(each.recipe.traits for each in others))
+    link, *more = recipe.links
+    if more:
+        return recipe
+    is_undeclared = ("scaled",) in lone and not factors.declared(link.formula.scale, tolerance=1e-9)
+    has_other_vectors = any(not each.recipe.cut.is_wide for each in others)
+    if is_undeclared or (("shifted", PLUS_ONE) in lone and has_other_vectors):
+        recipe = recipe.with_formula(UNCHANGED)
+    if ("transposed",) in lone and link.origins is None and Cut.plain(link.shape) == recipe.cut:
+        recipe = Recipe(recipe.cut, (replace(recipe.links[0], cut=recipe.cut),))
+    return recipe
+
+
+def _halving_period(kind: Kind) -> int | None:
+    """Returns n if the kind's tensors are halved after every n blocks, as some converters do against overflow."""
+    if kind.tied[0].is_unanimous or not kind.recipe.cut.is_wide:
+        return None
+    plain, lines = kind.recipe.with_formula(UNCHANGED), spread(kind.recipe.cut.count, _LINES_FOR_A_GAIN)
+    gains = [Sample.of(plain, each.pool, each.tensor, lines, importance=True).gain for each in kind.members]
+    blocks = np.array([each.block or 0 for each in kind.members])
+    with np.errstate(all="ignore"):
+        halvings = -np.log2(gains).round()
+    for period in range(1, blocks.max() + 1):
+        is_halved = halvings == blocks // period
+        # A long model may have a fault beside the halving.
+        if is_halved[blocks >= period].any() and np.sum(~is_halved) <= len(blocks) // 8:
+            return period
+    return None
