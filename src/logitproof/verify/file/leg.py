@@ -95,7 +95,7 @@ def _compare_native(source: NativeModel | None, file: NativeModel, probes: Probe
 
 
 def _compare_generic(subject: GenericSubject) -> LegReport:
-    """Compares the settings and the weights by their names."""
+    """Compares a parent's settings and weights by their names, and a checkpoint's weights by their values."""
     file, source, report = subject.model, subject.source, LegReport()
     if subject.is_variant:
         remedy = "Check that this is meant, and if not, convert again. It was judged like a model of an unknown family."
@@ -104,12 +104,11 @@ def _compare_generic(subject: GenericSubject) -> LegReport:
     if source and source.gguf and file.gguf:
         report.skip("The source itself: whatever is wrong in it is wrong in the file too.")
         return joined(report, compare_keys(source.gguf, file.gguf), _measured(compare_tensors(source, file)))
+    if source and file.gguf:
+        return joined(report, _measured(compare_learned_weights(source, file)))
     tensors = file.gguf.tensors if file.gguf else {}
     decodable = {name: Weight(each) for name, each in tensors.items() if is_decodable(each.type)}
-    # A source says whether zeros are right.
-    scanned = scan_weights(decodable, file.extent, boundary_after)
-    report.faults += [each for each in scanned.faults if not (source and each.warning)]
-    return joined(report, _measured(compare_learned_weights(source, file))) if source else report
+    return joined(report, scan_weights(decodable, file.extent, boundary_after))
 
 
 def _measured(weights: LegReport) -> LegReport:

@@ -72,7 +72,8 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
         return found
     if role in ("router", "ffn_gate_inp") and _reordering(pair):
         return "expert_order", "It holds the source's rows in another order of the experts."
-    if len(pair.stored.shape) == 1 and not pair.name.endswith(".bias") and role not in _WITH_SINKS:
+    is_gain = len(pair.stored.shape) == 1 or role.endswith("_norm")
+    if is_gain and not pair.name.endswith(".bias") and role not in _WITH_SINKS:
         for offset in (1, -1):
             if _fits(pair, offset=offset) or _fits_through_bfloat16(pair, offset):
                 return (

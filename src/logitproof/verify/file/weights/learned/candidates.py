@@ -1,7 +1,7 @@
 """Proposes recipes that need no search: copies, transposes, the order of a related tensor, and scales for parts."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -11,7 +11,16 @@ from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.thresholds import threshold
 from logitproof.verify.file.weights.learned.factors import Factors
 from logitproof.verify.file.weights.learned.lines import Cut
-from logitproof.verify.file.weights.learned.recipe import NO_LINE, Formula, Link, Pool, Recipe, follow
+from logitproof.verify.file.weights.learned.recipe import (
+    NO_LINE,
+    PLUS_ONE,
+    UNCHANGED,
+    Formula,
+    Link,
+    Pool,
+    Recipe,
+    follow,
+)
 from logitproof.verify.file.weights.learned.sample import Sample
 
 _MOST_ELEMENTS_TO_RESHAPE = 2**24
@@ -51,17 +60,19 @@ def borrowed_recipes(tensor: StoredTensor, pool: Pool, learned: Iterable[Recipe]
         cut = _cut_into(tensor.shape, recipe.cut.count)
         if cut is None or recipe.is_whole:
             continue
-        choices = [[link.source.removesuffix("weight") + "bias" for link in recipe.links]]
+        choices = [_bias_names(recipe)]
         if len({link.source for link in recipe.links}) == 1:
             choices += [[name] * len(recipe.links) for name in pool if name != choices[0][0]]
-        for names in choices:
-            links = [
-                Link(name, pool[name].shape, own, link.origins)
-                for name, link in zip(names, recipe.links, strict=True)
-                if name in pool and (own := _cut_into(pool[name].shape, link.cut.count)) and own.length == cut.length
-            ]
-            if len(links) == len(names):
-                yield Recipe(cut, tuple(links))
+        yield from filter(None, (_in_same_order(recipe, cut, names, pool) for names in choices))
+
+
+def bias_recipe(matrix: Recipe, pool: Pool) -> Recipe | None:
+    """Returns the recipe that treats the source's biases as `matrix` treats the rows of their weights."""
+    if matrix.cut.by_columns and matrix.cut.length > 1:
+        return None
+    recipe = _in_same_order(matrix, Cut.elements((matrix.cut.count,)), _bias_names(matrix), pool)
+    is_plain = all(link.formula in (UNCHANGED, PLUS_ONE) for link in matrix.links)
+    return recipe if is_plain else None
 
 
 def scaled_in_parts(recipe: Recipe, pool: Pool, tensor: StoredTensor, factors: Factors) -> Recipe | None:
@@ -85,6 +96,20 @@ def scaled_in_parts(recipe: Recipe, pool: Pool, tensor: StoredTensor, factors: F
             if (origins != NO_LINE).any():
                 links.append(replace(link, origins=origins, formula=Formula(scale=scale)))
     return Recipe(recipe.cut, tuple(links))
+
+
+def _bias_names(recipe: Recipe) -> list[str]:
+    return [link.source.removesuffix("weight") + "bias" for link in recipe.links]
+
+
+def _in_same_order(recipe: Recipe, cut: Cut, names: Sequence[str], pool: Pool) -> Recipe | None:
+    links = []
+    for name, link in zip(names, recipe.links, strict=True):
+        own = _cut_into(pool[name].shape, link.cut.count) if name in pool else None
+        if own is None or own.length != cut.length:
+            return None
+        links.append(Link(name, pool[name].shape, own, link.origins))
+    return Recipe(cut, tuple(links))
 
 
 def _cut_into(shape: tuple[int, ...], count: int) -> Cut | None:

@@ -9,7 +9,7 @@ import numpy as np
 from logitproof.errors import InputError
 from logitproof.formats.stored import StoredTensor, is_decodable
 from logitproof.formats.thresholds import threshold
-from logitproof.graph.taps import layer_of, role_of
+from logitproof.graph.taps import expert_of, layer_of, role_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import Differences
@@ -22,6 +22,7 @@ from logitproof.verify.file.weights.pairing import Pairing, compare_pairs, other
 from logitproof.verify.file.weights.prediction import uncompared_prediction
 from logitproof.verify.file.weights.relations import ALL_ZEROS, lost_cause
 from logitproof.verify.file.weights.rounding import WeightPair
+from logitproof.verify.file.weights.scan import scan_weights
 from logitproof.verify.file.weights.suspects import LOST, Suspect, boundary_after
 from logitproof.verify.legs import LegReport
 
@@ -40,7 +41,8 @@ def compare_learned_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
         # A converter that drops a block which predicts further tokens may leave zeros in its place.
         if evidence == ALL_ZEROS and _predicts(name, file):
             cause = "tensor_missing"
-        return Suspect(boundary_after(name), tensor_of(name), cause, evidence)
+        place = boundary_after(name) if expert_of(name) is None else f"{boundary_after(name)}.{expert_of(name)}"
+        return Suspect(place, tensor_of(name), cause, evidence)
 
     lacking = _lacking(learned, file)
     partners = {pair.name: pair.source for pair in pairs}
@@ -50,6 +52,8 @@ def compare_learned_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
     accounted_for = {*learned.in_file_layout, *(each.tensor for each in lacking)}
     report.add(uncompared_prediction(file, accounted_for))
     left = [stored[name] for name in stored if name not in accounted_for and not _predicts(name, file)]
+    unjudged = {name: Weight(x) for name, x in stored.items() if name in learned.only_in_file and is_decodable(x.type)}
+    report.faults += [each for each in scan_weights(unjudged, file.extent, boundary_after).faults if not each.warning]
     report.add(_without_partner(left, learned.only_in_source))
     return report
 

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from logitproof.formats.stored import StoredTensor
-from logitproof.graph.taps import tap_name
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
+from logitproof.verify.file.weights.learned.blocks import Block
+from logitproof.verify.file.weights.learned.candidates import bias_recipe
 from logitproof.verify.file.weights.learned.changes import Change, change_of
 from logitproof.verify.file.weights.learned.learning import Learner
 from logitproof.verify.file.weights.learned.rebuilt import (
@@ -39,6 +40,8 @@ class LearnedMap:
     only_in_file: tuple[str, ...] = ()
     lacking: dict[str, Weight] = field(default_factory=dict)
     """The file has these tensors in another shape or not at all, though its other blocks or its head call for them."""
+    lost_biases: dict[str, Weight] = field(default_factory=dict)
+    """The file would hold the source's unpaired biases as these, beside their matrices. llama.cpp may not take them."""
     own_head: Weight | None = None
     """This is the file's head in the layout of the source's embedding, where only the source ties the two."""
     shares_matrices: bool = False
@@ -77,6 +80,8 @@ def _learn(source: ModelFiles, file: ModelFiles) -> LearnedMap:
         for recipe in _as_embedding(learner.kinds, sources, sources.head):
             uses[sources.head].append(Use(stored[EMBEDDING], recipe, recipe.links[0]))
             learned.lacking[HEAD] = in_file_layout(recipe, sources.outside, stored[EMBEDDING])
+    for kind in learner.kinds:
+        learned.lost_biases |= {name: x for name, x in _biases(kind, uses.keys()) if name not in stored}
     for name, used in uses.items():
         _add_source(learned, sources, name, used, stored)
     learned.in_file_layout = {name: learned.in_file_layout[name] for name in stored if name in learned.in_file_layout}
@@ -114,15 +119,27 @@ def _lacking(kind: Kind, learner: Learner, stored: Mapping[str, StoredTensor]) -
         yield member.tensor.name, _as_sibling(kind, member.block, sources)
     if first.block is None:
         return
-    for block in range(first.block % sources.blocks_for_each, sources.file_blocks, sources.blocks_for_each):
-        name, pool = tap_name(block, first.tensor.name.split(".", 2)[2]), sources.pool(block)
+    for block, pool in sources.blocks.items():
+        if block.list != first.block.list:
+            continue
+        name = block.counterpart(first.tensor.name)
         if name not in stored and kind.recipe.applies_to(pool):
             shares = (learner.taken[pool[x.source].name] + kind.recipe.share_taken(x) for x in kind.recipe.links)
             if max(shares) < 1 + 1e-9:
                 yield name, _as_sibling(kind, block, sources)
 
 
-def _as_sibling(kind: Kind, block: int | None, sources: Sources) -> Weight:
+def _biases(kind: Kind, used: Collection[str]) -> Iterator[tuple[str, Weight]]:
+    """Yields the bias of each of the kind's tensors, if the source has one that nothing in the file holds."""
+    for member in kind.members:
+        name, pool = member.tensor.name.removesuffix("weight") + "bias", member.pool
+        recipe = bias_recipe(kind.recipe_in(member.block), pool)
+        if recipe and not any(pool[link.source].name in used for link in recipe.links):
+            shape = member.tensor.shape[:-1] or member.tensor.shape
+            yield name, in_file_layout(recipe, pool, replace(member.tensor, shape=shape), is_own=False)
+
+
+def _as_sibling(kind: Kind, block: Block | None, sources: Sources) -> Weight:
     pool = {**sources.outside, **sources.pool(block)}
     return in_file_layout(kind.recipe_in(block), pool, kind.members[0].tensor, is_own=False)
 

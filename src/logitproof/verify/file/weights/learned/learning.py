@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from logitproof.formats.stored import StoredTensor, is_decodable
-from logitproof.graph.taps import layer_of
 from logitproof.model.checkpoint import read_checkpoint_config
 from logitproof.model.model import ModelFiles
+from logitproof.verify.file.weights.learned.blocks import IN_BLOCK, Block
 from logitproof.verify.file.weights.learned.candidates import (
     borrowed_recipes,
     scaled_in_parts,
@@ -68,7 +68,7 @@ class Learner:
 
     def learn(self) -> None:
         members = [
-            Member(tensor, layer_of(name), self.sources.pool(layer_of(name)))
+            Member(tensor, Block.of(name), self.sources.pool(Block.of(name)))
             for name, tensor in self._file.header.tensors.items()
             if is_decodable(tensor.type) and not is_rope_table(name)
         ]
@@ -79,7 +79,8 @@ class Learner:
         paired = {member for kind in self.kinds for member in (*kind.members, *kind.misshapen)}
         left = [each for each in members if each not in paired and each.tensor.name not in (EMBEDDING, HEAD)]
         self._reusing = True
-        widened = [replace(each, pool={**self.sources.outside, **each.pool}) for each in left]
+        untaken = {name: each for name, each in self.sources.tensors.items() if not self.taken[name]}
+        widened = [replace(x, pool={**self.sources.outside, **(x.pool if x.block else untaken)}) for x in left]
         self._answer(widened, (self._copied, self._searched))
         revise(self.kinds, self._factors)
 
@@ -87,8 +88,7 @@ class Learner:
         """Tries each way on all kinds before the next, so that a doubtful way only sees what the surer ones left."""
         by_name = defaultdict(list)
         for each in members:
-            place = (each.block or 0) % self.sources.blocks_for_each
-            by_name[re.sub(r"^blk\.\d+\.", "blk..", each.tensor.name), place].append(each)
+            by_name[IN_BLOCK.sub(r"\1.*.\3", each.tensor.name)].append(each)
         self._left = [_Question(each) for each in by_name.values()]
         while self._left:
             # A vector may borrow the order of a matrix.
@@ -178,7 +178,13 @@ class Learner:
     def _against_hints(self, recipe: Recipe, member: Member) -> int:
         """Returns 0 if the gguf package expects this source, 2 if it expects it elsewhere, and otherwise 1."""
         hint = self.sources.hints.get(member.pool[recipe.links[0].source].name)
-        return 1 if hint is None else 0 if hint == member.tensor.name else 2
+        return (
+            1
+            if hint is None or (hint, member.tensor.name) == (EMBEDDING, HEAD)
+            else 0
+            if hint == member.tensor.name
+            else 2
+        )
 
     def _free(self, member: Member) -> Pool:
         """Returns the source's tensors that the file's may come from."""
@@ -194,7 +200,7 @@ class Learner:
         return free if any(table_recipes(member.tensor, free)) else {name: pool[name] for name in embedding}
 
     def _is_table(self, tensor: StoredTensor) -> bool:
-        may_be = layer_of(tensor.name) is None or "emb" in tensor.name
+        may_be = Block.of(tensor.name) is None or "emb" in tensor.name
         return tensor.name in (EMBEDDING, HEAD) or (may_be and squeezed(tensor.shape)[0] in self._vocabularies)
 
     def _settle(self, question: _Question, tied: Sequence[Ballot]) -> bool:

@@ -10,6 +10,7 @@ from logitproof.formats.stored import Array, StoredTensor
 from logitproof.verify.file.weights.learned.lines import Cut
 
 NO_LINE = -1
+Trait = tuple[object, ...]
 Pool = Mapping[str, StoredTensor]
 """The source's tensors that a tensor of the file may come from. Those of a block are named alike in every block."""
 
@@ -114,9 +115,9 @@ class Recipe:
         return self.links[0].formula
 
     @cached_property
-    def traits(self) -> frozenset[tuple[object, ...]]:
+    def traits(self) -> frozenset[Trait]:
         """Returns what sets it apart from a copy, in a form in which the recipes of two kinds can be compared."""
-        traits: set[tuple[object, ...]] = set()
+        traits: set[Trait] = set()
         for link in self.links:
             if self.is_transposed(link):
                 traits.add(("transposed",))

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from logitproof.verify.file.weights.learned.blocks import Block
 from logitproof.verify.file.weights.learned.factors import Factors
 from logitproof.verify.file.weights.learned.lines import Cut, spread
-from logitproof.verify.file.weights.learned.recipe import PLUS_ONE, UNCHANGED, Formula, Recipe
+from logitproof.verify.file.weights.learned.recipe import PLUS_ONE, UNCHANGED, Formula, Recipe, Trait
 from logitproof.verify.file.weights.learned.sample import Sample
 from logitproof.verify.file.weights.learned.voting import MISTAKEN_OFFSETS, Ballot, Member
 
@@ -25,12 +26,12 @@ class Kind:
     recipe: Recipe
     misshapen: Sequence[Member] = ()
     """The recipe gives these another shape than they have."""
-    halved_every: int | None = field(default=None)
+    halved_every: int | None = None
 
-    def recipe_in(self, block: int | None) -> Recipe:
-        if not self.halved_every:
+    def recipe_in(self, block: Block | None) -> Recipe:
+        if not (block and self.halved_every):
             return self.recipe
-        return self.recipe.with_formula(Formula(scale=0.5 ** ((block or 0) // self.halved_every)))
+        return self.recipe.with_formula(Formula(scale=0.5 ** (block.number // self.halved_every)))
 
 
 def revise(kinds: Sequence[Kind], factors: Factors) -> None:
@@ -45,21 +46,25 @@ def revise(kinds: Sequence[Kind], factors: Factors) -> None:
 
 
 def _beside(kind: Kind, others: Sequence[Kind], factors: Factors) -> Recipe:
-    best = kind.tied[0]
+    best, usual = kind.tied[0], _usual_traits(kind, others)
     if len(best.voters) == 1:
-        return _without_lone_traits(kind.recipe, others, factors)
+        return _without_lone_traits(kind.recipe, others, usual, factors)
     if best.has_majority or not best.supporters:
         return kind.recipe
-    alike = [each.recipe for each in others if each.recipe.cut.is_wide == kind.recipe.cut.is_wide]
-    counts = Counter(trait for each in alike for trait in each.traits)
-    usual = {trait for trait, count in counts.items() if trait[0] == "reordered" or 2 * count > len(alike)}
     sources = {link.source for link in kind.recipe.links}
     rivals = (each.recipe for each in kind.tied if {link.source for link in each.recipe.links} == sources)
     return next((each for each in rivals if each.traits and each.traits <= usual), kind.recipe)
 
 
-def _without_lone_traits(recipe: Recipe, others: Sequence[Kind], factors: Factors) -> Recipe:
-    """Takes from a tensor that occurs once a needless transpose, a 1 or a scale, if nothing else has the like."""
+def _usual_traits(kind: Kind, others: Sequence[Kind]) -> set[Trait]:
+    """Returns what most other matrices in the blocks have, or most other vectors, and each order that any has."""
+    alike = [x.recipe for x in others if x.members[0].block and x.recipe.cut.is_wide == kind.recipe.cut.is_wide]
+    counts = Counter(trait for each in alike for trait in each.traits)
+    return {trait for trait, count in counts.items() if trait[0] == "reordered" or 2 * count > len(alike)}
+
+
+def _without_lone_traits(recipe: Recipe, others: Sequence[Kind], usual: set[Trait], factors: Factors) -> Recipe:
+    """Takes from a tensor that occurs once a needless transpose, a 1 or a scale, if the others do not have the like."""
     lone = recipe.traits.difference(*(each.recipe.traits for each in others))
     link, *more = recipe.links
     if more:
@@ -68,7 +73,7 @@ def _without_lone_traits(recipe: Recipe, others: Sequence[Kind], factors: Factor
     has_other_vectors = any(not each.recipe.cut.is_wide for each in others)
     if is_undeclared or (("shifted", PLUS_ONE) in lone and has_other_vectors):
         recipe = recipe.with_formula(UNCHANGED)
-    if ("transposed",) in lone and link.origins is None and Cut.plain(link.shape) == recipe.cut:
+    if ("transposed",) in recipe.traits - usual and recipe.is_whole and Cut.plain(link.shape) == recipe.cut:
         recipe = Recipe(recipe.cut, (replace(recipe.links[0], cut=recipe.cut),))
     return recipe
 
@@ -79,7 +84,7 @@ def _halving_period(kind: Kind) -> int | None:
         return None
     plain, lines = kind.recipe.with_formula(UNCHANGED), spread(kind.recipe.cut.count, _LINES_FOR_A_GAIN)
     gains = [Sample.of(plain, each.pool, each.tensor, lines, importance=True).gain for each in kind.members]
-    blocks = np.array([each.block or 0 for each in kind.members])
+    blocks = np.array([each.block.number if each.block else 0 for each in kind.members])
     with np.errstate(all="ignore"):
         halvings = -np.log2(gains).round()
     for period in range(1, blocks.max() + 1):

@@ -74,14 +74,14 @@ class Sample:
             lengths = np.maximum(lengths, np.sqrt(np.mean(lengths**2)))
         underflow = weight_profile(self.type, self.importance)[1].underflow * math.sqrt(self.wanted.shape[1])
         is_near = errors <= np.nan_to_num(line_tolerance(self.type) * lengths) + underflow
+        # All norms' weights are near 1, so only the part that varies tells one from another.
+        variation = np.linalg.norm(self.wanted - self.wanted.mean(), axis=1)
         if not self.is_wide:
-            # All norms' weights are near 1, so only the part that varies tells one from another.
-            variation = np.linalg.norm(self.wanted - self.wanted.mean())
-            misfit = 0.0 if is_near.all() else np.nan_to_num(np.linalg.norm(errors) / variation, nan=np.inf)
+            misfit = 0 if is_near.all() else np.nan_to_num(math.hypot(*errors) / np.linalg.norm(variation), nan=np.inf)
             return Fit(float(is_near.mean()), float(misfit), holds=bool(is_near.all()))
         is_scaled = np.abs(self.gains - 1) > self._least_scale + self._gain_noise
         share = float(np.mean(is_near & ((errors <= underflow) | ~is_scaled)))
-        misfit = np.median(np.nan_to_num(np.where(errors == 0, 0, errors / lengths), nan=np.inf))
+        misfit = np.median(np.nan_to_num(np.where(errors == 0, 0, errors / variation), nan=np.inf))
         return Fit(share, float(misfit), share >= threshold("learning.fitting_lines") and not self.is_scaled)
 
     def fitted_formulas(self, factors: Factors) -> Iterator[Formula]:

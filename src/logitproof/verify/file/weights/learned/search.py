@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from logitproof.formats.stored import Array, StoredTensor, slices
+from logitproof.formats.tensor_types import is_quantized
 from logitproof.formats.thresholds import threshold
 from logitproof.verify.file.weights.learned.lines import Cut, spread
 from logitproof.verify.file.weights.learned.recipe import (
@@ -24,18 +25,21 @@ from logitproof.verify.file.weights.learned.sample import line_tolerance
 _SKETCH_ELEMENTS, _PROBES, _DISTANCES_AT_ONCE = 256, 48, 2**22
 _MOST_LINES = 2**19
 """No tensor of the source with more lines is searched."""
-_MOST_DISTANCES = 2**31
+_MOST_DISTANCES, _MOST_ELEMENTS_BY_VALUE = 2**31, 2**12
 
 
 def searched_recipes(tensor: StoredTensor, pool: Pool, attempt: int) -> Iterator[Recipe]:
     """Yields recipes whose lines match. A stack is searched in one plane, which each attempt chooses anew."""
     plain = Cut.plain(tensor.shape)
-    cuts = [plain, plain.turned]
+    cuts, is_small = [plain, plain.turned], plain.count * plain.length <= _MOST_ELEMENTS_BY_VALUE
     if plain.planes > 1 and not is_experts(tensor.name):
         cuts.append(Cut(1, plain.count, plain.columns))
     for cut in cuts:
         links = [Link(name, each.shape, other) for name, each in pool.items() for other in _cuts(each.shape, cut)]
-        for formula in (UNCHANGED,) if cut.is_wide else (UNCHANGED, PLUS_ONE, MINUS_EXP):
+        formulas: list[Formula | None] = [None] if cut.is_wide else []
+        if not cut.is_wide or (is_small and not is_quantized(tensor.type)):
+            formulas += [UNCHANGED, PLUS_ONE, MINUS_EXP]
+        for formula in formulas:
             if links and (recipe := _search(tensor, cut, links, pool, formula, attempt % cut.planes)):
                 yield recipe
 
@@ -56,12 +60,13 @@ def _cuts(shape: tuple[int, ...], wanted: Cut) -> Iterator[Cut]:
 
 
 def _search(
-    tensor: StoredTensor, cut: Cut, links: Sequence[Link], pool: Pool, formula: Formula, plane: int
+    tensor: StoredTensor, cut: Cut, links: Sequence[Link], pool: Pool, formula: Formula | None, plane: int
 ) -> Recipe | None:
-    found = _sketch(tensor, cut, plane)
+    """Compares the lines' values after a formula, or with None only their directions, which no scale changes."""
+    found = _sketch(tensor, cut, plane, formula and UNCHANGED)
     sketches = [_sketch(pool[link.source], link.cut, plane, formula) for link in links]
     tolerance = line_tolerance(tensor.type)
-    if cut.is_wide:
+    if formula is None:
         tolerance = max(tolerance, threshold("learning.loose_error"))
     # A few lines tell which of the source's tensors take part.
     probes = spread(len(found), _PROBES)
@@ -90,11 +95,11 @@ def _search(
 
 
 @np.errstate(all="ignore")
-def _sketch(tensor: StoredTensor, cut: Cut, plane: int, formula: Formula = UNCHANGED) -> Array:
-    """Reads some elements of each line in a plane. A wide line gets the length 1, so that no scale hides it."""
+def _sketch(tensor: StoredTensor, cut: Cut, plane: int, formula: Formula | None) -> Array:
+    """Reads some elements of each line in a plane."""
     lines = plane * cut.in_plane + np.arange(cut.in_plane)
-    values = formula.apply(cut.read(tensor, lines, spread(cut.length, _SKETCH_ELEMENTS)))
-    values = values / np.linalg.norm(values, axis=1, keepdims=True) if cut.is_wide else values.astype(np.float64)
+    values = cut.read(tensor, lines, spread(cut.length, _SKETCH_ELEMENTS))
+    values = formula.apply(values).astype(np.float64) if formula else values / np.linalg.norm(values, axis=1)[:, None]
     return np.nan_to_num(values, posinf=0, neginf=0)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from logitproof.formats.stored import StoredTensor
 from logitproof.formats.tensor_types import is_quantized
 from logitproof.formats.thresholds import threshold
+from logitproof.verify.file.weights.learned.blocks import Block
 from logitproof.verify.file.weights.learned.factors import Factors
 from logitproof.verify.file.weights.learned.recipe import MINUS_EXP, PLUS_ONE, UNCHANGED, Formula, Pool, Recipe
 from logitproof.verify.file.weights.learned.sample import Fit, Sample, line_tolerance, sampled_lines
@@ -25,7 +26,7 @@ class Member:
     """One tensor of the file. Those that differ only in their block's number are of one kind."""
 
     tensor: StoredTensor
-    block: int | None
+    block: Block | None
     pool: Pool
 
     def sample(self, recipe: Recipe, *, importance: bool) -> Sample:
