@@ -106,7 +106,7 @@ def _without_partner(in_file: Sequence[StoredTensor], in_source: Sequence[str]) 
 
 
 def _describe_changes(learned: LearnedMap) -> str:
-    by_description = defaultdict(list)
+    by_description: dict[str, list[str]] = defaultdict(list)
     for name, change in learned.changes.items():
         by_description[change.description] += learned.file_tensors[name]
     return "; ".join(f"{_listed(names)} {description}" for description, names in by_description.items())

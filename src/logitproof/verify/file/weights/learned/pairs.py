@@ -12,13 +12,11 @@ def weight_pairs(expected: Weight, tensor: StoredTensor) -> list[WeightPair]:
     found, shape = Weight(tensor), tensor.shape
     if len(shape) != 3 or shape[0] == 1 or not (is_experts(tensor.name) and tensor.name.endswith(".weight")):
         return [WeightPair(tensor.name, expected, found)]
-    return [
-        WeightPair(
-            f"{tap_of(tensor.name)}.{expert}",
-            *(part_of(each, expert * shape[1], shape[1:]) for each in (expected, found)),
-        )
-        for expert in range(shape[0])
-    ]
+    pairs = []
+    for expert in range(shape[0]):
+        sides = [part_of(each, expert * shape[1], shape[1:]) for each in (expected, found)]
+        pairs.append(WeightPair(f"{tap_of(tensor.name)}.{expert}", sides[0], sides[1]))
+    return pairs
 
 
 def tensor_of(pair: str) -> str:

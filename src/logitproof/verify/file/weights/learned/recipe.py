@@ -70,7 +70,7 @@ class Link:
         """Returns the distances between the source's lines that follow one another in the file's first plane."""
         if self.origins is None:
             return np.ones(0, int)
-        return np.diff(self.origins[(self.origins != NO_LINE) & (self.origins < self.cut.in_plane)])
+        return np.asarray(np.diff(self.origins[(self.origins != NO_LINE) & (self.origins < self.cut.in_plane)]))
 
     @property
     def is_reordered(self) -> bool:

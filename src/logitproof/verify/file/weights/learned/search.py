@@ -155,7 +155,7 @@ def _most_regular(options: Sequence[Array], source_lines: int) -> Array:
     is_free = claims != 1
     periods = np.array([period for period in range(1, count // 2 + 1) if period <= 4 or count % period == 0], int)
     padded = np.pad(origins, count, constant_values=NO_LINE)
-    for line in sorted(np.flatnonzero(origins == NO_LINE), key=lambda line: not len(options[line])):
+    for line in sorted(np.flatnonzero(origins == NO_LINE).tolist(), key=lambda line: not len(options[line])):
         far_before, before, after, far_after = (padded[count + line + each * periods] for each in (-2, -1, 1, 2))
         guesses = np.concatenate(
             [
