@@ -81,17 +81,30 @@ held_model:
   sigmas: 6
   least_tokens: 8
 
-# Block outputs against transformers, for a family that has no built-in steps.
-blocks:
-  # A block's largest weight, by which a weight profile's limit is stated, is about this many times a usual one.
-  weight_error_factor: 2
-  # With a 16-bit cache, each product gets this many times that type's rounding.
-  narrow_attention_factor: 2
-  # This many wrong tokens in a row are not a router's rounding.
-  sustained_tokens: 6
-  # Above these relative errors, llama.cpp may have given a block's name to another value, so the logits decide.
-  other_value_error: 0.05
-  other_value_error_if_quantized: 0.5
+# Pairing an engine's values with the reference's without names. These choose what is compared, and never what passes.
+pairing:
+  # Within this relative distance, two values are the same one. The second and third are for a trace in 16 bits.
+  exact_in_float32: 1.0e-5
+  exact_in_float16: 5.0e-4
+  exact_in_bfloat16: 4.0e-3
+  # A value this close is paired unless later values show that the engine did not go on from it.
+  close: 0.05
+  # One that is this near, or has this cosine, is paired if later values hold this share of the change that it makes.
+  near: 0.5
+  least_cosine: 0.3
+  least_share_if_far: 0.6
+  # That share is trusted to this many standard errors.
+  sigmas: 3
+  # A value belongs to another site if that one is nearer to it by this factor.
+  much_nearer: 0.9
+  # The search for a cause ends at a guess that leaves this share of the error, and combines up to this many.
+  surely_explained: 0.02
+  most_guesses_together: 2
+  # At most this many changes of the file's keys are tried on the engine, or this many on a large model.
+  most_keys: 60
+  most_keys_if_large: 12
+  # The file's loss against its source is measured on this many tokens.
+  tokens_for_the_loss: 256
 
 # What the prompts must reach.
 coverage:

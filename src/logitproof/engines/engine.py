@@ -1,10 +1,11 @@
 """An engine states here what it can do. `verify` goes by these statements, and never by an engine's class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from logitproof.engines.any_family.values import ShownValues
 from logitproof.engines.feeds import Feed
 from logitproof.engines.rounding import Rounding
 from logitproof.engines.server_client import ServedSizes, ServerClient
@@ -26,17 +27,6 @@ class Trial:
     @property
     def lacks_architecture(self) -> bool:
         return "unknown model architecture" in (self.refusal or "")
-
-
-@dataclass(frozen=True)
-class BlockOutputs:
-    """Holds what an engine shows of one run of a model whose steps we do not know."""
-
-    taps: dict[str, Array]
-    """The output of each block, and the logits."""
-    rounding: Rounding
-    experts: dict[int, tuple[int, list[int]]]
-    """For each block that has experts, how many it has and which ones were chosen."""
 
 
 class Engine:
@@ -99,12 +89,30 @@ class Engine:
         self.close()
 
 
-class AnyFamilyEngine(Engine, ABC):
-    """Runs a GGUF with no help from our steps, so it takes a family that has none."""
+class ValueEngine(Engine, ABC):
+    """Shows its values under its own names, so it can be judged on a family that has no built-in steps."""
+
+    takes_keys = False
+
+    @abstractmethod
+    def show_values(self, token_ids: Sequence[int], feed: Feed, names: Collection[str] | None) -> ShownValues:
+        """Returns the named values and the result. The first call gives no names, and gets all that there are."""
+
+    def with_keys(self, keys: Mapping[str, bool | int | float | str]) -> "ValueEngine":
+        """Returns the same engine on a file that has these keys instead, if it `takes_keys`."""
+        raise NotImplementedError
+
+
+class AnyFamilyEngine(ValueEngine, ABC):
+    """Runs a GGUF with no help from our steps."""
 
     @abstractmethod
     def start(self) -> None:
         """Loads the file, and raises EngineError if the engine refuses it."""
+
+    @abstractmethod
+    def pool(self, kind: str) -> None:
+        """Makes its result one vector for each prompt, or a reranker's scores, in place of logits."""
 
     @abstractmethod
     def on(self, model: ModelFiles) -> "AnyFamilyEngine":
@@ -112,6 +120,3 @@ class AnyFamilyEngine(Engine, ABC):
 
     @abstractmethod
     def logits(self, token_ids: Sequence[int]) -> Array: ...
-
-    @abstractmethod
-    def block_outputs(self, token_ids: Sequence[int], feed: Feed) -> BlockOutputs: ...

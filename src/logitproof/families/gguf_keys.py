@@ -24,22 +24,23 @@ EXPERT_COUNT, EXPERTS_USED, EXPERT_NORM = "expert_count", "expert_used_count", "
 PER_BLOCK_KEYS = (HEADS, KV_HEADS, FFN_WIDTH, EXPERTS_USED)
 """llama.cpp takes these as one value, or as an array with a value for each block."""
 _CAUSES = {
-    "rope_base": r"rope\.freq_base",
+    "rope_base": r"rope\.freq_base|rope.*(theta|base)|rotary_emb_base",
     "rope_scaling": r"rope\.scal",
-    "rotary_dim": r"rope\.dimension",
-    "norm_epsilon": r"norm.*eps",
-    "attention_scale": r"attention\.(output_)?scale",
+    "rotary_dim": r"rope\.dimension|rotary_(dim|pct|factor)|no_rope",
+    "norm_epsilon": r"norm.*eps|_eps$",
+    "attention_scale": r"attention\.(output_)?scale|attention_multiplier|pre_attn_scalar",
     "causal_mask": r"attention\.causal",
-    "sliding_window": r"sliding_window",
+    "sliding_window": r"sliding_window|layer_types|attention_chunk",
     "gqa_mapping": r"head_count",
-    "softcap": r"softcapping",
-    "router": r"expert_(used|weights|gating|group)",
-    "tensor_scaled": r"(embedding|residual|logit)_scale",
+    "softcap": r"soft_?cap",
+    "router": r"expert_(used|weights|gating|group)|experts_per_tok|top_?k_|routed_scal|scoring_func|moe_(top_)?k",
+    "tensor_scaled": r"(embedding|residual|logit)s?_(scal|multiplier)",
+    "activation": r"activation|_act$",
 }
 
 
 def cause_of(key: str) -> str:
-    """Names the cause of a wrong key where there are no steps to show it, as for a family with no reference."""
+    """Names the cause of a wrong key of a GGUF or a config where there are no steps to show it."""
     return next((cause for cause, pattern in _CAUSES.items() if re.search(pattern, key)), "metadata")
 
 

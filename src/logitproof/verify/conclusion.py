@@ -57,7 +57,7 @@ def conclude(
         layer_metrics=both.layer_metrics,
         curves=both.curves,
         comparisons=both.comparisons,
-        details={"legs": verdicts, "exit_code": exit_code},
+        details={"legs": verdicts, "exit_code": exit_code} | ({"pairs": both.pairs} if both.pairs else {}),
         attachments={"prompts": ran.identities} if ran else {},
     )
 

@@ -28,6 +28,8 @@ class LegReport(Differences):
     """False if the leg had nothing to judge its side against. It can then fail, but not pass."""
     unreached: list[str] = field(default_factory=list)
     """The parts of the model that no prompt came to, for the verdict's own line."""
+    pairs: dict[str, str] = field(default_factory=dict)
+    """The engine's own name for each value of the reference that it was paired with by value."""
 
     def add(self, other: Differences) -> None:
         super().add(other)
@@ -40,6 +42,7 @@ class LegReport(Differences):
             self.curves |= other.curves
             self.judged &= other.judged
             self.unreached += other.unreached
+            self.pairs |= other.pairs
 
     def not_reached(self, part: str, note: str, *, needed: bool = False) -> None:
         """Notes a part of the model that no prompt came to."""

@@ -70,7 +70,7 @@ def run_legs(
             plan = plan_without_steps(blockwise, source, probes, stored, allow, stack)
         legs = run_prompts(subject, plan, probes, stored)
 
-    legs = legs if native else shared_out(legs, source, allow)
+    legs = legs if native else shared_out(legs, source)
     legs = replace(legs, engine=no_engine) if no_engine else replace(legs, engine_title=backend.title)
     return legs, probes.left_out + notes
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from logitproof.engines.any_family.parameters import Parameter
-from logitproof.formats.stored import Rows, slices
+from logitproof.formats.stored import Array, Rows, slices
 from logitproof.graph.weight_cache import WeightCache
 
 _SLAB_ELEMENTS = 2**23
@@ -42,29 +42,35 @@ class Content:
     def nbytes(self) -> int:
         return 4 * math.prod(self.shape)
 
-    def rows(self, rows: Rows) -> Tensor:
+    @property
+    def types(self) -> frozenset[str]:
+        return frozenset(each.stored.type for each in self.parameter.sources.values())
+
+    def rows(self, rows: Rows) -> Array:
         self.on_read(self.name)
         first = self.first_row
         own = slice(first + rows.start, first + rows.stop) if isinstance(rows, slice) else first + rows
-        return torch.from_numpy(np.require(self.parameter.rows(own), np.float32, ["C", "W"]))
+        return np.require(self.parameter.rows(own), np.float32, ["C", "W"])
 
     def whole(self) -> Tensor:
         self.on_read(self.name)
-        every_row = slice(0, math.prod(self.shape[:-1]))
-        return self.cache.get(self.key, self.nbytes, lambda: self.rows(every_row).reshape(self.shape))
+        return self.cache.get(self.key, self.nbytes, self._decode)
+
+    def _decode(self) -> Tensor:
+        values = torch.from_numpy(self.rows(slice(0, math.prod(self.shape[:-1]))).reshape(self.shape))
+        values.stored_types = self.types
+        return values
 
 
 class LazyTensor(Tensor):  # type: ignore[misc]
     content: Content
-    stored_types: frozenset[str]
-    """The types in which its values are stored. A view of it has this attribute too."""
 
     @classmethod
     def of(cls, content: Content) -> "LazyTensor":
         # If anything reads it past `__torch_function__`, the result is NaN and not merely wrong.
         tensor: LazyTensor = torch.tensor(torch.nan).expand(content.shape).as_subclass(cls)
-        tensor.content = content
-        tensor.stored_types = frozenset(each.stored.type for each in content.parameter.sources.values())
+        # transformers' rules for loading ask some parameters for their shape, and PyTorch knows one by this mark.
+        tensor.content, tensor._is_param = content, True
         return tensor
 
     @classmethod
@@ -79,16 +85,20 @@ class LazyTensor(Tensor):  # type: ignore[misc]
             if function(probe := torch.empty(0), *map(_decoded, args[1:]), **kwargs) is probe:
                 return first
         elif name == "embedding" and isinstance(second, cls):
-            return second.content.rows(first.numpy().ravel()).reshape(*first.shape, -1)
+            return torch.from_numpy(second.content.rows(first.numpy().ravel()).reshape(*first.shape, -1))
         elif name == "linear" and isinstance(second, cls):
             return _product(_decoded(first), second.content, _decoded(args[2] if args[2:] else kwargs.get("bias")))
         elif name == "__getitem__" and isinstance(first, cls) and first.ndim == 3 and _is_one_index(second):
             content = first.content
             return cls.of(replace(content, shape=content.shape[1:], first_row=int(second) * content.shape[1]))
-        result = function(*tree_map(_decoded, args), **tree_map(_decoded, kwargs))
-        if isinstance(first, cls) and isinstance(result, Tensor) and result._base is not None:
-            result.stored_types = first.stored_types
-        return result
+        return function(*tree_map(_decoded, args), **tree_map(_decoded, kwargs))
+
+
+def stored_types(tensor: Tensor) -> frozenset[str]:
+    """Returns the types in which a weight, or the weight that a view shows, is stored. An activation has none."""
+    if isinstance(tensor, LazyTensor):
+        return tensor.content.types
+    return getattr(tensor if tensor._base is None else tensor._base, "stored_types", frozenset())
 
 
 def _decoded(value: Any) -> Any:
@@ -105,5 +115,5 @@ def _product(x: Tensor, matrix: Content, bias: Tensor | None) -> Tensor:
         return torch.nn.functional.linear(x, matrix.whole(), bias)
     result = x.new_empty((*x.shape[:-1], matrix.shape[0]))
     for rows in slices(matrix.shape[0], max(1, _SLAB_ELEMENTS // matrix.shape[1])):
-        result[..., rows] = torch.nn.functional.linear(x, matrix.rows(rows))
+        result[..., rows] = torch.nn.functional.linear(x, torch.from_numpy(matrix.rows(rows)))
     return result if bias is None else result + bias

@@ -1,6 +1,7 @@
 """A network of transformers that holds no weights, and that can be run one block at a time."""
 
 import math
+import re
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy, deepcopy
@@ -19,7 +20,7 @@ from logitproof.engines.transformers_loading import empty_network, loading, read
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import is_packed_by_row
 from logitproof.formats.stored import ALL_ROWS, Array, Rows
-from logitproof.graph.taps import EMBED_STAGE
+from logitproof.graph.taps import EMBED_STAGE, layer_of
 from logitproof.graph.weight_cache import WeightCache
 from logitproof.graph.weights import KEPT_BYTES, Weight
 
@@ -43,8 +44,8 @@ class LazyNetwork:
         """`weights` stand in for some of the checkpoint's tensors. This raises EngineError if they do not fit."""
         self.folder, stored = folder, read_checkpoint_tensors(folder) if any(folder.glob("*.safetensors")) else {}
         self._packed_by_row = {name for name, each in stored.items() if is_packed_by_row(each)}
-        self.tensors = {name: Weight(replace(each, shape=each.shape or (1,))) for name, each in stored.items()}
-        self.tensors |= weights or {}
+        self.stored = {name: Weight(replace(each, shape=each.shape or (1,))) for name, each in stored.items()}
+        self.tensors = self.stored | dict(weights or {})
         self.is_large = sum(each.decoded_bytes for each in self.tensors.values()) > KEPT_BYTES
         self.cache = WeightCache(KEPT_BYTES, permanent=not self.is_large)
         self.parameters: dict[str, Parameter] = {}
@@ -62,6 +63,24 @@ class LazyNetwork:
     def stages(self) -> range:
         return range(EMBED_STAGE, len(self.blocks) + 1)
 
+    @property
+    def rotated_sizes(self) -> list[int]:
+        """Returns how many elements of a head each of its kinds of RoPE rotates."""
+        tables = (each for name, each in self.module.named_buffers() if name.endswith("inv_freq"))
+        return sorted({2 * len(each) for each in tables})
+
+    def site_in_words(self, site: str) -> str:
+        """Names a site of `WatchedNetwork` as transformers does."""
+        if (layer := layer_of(site)) is not None:
+            block = next(name for name, each in self.module.named_modules() if each is self.blocks[layer])
+            site = block + site.removeprefix(f"blk.{layer}").replace(".resid_post", ".output")
+        found = re.fullmatch(r"(?:embed\.|head\.)?(.*)\.(input|output)(?:\.(\d+))?(?:\.call(\d+))?", site)
+        if not found:
+            return "the logits" if site == "logits" else "the result"
+        module, side, number, call = found.groups()
+        which = f"{side} {int(number) + 1}" if number else f"the {side}"
+        return f"{which} of {module}" + (f" in its call {call}" if call else "")
+
     def run_stage(self, token_ids: Sequence[int], stage: int, state: PassState | None = None, **more: Any) -> PassState:
         """Runs the embedding, one block or the head. `state` is what the stage before it returned.
 
@@ -75,6 +94,7 @@ class LazyNetwork:
             nonlocal after
             arguments = {**dict(enumerate(args)), **kwargs}
             shared = {key: each for key, each in arguments.items() if isinstance(each, MutableMapping)}
+            self.is_in_stage = number + 1 >= stage
             if number < stage:
                 for key in shared.keys() & before.shared.keys():
                     shared[key].update(before.shared[key])
@@ -84,6 +104,7 @@ class LazyNetwork:
             raise _StageEnded
 
         self.reads.clear()
+        self.is_in_stage = stage <= 0
         with ExitStack() as stack, torch.no_grad(), suppress(_StageEnded):
             for number, block in enumerate(self.blocks):
                 vars(block)["_call_impl"] = partial(call, number, block._call_impl)
@@ -95,11 +116,14 @@ class LazyNetwork:
         self.config = config
         self.reads: dict[str, None] = {}
         """The parameters that the latest stage has used so far, in their order."""
+        self.is_in_stage = False
+        """False while `run_stage` only repeats what comes before its stage."""
         with loading(self.folder):
             self.module = empty_network(deepcopy(config))
             self.parameters = self.parameters or self._find_parameters()
             self._install()
             self.blocks = _blocks(self.module, config.get_text_config().num_hidden_layers)
+        self.gelus = [each for each in self.module.modules() if "gelu" in type(each).__name__.lower()]
 
     def _find_parameters(self) -> dict[str, Parameter]:
         found = find_parameters(self.module, self.tensors)

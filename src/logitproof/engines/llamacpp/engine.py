@@ -1,22 +1,24 @@
-"""llama.cpp on a GGUF of any architecture, where it shows the output of each block."""
+"""llama.cpp on a GGUF of any architecture, where it shows the nodes of its graph."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from logitproof.engines.engine import AnyFamilyEngine, BlockOutputs, Trial
-from logitproof.engines.feeds import Feed
+from logitproof.engines.any_family.values import ShownValues, Spool, token_axis, token_rows
+from logitproof.engines.engine import AnyFamilyEngine, Trial
+from logitproof.engines.feeds import LONG_PROMPT, Feed, calls_of, logit_rows
 from logitproof.engines.llamacpp.build import Build
-from logitproof.engines.llamacpp.node import NodeKey, Take
+from logitproof.engines.llamacpp.node import EVERY_VALUE, VALUE, NodeKey
 from logitproof.engines.llamacpp.runner import Runner, usual_feeds
 from logitproof.engines.llamacpp.trial import try_in_process
 from logitproof.errors import EngineError
-from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType
-from logitproof.graph.taps import tap_name
 from logitproof.model.model import ModelFiles
 
 
@@ -28,6 +30,9 @@ class LlamaCppEngine(AnyFamilyEngine):
     def __init__(self, model: ModelFiles, cache_type: CacheType, flash_attention: bool, build: Build | None) -> None:
         self.model, self.runner = model, Runner(model, cache_type, flash_attention, build)
         self.rounding = self.runner.rounding()
+        self.takes_keys, self._result = build is None, "logits"
+        self._axes: dict[str, int] = {}
+        """The axis that counts the tokens, in each node that has one."""
         if build:
             self.description = [f"The build runs on {' and '.join(self.runner.gpus) or 'the CPU'}."]
 
@@ -43,7 +48,7 @@ class LlamaCppEngine(AnyFamilyEngine):
         return None
 
     def feeds(self, tokens: int) -> list[Feed]:
-        return usual_feeds(tokens, has_cache=True, with_shift=False)
+        return usual_feeds(tokens, has_cache=self._result == "logits", with_shift=False)
 
     def limits(self) -> list[str]:
         others = "Kernels and cache types of llama.cpp that these runs did not use"
@@ -52,30 +57,56 @@ class LlamaCppEngine(AnyFamilyEngine):
     def logits(self, token_ids: Sequence[int]) -> Array:
         return self.runner.logits(token_ids)
 
-    def block_outputs(self, token_ids: Sequence[int], feed: Feed) -> BlockOutputs:
-        layers, keys = range(self.model.extent.layers), self.runner.file.metadata
-        used = keys.get(f"{keys[ARCHITECTURE]}.expert_used_count")
-        taps = {f"l_out-{layer}": tap_name(layer, "resid_post") for layer in layers}
-        routers = {f"ffn_moe_argsort-{layer}": layer for layer in layers if isinstance(used, int) and not feed.beside}
-        calls: list[dict[str, Array]] = []
+    def pool(self, kind: str) -> None:
+        self._result = "pooled"
+        self.runner.pool(kind, has_logits=False)
+
+    def with_keys(self, keys: Mapping[str, bool | int | float | str]) -> "LlamaCppEngine":
+        self.close()
+        other = copy(self)
+        other.runner = copy(self.runner)
+        other.runner.overrides = keys
+        return other
+
+    def show_values(self, token_ids: Sequence[int], feed: Feed, names: Collection[str] | None) -> ShownValues:
+        tokens, extent, spool = len(token_ids), self.model.extent, Spool()
+        is_long = tokens > LONG_PROMPT and self._result == "logits"
+        feed = replace(feed, chunks=feed.chunks or (calls_of(tokens, extent.vocab_size) if is_long else (tokens,)))
+        rows = np.array(feed.outputs) if feed.outputs else logit_rows(tokens, extent.vocab_size) if is_long else None
+        used = self.runner.file.metadata.get(f"{self.runner.file.architecture}.expert_used_count")
+        counts_experts = type(used) is int and not feed.beside and bool(names or names is None)
+        routers = {f"ffn_moe_argsort-{layer}": layer for layer in range(extent.layers) if counts_experts}
         experts: dict[int, tuple[int, list[int]]] = {}
+        keys = [EVERY_VALUE] if names is None else [(name, VALUE) for name in names if name in self._axes]
 
-        def watch(count: int) -> tuple[Collection[NodeKey], Take]:
-            def take(key: NodeKey, values: Array, _: object) -> None:
-                label, rows = key[0], values.reshape(-1, values.shape[-1])
-                if label in routers:
-                    experts[routers[label]] = rows.shape[1], rows[:, :used].ravel().tolist()
-                elif len(rows) == count:
-                    calls[-1][taps[label]] = rows[count // 2 :] if feed.beside else rows
+        def take(count: int, key: NodeKey, values: Array, _: object) -> None:
+            name, kind = key
+            if kind is None:
+                chosen = experts.setdefault(routers[name], (values.shape[-1], []))[1]
+                chosen += values[..., :used].ravel().tolist()
+            elif names is None and (axis := token_axis(values.shape, count)) is not None:
+                self._axes[name] = axis
+                # The logits are asked for apart, and one more copy of them would be the largest value of all.
+                if values.shape[-1] != extent.vocab_size:
+                    spool.add(name, token_rows(values, axis))
+            elif names is not None and values.size:
+                spool.add(name, _own_rows(values, self._axes[name], count, beside=feed.beside))
 
-            calls.append({})
-            return [(label, None) for label in (*taps, *routers)], take
-
-        logits = self.runner.feed(token_ids, replace(feed, chunks=feed.chunks or (len(token_ids),)), watch)
-        assert logits is not None
-        whole = [tap for tap in calls[0] if all(tap in each for each in calls)]
-        shown = {tap: np.concatenate([each[tap] for each in calls]) for tap in whole}
-        return BlockOutputs(shown | {"logits": logits}, self.runner.rounding(feed), experts)
+        watched = [*keys, *((label, None) for label in routers)]
+        result = self.runner.feed(token_ids, feed, lambda count: (watched, partial(take, count)), rows)
+        assert result is not None
+        for name in [name for name, count in spool.rows.items() if count not in (tokens, len(feed.outputs) or tokens)]:
+            spool.drop(name)
+        spool.add(self._result, result)
+        rounding = self.runner.rounding(feed)
+        return ShownValues(values=spool, rounding=rounding, output_rows=rows, is_complete=True, experts=experts)
 
     def close(self) -> None:
         self.runner.close()
+
+
+def _own_rows(values: Array, axis: int, count: int, *, beside: bool) -> Array:
+    """Returns our sequence's rows of a node. Beside another one they are its second half, or else cannot be told."""
+    if not beside:
+        return token_rows(values, axis)
+    return values.reshape(count, -1)[count // 2 :] if math.prod(values.shape[: axis + 1]) == count else values[:0, 0, 0]

@@ -1,9 +1,11 @@
 """Measures how near the reference comes to one wrong tap with some faults planted, and fits their values."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -38,23 +40,33 @@ class Tries:
             raise OutOfTries
 
 
-class Target:
-    def __init__(self, reference: Reference, span: Span, tap: str, tries: Tries, first: int, price: float = 1) -> None:
-        """Only the tokens from `first` on count, so that the rounding of many right ones does not drown the fault."""
-        self._rows = slice(int(np.searchsorted(span.rows(tap), first)), None)
-        self._reference, self._span, self._tap, self._tries, self._price = reference, span, tap, tries, price
-        self.expected = self._rerun(())
-        self.actual = span.shown(tap, self.expected)
-        finite = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (self.expected, self.actual))
-        lengths = [np.linalg.norm(each, axis=-1) for each in finite]
-        scale = np.maximum(*lengths)[..., None]
-        self._scale = np.maximum(scale, max(float(np.median(scale)) / 10, 1e-30))
+class Fitted(Protocol):
+    """A dataclass for a mistake that may have a value to fit."""
 
-    def misfit(self, faults: Faults) -> float:
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def value(self) -> Any: ...
+
+    @property
+    def guesses(self) -> tuple[float, ...]: ...
+
+
+Tried = TypeVar("Tried", bound=Fitted)
+
+
+class Fit(ABC, Generic[Tried]):
+    """Fits the values of some mistakes, whichever reference they are planted in."""
+
+    @abstractmethod
+    def _residual(self, faults: tuple[Tried, ...]) -> Array:
+        """Returns each row's relative error against the engine, with these mistakes in the reference."""
+
+    def misfit(self, faults: tuple[Tried, ...]) -> float:
         """Returns the mean relative error of a row."""
         return _mean_length(self._residual(faults))
 
-    def likeness(self, fault: Fault) -> float:
+    def likeness(self, fault: Tried) -> float:
         """Returns the cosine between what the fault does and the engine's error. A fitted value may go either way."""
         honest = self._honest_residual
         effect = (honest - self._residual((fault,))).ravel()
@@ -65,14 +77,14 @@ class Target:
     def _honest_residual(self) -> Array:
         return self._residual(())
 
-    def fitted(self, base: Faults, fault: Fault) -> tuple[Faults, float]:
+    def fitted(self, base: tuple[Tried, ...], fault: Tried) -> tuple[tuple[Tried, ...], float]:
         """Returns all the faults together with the values that fit best, and the misfit that remains."""
         if not fault.guesses:
             return self.refitted((*base, fault))
         starts = [(*base, replace(fault, value=guess)) for guess in dict.fromkeys(fault.guesses)]
         return self.refitted(min(starts, key=self.misfit))
 
-    def refitted(self, faults: Faults) -> tuple[Faults, float]:
+    def refitted(self, faults: tuple[Tried, ...]) -> tuple[tuple[Tried, ...], float]:
         """Runs Gauss-Newton on the logarithms of the values, and gives up as soon as that gains little."""
         free = [index for index, fault in enumerate(faults) if fault.guesses]
         residual = self._residual(faults)
@@ -92,7 +104,7 @@ class Target:
                 break
         return faults, _mean_length(residual)
 
-    def rounded(self, faults: Faults) -> Faults:
+    def rounded(self, faults: tuple[Tried, ...]) -> tuple[Tried, ...]:
         """Returns the faults with each value in as few digits as fit about as well."""
         allowed = 1.1 * self.misfit(faults)
         for index, fault in enumerate(faults):
@@ -102,6 +114,19 @@ class Target:
                     faults = tried
                     break
         return faults
+
+
+class Target(Fit[Fault]):
+    def __init__(self, reference: Reference, span: Span, tap: str, tries: Tries, first: int, price: float = 1) -> None:
+        """Only the tokens from `first` on count, so that the rounding of many right ones does not drown the fault."""
+        self._rows = slice(int(np.searchsorted(span.rows(tap), first)), None)
+        self._reference, self._span, self._tap, self._tries, self._price = reference, span, tap, tries, price
+        self.expected = self._rerun(())
+        self.actual = span.shown(tap, self.expected)
+        finite = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (self.expected, self.actual))
+        lengths = [np.linalg.norm(each, axis=-1) for each in finite]
+        scale = np.maximum(*lengths)[..., None]
+        self._scale = np.maximum(scale, max(float(np.median(scale)) / 10, 1e-30))
 
     def _rerun(self, faults: Faults) -> Array:
         def observe(call: NumpyCall, value: Array) -> Array:
@@ -138,7 +163,7 @@ def _mean_length(residual: Array) -> float:
     return float(np.linalg.norm(residual, axis=-1).mean())
 
 
-def _moved(faults: Faults, free: Sequence[int], strides: Sequence[float]) -> Faults:
+def _moved(faults: tuple[Tried, ...], free: Sequence[int], strides: Sequence[float]) -> tuple[Tried, ...]:
     factors = dict(zip(free, map(math.exp, strides), strict=True))
     return tuple(
         replace(fault, value=fault.value * factors[at]) if at in factors else fault for at, fault in enumerate(faults)

@@ -1,185 +1,186 @@
-"""Holds an engine on a GGUF to transformers on its checkpoint, at the output of each block."""
+"""Holds an engine to transformers on the file's own weights, at every value that both of them compute."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Generator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
+from itertools import cycle, islice
 
-import numpy as np
-
-from logitproof.engines.engine import AnyFamilyEngine
+from logitproof.engines.any_family.network import LazyNetwork
+from logitproof.engines.any_family.pairing import Pair, PairSearch
+from logitproof.engines.any_family.watched import WatchedNetwork
+from logitproof.engines.engine import ValueEngine
+from logitproof.engines.executor import block_by_block
 from logitproof.engines.feeds import PLAIN
-from logitproof.engines.transformers_loading import load_checkpoint
-from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
-from logitproof.model.model import ModelFiles
 from logitproof.progress import Advance
-from logitproof.results.comparison import Comparison
-from logitproof.results.findings import Finding, finding
-from logitproof.results.logits import logit_distance, logit_metrics
+from logitproof.results.causes import key_remedy
+from logitproof.results.findings import FileFault, finding
+from logitproof.verify.by_value.blame import faults_of, stated_keys, where
+from logitproof.verify.by_value.declared import differing_settings
+from logitproof.verify.by_value.failure import Failure, judged_stages
+from logitproof.verify.by_value.guess import with_guesses
+from logitproof.verify.by_value.judge import JudgedStage, ValueJudge
+from logitproof.verify.by_value.search import Guesses, reproduce
+from logitproof.verify.by_value.tensor_guesses import TensorGuesses
+from logitproof.verify.engine.pairs import describe_pairs
 from logitproof.verify.engine.references.base import EngineRun, Outputs, ReferenceModel
-from logitproof.verify.engine.references.config_guesses import ConfigGuess, differing_settings, limits_of_llamacpp
-from logitproof.verify.engine.summary import hidden_by_noise
-from logitproof.verify.file.costs import tokenization_cost
-from logitproof.verify.judges.block_judge import BlockJudge
-from logitproof.verify.judges.gain import GAIN
+from logitproof.verify.engine.summary import doubts
 from logitproof.verify.legs import LegReport, joined
-from logitproof.verify.tolerances import span_profile
 
-_EITHER_SIDE = "With no native reference, a fault of llama.cpp would look the same."
+_PAIRING_LENGTHS = (37, 41, 43, 47, 31, 29, 23, 19, 17, 13, 11, 7)
+"""The prompt that finds the pairs has one of these lengths, so that no other axis is taken for the tokens'."""
 
 
 class TransformersReference(ReferenceModel):
-    engine: AnyFamilyEngine
+    engine: ValueEngine
     name = "transformers"
-    compares = "block outputs and logits"
+    compares = "values"
 
-    def __init__(self, engine: AnyFamilyEngine, source: ModelFiles, stored: LegReport, allow: Collection[str]) -> None:
-        """`stored` is the file leg's report. This raises EngineError if transformers cannot load the source."""
+    def __init__(
+        self, engine: ValueEngine, network: WatchedNetwork, tensors: TensorGuesses, allow: Collection[str]
+    ) -> None:
+        """`network` has the longest prompt, from which the one that finds the pairs is made."""
         super().__init__(engine)
-        self._file, self._source, self._stored, self._allow = engine.model.header, source, stored, allow
-        self._types = {tensor.type for tensor in self._file.tensors.values()}
-        # A checkpoint that was published as MXFP4 or bfloat16 loses nothing in that type.
-        exact = {each.tap for each in stored.comparisons if each.relative_error == 0}
-        self._rounded_types = {each.type for name, each in self._file.tensors.items() if name not in exact}
-        self._coarse_types = sorted(self._rounded_types - {"F32", "F16"})
-        self._allowed = LegReport()
-        """The allowed faults that transformers has been given, so that they hide no other."""
-        self._begin(config=None)
+        self.takes_runs_together = network.network.is_large
+        self._network, self._tensors, self._allow = network, tensors, allow
+        self._adopted = LegReport()
+        """The harmless or allowed differences that transformers has been given, so that they hide no other."""
+        self._adoptions = 0
+        self._begin()
 
     def judge(self, runs: Sequence[EngineRun], advance: Advance, known: Outputs) -> list[EngineRun]:
-        (run,) = runs
-        with self.catching_a_crash(run.prompt):
-            shown = self.engine.block_outputs(run.token_ids, run.feed)
-            comparisons = self._judge.judge(run.prompt, run.token_ids, shown.taps, shown.rounding, run.feed.outputs)
-            faulty = list(filter(self._is_fault, comparisons))
-            if run.feed == PLAIN:
-                self._take(run, shown.taps, comparisons, faulty)
-                for block, (count, chosen) in shown.experts.items():
-                    self.experts.add(block, count, chosen)
-            elif faulty:
-                # The plain runs were right, so this is the engine's fault.
-                error = f"{faulty[0].relative_error:.2g}"
-                detail = f"llama.cpp is right on the prompt in one call, and off by {error} on {run.prompt!r}."
-                tap, position = faulty[0].tap, faulty[0].position
-                if tap == "logits" and run.feed.outputs and position is not None:
-                    position = run.feed.outputs[position]
-                self.seen.fail(finding("engine", "unknown", detail, tap, position))
-            advance(len(run.token_ids) * len(self.engine.model.extent.stages))
-        return [] if self.crash else [run]
+        with ExitStack() as stack:
+            passes: dict[EngineRun, Generator[None]] = {}
+            for run in runs if self._pairs or self.engine.own_prompts else [self._pairing_run(), *runs]:
+                with self.catching_a_crash(run.prompt):
+                    if not self.crash:
+                        passes[run] = self._start(run, stack, advance if run in runs else lambda _: None)
+            if self.takes_runs_together:
+                # The engine loads again when it is next needed, and its memory is free until then.
+                self.engine.close()
+            for _ in block_by_block(passes, [self._network.network.cache]):
+                pass
+        return [run for run in runs if run in passes]
 
     def causes(self) -> set[str]:
-        return {"unknown"} if self._first_fault or self.seen.faults else set()
+        return {"unknown"} if self._failures or self.seen.faults else set()
 
     def review(self) -> bool:
-        kl, extent = logit_metrics("engine", self.seen.distances)["engine.mean_kl"], self._source.extent
-        self._stored_faults = [
-            fault.costing(kl if fault.weights else tokenization_cost(self._judge.logits, extent, fault))
-            for fault in self._stored.faults
-        ]
-        if self._first_fault and self._is_another_value(*self._first_fault):
-            tap = self._first_fault[0].tap
-            self.seen.inconclusive(f"The blocks from {tap} on: they differ widely, and yet the logits agree.")
-            return False
-        config = self._judge.config
-        guesses = list(differing_settings(self._file, config))
-        if self._first_fault and not any(fault.weights for fault in self._stored.faults):
-            # Each guess loads the model again, and only one copy is held at a time.
-            del self._judge
-            found, changed = self._explain(*self._first_fault, [*guesses, *limits_of_llamacpp(config)])
-            if changed and found.cause in self._allow:
-                self._allowed.fail(replace(found, kl=kl))
-                self._begin(changed)
+        """Explains the first failure of each kind of site."""
+        earlier: list[Guesses] = []
+        failures = sorted(self._failures.values(), key=lambda each: (each.stages[-1].stage, len(each.sites)))
+        self._failures, self._is_reviewed = {}, True
+        for failure in failures[: int(threshold("diagnosis.most_faults"))]:
+            with self._network.network.cache.for_one_block():
+                tensors = replace(self._tensors, network=self._network.network)
+                found = reproduce(failure, tensors, stated_keys(self.engine), earlier)
+                if found and found.guesses in earlier:
+                    continue
+                faults = list(faults_of(self.engine, failure, found))
+            is_tolerated = all(each.warning or each.finding.cause in self._allow for each in faults)
+            if found and is_tolerated and not self.seen.faults and self._adoptions < threshold("diagnosis.most_faults"):
+                self._adopted.faults += faults
+                self._network, self._adoptions = with_guesses(self._network, found.guesses), self._adoptions + 1
+                self._begin()
                 return True
-            self.seen.fail(replace(found, kl=kl))
-        else:
-            wrong = next((each for each in self.seen.comparisons if not each.within_limit), None)
-            if wrong and not self._first_fault:
-                self.seen.inconclusive(f"Whether rounding or a fault makes single tokens differ, first at {wrong.tap}.")
-            for guess in guesses:
-                self.seen.inconclusive(f"Whether it matters that {guess.finding.detail}")
-        if self._first_fault and (self._stored.failed() or self.seen.failed()):
-            self.seen.inconclusive("The blocks that differ, for any second fault behind the first.")
+            earlier += [found.guesses] if found else []
+            causes = {each.finding.cause for each in self.seen.faults}
+            self.seen.faults += [each for each in faults if each.finding.cause not in causes]
+        if failures:
+            self.seen.inconclusive("The values that differ, for any second fault behind the first.")
         return False
 
     def findings(self, file: LegReport, kl: float | None) -> LegReport:
-        report, comparisons = joined(self._allowed), self.seen.comparisons
-        if unseen := self.engine.model.extent.layers + 1 - len({each.tap for each in comparisons}):
-            report.skip(f"{unseen} blocks on their own: llama.cpp and transformers show no common output of them.")
-        if comparisons:
-            report.skip(hidden_by_noise(comparisons, self.engine.rounding)[0])
+        report, network = joined(self._adopted), self._network.network
+        report.add(doubts(self.seen.comparisons, self.engine.rounding))
+        report.add(self._described)
+        if failure := next(iter(self._failures.values()), None):
+            detail = f"The engine is right on a prompt in one call. {where(self.engine, failure)}"
+            report.fail(finding("engine", "unknown", detail, failure.place, failure.comparison.position))
+        if self.engine.model.gguf and self._is_reviewed and not self.seen.faults:
+            report.add(self._unseen_settings(network, {each.finding.cause for each in report.faults}))
         return report
 
     def file_leg(self, file: LegReport, engine_leg: LegReport) -> LegReport:
-        return replace(file, faults=self._stored_faults)
+        """An engine's fault that has no name may yet be the file's."""
+        if any(each.finding.cause == "unknown" for each in self.seen.faults):
+            file = joined(file)
+            file.inconclusive("Whether the file has a share in the difference, because its cause was not found.")
+        return file
 
-    def _begin(self, config: Any) -> None:
-        """Starts afresh, with transformers on this config, or on the source's own."""
-        self._judge, self._stored_faults, self.seen = self._load(config), self._stored.faults, LegReport()
-        self._first_fault: tuple[Comparison, list[int], dict[str, Array]] | None = None
-        """The wrong tap that comes first in the model, with its prompt and all that the engine showed of that."""
-        if self._coarse_types:
-            advice = "Verify an f16 conversion against the checkpoint, and this file against that one."
-            self.seen.inconclusive(f"Faults as small as the rounding of {', '.join(self._coarse_types)}. {advice}")
+    def _begin(self) -> None:
+        self.seen, self._described, self._is_reviewed = LegReport(), LegReport(), False
+        self._pairs: dict[str, Pair] = {}
+        self._names: set[str] | None = None
+        self._failures: dict[str, Failure] = {}
+        """The first failure of each kind of site, whatever its block."""
 
-    def _load(self, config: Any) -> BlockJudge:
-        network = load_checkpoint(self._source.path, "eager", config)
-        importance = self._file.has_importance_matrix
-        return BlockJudge(network, self._source.extent.layers, self._types, self._rounded_types, importance)
+    def _pairing_run(self) -> EngineRun:
+        sizes = {size for each in self._network.network.parameters.values() for size in each.shape}
+        fitting = [each for each in _PAIRING_LENGTHS if each <= self.engine.model.extent.context_length]
+        count = next((each for each in fitting if all(size % each for size in sizes)), next(iter(fitting), 1))
+        return EngineRun(f"the first {count} tokens", list(islice(cycle(self._network.token_ids), count)))
 
-    def _take(
-        self, run: EngineRun, shown: dict[str, Array], comparisons: list[Comparison], faulty: list[Comparison]
-    ) -> None:
-        """Records the comparisons of a plain run."""
-        extent = self.engine.model.extent
-        columns = min(self._source.extent.vocab_size, extent.vocab_size)
-        distance = logit_distance(self._judge.logits(run.token_ids)[:, :columns], shown["logits"][:, :columns])
-        self.seen.add_distance("engine", run.prompt, distance)
-        self.seen.comparisons += comparisons
-        for each in comparisons:
-            self.seen.add_shares_of_limit(each)
-        for each in faulty:
-            if not self._first_fault or extent.order_of(each.tap) < extent.order_of(self._first_fault[0].tap):
-                self._first_fault = each, run.token_ids, shown
+    def _start(self, run: EngineRun, stack: ExitStack, advance: Advance) -> Generator[None]:
+        """Runs the engine, and returns a pass that judges it. The first run finds the pairs, and is judged at once."""
+        tap, is_first = self._network.readout.tap, not self._pairs
+        names = None if is_first else {each.name for each in self._pairs.values()}
+        shown = stack.enter_context(closing(self.engine.show_values(run.token_ids, run.feed, names)))
+        network = replace(self._network, token_ids=run.token_ids, output_rows=shown.output_rows)
+        judge = ValueJudge(network, shown, run.prompt)
+        for block, (count, chosen) in shown.experts.items():
+            self.experts.add(block, count, chosen)
+        if not is_first:
+            return self._judged(run, judge, None, advance)
+        search = PairSearch(network, shown, len(run.token_ids), {tap: Pair(tap, network.stages[-1])})
+        self._pairs = search.pairs
+        for _ in block_by_block({run: self._judged(run, judge, search, advance)}, [network.network.cache]):
+            pass
+        self._described = describe_pairs(self.engine, search, shown, network.network.site_in_words)
+        shown.close()
+        return (each for each in ())
 
-    def _is_fault(self, comparison: Comparison) -> bool:
-        """Tells a fault from a few tokens that owe their error to a router's choice, or to magnified rounding."""
-        assert comparison.by_position is not None
-        if comparison.within_limit:
-            return False
-        run_length, over = int(threshold("blocks.sustained_tokens")), comparison.by_position > comparison.limit
-        is_typical = np.median(comparison.by_position) > span_profile().typical_limit
-        if comparison.profile in ("span.typical", GAIN) or (is_typical and len(over) > run_length):
-            return True
-        is_sustained = bool(np.convolve(over, np.ones(run_length)).max() >= run_length)
-        if any("_exps" in name for name in self._file.tensors):
-            return is_sustained and self._types <= {"F32"}
-        return is_sustained or comparison.share_of_limit > threshold("noise.beyond_chance")
+    def _judged(
+        self, run: EngineRun, judge: ValueJudge, search: PairSearch | None, advance: Advance
+    ) -> Generator[None]:
+        """A plain run also gets a pass that takes nothing from the engine, for the distance between their results."""
+        network, free = judge.reference, None
+        is_measured = run.feed == PLAIN and not (search and not self.engine.own_prompts)
+        for stage, failures in judged_stages(judge, self._pairs, search):
+            self._take(judge, stage, failures)
+            if is_measured:
+                free = network.run(stage.stage, free, lambda *_: None)
+            advance(len(run.token_ids))
+            yield
+        if free and (tap := network.readout.tap) in stage.comparisons:
+            sides = network.result(free), stage.values[tap]
+            ours, theirs = ({tap: each[:, : min(x.shape[1] for x in sides)]} for each in sides)
+            self.seen.add_outputs("engine", run.prompt, ours, theirs, judge.shown.output_rows)
 
-    def _is_another_value(self, wrong: Comparison, token_ids: list[int], shown: dict[str, Array]) -> bool:
-        """Says whether llama.cpp seems to give a block's name to another value, because the logits are still right."""
-        least = threshold("blocks.other_value_error_if_quantized" if self._coarse_types else "blocks.other_value_error")
-        if wrong.relative_error <= least or wrong.tap == "logits":
-            return False
-        return self._judge.judge("", token_ids, {"logits": shown["logits"]}, self.engine.rounding)[0].within_limit
+    def _take(self, judge: ValueJudge, stage: JudgedStage, failures: Sequence[Failure]) -> None:
+        for site, each in stage.comparisons.items():
+            assert each.by_position is not None
+            self.seen.comparisons.append(each)
+            self.seen.add_shares_of_limit(each, judge.rows(site, len(each.by_position)))
+        tap = judge.reference.readout.tap
+        if stage.stage == judge.reference.stages[-1] and tap not in stage.comparisons:
+            self.seen.inconclusive(f"The engine's result on {judge.prompt!r}: it shows no {tap} of the model's size.")
+        for failure in failures:
+            kept = self._failures.setdefault(kind := re.sub(r"\d+", "", failure.site), failure)
+            if failure.stages[-1].stage < kept.stages[-1].stage:
+                self._failures[kind] = failure
 
-    def _explain(
-        self, wrong: Comparison, token_ids: list[int], shown: dict[str, Array], guesses: list[ConfigGuess]
-    ) -> tuple[Finding, Any]:
-        """Returns the finding, and the config with which transformers reproduces the tap if there is one."""
-        for guess in guesses:
-            again = self._load(guess.config).judge("", token_ids, shown, self.engine.rounding)
-            if (same := next(each for each in again if each.tap == wrong.tap)).within_limit:
-                found = guess.finding
-                detail = f"{found.detail} Given that, transformers reproduces the block to {same.relative_error:.1g}."
-                return finding(found.blame, found.cause, detail, wrong.tap, wrong.position, found.remedy), guess.config
-        if wrong.profile == GAIN:
-            factor = f"{1 + (wrong.gain or 0):.3f}"
-            cause, detail = (
-                "tensor_scaled",
-                f"llama.cpp's values are {factor} times those of transformers on the source",
-            )
-        else:
-            size = f"{wrong.relative_error:.2g} of its length, {wrong.error:.2g} times the rounding noise"
-            sides = "llama.cpp on the file and transformers on the source"
-            cause, detail = "unknown", f"from the same input, {sides} differ by {size}"
-        return finding("file", cause, f"On {wrong.prompt!r}, {detail}. {_EITHER_SIDE}", wrong.tap, wrong.position), None
+    def _unseen_settings(self, network: LazyNetwork, causes: set[str]) -> LegReport:
+        """Reports the keys that differ from the config although the prompts show no effect."""
+        report, file = LegReport(), self.engine.model.header
+        for each in differing_settings(stated_keys(self.engine), network.config, file.tensors):
+            keys: dict[str, object] = {f"{file.architecture}.{key}": x for key, x in each.keys.items()}
+            if each.cause in causes:
+                continue
+            if each.cause in ("sliding_window", "rope_scaling") and all(keys.values()):
+                detail = f"{each.detail} That shows only in longer prompts than these."
+                report.faults.append(FileFault(finding("file", each.cause, detail, remedy=key_remedy(keys)), keys=keys))
+            else:
+                report.inconclusive(f"Whether a difference matters that the prompts do not show: {each.detail}")
+        return report

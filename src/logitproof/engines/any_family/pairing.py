@@ -1,0 +1,198 @@
+"""Finds which of an engine's values is which of a reference's, with no help from their names.
+
+A site is a place where the reference shows a value. The reference goes on from the engine's value at each site that
+has a pair, so errors do not build up, and a fault ends at the next pair.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from logitproof.engines.any_family.index import Match, ValueIndex, distance
+from logitproof.engines.any_family.values import ShownValues, token_axis, token_rows
+from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
+
+Visit = Callable[[str, Array], None]
+"""Sees the value at a site, and may change it in place."""
+
+# A token's errors are alike from column to column, so a row is counted as this few independent numbers.
+_INDEPENDENT_COLUMNS = 8
+
+
+class Staged(Protocol):
+    """A reference on one prompt, which can run any stage again."""
+
+    @property
+    def stages(self) -> range: ...
+
+    def run(self, stage: int, state: Any, visit: Visit) -> Any:
+        """Takes the state that the stage before returned, or None, and leaves it unchanged."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    name: str
+    """The engine's name for the value."""
+    stage: int
+    axis: int = 0
+    """The axis of the reference's value that counts the tokens."""
+    order: Array | None = None
+    """Where the engine has each of the reference's columns, if it keeps them in another order."""
+
+
+class Restarts:
+    """Visits a stage. At each pair it keeps both sides' rows, and then gives the reference the engine's."""
+
+    def __init__(self, pairs: Mapping[str, Pair], values: Mapping[str, Array], rows: Array | None = None) -> None:
+        """A value that is shorter than the prompt holds the tokens in `rows`."""
+        self._pairs, self._values, self._rows = pairs, values, rows
+        self.ours: dict[str, Array] = {}
+        self.theirs: dict[str, Array] = {}
+        self.sites: list[str] = []
+        """All the sites that were visited, in their order."""
+
+    def __call__(self, site: str, value: Array) -> None:
+        self.sites.append(site)
+        if (pair := self._pairs.get(site)) is None or pair.name not in self._values or pair.axis >= value.ndim:
+            return
+        by_token, theirs = np.moveaxis(value, pair.axis, 0), self._values[pair.name]
+        rows = slice(None) if len(theirs) == len(by_token) else self._rows
+        if rows is None or (isinstance(rows, np.ndarray) and rows[-1] >= len(by_token)):
+            return
+        if site == "logits":
+            # Either side may pad its vocabulary.
+            by_token, theirs = (each[:, : min(value.shape[1], theirs.shape[1])] for each in (by_token, theirs))
+        ours = np.array(by_token[rows])
+        if len(ours) == len(theirs) and ours.size == theirs.size:
+            theirs = theirs if pair.order is None else theirs[:, pair.order]
+            self.ours[site], self.theirs[site] = ours.reshape(theirs.shape), theirs
+            by_token[rows] = theirs.reshape(ours.shape)
+
+
+@dataclass(frozen=True)
+class _Run:
+    stage: int
+    rows: dict[str, Array]
+    """The reference's own value at each site that has a row for each token."""
+    axes: dict[str, int]
+    state: Any
+
+
+class PairSearch:
+    def __init__(self, reference: Staged, shown: ShownValues, tokens: int, known: Mapping[str, Pair]) -> None:
+        """`known` are the sites whose pairs are given, such as the logits."""
+        self._reference, self._shown, self._tokens = reference, shown, tokens
+        self.pairs, self._reserved, self._claimed = dict(known), {each.name for each in known.values()}, set[str]()
+        self.index = ValueIndex(shown.values, tokens)
+        self._reserved |= {self.index.repeats[name] for name in self._reserved & self.index.repeats.keys()}
+
+    def pair_stage(self, stage: int, state: Any) -> Any:
+        """Adds the stage's pairs, and returns the state after it."""
+        run = self._run(stage, state, self.pairs)
+        for site in [each for each in run.rows if each not in self.pairs]:
+            if site not in run.rows or not (nearest := self.index.nearest(run.rows[site], self._reserved)):
+                continue
+            if nearest.distance > self._exact_within(nearest.name):
+                run = self._try_inexact(site, run, state)
+            elif nearest.name not in self._claimed:
+                self._keep(site, Pair(nearest.name, stage, run.axes[site], nearest.order))
+                if nearest.name in self._shown.stored_as:
+                    run = self._run(stage, state, self.pairs)
+        return self._run(stage, state, self.pairs).state
+
+    def _exact_within(self, name: str) -> float:
+        return threshold(f"pairing.exact_in_{self._shown.stored_as.get(name, 'float32')}")
+
+    def _keep(self, site: str, pair: Pair) -> None:
+        self.pairs[site] = pair
+        self._claimed.add(pair.name)
+
+    def _try_inexact(self, site: str, run: _Run, state: Any) -> _Run:
+        """Pairs the site with a value that differs from it, if the engine went on from that. Returns the new run."""
+        rows, taken = run.rows[site], self._reserved | self._claimed
+        nearest = self.index.nearest(rows, taken)
+        near = [nearest] if nearest and nearest.distance < threshold("pairing.near") else []
+        for match in {each.name: each for each in [*near, *self.index.alike(rows, taken), *near]}.values():
+            pair = Pair(match.name, run.stage, run.axes[site], match.order)
+            if self._suits_a_later_site(site, match, run):
+                continue
+            restarted = self._run(run.stage, state, self.pairs | {site: pair})
+            if self._engine_went_on_from(site, match, run, restarted):
+                self._keep(site, pair)
+                return restarted
+        return run
+
+    def _suits_a_later_site(self, site: str | None, match: Match, run: _Run) -> bool:
+        theirs = self.index.read(match)
+        later = (run.rows[each] for each in _after(site, run) if run.rows[each].shape == theirs.shape)
+        return any(distance(rows, theirs) < match.distance * threshold("pairing.much_nearer") for rows in later)
+
+    def _engine_went_on_from(self, site: str, match: Match, run: _Run, restarted: _Run) -> bool:
+        """Tells a value that the engine computed at this site, rightly or not, from one that only resembles it.
+
+        The restart changes a later value. If the engine's next value holds that change too, the engine has used it.
+        """
+        after: str | None = site
+        while not (evidence := self._next_shown(after, match, run, restarted)):
+            has_no_effect = after is None and not _changed(after, run, restarted)
+            if has_no_effect or run.stage == self._reference.stages[-1]:
+                return False
+            run, restarted = (self._run(each.stage + 1, each.state, self.pairs) for each in (run, restarted))
+            if self._suits_a_later_site(after := None, match, run):
+                return False
+        share, doubt = share_of_change(*evidence)
+        if match.distance < threshold("pairing.close"):
+            return share + doubt > 1 / 2
+        return share - doubt > threshold("pairing.least_share_if_far")
+
+    def _next_shown(
+        self, site: str | None, match: Match, run: _Run, restarted: _Run
+    ) -> tuple[Array, Array, Array] | None:
+        """Returns a later value without the restart, with it, and in the engine. It is the one that agrees best."""
+        least, evidence, taken = threshold("pairing.near"), None, self._claimed | {match.name}
+        for each in _changed(site, run, restarted):
+            ours = run.rows[each], restarted.rows[each]
+            for found in filter(None, (self.index.nearest(rows, taken) for rows in ours)):
+                if found.distance < least:
+                    least, evidence = found.distance, (*ours, self.index.read(found))
+            if least < min(threshold("pairing.close"), 4 * match.distance):
+                break
+        return evidence
+
+    def _run(self, stage: int, state: Any, pairs: Mapping[str, Pair]) -> _Run:
+        names = [each.name for each in pairs.values() if each.stage == stage]
+        restarts, rows, axes = Restarts(pairs, self._shown.take(names), self._shown.output_rows), {}, {}
+
+        def visit(site: str, value: Array) -> None:
+            if (axis := token_axis(value.shape, self._tokens)) is not None:
+                rows[site], axes[site] = np.array(token_rows(value, axis)), axis
+            restarts(site, value)
+
+        return _Run(stage, rows, axes, self._reference.run(stage, state, visit))
+
+
+@np.errstate(all="ignore")
+def share_of_change(before: Array, after: Array, theirs: Array) -> tuple[float, float]:
+    """Returns how much of the change from `before` to `after` is in `theirs`, and by how much chance may move that."""
+    lengths = np.linalg.norm(theirs, axis=1, keepdims=True)
+    gap, change = (
+        np.nan_to_num((each.astype(float) - before) / lengths, posinf=0, neginf=0) for each in (theirs, after)
+    )
+    if not (energy := float(np.vdot(change, change))):
+        return 0.0, np.inf
+    share = float(np.vdot(gap, change)) / energy
+    variance = float(np.square(gap - share * change).sum()) / energy / (len(gap) * _INDEPENDENT_COLUMNS)
+    return share, threshold("pairing.sigmas") * variance**0.5
+
+
+def _after(site: str | None, run: _Run) -> list[str]:
+    sites = list(run.rows)
+    return sites[sites.index(site) + 1 :] if site else sites
+
+
+def _changed(site: str | None, run: _Run, other: _Run) -> list[str]:
+    shared = [x for x in _after(site, run) if x in other.rows and run.rows[x].shape == other.rows[x].shape]
+    return [each for each in shared if not np.array_equal(run.rows[each], other.rows[each], equal_nan=True)]

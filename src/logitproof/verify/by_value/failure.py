@@ -1,0 +1,100 @@
+"""Takes a run through all stages, and keeps what it takes to run a failed span again."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from logitproof.engines.any_family.index import distance
+from logitproof.engines.any_family.pairing import Pair, PairSearch, Restarts
+from logitproof.engines.any_family.watched import WatchedNetwork
+from logitproof.formats.thresholds import threshold
+from logitproof.results.comparison import Comparison
+from logitproof.verify.by_value.judge import JudgedStage, States, ValueJudge
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A pair that disagrees, with the span from the pair before it."""
+
+    judge: ValueJudge
+    pairs: Mapping[str, Pair]
+    stages: Sequence[JudgedStage]
+    site: str
+
+    @property
+    def comparison(self) -> Comparison:
+        return self.stages[-1].comparisons[self.site]
+
+    @property
+    def sites(self) -> list[str]:
+        """Returns the sites of its stages up to the wrong one."""
+        sites = [site for each in self.stages for site in each.sites]
+        return sites[: sites.index(self.site) + 1]
+
+    @property
+    def last_pair(self) -> str | None:
+        """Returns the last site before it at which both sides have a value, or None if it starts from the tokens."""
+        return next((x for x in self.sites[-2::-1] if any(x in each.comparisons for each in self.stages)), None)
+
+    @property
+    def first_unpaired(self) -> str:
+        return self.sites[self.sites.index(last) + 1 if (last := self.last_pair) else 0]
+
+    @property
+    def place(self) -> str:
+        """Returns the wrong site, or where llama.cpp's pairs stop if they stop for a whole block."""
+        return self.first_unpaired if len(self.stages) > 2 and self.judge.shown.is_complete else self.site
+
+    def failed_too(self, site: str) -> bool:
+        """Says whether an earlier site of its stages was wrong in the same run."""
+        known = [each.comparisons[site] for each in self.stages if site in each.comparisons]
+        return not all(each.within_limit for each in known)
+
+    def rerun(self, reference: WatchedNetwork, pairs: Mapping[str, Pair]) -> Restarts:
+        """Runs the span on another reference, and returns the visit of its last stage."""
+        state = self.stages[0].before.clean
+        for each in self.stages:
+            state = reference.run(
+                each.stage, state, visit := Restarts(pairs, each.values, self.judge.shown.output_rows)
+            )
+        return visit
+
+    def judged(self, reference: WatchedNetwork, pairs: Mapping[str, Pair]) -> Comparison | None:
+        """Judges the site with another reference."""
+        judge, states = replace(self.judge, reference=reference), self.stages[0].before
+        for each in self.stages:
+            states = (stage := judge.judge(each.stage, states, pairs, each.values)).after
+        return stage.comparisons.get(self.site)
+
+
+def judged_stages(
+    judge: ValueJudge, pairs: Mapping[str, Pair], search: PairSearch | None = None
+) -> Generator[tuple[JudgedStage, list[Failure]]]:
+    """Makes a pass for the executor. A `search` adds each stage's pairs to `pairs` before they are judged."""
+    states, span = States(), list[JudgedStage]()
+    for stage in judge.reference.stages:
+        if search:
+            search.pair_stage(stage, states.clean)
+        own = {site: pair for site, pair in pairs.items() if pair.stage == stage}
+        values = judge.shown.take([each.name for each in own.values()])
+        judged = judge.judge(stage, states, own, values)
+        while stray := _stray_pair(judge, judged, own):
+            del own[stray]
+            judged = judge.judge(stage, states, own, values)
+        wrong = [site for site, each in judged.comparisons.items() if not each.within_limit]
+        firsts = list(judged.comparisons)[:1]
+        kept = {site: pair for site, pair in pairs.items() if pair.stage != stage} | own if wrong else {}
+        yield judged, [Failure(judge, kept, [*(span if site in firsts else ()), judged], site) for site in wrong]
+        states, span = judged.after, [*(() if judged.comparisons else span), judged]
+
+
+def _stray_pair(judge: ValueJudge, judged: JudgedStage, pairs: Mapping[str, Pair]) -> str | None:
+    """Returns a failing site whose name stands for another value in this run, so that restarting from it does harm."""
+    wrong = [site for site, each in judged.comparisons.items() if not each.within_limit]
+    if len(wrong) < 2:
+        return None
+    gaps = []
+    for tried in (pairs, {site: pair for site, pair in pairs.items() if site != wrong[0]}):
+        visit = Restarts(tried, judged.values, judge.shown.output_rows)
+        judge.reference.run(judged.stage, judged.before.clean, visit)
+        gaps.append(distance(visit.ours[wrong[1]], visit.theirs[wrong[1]]))
+    return wrong[0] if gaps[1] < gaps[0] * threshold("pairing.much_nearer") else None

@@ -1,0 +1,124 @@
+"""Judges each pair of a stage by how far rounding alone would move it, from the engine's values before it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from logitproof.engines.any_family.network import PassState
+from logitproof.engines.any_family.pairing import Pair, Restarts
+from logitproof.engines.any_family.values import ShownValues
+from logitproof.engines.any_family.watched import WatchedNetwork
+from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
+from logitproof.results.comparison import Comparison
+from logitproof.verify.by_value.rounding_errors import Choices, RoundingErrors
+from logitproof.verify.judges.gain import drawn_gain, judged_by_gain, sure_gain
+from logitproof.verify.judges.noise import Noise, compare_to_noise, could_be_chance, multiples_of, token_energy
+from logitproof.verify.tolerances import span_profile
+
+
+@dataclass(frozen=True)
+class States:
+    """Holds where a pass stands between two stages."""
+
+    clean: PassState | None = None
+    noisy: tuple[PassState, ...] = ()
+    """The same for each draw of errors. There are none if the stream has just been taken from the engine."""
+    unsure: Array | None = None
+    """Marks the tokens that another choice of experts or keys may have reached since the stream was last taken."""
+
+
+@dataclass(frozen=True)
+class JudgedStage:
+    stage: int
+    before: States
+    after: States
+    values: Mapping[str, Array]
+    """The engine's values in this stage, by their own names."""
+    sites: list[str]
+    comparisons: dict[str, Comparison]
+
+
+@dataclass(frozen=True)
+class ValueJudge:
+    reference: WatchedNetwork
+    shown: ShownValues
+    prompt: str
+
+    def judge(self, stage: int, before: States, pairs: Mapping[str, Pair], values: Mapping[str, Array]) -> JudgedStage:
+        profile, clean, choices = span_profile(), Restarts(pairs, values, self.shown.output_rows), Choices()
+        with choices:
+            state = self.reference.run(stage, before.clean, clean)
+        energies, gains = defaultdict[str, list[Array]](list), defaultdict[str, list[float]](list)
+        draws, states, comparisons = list[RoundingErrors](), list[PassState](), dict[str, Comparison]()
+        for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
+            for seed in seeds:
+                noise = Noise(len(self.reference.stages) * seed + stage + 1)
+                draws.append(RoundingErrors(noise, self.shown.rounding, choices, len(self.reference.token_ids)))
+                noisy = _NoisyRestarts(pairs, values, self.shown, noise)
+                start = before.noisy[seed % len(before.noisy)] if before.noisy else before.clean
+                patched = replace(self.reference, patches=(*self.reference.patches, draws[-1].within))
+                states.append(patched.run(stage, start, noisy))
+                for site in clean.ours.keys() & noisy.ours.keys():
+                    energies[site].append(token_energy(noisy.ours[site] - clean.ours[site]))
+                    gains[site].append(drawn_gain(site, clean.ours[site], noisy.ours[site]))
+            near_ties = choices.near_ties(draws, len(self.reference.token_ids))
+            for site in (
+                x for x in clean.ours if x in energies and (x not in comparisons or could_be_chance(comparisons[x]))
+            ):
+                sides = clean.ours[site], clean.theirs[site]
+                comparison = self._compare(site, *sides, np.mean(energies[site], axis=0), near_ties, before.unsure)
+                comparisons[site] = _with_gain(comparison, *sides, gains[site])
+            if not any(map(could_be_chance, comparisons.values())):
+                break
+        after = States(state)
+        if not clean.sites or clean.sites[-1] not in clean.ours:
+            unsure = near_ties if before.unsure is None else near_ties | before.unsure
+            after = States(state, tuple(states[: profile.draws]), unsure)
+        return JudgedStage(stage, before, after, values, clean.sites, comparisons)
+
+    def rows(self, site: str, count: int) -> Array:
+        """Returns the positions of the tokens that a site's `count` compared rows belong to."""
+        tokens, rows = len(self.reference.token_ids), self.shown.output_rows
+        return np.arange(tokens)[-count:] if count == tokens or site == "pooled" or rows is None else rows
+
+    def _compare(
+        self, site: str, ours: Array, theirs: Array, noise: Array, near_ties: Array, earlier: Array | None
+    ) -> Comparison:
+        """Leaves out a failing token that is near a tie. One that an earlier tie may have reached stays in doubt."""
+        comparison, rows = compare_to_noise(site, self.prompt, ours, theirs, noise), self.rows(site, len(ours))
+        own = near_ties if earlier is None else near_ties | earlier
+        reached = own if earlier is None else own | np.maximum.accumulate(earlier)
+        over = (multiples_of(comparison) > span_profile().typical_limit) & np.isfinite(theirs).all(axis=1)
+        for excused, unsure in ((own, False), (reached, True)):
+            if not comparison.within_limit and (left_out := excused[rows] & over).any():
+                again = compare_to_noise(site, self.prompt, ours, theirs, noise, left_out)
+                too_many = bool(left_out.mean() > threshold("noise.most_left_out"))
+                comparison = replace(again, left_out=int(left_out.sum()), unsure=unsure or too_many)
+        return replace(comparison, position=None if comparison.position is None else int(rows[comparison.position]))
+
+
+class _NoisyRestarts(Restarts):
+    """Rounds each value at random before it is compared, and again after if the engine stored it in 16 bits."""
+
+    def __init__(
+        self, pairs: Mapping[str, Pair], values: Mapping[str, Array], shown: ShownValues, noise: Noise
+    ) -> None:
+        super().__init__(pairs, values, shown.output_rows)
+        self._shown, self._noise = shown, noise
+
+    def __call__(self, site: str, value: Array) -> None:
+        stored_as = self._shown.stored_as.get(pair.name) if (pair := self._pairs.get(site)) else None
+        value[...] = self._noise.of_rounding(value, stored_as or self._shown.rounding.everywhere)
+        super().__call__(site, value)
+        if stored_as:
+            value[...] = self._noise.of_rounding(value, stored_as)
+
+
+def _with_gain(comparison: Comparison, ours: Array, theirs: Array, drawn: list[float]) -> Comparison:
+    if not comparison.within_limit:
+        return comparison
+    measured = replace(comparison, gain=sure_gain(comparison.tap, ours, theirs))
+    return judged_by_gain(measured, drawn, size=float(np.median(multiples_of(comparison))))

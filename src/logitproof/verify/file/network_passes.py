@@ -1,0 +1,49 @@
+"""Runs transformers on the source and on the file's weights, to measure what the conversion has lost."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from logitproof.engines.any_family.watched import WatchedNetwork
+from logitproof.engines.probes import Probes
+from logitproof.formats.stored import Array
+from logitproof.formats.thresholds import threshold
+from logitproof.graph.graph import Extent
+from logitproof.graph.weights import Weight
+from logitproof.verify.file.costs import tokenization_cost
+from logitproof.verify.file.passes import FilePasses
+from logitproof.verify.legs import LegReport, joined
+
+_MOST_TOKENS_TOGETHER = 1024
+
+
+class NetworkPasses(FilePasses):
+    def __init__(self, network: WatchedNetwork, source: Mapping[str, Weight], probes: Probes, extent: Extent) -> None:
+        """`network` has the file's weights."""
+        super().__init__(probes)
+        self._network, self._source, self._extent = network, source, extent
+        self._tokens_together = _MOST_TOKENS_TOGETHER if network.network.is_large else 0
+
+    def report(self, stored: LegReport) -> LegReport:
+        report, file = joined(stored), self._network
+        source = replace(file, network=file.network.changed(weights=self._source))
+        if stored.metrics.get("file.max_weight_error") or stored.faults:
+            prompt, token_ids = max(self._probes.token_ids.items(), key=lambda item: len(item[1]))
+            opening = token_ids[: int(threshold("pairing.tokens_for_the_loss"))]
+            sides = ({file.readout.tap: _result(each, opening)} for each in (source, file))
+            report.add_outputs("file", prompt, *sides, None)
+        report.sum_up_distances(
+            "file", "Quantization loss" if stored.is_only_rounded else "The file's weights", "the source"
+        )
+        if not file.readout.pooling:
+            kl, logits = report.metrics.get("file.mean_kl"), lambda token_ids: _result(source, token_ids)
+            costs = (kl if each.weights else tokenization_cost(logits, self._extent, each) for each in report.faults)
+            report.faults = [each.costing(cost) for each, cost in zip(report.faults, list(costs), strict=True)]
+        return report
+
+
+def _result(network: WatchedNetwork, token_ids: Sequence[int]) -> Array:
+    network, state = replace(network, token_ids=token_ids, positions=None), None
+    for stage in network.stages:
+        state = network.run(stage, state, lambda *_: None)
+    assert state
+    return network.result(state)
