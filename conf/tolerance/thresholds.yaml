@@ -15,6 +15,16 @@ steps:
   # A server's float32 probabilities underflow not far below this log-probability.
   least_log_probability: -80.0
 
+# A large model's products, judged by random projections. docs/tolerances.md gives the chance of a miss.
+projections:
+  # There are this many normally distributed directions, drawn from this seed.
+  count: 16
+  seed: 20261
+  # A token is computed in full unless its estimated error is this many times below the limit.
+  margin: 4
+  # All tokens are computed in full if less than this share of them is cleared.
+  least_cleared: 0.5
+
 # The random errors with which a span's noise is measured, and how much noise a pass can bear.
 noise:
   # A float32 sum errs by at least this many rounding steps, and by this multiple of the root of its length.
@@ -172,6 +182,11 @@ file:
   sampling_rounding: 1.0e-6
   # An unknown kind of tokenizer is the file's fault if more than this share of the texts differ.
   most_texts_differing: 0.5
+  # The passes that measure a large model's KL take this many multiplications, but at least this many tokens.
+  kl_multiplications: 1.4e+11
+  least_kl_tokens: 256
+  # Those tokens are the openings of the prompts. Prompts are left out rather than cut to fewer tokens than this.
+  least_kl_opening: 32
   # A working model's perplexity on the built-in story is below this, and below this share of its vocabulary.
   most_perplexity: 250.0
   most_perplexity_by_vocabulary: 0.5

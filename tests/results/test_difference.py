@@ -1,11 +1,12 @@
 import hashlib
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from logitproof.results.comparison import compare_tap
-from logitproof.results.difference import measure
+from logitproof.results.difference import Meter, measure
 
 
 def test_figures_against_arithmetic_written_out():
@@ -27,6 +28,23 @@ def test_indices_and_hashes_hold_across_chunks_and_strides():
     found = measure(expected, actual).difference("a", "b")
     assert found.max_abs_index == found.max_rel_index == (2, 150, 7)
     assert found.expected.sha256 == hashlib.sha256(expected.tobytes()).hexdigest()
+
+
+@pytest.mark.parametrize("special", [(1, 2), (-np.inf, -np.inf), (-np.inf, 0), (1, np.nan), (1e30, 2e30)])
+@pytest.mark.parametrize("size", [1, 1e-24])
+def test_brief_meters_of_parts_give_the_full_figures(special, size):
+    sides = np.random.default_rng(0).standard_normal((2, 300, 512), np.float32) * np.float32(size)
+    sides[:, 250, 3] = special
+    full, brief, later = measure(*sides, masks=True), *(Meter((300, 512), True, brief=True) for _ in range(2))
+    brief.add(*sides[:, :100])
+    later.add(*sides[:, 100:])
+    brief.extend(later)
+    np.testing.assert_allclose([brief.row_errors, brief.row_norms], [full.row_errors, full.row_norms], rtol=1e-5)
+    wanted, found = full.difference("a", "b"), brief.difference("a", "b")
+    assert (found.expected, found.actual) == tuple(replace(x, sha256=None) for x in (wanted.expected, wanted.actual))
+    assert found.max_abs_index == wanted.max_abs_index
+    assert found.mean_abs_error == pytest.approx(wanted.mean_abs_error, rel=1e-5, abs=0)
+    assert (found.cosine, brief.gain) == pytest.approx((wanted.cosine, full.gain), abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """An engine on a model whose steps we know, which shows its values under the names of our taps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -35,8 +35,6 @@ class Backend(Engine, ABC):
     has_cache_taps: ClassVar[bool] = False
     taps_change_graph: ClassVar[bool] = False
     """Reading taps makes it run other kernels than it would for a user."""
-    runs_whole_prompts: ClassVar[bool] = False
-    """It cannot pause one prompt for another, so its taps wait on disk if prompts are to share a block's weights."""
     has_exact_taps = True
     """Its taps are exactly the numbers that it went on to compute with."""
     has_known_kernels = True
@@ -82,6 +80,10 @@ class Backend(Engine, ABC):
     def logits_sample(self) -> Sample | None:
         """Returns the part of the logits that the latest pass showed, or None if it showed them all."""
         return None
+
+    def further_logits(self) -> Iterator[Array]:
+        """Yields the logits of the next positions, a slab at a time, if the latest pass showed only the first slab."""
+        return iter(())
 
     def forward(
         self,

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 
 import psutil
 from threadpoolctl import threadpool_limits
@@ -18,11 +19,23 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
+def threads_of_a_worker() -> int:
+    """Returns how many cores each thread of `side_by_side` may use for its products."""
+    return max(1, _counted_cores() // _workers())
+
+
+def _workers() -> int:
+    return max(2, min(_counted_cores(), _MOST_WORKERS))
+
+
+# Counting takes as long as a small product.
+_counted_cores = cache(usable_cores)
+
+
 @contextmanager
 def side_by_side() -> Iterator[ThreadPoolExecutor]:
     """Yields threads that share the cores between them. NumPy's arithmetic other than products takes only one core."""
-    workers = max(2, min(usable_cores(), _MOST_WORKERS))
-    with threadpool_limits(max(1, usable_cores() // workers), "blas"), ThreadPoolExecutor(workers) as pool:
+    with threadpool_limits(threads_of_a_worker(), "blas"), ThreadPoolExecutor(_workers()) as pool:
         try:
             yield pool
         finally:

@@ -55,7 +55,7 @@ def batches(
     found: list[list[PassName]] = []
     room = 0
     for prompt in prompts:
-        if length_of(prompt) > room:
+        if length_of(prompt) > max(room, 0) or not found:
             found.append([])
             room = most_tokens
         found[-1].append(prompt)

@@ -9,8 +9,9 @@ from logitproof.formats.stored import Array
 
 LONG_PROMPT = 768
 """A prompt of more tokens is never held as a square of scores, nor with the logits of all its positions."""
-_MOST_LOGITS, _LEAST_ROWS = 2**24, 32
-_MOST_TOKENS_IN_A_CALL, _MOST_LOGITS_IN_A_CALL = 256, 2**25
+MOST_LOGITS_AT_ONCE = 2**25
+_MOST_LOGITS_OF_A_LONG_PROMPT, _MOST_LOGITS_OF_A_WHOLE_PROMPT = 2**24, 5 * 2**24
+_LEAST_ROWS, _MOST_TOKENS_IN_A_CALL = 32, 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +49,23 @@ PLAIN = Feed()
 
 def calls_of(tokens: int, vocab_size: int) -> tuple[int, ...]:
     """Cuts a long prompt into calls. llama.cpp shows all rows of its last block only if it makes logits of them all."""
-    size = min(_MOST_TOKENS_IN_A_CALL, max(_LEAST_ROWS, _MOST_LOGITS_IN_A_CALL // vocab_size))
+    size = min(_MOST_TOKENS_IN_A_CALL, max(_LEAST_ROWS, MOST_LOGITS_AT_ONCE // vocab_size))
     return tuple(min(size, tokens - first) for first in range(0, tokens, size))
 
 
+def takes_one_call(tokens: int, vocab_size: int) -> bool:
+    """Says whether a prompt is given whole. llama.cpp holds all the logits of a call twice."""
+    return tokens <= LONG_PROMPT and tokens * vocab_size <= _MOST_LOGITS_OF_A_WHOLE_PROMPT
+
+
 def logit_rows(tokens: int, vocab_size: int) -> Array | None:
-    """Returns the positions whose logits are compared, spread evenly up to the last. None means all."""
-    if tokens <= LONG_PROMPT or tokens * vocab_size <= _MOST_LOGITS:
+    """Returns the positions at which a KL is measured, spread evenly up to the last. None means all."""
+    most = MOST_LOGITS_AT_ONCE if tokens <= LONG_PROMPT else _MOST_LOGITS_OF_A_LONG_PROMPT
+    if tokens * vocab_size <= most:
         return None
-    return np.unique(np.linspace(0, tokens - 1, max(_LEAST_ROWS, _MOST_LOGITS // vocab_size)).round().astype(int))
+    return np.unique(np.linspace(0, tokens - 1, max(_LEAST_ROWS, most // vocab_size)).round().astype(int))
+
+
+def judged_rows(tokens: int, vocab_size: int) -> Array | None:
+    """Returns the positions at which an engine's logits are judged. None means all, if need be a slab at a time."""
+    return logit_rows(tokens, vocab_size) if tokens > LONG_PROMPT else None

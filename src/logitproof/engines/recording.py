@@ -2,16 +2,21 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample, Visit
+from logitproof.engines.feeds import MOST_LOGITS_AT_ONCE
 from logitproof.engines.rounding import Rounding
 from logitproof.formats.stored import Array
+from logitproof.graph.graph import Graph
 from logitproof.locations import cache_folder
 
+Run = Callable[[Set[str], Callable[[str, Array], None]], bool]
+"""Runs the engine, hands on each call's rows of those taps, and returns whether there can be such a run."""
+
+PIECE_VALUES = 2**28
 _BYTES_IN_MEMORY = 2**27
 
 
@@ -28,27 +33,15 @@ class Recording(Backend):
         self._coarser = engine.coarser()
         self.sample: Sample | None = None
         # The system's temporary folder is often held in memory.
-        room, folder = (1, str(cache_folder())) if engine.model.weights.is_large else (_BYTES_IN_MEMORY, None)
+        is_large = engine.model.weights.is_large or sum(chunks) * engine.model.graph.vocab_size > MOST_LOGITS_AT_ONCE
+        room, folder = (1, str(cache_folder())) if is_large else (_BYTES_IN_MEMORY, None)
         self._file = tempfile.SpooledTemporaryFile(room, dir=folder)  # noqa: SIM115
         self._offsets: dict[str, list[int]] = defaultdict(list)
         self._rows: dict[str, int] = defaultdict(int)
 
-    @classmethod
-    def of(cls, engine: Backend, token_ids: Sequence[int], taps: Collection[str]) -> Self:
-        """Records the taps of one plain call."""
-        recording = cls(engine, engine.rounding, [len(token_ids)])
-
-        def keep(tap: str, values: Array) -> Array:
-            recording.add(tap, values)
-            return values
-
-        engine.forward(token_ids, keep, taps)
-        return recording
-
     def add(self, tap: str, rows: Array) -> None:
-        self._offsets[tap].append(self._file.seek(0, 2))
         self._rows[tap] += rows.shape[-2]
-        np.save(self._file, rows)
+        self._keep(tap, rows)
 
     def taps(self, cached: bool = False) -> tuple[str, ...]:
         """Returns the taps that every call has shown."""
@@ -62,14 +55,68 @@ class Recording(Backend):
     def logits_sample(self) -> Sample | None:
         return self.sample
 
+    def further_logits(self) -> Iterator[Array]:
+        return map(self._read, self._offsets["logits"][1:] if self._has_slabs() else ())
+
     def close(self) -> None:
         self._file.close()
 
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
         for tap in filter(wanted.__contains__, self.taps()):
-            parts = [self._read(offset) for offset in self._offsets[tap]]
+            offsets = self._offsets[tap][:1] if tap == "logits" and self._has_slabs() else self._offsets[tap]
+            parts = [self._read(offset) for offset in offsets]
             visit(tap, np.concatenate(parts) if parts[1:] else parts[0])
+
+    def _has_slabs(self) -> bool:
+        """Says whether the logits are too many to show at once, so that each call's come by themselves."""
+        return not self.sample and self._rows.get("logits", 0) * self.model.graph.vocab_size > MOST_LOGITS_AT_ONCE
+
+    def _keep(self, tap: str, rows: Array) -> None:
+        self._offsets[tap].append(self._file.seek(0, 2))
+        np.save(self._file, rows)
 
     def _read(self, offset: int) -> Array:
         self._file.seek(offset)
         return np.asarray(np.load(self._file))
+
+
+class PiecewiseRecording(Recording):
+    """Holds only some blocks' taps at a time, so that its size does not grow with depth. The engine runs for each."""
+
+    def __init__(self, engine: Backend, rounding: Rounding, chunks: Sequence[int], taps: Set[str], run: Run) -> None:
+        super().__init__(engine, rounding, chunks)
+        self._run, self._taps, self._held = run, taps, 0
+        self._pieces = _pieces(engine.model.graph, taps, PIECE_VALUES // sum(chunks))
+
+    def start(self) -> bool:
+        """Records the first piece, and learns which taps the engine shows. Returns whether the feed can be run."""
+        return self._run(self._taps, self.add)
+
+    def _keep(self, tap: str, rows: Array) -> None:
+        if tap in self._pieces[self._held]:
+            super()._keep(tap, rows)
+
+    def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
+        for number, piece in enumerate(self._pieces):
+            if number != self._held and piece & wanted:
+                self._held = number
+                self._offsets.clear()
+                self._file.truncate(0)
+                self._run(piece, self._keep)
+            super()._forward(token_ids, visit, wanted & piece, start)
+
+
+def _pieces(graph: Graph, taps: Set[str], room: int) -> list[set[str]]:
+    """Cuts the taps between stages, into pieces of about `room` values for each token.
+
+    Each piece also has the earlier taps that it reads, so a span is always judged on the values of a single run.
+    """
+    pieces, live = [set[str]()], frozenset[str]()
+    for steps in graph.by_stage.values():
+        own = {step.tap for step in steps if step.tap in taps}
+        width = sum(graph.widths[tap] for tap in pieces[-1] | own if tap != "logits")
+        if width > room and live and live <= taps:
+            pieces.append(set(live))
+        pieces[-1] |= own
+        live = graph.live_after[steps[-1].tap]
+    return pieces

@@ -41,6 +41,10 @@ class Reference(Backend):
         self._samples_logits = True
         return self
 
+    def logit_rows(self, tokens: int) -> Array | None:
+        """Returns the positions at which a pass of so many tokens gives logits. None means all."""
+        return logit_rows(tokens, self.model.graph.vocab_size) if self._samples_logits else None
+
     def of(self, model: NativeModel) -> Self:
         """Returns the same kind of reference, on the same device, for another model."""
         other = copy(self)
@@ -134,7 +138,7 @@ class Reference(Backend):
                 np.arange(len(token_ids)) + (start or 0),
                 lambda call, x: visit(call.step.tap, x) if call.step.tap in wanted else x,
                 states=None if start is None else self._states,
-                rows=logit_rows(len(token_ids), graph.vocab_size) if self._samples_logits else None,
+                rows=self.logit_rows(len(token_ids)),
                 whole_scores=whole_scores,
             )
             yield stage

@@ -1,6 +1,7 @@
 """Unpacks quantized blocks with PyTorch, on whichever device holds them, to the same bits as the gguf package."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -36,10 +37,17 @@ def unpack(raw: Tensor, type_name: str) -> Tensor:
 
 def unpack_on_this_thread(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
     """Unpacks with one thread, because NumPy's own threads have the other cores."""
-    # A thread's first question sets it up, which would undo a limit given before.
-    torch.get_num_threads()
-    with _openmp().limit(limits=1):
+    with openmp_threads(1):
         return np.asarray(unpack(torch.from_numpy(np.array(raw)), type_name))
+
+
+@contextmanager
+def openmp_threads(count: int) -> Iterator[None]:
+    """Limits the threads that PyTorch starts for the calling thread."""
+    # A thread's first question sets it up, which would undo a limit given before.
+    count = min(count, torch.get_num_threads())
+    with _openmp().limit(limits=count):
+        yield
 
 
 @cache

@@ -16,7 +16,7 @@ Array = npt.NDArray[Any]
 Rows = slice | Array
 ALL_ROWS = slice(None)
 
-_BYTES_THAT_PAY_FOR_PYTORCH = 2**18
+_BYTES_THAT_PAY_FOR_PYTORCH, _HALVES_THAT_PAY_FOR_PYTORCH = 2**18, 2**21
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class StoredTensor:
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
         """Returns float32 values as `[rows, columns]`. A vector is one row."""
         raw = self.raw(rows)
-        if raw.size < _BYTES_THAT_PAY_FOR_PYTORCH or self.type not in FAST_TYPES:
+        is_faster = self.type in FAST_TYPES or (self.type == "F16" and self.nbytes >= _HALVES_THAT_PAY_FOR_PYTORCH)
+        if raw.size < _BYTES_THAT_PAY_FOR_PYTORCH or not is_faster:
             return decode(raw, self.type)
         from logitproof.formats.blocks import unpack_on_this_thread
 

@@ -55,6 +55,8 @@ def product(x: Array, weight: Array) -> Array:
 
 
 def multiplied(x: Array, weights: Weights, name: str) -> Array:
+    if name in weights.products:
+        return weights.products[name]
     parts = [product(x, slab) for slab in weights.slabs(name)]
     return parts[0] if len(parts) == 1 else np.hstack(parts)
 

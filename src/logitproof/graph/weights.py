@@ -4,16 +4,22 @@ import math
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import numpy as np
 
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, slices
+from logitproof.graph.sketch import Sketch
 from logitproof.graph.weight_cache import WeightCache
 
 KEPT_BYTES = 2**30
-"""The budget of a model's own cache."""
+"""The budget that the caches of all models share."""
+_SKETCH_BYTES = 2**29
 _CHUNK_ELEMENTS = 2**20
 _SLAB_ELEMENTS = 2**23
+# With fewer rows, a product spends its time on reading the other operand.
+_LEAST_SLAB_ROWS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +35,12 @@ class Weight:
         return self.stored.shape
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def decoded_bytes(self) -> int:
-        return 4 * math.prod(self.shape)
+        return 4 * self.size
 
     def rows(self, rows: Rows = ALL_ROWS) -> Array:
         if self.order is None:
@@ -47,6 +57,10 @@ class Weight:
     def slabs(self, elements: int) -> list[slice]:
         """Cuts the rows into runs of about so many elements."""
         return slices(self.stored.row_count, max(1, elements // self.shape[-1]))
+
+    def read_slabs(self) -> list[slice]:
+        """Cuts the rows into the runs in which a matrix is read once, with all the work on each done at once."""
+        return self.slabs(max(_CHUNK_ELEMENTS, _LEAST_SLAB_ROWS * self.shape[-1]))
 
     def chunks(self, elements: int = _CHUNK_ELEMENTS) -> Iterator[Array]:
         """Yields all rows, a few megabytes at a time."""
@@ -76,9 +90,14 @@ class Weights:
 
     def __init__(self, lazy: Mapping[str, Weight]) -> None:
         self.lazy = dict(lazy)
-        self.is_large = sum(each.decoded_bytes for each in self.lazy.values()) > KEPT_BYTES
-        self.cache = WeightCache(KEPT_BYTES, permanent=not self.is_large)
+        decoded_bytes = sum(each.decoded_bytes for each in self.lazy.values())
+        self.is_large = decoded_bytes > KEPT_BYTES // 4
+        """`verify` reads a large model's matrices once, and judges the products with them by their sketches."""
+        self.cache = WeightCache(KEPT_BYTES, permanent=decoded_bytes <= KEPT_BYTES, shared=True)
+        self.products: Mapping[str, Array] = {}
+        """The results of the next products with these matrices, where they were computed beforehand."""
         self._given: dict[str, Array] = {}
+        self._sketches = WeightCache(_SKETCH_BYTES, permanent=True)
 
     def changed(self, changes: Mapping[str, Weight | Array | None]) -> "Weights":
         """Returns a copy with some weights exchanged, or removed by None. An embedding must be given as a Weight."""
@@ -99,6 +118,29 @@ class Weights:
         other = self.changed({})
         other.cache = self.cache.extended()
         return other
+
+    def without_cache(self) -> "Weights":
+        """Returns a copy that decodes a matrix a slab at a time, for a few rows that are multiplied only once."""
+        other = copy(self)
+        other.cache = WeightCache(0)
+        return other
+
+    def with_products(self, products: Mapping[str, Array]) -> "Weights":
+        other = copy(self)
+        other.products = products
+        return other
+
+    def sketch(self, name: str) -> Sketch:
+        assert name not in self._given
+        weight = self.lazy[name]
+        parts = (Sketch.of_slab(weight.rows(rows), rows, weight.shape[0]) for rows in weight.read_slabs())
+        return self._sketches.get(weight, Sketch.nbytes(weight.shape[1]), lambda: reduce(add, parts))
+
+    def has_room_for_sketch(self, name: str) -> bool:
+        return self._sketches.can_keep(self.lazy[name], Sketch.nbytes(self.lazy[name].shape[1]))
+
+    def keep_sketch(self, name: str, sketch: Sketch) -> None:
+        self._sketches.get(self.lazy[name], Sketch.nbytes(self.lazy[name].shape[1]), lambda: sketch)
 
     def is_as_stored(self, name: str) -> bool:
         """Tells whether decoding the weight's stored bytes is all that it takes to get its values."""

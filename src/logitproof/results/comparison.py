@@ -37,6 +37,8 @@ class Comparison:
     """So much was left out that a fault could be among it."""
     gain: float | None = None
     """In an engine that rounds, the usual token's values are surely too large or too small by this share."""
+    projected: bool = False
+    """The tap was judged by random projections of its rows. The errors are estimates, and `difference` is of those."""
     by_position: Array | None = field(default=None, compare=False, repr=False)
     """This holds `error` for each token."""
 
@@ -70,9 +72,10 @@ def compare_tap(
     limit: float,
     least_scale: Array | float = 0.0,
     growth: Array | float = 1.0,
+    brief: bool = False,
 ) -> Comparison:
     """Judges each row by its error over its length, or over `least_scale` where that is larger."""
-    meter = measure(expected, actual, masks=role_of(tap) == "scores")
+    meter = measure(expected, actual, masks=role_of(tap) == "scores", brief=brief)
     rows = expected.shape[:-1]
     errors = ratio(meter.row_errors.reshape(rows), np.maximum(meter.row_norms.reshape(rows), least_scale) * growth)
     by_token = errors.max(axis=0) if expected.ndim == 3 else errors

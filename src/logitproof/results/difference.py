@@ -1,4 +1,4 @@
-"""How two tensors differ, measured in float64 a few rows at a time."""
+"""How two tensors differ, measured a few rows at a time."""
 
 import hashlib
 import math
@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import Array, slices
 
 # Small enough that the passes over a chunk stay in the processor's cache.
-_CHUNK_ELEMENTS = 2**15
+_CHUNK_ELEMENTS, _BRIEF_CHUNK_ELEMENTS = 2**15, 2**16
+# In float32, the squares of a shorter row's errors could underflow.
+_LEAST_BRIEF_ENERGY = 1e-20
 
 
 @dataclass(frozen=True)
 class Side:
     type: str
-    sha256: str
-    """This hashes the values that were compared, in row-major order."""
+    sha256: str | None
+    """This hashes the values that were compared, in row-major order. A brief measurement leaves it out."""
     nan_count: int
     inf_count: int
 
@@ -30,28 +32,31 @@ class Difference:
     actual: Side
     max_abs_error: float
     max_abs_index: tuple[int, ...]
-    max_rel_error: float
-    """It is relative to the larger of the two magnitudes, so it is at most 2."""
-    max_rel_index: tuple[int, ...]
+    max_rel_error: float | None
+    """It is relative to the larger of the two magnitudes, so it is at most 2. A brief measurement leaves it out."""
+    max_rel_index: tuple[int, ...] | None
     mean_abs_error: float
     cosine: float | None
 
 
 class _Tally:
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
+    def __init__(self, *, hashes: bool) -> None:
+        self.digest = hashlib.sha256() if hashes else None
         self.nans = self.infs = 0
 
     def side(self, type_name: str) -> Side:
-        return Side(type_name, self.digest.hexdigest(), self.nans, self.infs)
+        return Side(type_name, self.digest.hexdigest() if self.digest else None, self.nans, self.infs)
 
 
 class Meter:
-    """Takes the rows of two tensors in order. `masks` says that -inf on both sides is agreement."""
+    """Takes the rows of two tensors in order. `masks` says that -inf on both sides is agreement.
 
-    def __init__(self, shape: tuple[int, ...], masks: bool = False) -> None:
-        self._shape, self._masks = shape, masks
-        self._tallies = _Tally(), _Tally()
+    A `brief` meter is ten times as fast. It hashes nothing, and sums in float32 wherever that is safe.
+    """
+
+    def __init__(self, shape: tuple[int, ...], masks: bool = False, *, brief: bool = False) -> None:
+        self._shape, self._masks, self._brief = shape, masks, brief
+        self._tallies = _Tally(hashes=not brief), _Tally(hashes=not brief)
         self._seen = self._finite = 0
         self._largest_abs = self._largest_rel = (0.0, 0)
         self._abs_sum = self._error_along_expected = self._expected_energy = self._actual_energy = 0.0
@@ -61,10 +66,26 @@ class Meter:
     def add(self, expected: Array, actual: Array) -> None:
         width = self._shape[-1]
         expected, actual = expected.reshape(-1, width), actual.reshape(-1, width)
-        step = max(1, _CHUNK_ELEMENTS // width)
-        for first in range(0, len(expected), step):
-            rows = slice(first, first + step)
-            self._add_chunk(np.ascontiguousarray(expected[rows]), np.ascontiguousarray(actual[rows]))
+        for rows in slices(len(expected), max(1, (_BRIEF_CHUNK_ELEMENTS if self._brief else _CHUNK_ELEMENTS) // width)):
+            chunks = np.ascontiguousarray(expected[rows]), np.ascontiguousarray(actual[rows])
+            if not (self._brief and self._add_briefly(*chunks)):
+                self._add_chunk(*chunks)
+
+    def extend(self, later: "Meter") -> None:
+        """Takes over what another brief meter has measured of the rows that come next."""
+        assert self._brief and later._brief
+        for tally, other in zip(self._tallies, later._tallies, strict=True):
+            tally.nans, tally.infs = tally.nans + other.nans, tally.infs + other.infs
+        if later._largest_abs[0] > self._largest_abs[0]:
+            self._largest_abs = later._largest_abs[0], self._seen + later._largest_abs[1]
+        self._seen += later._seen
+        self._finite += later._finite
+        self._abs_sum += later._abs_sum
+        self._error_along_expected += later._error_along_expected
+        self._expected_energy += later._expected_energy
+        self._actual_energy += later._actual_energy
+        self._error_energies += later._error_energies
+        self._expected_energies += later._expected_energies
 
     @property
     def row_errors(self) -> Array:
@@ -93,8 +114,8 @@ class Meter:
             actual=self._tallies[1].side(actual_type),
             max_abs_error=self._largest_abs[0],
             max_abs_index=self._index(self._largest_abs[1]),
-            max_rel_error=self._largest_rel[0],
-            max_rel_index=self._index(self._largest_rel[1]),
+            max_rel_error=None if self._brief else self._largest_rel[0],
+            max_rel_index=None if self._brief else self._index(self._largest_rel[1]),
             mean_abs_error=self._abs_sum / max(self._finite, 1),
             cosine=min(1.0, max(-1.0, dot / lengths)) if lengths else None,
         )
@@ -102,9 +123,38 @@ class Meter:
     def _index(self, flat: int) -> tuple[int, ...]:
         return tuple(int(axis) for axis in np.unravel_index(flat, self._shape))
 
+    @np.errstate(all="ignore")
+    def _add_briefly(self, expected: Array, actual: Array) -> bool:
+        """Adds the rows and returns True, unless they hold values that float32 cannot square."""
+        if np.result_type(expected, actual) != np.float32:
+            return False
+        masked = 0
+        if self._masks:
+            is_masked = np.maximum(expected, actual) == -np.inf
+            masked = int(np.count_nonzero(is_masked))
+            expected, actual = np.where(is_masked, np.float32(0), expected), np.where(is_masked, np.float32(0), actual)
+        error = actual - expected
+        energies, expected_energies = (np.vecdot(each, each).astype(np.float64) for each in (error, expected))
+        along, energy = float(np.vecdot(error, expected).sum(dtype=np.float64)), float(expected_energies.sum())
+        if not math.isfinite(energies.sum() + energy + along) or expected_energies.min() < _LEAST_BRIEF_ENERGY:
+            return False
+        for tally in self._tallies:
+            tally.infs += masked
+        self._error_energies.append(energies)
+        self._expected_energies.append(expected_energies)
+        self._error_along_expected += along
+        self._expected_energy += energy
+        self._actual_energy += max(energy + 2 * along + float(energies.sum()), 0.0)
+        self._largest_abs = self._larger(self._largest_abs, np.abs(error, out=error))
+        self._abs_sum += float(np.einsum("ij->i", error).sum(dtype=np.float64))
+        self._seen += error.size
+        self._finite += error.size - masked
+        return True
+
     def _add_chunk(self, expected: Array, actual: Array) -> None:
         for tally, values in zip(self._tallies, (expected, actual), strict=True):
-            tally.digest.update(values.data)
+            if tally.digest:
+                tally.digest.update(values.data)
         finite = np.isfinite(expected) & np.isfinite(actual)
         finite_count = int(np.count_nonzero(finite))
         spoiled = None
@@ -143,12 +193,20 @@ class Meter:
         return (value, self._seen + index) if value > best[0] else best
 
 
-def measure(expected: Array, actual: Array, masks: bool = False) -> Meter:
+def measure(expected: Array, actual: Array, masks: bool = False, *, brief: bool = False) -> Meter:
     if expected.shape != actual.shape:
         raise ValueError(f"cannot compare shapes {expected.shape} and {actual.shape}")
-    meter = Meter(expected.shape, masks)
+    meter = Meter(expected.shape, masks, brief=brief)
     meter.add(expected, actual)
     return meter
+
+
+def largest_of_blocks(magnitudes: Array, block: int) -> Array:
+    """Takes float32 rows with no negative value, and returns the largest of each run of `block` in a row."""
+    # Magnitudes have the order of their bits, and NumPy finds the largest whole number several times faster.
+    bits = np.ascontiguousarray(magnitudes).view(np.uint32).ravel()
+    largest = np.maximum.reduceat(bits, np.arange(0, bits.size, block))
+    return np.asarray(largest.view(np.float32).reshape(len(magnitudes), -1))
 
 
 def ratio(error: Array | np.floating, scale: Array | np.floating) -> Array:

@@ -45,7 +45,7 @@ def logit_distance(expected: Array, actual: Array) -> LogitDistance:
             reference = log_probabilities(expected_row)
             gap = reference - log_probabilities(actual_row)
             errors[position], kls[position] = np.abs(gap).max(), (np.exp(reference) * gap).sum()
-            same[position] = greedy(expected_row).token == greedy(actual_row).token
+            same[position] = expected_row.argmax() == actual_row.argmax()
     errors[np.isnan(errors)] = kls[np.isnan(kls)] = np.inf
     return LogitDistance(errors, np.maximum(kls, 0), same)
 

@@ -92,6 +92,16 @@ class LegReport(Differences):
 
 
 @dataclass(frozen=True)
+class PromptOutputs:
+    """What a pass of the file has made of one prompt, or of its opening."""
+
+    taps: Mapping[str, Array]
+    """The logits and the pooled vector. A prompt that was left out has neither."""
+    rows: Array
+    """The positions that the logits are of."""
+
+
+@dataclass(frozen=True)
 class Legs:
     file: LegReport
     engine: LegReport

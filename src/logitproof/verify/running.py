@@ -36,9 +36,10 @@ def plan_with_steps(
     probes: Probes,
     stored: LegReport,
     allow: Collection[str],
+    passes: FilePasses | None = None,
 ) -> RunPlan:
     """Takes our own steps as the reference. `arithmetic` runs them, and `stored` is the file leg's report so far."""
-    passes = ReferencePasses(arithmetic, subject.source, probes)
+    passes = passes or ReferencePasses(arithmetic, subject.source, probes)
     if engine is None:
         return RunPlan(passes, None, LegReport())
     if wrong_model := other_file(engine):

@@ -16,6 +16,7 @@ from logitproof.results.result import CheckResult
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.file.leg import compare_stored, contradiction, miswiring
 from logitproof.verify.file.loading import judge_loading
+from logitproof.verify.file.passes import ReferencePasses
 from logitproof.verify.file.tokenizer.template_engine import judge_template_engine
 from logitproof.verify.inputs import comparable, open_probes, require_verifiable
 from logitproof.verify.legs import LegReport, Legs, inconclusive, joined
@@ -57,7 +58,8 @@ def run_legs(
         arithmetic = native and _arithmetic(native.model, settings.device, stack)
         probes = open_probes(subject, stepwise or blockwise, settings)
 
-        stored = compare_stored(subject, probes)
+        passes = ReferencePasses(arithmetic, native.source, probes) if native and arithmetic else None
+        stored = compare_stored(subject, probes, passes.read_weights(for_engine=bool(stepwise)) if passes else {})
         stored.add(loading := judge_loading(file, source, stored, backend.build(), stepwise or blockwise))
         # Even with no source, a doubt about loading must keep the file from passing.
         stored.judged |= not loading.complete
@@ -65,7 +67,7 @@ def run_legs(
             stepwise, no_engine = None, inconclusive("The engine: llama.cpp does not run this file.")
 
         if native and arithmetic:
-            plan = plan_with_steps(native, arithmetic, stepwise, probes, stored, allow)
+            plan = plan_with_steps(native, arithmetic, stepwise, probes, stored, allow, passes)
         else:
             plan = plan_without_steps(blockwise, source, probes, stored, allow, stack)
         legs = run_prompts(subject, plan, probes, stored)

@@ -1,21 +1,22 @@
 """llama.cpp, with its graph's nodes shown as taps."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample, Visit
-from logitproof.engines.feeds import LONG_PROMPT, PLAIN, Feed, calls_of, logit_rows
+from logitproof.engines.feeds import PLAIN, Feed, calls_of, judged_rows, takes_one_call
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
 from logitproof.engines.llamacpp.few_outputs import feed_with_few_outputs
 from logitproof.engines.llamacpp.node import NodeKey, Take
 from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
 from logitproof.engines.llamacpp.runner import usual_feeds
-from logitproof.engines.recording import Recording
+from logitproof.engines.recording import PIECE_VALUES, PiecewiseRecording
 from logitproof.errors import EngineError, InputError, LogitproofError
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType
@@ -26,11 +27,12 @@ from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
 
 CACHE_CAPACITY = 2048
-_MOST_RECORDED_VALUES = 2**28
+# Each piece of a recording is a run of the engine. Beyond this many, running the steps between fewer taps is faster.
+_MOST_PIECES = 6
 
 
 class LlamaCppBackend(Backend, LlamaCppEngine):
-    has_cache = taps_change_graph = runs_whole_prompts = True
+    has_cache = taps_change_graph = True
 
     def __init__(
         self,
@@ -70,37 +72,49 @@ class LlamaCppBackend(Backend, LlamaCppEngine):
 
     def fed(self, token_ids: Sequence[int], feed: Feed) -> Backend | None:
         graph, tokens = self.model.graph, len(token_ids)
-        if feed == PLAIN and tokens <= LONG_PROMPT:
+        if feed == PLAIN and takes_one_call(tokens, 0 if "pooled" in graph else graph.vocab_size):
             return self
         if feed.shifted and not self._depends_only_on_distances():
             return None
         if not feed.chunks:
             feed = replace(feed, chunks=(tokens,) if "pooled" in graph else calls_of(tokens, graph.vocab_size))
-        recording, wanted = Recording(self, self.runner.rounding(feed), feed.chunks), self._recorded(tokens, feed)
-        rows = logit_rows(tokens, graph.vocab_size) if "logits" in graph else None
+        rows = judged_rows(tokens, graph.vocab_size) if "logits" in graph else None
         if feed.outputs:
             rows = np.array(feed.outputs)
+        taps, run = self._recorded(tokens, feed) | {graph.output}, partial(self._run, token_ids, feed, rows)
+        recording = PiecewiseRecording(self, self.runner.rounding(feed), feed.chunks, taps, run)
         recording.positions, recording.sample = np.arange(tokens) + feed.start, None if rows is None else Sample(rows)
+        return recording if recording.start() else None
 
-        cached = accumulate(feed.chunks)
+    def _run(
+        self,
+        token_ids: Sequence[int],
+        feed: Feed,
+        rows: Array | None,
+        taps: Set[str],
+        show: Callable[[str, Array], None],
+    ) -> bool:
+        """Shows each call's rows of the taps. Returns False if this model's cache does not allow the feed."""
+        output, cached = self.model.graph.output, accumulate(feed.chunks)
+        wanted = set(taps) - {output}
 
         def keep(tap: str, values: Array) -> None:
             if tap in wanted:
-                recording.add(tap, values[len(values) // 2 :] if feed.beside else values)
+                show(tap, values[len(values) // 2 :] if feed.beside else values)
 
         def watch(count: int) -> tuple[Collection[NodeKey], Take]:
             finder = TapFinder(self._outer_nodes, wanted, count, next(cached), keep)
             return finder.watched, finder.take
 
         self.reset()
+        results: Iterable[Array | None] = self.runner.calls(token_ids, feed, watch, rows)
         if feed.outputs:
-            result = feed_with_few_outputs(self.runner, self._outer_nodes, wanted, token_ids, feed, keep)
-        else:
-            result = self.runner.feed(token_ids, feed, watch, rows)
-        if result is None:
-            return None
-        recording.add(graph.output, result)
-        return recording
+            results = [feed_with_few_outputs(self.runner, self._outer_nodes, wanted, token_ids, feed, keep)]
+        for result in results:
+            if result is None:
+                return False
+            show(output, result)
+        return True
 
     def close(self) -> None:
         super().close()
@@ -115,10 +129,11 @@ class LlamaCppBackend(Backend, LlamaCppEngine):
         if feed.shifted or feed.beside:
             # A selection names the cells of the cache, which are then not in the order of the tokens.
             taps -= graph.ops(SelectTokens).keys()
-        if tokens * sum(graph.widths[tap] for tap in taps) <= _MOST_RECORDED_VALUES:
+        if tokens * sum(graph.widths[tap] for tap in taps) <= _MOST_PIECES * PIECE_VALUES or feed.label:
             return taps
         # What a long prompt puts to the test is attention.
         attention = graph.ops(Rope).keys() | graph.ops(Attend).keys() | graph.ops(SelectTokens).keys()
+        attention |= set(graph[graph.output].inputs)
         return {tap for tap in taps if tap in attention or role_of(tap) in ("v", "resid_post", "pooled")}
 
     def _depends_only_on_distances(self) -> bool:

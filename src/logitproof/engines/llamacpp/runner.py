@@ -1,6 +1,6 @@
 """Runs a GGUF of any architecture in a process of the pinned llama.cpp, or of the user's own build."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -132,8 +132,19 @@ class Runner:
 
         `watch` takes the number of tokens in a call. With another sequence beside them, ours are the second half.
         """
+        results = list(self.calls(token_ids, feed, watch, rows))
+        return None if results[-1] is None else np.concatenate([each for each in results if each is not None])
+
+    def calls(
+        self,
+        token_ids: Sequence[int],
+        feed: Feed,
+        watch: Callable[[int], tuple[Collection[NodeKey], Take]],
+        rows: Array | None = None,
+    ) -> Iterator[Array | None]:
+        """Does the work of `feed`, and yields each call's logits. It ends with None if the cache cannot be shifted."""
         self.empty_context(feed.start + len(token_ids) + (2 * _SHIFT if feed.shifted else 0), feed)
-        sequences, results, first = [token_ids[::-1], token_ids] if feed.beside else [token_ids], [], 0
+        sequences, first = [token_ids[::-1], token_ids] if feed.beside else [token_ids], 0
         for size in feed.chunks:
             early = _SHIFT if feed.shifted and not first else 0
             chosen = [row for row in feed.outputs_between(first, first + size) if rows is None or first + row in rows]
@@ -141,13 +152,13 @@ class Runner:
             watched, take = watch(size * len(call))
             result = self.decode(call, feed.start + first + early, watched, take, chosen, drops_rows=bool(feed.outputs))
             if len(result):
-                results.append(result)
+                yield result
             if early:
                 self.decode([token_ids[:2]], size + early)
                 if not any(self.start().ask("shift", size + early, -early)[0]):
-                    return None
+                    yield None
+                    return
             first += size
-        return np.concatenate(results)
 
     def logits(self, token_ids: Sequence[int]) -> Array:
         self.empty_context(len(token_ids))

@@ -10,7 +10,7 @@ from logitproof.graph.torch_ops import ACTIVATIONS
 USES_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FUSED = {None: ("none", ""), "silu": ("swish", ""), "gelu_tanh": ("gelu", "tanh"), "gelu_erf": ("gelu", "none")}
 # oneDNN compiles and keeps a kernel for each shape, so an expert's varying rows are padded to few shapes.
-_ROW_STEP = 16
+ROW_STEP = 16
 USES_THAT_PAY_FOR_PACKING = 3
 
 
@@ -50,7 +50,7 @@ class Matrix:
 
 def padded(rows: Tensor) -> Tensor:
     """Repeats the last row number until the list has one of a few lengths."""
-    step = max(_ROW_STEP, 2 ** (len(rows).bit_length() - 4))
+    step = max(ROW_STEP, 2 ** (len(rows).bit_length() - 4))
     return torch.cat([rows, rows[-1:].expand(-len(rows) % step)])
 
 

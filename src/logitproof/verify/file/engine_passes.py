@@ -16,7 +16,7 @@ from logitproof.results.logits import logit_distance
 from logitproof.verify.file.alone import refusal
 from logitproof.verify.file.passes import FilePasses
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
-from logitproof.verify.legs import LegReport, joined
+from logitproof.verify.legs import LegReport, PromptOutputs, joined
 from logitproof.verify.tolerances import forward_profile
 
 
@@ -30,7 +30,7 @@ class EnginePasses(FilePasses):
         self._engine, self._parent, self._stored, self._has_ended = engine, parent, stored, False
         self.tokens = probes.tokens
 
-    def run(self, prompts: Mapping[str, list[int]], advance: Advance) -> dict[str, dict[str, Array]]:
+    def run(self, prompts: Mapping[str, list[int]], advance: Advance) -> dict[str, PromptOutputs]:
         for prompt, token_ids in prompts.items():
             if (logits := self._finite_logits(prompt, token_ids)) is not None and self._parent:
                 # A parent that llama.cpp refuses is no fault of the file.

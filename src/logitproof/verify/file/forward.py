@@ -1,29 +1,35 @@
 """Compares two forward passes that each go their own way, so that error builds up as it does in use."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Executor, Future, wait
 from contextlib import closing
+from itertools import takewhile
 
 import numpy as np
 
 from logitproof.engines.base import Backend
 from logitproof.engines.cores import side_by_side
-from logitproof.engines.executor import run_to_end
+from logitproof.engines.executor import block_by_block, run_to_end
 from logitproof.engines.feeds import LONG_PROMPT
 from logitproof.engines.lockstep import taps_by_stage
 from logitproof.engines.reference import Reference
+from logitproof.engines.shared_products import Pause, Rows, answer, pausing_pass
 from logitproof.formats.stored import Array
-from logitproof.graph.graph import Graph
 from logitproof.graph.taps import role_of
+from logitproof.model.model import NativeModel
 from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison, compare_tap
 from logitproof.verify.tolerances import forward_profile
 
 
-def compare_free(tap: str, prompt: str, expected: Array, actual: Array, profile: str, limit: float) -> Comparison:
+def compare_free(
+    tap: str, prompt: str, expected: Array, actual: Array, profile: str, limit: float, *, brief: bool = False
+) -> Comparison:
     # A first row of scores is one number, which may be near zero; softmax sees only absolute changes.
     least = 1.0 if role_of(tap) == "scores" else 0.0
-    return compare_tap("forward", tap, prompt, expected, actual, profile=profile, limit=limit, least_scale=least)
+    return compare_tap(
+        "forward", tap, prompt, expected, actual, profile=profile, limit=limit, least_scale=least, brief=brief
+    )
 
 
 class PassComparison:
@@ -32,24 +38,29 @@ class PassComparison:
     Unless `every_tap`, only the blocks' outputs, the logits and the first difference are recorded.
     """
 
-    def __init__(self, graph: Graph, prompt: str, *, every_tap: bool) -> None:
-        self._graph, self._prompt, self._every_tap, self._diverged = graph, prompt, every_tap, False
+    def __init__(self, model: NativeModel, prompt: str, *, every_tap: bool) -> None:
+        self._graph, self._prompt, self._every_tap, self._diverged = model.graph, prompt, every_tap, False
+        self._brief = model.weights.is_large and not every_tap
+        self._waiting: tuple[dict[str, Array], dict[str, Array]] = {}, {}
         self.comparisons: list[Comparison] = []
         self.expected: dict[str, Array] = {}
         self.actual: dict[str, Array] = {}
         """These two hold each side's logits and pooled vector, by tap."""
 
-    def add(self, stage: Sequence[Mapping[str, Array]]) -> None:
-        """Takes one stage's taps from the expected side and from the actual side."""
-        expected, actual = stage
-        for tap, values in expected.items():
-            self._compare(tap, values, actual[tap])
+    def add(self, taps: Sequence[Mapping[str, Array]]) -> None:
+        """Takes the next taps from the expected side and from the actual side."""
+        for waiting, new in zip(self._waiting, taps, strict=True):
+            waiting |= new
+        expected, actual = self._waiting
+        for tap in list(takewhile(actual.__contains__, expected)):
+            self._compare(tap, expected.pop(tap), actual.pop(tap))
 
     def _compare(self, tap: str, expected: Array, actual: Array) -> None:
         always = self._every_tap or role_of(tap) == "resid_post" or tap in self._graph.outputs
         # Other heads or experts give some taps another shape.
         if expected.shape == actual.shape and (always or not (self._diverged or np.array_equal(expected, actual))):
-            comparison = compare_free(tap, self._prompt, expected, actual, "forward", forward_profile().tap_limit)
+            limit = forward_profile().tap_limit
+            comparison = compare_free(tap, self._prompt, expected, actual, "forward", limit, brief=self._brief)
             self._diverged |= not comparison.within_limit
             if always or self._diverged:
                 self.comparisons.append(comparison)
@@ -68,7 +79,7 @@ def compare_passes(
     """Runs the prompts on both backends side by side. Only our own references can take several prompts at once."""
 
     def compared(prompt: str, token_ids: Sequence[int]) -> Generator[PassComparison]:
-        comparison = PassComparison(reference.model.graph, prompt, every_tap=every_tap)
+        comparison = PassComparison(reference.model, prompt, every_tap=every_tap)
         taps = _common_taps(reference, other, len(token_ids))
         first, second = (taps_by_stage(side, token_ids, taps) for side in (reference, other))
         with closing(first), closing(second):
@@ -82,6 +93,35 @@ def compare_passes(
     with side_by_side() as pool:
         passes = {prompt: compared(prompt, token_ids) for prompt, token_ids in prompts.items()}
         return run_to_end(passes, [reference.model.weights.cache, other.model.weights.cache])
+
+
+def share_passes(
+    file: Reference,
+    source: Reference | None,
+    prompts: Mapping[str, Sequence[int]],
+    multiply: Callable[[Rows], Rows],
+    advance: Advance,
+) -> dict[str, PassComparison]:
+    """Runs all prompts on the file, which is model 0 to `multiply`, and on its source. They share each product.
+
+    Without a source, only the file's outputs are filled in.
+    """
+    sides = [file, source] if source else [file]
+    passes: dict[tuple[int, str], Generator[Pause]] = {}
+    for prompt, token_ids in prompts.items():
+        taps = _common_taps(source, file, len(token_ids)) if source else file.model.graph.outputs
+        passes |= {(number, prompt): pausing_pass(side, token_ids, taps) for number, side in enumerate(sides)}
+    compared = {prompt: PassComparison(file.model, prompt, every_tap=False) for prompt in prompts}
+    with closing(block_by_block(passes, [], parallel=True)) as rounds:
+        for pauses in rounds:
+            for (number, prompt), pause in pauses.items():
+                if source:
+                    compared[prompt].add([pause.taps, {}] if number else [{}, pause.taps])
+                else:
+                    compared[prompt].actual |= pause.taps
+                advance(0 if number else pause.ended_stages * len(prompts[prompt]))
+            answer([(number, pause) for (number, _), pause in pauses.items()], multiply)
+    return compared
 
 
 def outputs_together(reference: Reference, prompts: Mapping[str, Sequence[int]]) -> dict[str, dict[str, Array]]:

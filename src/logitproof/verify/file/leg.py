@@ -3,6 +3,7 @@
 This decides the file's verdict. Running the prompts afterwards shows where a difference starts and what it costs.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from logitproof.engines.probes import Probes
@@ -23,15 +24,19 @@ from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
 from logitproof.verify.file.weights.learned.judging import compare_learned_weights
 from logitproof.verify.file.weights.pairing import compare_weights
 from logitproof.verify.file.weights.parent import compare_media_tensors, compare_tensors
+from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair
 from logitproof.verify.file.weights.scan import scan_weights
 from logitproof.verify.file.weights.suspects import boundary_after
 from logitproof.verify.legs import LegReport, inconclusive, joined
 
 
-def compare_stored(subject: Subject | GenericSubject, probes: Probes) -> LegReport:
+def compare_stored(
+    subject: Subject | GenericSubject, probes: Probes, known: Mapping[WeightPair, WeightMatch] = {}
+) -> LegReport:
+    """Compares all that the file stores. `known` holds the weights that were compared as a pass read them."""
     file, source = subject.model, subject.source
     if isinstance(subject, Subject):
-        report = _compare_native(subject.source, subject.model, probes)
+        report = _compare_native(subject.source, subject.model, probes, known)
     else:
         report = _compare_generic(subject)
     if source is None:
@@ -81,12 +86,14 @@ def miswiring(subject: Subject | GenericSubject) -> LegReport | None:
     return None
 
 
-def _compare_native(source: NativeModel | None, file: NativeModel, probes: Probes) -> LegReport:
+def _compare_native(
+    source: NativeModel | None, file: NativeModel, probes: Probes, known: Mapping[WeightPair, WeightMatch]
+) -> LegReport:
     """Compares the settings and the weights by what they mean in the family."""
     if source is None:
         return joined(scan_weights(file.all_weights(), file.extent), unread_key_warnings(file))
     settings = Differences(setting_faults(source, file, probes.longest))
-    report = joined(settings, _measured(compare_weights(source, file)))
+    report = joined(settings, _measured(compare_weights(source, file, known)))
     if not source.gguf:
         report.add(unread_key_warnings(source))
         if source.multimodal or (file.gguf and file.gguf.media_tensors):

@@ -1,26 +1,34 @@
 """Runs the prompts through the file, and through its source, to show where they first differ and what that costs."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from logitproof.engines.executor import batches
-from logitproof.engines.feeds import logit_rows
+from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import Probes
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.taps import role_of
-from logitproof.locations import cache_folder
 from logitproof.model.model import NativeModel
-from logitproof.progress import Advance
+from logitproof.progress import Advance, progress_bar
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.file.costs import file_costs
-from logitproof.verify.file.forward import compare_passes, outputs_together
+from logitproof.verify.file.forward import PassComparison, compare_passes, outputs_together, share_passes
+from logitproof.verify.file.openings import kl_openings
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
-from logitproof.verify.legs import LegReport, joined
+from logitproof.verify.file.steps import compare_steps
+from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair
+from logitproof.verify.legs import LegReport, PromptOutputs, joined
 
-_MOST_TOKENS_TOGETHER, _MOST_LOGITS_TOGETHER = 1024, 2**27
+if TYPE_CHECKING:
+    from logitproof.verify.file.survey import Survey
+
+_MOST_TOKENS_TOGETHER, _MOST_LOGITS_TOGETHER = 1024, 2**26
+_PROSE = "\0plain prose"
 
 
 class FilePasses:
@@ -38,7 +46,7 @@ class FilePasses:
         groups = batches(ids, lambda prompt: len(ids[prompt]), self._tokens_together)
         return [{prompt: ids[prompt] for prompt in group} for group in groups]
 
-    def run(self, prompts: Mapping[str, list[int]], advance: Advance) -> dict[str, dict[str, Array]]:
+    def run(self, prompts: Mapping[str, list[int]], advance: Advance) -> dict[str, PromptOutputs]:
         """Returns the reference's outputs on the file, if they were computed, so that the engine leg can use them."""
         return {}
 
@@ -55,31 +63,88 @@ class ReferencePasses(FilePasses):
         file, graph = reference.model, reference.model.graph
         self._file, self._source, self._reference = file, source, reference.of(file).sampling()
         self._prose = prose_ids(file, probes.room) if probes.room and not source and "logits" in graph else []
-        self.tokens = probes.tokens if source else 0
-        # A model that stays in memory takes its prompts one by one.
+        self._lengths = {prompt: len(ids) for prompt, ids in probes.token_ids.items()}
+        """How many of each prompt's tokens are run."""
+        self._survey: Survey | None = None
+        self._first_outputs: dict[str, PromptOutputs] | None = None
+        # A setting that differs may show only at late positions.
+        if file.weights.is_large and not (source and compare_steps(source, file)):
+            self._lengths = kl_openings(graph, self._lengths)
+        self.tokens = sum(self._lengths.values()) if source else 0
+        # A small model stays in memory, and takes its prompts one by one.
         if file.weights.is_large:
-            # The engine's taps of a group wait on disk, and take at most half of the free space.
-            recordable = shutil.disk_usage(cache_folder()).free // (2 * 4 * sum(graph.widths.values()))
-            self._tokens_together = min(_MOST_TOKENS_TOGETHER, _MOST_LOGITS_TOGETHER // graph.vocab_size, recordable)
+            self._tokens_together = min(_MOST_TOKENS_TOGETHER, _MOST_LOGITS_TOGETHER // graph.vocab_size)
 
-    def run(self, prompts: Mapping[str, list[int]], advance: Advance) -> dict[str, dict[str, Array]]:
+    def groups(self) -> list[dict[str, list[int]]]:
+        ids = self._probes.token_ids
+        groups = batches(ids, lambda prompt: self._lengths.get(prompt, 0), self._tokens_together)
+        return [{prompt: ids[prompt] for prompt in group} for group in groups]
+
+    def read_weights(self, *, for_engine: bool) -> Mapping[WeightPair, WeightMatch]:
+        """Runs a large model's first group of prompts ahead, and returns the comparisons that were made on the way."""
+        file, source = self._file, self._source
+        has_same_shapes = source is None or _matrix_shapes(source) == _matrix_shapes(file)
+        if not (file.weights.is_large and has_same_shapes and self._reference.name == NumpyBackend.name):
+            return {}
+        from logitproof.verify.file.survey import Survey
+
+        self._survey = Survey(file, source, sketches=for_engine)
+        for group in self.groups()[:1]:
+            tokens = sum(self._lengths.get(prompt, 0) for prompt in group)
+            with progress_bar("Reading weights", tokens * len(file.graph.stages) if source else None) as advance:
+                self._first_outputs = self.run(group, advance)
+            self.tokens = max(self.tokens - tokens, 0)
+        return self._survey.matches
+
+    def run(self, prompts: Mapping[str, list[int]], advance: Advance) -> dict[str, PromptOutputs]:
+        if (outputs := self._first_outputs) is not None:
+            self._first_outputs = None
+            return outputs
+        cut = {prompt: ids[: self._lengths[prompt]] for prompt, ids in prompts.items() if prompt in self._lengths}
         if self._source:
-            compared = compare_passes(self._reference.of(self._source), self._reference, prompts, advance)
+            compared = self._compared(self._reference.of(self._source), cut, advance)
             for prompt, passes in compared.items():
                 self._seen.comparisons += passes.comparisons
-                rows = logit_rows(len(prompts[prompt]), self._file.extent.vocab_size)
+                rows = self._reference.logit_rows(len(cut[prompt]))
                 self._seen.add_outputs("file", prompt, passes.expected, passes.actual, rows)
-            return {prompt: passes.actual for prompt, passes in compared.items()}
-        if (prose := next((prompt for prompt, ids in prompts.items() if ids == self._prose), None)) is None:
-            return {}
-        outputs = outputs_together(self._reference, prompts)
-        self._seen, self._prose = judge_perplexity(self._prose, outputs[prose]["logits"]), []
-        return outputs
+            made = {prompt: passes.actual for prompt, passes in compared.items()}
+        else:
+            prose = next((prompt for prompt, ids in prompts.items() if ids == self._prose), None)
+            if prose is None and not self._file.weights.is_large:
+                return {}
+            if self._prose:
+                cut[prose or _PROSE] = self._prose
+            made = self._alone(cut)
+            if self._prose:
+                self._seen, self._prose = self._perplexity(made[prose or _PROSE]["logits"]), []
+        outputs = {prompt: PromptOutputs(taps, self._rows(len(cut[prompt]))) for prompt, taps in made.items()}
+        return {prompt: outputs.get(prompt) or PromptOutputs({}, np.arange(0)) for prompt in prompts}
+
+    def _compared(
+        self, source: Reference, prompts: Mapping[str, list[int]], advance: Advance
+    ) -> dict[str, PassComparison]:
+        if self._survey is None:
+            return compare_passes(source, self._reference, prompts, advance)
+        with self._survey.multiplying() as multiply:
+            return share_passes(self._reference, source, prompts, multiply, advance)
+
+    def _alone(self, prompts: Mapping[str, list[int]]) -> dict[str, dict[str, Array]]:
+        if self._survey is None:
+            return outputs_together(self._reference, prompts)
+        with self._survey.multiplying() as multiply:
+            passes = share_passes(self._reference, None, prompts, multiply, lambda _: None)
+        return {prompt: each.actual for prompt, each in passes.items()}
+
+    def _rows(self, tokens: int) -> Array:
+        return np.arange(tokens) if (rows := self._reference.logit_rows(tokens)) is None else rows
+
+    def _perplexity(self, logits: Array) -> LegReport:
+        return judge_perplexity(self._prose, logits, self._reference.logit_rows(len(self._prose)))
 
     def report(self, stored: LegReport) -> LegReport:
         report, forward, prompts = joined(stored, self._seen), self._seen.comparisons, self._probes.token_ids
         if self._prose:
-            report.add(judge_perplexity(self._prose, self._reference.logits(self._prose)))
+            report.add(self._perplexity(self._reference.logits(self._prose)))
         if not self._source:
             return report
         first = next((each for each in forward if not each.within_limit), None)
@@ -98,6 +163,10 @@ class ReferencePasses(FilePasses):
         report.sum_up_distances(
             "file", "Quantization loss" if first and stored.is_only_rounded else label, "the source"
         )
+        if (run := sum(self._lengths.values())) < self._probes.tokens:
+            report.summary.append(
+                f"The KL was measured on the prompts' first {run:,} tokens. `quality` measures it on a text."
+            )
         if first and self._is_unexplained(self._source, stored, prompts[first.prompt or ""]):
             report.inconclusive(
                 f"Why the file's pass differs from the source's at {first.tap}: no finding explains it."
@@ -118,3 +187,7 @@ class ReferencePasses(FilePasses):
             return False
         passes = compare_passes(self._reference.of(given), self._reference, {"": token_ids}, lambda _: None)[""]
         return not all(each.within_limit for each in passes.comparisons)
+
+
+def _matrix_shapes(model: NativeModel) -> dict[str, tuple[int, ...]]:
+    return {name: weight.shape for name, weight in model.weights.lazy.items() if len(weight.shape) == 2}

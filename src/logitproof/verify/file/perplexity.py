@@ -25,9 +25,11 @@ def prose_ids(file: ModelFiles, max_tokens: int) -> list[int]:
     return []
 
 
-def judge_perplexity(token_ids: list[int], logits: Array) -> LegReport:
+def judge_perplexity(token_ids: list[int], logits: Array, rows: Array | None = None) -> LegReport:
+    """`rows` are the positions that the logits are of, if not all. The last of them is the last token's."""
+    following = token_ids[1:] if rows is None else [token_ids[row + 1] for row in rows[:-1]]
     with np.errstate(all="ignore"):
-        predicted = [log_probabilities(row)[token] for row, token in zip(logits, token_ids[1:], strict=False)]
+        predicted = [log_probabilities(row)[token] for row, token in zip(logits, following, strict=False)]
         perplexity = float(np.exp(-np.mean(predicted)))
     report = LegReport(metrics={"file.perplexity": perplexity})
     measured = f"The file's perplexity on {len(token_ids)} tokens of plain English prose is {perplexity:,.0f}"

@@ -40,6 +40,11 @@ class Judge:
         """Returns the engine's shares of the experts at a router, or else those with which the span was judged."""
         return span.taps.get(tap, self._by_noise.routings.get(tap))
 
+    def free_outputs(self, span: Span) -> dict[str, Array] | None:
+        """Returns the reference's outputs, if judging the span took a whole pass that read nothing of the engine's."""
+        is_free = not span.entering and span.taps.keys() <= self._by_noise.outputs.keys()
+        return self._by_noise.outputs if is_free else None
+
     def _is_settled(self, alone: Comparison) -> bool:
         """Says whether judging the step alone was enough, so that its noise need not be measured.
 

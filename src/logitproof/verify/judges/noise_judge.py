@@ -60,6 +60,8 @@ class NoiseJudge:
         self._engine, self._graph = engine, engine.model.graph
         self.routings: dict[str, Array] = {}
         """The reference's choice of experts, at each router that it has run without a fault."""
+        self.outputs: dict[str, Array] = {}
+        """The logits and the pooled vector of its latest run without a fault."""
 
     def judge(self, reference: Reference, span: Span, faults: Sequence[Fault], taps: Sequence[str]) -> list[Comparison]:
         profile, clean, margins = span_profile(), dict[str, Array](), dict[str, Array]()
@@ -72,6 +74,8 @@ class NoiseJudge:
                 margins[tap], clean[tap + ".input"] = choice_margins(op, call), call.inputs[0]
             if isinstance(op, Route) and not faults:
                 self.routings[tap] = value
+            if tap in self._graph.outputs and not faults:
+                self.outputs[tap] = value
             return span.carried(tap, value)
 
         rerun(reference, span, keep, faults, taps)

@@ -7,14 +7,15 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample
-from logitproof.engines.feeds import LONG_PROMPT, logit_rows
+from logitproof.engines.feeds import LONG_PROMPT, MOST_LOGITS_AT_ONCE, judged_rows, logit_rows
 from logitproof.engines.lockstep import streamed
 from logitproof.engines.reference import Reference
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import Array, slices
 from logitproof.formats.thresholds import threshold
 from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
@@ -42,6 +43,8 @@ class Span:
     given_positions: Array | None = None
     chunks: tuple[int, ...] = ()
     """The tokens in each of the engine's calls, where that is known."""
+    is_slab: bool = False
+    """It has one of several slabs of a run's logits."""
 
     @property
     def token_positions(self) -> Array:
@@ -87,9 +90,25 @@ class Span:
         ids, positions = self.token_ids[:tokens], self.token_positions[:tokens]
         return replace(self, token_ids=ids, entering=entering, taps=taps, sample=sample, given_positions=positions)
 
+    def with_logits_at(self, positions: Array) -> "Span":
+        """Returns the span with only those of its logits that are at these positions."""
+        if (kept := np.isin(self.rows("logits"), positions)).all():
+            return self
+        assert not (self.sample and self.sample.token_ids is not None)
+        sample = Sample(self.rows("logits")[kept])
+        return replace(self, taps=self.taps | {"logits": self.taps["logits"][kept]}, sample=sample)
+
     def untapped_steps(self, graph: Graph, tap: str) -> list[Step]:
         """Returns the steps in which the tap's error arose: those that the engine did not show, and then its own."""
         return graph.behind(tap, self.taps.keys() | self.entering.keys())
+
+
+def joined_slabs(slabs: Sequence[Span]) -> Span:
+    """Returns the first of the spans, with the logits of them all."""
+    logits, rows = zip(*((each.taps["logits"], each.rows("logits")) for each in slabs), strict=True)
+    return replace(
+        slabs[0], taps=slabs[0].taps | {"logits": np.concatenate(logits)}, sample=Sample(np.concatenate(rows))
+    )
 
 
 def whole_pass(graph: Graph, token_ids: Sequence[int], positions: Array | None = None) -> Span:
@@ -113,13 +132,33 @@ def spans_of(engine: Backend, prompt: str, token_ids: Sequence[int]) -> Generato
             stages = range(first, graph.stage_of(cut) + 1)
             entering = {tap: values for tap, values in known.items() if graph.stage_of(tap) < first}
             taps, sample = {tap: known[tap] for tap in own}, engine.logits_sample()
-            if "logits" in taps and not sample and (sample := whole_pass(graph, token_ids).sample):
-                taps["logits"] = known["logits"] = taps["logits"][sample.positions]
-            yield Span(prompt, stages, np.asarray(token_ids), entering, taps, sample, engine.positions, engine.chunks)
+            if "logits" in taps and not sample and (rows := judged_rows(len(token_ids), graph.vocab_size)) is not None:
+                sample, taps["logits"] = Sample(rows), known["logits"][rows]
+            span = Span(prompt, stages, np.asarray(token_ids), entering, taps, sample, engine.positions, engine.chunks)
+            yield from _in_slabs(engine, span) if "logits" in taps and not sample else [span]
             first = stages.stop
             known = {tap: x for tap, x in known.items() if tap in graph.live_after[cut] or graph.stage_of(tap) >= first}
         # The engine's errors are raised once it has ended.
         known.update(shown)
+
+
+def _in_slabs(engine: Backend, span: Span) -> Generator[Span]:
+    """Yields the last span with its first slab of logits, and then the output head alone for each further slab."""
+    graph, logits = engine.model.graph, span.taps["logits"]
+    # Any block behind the logits would run again for each slab.
+    has_blocks = any(graph.stage_of(step.tap) < graph.layers for step in span.untapped_steps(graph, "logits"))
+    if len(logits) == len(span.token_ids) and (has_blocks or logits.size <= MOST_LOGITS_AT_ONCE):
+        yield span
+        return
+    first, size = 0, max(1, MOST_LOGITS_AT_ONCE // 2 // graph.vocab_size)
+    earlier = {tap: values for tap, values in span.taps.items() if tap != "logits"}
+    for part in chain([logits], engine.further_logits()):
+        for rows in slices(len(part), size):
+            sample = Sample(np.arange(first + rows.start, first + rows.stop))
+            yield replace(span, taps=span.taps | {"logits": part[rows]}, sample=sample, is_slab=True)
+            head = span.stages if has_blocks else range(graph.layers, graph.layers + 1)
+            span = replace(span, stages=head, entering=span.entering | earlier, taps={})
+        first += len(part)
 
 
 def rerun(

@@ -23,12 +23,14 @@ from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.operators import Pool, Product, Route, Scores, Unembed, WeightedSum
 from logitproof.graph.products import matrix_uses
 from logitproof.graph.rope import Rope
+from logitproof.graph.runner import Call
 from logitproof.graph.weights import Weight, Weights
 from logitproof.results.comparison import Comparison, compare_tap
 from logitproof.verify.judges.faults import Fault
 from logitproof.verify.judges.gain import can_have_gain, sure_gain
 from logitproof.verify.judges.int8_rounding import rounding_shift, row_lengths, unexplained_error
 from logitproof.verify.judges.noise import choice_margins
+from logitproof.verify.judges.projections import screen_product
 from logitproof.verify.judges.spans import Span, rerun
 from logitproof.verify.tolerances import Emulation, StepProfile, step_profile
 
@@ -42,20 +44,58 @@ class StepJudge:
         self._engine = engine
 
     def judge(self, reference: Reference, span: Span, faults: Sequence[Fault], taps: Sequence[str]) -> list[Comparison]:
-        pending: list[Future[Comparison]] = []
+        graph, found = reference.model.graph, dict[str, Comparison]()
+        if reference.model.weights.is_large and not faults:
+            products = (tap for tap in taps if isinstance(graph[tap].op, Product))
+            found = {tap: passed for tap in products if (passed := self._passed_by_projections(reference, span, tap))}
+        pending: dict[str, Future[Comparison]] = {}
+        others = [tap for tap in taps if tap not in found]
 
         def observe(call: NumpyCall, expected: Array) -> Array:
-            if (tap := call.step.tap) in taps:
+            if (tap := call.step.tap) in others:
                 # Comparing costs as much as computing, and the reference need not wait for it.
                 actual = span.shown(tap, expected)
-                pending.append(pool.submit(self._compare, reference, call, span.prompt, expected, actual))
+                pending[tap] = pool.submit(self._compare, reference, call, span.prompt, expected, actual)
             return span.carried(tap, expected)
 
-        with ThreadPoolExecutor(max_workers=1) as pool:
-            rerun(reference, span, observe, faults, taps)
+        if others:
+            with ThreadPoolExecutor(max_workers=1) as pool:
+                rerun(reference, span, observe, faults, others)
+        found |= {tap: each.result() for tap, each in pending.items()}
         # A comparison counts the rows that it was given.
-        found = (each.result() for each in pending)
-        return [x if x.position is None else replace(x, position=int(span.rows(x.tap)[x.position])) for x in found]
+        ordered = (found[tap] for tap in taps if tap in found)
+        return [x if x.position is None else replace(x, position=int(span.rows(x.tap)[x.position])) for x in ordered]
+
+    def _passed_by_projections(self, reference: Reference, span: Span, tap: str) -> Comparison | None:
+        """Returns None unless every token passes, by its projections or else in full, with no doubt left."""
+        step, shown, actual = reference.model.graph[tap], span.entering | span.taps, span.taps[tap]
+        rows = span.sample.positions if span.sample and tap == "logits" else slice(None)
+
+        def input_of(name: str) -> Array:
+            if name not in shown:
+                return rerun(reference, span, lambda call, x: span.carried(call.step.tap, x), taps=[name])[rows]
+            return shown[name][rows].astype(np.float32, copy=False)
+
+        weights, positions = reference.model.weights.without_cache(), span.token_positions[rows]
+        call = Call(step, tuple(map(input_of, step.inputs)), weights, positions)
+        if not (screening := screen_product(call, span.prompt, actual, self._engine.precision(tap))):
+            return None
+        cleared, unclear, in_full = screening.comparison, screening.unclear, list[Comparison]()
+        if not unclear.size:
+            return cleared
+
+        def observe(call: NumpyCall, expected: Array) -> Array:
+            in_full.append(self._compare(reference, call, span.prompt, expected, actual[unclear]))
+            return expected
+
+        inputs = {name: x[unclear] for name, x in zip(step.inputs, call.inputs, strict=True)}
+        reference.run([step], weights, inputs, positions[unclear], observe)
+        if not (rest := in_full[0]).within_limit or rest.doubtful:
+            return None
+        assert cleared.by_position is not None
+        cleared.by_position[unclear] = rest.by_position
+        emulated = max(filter(None, [cleared.emulated_error, rest.emulated_error]), default=cleared.emulated_error)
+        return replace(cleared, error=max(cleared.error, rest.error), emulated_error=emulated)
 
     @np.errstate(all="ignore")
     def _compare(
@@ -73,9 +113,10 @@ class StepJudge:
         if isinstance(op, Select):
             expected = choose_groups(op, call.positions, *call.inputs, favoured=actual, tie=_ROUTER_TIE)[0]
         scale = np.sqrt(_uncancelled_energy(reference, call, profile))
-        comparison = compare_tap(
-            "step", tap, prompt, expected, actual, profile=name, limit=profile.limit, least_scale=scale, growth=growth
-        )
+        compare = partial(compare_tap, profile=name, limit=profile.limit, least_scale=scale, growth=growth)
+        comparison = compare("step", tap, prompt, expected, actual, brief=call.weights.is_large)
+        if call.weights.is_large and not comparison.within_limit:
+            comparison = compare("step", tap, prompt, expected, actual)
         if profile.emulation:
             error = _beyond_rounding(reference, call, expected, actual, profile.block, profile.emulation)
             comparison = replace(comparison, emulated_error=error, emulated_limit=profile.emulation.limit)

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from logitproof.engines.engine import Engine
 from logitproof.engines.feeds import PLAIN, Feed
 from logitproof.errors import EngineError, LoadError
-from logitproof.formats.stored import Array
 from logitproof.progress import Advance
 from logitproof.results.findings import Finding, finding
 from logitproof.verify.engine.experts import ExpertCoverage
 from logitproof.verify.file.alone import refusal
-from logitproof.verify.legs import LegReport
+from logitproof.verify.legs import LegReport, PromptOutputs
 
-Outputs = Mapping[str, dict[str, Array]]
-"""Each prompt's logits and pooled vector, by tap."""
+Outputs = Mapping[str, PromptOutputs]
+"""What the file leg has computed of each prompt."""
 
 
 @dataclass(frozen=True, eq=False)

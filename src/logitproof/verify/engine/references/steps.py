@@ -1,13 +1,15 @@
 """Holds an engine to our own steps, one span at a time, and names the cause of each wrong tap."""
 
-from collections.abc import Collection, Generator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from logitproof.engines.base import Backend
 from logitproof.engines.executor import block_by_block
-from logitproof.engines.feeds import PLAIN, logit_rows
+from logitproof.engines.feeds import PLAIN, judged_rows, logit_rows
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.recording import Recording
 from logitproof.engines.reference import Reference
@@ -28,21 +30,23 @@ from logitproof.verify.engine.references.base import EngineRun, Outputs, Referen
 from logitproof.verify.engine.server_cache import UnstatedCache
 from logitproof.verify.engine.summary import doubts
 from logitproof.verify.file.costs import mean_kls
-from logitproof.verify.file.forward import outputs_together
 from logitproof.verify.judges.faults import Fault
 from logitproof.verify.judges.judge import Judge
-from logitproof.verify.judges.spans import Span, free_outputs, is_spoiled, spans_of, whole_pass
-from logitproof.verify.legs import LegReport, joined
+from logitproof.verify.judges.spans import Span, free_outputs, is_spoiled, joined_slabs, spans_of, whole_pass
+from logitproof.verify.legs import LegReport, PromptOutputs, joined
 from logitproof.verify.tolerances import forward_profile
 
 
 @dataclass(frozen=True)
-class _Started:
-    """A run that the engine has begun, or has finished into a recording."""
+class _Ended:
+    """A run that was judged to its end."""
 
-    taps: Backend
-    untapped: Backend | None = None
-    """The same run without the tracing callback, if tracing changes the engine's kernels."""
+    last: Span
+    """Its last span. If the logits came in slabs, this has only those at which a KL may be measured."""
+    slabs: list[Array]
+    """All of its output, if that is to be compared with a run without taps."""
+    free: dict[str, Array] | None
+    """The outputs of a pass that takes nothing from the engine, if judging has made one."""
 
 
 class StepsReference(ReferenceModel):
@@ -54,7 +58,6 @@ class StepsReference(ReferenceModel):
         super().__init__(engine)
         self._reference, self._held, self._allow = _other_than(engine, arithmetic.of(held.model)), held, allow
         self.name = f"the {self._reference.name} reference"
-        self.takes_runs_together = engine.runs_whole_prompts and engine.model.weights.is_large
         self._shares_outputs = self._reference.name == arithmetic.name and held.model is engine.model
         self._diagnosis = Diagnosis(self._reference)
         self._unstated_cache = UnstatedCache(self._reference, self._diagnosis)
@@ -63,26 +66,14 @@ class StepsReference(ReferenceModel):
         """The passing tap with the largest error for its noise, in which a fault could hide."""
 
     def judge(self, runs: Sequence[EngineRun], advance: Advance, known: Outputs) -> list[EngineRun]:
-        last_spans: dict[EngineRun, Span] = {}
-        with ExitStack() as stack:
-            started: dict[EngineRun, _Started] = {}
-            for run in runs:
-                with self.catching_a_crash(run.prompt):
-                    if not self.crash and (found := self._start(run, stack, record=len(runs) > 1)):
-                        started[run] = found
-            if len(runs) > 1:
-                # The engine loads again when it is next needed, and its memory is free until then.
-                self.engine.close()
-            with self.catching_a_crash(runs[0].prompt):
-                last_spans = self._judge_spans(started, advance)
-        plain = {run.prompt: run.token_ids for run in runs if run.feed == PLAIN}
-        self._prompts += plain.values()
-        if len(plain) > 1 and not known:
-            known = outputs_together(self._reference.of(self._held.model).sampling(), plain)
-        for run, last in last_spans.items():
-            if run.prompt in plain:
-                self._compare_outputs(last, known.get(run.prompt) if self._shares_outputs else None)
-        return list(last_spans)
+        ended = []
+        for run in runs:
+            with self.catching_a_crash(run.prompt):
+                if not self.crash and self._judge_run(
+                    run, advance, known.get(run.prompt) if self._shares_outputs else None
+                ):
+                    ended.append(run)
+        return ended
 
     def causes(self) -> set[str]:
         explanations = harmful(self._diagnosis.explanations, self._reference.model.graph)
@@ -95,7 +86,7 @@ class StepsReference(ReferenceModel):
             self._unstated_cache.look_in_noise()
         engine, explanations = self.engine, harmful(self._diagnosis.explanations, self._reference.model.graph)
         report = joined(doubts(self.seen.comparisons, engine.rounding), unseen_steps(engine))
-        samples = (logit_rows(len(each), engine.model.extent.vocab_size) for each in self._prompts)
+        samples = (judged_rows(len(each), engine.model.extent.vocab_size) for each in self._prompts)
         if counts := [len(rows) for rows in samples if rows is not None]:
             report.skip(f"The logits of a long prompt, at all but {min(counts):,} of its positions.")
         if len(explanations) < len(self._diagnosis.explanations):
@@ -127,43 +118,43 @@ class StepsReference(ReferenceModel):
             is_right = all(each.within_limit for span in spans for each in judge.judge(self._reference, span))
         return StepsReference(engine, self._reference, self._held) if is_right else None
 
-    def _start(self, run: EngineRun, stack: ExitStack, *, record: bool) -> _Started | None:
+    def _judge_run(self, run: EngineRun, advance: Advance, known: PromptOutputs | None) -> bool:
+        """Returns whether the run was judged to its end."""
         engine = self.engine
+        if run.feed == PLAIN:
+            self._prompts.append(run.token_ids)
         if (shown := engine.fed(run.token_ids, run.feed)) is None:
             self.seen.skip(f"The engine {run.feed.label}: this model or its cache does not allow that.")
-            return None
-        if shown is not engine:
-            return _Started(stack.enter_context(shown))
-        if not record:
-            return _Started(engine, engine if engine.taps_change_graph else None)
-        return _Started(
-            stack.enter_context(Recording.of(engine, run.token_ids, engine.taps())),
-            stack.enter_context(Recording.of(engine, run.token_ids, [engine.model.graph.output])),
-        )
+            return False
+        with nullcontext() if shown is engine else shown:
+            ended = self._judge_spans(run, shown, advance, known)
+        if ended and ended.slabs:
+            self._compare_untapped(run, ended.slabs)
+        if ended and run.feed == PLAIN:
+            self._compare_outputs(ended, known)
+        return ended is not None
 
-    def _judge_spans(self, started: Mapping[EngineRun, _Started], advance: Advance) -> dict[EngineRun, Span]:
-        """Judges the next span of each run while its weights are decoded. Returns the last span of each whole run."""
-
-        def judged_spans(run: EngineRun, shown: Backend) -> Generator[tuple[Judge, Span, list[Comparison]]]:
-            with closing(spans_of(shown, run.prompt, run.token_ids)) as spans:
-                for span in spans:
-                    judge = Judge(shown)
-                    yield judge, span, judge.judge(self._reference, span)
-
-        passes, last_spans = {run: judged_spans(run, each.taps) for run, each in started.items()}, {}
-        with closing(block_by_block(passes, [self._reference.model.weights.cache], parallel=True)) as blocks:
-            for results in blocks:
-                for run, (judge, span, comparisons) in results.items():
-                    last_spans[run] = span
-                    advance(len(run.token_ids) * len(span.stages))
-                    if not self._take(judge, span, comparisons):
-                        self.seen.inconclusive(f"The steps of {run.prompt!r} after its first value that is not finite.")
-                        passes[run].close()
-                        del last_spans[run]
-        for run, last in last_spans.items():
-            if untapped := started[run].untapped:
-                self._compare_untapped(run, untapped, last.taps[self.engine.model.graph.output])
-        return last_spans
+    def _judge_spans(
+        self, run: EngineRun, shown: Backend, advance: Advance, known: PromptOutputs | None = None
+    ) -> _Ended | None:
+        """Judges each span as the engine shows it, so that no more than a block's taps wait."""
+        graph, tokens = self.engine.model.graph, len(run.token_ids)
+        rows = logit_rows(tokens, graph.vocab_size)
+        kept, slabs, done = list[Span](), list[Array](), set[int]()
+        passes = {run: spans_of(shown, run.prompt, run.token_ids)}
+        with closing(block_by_block(passes, [self._reference.model.weights.cache])) as blocks:
+            for span in (each[run] for each in blocks):
+                comparisons = (judge := Judge(shown)).judge(self._reference, span)
+                advance(tokens * len(set(span.stages) - done))
+                done.update(span.stages)
+                if not self._take(judge, span, comparisons):
+                    self.seen.inconclusive(f"The steps of {run.prompt!r} after its first value that is not finite.")
+                    return None
+                if graph.output in span.taps and shown is self.engine and shown.taps_change_graph:
+                    slabs.append(span.taps[graph.output])
+                if span.is_slab and rows is not None:
+                    kept.append(span.with_logits_at(np.union1d(rows, known.rows) if known else rows))
+        return _Ended(joined_slabs(kept), slabs, None) if kept else _Ended(span, slabs, judge.free_outputs(span))
 
     def _take(self, judge: Judge, span: Span, comparisons: list[Comparison]) -> bool:
         """Records and explains a span's comparisons. Returns whether its values are finite, so that more can follow."""
@@ -187,15 +178,20 @@ class StepsReference(ReferenceModel):
         least = 0 if is_wide else threshold("diagnosis.suspicious_multiple")
         return noise_multiple(comparison) > (noise_multiple(self._suspect[2]) if self._suspect else least)
 
-    def _compare_untapped(self, run: EngineRun, engine: Backend, tapped: Array) -> None:
+    def _compare_untapped(self, run: EngineRun, slabs: Sequence[Array]) -> None:
         """Checks that the engine gives the same result when no tensor is read from it."""
+        engine = self.engine
         profile, output = forward_profile(), engine.model.graph.output
         untapped = engine.trace(run.token_ids, [output])[output]
         if output == "pooled":
-            moved = measure(tapped, untapped).relative_error
+            moved = measure(slabs[0], untapped).relative_error
             differs, difference = moved > profile.tap_limit, f"the vector moves by {moved:.2g} of its length"
         else:
-            gap = 0.0 if (untapped == tapped).all() else float(logit_distance(tapped, untapped).logprob_error.max())
+            pairs = zip(
+                slabs, np.split(untapped, np.cumsum([len(each) for each in slabs[:-1]], dtype=int)), strict=True
+            )
+            gaps = (logit_distance(*pair).logprob_error.max() for pair in pairs if not np.array_equal(*pair))
+            gap = float(max(gaps, default=0.0))
             metrics = self.seen.metrics
             metrics["engine.untapped_logprob_gap"] = max(gap, metrics.get("engine.untapped_logprob_gap", 0.0))
             differs, difference = gap > profile.logprob_limit, f"a log-probability moves by {gap:.2g}"
@@ -208,21 +204,30 @@ class StepsReference(ReferenceModel):
             with Recording(self.engine, self.engine.rounding, [len(run.token_ids)]) as recording:
                 recording.add(output, untapped)
                 alone = EngineRun(f"{run.prompt}, without taps", run.token_ids)
-                self._judge_spans({alone: _Started(recording)}, lambda _: None)
+                self._judge_spans(alone, recording, lambda _: None)
 
-    def _compare_outputs(self, last: Span, outputs: dict[str, Array] | None) -> None:
+    def _compare_outputs(self, ended: _Ended, known: PromptOutputs | None) -> None:
         """Measures the engine's outputs against a pass of the reference that takes nothing from the engine."""
+        last, outputs = ended.last, ended.free
         if not last.taps.keys() & {"logits", "pooled"}:
             return
-        if outputs is None or last.sample:
+        if outputs is None and known:
+            is_whole = bool(np.isin(last.rows("logits"), known.rows).all())
+            # A sound engine is measured on the tokens that the file leg has run. A fault may show only at later ones.
+            if is_whole or not (self._diagnosis.explanations or (last.sample and last.sample.token_ids is not None)):
+                outputs = dict(known.taps)
+                if "logits" in last.taps.keys() & outputs.keys():
+                    last = last.with_logits_at(known.rows)
+                    outputs["logits"] = outputs["logits"][np.isin(known.rows, last.rows("logits"))]
+        if outputs is None:
             outputs = free_outputs(self._reference, replace(self._whole(last.token_ids.tolist()), sample=last.sample))
-        if "logits" in last.taps:
+        if len(last.taps.get("logits", ())) and "logits" in outputs:
             if last.sample and last.sample.token_ids is not None:
                 distance = top_distance(outputs["logits"], last.sample.token_ids, last.taps["logits"])
             else:
                 distance = logit_distance(outputs["logits"], last.taps["logits"])
             self.seen.add_distance("engine", last.prompt, distance, last.rows("logits"))
-        if "pooled" in last.taps:
+        if "pooled" in last.taps and "pooled" in outputs:
             self.seen.cosine_distances.append(cosine_distance(outputs["pooled"], last.taps["pooled"]))
 
     def _with_costs(self, explanations: list[Explanation], whole_kl: float | None) -> list[Finding]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from logitproof.engines.cores import side_by_side
 from logitproof.errors import InputError
@@ -38,9 +38,11 @@ class Pairing:
     """The permutations that a converter applies to some weights of this file."""
     other_head: str | None = None
     """The evidence, where only one side reuses its embedding as the output head."""
+    known: Mapping[WeightPair, WeightMatch] = field(default_factory=dict)
+    """The comparisons that have been made already."""
 
 
-def compare_weights(source: NativeModel, file: NativeModel) -> LegReport:
+def compare_weights(source: NativeModel, file: NativeModel, known: Mapping[WeightPair, WeightMatch] = {}) -> LegReport:
     predicting = pair_prediction_blocks(source, file)
 
     def suspect(name: str, cause: str, evidence: str) -> Suspect:
@@ -60,7 +62,7 @@ def compare_weights(source: NativeModel, file: NativeModel) -> LegReport:
     pairs, unpaired = pairs + predicting.pairs, unpaired + predicting.unpaired
     orders = {len(each.order): each.order for each in file.weights.lazy.values() if each.order is not None}
     head = other_head(source.settings.tied_head, file.settings.tied_head)
-    pairing = Pairing(pairs, source.all_weights(), suspect, unpaired, list(orders.values()), head)
+    pairing = Pairing(pairs, source.all_weights(), suspect, unpaired, list(orders.values()), head, known)
     report = compare_pairs(pairing, source, file)
     report.add(uncompared_prediction(file, {*predicting.tensors.values(), *(each.tensor for each in unpaired)}))
     if source.prediction_weights and not file.settings.prediction_layers:
@@ -144,7 +146,8 @@ def _compare_all(pairing: Pairing, importance: bool) -> tuple[dict[str, WeightMa
     matches, causes, partners = {}, {}, Partners(pairing.source)
     pairs = [replace(each, importance=importance) for each in pairing.pairs]
     with progress_bar("Comparing weights", len(pairs)) as advance, side_by_side() as pool:
-        for pair, match in zip(pairs, pool.map(compare_weight, pairs), strict=True):
+        compared = pool.map(lambda pair: pairing.known.get(pair) or compare_weight(pair), pairs)
+        for pair, match in zip(pairs, compared, strict=True):
             matches[pair.name] = match
             if not match.comparison.within_limit:
                 is_head = pair.name in ("logits", "output.weight")

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import Array, slices
 from logitproof.formats.tensor_types import block_size
 from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import ExponentiatedWeight, Weight
 from logitproof.results.comparison import Comparison, share
-from logitproof.results.difference import Meter, ratio
+from logitproof.results.difference import Meter, largest_of_blocks, ratio
 from logitproof.verify.file.weights.order import count_reversals
 from logitproof.verify.tolerances import weight_profile
+
+LEAST_BRIEF_WEIGHTS = 2**20
+# The passes over so many weights stay in the processor's cache.
+_CHUNK_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -40,56 +44,96 @@ class WeightPair:
 
 
 def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> WeightMatch:
-    """Compares a stored weight with its source. `gain` and `offset` change the source first, to try an explanation."""
-    source, stored = pair.source, pair.stored
-    type_name = stored.stored.type
-    profile_name, profile = weight_profile(type_name, pair.importance)
-    meter = Meter(stored.shape)
-    worst_by_row, mean_by_row, variances, blocks_over, leeways, reversals = [], [], [], [], [], 0
-    for wanted, found in zip(source.chunks(), stored.chunks(), strict=True):
-        if (gain, offset) != (1, 0):
-            wanted = wanted * np.float32(gain) + np.float32(offset)
-        if isinstance(source, ExponentiatedWeight):
+    """Compares a stored weight with its source. `gain` and `offset` change the source first, to try an explanation.
+
+    A large weight is measured briefly, and in full only if it then differs.
+    """
+
+    def compared(*, brief: bool) -> WeightMatch:
+        meter = WeightMeter(pair, brief=brief)
+        for wanted, found in zip(pair.source.chunks(), pair.stored.chunks(), strict=True):
+            meter.add(wanted if (gain, offset) == (1, 0) else wanted * np.float32(gain) + np.float32(offset), found)
+        return meter.match()
+
+    if pair.stored.size >= LEAST_BRIEF_WEIGHTS and (match := compared(brief=True)).comparison.within_limit:
+        return match
+    return compared(brief=False)
+
+
+class WeightMeter:
+    """Takes the rows of a weight and of its source in order, and holds them to the limits of the weight's type.
+
+    A `brief` meter makes no allowance for a gain by chance, which is tiny in a large weight. Only its pass is final.
+    """
+
+    def __init__(self, pair: WeightPair, *, brief: bool) -> None:
+        self._pair, self._type, self._brief = pair, pair.stored.stored.type, brief
+        self._profile_name, self._profile = weight_profile(self._type, pair.importance)
+        self._meter = Meter(pair.stored.shape, brief=brief)
+        self._by_row: list[Array] = []
+        """Each row's worst block, its share of blocks over the limit, its mean block and its leeway."""
+        self._variance, self._reversals = 0.0, 0
+
+    def add(self, wanted: Array, found: Array) -> None:
+        if isinstance(self._pair.source, ExponentiatedWeight):
             # A converter takes the exponential in float32, and the last bit depends on its library.
             wanted = np.where(np.abs(found - wanted) <= np.abs(np.spacing(wanted)), found, wanted)
-        meter.add(wanted, found)
-        same = np.array_equal(wanted, found)
-        leeway = np.zeros(len(wanted), np.float32) if same else _float32_leeway(source, wanted)
-        allowed = profile.underflow + leeway[:, None]
-        blocks = np.zeros((len(found), 1)) if same else block_errors(wanted, found, type_name, allowed)
-        reversals += 0 if same else count_reversals(wanted, found, type_name, math.prod(stored.shape), leeway)
-        leeways.append(leeway)
-        worst_by_row.append(blocks.max(axis=1))
-        blocks_over.append((blocks > profile.block_limit).mean(axis=1))
-        mean_by_row.append(blocks.mean(axis=1))
-        variances.append(0.0 if same else gain_variance(wanted, found, meter.gain))
-    slack = (profile.underflow + np.concatenate(leeways).astype(np.float64)) * math.sqrt(stored.shape[-1])
-    row_errors = ratio(np.maximum(meter.row_errors - slack, 0), meter.row_norms)
-    worst = np.concatenate(worst_by_row)
-    over = np.flatnonzero((worst > profile.block_limit) | (row_errors > profile.row_limit))
-    measures = {
-        "block": (float(worst.max()), profile.block_limit),
-        "row": (float(row_errors.max()), profile.row_limit),
-        "typical": (float(np.median(np.concatenate(mean_by_row))), profile.typical_limit),
-        "gain": (gain_error(meter, sum(variances), slack), profile.gain_limit),
-    }
-    nearest = max(measures, key=lambda key: share(*measures[key]))
-    error, limit = measures[nearest]
-    comparison = Comparison(
-        kind="weight",
-        tap=pair.name,
-        prompt=None,
-        profile=f"weights.{profile_name}.{nearest}",
-        error=error,
-        limit=limit,
-        within_limit=error <= limit,
-        position=int(over[0]) if over.size else None,
-        relative_error=meter.relative_error,
-        difference=meter.difference(source.stored.type, type_name),
-    )
-    worst_row, share_over = float(row_errors.max()), float(np.concatenate(blocks_over).mean())
-    conclusive = profile.smallest_fault is not None or worst_row < threshold("weights.nearly_exact")
-    return WeightMatch(comparison, over, share_over, meter.gain, worst_row, conclusive, reversals)
+        if np.array_equal(wanted[:1], found[:1]) and np.array_equal(wanted, found):
+            self._meter.add(wanted, found)
+            self._by_row.append(np.zeros((4, len(wanted))))
+            return
+        leeway = _float32_leeway(self._pair.source, wanted)
+        self._reversals += count_reversals(wanted, found, self._type, self._pair.stored.size, leeway)
+        for rows in slices(len(wanted), max(1, _CHUNK_ELEMENTS // wanted.shape[1])):
+            self._meter.add(wanted[rows], found[rows])
+            allowed = self._profile.underflow + leeway[rows, None]
+            blocks = block_errors(wanted[rows], found[rows], self._type, allowed, brief=self._brief)
+            worst, means, limit = (
+                blocks.max(axis=1),
+                np.einsum("ij->i", blocks) / blocks.shape[1],
+                self._profile.block_limit,
+            )
+            over = (blocks > limit).mean(axis=1) if worst.max() > limit else np.zeros(len(blocks))
+            self._by_row.append(np.array([worst, over, means, leeway[rows]]))
+        if not self._brief:
+            self._variance += gain_variance(wanted, found, self._meter.gain)
+
+    def extend(self, later: "WeightMeter") -> None:
+        """Takes over what another brief meter has measured of the rows that come next."""
+        self._meter.extend(later._meter)
+        self._by_row += later._by_row
+        self._reversals += later._reversals
+
+    def match(self) -> WeightMatch:
+        pair, meter, profile = self._pair, self._meter, self._profile
+        worst, blocks_over, means, leeways = np.concatenate(self._by_row, axis=1)
+        slack = (profile.underflow + leeways) * math.sqrt(pair.stored.shape[-1])
+        row_errors = ratio(np.maximum(meter.row_errors - slack, 0), meter.row_norms)
+        over = np.flatnonzero((worst > profile.block_limit) | (row_errors > profile.row_limit))
+        measures = {
+            "block": (float(worst.max()), profile.block_limit),
+            "row": (float(row_errors.max()), profile.row_limit),
+            "typical": (float(np.median(means)), profile.typical_limit),
+            "gain": (gain_error(meter, self._variance, slack), profile.gain_limit),
+        }
+        nearest = max(measures, key=lambda key: share(*measures[key]))
+        error, limit = measures[nearest]
+        comparison = Comparison(
+            kind="weight",
+            tap=pair.name,
+            prompt=None,
+            profile=f"weights.{self._profile_name}.{nearest}",
+            error=error,
+            limit=limit,
+            within_limit=error <= limit,
+            position=int(over[0]) if over.size else None,
+            relative_error=meter.relative_error,
+            difference=meter.difference(pair.source.stored.type, self._type),
+        )
+        worst_row = float(row_errors.max())
+        conclusive = profile.smallest_fault is not None or worst_row < threshold("weights.nearly_exact")
+        share_over = float(blocks_over.mean())
+        return WeightMatch(comparison, over, share_over, meter.gain, worst_row, conclusive, self._reversals)
 
 
 def _float32_leeway(source: Weight, rows: Array) -> Array:
@@ -100,16 +144,25 @@ def _float32_leeway(source: Weight, rows: Array) -> Array:
     return np.asarray(share_of_largest * np.nan_to_num(np.abs(rows).max(axis=1), posinf=0))
 
 
-def block_errors(expected: Array, actual: Array, type_name: str, underflow: Array | float) -> Array:
-    """Returns each block's RMS error over its largest weight, as `[rows, blocks]`.
+@np.errstate(all="ignore")
+def block_errors(
+    expected: Array, actual: Array, type_name: str, underflow: Array | float, *, brief: bool = False
+) -> Array:
+    """Returns each block's RMS error over its largest weight, as `[rows, blocks]`. A `brief` result is in float32.
 
     One damaged block would drown in the honest error of a long row, and a block's step follows its largest weight.
     """
-    shape = (len(expected), -1, block_size(type_name))
-    with np.errstate(all="ignore"):
-        error = np.subtract(actual, expected, dtype=np.float64).reshape(shape)
-        rms = np.sqrt(np.einsum("rbi,rbi->rb", error, error) / shape[2])
-    return ratio(np.maximum(rms - underflow, 0), np.abs(expected).reshape(shape).max(axis=2))
+    size, largest = block_size(type_name), np.abs(expected, dtype=np.float32)
+    error = np.subtract(actual, expected, dtype=np.float32 if brief else np.float64)
+    if size == 1:
+        rms = np.abs(error, out=error)
+    else:
+        blocks = error.reshape(len(error), -1, size)
+        rms = np.sqrt(np.vecdot(blocks, blocks) / size)
+        largest = largest_of_blocks(largest, size)
+    excess = np.maximum(np.subtract(rms, underflow, out=rms), 0, out=rms)
+    quotient = excess / largest
+    return np.asarray(quotient if np.isfinite(quotient.max()) else ratio(excess, largest))
 
 
 def gain_variance(expected: Array, actual: Array, gain: float) -> float:
