@@ -5,17 +5,19 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from logitproof.cli.exit_codes import BAD_INPUT
+from logitproof.cli.mlflow_process import mlflow_process
 from logitproof.errors import InputError
+from logitproof.evidence.database import may_have_key
 from logitproof.evidence.file_runs import log_file_runs
 from logitproof.evidence.grids import adopt
 from logitproof.evidence.jobs import Job
 from logitproof.evidence.replay import Replayer
-from logitproof.evidence.runs import Replay, UnwrittenCopyError, identify, perform, record
+from logitproof.evidence.runs import Identity, Replay, UnwrittenCopyError, identify, perform, record
 from logitproof.evidence.settings import Settings
 from logitproof.evidence.store import Store
 from logitproof.formats.files import to_json, write_json
@@ -41,10 +43,8 @@ class Outcome:
 
 
 def run_logged(settings: Settings, parent: str | None = None) -> Outcome:
-    outcome = _logged(lambda folder, replay: perform(settings, folder, replay), settings.replay, parent)
-    if settings.check.name == "quality" and outcome.run_id and not outcome.replayed:
-        log_file_runs(Store(workspace()), outcome.run_id)
-    return outcome
+    by_file = settings.check.name == "quality"
+    return _logged(lambda folder, replay: perform(settings, folder, replay), settings.replay, parent, by_file=by_file)
 
 
 def log_job(job: Job, run: Callable[[], CheckResult], replay: bool = True) -> Outcome:
@@ -57,28 +57,47 @@ def log_job(job: Job, run: Callable[[], CheckResult], replay: bool = True) -> Ou
     return _logged(fill, replay, None)
 
 
-def _logged(fill: Callable[[Path, Replay | None], CheckResult], replay: bool, parent: str | None) -> Outcome:
-    replayer = Replayer(store := Store(workspace()))
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+def _logged(
+    fill: Callable[[Path, Replay | None], CheckResult], replay: bool, parent: str | None, *, by_file: bool = False
+) -> Outcome:
+    """With `by_file`, each file of the result also gets a run of its own."""
+    store = Store(workspace())
+    replayed: Outcome | None = None
+    with redirect_stdout(sys.stderr), mlflow_process() as call, tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+
+        def look_up(identity: Identity, outputs: list[Path], folder: Path, page: bool) -> CheckResult | None:
+            nonlocal replayed
+            if identity.key and may_have_key(store.workspace, identity.key):
+                replayed = call(_replay, store, identity, outputs, folder, page, parent)
+            return replayed.result if replayed else None
+
         try:
-            result, problem = fill(Path(folder), replayer if replay else None), None
+            result, problem = fill(folder, look_up if replay else None), None
         except UnwrittenCopyError as error:
             result, problem = error.result, f"{error}. The run has the report; the same command will replay it"
-        if replayer.run:
-            if parent:
-                adopt(store, replayer.run, parent)
-            run_id = replayer.run.info.run_id
-        else:
-            run_id = _log_or_keep(store, Path(folder), result, parent)
-    return Outcome(result, run_id, replayer.run is not None, store.withdrawn_inputs(run_id), problem)
+        if replayed:
+            return replace(replayed, error=problem)
+        try:
+            run_id = call(store.log, folder, result.outputs, parent)
+        except InputError as error:
+            kept = folder.rename(folder.with_name(f"logitproof-{folder.name}"))
+            raise InputError(f"{error}. The result is kept; log it later with `logitproof import {kept}`") from error
+        if by_file:
+            call(log_file_runs, store, run_id)
+        return Outcome(result, run_id, withdrawn_inputs=call(store.withdrawn_inputs, run_id), error=problem)
 
 
-def _log_or_keep(store: Store, folder: Path, result: CheckResult, parent: str | None) -> str:
-    try:
-        return store.log(folder, result.outputs, parent)
-    except InputError as error:
-        kept = folder.rename(folder.with_name(f"logitproof-{folder.name}"))
-        raise InputError(f"{error}. The result is kept; log it later with `logitproof import {kept}`") from error
+def _replay(
+    store: Store, identity: Identity, outputs: list[Path], folder: Path, page: bool, parent: str | None
+) -> Outcome | None:
+    replayer = Replayer(store)
+    if (result := replayer(identity, outputs, folder, page)) is None:
+        return None
+    if parent:
+        adopt(store, replayer.run, parent)
+    run_id = replayer.run.info.run_id
+    return Outcome(result, run_id, replayed=True, withdrawn_inputs=store.withdrawn_inputs(run_id))
 
 
 def show(outcome: Outcome, as_json: bool = False, *, verbose: bool = True) -> int:

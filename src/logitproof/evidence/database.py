@@ -73,6 +73,16 @@ def open_store(workspace: Path) -> Any:
     return client
 
 
+def may_have_key(workspace: Path, key: str) -> bool:
+    """Returns False only if no run has this replay key. It reads the local database without MLflow."""
+    if tracking_uri():
+        return True
+    address = f"{(workspace / DATABASE).absolute().as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as connection:
+        return bool(connection.execute("SELECT 1 FROM tags WHERE key = 'key' AND value = ?", [key]).fetchone())
+    return True
+
+
 def _local_database(workspace: Path) -> Path:
     database = workspace / DATABASE
     database.parent.mkdir(parents=True, exist_ok=True)

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from importlib import import_module
 from pathlib import Path
 
 from filelock import FileLock
@@ -39,6 +41,8 @@ from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path, workspace
 from logitproof.model.checkpoint import readable_files
 from logitproof.results.result import CheckResult
+
+_SECONDS_OF_SLOW_HASHING = 0.5
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,8 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
         require_writable(path)
 
     with ExitStack() as stack:
-        identity = identify(job)
+        with _importing_torch_if_slow() if hasattr(check, "device") else nullcontext():
+            identity = identify(job)
         result = replay(identity, outputs, folder, bool(copies)) if replay else None
         if result is None:
             if check.resumable:
@@ -97,6 +102,18 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
     except (InputError, OSError) as error:
         raise UnwrittenCopyError(message_of(error), result) from error
     return result
+
+
+@contextmanager
+def _importing_torch_if_slow() -> Iterator[None]:
+    """Hashing a large file takes seconds of one core, in which another can import what the check will need."""
+    importing = threading.Timer(_SECONDS_OF_SLOW_HASHING, import_module, ["torch"])
+    importing.start()
+    try:
+        yield
+    finally:
+        importing.cancel()
+        importing.join()
 
 
 def _require_nothing_destroyed(written: Sequence[Path], job: Job, context: Context) -> None:

@@ -17,11 +17,16 @@ from logitproof.errors import EngineError, InputError
 from logitproof.formats.scratch import scratch_folder
 
 _FULL_BELOW_BYTES = 2**20
+# After each piece the hashing waits for the interpreter's lock, which another thread may hold for milliseconds.
+_BYTES_HASHED_AT_ONCE = 2**24
 
 
 def sha256_file(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while piece := file.read(_BYTES_HASHED_AT_ONCE):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 def sha256_text(text: str) -> str:

@@ -103,7 +103,7 @@ class StreamedPass:
                     output = torch.nn.functional.normalize(values["pooled"], dim=-1)
                     gradients = (_signs(output.shape, random).to(output) for _ in range(draws))
                 for draw, gradient in zip(range(draws), gradients, strict=False):
-                    output.backward(gradient, retain_graph=draw + 1 < draws)
+                    _send_back([output], [gradient], retain_graph=draw + 1 < draws)
                     self._store_gradients(inputs, number, draw)
 
         def run_part(steps: Sequence[Step], number: int) -> None:
@@ -149,7 +149,7 @@ class StreamedPass:
             values[tap].register_hook(partial(found.__setitem__, tap))
         for draw in range(draws):
             gradients = [self._store[tap, number, draw] for tap in taps]
-            torch.autograd.backward([values[tap] for tap in taps], gradients, retain_graph=draw + 1 < draws)
+            _send_back([values[tap] for tap in taps], gradients, retain_graph=draw + 1 < draws)
             self._store_gradients(inputs, number, draw)
             while observer and found:
                 with torch.no_grad():
@@ -218,6 +218,12 @@ def _parts(graph: Graph) -> list[list[Step]]:
     """Cuts the steps into the embedding, each sublayer, and the head."""
     head = [step for step in graph.by_stage[graph.layers] if step.tap != "pooled" or "logits" not in graph]
     return [graph.by_stage[EMBED_STAGE], *graph.sublayers, head]
+
+
+def _send_back(values: Sequence[Tensor], gradients: Sequence[Tensor], *, retain_graph: bool) -> None:
+    """Starts from scalars, because autograd imports SymPy to check the shape of any gradient that it is handed."""
+    products = [each.flatten() @ gradient.flatten() for each, gradient in zip(values, gradients, strict=True)]
+    torch.autograd.backward(products, retain_graph=retain_graph)
 
 
 def _gradients_at_logits(logits: Tensor, random: np.random.Generator) -> Iterator[Tensor]:
