@@ -1,13 +1,17 @@
-"""Random GGUF files with the shapes of published Llama models."""
+"""Random GGUF files with the shapes of published models."""
 
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+import torch
 
+from logitproof.families.family import Family
 from logitproof.families.llama import Llama
+from logitproof.formats.blocks import unpack
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import Array
 
@@ -54,3 +58,31 @@ def write_random(config: dict[str, Any], type_name: str, path: Path) -> Path:
     keys |= {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
     write_gguf(path, {key: typed(value) for key, value in keys.items()}, tensors)
     return path
+
+
+def write_random_pair(family: type[Family], config: dict[str, Any], source: Path, file: Path) -> None:
+    """Writes a random Q4_K file, and as its source the same weights in bfloat16. The head must be tied."""
+    settings = family.read_config(config, file)[0]
+    stacks = settings.tensor_map(in_gguf=True).stacks(
+        {name: shape for name, shape in settings.graph().weight_shapes.items() if name != "logits"}
+    )
+
+    def made(seed: int, shape: tuple[int, ...], type_name: str) -> Array:
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)
+        blocks = random_blocks("Q4_K", math.prod(shape[:-1]), shape[-1], seed)
+        if type_name == "Q4_K":
+            return blocks
+        slabs = (unpack(slab, "Q4_K").bfloat16().view(torch.int16) for slab in torch.from_numpy(blocks).split(512))
+        return torch.cat(list(slabs)).numpy()
+
+    keys = {f"{family.architecture}.{key}": value for key, value in settings.gguf_keys().items()}
+    keys |= {"general.architecture": family.architecture, "tokenizer.ggml.model": "none"}
+    for path, type_name in ((source, "BF16"), (file, "Q4_K")):
+        tensors = [
+            PendingTensor(
+                name, "F32" if x.holds_vectors else type_name, x.shape, partial(made, seed, x.shape, type_name)
+            )
+            for seed, (name, x) in enumerate(stacks.items())
+        ]
+        write_gguf(path, {key: typed(value) for key, value in keys.items()}, tensors)
