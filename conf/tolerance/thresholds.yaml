@@ -105,6 +105,8 @@ pairing:
   least_share_if_far: 0.6
   # That share is trusted to this many standard errors.
   sigmas: 3
+  # A later value shows nothing if it changes by less than this share of the distance.
+  least_effect: 0.01
   # A value belongs to another site if that one is nearer to it by this factor.
   much_nearer: 0.9
   # The search for a cause ends at a guess that leaves this share of the error, and combines up to this many.

@@ -56,6 +56,8 @@ class Engine:
     """The sizes of its model, if it may have loaded another one than ours."""
     chat: ServerClient | None = None
     """The server that renders its chats and stops its replies."""
+    pairs: Mapping[str, str] = {}
+    """Its own name for each tap that was found by its values."""
     description: Sequence[str] = ()
     """Sentences about it for the report."""
 

@@ -4,22 +4,39 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from logitproof.engines.any_family.index import Match
+from logitproof.engines.any_family.pairing import Pair
+from logitproof.engines.any_family.trace_values import STORED_AS, declared_rounding, trace_values
 from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.node_names import accepted, suggested
-from logitproof.engines.rounding import Precision, Rounding, coarsest, finest
+from logitproof.engines.rounding import Precision, coarsest, finest
+from logitproof.engines.unnamed_taps import pair_taps
 from logitproof.errors import InputError
-from logitproof.formats.traces import FLOAT_TYPES, CacheType, Declarations, read_trace
+from logitproof.formats.traces import FLOAT_TYPES, CacheType, Declarations, Entry, Trace, read_trace
 from logitproof.graph.compression import Select, SparseAttention
+from logitproof.graph.graph import Extent
 from logitproof.graph.operators import Attend
 from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
 
-_STORED: dict[str, Precision] = {"float16": "float16", "bfloat16": "bfloat16"}
+
+def open_trace(path: Path, extent: Extent, cache_type: CacheType | None) -> Trace:
+    """Reads a trace whose prompt the model can run. `cache_type` is what the user states of its engine."""
+    trace = read_trace(path)
+    if cache_type and (declared := trace.declared.cache_type) not in (None, cache_type):
+        raise InputError(f"{path}: it declares the cache type {declared}, which --cache-type {cache_type} contradicts")
+    if problem := extent.token_problem(trace.token_ids):
+        raise InputError(f"{path}: its prompt {problem}")
+    if trace.positions is not None and (last := trace.positions[-1]) >= extent.context_length:
+        raise InputError(f"{path}: position {last:,} is beyond the context of {extent.context_length:,}")
+    return replace(trace, declared=trace.declared.model_copy(update={"cache_type": cache_type} if cache_type else {}))
 
 
 class RecordedBackend(Backend):
@@ -30,32 +47,29 @@ class RecordedBackend(Backend):
 
     def __init__(self, model: NativeModel, path: Path, cache_type: CacheType | None = None) -> None:
         super().__init__(model)
-        self.path, self._trace = path, read_trace(path)
+        self.path, self._trace = path, open_trace(path, model.extent, cache_type)
         self.token_ids, self.positions, declared = self._trace.token_ids, self._trace.positions, self._trace.declared
-        if cache_type and declared.cache_type not in (None, cache_type):
-            raise InputError(
-                f"{path}: it declares the cache type {declared.cache_type}, which --cache-type {cache_type} contradicts"
-            )
-        declared = declared.model_copy(update={"cache_type": cache_type or declared.cache_type})
         self.own_prompts = {path.name: self.token_ids}
         # A name that is already a tap's keeps its entry.
         renamed = {accepted(name): entry for name, entry in self._trace.entries.items()}
         self._entries = renamed | {name: entry for name, entry in self._trace.entries.items() if name in renamed}
         known, self.chunks = model.graph.taps(cached=True), declared.chunks
         self._require_positions()
-        self._taps = tuple(tap for tap in known if tap in self._entries)
         self.unknown_taps = sorted(self._entries.keys() - set(known))
         for name in self.unknown_taps:
             if (block := re.match(r"blk\.(\d{1,9})\.", name)) and int(block[1]) >= model.extent.layers:
                 raise InputError(f"{path}: it has {name!r}, but the model's last block is {model.extent.layers - 1}")
-        if not self._taps:
-            raise InputError(
-                f"{path}: it has no tensor with a known name, such as blk.0.resid_post or logits.{self._hint()}"
-            )
         self._last_logits_only = False
         self._head_sizes = {op.head_size for op in model.graph.ops(Attend).values()}
-        for tap in self._taps:
+        for tap in (tap for tap in known if tap in self._entries):
             self._require_fitting(tap)
+        self._pair_by_value(declared)
+        self._taps = tuple(tap for tap in known if tap in self._entries)
+        if not self._taps:
+            raise InputError(
+                f"{path}: none of its tensors has a known name, such as blk.0.resid_post or logits, "
+                f"or the values of one of the model's taps.{self._hint()}"
+            )
         self._declare(declared)
         self._feeding: dict[str, Precision] = {}
         for tap in self._taps:
@@ -70,7 +84,7 @@ class RecordedBackend(Backend):
         return coarsest([super().precision(tap), self._feeding.get(tap, "float32")])
 
     def stored_as(self, tap: str) -> Precision:
-        return _STORED.get(self._entries[tap].dtype, "float32") if tap in self._entries else "float32"
+        return STORED_AS.get(self._entries[tap].dtype, "float32") if tap in self._entries else "float32"
 
     def declaring(self, changes: Mapping[str, str]) -> Self:
         other = copy(self)
@@ -90,16 +104,35 @@ class RecordedBackend(Backend):
             limits.append(f"The trace's {named}{more}: this model has no such tap.{self._hint()}")
         return limits
 
+    def _pair_by_value(self, declared: Declarations) -> None:
+        """Gives a tap's name to each tensor that has its values."""
+        graph, tokens = self.model.graph, len(self.token_ids)
+        shown = trace_values(self._entries, tokens, graph, declared)
+        if not any(name in shown.values for name in self.unknown_taps):
+            return
+        named = {
+            tap: Pair(
+                tap, graph.stage_of(tap), order=self.model.gguf_order(tap) if declared.row_order == "gguf" else None
+            )
+            for tap in shown.values
+            if tap in graph
+        }
+        search = pair_taps(self.model, shown, self.token_ids, self.positions, named)
+        found = {tap: pair for tap, pair in search.pairs.items() if tap not in named}
+        self.pairs = {tap: pair.name for tap, pair in found.items()}
+        self.unknown_taps = [x for x in self.unknown_taps if x in search.unpaired or x not in shown.values]
+        entries = dict(self._entries)
+        for tap, pair in found.items():
+            read = partial(search.index.read, Match(pair.name, pair.order, 0))
+            self._entries[tap] = Entry(search.index.shapes[pair.name], entries[pair.name].dtype, read)
+        self._last_logits_only |= "logits" in found and shown.output_rows is not None
+
     def _declare(self, declared: Declarations) -> None:
         self.declared = declared
-        # An engine that stores its whole residual stream in 16 bits computes in them. Its logits say nothing of that.
+        # The type of its logits says nothing of what an engine computes in.
         inner = [tap for tap in self._taps if tap not in self.model.graph.outputs]
         stream = [tap for tap in inner if role_of(tap).startswith("resid_")] or inner or self._taps
-        self.rounding = Rounding(
-            everywhere=coarsest([finest(map(self.stored_as, stream)), _STORED.get(declared.precision, "float32")]),
-            like_ggml=declared.precision == "ggml",
-            cache_type=declared.cache_type or ("f16" if declared.precision == "ggml" else "f32"),
-        )
+        self.rounding = declared_rounding(declared, map(self.stored_as, stream))
         self.has_exact_taps = self.rounding.everywhere == "float32" and not self.rounding.like_ggml
 
     def _hint(self) -> str:
@@ -114,19 +147,13 @@ class RecordedBackend(Backend):
             shape = self.model.graph.tap_shape(tap, 1 if tap == "logits" and self._last_logits_only else len(token_ids))
             with np.errstate(over="ignore"):
                 values = self._entries[tap].read().astype(np.float32, copy=False).reshape(shape)
-            order = self.model.gguf_order(tap)
+            order = None if tap in self.pairs else self.model.gguf_order(tap)
             visit(tap, values if order is None or self.declared.row_order == "source" else values[:, order])
 
     def _require_positions(self) -> None:
         graph, positions = self.model.graph, self.positions
-        if problem := graph.token_problem(self.token_ids):
-            raise InputError(f"{self.path}: its prompt {problem}")
         if positions is None:
             return
-        if positions[-1] >= graph.context_length:
-            raise InputError(
-                f"{self.path}: position {positions[-1]:,} is beyond the context of {graph.context_length:,}"
-            )
         extent = positions[-1] + 1 - positions[0]
         if extent > len(positions) and extent > (graph.window or extent):
             raise InputError(f"{self.path}: its positions have a gap, so it is unclear which keys the window holds")

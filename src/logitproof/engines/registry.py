@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, get_args
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from logitproof.engines.base import Backend
-from logitproof.engines.engine import AnyFamilyEngine
+from logitproof.engines.engine import AnyFamilyEngine, ValueEngine
 from logitproof.engines.llamacpp.build import Build, find_build
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
 from logitproof.engines.llamacpp.process import llamacpp_installed
@@ -42,7 +42,7 @@ class _EngineSettings(Closed):
         """Returns the user's own build of llama.cpp, if that is the engine."""
         return None
 
-    def open_any_family(self, model: ModelFiles) -> AnyFamilyEngine:
+    def open_any_family(self, model: ModelFiles) -> ValueEngine:
         """Opens an engine that `takes_any_family`, on a model that has no built-in steps."""
         raise NotImplementedError
 
@@ -80,11 +80,16 @@ class RecordedSettings(_EngineSettings):
     path: Annotated[str, PathOption("The trace that an engine wrote.", decides="suffix")]
     cache_type: CacheType | None = None
 
-    is_external = True
+    is_external = takes_any_family = True
 
     @property
     def title(self) -> str:
         return "the engine that wrote the trace"
+
+    def open_any_family(self, model: ModelFiles) -> ValueEngine:
+        from logitproof.engines.recorded_values import RecordedValues
+
+        return RecordedValues(model, user_path(self.path), self.cache_type)
 
 
 class ServerSettings(_EngineSettings):

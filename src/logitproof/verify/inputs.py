@@ -25,10 +25,22 @@ def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettin
         isinstance(subject.obstacle, MalformedGGUF) or (source and source.gguf)
     ):
         start = f"{subject.obstacle}. The model has no"
-        if not (subject.is_variant or (file.gguf and (backend.takes_any_family or backend.name == "none"))):
-            raise UnsupportedError(f"{start} built-in reference, so it can only be verified as a GGUF in llama.cpp")
+        if not (
+            subject.is_variant or can_judge_without_steps(subject, backend) or (file.gguf and backend.name == "none")
+        ):
+            raise UnsupportedError(
+                f"{start} built-in reference, so it can only be verified as a GGUF in llama.cpp, "
+                "or by a trace together with its checkpoint"
+            )
         if file.extent == NO_EXTENT:
             raise UnsupportedError(f"{start} sizes of a language model, so it needs a GGUF as its source")
+
+
+def can_judge_without_steps(subject: GenericSubject, backend: BackendSettings) -> bool:
+    """llama.cpp needs a GGUF. A trace needs a checkpoint, since only transformers can say what it should hold."""
+    if not backend.is_external:
+        return backend.takes_any_family and bool(subject.model.gguf)
+    return backend.takes_any_family and not (subject.source or subject.model).gguf
 
 
 def comparable(subject: Subject | GenericSubject) -> tuple[Subject | GenericSubject, list[str]]:

@@ -75,3 +75,16 @@ def shared_out(legs: Legs, source: ModelFiles | None) -> Legs:
     """Makes each leg need all that the other does, because only the engine's run confirms the learned map."""
     both, needed = joined(legs.file, legs.engine), legs.engine.needed + legs.file.needed
     return Legs(both, LegReport(needed=needed, judged=not (source and source.gguf)), legs.ran)
+
+
+def file_alone(both: LegReport) -> LegReport:
+    """Takes out of a report from `shared_out` what it says of llama.cpp, when another engine is being judged."""
+    return LegReport(
+        faults=[each for each in both.faults if each.finding.blame == "file"],
+        summary=["The file was run in llama.cpp, to confirm what its converter changed."],
+        not_checked=list(both.needed),
+        needed=list(both.needed),
+        comparisons=[each for each in both.comparisons if each.kind == "weight"],
+        metrics={key: value for key, value in both.metrics.items() if key.startswith("file.")},
+        layer_metrics={key: value for key, value in both.layer_metrics.items() if key.startswith("file.")},
+    )

@@ -7,7 +7,7 @@ from logitproof.engines.llamacpp.process import HOW_TO_INSTALL
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import load_probes
 from logitproof.engines.reference import Reference
-from logitproof.engines.registry import BackendSettings, open_backend
+from logitproof.engines.registry import BackendSettings, LlamaCppSettings, open_backend
 from logitproof.errors import InputError
 from logitproof.formats.conf import read_conf
 from logitproof.model.model import NativeModel
@@ -18,11 +18,11 @@ from logitproof.verify.file.leg import compare_stored, contradiction, miswiring
 from logitproof.verify.file.loading import judge_loading
 from logitproof.verify.file.passes import ReferencePasses
 from logitproof.verify.file.tokenizer.template_engine import judge_template_engine
-from logitproof.verify.inputs import comparable, open_probes, require_verifiable
+from logitproof.verify.inputs import can_judge_without_steps, comparable, open_probes, require_verifiable
 from logitproof.verify.legs import LegReport, Legs, inconclusive, joined
 from logitproof.verify.running import plan_with_steps, run_prompts
 from logitproof.verify.settings import VerifySettings
-from logitproof.verify.unknown_family import plan_without_steps, shared_out
+from logitproof.verify.unknown_family import file_alone, plan_without_steps, shared_out
 
 _NO_LLAMACPP = (
     f"The engine: llama.cpp is not installed. To add it, {HOW_TO_INSTALL}. "
@@ -54,13 +54,13 @@ def run_legs(
 
     with ExitStack() as stack:
         stepwise = stack.enter_context(open_backend(backend, native.model)) if native and not no_engine else None
-        blockwise = stack.enter_context(backend.open_any_family(file)) if not (native or no_engine) else None
+        by_value = stack.enter_context(backend.open_any_family(file)) if not (native or no_engine) else None
         arithmetic = native and _arithmetic(native.model, settings.device, stack)
-        probes = open_probes(subject, stepwise or blockwise, settings)
+        probes = open_probes(subject, stepwise or by_value, settings)
 
         passes = ReferencePasses(arithmetic, native.source, probes) if native and arithmetic else None
         stored = compare_stored(subject, probes, passes.read_weights(for_engine=bool(stepwise)) if passes else {})
-        stored.add(loading := judge_loading(file, source, stored, backend.build(), stepwise or blockwise))
+        stored.add(loading := judge_loading(file, source, stored, backend.build(), stepwise or by_value))
         # Even with no source, a doubt about loading must keep the file from passing.
         stored.judged |= not loading.complete
         if loading.is_refused and stepwise and stepwise.is_llamacpp and stepwise.computes_here:
@@ -69,10 +69,15 @@ def run_legs(
         if native and arithmetic:
             plan = plan_with_steps(native, arithmetic, stepwise, probes, stored, allow, passes)
         else:
-            plan = plan_without_steps(blockwise, source, probes, stored, allow, stack)
+            plan = plan_without_steps(by_value, source, probes, stored, allow, stack)
         legs = run_prompts(subject, plan, probes, stored)
 
-    legs = legs if native else shared_out(legs, source)
+    if by_value and by_value.own_prompts and file.gguf:
+        # A trace may not come from this file, so only llama.cpp can confirm what the converter did to it.
+        in_llamacpp = LlamaCppSettings.model_validate(read_conf("backend", "llamacpp"))
+        legs = replace(legs, file=file_alone(run_legs(subject, in_llamacpp, settings)[0].file))
+    elif not (native or (by_value and by_value.own_prompts)):
+        legs = shared_out(legs, source)
     legs = replace(legs, engine=no_engine) if no_engine else replace(legs, engine_title=backend.title)
     return legs, probes.left_out + notes
 
@@ -83,8 +88,8 @@ def _why_no_engine(subject: Subject | GenericSubject, backend: BackendSettings) 
         return LegReport(not_checked=["The engine: none was given."], judged=False)
     if subject.model.gguf and not backend.is_installed():
         return inconclusive(_NO_LLAMACPP)
-    if isinstance(subject, GenericSubject) and not (backend.takes_any_family and subject.model.gguf):
-        return inconclusive("The engine: without a built-in reference, only llama.cpp can be judged.")
+    if isinstance(subject, GenericSubject) and not can_judge_without_steps(subject, backend):
+        return inconclusive("The engine: without a built-in reference, only llama.cpp or a trace can be judged.")
     return None
 
 

@@ -36,10 +36,12 @@ class ValueIndex:
     def __init__(self, values: Mapping[str, Array], tokens: int) -> None:
         self._values = values
         self._sample = np.unique(np.linspace(0, tokens - 1, _TOKENS).round().astype(int))
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.repeats: dict[str, str] = {}
         """Maps each value that only repeats another to the name of that one."""
         first_names, by_width = dict[bytes, str](), defaultdict(list)
         for name, rows in values.items():
+            self.shapes[name] = rows.shape
             if len(rows) != tokens:
                 continue
             digest = hashlib.blake2b(np.ascontiguousarray(rows).data).digest()

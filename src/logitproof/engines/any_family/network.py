@@ -47,7 +47,7 @@ class LazyNetwork:
         self.stored = {name: Weight(replace(each, shape=each.shape or (1,))) for name, each in stored.items()}
         self.tensors = self.stored | dict(weights or {})
         self.is_large = sum(each.decoded_bytes for each in self.tensors.values()) > KEPT_BYTES
-        self.cache = WeightCache(KEPT_BYTES, permanent=not self.is_large)
+        self.cache = WeightCache(KEPT_BYTES, permanent=not self.is_large, shared=True)
         self.parameters: dict[str, Parameter] = {}
         self._build(config or read_config(folder))
 
@@ -57,6 +57,13 @@ class LazyNetwork:
         if weights:
             other.tensors, other.parameters = self.tensors | dict(weights), {}
         other._build(config or self.config)
+        return other
+
+    def on_source(self) -> Self:
+        """Returns the network with the checkpoint's own tensors."""
+        other = copy(self)
+        other.tensors, other.parameters = self.stored, {}
+        other._build(self.config)
         return other
 
     @property

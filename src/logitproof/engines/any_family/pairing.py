@@ -18,6 +18,8 @@ from logitproof.formats.thresholds import threshold
 Visit = Callable[[str, Array], None]
 """Sees the value at a site, and may change it in place."""
 
+RESULTS = ("logits", "pooled")
+
 # A token's errors are alike from column to column, so a row is counted as this few independent numbers.
 _INDEPENDENT_COLUMNS = 8
 
@@ -78,6 +80,7 @@ class _Run:
     rows: dict[str, Array]
     """The reference's own value at each site that has a row for each token."""
     axes: dict[str, int]
+    results: dict[str, Array]
     state: Any
 
 
@@ -92,7 +95,7 @@ class PairSearch:
     def pair_stage(self, stage: int, state: Any) -> Any:
         """Adds the stage's pairs, and returns the state after it."""
         run = self._run(stage, state, self.pairs)
-        for site in [each for each in run.rows if each not in self.pairs]:
+        for site in [each for each in run.rows if each not in self.pairs and each not in RESULTS]:
             if site not in run.rows or not (nearest := self.index.nearest(run.rows[site], self._reserved)):
                 continue
             if nearest.distance > self._exact_within(nearest.name):
@@ -101,7 +104,22 @@ class PairSearch:
                 self._keep(site, Pair(nearest.name, stage, run.axes[site], nearest.order))
                 if nearest.name in self._shown.stored_as:
                     run = self._run(stage, state, self.pairs)
+        for site, result in run.results.items():
+            self._pair_result(site, result, stage)
         return self._run(stage, state, self.pairs).state
+
+    def _pair_result(self, site: str, ours: Array, stage: int) -> None:
+        """No later value can confirm a result, so it is the nearest value of its size, however far that is."""
+        taken = self._reserved | self._claimed
+        fitting = [name for name, shape in self.index.shapes.items() if shape == ours.shape and name not in taken]
+        if fitting and site not in self.pairs:
+            self._keep(site, Pair(min(fitting, key=lambda name: distance(ours, self._shown.values[name])), stage))
+
+    @property
+    def unpaired(self) -> list[str]:
+        """Returns the names of the engine's values that are in no pair, and repeat none that is."""
+        paired = {self.index.repeats.get(each.name, each.name) for each in self.pairs.values()}
+        return [name for name in self._shown.values if self.index.repeats.get(name, name) not in paired]
 
     def _exact_within(self, name: str) -> float:
         return threshold(f"pairing.exact_in_{self._shown.stored_as.get(name, 'float32')}")
@@ -143,6 +161,9 @@ class PairSearch:
             run, restarted = (self._run(each.stage + 1, each.state, self.pairs) for each in (run, restarted))
             if self._suits_a_later_site(after := None, match, run):
                 return False
+        # A norm forgets its input's size, so its input and its own result lead to nearly the same later values.
+        if distance(*evidence[:2]) < threshold("pairing.least_effect") * match.distance:
+            return False
         share, doubt = share_of_change(*evidence)
         if match.distance < threshold("pairing.close"):
             return share + doubt > 1 / 2
@@ -165,13 +186,16 @@ class PairSearch:
     def _run(self, stage: int, state: Any, pairs: Mapping[str, Pair]) -> _Run:
         names = [each.name for each in pairs.values() if each.stage == stage]
         restarts, rows, axes = Restarts(pairs, self._shown.take(names), self._shown.output_rows), {}, {}
+        results = {}
 
         def visit(site: str, value: Array) -> None:
+            if site in RESULTS:
+                results[site] = value.copy()
             if (axis := token_axis(value.shape, self._tokens)) is not None:
                 rows[site], axes[site] = np.array(token_rows(value, axis)), axis
             restarts(site, value)
 
-        return _Run(stage, rows, axes, self._reference.run(stage, state, visit))
+        return _Run(stage, rows, axes, results, self._reference.run(stage, state, visit))
 
 
 @np.errstate(all="ignore")

@@ -18,7 +18,7 @@ from logitproof.verify.by_value.search import Reproduction
 from logitproof.verify.file.parent_keys import both_values
 from logitproof.verify.judges.gain import GAIN
 
-_FLOAT16_STEP = 2.0**-10
+_USUAL_EPSILON = 1.1e-5
 _ONE_EPSILON = "The engine should give each norm its own epsilon. The model can be used meanwhile."
 _NO_FILE = "No key or tensor of the file that was tried mends it."
 _ENGINE_MUST = "The engine must compute this step as transformers does. Until then, use another engine for this model."
@@ -93,8 +93,8 @@ def _of_guess(engine: ValueEngine, failure: Failure, guess: Guess, detail: str) 
             return replace(
                 _fault(failure, "file", each.cause, f"{each.detail} {detail}", key_remedy(whole)), keys=whole
             )
-    if guess.cause == "norm_epsilon" and engine.is_llamacpp and failure.comparison.relative_error < _FLOAT16_STEP:
-        # llama.cpp has one epsilon for all of a model's norms. Here that matters less than its default cache does.
+    if guess.cause == "norm_epsilon" and engine.is_llamacpp and max(guess.value, guess.source_value) <= _USUAL_EPSILON:
+        # llama.cpp has one epsilon for all of a model's norms, which does no harm while both are this small.
         return replace(_fault(failure, "engine", guess.cause, f"{detail} {_NO_FILE}", _ONE_EPSILON), warning=True)
     if engine.takes_keys:
         return _fault(failure, "engine", guess.cause, f"{detail} {_NO_FILE}", _ENGINE_MUST)

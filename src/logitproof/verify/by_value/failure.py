@@ -45,7 +45,7 @@ class Failure:
         return self.first_unpaired if len(self.stages) > 2 and self.judge.shown.is_complete else self.site
 
     def failed_too(self, site: str) -> bool:
-        """Says whether an earlier site of its stages was wrong in the same run."""
+        """Says whether another site of its stages was wrong in the same run."""
         known = [each.comparisons[site] for each in self.stages if site in each.comparisons]
         return not all(each.within_limit for each in known)
 

@@ -121,12 +121,12 @@ def _mends(engine: ValueEngine, failure: Failure) -> bool:
         name = pairs[failure.site].name
         if name in shown.values and np.array_equal(shown.values[name], last.values[name]):
             return False
-        # With another key the engine may no longer have that value. The next one that it has then decides.
-        deciding = set(last.sites[last.sites.index(failure.site) :])
-        for stage, _ in stages:
-            for site, comparison in stage.comparisons.items():
-                if stage.stage > last.stage or site in deciding:
-                    return comparison.within_limit
-                if not (comparison.within_limit or failure.failed_too(site)):
-                    return False
-    return False
+        is_mended = False
+        for stage, failures in stages:
+            if any(each.site == failure.site or not failure.failed_too(each.site) for each in failures):
+                return False
+            # With another key the engine may no longer have that value. Its next stage then decides.
+            is_mended |= failure.site in stage.comparisons or (stage.stage > last.stage and bool(stage.comparisons))
+            if is_mended:
+                break
+    return is_mended

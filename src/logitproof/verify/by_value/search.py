@@ -10,12 +10,13 @@ from logitproof.engines.any_family.pairing import Pair, Restarts
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.results.comparison import Comparison
-from logitproof.verify.by_value.attention_guesses import attention_guesses
+from logitproof.verify.by_value.code_guesses import code_guesses
 from logitproof.verify.by_value.failure import Failure
 from logitproof.verify.by_value.guess import Guess, with_guesses
 from logitproof.verify.by_value.setting_guesses import setting_guesses
 from logitproof.verify.by_value.tensor_guesses import TensorGuesses
 from logitproof.verify.diagnosis.fitting import Fit
+from logitproof.verify.tolerances import span_profile
 
 Guesses = tuple[Guess, ...]
 
@@ -28,6 +29,8 @@ class Reproduction:
     guesses: Guesses
     comparison: Comparison
     """The wrong site, judged with the guesses."""
+    is_repeated: bool = False
+    """The same guesses have explained an earlier failure."""
 
 
 def reproduce(
@@ -36,12 +39,14 @@ def reproduce(
     """Tries what explained `earlier` failures first. `stated` are the file's keys."""
     target = _Target(failure)
     if found := next(filter(None, map(target.confirmed, earlier)), None):
-        return found
+        return replace(found, is_repeated=True)
     guesses, best, misfit = list(_guesses(failure, tensors, stated)), Guesses(), target.misfit(())
     for _ in range(int(threshold("pairing.most_guesses_together"))):
         tried = []
         for guess in filter(lambda each: target.has_effect(best, each), guesses):
-            tried.append(target.fitted(best, guess))
+            if _is_trifling((fit := target.fitted(best, guess))[0][-1]):
+                continue
+            tried.append(fit)
             is_clear = tried[-1][1] < threshold("pairing.surely_explained") * misfit
             if is_clear and (found := target.confirmed(tried[-1][0])):
                 return found
@@ -56,17 +61,23 @@ def reproduce(
     return None
 
 
+def _is_trifling(guess: Guess) -> bool:
+    """Says whether it is a factor so near to 1 that it only imitates another cause, such as a norm's epsilon."""
+    is_factor = guess.cause == "tensor_scaled" and bool(guess.guesses)
+    return is_factor and abs(guess.value / guess.source_value - 1) < span_profile().gain_limit
+
+
 def _guesses(failure: Failure, tensors: TensorGuesses, stated: Mapping[str, Any]) -> Iterator[Guess]:
     network = failure.judge.reference.network
     before, within = _tensors_used(failure)
     yield from tensors.undone([*before, *within])
-    yield from tensors.reworked([name for name in within if name not in tensors.learned.file_tensors])
+    yield from tensors.reworked([name for name in within if name in tensors.learned.only_in_source])
     yield from setting_guesses(network.config, stated)
-    for guess in attention_guesses(network, failure.stages[-1].stage, failure.comparison.position or 0):
+    for guess in code_guesses(network, failure.stages[-1].stage, failure.comparison.position or 0):
         if guess.cause == "rope_pairing":
             guess = replace(guess, mended=lambda neighbours: tensors.for_other_pairing(neighbours=neighbours))
         yield guess
-    yield from tensors.reworked([name for name in within if name in tensors.learned.file_tensors])
+    yield from tensors.reworked([name for name in within if name not in tensors.learned.only_in_source])
 
 
 def _tensors_used(failure: Failure) -> tuple[list[str], list[str]]:

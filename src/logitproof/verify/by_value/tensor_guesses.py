@@ -44,7 +44,6 @@ class TensorGuesses:
 
     network: LazyNetwork
     learned: LearnedMap
-    source: Mapping[str, Weight]
 
     def undone(self, used: Sequence[str]) -> Iterator[Guess]:
         """Guesses that a change which was learned from the file is the converter's mistake."""
@@ -66,7 +65,7 @@ class TensorGuesses:
         """Guesses about each tensor that the wrong span computes with."""
         for name in list({_kind(name): name for name in used}.values()):
             shape, named = self.network.tensors[name].shape, self._named([name])
-            if name not in self.learned.file_tensors:
+            if name in self.learned.only_in_source:
                 yield from self._absent(name)
                 continue
             if len(shape) == 1 and name.endswith("bias"):
@@ -88,9 +87,11 @@ class TensorGuesses:
         order[:size] = order[:size].reshape((2, -1) if neighbours else (-1, 2)).T.ravel()
         mended = {}
         for name in filter(_QUERIES_OR_KEYS.search, self.learned.file_tensors.keys() - self.learned.changes.keys()):
-            if (rows := self.source[name].shape[0]) % head == 0:
+            if (rows := self.network.stored[name].shape[0]) % head == 0:
                 moved = np.arange(rows).reshape(-1, head)[:, order].ravel()
-                mended |= {each: Weight(self.source[name].stored, moved) for each in self.learned.file_tensors[name]}
+                mended |= {
+                    each: Weight(self.network.stored[name].stored, moved) for each in self.learned.file_tensors[name]
+                }
         return mended
 
     def _absent(self, name: str) -> Iterator[Guess]:
@@ -126,7 +127,7 @@ class TensorGuesses:
         mended: dict[str, Weight] = {}
         for key, stored in self._in_file(names).items():
             parts = [
-                self.source[x]
+                self.network.stored[x]
                 for x in sorted(self.learned.file_tensors, key=_by_number)
                 if key in self.learned.file_tensors[x]
             ]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from logitproof.engines.probes import Probes
 from logitproof.progress import Advance
 from logitproof.verify.engine.coverage import Boundary, coverage, unreached
+from logitproof.verify.engine.pairs import describe_pairs, with_own_name
 from logitproof.verify.engine.references.base import EngineRun, Outputs, ReferenceModel
 from logitproof.verify.engine.summary import summarized
 from logitproof.verify.legs import LegReport, joined
@@ -55,6 +56,8 @@ class EngineLeg:
         )
         report.add(reference.findings(file, report.metrics.get("engine.mean_kl")))
         report.add(reference.experts.report())
+        report.add(describe_pairs(engine.pairs, listed=True))
+        report.faults = [with_own_name(each, engine.pairs) for each in report.faults]
         # An engine may refuse a file that is already known to be wrong.
         if reference.crash and (report.comparisons or not file.failed()):
             report.fail(reference.crash)

@@ -1,27 +1,34 @@
 """Reports which of an engine's values were paired with the reference's, and which were not."""
 
-from collections import Counter
-from collections.abc import Callable
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from logitproof.engines.any_family.pairing import PairSearch
-from logitproof.engines.any_family.values import ShownValues
-from logitproof.engines.engine import Engine
+from logitproof.results.findings import FileFault
 from logitproof.verify.legs import LegReport
 
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_LISTED = 3, 30
 
 
-def describe_pairs(engine: Engine, search: PairSearch, shown: ShownValues, in_words: Callable[[str], str]) -> LegReport:
-    """`in_words` gives the reference's own name for a site."""
-    pairs = {site: pair.name for site, pair in search.pairs.items() if pair.name in shown.values}
-    report = LegReport(pairs={in_words(site): name for site, name in pairs.items()})
-    by_stage = Counter(search.pairs[site].stage for site in pairs)
-    report.summary.append(f"{len(pairs):,} of the engine's values were paired with the reference's by value.")
-    if unseen := sum(block not in by_stage for block in range(engine.model.extent.layers)):
-        report.skip(f"{unseen} blocks on their own: the engine and the reference show no common value in them.")
-    others = [name for name in shown.values if search.index.repeats.get(name, name) not in pairs.values()]
-    if others and engine.own_prompts:
-        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
-        named = ", ".join(map(repr, others[:_MOST_NAMED]))
-        report.skip(f"The trace's {named}{more}: the reference has no such value.")
+def describe_pairs(pairs: Mapping[str, str], *, listed: bool, left: Sequence[str] = ()) -> LegReport:
+    """`pairs` has the engine's name for each of the reference's values, and `left` the engine's other names."""
+    report = LegReport(pairs=dict(pairs))
+    if pairs:
+        report.summary.append(f"{len(pairs):,} of the engine's values were paired with the reference's by value.")
+    if pairs and listed:
+        kinds: dict[str, str] = {}
+        for ours, theirs in pairs.items():
+            kinds.setdefault(re.sub(r"\d+", "", ours + theirs), f"{theirs!r} is {ours}")
+        first = "; ".join(list(kinds.values())[:_MOST_LISTED])
+        report.summary.append(f"The first of each kind: {first}. With --json, `pairs` has them all.")
+    if left:
+        more = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
+        report.skip(f"The trace's {', '.join(map(repr, left[:_MOST_NAMED]))}{more}: the reference has no such value.")
     return report
+
+
+def with_own_name(fault: FileFault, pairs: Mapping[str, str]) -> FileFault:
+    """Adds what the engine calls the tap of a finding."""
+    if (found := fault.finding).tap not in pairs:
+        return fault
+    return replace(fault, finding=replace(found, detail=f"{found.detail} The trace calls it {pairs[found.tap]!r}."))

@@ -1,6 +1,6 @@
 """Runs transformers on the source and on the file's weights, to measure what the conversion has lost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from logitproof.engines.any_family.watched import WatchedNetwork
@@ -8,7 +8,6 @@ from logitproof.engines.probes import Probes
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.graph.graph import Extent
-from logitproof.graph.weights import Weight
 from logitproof.verify.file.costs import tokenization_cost
 from logitproof.verify.file.passes import FilePasses
 from logitproof.verify.legs import LegReport, joined
@@ -17,15 +16,15 @@ _MOST_TOKENS_TOGETHER = 1024
 
 
 class NetworkPasses(FilePasses):
-    def __init__(self, network: WatchedNetwork, source: Mapping[str, Weight], probes: Probes, extent: Extent) -> None:
+    def __init__(self, network: WatchedNetwork, probes: Probes, extent: Extent) -> None:
         """`network` has the file's weights."""
         super().__init__(probes)
-        self._network, self._source, self._extent = network, source, extent
+        self._network, self._extent = network, extent
         self._tokens_together = _MOST_TOKENS_TOGETHER if network.network.is_large else 0
 
     def report(self, stored: LegReport) -> LegReport:
         report, file = joined(stored), self._network
-        source = replace(file, network=file.network.changed(weights=self._source))
+        source = replace(file, network=file.network.on_source())
         if stored.metrics.get("file.max_weight_error") or stored.faults:
             prompt, token_ids = max(self._probes.token_ids.items(), key=lambda item: len(item[1]))
             opening = token_ids[: int(threshold("pairing.tokens_for_the_loss"))]

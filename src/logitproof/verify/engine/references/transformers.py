@@ -1,8 +1,8 @@
 """Holds an engine to transformers on the file's own weights, at every value that both of them compute."""
 
 import re
-from collections.abc import Collection, Generator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import cycle, islice
 
@@ -10,7 +10,7 @@ from logitproof.engines.any_family.network import LazyNetwork
 from logitproof.engines.any_family.pairing import Pair, PairSearch
 from logitproof.engines.any_family.watched import WatchedNetwork
 from logitproof.engines.engine import ValueEngine
-from logitproof.engines.executor import block_by_block
+from logitproof.engines.executor import run_to_end
 from logitproof.engines.feeds import PLAIN
 from logitproof.formats.thresholds import threshold
 from logitproof.progress import Advance
@@ -46,59 +46,50 @@ class TransformersReference(ReferenceModel):
         self._network, self._tensors, self._allow = network, tensors, allow
         self._adopted = LegReport()
         """The harmless or allowed differences that transformers has been given, so that they hide no other."""
-        self._adoptions = 0
         self._begin()
 
     def judge(self, runs: Sequence[EngineRun], advance: Advance, known: Outputs) -> list[EngineRun]:
+        while not (self._has_paired or self.crash):
+            with self.catching_a_crash((first := self._pairing_run()).prompt):
+                self._find_pairs(first, advance if self.engine.own_prompts else lambda _: None)
+                self.review()
+        if self.engine.own_prompts:
+            return list(runs)
         with ExitStack() as stack:
             passes: dict[EngineRun, Generator[None]] = {}
-            for run in runs if self._pairs or self.engine.own_prompts else [self._pairing_run(), *runs]:
+            for run in runs:
                 with self.catching_a_crash(run.prompt):
                     if not self.crash:
-                        passes[run] = self._start(run, stack, advance if run in runs else lambda _: None)
+                        judge = stack.enter_context(self._judging(run, {each.name for each in self._pairs.values()}))
+                        passes[run] = self._judged(judge, None, advance, is_measured=run.feed == PLAIN)
             if self.takes_runs_together:
                 # The engine loads again when it is next needed, and its memory is free until then.
                 self.engine.close()
-            for _ in block_by_block(passes, [self._network.network.cache]):
-                pass
-        return [run for run in runs if run in passes]
+            run_to_end(passes, [self._network.network.cache])
+        return list(passes)
 
     def causes(self) -> set[str]:
-        return {"unknown"} if self._failures or self.seen.faults else set()
+        return {"unknown"} if self._failures else set()
 
     def review(self) -> bool:
         """Explains the first failure of each kind of site."""
-        earlier: list[Guesses] = []
-        failures = sorted(self._failures.values(), key=lambda each: (each.stages[-1].stage, len(each.sites)))
-        self._failures, self._is_reviewed = {}, True
-        for failure in failures[: int(threshold("diagnosis.most_faults"))]:
-            with self._network.network.cache.for_one_block():
-                tensors = replace(self._tensors, network=self._network.network)
-                found = reproduce(failure, tensors, stated_keys(self.engine), earlier)
-                if found and found.guesses in earlier:
-                    continue
-                faults = list(faults_of(self.engine, failure, found))
-            is_tolerated = all(each.warning or each.finding.cause in self._allow for each in faults)
-            if found and is_tolerated and not self.seen.faults and self._adoptions < threshold("diagnosis.most_faults"):
-                self._adopted.faults += faults
-                self._network, self._adoptions = with_guesses(self._network, found.guesses), self._adoptions + 1
-                self._begin()
+        failures = {kind: each for kind, each in self._failures.items() if kind not in self._reviewed}
+        for kind in sorted(failures, key=lambda kind: (failures[kind].stages[-1].stage, len(failures[kind].sites))):
+            self._reviewed.add(kind)
+            if len(self._reviewed) <= threshold("diagnosis.most_faults") and self._explain(failures[kind]):
                 return True
-            earlier += [found.guesses] if found else []
-            causes = {each.finding.cause for each in self.seen.faults}
-            self.seen.faults += [each for each in faults if each.finding.cause not in causes]
-        if failures:
-            self.seen.inconclusive("The values that differ, for any second fault behind the first.")
         return False
 
     def findings(self, file: LegReport, kl: float | None) -> LegReport:
         report, network = joined(self._adopted), self._network.network
         report.add(doubts(self.seen.comparisons, self.engine.rounding))
         report.add(self._described)
-        if failure := next(iter(self._failures.values()), None):
+        if self._reviewed:
+            report.inconclusive("The values that differ, for any second fault behind the first.")
+        elif failure := next(iter(self._failures.values()), None):
             detail = f"The engine is right on a prompt in one call. {where(self.engine, failure)}"
             report.fail(finding("engine", "unknown", detail, failure.place, failure.comparison.position))
-        if self.engine.model.gguf and self._is_reviewed and not self.seen.faults:
+        if self.engine.is_llamacpp and self._has_paired and not self.seen.faults:
             report.add(self._unseen_settings(network, {each.finding.cause for each in report.faults}))
         return report
 
@@ -110,62 +101,85 @@ class TransformersReference(ReferenceModel):
         return file
 
     def _begin(self) -> None:
-        self.seen, self._described, self._is_reviewed = LegReport(), LegReport(), False
+        self.seen, self._described, self._has_paired = LegReport(), LegReport(), False
         self._pairs: dict[str, Pair] = {}
-        self._names: set[str] | None = None
         self._failures: dict[str, Failure] = {}
         """The first failure of each kind of site, whatever its block."""
+        self._reviewed: set[str] = set()
+        self._reproductions: list[Guesses] = []
 
     def _pairing_run(self) -> EngineRun:
+        if self.engine.own_prompts:
+            return EngineRun(*next(iter(self.engine.own_prompts.items())))
         sizes = {size for each in self._network.network.parameters.values() for size in each.shape}
         fitting = [each for each in _PAIRING_LENGTHS if each <= self.engine.model.extent.context_length]
         count = next((each for each in fitting if all(size % each for size in sizes)), next(iter(fitting), 1))
         return EngineRun(f"the first {count} tokens", list(islice(cycle(self._network.token_ids), count)))
 
-    def _start(self, run: EngineRun, stack: ExitStack, advance: Advance) -> Generator[None]:
-        """Runs the engine, and returns a pass that judges it. The first run finds the pairs, and is judged at once."""
-        tap, is_first = self._network.readout.tap, not self._pairs
-        names = None if is_first else {each.name for each in self._pairs.values()}
-        shown = stack.enter_context(closing(self.engine.show_values(run.token_ids, run.feed, names)))
-        network = replace(self._network, token_ids=run.token_ids, output_rows=shown.output_rows)
-        judge = ValueJudge(network, shown, run.prompt)
-        for block, (count, chosen) in shown.experts.items():
-            self.experts.add(block, count, chosen)
-        if not is_first:
-            return self._judged(run, judge, None, advance)
-        search = PairSearch(network, shown, len(run.token_ids), {tap: Pair(tap, network.stages[-1])})
-        self._pairs = search.pairs
-        for _ in block_by_block({run: self._judged(run, judge, search, advance)}, [network.network.cache]):
-            pass
-        self._described = describe_pairs(self.engine, search, shown, network.network.site_in_words)
-        shown.close()
-        return (each for each in ())
+    def _find_pairs(self, run: EngineRun, advance: Advance) -> None:
+        """Pairs each stage's values, and judges them."""
+        tap, is_trace = self._network.readout.tap, bool(self.engine.own_prompts)
+        with self._judging(run, None) as judge:
+            network, shown = judge.reference, judge.shown
+            known = {tap: Pair(tap, network.stages[-1])} if tap in shown.values else {}
+            search = PairSearch(network, shown, len(run.token_ids), known)
+            self._pairs, self._has_paired = search.pairs, True
+            run_to_end({run: self._judged(judge, search, advance, is_measured=is_trace)}, [network.network.cache])
+        pairs = {network.network.site_in_words(site): pair.name for site, pair in self._pairs.items()}
+        self._described = describe_pairs(pairs, listed=is_trace, left=search.unpaired if is_trace else ())
+        if unseen := set(network.stages[:-1]) - {each.stage for each in self._pairs.values()}:
+            self._described.skip(f"{len(unseen)} blocks on their own: the engine shows none of their values.")
+
+    @contextmanager
+    def _judging(self, run: EngineRun, names: Collection[str] | None) -> Iterator[ValueJudge]:
+        with closing(self.engine.show_values(run.token_ids, run.feed, names)) as shown:
+            for block, (count, chosen) in shown.experts.items():
+                self.experts.add(block, count, chosen)
+            network = replace(self._network, token_ids=run.token_ids, output_rows=shown.output_rows)
+            yield ValueJudge(network, shown, run.prompt)
 
     def _judged(
-        self, run: EngineRun, judge: ValueJudge, search: PairSearch | None, advance: Advance
+        self, judge: ValueJudge, search: PairSearch | None, advance: Advance, *, is_measured: bool
     ) -> Generator[None]:
-        """A plain run also gets a pass that takes nothing from the engine, for the distance between their results."""
+        """If it `is_measured`, a pass that takes nothing from the engine runs too, and their results are compared."""
         network, free = judge.reference, None
-        is_measured = run.feed == PLAIN and not (search and not self.engine.own_prompts)
         for stage, failures in judged_stages(judge, self._pairs, search):
             self._take(judge, stage, failures)
             if is_measured:
                 free = network.run(stage.stage, free, lambda *_: None)
-            advance(len(run.token_ids))
+            advance(len(network.token_ids))
             yield
-        if free and (tap := network.readout.tap) in stage.comparisons:
-            sides = network.result(free), stage.values[tap]
+        if (tap := network.readout.tap) not in stage.comparisons:
+            self.seen.inconclusive(f"The model's result on {judge.prompt!r}: the engine shows no {tap} of its size.")
+        elif free:
+            sides = network.result(free), stage.values[self._pairs[tap].name]
             ours, theirs = ({tap: each[:, : min(x.shape[1] for x in sides)]} for each in sides)
-            self.seen.add_outputs("engine", run.prompt, ours, theirs, judge.shown.output_rows)
+            self.seen.add_outputs("engine", judge.prompt, ours, theirs, judge.shown.output_rows)
+
+    def _explain(self, failure: Failure) -> bool:
+        """Adds the failure's findings. Returns True if transformers has adopted its cause, and all starts anew."""
+        with self._network.network.cache.for_one_block():
+            tensors = replace(self._tensors, network=self._network.network)
+            found = reproduce(failure, tensors, stated_keys(self.engine), self._reproductions)
+            if found and found.is_repeated:
+                return False
+            faults = list(faults_of(self.engine, failure, found))
+        is_tolerated = all(each.warning or each.finding.cause in self._allow for each in faults)
+        if found and is_tolerated and len(self._adopted.faults) < threshold("diagnosis.most_faults"):
+            self._adopted.faults += faults
+            self._network = with_guesses(self._network, found.guesses)
+            self._begin()
+            return True
+        self._reproductions += [found.guesses] if found else []
+        causes = {each.finding.cause for each in self.seen.faults}
+        self.seen.faults += [each for each in faults if each.finding.cause not in causes]
+        return False
 
     def _take(self, judge: ValueJudge, stage: JudgedStage, failures: Sequence[Failure]) -> None:
         for site, each in stage.comparisons.items():
             assert each.by_position is not None
             self.seen.comparisons.append(each)
             self.seen.add_shares_of_limit(each, judge.rows(site, len(each.by_position)))
-        tap = judge.reference.readout.tap
-        if stage.stage == judge.reference.stages[-1] and tap not in stage.comparisons:
-            self.seen.inconclusive(f"The engine's result on {judge.prompt!r}: it shows no {tap} of the model's size.")
         for failure in failures:
             kept = self._failures.setdefault(kind := re.sub(r"\d+", "", failure.site), failure)
             if failure.stages[-1].stage < kept.stages[-1].stage:

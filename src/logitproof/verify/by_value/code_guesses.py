@@ -1,4 +1,4 @@
-"""Guesses about positions, masks and heads, which transformers handles alike in most families."""
+"""Guesses about positions, masks, heads and norms, which transformers handles alike in most families."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -15,9 +15,14 @@ from logitproof.engines.transformers_loading import is_encoder
 from logitproof.verify.by_value.guess import Edit, Guess
 
 _Rotate = Callable[..., tuple[Tensor, Tensor]]
+# Some numbers are in transformers' code and not in the config. Each has its cause, and factors to start a fit from.
+_ATTRIBUTES = {
+    "scaling": ("attention_scale", "It scales the scores by", (0.5, 2.0)),
+    **dict.fromkeys(("variance_epsilon", "eps"), ("norm_epsilon", "It gives a norm the epsilon", (0.1, 10.0))),
+}
 
 
-def attention_guesses(network: LazyNetwork, stage: int, first_wrong: int) -> Iterator[Guess]:
+def code_guesses(network: LazyNetwork, stage: int, first_wrong: int) -> Iterator[Guess]:
     """`first_wrong` is the position of the first token that differs."""
     if not 0 <= stage < len(network.blocks):
         return
@@ -33,10 +38,11 @@ def attention_guesses(network: LazyNetwork, stage: int, first_wrong: int) -> Ite
     for size in filter(None, (first_wrong, first_wrong + 1)):
         claim = "It applies a sliding window of {} tokens."
         yield masked("sliding_window", claim, lambda behind, size=size: (behind >= 0) & (behind < size), size)  # type: ignore[misc]
-    scales = [x.scaling for x in network.blocks[stage].modules() if isinstance(getattr(x, "scaling", None), float)]
-    for scale in scales[:1]:
-        claim, starts = f"It scales the scores by {{}}, and the source by {scale:.7g}.", (scale / 2, scale * 2, 1.0)
-        yield Guess("attention_scale", claim, lambda x, s=scale: Edit(patch=_scaled(x / s)), scale, starts, scale)  # type: ignore[misc]
+    for attribute, (cause, words, factors) in _ATTRIBUTES.items():
+        own = {getattr(each, attribute, None) for each in network.blocks[stage].modules()}
+        for value in sorted(each for each in own if isinstance(each, float) and each > 0):
+            claim, starts = f"{words} {{}}, where transformers has {value:.7g}.", tuple(value * x for x in factors)
+            yield Guess(cause, claim, partial(_with_attribute, attribute, value), value, starts, value)
     code = vars(sys.modules[type(network.blocks[stage]).__module__])
     if "repeat_kv" in code:
         tiled = _replacing(code, "repeat_kv", lambda _, heads, count: heads.repeat(1, count, 1, 1))
@@ -74,16 +80,18 @@ def _mask(sees: Callable[[Tensor], Tensor]) -> Patch:
     return patch
 
 
-def _scaled(factor: float) -> Patch:
+def _with_attribute(name: str, own: float, value: float) -> Edit:
+    """Changes the attribute in every module that has the value `own`."""
+
     @contextmanager
     def patch(network: LazyNetwork) -> Iterator[None]:
         with ExitStack() as undo:
-            for module in (x for x in network.module.modules() if isinstance(getattr(x, "scaling", None), float)):
-                undo.callback(setattr, module, "scaling", module.scaling)
-                module.scaling *= factor
+            for module in [each for each in network.module.modules() if vars(each).get(name) == own]:
+                undo.callback(setattr, module, name, own)
+                setattr(module, name, value)
             yield
 
-    return patch
+    return Edit(patch=patch)
 
 
 def _replacing(code: dict[str, Any], name: str, function: Callable[..., Any]) -> Patch:

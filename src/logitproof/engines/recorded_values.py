@@ -1,0 +1,36 @@
+"""An engine that is known only by its trace, of a model that has no built-in steps."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from logitproof.engines.any_family.trace_values import trace_values
+from logitproof.engines.any_family.values import ShownValues
+from logitproof.engines.engine import ValueEngine
+from logitproof.engines.feeds import Feed
+from logitproof.engines.node_names import accepted
+from logitproof.engines.recorded import open_trace
+from logitproof.errors import InputError
+from logitproof.formats.traces import CacheType
+from logitproof.model.model import ModelFiles
+
+
+class RecordedValues(ValueEngine):
+    name = "recorded"
+    computes_here = False
+    may_run_source = True
+
+    def __init__(self, model: ModelFiles, path: Path, cache_type: CacheType | None) -> None:
+        trace = open_trace(path, model.extent, cache_type)
+        self.model, self.own_prompts, self.positions = model, {path.name: trace.token_ids}, trace.positions
+        entries = {"logits" if accepted(name) == "logits" else name: each for name, each in trace.entries.items()}
+        self._shown = trace_values(entries, len(trace.token_ids), model.extent, trace.declared)
+        self.rounding = self._shown.rounding
+        if not self._shown.values:
+            raise InputError(f"{path}: it has no float tensor with a row for each of its {len(trace.token_ids)} tokens")
+
+    def show_values(self, token_ids: Sequence[int], feed: Feed, names: Collection[str] | None) -> ShownValues:
+        return self._shown
+
+    def limits(self) -> list[str]:
+        last_only = [] if self._shown.output_rows is None else ["The logits of all but the last position."]
+        return ["Anything that the engine does other than in this trace.", *last_only]
