@@ -97,8 +97,13 @@ class ValueEngine(Engine, ABC):
     takes_keys = False
 
     @abstractmethod
-    def show_values(self, token_ids: Sequence[int], feed: Feed, names: Collection[str] | None) -> ShownValues:
-        """Returns the named values and the result. The first call gives no names, and gets all that there are."""
+    def show_values(
+        self, token_ids: Sequence[int], feed: Feed, names: Collection[str] | None, *, once: bool = False
+    ) -> ShownValues:
+        """Returns the named values and the result. The first call gives no names, and gets all that there are.
+
+        With `once`, the caller takes each value once, in the order of computation, and runs nothing else meanwhile.
+        """
 
     def with_keys(self, keys: Mapping[str, bool | int | float | str]) -> "ValueEngine":
         """Returns the same engine on a file that has these keys instead, if it `takes_keys`."""

@@ -10,6 +10,8 @@ from logitproof.formats.stored import Array
 LONG_PROMPT = 768
 """A prompt of more tokens is never held as a square of scores, nor with the logits of all its positions."""
 MOST_LOGITS_AT_ONCE = 2**25
+PIECE_VALUES = 2**28
+"""No more of an engine's values than this wait on disk."""
 _MOST_LOGITS_OF_A_LONG_PROMPT, _MOST_LOGITS_OF_A_WHOLE_PROMPT = 2**24, 5 * 2**24
 _LEAST_ROWS, _MOST_TOKENS_IN_A_CALL = 32, 256
 

@@ -1,54 +1,24 @@
 """Runs a backend beside whoever reads its taps, so that its trace is never held whole."""
 
 from collections.abc import Collection, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from queue import Queue
-from threading import Event
 
 from threadpoolctl import threadpool_limits
 
 from logitproof.engines.base import Backend
 from logitproof.engines.cores import usable_cores
+from logitproof.engines.handing_over import handed_over
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
-
-
-class _Abandoned(Exception):
-    pass
 
 
 def streamed(
     backend: Backend, token_ids: Sequence[int], taps: Collection[str], ahead: int
 ) -> Generator[tuple[str, Array]]:
     """Yields the backend's taps, which a thread computes up to `ahead` in advance. Closing this stops the backend."""
-    handed: Queue[tuple[str, Array] | None] = Queue(maxsize=ahead)
-    abandoned = Event()
-
-    def hand_over(tap: str, value: Array) -> Array:
-        if abandoned.is_set():
-            raise _Abandoned
-        handed.put((tap, value))
-        return value
-
-    def run() -> None:
-        try:
-            backend.forward(token_ids, hand_over, taps)
-        finally:
-            handed.put(None)
-
-    items = iter(handed.get, None)
     # Both sides compute at once, and BLAS threads without a core of their own only get in the way.
-    threads = max(1, usable_cores() // 2) if backend.computes_here else None
-    with threadpool_limits(threads, "blas"), ThreadPoolExecutor(max_workers=1) as pool:
-        running = pool.submit(run)
-        try:
-            yield from items
-        finally:
-            abandoned.set()
-            for _ in items:
-                pass
-    running.result()
+    with threadpool_limits(max(1, usable_cores() // 2) if backend.computes_here else None, "blas"):
+        yield from handed_over(lambda visit: backend.forward(token_ids, visit, taps), ahead)
 
 
 def taps_by_stage(backend: Backend, token_ids: Sequence[int], taps: Collection[str]) -> Generator[dict[str, Array]]:

@@ -28,7 +28,9 @@ class RecordedValues(ValueEngine):
         if not self._shown.values:
             raise InputError(f"{path}: it has no float tensor with a row for each of its {len(trace.token_ids)} tokens")
 
-    def show_values(self, token_ids: Sequence[int], feed: Feed, names: Collection[str] | None) -> ShownValues:
+    def show_values(
+        self, token_ids: Sequence[int], feed: Feed, names: Collection[str] | None, *, once: bool = False
+    ) -> ShownValues:
         return self._shown
 
     def limits(self) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence, Set
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample, Visit
-from logitproof.engines.feeds import MOST_LOGITS_AT_ONCE
+from logitproof.engines.feeds import MOST_LOGITS_AT_ONCE, PIECE_VALUES
 from logitproof.engines.rounding import Rounding
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
@@ -16,7 +16,6 @@ from logitproof.locations import cache_folder
 Run = Callable[[Set[str], Callable[[str, Array], None]], bool]
 """Runs the engine, hands on each call's rows of those taps, and returns whether there can be such a run."""
 
-PIECE_VALUES = 2**28
 _BYTES_IN_MEMORY = 2**27
 
 

@@ -1,5 +1,6 @@
 """Builds transformers' network on a file's weights, as the reference for a family that has no built-in steps."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from logitproof.engines.probes import Probes
 from logitproof.errors import EngineError
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
+from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
 from logitproof.model.vocabulary import read_vocabulary
 from logitproof.verify.by_value.tensor_guesses import TensorGuesses
@@ -88,7 +90,10 @@ def _readout(network: LazyNetwork, file: ModelFiles, checkpoint: ModelFiles) -> 
             )
         return Readout("rank", tuple(map(tokens.index, labels)))
     poolings = (each for each in (file.pooling, checkpoint.pooling) if each in ("mean", "cls", "last"))
-    return Readout(next(poolings, None if has_logits else "mean"))
+    stored = {name: Weight(each) for name, each in file.gguf.tensors.items()} if file.gguf else {}
+    layers = sorted(name.removesuffix("weight") for name in stored if re.fullmatch(r"dense_\d\.weight", name))
+    dense = [(stored[f"{each}weight"], stored.get(f"{each}bias")) for each in layers]
+    return Readout(next(poolings, None if has_logits else "mean"), dense=dense)
 
 
 def _require_running(network: WatchedNetwork) -> None:

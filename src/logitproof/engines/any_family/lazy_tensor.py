@@ -1,7 +1,7 @@
 """A PyTorch tensor that holds no values, and decodes them when a network computes with it."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from logitproof.engines.any_family.parameters import Parameter
+from logitproof.engines.streamed.matrices import ROW_STEP, Matrix
 from logitproof.formats.stored import Array, Rows, slices
 from logitproof.graph.weight_cache import WeightCache
 
-_SLAB_ELEMENTS = 2**23
+_SLAB_ELEMENTS, _LEAST_BYTES_FOR_ONEDNN = 2**23, 2**20
 _NEED_NO_VALUES = {
     *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "is_meta"),
     *("is_cuda", "is_sparse", "size", "dim", "numel", "is_floating_point", "__len__", "__hash__"),
@@ -55,6 +56,21 @@ class Content:
     def whole(self) -> Tensor:
         self.on_read(self.name)
         return self.cache.get(self.key, self.nbytes, self._decode)
+
+    def slabs(self) -> Iterator[Tensor]:
+        """Yields a matrix whole if it can be cached, and otherwise some rows at a time."""
+        if self.cache.can_keep(self.key, self.nbytes):
+            yield self.whole()
+        else:
+            parts = slices(self.shape[0], max(1, _SLAB_ELEMENTS // self.shape[1]))
+            yield from (torch.from_numpy(self.rows(each)) for each in parts)
+
+    def column_energy(self) -> Tensor:
+        """Returns the sum of the squares in each column of a matrix."""
+        energies = self.parameter.column_energies
+        if self.first_row not in energies:
+            energies[self.first_row] = sum(np.einsum("ij,ij->j", x.numpy(), x.numpy()) for x in self.slabs())
+        return torch.from_numpy(energies[self.first_row])
 
     def _decode(self) -> Tensor:
         values = torch.from_numpy(self.rows(slice(0, math.prod(self.shape[:-1]))).reshape(self.shape))
@@ -110,10 +126,11 @@ def _is_one_index(index: Any) -> bool:
 
 
 def _product(x: Tensor, matrix: Content, bias: Tensor | None) -> Tensor:
-    """Multiplies by the whole matrix if it can be cached, and otherwise by one slab of its rows at a time."""
-    if len(matrix.shape) != 2 or matrix.cache.can_keep(matrix.key, matrix.nbytes):
+    if len(matrix.shape) != 2 or matrix.nbytes < _LEAST_BYTES_FOR_ONEDNN or x.requires_grad:
         return torch.nn.functional.linear(x, matrix.whole(), bias)
-    result = x.new_empty((*x.shape[:-1], matrix.shape[0]))
-    for rows in slices(matrix.shape[0], max(1, _SLAB_ELEMENTS // matrix.shape[1])):
-        result[..., rows] = torch.nn.functional.linear(x, torch.from_numpy(matrix.rows(rows)))
+    rows = x.reshape(-1, x.shape[-1])
+    # oneDNN compiles and keeps a kernel for each shape, so the rows are padded to few shapes.
+    padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % ROW_STEP))
+    parts = [Matrix(slab)(padded)[: len(rows)] for slab in matrix.slabs()]
+    result = (torch.cat(parts, dim=1) if parts[1:] else parts[0]).reshape(*x.shape[:-1], -1)
     return result if bias is None else result + bias

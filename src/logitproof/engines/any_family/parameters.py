@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,8 @@ class Parameter:
     """The checkpoint's tensors that it is made of."""
     rows: Callable[[Rows], Array]
     """Decodes some of its rows, where all axes but the last count as one."""
+    column_energies: dict[int, Array] = field(default_factory=dict)
+    """What has been measured of its matrices, by their first rows."""
 
 
 def find_parameters(network: Any, tensors: Mapping[str, Weight]) -> dict[str, Parameter]:

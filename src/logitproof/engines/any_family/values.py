@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,13 +48,16 @@ class Spool(Mapping[str, Array]):
     def close(self) -> None:
         self._file.close()
 
+    def parts(self, name: str) -> Iterator[Array]:
+        """Yields the rows as they were added."""
+        for offset in self._offsets[name]:
+            self._file.seek(offset)
+            yield np.load(self._file)
+
     def __getitem__(self, name: str) -> Array:
         if name not in self._offsets:
             raise KeyError(name)
-        parts = []
-        for offset in self._offsets[name]:
-            self._file.seek(offset)
-            parts.append(np.load(self._file))
+        parts = list(self.parts(name))
         return np.concatenate(parts) if parts[1:] else parts[0]
 
     def __contains__(self, name: object) -> bool:
@@ -84,9 +87,40 @@ class ShownValues:
     """For each block that has experts, how many it has and which ones were chosen."""
 
     def take(self, names: Collection[str]) -> dict[str, Array]:
-        """Reads those of the values that the run has shown."""
+        """Reads those of the values that the run shows."""
         return {name: self.values[name] for name in names if name in self.values}
+
+    def in_slabs(self, name: str, most_elements: int) -> Iterator[Array]:
+        """Reads one value, some rows at a time."""
+        for part in self._parts(name):
+            yield from np.array_split(part, min(len(part), -(-part.size // most_elements)))
+
+    def _parts(self, name: str) -> Iterable[Array]:
+        return self.take([name]).values()
 
     def close(self) -> None:
         if isinstance(self.values, Spool):
             self.values.close()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamedValues(ShownValues):
+    """The engine runs while its values are taken, so none waits on disk. Each can be taken once, in about its order."""
+
+    values: dict[str, Array]
+    """The values that have arrived, and have not been taken."""
+    arriving: Generator[tuple[str, Array]]
+    result: str
+    """This value comes last, and may come in several parts."""
+
+    def take(self, names: Collection[str]) -> dict[str, Array]:
+        while self.result not in self.values and any(name not in self.values for name in names):
+            self.values.update([next(self.arriving)])
+        return {name: self.values.pop(name) for name in names if name in self.values}
+
+    def _parts(self, name: str) -> Iterable[Array]:
+        yield from self.take([name]).values()
+        yield from (part for _, part in self.arriving)
+
+    def close(self) -> None:
+        self.arriving.close()

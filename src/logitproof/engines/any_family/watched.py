@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -17,6 +18,7 @@ from logitproof.engines.any_family.network import LazyNetwork, PassState
 from logitproof.engines.any_family.pairing import Visit
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import tap_name
+from logitproof.graph.weights import Weight
 
 Patch = Callable[[LazyNetwork], AbstractContextManager[Any]]
 """Changes how a network computes, for as long as the context lasts."""
@@ -29,6 +31,8 @@ class Readout:
     pooling: str | None = None
     labels: tuple[int, ...] = ()
     """A reranker without a classifier scores by the probabilities of these tokens."""
+    dense: Sequence[tuple[Weight, Weight | None]] = ()
+    """The matrix and the bias of each layer that follows the pooling."""
 
     @property
     def tap(self) -> str:
@@ -52,6 +56,7 @@ class WatchedNetwork:
     def run(self, stage: int, state: PassState | None, visit: Visit) -> PassState:
         """Names each site after its module, as in `blk.3.mlp.up_proj.output`. A value is shown only once."""
         network, calls, seen = self.network, Counter[str](), dict[int, tuple[Tensor, int]]()
+        streams: list[Tensor] = []
         buffers = {id(each) for each in network.module.buffers()}
 
         def show(name: str, values: Any) -> None:
@@ -76,14 +81,18 @@ class WatchedNetwork:
             for name, module in self._modules(stage):
                 stack.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(partial(after, name)))
+            if self.readout.pooling not in (None, "rank"):
+                base = network.module.base_model
+                stack.enter_context(base.register_forward_hook(lambda _, __, output: streams.append(output[0])))
             state = network.run_stage(self.token_ids, stage, state, **self._arguments())
         if stage == self.stages[-1]:
-            visit(self.readout.tap, self._result(state.output).numpy())
+            state = PassState(self._pooled(streams[0][0]) if streams else self._scores(state.output.logits))
+            visit(self.readout.tap, self.result(state))
         return state
 
     def result(self, state: PassState) -> Array:
         """Returns the logits or the pooled vector, given the state after the head."""
-        return self._result(state.output).numpy()  # type: ignore[no-any-return]
+        return np.asarray(state.output.numpy())
 
     def _modules(self, stage: int) -> Iterator[tuple[str, Any]]:
         blocks = self.network.blocks
@@ -98,23 +107,22 @@ class WatchedNetwork:
         rows = [len(self.token_ids) - 1] if self.readout.pooling else self.output_rows
         if rows is not None and "logits_to_keep" in accepted:
             arguments["logits_to_keep"] = torch.tensor(rows)
-        if self.readout.pooling and hasattr(self.network.module, "lm_head"):
-            arguments["output_hidden_states"] = True
         if self.positions is not None:
             arguments["position_ids"] = torch.tensor(self.positions)[None]
         return arguments
 
-    def _result(self, output: Any) -> Tensor:
-        pooling = self.readout.pooling
-        if pooling is None:
-            logits = output.logits[0]
-            is_cut = self.output_rows is None or len(logits) == len(self.output_rows)
-            return logits if is_cut else logits[torch.tensor(self.output_rows)]
-        if pooling == "rank":
+    def _scores(self, logits: Tensor) -> Tensor:
+        if self.readout.pooling:
             labels = list(self.readout.labels)
-            return output.logits[:, -1, labels].softmax(dim=-1) if labels else output.logits
-        rows = (output.last_hidden_state if "last_hidden_state" in output else output.hidden_states[-1])[0]
-        return {"mean": rows.mean(dim=0), "cls": rows[0], "last": rows[-1]}[pooling][None].clone()
+            return logits[:, -1, labels].softmax(dim=-1) if labels else logits
+        is_cut = self.output_rows is None or logits.shape[1] == len(self.output_rows)
+        return logits[0] if is_cut else logits[0, torch.tensor(self.output_rows)]
+
+    def _pooled(self, rows: Tensor) -> Tensor:
+        vector = {"mean": rows.mean(dim=0), "cls": rows[0], "last": rows[-1]}[str(self.readout.pooling)][None].clone()
+        for matrix, bias in self.readout.dense:
+            vector = vector @ torch.tensor(matrix.values()).T + (torch.tensor(bias.values()) if bias else 0)
+        return vector
 
 
 def _is_activation(value: Any, buffers: set[int]) -> bool:

@@ -1,5 +1,6 @@
 """Turns a pair that disagrees into findings: where the two programs part, why, and which side can mend it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,12 +15,14 @@ from logitproof.verify.by_value.declared import Keys, differing_settings
 from logitproof.verify.by_value.failure import Failure
 from logitproof.verify.by_value.guess import Guess
 from logitproof.verify.by_value.keys import mending_keys
-from logitproof.verify.by_value.search import Reproduction
+from logitproof.verify.by_value.search import Reproduction, tensors_used
 from logitproof.verify.file.parent_keys import both_values
+from logitproof.verify.file.weights.learned import LearnedMap
 from logitproof.verify.judges.gain import GAIN
 
 _USUAL_EPSILON = 1.1e-5
 _ONE_EPSILON = "The engine should give each norm its own epsilon. The model can be used meanwhile."
+_KEEP_TENSORS = "Convert again with a converter that keeps those tensors."
 _NO_FILE = "No key or tensor of the file that was tried mends it."
 _ENGINE_MUST = "The engine must compute this step as transformers does. Until then, use another engine for this model."
 _COMPARE = (
@@ -31,7 +34,9 @@ def stated_keys(engine: ValueEngine) -> Mapping[str, Any]:
     return ArchitectureKeys(engine.model.gguf).stated if engine.model.gguf else {}
 
 
-def faults_of(engine: ValueEngine, failure: Failure, found: Reproduction | None) -> Iterator[FileFault]:
+def faults_of(
+    engine: ValueEngine, failure: Failure, found: Reproduction | None, learned: LearnedMap
+) -> Iterator[FileFault]:
     """The file is blamed if a key or a tensor of it would mend the failure, and otherwise the engine."""
     guesses, stated, place = found.guesses if found else (), stated_keys(engine), where(engine, failure)
     proof = f"Given that, transformers reproduces the value to {found.comparison.relative_error:.1g}." if found else ""
@@ -43,7 +48,11 @@ def faults_of(engine: ValueEngine, failure: Failure, found: Reproduction | None)
         yield _of_guess(engine, failure, guess, f"{place} {guess.statement} {proof}")
     if guesses:
         return
-    if not np.isfinite(failure.stages[-1].values[failure.pairs[failure.site].name]).all():
+    lost = [name for name in tensors_used(failure)[1] if name in learned.only_in_source]
+    if lost and not any(math.prod(engine.model.header.tensors[x].shape[:-1]) > 1 for x in learned.only_in_file):
+        detail = f"{place} transformers computes it with {' and '.join(lost[:2])}, and the file has nothing for that."
+        yield _fault(failure, "file", "tensor_missing", detail, _KEEP_TENSORS)
+    elif not np.isfinite(failure.stages[-1].values[failure.pairs[failure.site].name]).all():
         yield _fault(failure, "engine", "nonfinite", f"{place} The engine's value is not finite.")
     elif failure.comparison.profile == GAIN:
         factor = 1 + (failure.comparison.gain or 0)

@@ -1,14 +1,20 @@
 """Takes a run through all stages, and keeps what it takes to run a failed span again."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 
 from logitproof.engines.any_family.index import distance
 from logitproof.engines.any_family.pairing import Pair, PairSearch, Restarts
 from logitproof.engines.any_family.watched import WatchedNetwork
+from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.results.comparison import Comparison
 from logitproof.verify.by_value.judge import JudgedStage, States, ValueJudge
+
+_LOGITS_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,20 @@ class Failure:
         """Returns the last site before it at which both sides have a value, or None if it starts from the tokens."""
         return next((x for x in self.sites[-2::-1] if any(x in each.comparisons for each in self.stages)), None)
 
-    @property
+    @cached_property
     def first_unpaired(self) -> str:
-        return self.sites[self.sites.index(last) + 1 if (last := self.last_pair) else 0]
+        """Returns the first site after the last pair that holds a new value."""
+        sums: dict[str, tuple[int, float]] = {}
+        for each in self.stages:
+            restarts = Restarts(self.pairs, each.values, self.judge.shown.output_rows)
+
+            def visit(site: str, value: Array, restarts: Restarts = restarts) -> None:
+                restarts(site, value)
+                sums[site] = value.size, float(np.sort(value, axis=None).sum())
+
+            self.judge.reference.run(each.stage, each.before.clean, visit)
+        later = self.sites[self.sites.index(last) + 1 if (last := self.last_pair) else 0 :]
+        return next(site for site in later if site == self.site or sums[site] != sums.get(last or ""))
 
     @property
     def place(self) -> str:
@@ -75,24 +92,39 @@ def judged_stages(
         if search:
             search.pair_stage(stage, states.clean)
         own = {site: pair for site, pair in pairs.items() if pair.stage == stage}
-        values = judge.shown.take([each.name for each in own.values()])
-        judged = judge.judge(stage, states, own, values)
-        while stray := _stray_pair(judge, judged, own):
-            del own[stray]
-            judged = judge.judge(stage, states, own, values)
-        wrong = [site for site, each in judged.comparisons.items() if not each.within_limit]
-        firsts = list(judged.comparisons)[:1]
-        kept = {site: pair for site, pair in pairs.items() if pair.stage != stage} | own if wrong else {}
-        yield judged, [Failure(judge, kept, [*(span if site in firsts else ()), judged], site) for site in wrong]
+        for part, values in _parts(judge, own):
+            judged = part.judge(stage, states, own, values)
+            while stray := _stray_pair(judged, own):
+                del own[stray]
+                judged = part.judge(stage, states, own, values)
+            wrong = [site for site, each in judged.comparisons.items() if not each.within_limit]
+            firsts = list(judged.comparisons)[:1]
+            kept = {site: pair for site, pair in pairs.items() if pair.stage != stage} | own if wrong else {}
+            yield judged, [Failure(part, kept, [*(span if x in firsts else ()), judged], x) for x in wrong]
         states, span = judged.after, [*(() if judged.comparisons else span), judged]
 
 
-def _stray_pair(judge: ValueJudge, judged: JudgedStage, pairs: Mapping[str, Pair]) -> str | None:
+def _parts(judge: ValueJudge, pairs: Mapping[str, Pair]) -> Iterator[tuple[ValueJudge, dict[str, Array]]]:
+    """Yields a stage's values. The head is run for each slab of positions, so that its logits are never all held."""
+    shown, first = judge.shown, 0
+    values = shown.take([pair.name for site, pair in pairs.items() if site != "logits"])
+    rows = np.arange(len(judge.reference.token_ids)) if shown.output_rows is None else shown.output_rows
+    for slab in shown.in_slabs(pairs["logits"].name, _LOGITS_AT_ONCE) if "logits" in pairs else ():
+        own, part = rows[first : first + len(slab)], judge
+        if len(slab) < len(rows):
+            part = ValueJudge(replace(judge.reference, output_rows=own), replace(shown, output_rows=own), judge.prompt)
+        yield part, values | {pairs["logits"].name: slab}
+        first += len(slab)
+    if not first:
+        yield judge, values
+
+
+def _stray_pair(judged: JudgedStage, pairs: Mapping[str, Pair]) -> str | None:
     """Returns a failing site whose name stands for another value in this run, so that restarting from it does harm."""
     wrong = [site for site, each in judged.comparisons.items() if not each.within_limit]
     if len(wrong) < 2:
         return None
-    gaps = []
+    judge, gaps = judged.judge, []
     for tried in (pairs, {site: pair for site, pair in pairs.items() if site != wrong[0]}):
         visit = Restarts(tried, judged.values, judge.shown.output_rows)
         judge.reference.run(judged.stage, judged.before.clean, visit)

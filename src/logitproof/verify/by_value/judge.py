@@ -5,18 +5,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from logitproof.engines.any_family.network import PassState
 from logitproof.engines.any_family.pairing import Pair, Restarts
 from logitproof.engines.any_family.values import ShownValues
 from logitproof.engines.any_family.watched import WatchedNetwork
+from logitproof.engines.rounding import Precision
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.results.comparison import Comparison
-from logitproof.verify.by_value.rounding_errors import Choices, RoundingErrors
+from logitproof.verify.by_value.rounding_errors import CleanRun, NoisyRun
+from logitproof.verify.by_value.tensor_noise import TensorNoise
 from logitproof.verify.judges.gain import drawn_gain, judged_by_gain, sure_gain
-from logitproof.verify.judges.noise import Noise, compare_to_noise, could_be_chance, multiples_of, token_energy
+from logitproof.verify.judges.noise import compare_to_noise, could_be_chance, multiples_of, token_energy
 from logitproof.verify.tolerances import span_profile
+
+_LEAST_ENERGY = 1e-30
+_BRIEF_FROM = 2**16
+"""A value of this many elements is hashed only if it fails."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class States:
 
 @dataclass(frozen=True)
 class JudgedStage:
+    judge: "ValueJudge"
     stage: int
     before: States
     after: States
@@ -48,36 +56,36 @@ class ValueJudge:
     prompt: str
 
     def judge(self, stage: int, before: States, pairs: Mapping[str, Pair], values: Mapping[str, Array]) -> JudgedStage:
-        profile, clean, choices = span_profile(), Restarts(pairs, values, self.shown.output_rows), Choices()
-        with choices:
-            state = self.reference.run(stage, before.clean, clean)
+        profile, tokens = span_profile(), len(self.reference.token_ids)
+        with CleanRun() as run:
+            state = self.reference.run(stage, before.clean, clean := Restarts(pairs, values, self.shown.output_rows))
+        own_gains = {site: sure_gain(site, ours, clean.theirs[site]) for site, ours in clean.ours.items()}
         energies, gains = defaultdict[str, list[Array]](list), defaultdict[str, list[float]](list)
-        draws, states, comparisons = list[RoundingErrors](), list[PassState](), dict[str, Comparison]()
+        draws, states, comparisons = list[NoisyRun](), list[PassState](), dict[str, Comparison]()
         for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
             for seed in seeds:
-                noise = Noise(len(self.reference.stages) * seed + stage + 1)
-                draws.append(RoundingErrors(noise, self.shown.rounding, choices, len(self.reference.token_ids)))
-                noisy = _NoisyRestarts(pairs, values, self.shown, noise)
+                noise = TensorNoise(len(self.reference.stages) * seed + stage)
+                draws.append(NoisyRun(noise, self.shown.rounding, run, tokens))
                 start = before.noisy[seed % len(before.noisy)] if before.noisy else before.clean
                 patched = replace(self.reference, patches=(*self.reference.patches, draws[-1].within))
-                states.append(patched.run(stage, start, noisy))
+                states.append(patched.run(stage, start, noisy := _NoisyRestarts(pairs, values, self.shown, noise)))
                 for site in clean.ours.keys() & noisy.ours.keys():
-                    energies[site].append(token_energy(noisy.ours[site] - clean.ours[site]))
-                    gains[site].append(drawn_gain(site, clean.ours[site], noisy.ours[site]))
-            near_ties = choices.near_ties(draws, len(self.reference.token_ids))
-            for site in (
-                x for x in clean.ours if x in energies and (x not in comparisons or could_be_chance(comparisons[x]))
-            ):
-                sides = clean.ours[site], clean.theirs[site]
-                comparison = self._compare(site, *sides, np.mean(energies[site], axis=0), near_ties, before.unsure)
-                comparisons[site] = _with_gain(comparison, *sides, gains[site])
+                    energies[site].append(_energy(noisy.ours[site] - clean.ours[site]))
+                    if abs(own_gains[site]) > profile.gain_limit:
+                        gains[site].append(drawn_gain(site, clean.ours[site], noisy.ours[site]))
+            near_ties = run.near_ties(draws, tokens)
+            for site, ours in clean.ours.items():
+                if site in energies and (site not in comparisons or could_be_chance(comparisons[site])):
+                    noise_energy = np.mean(energies[site], axis=0)
+                    comparison = self._compare(site, ours, clean.theirs[site], noise_energy, near_ties, before.unsure)
+                    comparisons[site] = _with_gain(comparison, own_gains[site], gains[site])
             if not any(map(could_be_chance, comparisons.values())):
                 break
         after = States(state)
         if not clean.sites or clean.sites[-1] not in clean.ours:
             unsure = near_ties if before.unsure is None else near_ties | before.unsure
             after = States(state, tuple(states[: profile.draws]), unsure)
-        return JudgedStage(stage, before, after, values, clean.sites, comparisons)
+        return JudgedStage(self, stage, before, after, values, clean.sites, comparisons)
 
     def rows(self, site: str, count: int) -> Array:
         """Returns the positions of the tokens that a site's `count` compared rows belong to."""
@@ -88,6 +96,9 @@ class ValueJudge:
         self, site: str, ours: Array, theirs: Array, noise: Array, near_ties: Array, earlier: Array | None
     ) -> Comparison:
         """Leaves out a failing token that is near a tie. One that an earlier tie may have reached stays in doubt."""
+        comparison = compare_to_noise(site, self.prompt, ours, theirs, noise, brief=ours.size >= _BRIEF_FROM)
+        if comparison.within_limit:
+            return comparison
         comparison, rows = compare_to_noise(site, self.prompt, ours, theirs, noise), self.rows(site, len(ours))
         own = near_ties if earlier is None else near_ties | earlier
         reached = own if earlier is None else own | np.maximum.accumulate(earlier)
@@ -104,21 +115,31 @@ class _NoisyRestarts(Restarts):
     """Rounds each value at random before it is compared, and again after if the engine stored it in 16 bits."""
 
     def __init__(
-        self, pairs: Mapping[str, Pair], values: Mapping[str, Array], shown: ShownValues, noise: Noise
+        self, pairs: Mapping[str, Pair], values: Mapping[str, Array], shown: ShownValues, noise: TensorNoise
     ) -> None:
         super().__init__(pairs, values, shown.output_rows)
         self._shown, self._noise = shown, noise
 
     def __call__(self, site: str, value: Array) -> None:
         stored_as = self._shown.stored_as.get(pair.name) if (pair := self._pairs.get(site)) else None
-        value[...] = self._noise.of_rounding(value, stored_as or self._shown.rounding.everywhere)
+        self._round(value, stored_as or self._shown.rounding.everywhere)
         super().__call__(site, value)
         if stored_as:
-            value[...] = self._noise.of_rounding(value, stored_as)
+            self._round(value, stored_as)
+
+    def _round(self, value: Array, precision: Precision) -> None:
+        tensor = torch.from_numpy(value)
+        tensor.copy_(self._noise.of_rounding(tensor, precision))
 
 
-def _with_gain(comparison: Comparison, ours: Array, theirs: Array, drawn: list[float]) -> Comparison:
+def _energy(errors: Array) -> Array:
+    """Returns each token's squared error. float32 is many times as fast, and does unless it overflows or underflows."""
+    with np.errstate(all="ignore"):
+        energy = np.vecdot(errors, errors)
+    return energy.astype(float) if ((energy > _LEAST_ENERGY) & np.isfinite(energy)).all() else token_energy(errors)
+
+
+def _with_gain(comparison: Comparison, gain: float, drawn: list[float]) -> Comparison:
     if not comparison.within_limit:
         return comparison
-    measured = replace(comparison, gain=sure_gain(comparison.tap, ours, theirs))
-    return judged_by_gain(measured, drawn, size=float(np.median(multiples_of(comparison))))
+    return judged_by_gain(replace(comparison, gain=gain), drawn, size=float(np.median(multiples_of(comparison))))

@@ -19,6 +19,7 @@ from logitproof.formats.thresholds import threshold
 from logitproof.verify.by_value.declared import Keys, differing_settings
 from logitproof.verify.by_value.failure import Failure, judged_stages
 from logitproof.verify.by_value.guess import Guess
+from logitproof.verify.by_value.judge import ValueJudge
 from logitproof.verify.by_value.setting_guesses import cause_of_setting, config_settings
 
 _GROUPS = (gguf.Keys.LLM, gguf.Keys.Attention, gguf.Keys.Rope)
@@ -117,7 +118,8 @@ def _mends(engine: ValueEngine, failure: Failure) -> bool:
     pairs, last = failure.pairs, failure.stages[-1]
     names = {each.name for each in pairs.values() if each.stage <= last.stage + 1}
     shown = engine.show_values(failure.judge.reference.token_ids, PLAIN, names)
-    with closing(shown), closing(judged_stages(replace(failure.judge, shown=shown), pairs)) as stages:
+    whole = replace(failure.judge.reference, output_rows=shown.output_rows)
+    with closing(shown), closing(judged_stages(ValueJudge(whole, shown, ""), pairs)) as stages:
         name = pairs[failure.site].name
         if name in shown.values and np.array_equal(shown.values[name], last.values[name]):
             return False

@@ -1,4 +1,4 @@
-"""Gives a network of transformers random errors as large as an engine's rounding, and watches its choices."""
+"""Runs a stage of transformers' network as it is, and again with random errors as large as an engine's rounding."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,47 +9,53 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from logitproof.engines.any_family.lazy_tensor import stored_types
+from logitproof.engines.any_family.lazy_tensor import LazyTensor, stored_types
 from logitproof.engines.any_family.network import LazyNetwork
 from logitproof.engines.any_family.values import token_axis, token_rows
 from logitproof.engines.rounding import CACHE_LEVELS, Precision, Rounding, coarsest, product_precision
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
-from logitproof.verify.judges.noise import STEP_SIGMAS, Noise, angle_spread, cache_spread
+from logitproof.verify.by_value.tensor_noise import TensorNoise
+from logitproof.verify.judges.noise import STEP_SIGMAS, angle_spread, cache_spread
 
+LEAST_WEIGHTS_TO_ESTIMATE = 2**18
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 # A recurrent layer subtracts sums of rates and multiplies their exponentials, which magnifies their last bits.
-_ROUNDED = {"cumsum", "exp", "softmax", "sigmoid", "softplus"}
+_ROUNDED = {"cumsum", "exp", "sigmoid", "softplus"}
 _ANGLES = {"cos": 0, "sin": 0, "polar": 1}
 """The functions of RoPE's angles, each with the place of the angles among its arguments."""
 
 
-class Choices(TorchFunctionMode):  # type: ignore[misc]
-    """Records each top-k choice of a stage, such as a router's or an indexer's."""
+class CleanRun(TorchFunctionMode):  # type: ignore[misc]
+    """Records each top-k choice, such as a router's or an indexer's, and each product with a large matrix."""
 
     def __init__(self) -> None:
         super().__init__()
         self.scores: list[Tensor] = []
         self.chosen: list[Tensor] = []
+        self.products: list[tuple[Tensor, Tensor]] = []
+        """Each product's input and its result."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function.__name__ == "topk" and args[0].shape[:-1] == result[1].shape[:-1]:
+        result, name = function(*args, **(kwargs or {})), function.__name__
+        if name == "topk" and args[0].shape[:-1] == result[1].shape[:-1]:
             self.scores.append(args[0].clone())
             self.chosen.append(result[1].clone())
+        elif _is_large_product(name, args):
+            self.products.append((args[0].clone(), result.clone()))
         return result
 
-    @np.errstate(all="ignore")
-    def near_ties(self, draws: Sequence["Choices"], tokens: int) -> Array:
+    def near_ties(self, draws: Sequence["NoisyRun"], tokens: int) -> Array:
         """Marks the tokens for which rounding as large as that of the `draws` could change a choice."""
         near = np.zeros(tokens, bool)
         for number, (scores, chosen) in enumerate(zip(self.scores, self.chosen, strict=True)):
             count, axis = chosen.shape[-1], token_axis((*scores.shape[:-1], 0), tokens)
-            if axis is None or count == scores.shape[-1]:
+            noisy = [each.scores[number] for each in draws if len(each.scores) > number]
+            if axis is None or count == scores.shape[-1] or not noisy:
                 continue
             best, places = scores.topk(count + 1)
-            moved = [(each.scores[number] - scores).gather(-1, places).nan_to_num(0, 0, 0) for each in draws]
-            spread = torch.stack(moved).square().mean(dim=(0, -1)).sqrt()
+            moved = torch.stack([(each - scores).gather(-1, places[..., -2:]).nan_to_num(0, 0, 0) for each in noisy])
+            spread = moved.square().mean(dim=(0, -1)).sqrt()
             # Where even the last choice is masked, it does not matter which is taken.
             is_real = best[..., -1] > threshold("steps.masked_below")
             is_near = is_real & (best[..., -2] - best[..., -1] <= STEP_SIGMAS * 2**0.5 * spread)
@@ -57,12 +63,14 @@ class Choices(TorchFunctionMode):  # type: ignore[misc]
         return near
 
 
-class RoundingErrors(Choices):
+class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
     """One draw of errors. It makes the `clean` run's choices, because another expert is no noise to allow for."""
 
-    def __init__(self, noise: Noise, rounding: Rounding, clean: Choices, tokens: int) -> None:
+    def __init__(self, noise: TensorNoise, rounding: Rounding, clean: CleanRun, tokens: int) -> None:
         super().__init__()
         self._noise, self._rounding, self._clean, self._tokens = noise, rounding, clean, tokens
+        self._products = iter(clean.products)
+        self.scores: list[Tensor] = []
 
     @contextmanager
     def within(self, network: LazyNetwork) -> Iterator[None]:
@@ -76,57 +84,56 @@ class RoundingErrors(Choices):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
         if name in _PRODUCTS:
-            return function(*self._factors(args), **kwargs)
+            return self._product(function, args, kwargs)
         if name in _ROUNDED:
             return self._rounded(function(*args, **kwargs), "float32")
-        if name in _ANGLES and args[(at := _ANGLES[name])].ndim > 1:
-            return function(*args[:at], self._with_angle_errors(args[at]), **kwargs)
-        if name == "topk" and len(self.chosen) < len(self._clean.chosen):
-            chosen = self._clean.chosen[len(self.chosen)]
-            if args[0].shape == self._clean.scores[len(self.chosen)].shape:
-                self.scores.append(args[0].clone())
-                self.chosen.append(chosen)
-                return torch.return_types.topk((args[0].gather(-1, chosen), chosen.clone()))
+        if name in _ANGLES and (angles := args[_ANGLES[name]]).ndim > 1:
+            # Each side rounds an angle in its own way, by more at a later position. The largest angle is the position.
+            spread = angles.abs().amax(dim=-1, keepdim=True) * angle_spread()
+            return function(*args[: _ANGLES[name]], self._noise.of_size(angles, spread), **kwargs)
+        if name == "topk" and [args[0].shape] == [x.shape for x in self._clean.scores[len(self.scores) :][:1]]:
+            chosen = self._clean.chosen[len(self.scores)]
+            self.scores.append(args[0].clone())
+            return torch.return_types.topk((args[0].gather(-1, chosen), chosen.clone()))
         return function(*args, **kwargs)
 
-    def _factors(self, args: Sequence[Any]) -> list[Any]:
+    def _product(self, function: Any, args: Sequence[Any], kwargs: Any) -> Tensor:
         tensors = [each for each in args if isinstance(each, Tensor) and each.ndim > 1]
         rounding, types = self._rounding, frozenset[str]().union(*map(stored_types, tensors))
-        activations = [each for each in tensors if not stored_types(each) and each.dtype == torch.float32]
-        precision: Precision = rounding.products
-        if types and rounding.like_ggml:
-            precision = coarsest([precision, *map(product_precision, types)])
-        elif not types and rounding.has_narrow_attention:
-            # Which products are attention's is not known here, so all without a weight are rounded like those.
-            precision = "bfloat16" if rounding.cache_type == "bf16" else "float16"
-        changed = {id(each): self._rounded(each, precision) for each in activations}
-        if not types and len(activations) == 2:
-            changed |= self._in_attention(*(changed[id(each)] for each in activations), list(map(id, activations)))
-        return [changed.get(id(each), each) for each in args]
+        if not types and len(tensors) == len(args) == 2 and rounding.has_narrow_attention:
+            return self._in_attention(function, *args)
+        precision = coarsest([rounding.products, *map(product_precision, types if rounding.like_ggml else ())])
+        is_activation = [any(each is x for x in tensors) and not stored_types(each) for each in args]
+        args = [
+            self._rounded(each, precision) if wanted else each for each, wanted in zip(args, is_activation, strict=True)
+        ]
+        x, result = next(self._products, (None, None)) if _is_large_product(function.__name__, args) else (None, None)
+        if x is None or result is None or x.shape != args[0].shape:
+            return function(*args, **kwargs)
+        # The errors of many columns add up to a random one, whose size follows from the columns' lengths.
+        energy = (args[0] - x).square_() @ args[1].content.column_energy() / result.shape[-1]
+        return self._noise.of_size(result, energy.sqrt_()[..., None])
 
-    def _in_attention(self, first: Tensor, cached: Tensor, keys: Sequence[int]) -> dict[int, Tensor]:
-        rounding = self._rounding
-        are_probabilities = first.shape[-2:] == (self._tokens, self._tokens)
-        if rounding.flash_attention and are_probabilities:
-            # Flash attention on a CPU adds up the values in float16.
-            growth = np.sqrt(
-                np.arange(self._tokens, dtype=np.float32)[:, None] / threshold("noise.keys_for_flash_error")
-            )
-            first = torch.from_numpy(self._noise.of_rounding(first.numpy(), "float16", growth))
+    def _in_attention(self, function: Any, first: Tensor, cached: Tensor) -> Tensor:
+        """Which products are attention's is not known here, so all that have no weight are rounded like those."""
+        rounding, are_shares = self._rounding, first.shape[-2:] == (self._tokens, self._tokens)
+        precision: Precision = "bfloat16" if rounding.cache_type == "bf16" else "float16"
+        first, cached = (self._rounded(each, precision) for each in (first, cached))
         if levels := CACHE_LEVELS.get(rounding.cache_type):
-            heads = (cached if are_probabilities else cached.mT).numpy()
-            spread = cache_spread(heads.reshape(-1, heads.shape[-1]), levels).reshape(heads.shape)
-            noisy = torch.from_numpy(self._noise.of_size(heads, spread))
-            cached = noisy if are_probabilities else noisy.mT
-        return dict(zip(keys, (first, cached), strict=True))
+            heads = cached if are_shares else cached.mT
+            spread = cache_spread(heads.reshape(-1, heads.shape[-1]).numpy(), levels)
+            heads = self._noise.of_size(heads, torch.from_numpy(spread).reshape(heads.shape))
+            cached = heads if are_shares else heads.mT
+        if not (rounding.flash_attention and are_shares):
+            return function(first, cached)
+        # Flash attention on a CPU adds up the values in float16.
+        growth = (1 + (first != 0).sum(dim=-1, keepdim=True) / threshold("noise.keys_for_flash_error")).sqrt()
+        return self._noise.of_rounding(function(first, cached), "float16", growth)
 
     def _rounded(self, values: Tensor, precision: Precision) -> Tensor:
-        if values.dtype != torch.float32 or not (values.ndim and values.numel()):
-            return values
-        noisy = self._noise.of_rounding(values.numpy(), coarsest([precision, self._rounding.everywhere]))
-        return torch.from_numpy(noisy.astype(np.float32, copy=False))
+        return self._noise.of_rounding(values, coarsest([precision, self._rounding.everywhere]))
 
-    def _with_angle_errors(self, angles: Tensor) -> Tensor:
-        """Each side rounds an angle in its own way, by more at a later position. The largest angle is the position."""
-        positions = angles.abs().amax(dim=-1, keepdim=True).numpy()
-        return torch.from_numpy(self._noise.of_size(angles.numpy(), positions * np.float32(angle_spread())))
+
+def _is_large_product(name: str, args: Sequence[Any]) -> bool:
+    is_with_matrix = name == "linear" and isinstance(args[1], LazyTensor) and len(args[1].content.shape) == 2
+    return is_with_matrix and args[1].content.nbytes >= 4 * LEAST_WEIGHTS_TO_ESTIMATE

@@ -1,5 +1,6 @@
 """Looks for the guess with which transformers reproduces an engine's wrong value."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,7 +41,10 @@ def reproduce(
     target = _Target(failure)
     if found := next(filter(None, map(target.confirmed, earlier)), None):
         return replace(found, is_repeated=True)
-    guesses, best, misfit = list(_guesses(failure, tensors, stated)), Guesses(), target.misfit(())
+    # A free value would fit any one score.
+    can_fit = math.prod(failure.comparison.difference.shape) >= threshold("pairing.least_numbers_to_fit")
+    guesses = [each for each in _guesses(failure, tensors, stated) if can_fit or not each.guesses]
+    best, misfit = Guesses(), target.misfit(())
     for _ in range(int(threshold("pairing.most_guesses_together"))):
         tried = []
         for guess in filter(lambda each: target.has_effect(best, each), guesses):
@@ -69,7 +73,7 @@ def _is_trifling(guess: Guess) -> bool:
 
 def _guesses(failure: Failure, tensors: TensorGuesses, stated: Mapping[str, Any]) -> Iterator[Guess]:
     network = failure.judge.reference.network
-    before, within = _tensors_used(failure)
+    before, within = tensors_used(failure)
     yield from tensors.undone([*before, *within])
     yield from tensors.reworked([name for name in within if name in tensors.learned.only_in_source])
     yield from setting_guesses(network.config, stated)
@@ -80,7 +84,7 @@ def _guesses(failure: Failure, tensors: TensorGuesses, stated: Mapping[str, Any]
     yield from tensors.reworked([name for name in within if name not in tensors.learned.only_in_source])
 
 
-def _tensors_used(failure: Failure) -> tuple[list[str], list[str]]:
+def tensors_used(failure: Failure) -> tuple[list[str], list[str]]:
     """Returns the checkpoint's tensors that the span's stages use before its start, and those within it."""
     reference, used = failure.judge.reference, dict[str, list[str]]()
     network, read = reference.network, dict[str, None]()

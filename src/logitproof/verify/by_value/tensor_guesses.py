@@ -64,7 +64,8 @@ class TensorGuesses:
     def reworked(self, used: Sequence[str]) -> Iterator[Guess]:
         """Guesses about each tensor that the wrong span computes with."""
         for name in list({_kind(name): name for name in used}.values()):
-            shape, named = self.network.tensors[name].shape, self._named([name])
+            own, named = self.network.tensors[name], self._named([name])
+            shape = own.shape
             if name in self.learned.only_in_source:
                 yield from self._absent(name)
                 continue
@@ -75,6 +76,11 @@ class TensorGuesses:
                 yield self._rowwise("norm_offset", claim, name, np.add, np.subtract, offset)
             if len(shape) > 1 and shape[-1] == shape[-2]:
                 yield self._transposed(name, f"It computes with {named} transposed.")
+            for rows in (1, 2, -1, -2) if len(shape) == 2 and "position" in name else ():
+                claim = f"For each position, it takes the row of {named} that belongs to the position {-rows:+}."
+                moved = np.roll(np.arange(shape[0]), rows)
+                weight = _ComputedWeight(own.stored, compute=partial(own.rows, moved))
+                yield Guess("position_offset", claim, partial(_given, {name: weight}), mended=lambda _: {})
             claim = f"It computes as if {named} held the source's values times {{}}."
             guess = self._rowwise("tensor_scaled", claim, name, np.multiply, np.divide, 1.0)
             yield replace(guess, guesses=(0.1, 0.5, 1.2, 8.0), source_value=1.0)

@@ -1,8 +1,9 @@
 """The positions from which a model computes in another way, and how the built-in probes get past them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
+from typing import Any
 
 from logitproof.engines.base import Backend
 from logitproof.engines.probes import Probes
@@ -12,7 +13,9 @@ from logitproof.graph.compression import OnGroups, Select, SparseAttention
 from logitproof.graph.operators import Scores
 from logitproof.graph.rope import Rope
 from logitproof.graph.step import Op
+from logitproof.model.checkpoint import read_checkpoint_config
 from logitproof.model.model import ModelFiles, NativeModel
+from logitproof.model.tokenizer import text_config
 from logitproof.results.findings import Finding, finding
 from logitproof.verify.file.blame import ignored_window
 from logitproof.verify.legs import LegReport
@@ -37,9 +40,24 @@ def boundaries(*models: ModelFiles | None) -> list[Boundary]:
 def _of_model(model: ModelFiles) -> Iterable[Boundary]:
     if isinstance(model, NativeModel):
         return [each for step in model.graph.steps for each in _of_operator(step.op)]
-    keys = model.gguf.metadata if model.gguf else {}
+    if not model.gguf:
+        return _of_config(text_config(read_checkpoint_config(model.path)))
+    keys = model.gguf.metadata
     window = keys.get(f"{keys.get(ARCHITECTURE)}.attention.sliding_window")
     return [_window(window)] if type(window) is int and window > 0 else []
+
+
+def _of_config(config: Mapping[str, Any]) -> Iterator[Boundary]:
+    """Reads the keys that most families with such a boundary have."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    rope = {**config, **rope} if isinstance(rope, dict) else {}
+    sizes = {
+        "the sliding window of {:,} tokens": config.get("use_sliding_window", True) and config.get("sliding_window"),
+        "the attention in chunks of {:,} tokens": config.get("attention_chunk_size"),
+        "the indexer's choice among more than {:,} tokens": config.get("index_topk"),
+        "LongRoPE's factors from position {:,}": "long_factor" in rope and rope.get("original_max_position_embeddings"),
+    }
+    yield from (Boundary(size, name.format(size)) for name, size in sizes.items() if type(size) is int and size > 0)
 
 
 def _of_operator(op: Op) -> list[Boundary]:

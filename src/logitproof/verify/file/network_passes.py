@@ -12,22 +12,19 @@ from logitproof.verify.file.costs import tokenization_cost
 from logitproof.verify.file.passes import FilePasses
 from logitproof.verify.legs import LegReport, joined
 
-_MOST_TOKENS_TOGETHER = 1024
-
 
 class NetworkPasses(FilePasses):
     def __init__(self, network: WatchedNetwork, probes: Probes, extent: Extent) -> None:
         """`network` has the file's weights."""
         super().__init__(probes)
         self._network, self._extent = network, extent
-        self._tokens_together = _MOST_TOKENS_TOGETHER if network.network.is_large else 0
 
     def report(self, stored: LegReport) -> LegReport:
         report, file = joined(stored), self._network
         source = replace(file, network=file.network.on_source())
         if stored.metrics.get("file.max_weight_error") or stored.faults:
             prompt, token_ids = max(self._probes.token_ids.items(), key=lambda item: len(item[1]))
-            opening = token_ids[: int(threshold("pairing.tokens_for_the_loss"))]
+            opening = token_ids[: int(threshold("file.least_kl_tokens"))]
             sides = ({file.readout.tap: _result(each, opening)} for each in (source, file))
             report.add_outputs("file", prompt, *sides, None)
         report.sum_up_distances(

@@ -41,15 +41,17 @@ def rounding_spread(x: Array, precision: Precision) -> Array:
     """Returns the standard deviation of each element's rounding error."""
     profile, magnitude = step_profile(precision), np.abs(x)
     if precision == "float32":
-        # This allows for a sum over the row's length that is added up one term at a time.
-        steps = max(
-            threshold("noise.least_float32_steps"), x.shape[-1] ** 0.5 * threshold("noise.float32_steps_by_root")
-        )
-        return np.asarray(magnitude * (FLOAT32_STEP * steps))
+        return np.asarray(magnitude * float32_spread(x.shape[-1]))
     if profile.block > 1 and x.shape[-1] % profile.block == 0:
         largest = magnitude.reshape(*x.shape[:-1], -1, profile.block).max(axis=-1)
         magnitude = largest.repeat(profile.block, axis=-1)
     return np.where(x == 0, 0, np.maximum(magnitude, profile.smallest_normal)) * (profile.limit / STEP_SIGMAS)
+
+
+def float32_spread(length: int) -> float:
+    """Returns the relative error in a row of that length. It allows for a sum that is added up one term at a time."""
+    steps = max(threshold("noise.least_float32_steps"), length**0.5 * threshold("noise.float32_steps_by_root"))
+    return float(FLOAT32_STEP * steps)
 
 
 def cache_spread(x: Array, levels: int) -> Array:
@@ -77,11 +79,18 @@ def token_energy(values: Array) -> Array:
 
 
 def compare_to_noise(
-    tap: str, prompt: str, expected: Array, actual: Array, noise_energy: Array, left_out: Array | None = None
+    tap: str,
+    prompt: str,
+    expected: Array,
+    actual: Array,
+    noise_energy: Array,
+    left_out: Array | None = None,
+    *,
+    brief: bool = False,
 ) -> Comparison:
     """Judges each token's error against its `noise_energy`, the mean squared length of what rounding alone causes."""
     profile = span_profile()
-    meter = measure(expected, actual, masks=role_of(tap) == "scores")
+    meter = measure(expected, actual, masks=role_of(tap) == "scores", brief=brief)
     errors = np.linalg.norm(meter.row_errors.reshape(-1, len(noise_energy)), axis=0)
     lengths, noise = np.sqrt(token_energy(expected)), np.sqrt(noise_energy)
     # A few draws can all come out small, so no token's noise is taken to be below the usual.

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import cycle, islice
 
-from logitproof.engines.any_family.network import LazyNetwork
 from logitproof.engines.any_family.pairing import Pair, PairSearch
 from logitproof.engines.any_family.watched import WatchedNetwork
 from logitproof.engines.engine import ValueEngine
@@ -55,18 +54,16 @@ class TransformersReference(ReferenceModel):
                 self.review()
         if self.engine.own_prompts:
             return list(runs)
-        with ExitStack() as stack:
-            passes: dict[EngineRun, Generator[None]] = {}
-            for run in runs:
-                with self.catching_a_crash(run.prompt):
-                    if not self.crash:
-                        judge = stack.enter_context(self._judging(run, {each.name for each in self._pairs.values()}))
-                        passes[run] = self._judged(judge, None, advance, is_measured=run.feed == PLAIN)
-            if self.takes_runs_together:
-                # The engine loads again when it is next needed, and its memory is free until then.
-                self.engine.close()
-            run_to_end(passes, [self._network.network.cache])
-        return list(passes)
+        # Only short runs wait on disk to share each block's weights. A plain one is judged while the engine computes.
+        groups = [[each] for each in runs if each.feed == PLAIN] + [[each for each in runs if each.feed != PLAIN]]
+        for group in filter(None, groups):
+            with self.catching_a_crash(group[0].prompt), ExitStack() as stack:
+                names, passes = {each.name for each in self._pairs.values()}, {}
+                for run in group if not self.crash else ():
+                    judge = stack.enter_context(self._judging(run, names, once=run.feed == PLAIN))
+                    passes[run] = self._judged(judge, None, advance, is_measured=run.feed == PLAIN)
+                run_to_end(passes, [self._network.network.cache])
+        return [] if self.crash else list(runs)
 
     def causes(self) -> set[str]:
         return {"unknown"} if self._failures else set()
@@ -81,7 +78,7 @@ class TransformersReference(ReferenceModel):
         return False
 
     def findings(self, file: LegReport, kl: float | None) -> LegReport:
-        report, network = joined(self._adopted), self._network.network
+        report = joined(self._adopted)
         report.add(doubts(self.seen.comparisons, self.engine.rounding))
         report.add(self._described)
         if self._reviewed:
@@ -90,7 +87,7 @@ class TransformersReference(ReferenceModel):
             detail = f"The engine is right on a prompt in one call. {where(self.engine, failure)}"
             report.fail(finding("engine", "unknown", detail, failure.place, failure.comparison.position))
         if self.engine.is_llamacpp and self._has_paired and not self.seen.faults:
-            report.add(self._unseen_settings(network, {each.finding.cause for each in report.faults}))
+            report.add(self._unseen_settings({each.finding.cause for each in report.faults}))
         return report
 
     def file_leg(self, file: LegReport, engine_leg: LegReport) -> LegReport:
@@ -105,6 +102,7 @@ class TransformersReference(ReferenceModel):
         self._pairs: dict[str, Pair] = {}
         self._failures: dict[str, Failure] = {}
         """The first failure of each kind of site, whatever its block."""
+        self._measured = 0
         self._reviewed: set[str] = set()
         self._reproductions: list[Guesses] = []
 
@@ -131,30 +129,36 @@ class TransformersReference(ReferenceModel):
             self._described.skip(f"{len(unseen)} blocks on their own: the engine shows none of their values.")
 
     @contextmanager
-    def _judging(self, run: EngineRun, names: Collection[str] | None) -> Iterator[ValueJudge]:
-        with closing(self.engine.show_values(run.token_ids, run.feed, names)) as shown:
-            for block, (count, chosen) in shown.experts.items():
-                self.experts.add(block, count, chosen)
+    def _judging(self, run: EngineRun, names: Collection[str] | None, *, once: bool = False) -> Iterator[ValueJudge]:
+        with closing(self.engine.show_values(run.token_ids, run.feed, names, once=once)) as shown:
             network = replace(self._network, token_ids=run.token_ids, output_rows=shown.output_rows)
             yield ValueJudge(network, shown, run.prompt)
+            for block, (count, chosen) in shown.experts.items():
+                self.experts.add(block, count, chosen)
 
     def _judged(
         self, judge: ValueJudge, search: PairSearch | None, advance: Advance, *, is_measured: bool
     ) -> Generator[None]:
         """If it `is_measured`, a pass that takes nothing from the engine runs too, and their results are compared."""
-        network, free = judge.reference, None
+        network, tap, tokens, free = judge.reference, judge.reference.readout.tap, len(judge.reference.token_ids), None
+        if is_measured and network.network.is_large:
+            # No verdict depends on that distance, so a few hundred tokens do for a large model.
+            is_measured = not self._measured or self._measured + tokens <= threshold("file.least_kl_tokens")
+            self._measured += tokens if is_measured else 0
         for stage, failures in judged_stages(judge, self._pairs, search):
-            self._take(judge, stage, failures)
-            if is_measured:
-                free = network.run(stage.stage, free, lambda *_: None)
-            advance(len(network.token_ids))
-            yield
-        if (tap := network.readout.tap) not in stage.comparisons:
-            self.seen.inconclusive(f"The model's result on {judge.prompt!r}: the engine shows no {tap} of its size.")
-        elif free:
-            sides = network.result(free), stage.values[self._pairs[tap].name]
-            ours, theirs = ({tap: each[:, : min(x.shape[1] for x in sides)]} for each in sides)
-            self.seen.add_outputs("engine", judge.prompt, ours, theirs, judge.shown.output_rows)
+            self._take(stage, failures)
+            if stage.stage < network.stages[-1]:
+                free = network.run(stage.stage, free, lambda *_: None) if is_measured else None
+                advance(tokens)
+                yield
+            elif tap not in stage.comparisons:
+                self.seen.inconclusive(f"The result on {judge.prompt!r}: the engine shows no {tap} of its size.")
+            elif free:
+                head = stage.judge.reference
+                sides = head.result(head.run(stage.stage, free, lambda *_: None)), stage.values[self._pairs[tap].name]
+                ours, theirs = ({tap: each[:, : min(x.shape[1] for x in sides)]} for each in sides)
+                self.seen.add_outputs("engine", judge.prompt, ours, theirs, head.output_rows)
+        advance(2 * tokens)
 
     def _explain(self, failure: Failure) -> bool:
         """Adds the failure's findings. Returns True if transformers has adopted its cause, and all starts anew."""
@@ -163,7 +167,7 @@ class TransformersReference(ReferenceModel):
             found = reproduce(failure, tensors, stated_keys(self.engine), self._reproductions)
             if found and found.is_repeated:
                 return False
-            faults = list(faults_of(self.engine, failure, found))
+            faults = list(faults_of(self.engine, failure, found, tensors.learned))
         is_tolerated = all(each.warning or each.finding.cause in self._allow for each in faults)
         if found and is_tolerated and len(self._adopted.faults) < threshold("diagnosis.most_faults"):
             self._adopted.faults += faults
@@ -175,26 +179,31 @@ class TransformersReference(ReferenceModel):
         self.seen.faults += [each for each in faults if each.finding.cause not in causes]
         return False
 
-    def _take(self, judge: ValueJudge, stage: JudgedStage, failures: Sequence[Failure]) -> None:
+    def _take(self, stage: JudgedStage, failures: Sequence[Failure]) -> None:
         for site, each in stage.comparisons.items():
             assert each.by_position is not None
             self.seen.comparisons.append(each)
-            self.seen.add_shares_of_limit(each, judge.rows(site, len(each.by_position)))
+            self.seen.add_shares_of_limit(each, stage.judge.rows(site, len(each.by_position)))
         for failure in failures:
             kept = self._failures.setdefault(kind := re.sub(r"\d+", "", failure.site), failure)
             if failure.stages[-1].stage < kept.stages[-1].stage:
                 self._failures[kind] = failure
 
-    def _unseen_settings(self, network: LazyNetwork, causes: set[str]) -> LegReport:
+    def _unseen_settings(self, causes: set[str]) -> LegReport:
         """Reports the keys that differ from the config although the prompts show no effect."""
-        report, file = LegReport(), self.engine.model.header
-        for each in differing_settings(stated_keys(self.engine), network.config, file.tensors):
+        report, file, stated = LegReport(), self.engine.model.header, stated_keys(self.engine)
+        for each in differing_settings(stated, self._network.network.config, file.tensors):
             keys: dict[str, object] = {f"{file.architecture}.{key}": x for key, x in each.keys.items()}
-            if each.cause in causes:
+            found = finding("file", each.cause, each.detail, remedy=key_remedy(keys))
+            sizes = [*each.keys.values(), *map(stated.get, each.keys)] if each.cause == "sliding_window" else []
+            # A window that the prompts have passed on either side is only counted in another way.
+            if each.cause in causes or any(size in range(1, len(self._network.token_ids)) for size in sizes):
                 continue
-            if each.cause in ("sliding_window", "rope_scaling") and all(keys.values()):
+            if each.cause in ("sliding_window", "rope_scaling"):
                 detail = f"{each.detail} That shows only in longer prompts than these."
-                report.faults.append(FileFault(finding("file", each.cause, detail, remedy=key_remedy(keys)), keys=keys))
-            else:
+                report.faults.append(FileFault(replace(found, detail=detail), keys=keys))
+            elif each.cause == "softcap":
                 report.inconclusive(f"Whether a difference matters that the prompts do not show: {each.detail}")
+            else:
+                report.warn(replace(found, detail=f"{each.detail} The engine computes the source's values even so."))
         return report
