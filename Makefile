@@ -7,6 +7,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 evidence: setup
 	dvc repro
 	logitproof gate results/checks results/report.txt
+	cp results/census.md docs/census.md
 
 # One thread for each worker, so that they do not fight over the cores.
 PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 8 --dist worksteal

@@ -171,6 +171,17 @@ stages:
     outs:
       - results/checks/planted_faults.json: *uncached
 
+  # The folder stays in place, so that a run that was interrupted goes on with the next architecture.
+  census:
+    cmd: >-
+      ${here} logitproof run check=census 'check.architectures=[${census}]'
+      receipt=results/checks/census.json
+    deps: *contract
+    outs:
+      - data/fixtures/census: *uncached
+      - results/census.md: *uncached
+      - results/checks/census.json: *uncached
+
   # Each check fetches its pinned model and converts it afresh, so the pins are its only inputs besides the code.
   prove:
     foreach:

@@ -12,4 +12,6 @@ parity_backends: [numpy, torch, llamacpp]
 components: layer,attn,ffn
 # The families to plant faults on. `all` takes every native family, and requires each cause to be named on one.
 planted: llama,qwen3_moe,gemma3_text
+# The architectures of the census, by transformers' class names. `all` takes each one that llama.cpp's converter knows.
+census: all
 steering: {model: smollm2-135m-instruct, positive: french, negative: english}

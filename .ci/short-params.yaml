@@ -5,3 +5,4 @@ chunks: 1
 parity_backends: [numpy]
 components: blk.0.attn,blk.29.ffn
 planted: llama
+census: OlmoeForCausalLM,Mamba2ForCausalLM,SolarOpenForCausalLM

@@ -8,3 +8,7 @@ check:
   seed: 0
   # transformers' model types; null or [all] is every native one.
   families: null
+  # `transformers` plants faults in files alone, and verifies them as if no family had built-in steps.
+  reference: null
+  # With that reference, the number of faults to draw for each family; null plants them all.
+  sample: null

@@ -217,6 +217,11 @@ contract:
   # At least this share of the planted faults must be named, and at most this share may be inconclusive.
   least_named: 0.95
   most_inconclusive: 0.25
+  # With transformers as the reference, these shares of the faults planted in files must be found, and named.
+  least_found_on_general_path: 0.95
+  least_named_on_general_path: 0.8
+  # At most this share of the census's pairs may be inconclusive.
+  most_inconclusive_in_census: 0.1
 
 # `diff` takes a smaller change of a figure for none, because a sweep is exact only to this.
 changes:

@@ -89,7 +89,7 @@ def test_the_gate_expects_what_the_pipeline_promises_and_not_what_lies_around(cl
     folder.mkdir(parents=True)
     (folder / "stale.json").touch()
     expected = {"parity-m-torch", "verify-m-f32", "verify-m-q4_0", "malformed_corpus", "planted_faults", *CHECKS}
-    expected |= {"fetch-m", "convert-m-f32", "convert-m-q4_0", "ablate-m", "calibrate"}
+    expected |= {"fetch-m", "convert-m-f32", "convert-m-q4_0", "ablate-m", "calibrate", "census"}
     expected |= {"quantize-m-q4_k_m", "quality-m"}
     assert {path.stem for path in promised_receipts(folder)} == expected
     done = cli("gate", folder, "report")

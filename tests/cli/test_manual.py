@@ -23,6 +23,7 @@ BLOCK = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.DOTALL | re.MULTILI
 # tests/ablation/test_task.py the fifth, and the pipeline the rest.
 RUN_ELSEWHERE = re.compile(
     r"make |source |pip install |cd my-project && dvc repro|.*indirect_objects|logitproof accept|.*planted_faults"
+    r"|.*check=census"
 )
 
 

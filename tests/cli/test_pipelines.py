@@ -18,7 +18,7 @@ CHECKS = {
     for name in get_args(kind.model_fields["name"].annotation)
 }
 SWEEPS_AND_STEERING = {"ablate", "calibrate"}
-CONTRACT = {"corrupt", "plant", "prove"}
+CONTRACT = {"corrupt", "plant", "census", "prove"}
 EVERY_STAGE = {"fetch", "convert", "verify", "parity", "quantize", "quality", *SWEEPS_AND_STEERING, *CONTRACT}
 
 

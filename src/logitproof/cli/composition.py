@@ -7,13 +7,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field
 
-from logitproof.contract.checks import ContractCheck, CorpusCheck, PlantingCheck
+from logitproof.contract.checks import CensusCheck, ContractCheck, CorpusCheck, PlantingCheck
 from logitproof.errors import InputError
 from logitproof.evidence.settings import ModelCheck, Settings
 from logitproof.formats.validation import validated
 from logitproof.locations import CONF
 
-AnyCheck = ModelCheck | ContractCheck | CorpusCheck | PlantingCheck
+AnyCheck = ModelCheck | ContractCheck | CorpusCheck | PlantingCheck | CensusCheck
 
 
 class CommandSettings(Settings):

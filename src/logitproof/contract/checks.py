@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from logitproof.check import Check, Context
 from logitproof.errors import InputError
@@ -94,8 +94,32 @@ class PlantingCheck(_OwnCheck):
     name: Literal["planted_faults"]
     seed: NonNegativeInt
     families: list[str] | None
+    reference: Literal["transformers"] | None
+    sample: PositiveInt | None
 
     def run(self, context: Context) -> CheckResult:
-        from logitproof.contract.planting.trials import planted_faults
+        from logitproof.contract.planting.trials import planted_faults, planted_on_general_path
 
+        if self.reference:
+            return planted_on_general_path(self.families, self.seed, self.sample)
+        if self.sample:
+            raise InputError("check.sample takes check.reference=transformers")
         return planted_faults(self.families, self.seed)
+
+
+class CensusCheck(_OwnCheck):
+    name: Literal["census"]
+    architectures: list[str] | None
+    out: Annotated[str, PathOption("The folder that keeps the pairs and their outcomes.")]
+    table: Annotated[str, PathOption("The Markdown file to write.")]
+
+    # It resumes from its own folder instead.
+    replayable = False
+
+    def outputs(self, context: Context) -> list[Path]:
+        return [user_path(self.table)]
+
+    def run(self, context: Context) -> CheckResult:
+        from logitproof.contract.census.run import census
+
+        return census(self.architectures, user_path(self.out), user_path(self.table))

@@ -16,6 +16,7 @@ _FIGURES = {
     "ablate": ("greedy.*", "max_logit_diff_change", "max_cosine_distance", "max_kl", "logit_diff", "*.mean_*"),
     "calibrate": ("effect", "kl", "random_effect", "layer"),
     "planted_faults": ("named_rate", "false_alarms"),
+    "census": ("pairs", "agrees", "differs", "inconclusive"),
 }
 """Patterns of metric keys, the most telling first."""
 _OTHER_FIGURES = ("max_tap_error", "claims_broken", "*share_of_limit", "tokens", "steered.tokens", "files")

@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 from logitproof.cli.commands import app
 from logitproof.contract.planting import in_calls, in_conversions, in_engines, in_files, in_layers, in_tokenizers
-from logitproof.contract.planting.cases import Case
-from logitproof.contract.planting.trials import scored
+from logitproof.contract.planting.cases import Case, general_path_cases
+from logitproof.contract.planting.trials import scored, scored_on_general_path
 from logitproof.locations import CHECKOUT
 from logitproof.results.causes import CAUSES
 
@@ -65,3 +65,27 @@ def test_inconclusive_cases_of_an_engine_that_rounds_count_and_are_shown(open_fa
     assert f"8 of {8 + open_faults} observable faults named ({rate}, {open_faults} inconclusive)" in result.summary[-1]
     counted = [result.metrics[f"bfloat16.{key}"] for key in ("named_rate", "inconclusive", "inconclusive_controls")]
     assert counted == [8 / (8 + open_faults), open_faults, 1]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "count", "verdict"),
+    [
+        (replace(NAMED, found=[]), 5, "pass"),
+        (replace(NAMED, found=[]), 6, "fail"),
+        (replace(NAMED, found=[], verdict="inconclusive"), 6, "fail"),
+        (replace(NAMED, found=[("unknown", 1)]), 20, "pass"),
+        (replace(NAMED, found=[("router", 1)]), 21, "fail"),
+        (replace(CONTROL, verdict="fail", found=[("router", 1)]), 1, "fail"),
+        (replace(CONTROL, verdict="inconclusive"), 1, "fail"),
+    ],
+)
+def test_on_the_general_path_each_type_must_reach_its_rates(wrong, count, verdict):
+    quantized = [replace(each, type="q8_0") for each in (*[NAMED] * (100 - count), *[wrong] * count)]
+    assert scored_on_general_path([*[NAMED] * 1000, CONTROL, *quantized]).verdict == verdict
+
+
+@pytest.mark.slow
+def test_faults_are_planted_on_the_general_path_in_both_types():
+    cases = general_path_cases("llama", seed=0, sample=2)
+    assert [(case.type, bool(case.planted)) for case in cases[:3]] == [("f32", False), ("q8_0", False), ("f32", True)]
+    assert scored_on_general_path(cases).verdict == "pass"

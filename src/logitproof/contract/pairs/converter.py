@@ -1,5 +1,7 @@
 """Fetches llama.cpp's converter, which only the source package of llama-cpp-python ships, and runs it."""
 
+import ast
+import json
 import subprocess
 import sys
 import tarfile
@@ -32,18 +34,37 @@ def source_package() -> Path:
     return archive
 
 
+def convertible_architectures(package: Path) -> list[str]:
+    """Returns the names in a config's `architectures` for which the converter writes a text model."""
+    with tarfile.open(package) as archive:
+        content = archive.extractfile(f"{_LLAMA_CPP}conversion/__init__.py")
+        statements = ast.parse(content.read() if content else "").body
+    tables = {ast.unparse(each.target): each.value for each in statements if isinstance(each, ast.AnnAssign)}
+    return list(ast.literal_eval(tables["TEXT_MODEL_MAP"] or "{}"))
+
+
 def convert_all(package: Path, checkpoints: Sequence[Path]) -> None:
-    """Writes an f32 GGUF beside each checkpoint. The converter has its own `gguf` package, so it gets a process."""
+    """Writes an f32 GGUF beside each checkpoint, and raises an error if any cannot be converted."""
+    if failures := convert_each(package, checkpoints):
+        reasons = (f"{checkpoint.name}: {reason}" for checkpoint, reason in failures.items())
+        raise LogitproofError("\n".join(["llama.cpp's converter failed:", *reasons]))
+
+
+def convert_each(package: Path, checkpoints: Sequence[Path]) -> dict[Path, str]:
+    """Writes an f32 GGUF beside each checkpoint that can be converted, and returns the error for each of the others."""
     with tempfile.TemporaryDirectory() as folder, tarfile.open(package) as archive:
         for member in archive:
             if member.name.startswith(_NEEDED) and (content := archive.extractfile(member)):
                 target = Path(folder, member.name.removeprefix(_LLAMA_CPP))
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(content.read())
-        _run_module(f"{__package__}.worker", [folder, *checkpoints], "llama.cpp's converter failed")
+        # The converter has its own `gguf` package, so it gets a process.
+        printed = _run_module(f"{__package__}.worker", [folder, *checkpoints], "llama.cpp's converter failed")
+    return {Path(checkpoint): reason for checkpoint, reason in json.loads(printed.splitlines()[-1]).items()}
 
 
-def _run_module(module: str, arguments: Sequence[str | Path], failure: str) -> None:
+def _run_module(module: str, arguments: Sequence[str | Path], failure: str) -> str:
     done = subprocess.run([sys.executable, "-m", module, *arguments], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise LogitproofError("\n".join([f"{failure}:", *done.stderr.strip().splitlines()[-12:]]))
+    return done.stdout

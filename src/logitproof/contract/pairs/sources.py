@@ -131,12 +131,15 @@ CONFIGS |= {f"{name}-mtp": CONFIGS[name] for name in _PREDICTING}
 CONFIGS["qwen4-groups"] = _drawn("qwen4_exp_text", indexer_compress_ratio=4)
 CONFIGS["gptneox-base"] = _drawn("gpt_neox")
 CONFIGS["gpt-oss-yarn"] = _drawn("gpt_oss", rope_parameters={**_YARN, "rope_theta": 1.5e5, "truncate": False})
+CONFIGS = {name: _TOKENS | config for name, config in CONFIGS.items()}
 
 
 def _as_published(config: dict[str, Any]) -> dict[str, Any]:
     """The converter was written for transformers 4, and needs some keys as that version wrote them."""
+    if "text_config" in config:
+        return config | {"text_config": _as_published(config["text_config"])}
     rope = config.get("rope_parameters") or {}
-    match config["model_type"]:
+    match config.get("model_type"):
         case "gpt_neox":
             return config | {"rotary_pct": rope["partial_rotary_factor"], "rotary_emb_base": rope["rope_theta"]}
         case "gemma4_unified_text":
@@ -155,6 +158,10 @@ def _as_published(config: dict[str, Any]) -> dict[str, Any]:
             pattern = "".join({"linear_attention": "M", "mlp": "-"}.get(x, "*") for x in config["layers_block_type"])
             dense = {key: x for key, x in config.items() if not re.search("expert|moe|group$|_block_type", key)}
             return dense | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        case "mimo_v2_flash" | "dots3_note_text":
+            older = rope.get("full_attention") or {"rope_theta": rope["indexed_attention"]["rope_theta"]}
+            older = older | {"swa_rope_theta": rope["sliding_attention"]["rope_theta"]}
+            return {key: x for key, x in (config | older).items() if key not in ("rope_parameters", "rope_type")}
         case "nomic_bert":
             switches = ("causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm", "rotary_emb_interleaved")
             own = {"n_positions": 2048, "activation_function": "swiglu", "rotary_emb_fraction": 1.0}
@@ -184,16 +191,16 @@ def _turn_experts(path: Path) -> None:
     safetensors.torch.save_file(tensors | turned, path, {"format": "pt"})
 
 
-def write_source(folder: Path, config: dict[str, Any]) -> Path:
-    checkpoints.write_checkpoint(folder, _TOKENS | config, seed=0)
+def write_source(folder: Path, config: dict[str, Any], gain: float = checkpoints.USUAL_GAIN) -> Path:
+    checkpoints.write_checkpoint(folder, config, seed=0, gain=gain)
     write_json(path := folder / "config.json", _as_published(read_json_object(path)))
     if config["model_type"] == "deepseek_v4":
         _pack_experts(folder / "model.safetensors")
-    if config["model_type"] == "qwen3_vl_moe_text":
+    if config["model_type"].startswith("qwen3_vl_moe"):
         _turn_experts(folder / "model.safetensors")
     if folder.name.endswith("-mtp"):
         add_prediction_block(folder)
-    if config["model_type"].endswith("bert"):
+    if checkpoints.is_encoder(config["model_type"]):
         return folder
     # Every pair has the same byte-level vocabulary, to which transformers must add none of its family's tokens.
     (folder / "tokenizer.model").unlink(missing_ok=True)

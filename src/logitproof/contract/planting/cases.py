@@ -2,8 +2,9 @@
 
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import chain, islice, product
 from pathlib import Path
 from random import Random
 
@@ -16,12 +17,13 @@ from logitproof.contract.planting.checkpoints import write_checkpoint
 from logitproof.contract.planting.configs import random_config
 from logitproof.contract.planting.draft import NOWHERE, Draft, block_of
 from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
+from logitproof.contract.verifying import verified
 from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.engines.llamacpp.requests import Quantization
+from logitproof.engines.llamacpp.runner import Runner
 from logitproof.engines.probes import spread_ids
-from logitproof.evidence.resolve import resolve
-from logitproof.evidence.settings import settings_for
-from logitproof.families.tiny import VOCABULARY
+from logitproof.errors import LogitproofError
+from logitproof.families.tiny import CONTEXT, VOCABULARY
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
 from logitproof.formats.stored import Array
@@ -37,6 +39,7 @@ from logitproof.verify.tolerances import step_profile
 
 _TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q5_1")
 _WIDE_TYPES = ("f32", "q4_k_m", "q6_k")
+_GENERAL_PATH_TYPES = ("f32", "q8_0")
 _TOKEN_IDS = spread_ids(VOCABULARY, TOKENS)
 _TAP_SETS = {"all taps": None, "block taps": ("embed", "resid_post", "logits", "pooled")}
 
@@ -81,6 +84,13 @@ def family_cases(model_type: str, seed: int) -> list[Case]:
         return [*trials.in_files(), *trials.in_engines()]
 
 
+def general_path_cases(model_type: str, seed: int, sample: int | None) -> list[Case]:
+    with tempfile.TemporaryDirectory() as folder, Quantizer() as quantizer:
+        return list(
+            _Trials(model_type, Random(f"{model_type} {seed}"), Path(folder), quantizer).on_general_path(sample)
+        )
+
+
 class _Trials:
     def __init__(self, model_type: str, random: Random, folder: Path, quantizer: Quantizer) -> None:
         self._family, self._random, self._folder, self._quantizer = model_type, random, folder, quantizer
@@ -93,30 +103,74 @@ class _Trials:
     def in_files(self) -> Iterator[Case]:
         for type_name in self._types:
             control = self._file(self._draft(), type_name)
-            result = _verified(control.path, self._source, "llamacpp")
+            result = verified(control.path, self._source, "llamacpp")
             result.findings += _unexpected_warnings(result)
-            yield self._case(control, "both legs", result, "file")
+            yield case_of(self._family, control, "both legs", result, "file")
         for planted in self.planted_files():
-            result = _verified(planted.path, planted.draft.source, "none")
+            result = verified(planted.path, planted.draft.source, "none")
             # A fault that is reported only as a warning counts as missed, unless that is its right answer.
             if planted.draft.is_warning:
                 result.findings += _unexpected_warnings(result)
-            yield self._case(planted, "file leg", result, planted.draft.blame)
+            yield case_of(self._family, planted, "file leg", result, planted.draft.blame)
+
+    def on_general_path(self, sample: int | None) -> Iterator[Case]:
+        """Verifies a control, and every fault or a sample of them, in each type and against transformers."""
+        drafts = self._planted_drafts(shuffled=True)
+        possible = (each for each in drafts if None not in each[2].values())
+        for draft, names, causes in chain([(self._draft(), [], {})], islice(possible, sample)):
+            for type_name in _GENERAL_PATH_TYPES[1:] if draft.needs_quantizing else _GENERAL_PATH_TYPES:
+                planted = replace(self._file(draft, type_name), planters=names, causes=causes)
+                result = verified(planted.path, draft.source, "llamacpp", reference="transformers")
+                if draft.is_warning or not names:
+                    result.findings += _unexpected_warnings(result)
+                case = case_of(self._family, planted, "transformers", result, draft.blame)
+                yield replace(case, observable=not names or bool(result.findings) or self._is_observable(draft))
+
+    def _is_observable(self, draft: Draft) -> bool:
+        """A fault is unobservable if it only changes a model's keys or reorders weights, to no effect in llama.cpp."""
+        sound = self._draft()
+        stated = [key for key in {*draft.keys, *sound.keys} if key.startswith("tokenizer.") or "context_length" in key]
+        if draft.source != sound.source or draft.spoiled or draft.tensors.keys() != sound.tensors.keys():
+            return True
+        if not all(np.array_equal(draft.keys.get(key, ()), sound.keys.get(key, ())) for key in stated):
+            return True
+        if not all(
+            np.array_equal(np.sort(x, None), np.sort(sound.tensors[name], None)) for name, x in draft.tensors.items()
+        ):
+            return True
+        try:
+            return _differs(self._outputs(draft), self._outputs(sound))
+        except LogitproofError:
+            return True
+
+    def _outputs(self, draft: Draft) -> Array:
+        """Returns llama.cpp's logits, or its vector, on a prompt that fills the context."""
+        path = self._file(draft, "f32", "observed.gguf").path
+        with closing(Runner(replace(self._exact, path=path, files=(path,), gguf=read_gguf(path)), "f32")) as runner:
+            if draft.is_encoder:
+                runner.pool("mean", has_logits=False)
+            return runner.logits(spread_ids(VOCABULARY, CONTEXT))
 
     def planted_files(self) -> Iterator[Planting]:
         """Yields a file for each fault that the family can have. Each file is overwritten by the next."""
-        of_text = {} if "logits" not in self._exact.graph else in_tokenizers.plants
-        by_name = {**in_files.plants, **in_conversions.plants, **of_text}
-        pairs = [["another_epsilon", "some_rows_damaged"]]
-        if of_text:
-            pairs.append(["another_splitting", "another_end_of_turn"])
-        for names in [*([name] for name in by_name), *pairs]:
-            draft = self._draft()
-            causes = {by_name[name][0]: by_name[name][1](draft) for name in names}
+        for draft, names, causes in self._planted_drafts(shuffled=False):
             types = [each for each in self._types if each[0] == "q" or not draft.needs_quantizing]
             type_name = self._random.choice(types)
             if None not in causes.values():
                 yield replace(self._file(draft, type_name), planters=names, causes=causes)
+
+    def _planted_drafts(self, *, shuffled: bool) -> Iterator[tuple[Draft, list[str], dict[str, int | None]]]:
+        """Yields each draft with its planters, and the first block of each cause, or None if it cannot be planted."""
+        of_text = {} if "logits" not in self._exact.graph else in_tokenizers.plants
+        by_name = {**in_files.plants, **in_conversions.plants, **of_text}
+        choices = [*([name] for name in by_name), ["another_epsilon", "some_rows_damaged"]]
+        if of_text:
+            choices.append(["another_splitting", "another_end_of_turn"])
+        if shuffled:
+            self._random.shuffle(choices)
+        for names in choices:
+            draft = self._draft()
+            yield draft, names, {by_name[name][0]: by_name[name][1](draft) for name in names}
 
     def in_engines(self) -> Iterator[Case]:
         by_name = {**in_engines.plants, **in_layers.plants, **in_calls.plants}
@@ -178,24 +232,9 @@ class _Trials:
         for label, roles in _TAP_SETS.items():
             taps = {tap: values for tap, values in trace.items() if roles is None or role_of(tap) in roles}
             write_trace(written := self._folder / "trace.safetensors", _TOKEN_IDS, taps, **declared)
-            case = self._case(planted, label, _verified(planted.path, None, written), "engine")
+            case = case_of(self._family, planted, label, verified(planted.path, None, written), "engine")
             observable = any(tap in showing for tap in taps)
             yield replace(case, observable=observable, precision=declared.get("precision", "float32"))
-
-    def _case(self, planted: Planting, seen_by: str, result: CheckResult, blame: str) -> Case:
-        return Case(
-            family=self._family,
-            type=planted.type,
-            seen_by=seen_by,
-            planter=" and ".join(planted.planters),
-            planted={cause: None if layer == NOWHERE else layer for cause, layer in planted.causes.items()},
-            observable=True,
-            verdict=result.verdict,
-            found=[
-                (each.cause, 0 if (each.tap or "").startswith("embed_") else each.layer) for each in result.findings
-            ],
-            wrongly_blamed=any(each.blame != blame for each in result.findings),
-        )
 
     def _draft(self) -> Draft:
         return Draft.of(self._exact, self._source, self._folder, self._random)
@@ -219,13 +258,22 @@ class _Trials:
         return Planting(path, type_name, draft)
 
 
+def case_of(family: str, planted: Planting, seen_by: str, result: CheckResult, blame: str) -> Case:
+    return Case(
+        family=family,
+        type=planted.type,
+        seen_by=seen_by,
+        planter=" and ".join(planted.planters),
+        planted={cause: None if layer == NOWHERE else layer for cause, layer in planted.causes.items()},
+        observable=True,
+        verdict=result.verdict,
+        found=[(each.cause, 0 if (each.tap or "").startswith("embed_") else each.layer) for each in result.findings],
+        wrongly_blamed=any(each.blame != blame for each in result.findings),
+    )
+
+
 def _trace(bench: Bench) -> EngineTrace:
     return bench.engine.trace(_TOKEN_IDS)
-
-
-def _verified(path: Path, source: Path | None, engine: str | Path) -> CheckResult:
-    settings = settings_for("verify", {"path": path, "source": source, "engine": engine})
-    return settings.check.run(resolve(settings))
 
 
 def _unexpected_warnings(result: CheckResult) -> list[Finding]:

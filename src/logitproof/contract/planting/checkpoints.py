@@ -1,10 +1,8 @@
-"""Small random checkpoints of each native family. transformers builds and saves them, so none rests on our names."""
+"""Small random checkpoints of any family. transformers builds and saves them, so none rests on our names."""
 
 import copy
 import io
 import json
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import sentencepiece
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from logitproof.contract.planting.wordpiece import write_wordpiece
 from logitproof.engines.probes import DEFAULT_PROBES, TOKENIZER_PROBES
@@ -21,28 +20,26 @@ from logitproof.families.tiny import VOCABULARY
 from logitproof.formats.prompts import read_prompts
 
 END_OF_TURN, SPARE_CONTROL = "<|im_end|>", "<note>"
+USUAL_GAIN = 0.8
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_GAIN = re.compile(r"([nN]orm(_.)?|ln_.)\.weight|(scale|layer_scalar|\.D)$")
 _WITH_SENTENCEPIECE = ("mistral", "mixtral", "phi3", "gemma2", "gemma3_text")
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
+def write_checkpoint(folder: Path, config: dict[str, Any], seed: int, gain: float = USUAL_GAIN) -> Path:
+    """Writes the model that the config's `architectures` names, or else the usual one for its `model_type`.
+
+    Each matrix makes its input about `gain` times as large.
+    """
     kind = config["model_type"]
-    family = next((each for each in FAMILIES if each.model_type == kind), Family)
-    is_encoder = family.usual_pooling is not None
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    automatic = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
-    if "vision_config" in family.declarations:
-        automatic, config = transformers.AutoModelForImageTextToText, _with_image_encoder(config)
-    # transformers writes into the settings that it is given.
-    network = automatic.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
+    network = _build(config)
     generator = torch.Generator().manual_seed(seed)
     buffers = [each for each in network.named_buffers() if each[0].endswith(("_bias", "layer_scalar"))]
     for name, parameter in (*network.named_parameters(), *buffers):
-        mean, spread = _distribution(kind, name, parameter.shape, family.norm_offset)
+        mean, spread = _distribution(kind, name, parameter.data, gain)
         parameter.data = torch.randn(parameter.shape, generator=generator) * spread + mean
     for name, table in network.named_buffers():
         if name.endswith("tid2eid"):
@@ -51,11 +48,28 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> Path:
             )
     transformers.logging.disable_progress_bar()
     network.to(torch.bfloat16).save_pretrained(folder)
-    if is_encoder:
+    if is_encoder(kind):
         write_wordpiece(folder)
     else:
         write_tokenizer(folder, kind in _WITH_SENTENCEPIECE)
     return folder
+
+
+def is_encoder(model_type: str) -> bool:
+    return model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def _build(config: dict[str, Any]) -> Any:
+    family = next((each for each in FAMILIES if each.model_type == config["model_type"]), Family)
+    build = (
+        transformers.AutoModel if is_encoder(config["model_type"]) else transformers.AutoModelForCausalLM
+    ).from_config
+    if "architectures" in config:
+        build = getattr(transformers, config["architectures"][0])
+    elif "vision_config" in family.declarations:
+        build, config = transformers.AutoModelForImageTextToText.from_config, _with_image_encoder(config)
+    # transformers writes into the settings that it is given.
+    return build(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
 
 
 def _with_image_encoder(config: dict[str, Any]) -> dict[str, Any]:
@@ -65,20 +79,22 @@ def _with_image_encoder(config: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": config["model_type"].removesuffix("_text"), "text_config": config, "vision_config": vision}
 
 
-def _distribution(model_type: str, name: str, shape: Sequence[int], norm_offset: float) -> tuple[float, float]:
+def _distribution(model_type: str, name: str, initial: torch.Tensor, gain: float) -> tuple[float, float]:
     """Returns a mean and a spread for a weight, such that losing it or changing it shows."""
     if name.endswith(("A_log", "sinks")):
         return 0.0, 1.0
     if name.endswith("dt_bias"):
         return -1.5, 1.0
-    if len(shape) > 1 and not name.endswith("_bias"):
-        # gpt-oss's experts must reach their clamp at times.
-        return 0.0, (4 if model_type == "gpt_oss" and "gate_up" in name else 0.8) / shape[-1] ** 0.5
     if model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
         # Gemma 4 does not scale its scores, and keeps them small with these gains instead.
         return 0.6, 0.1
-    adds_one = norm_offset and "linear_attn" not in name
-    return float(bool(_GAIN.search(name)) and not adds_one), 0.15
+    # transformers starts a gain at one, unless the model adds one to it.
+    if (initial == 1).all():
+        return 1.0, 0.15
+    if initial.ndim > 1 and not name.endswith("_bias"):
+        # gpt-oss's experts must reach their clamp at times.
+        return 0.0, (4 if model_type == "gpt_oss" and "gate_up" in name else gain) / initial.shape[-1] ** 0.5
+    return 0.0, 0.15
 
 
 def write_tokenizer(folder: Path, with_sentencepiece: bool) -> None:

@@ -1,16 +1,12 @@
 """The `planted_faults` check: its cases, their outcomes, and the confusion table."""
 
-import multiprocessing
-import signal
 from collections import Counter, defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 
-from threadpoolctl import threadpool_limits
-
-from logitproof.contract.planting.cases import Case, family_cases
-from logitproof.engines.cores import usable_cores
+from logitproof.contract.planting.cases import Case, family_cases, general_path_cases
+from logitproof.contract.workers import worker_pool
 from logitproof.errors import InputError
 from logitproof.families import MODEL_TYPES
 from logitproof.formats.thresholds import threshold
@@ -29,20 +25,61 @@ _PLANTED = [cause for cause in CAUSES if cause != "wrong_model"]
 
 
 def planted_faults(wanted: list[str] | None, seed: int) -> CheckResult:
-    native = MODEL_TYPES
-    families = list(dict.fromkeys(native if wanted == ["all"] else wanted or native))
-    if strangers := set(families) - set(native):
-        raise InputError(f"unknown family {min(strangers)!r}; choose among {', '.join(native)}")
+    families = _families(wanted)
+    return scored(_cases(partial(family_cases, seed=seed), families), every_cause=len(families) == len(MODEL_TYPES))
+
+
+def planted_on_general_path(wanted: list[str] | None, seed: int, sample: int | None) -> CheckResult:
+    """Plants faults in files alone, and verifies them as if their families had no built-in steps."""
+    return scored_on_general_path(_cases(partial(general_path_cases, seed=seed, sample=sample), _families(wanted)))
+
+
+def _families(wanted: list[str] | None) -> list[str]:
+    families = list(dict.fromkeys(MODEL_TYPES if wanted == ["all"] else wanted or MODEL_TYPES))
+    if strangers := set(families) - set(MODEL_TYPES):
+        raise InputError(f"unknown family {min(strangers)!r}; choose among {', '.join(MODEL_TYPES)}")
+    return families
+
+
+def _cases(of_family: Callable[[str], list[Case]], families: list[str]) -> list[Case]:
     cases: list[Case] = []
-    workers = min(usable_cores(), len(families))
-    with (
-        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool,
-        progress_bar("Planting faults", len(families)) as advance,
-    ):
-        for found in pool.map(partial(family_cases, seed=seed), families):
+    with worker_pool(len(families)) as pool, progress_bar("Planting faults", len(families)) as advance:
+        for found in pool.map(of_family, families):
             cases += found
             advance(1)
-    return scored(cases, every_cause=len(families) == len(native))
+    return cases
+
+
+def scored_on_general_path(cases: list[Case]) -> CheckResult:
+    """Scores each weight type apart. A fault is found if it gets any finding, and named as on the native path."""
+    faults: dict[str, Counter[str]] = defaultdict(Counter)
+    controls: dict[str, Counter[str]] = defaultdict(Counter)
+    notes = []
+    for case in cases:
+        for cause in case.planted or (_NO_FAULT,):
+            outcome = _outcome(case, cause)
+            (faults if case.planted else controls)[case.type][outcome] += 1
+            if outcome not in ("named", "quiet", "unobservable"):
+                notes.append(_problem(outcome, case))
+    passed, metrics, rates = True, dict[str, float](), []
+    for type_name in sorted({*faults, *controls}):
+        own, quiet = faults[type_name], controls[type_name]["quiet"]
+        found_rate = (_observable(own) - own["missed"] - own["inconclusive"]) / max(_observable(own), 1)
+        passed &= quiet == controls[type_name].total()
+        passed &= found_rate >= threshold("contract.least_found_on_general_path")
+        passed &= _named_rate(own) >= threshold("contract.least_named_on_general_path")
+        figures = {"found_rate": found_rate, **_metrics(own, controls[type_name])}
+        metrics |= {f"{type_name}.{key}": value for key, value in figures.items()}
+        rates.append(f"As {type_name}, {found_rate:.1%} were found; {_in_words(own, controls[type_name])}.")
+    all_faults, all_controls = (sum(each.values(), Counter[str]()) for each in (faults, controls))
+    return CheckResult(
+        headline=f"planted_faults: {'pass' if passed else 'fail'}; {_in_words(all_faults, all_controls)}",
+        verdict="pass" if passed else "fail",
+        table=[("type", *_OUTCOMES), *((x, *(str(faults[x][each]) for each in _OUTCOMES)) for x in sorted(faults))],
+        summary=[*notes, *rates],
+        metrics=_metrics(all_faults, all_controls) | metrics,
+        attachments={"cases": [asdict(case) for case in cases]},
+    )
 
 
 def scored(cases: list[Case], every_cause: bool) -> CheckResult:
@@ -61,9 +98,7 @@ def scored(cases: list[Case], every_cause: bool) -> CheckResult:
                 confusion[cause].update(others or ["nothing"])
                 by_cause[cause][outcome] += 1
             if outcome in (_WRONG_IF_EXACT if is_exact else _ALWAYS_WRONG):
-                place = f"{case.planter or _NO_FAULT} on {case.family} as {case.type}, by {case.seen_by}"
-                place += "" if is_exact else f" in {case.precision}"
-                problems.append(f"{outcome}: {place}: {case.found or case.verdict}")
+                problems.append(_problem(outcome, case))
     exact, all_controls = faults[_EXACT], sum(controls.values(), Counter[str]())
     rounding = sorted({*faults, *controls} - {_EXACT})
     problems += [f"never named: {cause}" for cause in _PLANTED if every_cause and not by_cause[cause]["named"]]
@@ -84,6 +119,12 @@ def scored(cases: list[Case], every_cause: bool) -> CheckResult:
         metrics=metrics,
         attachments={"confusion": confusion, "cases": [asdict(case) for case in cases]},
     )
+
+
+def _problem(outcome: str, case: Case) -> str:
+    place = f"{case.planter or _NO_FAULT} on {case.family} as {case.type}, by {case.seen_by}"
+    place += "" if case.precision == _EXACT else f" in {case.precision}"
+    return f"{outcome}: {place}: {case.found or case.verdict}"
 
 
 def _observable(faults: Counter[str]) -> int:
@@ -126,12 +167,3 @@ def _outcome(case: Case, cause: str) -> str:
         first = next(layer for found, layer in case.found if found == cause)
         return "named" if first == case.planted[cause] else "misplaced"
     return "unknown" if "unknown" in causes else "missed" if case.observable else "unobservable"
-
-
-def _start_worker() -> None:
-    # Ctrl-C is for the parent to report.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    import torch
-
-    torch.set_num_threads(1)
-    threadpool_limits(1)

@@ -1,0 +1,1 @@
+"""The census: a small model of each architecture that llama.cpp's converter and transformers share, verified."""

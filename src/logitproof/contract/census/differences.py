@@ -1,0 +1,37 @@
+"""Why llama.cpp and transformers differ on an architecture's pair, as read in the source of both.
+
+The census fails on a difference that is not listed here, and on a listed one that it does not find.
+"""
+
+_HALF_ROTATED = "Without a `partial_rotary_factor`, the converter rotates half of a head, and transformers all."
+_EXAONE_WINDOW = "llama.cpp has windows, and blocks without RoPE, only in a model of 64 blocks, such as the 32B."
+_NO_EPSILON = "llama.cpp does not read the file's epsilon for this architecture, and normalizes with none."
+
+DIFFERENCES = {
+    "BambaForCausalLM": "The converter reorders Q and K as if whole heads were rotated, but only half of each is.",
+    "BertForSequenceClassification": "The converter drops the pooler, whose output is the classifier's input.",
+    "CamembertModel": "Positions start after the padding token's, and the converter keeps the rows before them.",
+    "ChameleonForConditionalGeneration": (
+        "llama.cpp masks the logits of tokens 4 to 8195, and aborts on a vocabulary as small as this one."
+    ),
+    "DistilBertForSequenceClassification": "llama.cpp's classifier takes a tanh where transformers takes a ReLU.",
+    "Dots3NoteForCausalLM": "In the indexer, llama.cpp rotates a head's two halves, and transformers its neighbours.",
+    "Exaone4ForCausalLM": _EXAONE_WINDOW,
+    "Exaone4_5_ForConditionalGeneration": _EXAONE_WINDOW,
+    "Gemma3nForCausalLM": (
+        "For the FFN's sparsity, llama.cpp divides the variance by n - 1 and transformers by n. "
+        "That matters less at published widths."
+    ),
+    "GlmForCausalLM": "The converter looks for ChatGLM's `layernorm_epsilon`, and writes 1e-5 for any `rms_norm_eps`.",
+    "GlmOcrForConditionalGeneration": _HALF_ROTATED,
+    "GptOssForCausalLM": "llama.cpp rounds the ends of YaRN's ramp, which the config's `truncate` forbids.",
+    "Lfm2MoeForCausalLM": "The converter drops `routed_scaling_factor`, which is 1 by default and 1.25 here.",
+    "MellumForCausalLM": "llama.cpp rotates the blocks that have a window with the other blocks' base.",
+    "MiniMaxM3SparseForConditionalGeneration": "llama.cpp attends to every key unless flash attention is on.",
+    "MistralForCausalLM": "The converter writes this model as a Llama, for which llama.cpp has no window.",
+    "Qwen2VLForConditionalGeneration": _NO_EPSILON,
+    "Qwen2VLModel": _NO_EPSILON,
+    "Qwen2_5_VLForConditionalGeneration": _NO_EPSILON,
+    "SolarOpenForCausalLM": _HALF_ROTATED,
+    "Starcoder2ForCausalLM": "llama.cpp has no window for this architecture.",
+}
