@@ -200,6 +200,12 @@ def only_first_families(monkeypatch):
 
 
 @pytest.fixture
+def no_native_family(monkeypatch):
+    """Sends every model down the path for unknown families."""
+    monkeypatch.setattr("logitproof.model.model.FAMILIES", [])
+
+
+@pytest.fixture
 def granite(granite_pair, only_first_families):
     """A family with no native reference."""
     return granite_pair

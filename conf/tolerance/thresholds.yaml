@@ -201,6 +201,20 @@ repair:
   most_damaged_share: 0.125
   most_damaged_tensors: 3
 
+# How the sublayers of a family with no native reference are found.
+writers:
+  # A block's input and its writers' outputs add up to its output within this share of a row. float32 leaves 1e-7.
+  sum_error: 1.0e-5
+  # A writer mixes the tokens if other earlier tokens change its last row by more than this share.
+  least_mixing: 1.0e-4
+
+# How a GGUF's tensors are paired with a network's parameters when the source has only its config.
+from_config:
+  # Two values count as equal within this share of a row, so that float32's rounding decides nothing.
+  equal_within: 1.0e-4
+  # Another origin is taken if the stage's values then agree with llama.cpp's in this many more digits, all told.
+  least_gain: 0.1
+
 # The checks of a steering vector.
 steering:
   # A real vector must change some logit by more than this.

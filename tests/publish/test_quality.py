@@ -138,3 +138,16 @@ def test_bad_input_is_refused_with_its_cause(tmp_path, checkpoint, converted, be
     ):
         with pytest.raises(api.LogitproofError, match=message):
             api.quality(file, source=checkpoint, **options)
+
+
+@pytest.mark.slow
+def test_any_family_has_the_figures_of_a_native_one(checkpoint, converted, request):
+    file, keys = converted("q4_0"), ("kl", "kl_max", "same_top", "perplexity")
+
+    def figures():
+        rows = (rows_of(file, source=checkpoint, context=32, weights_only=each)[0] for each in (False, True))
+        return [row[key] for row in rows for key in keys]
+
+    native = figures()
+    request.getfixturevalue("no_native_family")
+    assert figures() == pytest.approx(native, 1e-3)

@@ -1,18 +1,24 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from logitproof import api
+from logitproof.engines.transformers_loading import load_checkpoint
 from logitproof.errors import InputError
 from logitproof.formats.vectors import FFN_WRITER, RESIDUAL, Vector, read_vector
 from logitproof.model.generic_family import open_generic
 from logitproof.model.model import open_model
+from logitproof.model.opening import open_subject
 from logitproof.publish.convert import write_weights_alone
-from logitproof.steering import calibrate, hooked
+from logitproof.steering import calibrate
 from logitproof.steering.effect import replies
 from logitproof.steering.hooked import HookedSteerable
 from logitproof.steering.native import NativeSteerable
+from logitproof.steering.settings import SteerSettings
+from logitproof.steering.steer import steer
 from tests.tiny import write_jsonl
 
 IDS = [5, 9, 33, 2, 60, 17, 41, 8, 23, 11]
@@ -82,7 +88,8 @@ def written_out(network, at_writer=lambda x: x, at_residual=lambda x: x):
 def test_deepseek_captures_and_binds_both_sites_and_both_widths(folders):
     steerable = HookedSteerable(open_generic(folders["deepseek_v4"]))
     assert (steerable.facts.streams, steerable.facts.default_hook) == (4, FFN_WRITER)
-    writer, streams, baseline = written_out(steerable.network)
+    network = load_checkpoint(folders["deepseek_v4"], "eager")
+    writer, streams, baseline = written_out(network)
     assert torch.pdist(streams).min() > 0.1 * streams.norm(dim=1).mean()
     np.testing.assert_allclose(steerable.capture([IDS], FFN_WRITER, [2])[2][0, 0], writer, atol=1e-5)
     np.testing.assert_allclose(steerable.capture([IDS], RESIDUAL, [2])[2][0], streams, atol=1e-5)
@@ -101,7 +108,7 @@ def test_deepseek_captures_and_binds_both_sites_and_both_widths(folders):
         (rows[0], "project", RESIDUAL, {"at_residual": by_stream([rows[0]] * 4)}),
         (rows.flatten(), "project", RESIDUAL, {"at_residual": by_stream(rows)}),
     ):
-        expected = written_out(steerable.network, **by_hand)[2]
+        expected = written_out(network, **by_hand)[2]
         with steerable.steered(Vector({2: values.numpy()}, mode, hook, 0.8)):
             np.testing.assert_allclose(steerable.probe([IDS], every_position=True), expected, atol=2e-5)
         assert (expected - baseline).abs().max() > 0.01
@@ -129,11 +136,10 @@ def test_cached_generation_equals_whole_passes(folders, name):
     ],
 )
 @pytest.mark.usefixtures("only_first_families")
-def test_calibration(tmp_path, folders, contrast, monkeypatch, name, options, hook, width):
+def test_calibration(tmp_path, folders, contrast, name, options, hook, width):
     result = api.calibrate(folders[name], tmp_path / "v.gguf", **contrast, **options)
     assert [canary["passed"] for canary in result.details["canaries"]] == [True] * 4 + [None]
     assert (read_vector(tmp_path / "v.gguf").hook, read_vector(tmp_path / "v.gguf").width) == (hook, width)
-    monkeypatch.setattr(hooked, "load_checkpoint", None)
     with pytest.raises(InputError, match="blocks 1 to 3"):
         api.calibrate(folders[name], tmp_path / "w.gguf", **contrast, **options, layer=4)
 
@@ -164,3 +170,22 @@ def test_a_gguf_gives_the_vector_and_the_steered_tokens_of_the_adapter(
     with native.steered(ours), adapter.steered(ours):
         np.testing.assert_allclose(native.probe([IDS], True), adapter.probe([IDS], True), atol=1e-4)
         assert native.generate([IDS], 9, ()) == adapter.generate([IDS], 9, ())
+
+
+@pytest.mark.slow
+def test_a_vector_of_a_checkpoint_steers_its_gguf_as_in_a_native_family(
+    tmp_path, checkpoint, converted, contrast, request
+):
+    def replies_of(source, **options):
+        subject = open_subject("", file, source, "generic")
+        return steer(subject, SteerSettings(vectors=[str(tmp_path / "v.gguf")], prompt="the", new_tokens=6, **options))
+
+    file = converted("q4_0")
+    api.calibrate(checkpoint, tmp_path / "v.gguf", **contrast, layer=1, strength=3)
+    native = replies_of(checkpoint).details["token_ids"]
+    assert native["baseline"] != native["steered"]
+    request.getfixturevalue("no_native_family")
+    api.calibrate(checkpoint, tmp_path / "v.gguf", **contrast, layer=1, strength=3)
+    assert replies_of(checkpoint).details["token_ids"] == native
+    shutil.copytree(checkpoint, config := tmp_path / "config", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert replies_of(config, any_model=True).details["token_ids"] == native

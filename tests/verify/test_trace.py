@@ -40,3 +40,20 @@ def test_taps_are_chosen_by_name_role_or_pattern(tmp_path, converted):
 def test_refusals(tmp_path, checkpoint, name, options, message):
     with pytest.raises(InputError, match=message):
         api.trace(checkpoint, tmp_path / name, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "roles"), [("numpy", ["attn_out", "ffn_out", "resid_post"]), ("llamacpp", ["resid_post"])]
+)
+def test_any_family_has_the_native_taps_and_its_trace_passes(
+    tmp_path, checkpoint, converted, ids_file, request, monkeypatch, backend, roles
+):
+    file, expected = converted(), NumpyBackend(open_model(checkpoint)).trace(TOKEN_IDS)
+    request.getfixturevalue("no_native_family")
+    result = api.trace(file, out := tmp_path / "t.npz", source=checkpoint, prompts=ids_file, backend=backend)
+    assert result.details["taps"] == [*(f"blk.{layer}.{role}" for layer in range(2) for role in roles), "logits"]
+    for tap in result.details["taps"]:
+        np.testing.assert_allclose(np.load(out)[tap], expected[tap], atol=2e-5, err_msg=tap)
+    monkeypatch.undo()
+    assert api.verify(file, source=checkpoint, engine=out).verdict == "pass"

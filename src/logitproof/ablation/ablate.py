@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,21 +25,26 @@ from logitproof.engines.streamed.device import Device
 from logitproof.errors import InputError
 from logitproof.formats.files import sha256_text
 from logitproof.formats.sizes import format_size
-from logitproof.model.model import NativeModel
+from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
-from logitproof.model.subject import Subject
+from logitproof.model.subject import GenericSubject, Subject
 from logitproof.model.vocabulary import Vocabulary, read_vocabulary
 from logitproof.results.measures import MEASURE_NAMES, measure_of
 from logitproof.results.result import CheckResult
 from logitproof.verify.devices import require_passed
+
+if TYPE_CHECKING:
+    from logitproof.ablation.any_family import NetworkSweeper
 
 BUILT_IN_TOKENS = 64
 NEURONS = "neuron_estimates"
 _LISTED = 20
 
 
-def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None) -> CheckResult:
-    model, graph = subject.model, subject.model.graph
+def ablate(subject: Subject | GenericSubject, settings: AblateSettings, resume_path: Path | None) -> CheckResult:
+    model = subject.model
+    runner = _runner(subject, settings)
+    graph = runner.graph if isinstance(runner, NativeModel) else runner.outline
     device = Device(settings.device, tf32=settings.tf32, memory=settings.memory)
     components = select_components(graph, settings.components)
     if settings.greedy and settings.greedy > len(components):
@@ -47,8 +53,10 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
         raise InputError(f"{subject.source.path} is another model than {model.path}: its vocabulary is smaller")
     probes, task, vocabulary = _read_prompts(subject, settings)
     result = CheckResult(attachments={"prompts": probes.identities})
-    if device.is_cuda:
-        require_passed(parity := device_parity(model, settings.device, memory=settings.memory))
+    if not isinstance(runner, NativeModel):
+        result.summary += runner.notes
+    elif device.is_cuda:
+        require_passed(parity := device_parity(runner, settings.device, memory=settings.memory))
         result.metrics |= parity.metrics
         result.summary.append(f"{parity.headline}{', with TF32 off' if settings.tf32 else ''}.")
     outcomes: list[SweepOutcome] = []
@@ -56,16 +64,20 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
     def swept(branches: list[Component]) -> SweepOutcome:
         # Each round of a screening or of a greedy removal has a place of its own to resume from.
         place = resume_path and resume_path.with_name(sha256_text(" ".join(each.name for each in branches)))
-        outcomes.append(sweep(model, task, branches, device, resume_path=place))
+        if isinstance(runner, NativeModel):
+            outcomes.append(sweep(runner, task, branches, device, resume_path=place))
+        else:
+            outcomes.append(runner.sweep(task, branches, device))
         return outcomes[-1]
 
     count, estimates = len(components), dict[Component, float]()
     taps = neuron_taps(graph) if "neuron" in settings.components else {}
     if settings.top:
-        found = estimate(model, task, components, taps, device)
+        assert isinstance(runner, NativeModel)
+        found = estimate(runner, task, components, taps, device)
         result.arrays |= {NEURONS: found.neurons} if taps else {}
         count += sum(map(len, found.neurons.values()))
-        screening = screen(estimates := candidates(graph, components, found, settings.top), settings.top, swept)
+        screening = screen(estimates := candidates(runner.graph, components, found, settings.top), settings.top, swept)
         components, outcome = screening.measured, screening.outcome
     else:
         outcome = swept(components)
@@ -112,7 +124,18 @@ def ablate(subject: Subject, settings: AblateSettings, resume_path: Path | None)
     return result
 
 
-def _read_prompts(subject: Subject, settings: AblateSettings) -> tuple[Probes, Task, Vocabulary | None]:
+def _runner(subject: Subject | GenericSubject, settings: AblateSettings) -> "NativeModel | NetworkSweeper":
+    if isinstance(subject.model, NativeModel):
+        return subject.model
+    # Importing transformers takes seconds, and a good part of a small memory budget.
+    from logitproof.ablation.any_family import NetworkSweeper
+
+    return NetworkSweeper(subject.model, subject.source, settings)
+
+
+def _read_prompts(
+    subject: Subject | GenericSubject, settings: AblateSettings
+) -> tuple[Probes, Task, Vocabulary | None]:
     """Also returns the tokenizer's vocabulary, if the prompts needed one."""
     room = settings.max_tokens if settings.prompts else min(settings.max_tokens, BUILT_IN_TOKENS)
     with ExitStack() as stack:
@@ -125,7 +148,7 @@ def _read_prompts(subject: Subject, settings: AblateSettings) -> tuple[Probes, T
     return probes, task, tokenizer.vocabulary.model_copy(update={"merges": []})
 
 
-def _vocabulary_of(model: NativeModel) -> Vocabulary | None:
+def _vocabulary_of(model: ModelFiles) -> Vocabulary | None:
     """Reads the vocabulary if it can. Prompts of token ids are swept even without one."""
     if model.gguf:
         return read_vocabulary(model.gguf)

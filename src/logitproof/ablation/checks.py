@@ -12,6 +12,7 @@ from logitproof.results.result import CheckResult
 
 
 class AblateCheck(AblateSettings, Check):
+    takes_generic_family = True
     resumable = True
 
     _known_components = field_validator("components")(require_known)
@@ -19,7 +20,7 @@ class AblateCheck(AblateSettings, Check):
     def run(self, context: Context) -> CheckResult:
         from logitproof.ablation.ablate import ablate
 
-        return ablate(context.native, self, context.resume_state)
+        return ablate(context.subject, self, context.resume_state)
 
 
 class DeviceParityCheck(Check):

@@ -9,6 +9,7 @@ from typing import get_args
 from logitproof.errors import InputError
 from logitproof.graph.graph import Graph, PartKind
 from logitproof.graph.operators import Linear
+from logitproof.graph.outline import Outline
 
 KINDS = ("layer", *get_args(PartKind), "neuron")
 
@@ -50,7 +51,7 @@ def require_known(wanted: list[str]) -> list[str]:
     return sorted(items)
 
 
-def select_components(graph: Graph, wanted: Sequence[str]) -> list[Component]:
+def select_components(graph: Graph | Outline, wanted: Sequence[str]) -> list[Component]:
     """`wanted` holds kinds and names; `+` joins names. Neurons are too many to list, so their kind adds none."""
     known, components = _all_components(graph), dict[str, Component]()
     for item in require_known(list(wanted)):
@@ -71,8 +72,10 @@ def in_order(components: Iterable[Component]) -> list[Component]:
     return sorted(components, key=lambda each: (each.first_sublayer, order.index(each.kind), each.sites[0].index))
 
 
-def neuron_taps(graph: Graph) -> dict[str, int]:
+def neuron_taps(graph: Graph | Outline) -> dict[str, int]:
     """Maps the activations of each dense FFN or shared expert to the number of their sublayer."""
+    if isinstance(graph, Outline):
+        return {}
     return {
         step.tap: number
         for number, steps in enumerate(graph.sublayers)
@@ -86,25 +89,35 @@ def neuron(graph: Graph, tap: str, sublayer: int, index: int) -> Component:
     return Component(f"blk.{layer}.neuron.{index}", "neuron", (Neuron(tap, index),), layer, sublayer)
 
 
-def _all_components(graph: Graph) -> dict[str, Component]:
-    sublayers = {step.tap: number for number, steps in enumerate(graph.sublayers) for step in steps}
+def _all_components(graph: Graph | Outline) -> dict[str, Component]:
+    if isinstance(graph, Outline):
+        sublayers = {part.tap: number for number, part in enumerate(graph.parts)}
+    else:
+        sublayers = {step.tap: number for number, steps in enumerate(graph.sublayers) for step in steps}
     components: dict[str, Component] = {}
     for part in graph.parts:
         block = f"blk.{(layer := graph.stage_of(part.tap))}"
         for index in range(part.count or 1):
             name = f"{block}.{part.kind}" if part.count is None else f"{block}.{part.kind}.{index}"
             component = Component(name, part.kind or "layer", (Site(part.tap, index),), layer, sublayers[part.tap])
-            components |= {name: component} if part.kind else {}
+            if part.kind:
+                # Two modules side by side, such as attention and a recurrent layer, make one sublayer.
+                beside = [components[name]] if name in components else []
+                components[name] = replace(joined([*beside, component]), name=name, kind=part.kind)
         if part.kind in ("attn", "ffn", None):
             earlier = [components[block]] if block in components else []
             components[block] = replace(joined([*earlier, component]), name=block, kind="layer")
     return components
 
 
-def _named(graph: Graph, known: dict[str, Component], name: str) -> Component:
+def _named(graph: Graph | Outline, known: dict[str, Component], name: str) -> Component:
     if found := known.get(plain := re.sub(r"\.0+(?=\d)", ".", name)):
         return replace(found, name=name)
     block = ".".join(plain.split(".")[:2])
+    if isinstance(graph, Outline):
+        raise InputError(
+            f"there is no {name}: the model has {graph.layers} blocks, counted from 0{_inside(known, block)}"
+        )
     counts = Counter(each.kind for each in known.values() if each.name.startswith(f"{block}."))
     for tap, sublayer in ((tap, number) for tap, number in neuron_taps(graph).items() if tap.startswith(f"{block}.")):
         counts["neuron"] = graph.widths[tap]
@@ -113,6 +126,11 @@ def _named(graph: Graph, known: dict[str, Component], name: str) -> Component:
     held = f"{counts['head']} heads, {counts['expert']} experts and {counts['neuron']} neurons"
     inside = f", and {block} has {held}" if block in known else ""
     raise InputError(f"there is no {name}: the model has {graph.layers} blocks{inside}, each counted from 0")
+
+
+def _inside(known: dict[str, Component], block: str) -> str:
+    kinds = [each.kind for each in known.values() if each.name.startswith(f"{block}.")]
+    return f", and {block} has {' and '.join(kinds) or 'no sublayer of its own'}" if block in known else ""
 
 
 def joined(parts: Sequence[Component]) -> Component:

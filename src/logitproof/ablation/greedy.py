@@ -7,10 +7,11 @@ import numpy as np
 from logitproof.ablation.components import Component, Site, in_order, joined
 from logitproof.ablation.sweep.engine import SweepOutcome, gathered
 from logitproof.graph.graph import Graph
+from logitproof.graph.outline import Outline
 
 
 def remove_greedily(
-    graph: Graph,
+    graph: Graph | Outline,
     components: Sequence[Component],
     alone: SweepOutcome,
     count: int,
@@ -35,9 +36,11 @@ def remove_greedily(
         left, outcome = [trials[each] for each in branches], sweep(branches)
 
 
-def _without_effect(graph: Graph, removed: Sequence[Component]) -> Callable[[Site], bool]:
+def _without_effect(graph: Graph | Outline, removed: Sequence[Component]) -> Callable[[Site], bool]:
     """Returns a test for the sites that are out already, such as a head of an attention that was removed."""
     sites = {site for each in removed for site in each.sites}
+    if isinstance(graph, Outline):
+        return sites.__contains__
     unread = {
         part.tap for part in graph.parts if all(Site(part.tap, index) in sites for index in range(part.count or 1))
     }

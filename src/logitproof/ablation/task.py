@@ -7,7 +7,9 @@ from logitproof.ablation.settings import Ablation, Positions
 from logitproof.engines.probes import Probes, encode
 from logitproof.errors import InputError
 from logitproof.formats.prompts import Prompt
-from logitproof.model.subject import Subject
+from logitproof.graph.graph import Extent
+from logitproof.model.model import NativeModel
+from logitproof.model.subject import GenericSubject, Subject
 from logitproof.model.tokenizer import Tokenizer
 
 _MOST_SHOWN_TOKENS = 40
@@ -30,7 +32,7 @@ class Task:
 
 
 def read_task(
-    subject: Subject,
+    subject: Subject | GenericSubject,
     probes: Probes,
     get_tokenizer: Callable[[], Tokenizer | None],
     ablation: Ablation,
@@ -39,19 +41,20 @@ def read_task(
     """Tokenizes the records' answers and counterfactuals. With answers, `positions` defaults to the last."""
     records = [each for each in probes.prompts if each.name in probes.token_ids]
     has_answers, patching = any(each.answers for each in records), ablation == "patch"
-    if "logits" not in subject.model.graph and (has_answers or positions == "last"):
+    is_encoder = isinstance(subject.model, NativeModel) and "logits" not in subject.model.graph
+    if is_encoder and (has_answers or positions == "last"):
         raise InputError("an encoder predicts no token, so it takes neither answers nor --positions last")
     if patching and not probes.users_own:
         raise InputError("--ablation patch needs --prompts, with a counterfactual in each record")
-    answers, counterfactuals = [], []
+    answers, counterfactuals, extent = [], [], subject.model.extent
     tokenizer = get_tokenizer() if any(_has_text(each, patching) for each in records) else None
     for record, identity in zip(records, probes.identities, strict=True):
         try:
             if has_answers:
-                answers.append(_answer_ids(record, identity["rendered"], subject, tokenizer))
+                answers.append(_answer_ids(record, identity["rendered"], extent, tokenizer))
                 identity["answer_id"], identity["wrong_answer_id"] = answers[-1]
             if patching:
-                counterfactuals.append(_counterfactual_ids(record, identity["token_ids"], subject, tokenizer))
+                counterfactuals.append(_counterfactual_ids(record, identity["token_ids"], extent, tokenizer))
                 identity["counterfactual_ids"] = counterfactuals[-1]
         except InputError as error:
             raise InputError(f"{probes.path}, {record.name}: {error}") from error
@@ -66,7 +69,7 @@ def _has_text(record: Prompt, patching: bool) -> bool:
     return any(isinstance(each, str) for each in record.answers or ())
 
 
-def _answer_ids(record: Prompt, text: str | None, subject: Subject, tokenizer: Tokenizer | None) -> tuple[int, int]:
+def _answer_ids(record: Prompt, text: str | None, extent: Extent, tokenizer: Tokenizer | None) -> tuple[int, int]:
     if record.answers is None:
         raise InputError("other records have an answer and a wrong_answer, so this one needs them too")
     tokens = []
@@ -77,7 +80,7 @@ def _answer_ids(record: Prompt, text: str | None, subject: Subject, tokenizer: T
                 f"the {key} {answer!r} must be one token, but is {len(ids)}: {_shown(ids, tokenizer)}. "
                 "Choose another, and begin it with a space if it starts a new word"
             )
-        if problem := subject.model.extent.token_problem(ids):
+        if problem := extent.token_problem(ids):
             raise InputError(f"the {key} {problem}")
         tokens += ids
     if tokens[0] == tokens[1]:
@@ -99,7 +102,7 @@ def _continuation(text: str, answer: str, tokenizer: Tokenizer | None) -> list[i
     return alone
 
 
-def _counterfactual_ids(record: Prompt, ids: Sequence[int], subject: Subject, tokenizer: Tokenizer | None) -> list[int]:
+def _counterfactual_ids(record: Prompt, ids: Sequence[int], extent: Extent, tokenizer: Tokenizer | None) -> list[int]:
     if record.counterfactual is None:
         raise InputError("--ablation patch needs a counterfactual in each record of a .jsonl or .json file")
     _, other = encode(record.counterfactual, tokenizer)
@@ -108,7 +111,7 @@ def _counterfactual_ids(record: Prompt, ids: Sequence[int], subject: Subject, to
             f"the counterfactual must have as many tokens as the prompt. It has {len(other)}: "
             f"{_shown(other, tokenizer)}. The prompt has {len(ids)}: {_shown(ids, tokenizer)}"
         )
-    if problem := subject.model.extent.token_problem(other):
+    if problem := extent.token_problem(other):
         raise InputError(f"the counterfactual {problem}")
     return other
 

@@ -132,10 +132,11 @@ def trace(
     prompts: _Name | None = None,
     index: int = 0,
     taps: str | Sequence[str] = "*",
+    source: _Name | None = None,
     max_tokens: int | None = None,
     folder: _Name | None = None,
 ) -> Result:
-    """Writes the taps of one prompt to a `.safetensors` or `.npz` file."""
+    """Writes the taps of one prompt to a `.safetensors` or `.npz` file. `source` is as for `ablate`."""
     return _run("trace", locals())
 
 
@@ -155,7 +156,10 @@ def ablate(
     max_tokens: int | None = None,
     folder: _Name | None = None,
 ) -> Result:
-    """Ablates each component alone; see `as_dict()["components"]`. `source` only lends its tokenizer."""
+    """Ablates each component alone; see `as_dict()["components"]`.
+
+    `source` lends its tokenizer. A GGUF of no native family needs it, and is then run on the file's own weights.
+    """
     return _run("ablate", locals())
 
 
@@ -178,7 +182,7 @@ def calibrate(
     device: str = "cpu",
     folder: _Name | None = None,
 ) -> Result:
-    """Writes a steering vector to `out`, if the verdict is a pass. `source` only lends its tokenizer."""
+    """Writes a steering vector to `out`, if the verdict is a pass. `source` is as for `ablate`."""
     return _run("calibrate", locals())
 
 

@@ -177,15 +177,16 @@ def quantize(
 def trace(
     model: o.ModelArgument,
     backend: Annotated[str, Option(help="What runs the model: numpy, torch, transformers or llamacpp.")] = "numpy",
+    source: o.SourceOption = None,
     **options: Any,
 ) -> None:
     """Write the intermediate tensors (taps) of one prompt to a file."""
-    _run("trace", path=model, engine=backend, **options)
+    _run("trace", path=model, source=source, engine=backend, **options)
 
 
 @app.command()
 @o.with_options(AblateSettings)
-def ablate(model: o.ModelArgument, source: o.TokenizerOption = None, **options: Any) -> None:
+def ablate(model: o.ModelArgument, source: o.SourceOption = None, **options: Any) -> None:
     """Measure how much each layer, head, FFN or expert matters."""
     _run("ablate", path=model, source=source, **options)
 
@@ -224,14 +225,14 @@ def fleet(
 
 @app.command()
 @o.with_options(CalibrateSettings)
-def calibrate(model: o.ModelArgument, source: o.TokenizerOption = None, **options: Any) -> None:
+def calibrate(model: o.ModelArgument, source: o.SourceOption = None, **options: Any) -> None:
     """Derive a steering vector, and measure what it does."""
     _run("calibrate", path=model, source=source, **options)
 
 
 @app.command()
 @o.with_options(SteerSettings)
-def steer(model: o.ModelArgument, source: o.TokenizerOption = None, **options: Any) -> None:
+def steer(model: o.ModelArgument, source: o.SourceOption = None, **options: Any) -> None:
     """Generate with and without a steering vector, side by side."""
     _run("steer", path=model, source=source, **options)
 

@@ -17,7 +17,12 @@ GGUF_NAMES = "GGUF file or its first shard, Ollama name, or GGUF on Hugging Face
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help=f"A {GGUF_NAMES}; or a {CHECKPOINT_NAMES}.")]
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A run's id, its first digits, or a result folder.")]
-TokenizerOption = Annotated[str | None, Option("--source", metavar="SRC", help="A checkpoint whose tokenizer to use.")]
+SourceOption = Annotated[
+    str | None,
+    Option(
+        "--source", metavar="SRC", help="A checkpoint whose tokenizer to use. A GGUF of no native family needs one."
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Also print what was compared, and what was not checked.")]
 NoReplay = Annotated[bool, Option("--no-replay", help="Compute the result again, even if the same run is stored.")]

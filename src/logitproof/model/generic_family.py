@@ -26,6 +26,11 @@ def open_generic(path: Path) -> ModelFiles:
     return _open_checkpoint(path) if path.is_dir() else _open_gguf(path)
 
 
+def open_config(folder: Path) -> ModelFiles:
+    """Opens a checkpoint's folder that has no weights."""
+    return _open_checkpoint(folder, with_weights=False)
+
+
 def without_extent(file: GGUFFile) -> ModelFiles:
     return ModelFiles(path=file.paths[0], extent=NO_EXTENT, files=file.paths, gguf=file)
 
@@ -48,7 +53,7 @@ def _open_gguf(path: Path) -> ModelFiles:
     return ModelFiles(path=path, extent=extent, files=file.paths, gguf=file, pooling=gguf_pooling(file))
 
 
-def _open_checkpoint(folder: Path) -> ModelFiles:
+def _open_checkpoint(folder: Path, *, with_weights: bool = True) -> ModelFiles:
     values = read_checkpoint_config(folder)
     config = _transformers_config(folder, values.get("model_type"))
 
@@ -64,7 +69,7 @@ def _open_checkpoint(folder: Path) -> ModelFiles:
         layers=size("num_hidden_layers"),
         context_length=size("max_position_embeddings", UNLIMITED_CONTEXT),
     )
-    files = checkpoint_files(folder, read_checkpoint_tensors(folder))
+    files = checkpoint_files(folder, read_checkpoint_tensors(folder) if with_weights else {})
     return ModelFiles(path=folder, extent=extent, files=files, pooling=checkpoint_pooling(folder))
 
 

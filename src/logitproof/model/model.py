@@ -55,6 +55,11 @@ class ModelFiles:
     pooling: str | None = None
 
     @property
+    def has_weights(self) -> bool:
+        """Tells a model from a folder that has only its config, and perhaps its tokenizer."""
+        return bool(self.gguf) or any(path.suffix == ".safetensors" for path in self.files)
+
+    @property
     def header(self) -> GGUFFile:
         """Returns `gguf`, for a caller that is never given a checkpoint."""
         assert self.gguf

@@ -6,7 +6,7 @@ from typing import Literal
 from logitproof.errors import NoReferenceError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import read_gguf
-from logitproof.model.generic_family import open_generic, without_extent
+from logitproof.model.generic_family import open_config, open_generic, without_extent
 from logitproof.model.hub import Origin
 from logitproof.model.model import ModelFiles, NativeModel, open_model
 from logitproof.model.profile import ModelSettings
@@ -28,6 +28,10 @@ def open_subject(
     profile: ModelSettings | None = None,
 ) -> Subject | GenericSubject:
     model, obstacle = _open(path, admits)
+    if source and admits == "generic" and source.is_dir() and not any(source.glob("*.safetensors")):
+        return GenericSubject(
+            name, model, open_config(source), origin, NoReferenceError(f"{source}: it has no weights")
+        )
     original, source_obstacle = _open(source, admits) if source else (None, None)
     if isinstance(source_obstacle, MalformedGGUF):
         raise source_obstacle

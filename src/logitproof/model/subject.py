@@ -21,7 +21,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class GenericSubject:
-    """A subject that the native reference cannot run. Only `verify` and steering take it."""
+    """A subject that the native reference cannot run. Some checks take it, and have transformers run it."""
 
     name: str
     model: ModelFiles

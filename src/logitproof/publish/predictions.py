@@ -6,8 +6,6 @@ An encoder gives each chunk's pooled vector instead.
 from collections.abc import Iterator
 from contextlib import closing
 
-import torch
-
 from logitproof.engines.feeds import Feed
 from logitproof.engines.llamacpp.runner import Runner
 from logitproof.engines.streamed.device import Device
@@ -46,11 +44,15 @@ def in_reference(model: NativeModel, chunks: Array, device: Device) -> Iterator[
         yield from streamed_outputs(model, list(chunks[part]), device, counted_positions(chunks.shape[1]))
 
 
-def in_transformers(model: ModelFiles, chunks: Array) -> Iterator[Array]:
-    from logitproof.engines.transformers_loading import load_checkpoint
+def in_transformers(model: ModelFiles, source: ModelFiles | None, chunks: Array, notes: list[str]) -> Iterator[Array]:
+    """Adds to `notes` what a report should say of where a GGUF's weights come from."""
+    from logitproof.engines.any_family.passes import logits_of
+    from logitproof.verify.network.opening import open_network
 
-    network = load_checkpoint(model.path, "eager")
-    for chunk in chunks:
-        with torch.inference_mode():
-            logits = network(input_ids=torch.tensor(chunk)[None]).logits[0]
-        yield logits[counted_positions(len(chunk))].numpy()
+    network, own_notes = open_network(model, source)
+    notes += [f"{model.path.name}: {note}" for note in own_notes]
+    context = chunks.shape[1]
+    counted = counted_positions(context)
+    for part in slices(len(chunks), max(1, _TOKENS_IN_A_PASS // context)):
+        for logits in logits_of(network, chunks[part].tolist(), last=context - counted.start):
+            yield logits[: counted.stop - counted.start].numpy()

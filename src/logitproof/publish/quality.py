@@ -33,16 +33,22 @@ def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
     device = trusted_device(settings.device, source) if isinstance(source, NativeModel) else Device(settings.device)
     for file in files.values():
         _require_comparable(source, file)
-        if settings.weights_only and not isinstance(file, NativeModel):
-            raise InputError(f"{file.path} is of no native family, so only llama.cpp runs it; leave out --weights-only")
+        if settings.weights_only and source.gguf and not isinstance(file, NativeModel):
+            raise InputError(
+                f"{file.path} is of no native family; give its checkpoint as the source, or leave out --weights-only"
+            )
     chunks, id_notes = _chunks(source, files, settings)
     doubts = {name: doubt for name, file in files.items() if (doubt := _tokenizer_doubt(name, source, file))}
     notes = [*doubts.values(), *id_notes]
 
+    network_notes: list[str] = []
+
     def file_outputs(file: ModelFiles) -> Iterator[Array]:
-        if settings.weights_only and isinstance(file, NativeModel):
+        if not settings.weights_only:
+            return in_llamacpp(file, chunks)
+        if isinstance(file, NativeModel):
             return in_reference(file, chunks, device)
-        return in_llamacpp(file, chunks)
+        return in_transformers(file, source, chunks, network_notes)
 
     outputs, runner = _source_outputs(source, chunks, device, weights_only=settings.weights_only)
     with scratch_folder(cache_folder()) as folder:
@@ -63,7 +69,7 @@ def quality(source: ModelFiles, files: dict[str, ModelFiles], settings: QualityS
     result = CheckResult(
         headline=f"mean KL {lowest:.3g} to {highest:.3g} in {len(rows)} files" if rows[1:] else f"mean KL {lowest:.3g}",
         table=[(*_COLUMNS, "Perplexity"), *map(_listed, rows)],
-        summary=[method, *notes],
+        summary=[method, *notes, *network_notes],
         metrics={"source_perplexity": baseline.perplexity, "chunks": count, "max_kl": highest},
         details={"source_perplexity": baseline.perplexity, "context": context, "chunks": count, "files": rows},
     )
@@ -133,7 +139,9 @@ def _source_outputs(
         return in_reference(source, chunks, device), "float32"
     if device.is_cuda:
         raise InputError(f"{source.path} is of no native family, so it runs only on the device cpu")
-    return (in_llamacpp(source, chunks), "llama.cpp") if source.gguf else (in_transformers(source, chunks), "float32")
+    if source.gguf:
+        return in_llamacpp(source, chunks), "llama.cpp"
+    return in_transformers(source, None, chunks, []), "float32"
 
 
 def _row(name: str, file: ModelFiles, loss: Loss) -> dict[str, Any]:

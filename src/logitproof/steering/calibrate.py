@@ -85,6 +85,7 @@ def calibrate(subject: Subject | GenericSubject, settings: CalibrateSettings) ->
         layer, strength = (result.details[key] for key in ("layer", "strength"))
         result.verdict, result.outputs = "pass", [out]
         result.headline = f"wrote a vector: {vector.mode} at block {layer}, {hook}, strength {strength:g}"
+    result.summary += steerable.notes
     return result
 
 
@@ -217,7 +218,7 @@ def _provenance(
         "glp.validation": " ".join(result.summary),
         "general.base_model.count": 1,
         "general.base_model.0.name": _storable(subject.name),
-        FINGERPRINT: fingerprint(subject.model),
+        FINGERPRINT: fingerprint(subject),
     }
     if origin := subject.origin:
         organization, _, name = origin.repository.partition("/")

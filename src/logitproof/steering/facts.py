@@ -1,11 +1,10 @@
-"""What steering needs to know of a model, from its config or header alone, and whether a vector fits it."""
+"""What steering needs to know of a model, and whether a vector fits it."""
 
 import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -16,10 +15,12 @@ from logitproof.formats.vectors import ATTENTION_WRITER, FFN_WRITER, HOOKS, RESI
 from logitproof.graph.graph import PartKind
 from logitproof.graph.operators import Norm
 from logitproof.model.model import ModelFiles, NativeModel
+from logitproof.model.subject import GenericSubject, Subject
 
 FINGERPRINT = "logitproof.model_fingerprint"
 WRITERS: dict[PartKind | None, str] = {"attn": ATTENTION_WRITER, "ffn": FFN_WRITER}
-_BY_TAP = {"resid_post": RESIDUAL, "residual": RESIDUAL, "ffn_out": FFN_WRITER, "attn_out": ATTENTION_WRITER}
+ROLES = {RESIDUAL: "resid_post", FFN_WRITER: "ffn_out", ATTENTION_WRITER: "attn_out"}
+_BY_TAP = {"residual": RESIDUAL} | {role: site for site, role in ROLES.items()}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Facts:
     @property
     def default_hook(self) -> str:
         """Other readers take only the FFN's writer where there are several streams."""
-        return FFN_WRITER if self.streams > 1 else RESIDUAL
+        return FFN_WRITER if self.streams > 1 and FFN_WRITER in self.sites else RESIDUAL
 
     @property
     def default_layer(self) -> int:
@@ -80,10 +81,11 @@ def native_facts(model: NativeModel) -> Facts:
     return Facts(model.family.architecture, graph.layers, graph.width, graph.streams, sites)
 
 
-def fingerprint(model: ModelFiles) -> str:
+def fingerprint(subject: Subject | GenericSubject) -> str:
     """Hashes the norms' gains, which no quantization changes and a full fine-tune does."""
-    if not isinstance(model, NativeModel):
-        return _checkpoint_fingerprint(model.path)
+    if not isinstance(model := subject.model, NativeModel):
+        # A converter may shift or reorder the gains, so only the source's tell a checkpoint and its files alike.
+        return _stored_fingerprint(subject.source if subject.source and subject.source.has_weights else model)
     norms = [
         step.tap
         for steps in model.graph.by_stage.values()
@@ -96,13 +98,13 @@ def fingerprint(model: ModelFiles) -> str:
     return _hash(model.weights.lazy[name].values() for name in names)
 
 
-def has_fingerprint(model: ModelFiles, found: object) -> bool:
-    """A vector may have been made before the model's family had a native reference."""
-    return found == fingerprint(model) or (not model.gguf and found == _checkpoint_fingerprint(model.path))
+def has_fingerprint(subject: Subject | GenericSubject, found: object) -> bool:
+    """A vector may have been made without the source's weights, or before the family had a native reference."""
+    return found == fingerprint(subject) or found == _stored_fingerprint(subject.model)
 
 
-def _checkpoint_fingerprint(folder: Path) -> str:
-    tensors = sorted(read_checkpoint_tensors(folder).items())
+def _stored_fingerprint(model: ModelFiles) -> str:
+    tensors = sorted((model.gguf.tensors if model.gguf else read_checkpoint_tensors(model.path)).items())
     return _hash(tensor.rows() for name, tensor in tensors if "norm" in name and len(tensor.shape) == 1)
 
 

@@ -1,68 +1,62 @@
 """Steers a family with no native reference through hooks in transformers."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
-from logitproof.engines.transformers_loading import load_checkpoint
-from logitproof.errors import InputError
+from logitproof.engines.any_family.passes import logits_of, states_after
+from logitproof.engines.any_family.tapped import TappedNetwork, TapVisit
+from logitproof.engines.executor import batches
 from logitproof.formats.stored import Array
-from logitproof.formats.vectors import FFN_WRITER, HOOKS, RESIDUAL
+from logitproof.formats.vectors import HOOKS
+from logitproof.graph.taps import tap_name
 from logitproof.model.model import ModelFiles
-from logitproof.steering.facts import Facts
-from logitproof.steering.steerable import Prompts, Steerable, next_tokens
+from logitproof.steering.facts import ROLES, Facts
+from logitproof.steering.steerable import TOKENS_AT_ONCE, Prompts, Steerable, next_tokens
+from logitproof.verify.network.opening import open_network
 
 
 class HookedSteerable(Steerable):
-    def __init__(self, model: ModelFiles) -> None:
-        """Builds the network without weights, to see which sites it has."""
-        self._model = model
-        try:
-            config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
-            with torch.device("meta"):
-                outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        except Exception as error:  # Its validators raise several unrelated types.
-            raise InputError(f"{model.path}: transformers builds no language model of it: {error}") from error
-        text, blocks = config.get_text_config(), self._blocks(outline)
-        sites = tuple(site for site in HOOKS if all(_module_at(block, site) is not None for block in blocks))
-        super().__init__(Facts(text.model_type, len(blocks), model.extent.width, getattr(text, "hc_mult", 1), sites))
-
-    @cached_property
-    def network(self) -> Any:
-        return load_checkpoint(self._model.path, "eager")
+    def __init__(self, model: ModelFiles, source: ModelFiles | None = None) -> None:
+        network = TappedNetwork(*open_network(model, source), model)
+        layers, taps = network.outline.layers, set(network.taps())
+        sites = tuple(site for site in HOOKS if {tap_name(layer, ROLES[site]) for layer in range(layers)} <= taps)
+        family = network.lazy.config.get_text_config().model_type
+        super().__init__(Facts(family, layers, network.outline.width, network.streams, sites))
+        self._network, self._lazy, self.notes = network, network.lazy, network.notes
 
     def capture(self, prompts: Prompts, site: str, layers: Collection[int]) -> dict[int, Array]:
         found: dict[int, list[Array]] = {layer: [] for layer in layers}
 
-        def watch(at: str, layer: int, values: Tensor) -> None:
-            if at == site and layer in found:
-                shape = (-1, self.facts.streams_at(site), self.facts.width)
-                found[layer].append(values.reshape(shape)[-1].numpy().copy())
+        def keep(layer: int, rows: Tensor) -> Tensor:
+            rows = self._steered_rows(site, layer, rows)
+            found[layer].append(rows[-1].reshape(-1, self.facts.width).numpy().copy())
+            return rows
 
-        with self._hooked(watch):
-            for prompt in prompts:
-                self.network(input_ids=torch.tensor([prompt]), use_cache=False)
+        visits = self._visits() | {tap_name(layer, ROLES[site]): partial(keep, layer) for layer in layers}
+        with self._network.visiting(visits):
+            for batch in batches(prompts, len, TOKENS_AT_ONCE):
+                states_after(self._lazy, batch, depth=max(layers) + 1)
         return {layer: np.stack(rows) for layer, rows in found.items()}
 
     def probe(self, prompts: Prompts, every_position: bool = False) -> Array:
-        with self._hooked():
-            logits = (self.network(input_ids=torch.tensor([prompt]), use_cache=False).logits[0] for prompt in prompts)
-            return np.concatenate([each[0 if every_position else -1 :].numpy().copy() for each in logits])
+        last = 0 if every_position else 1
+        passes = (logits_of(self._lazy, batch, last) for batch in batches(prompts, len, TOKENS_AT_ONCE))
+        with self._network.visiting(self._visits()):
+            return np.concatenate([logits.numpy().copy() for each in passes for logits in each])
 
     def generate(self, prompts: Prompts, count: int, stop: Collection[int]) -> list[list[int]]:
         """Avoids transformers' own loop, which would take penalties and sampling from the checkpoint's config."""
         made = []
-        with self._hooked():
+        with self._network.visiting(self._visits()), torch.no_grad():
             for prompt in prompts:
                 tokens, fed, cache = list[int](), list(prompt), dict[str, Any]()
                 while len(tokens) < count:
-                    output = self.network(input_ids=torch.tensor([fed]), use_cache=True, **cache)
+                    output = self._lazy.module(input_ids=torch.tensor([fed]), use_cache=True, **cache)
                     if (token := next_tokens(output.logits[0, -1:].numpy())[0]) in stop:
                         break
                     tokens.append(token)
@@ -72,33 +66,9 @@ class HookedSteerable(Steerable):
                 made.append(tokens)
         return made
 
-    def _blocks(self, network: Any) -> list[Any]:
-        lists = (each for each in network.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
-        if blocks := next((list(each) for each in lists if len(each) == self._model.extent.layers), None):
-            return blocks
-        raise InputError(f"{self._model.path}: transformers shows no list of its blocks to hook")
+    def _visits(self) -> dict[str, TapVisit]:
+        places = ((vector.hook, layer) for vector in self._bound for layer in vector.directions)
+        return {tap_name(layer, ROLES[site]): partial(self._steered_rows, site, layer) for site, layer in places}
 
-    @contextmanager
-    def _hooked(self, watch: Callable[[str, int, Tensor], None] | None = None) -> Iterator[None]:
-        def hook(site: str, layer: int, _: Any, __: Any, output: Any) -> Any:
-            values = self._steer(site, layer, output[0] if isinstance(output, tuple) else output).contiguous()
-            if watch:
-                watch(site, layer, values)
-            return (values, *output[1:]) if isinstance(output, tuple) else values
-
-        blocks = self._blocks(self.network)
-        with ExitStack() as hooks, torch.inference_mode():
-            for layer, block in enumerate(blocks):
-                for site in self.facts.sites:
-                    hooks.enter_context(_module_at(block, site).register_forward_hook(partial(hook, site, layer)))
-            yield
-
-
-def _module_at(block: Any, site: str) -> Any:
-    """Returns the module whose output is the site's value. If a norm follows the FFN, both writers are norms."""
-    if site == RESIDUAL:
-        return block
-    names: tuple[str, ...] = ("mlp", "feed_forward") if site == FFN_WRITER else ("self_attn", "linear_attn", "attn")
-    if hasattr(block, "post_feedforward_layernorm"):
-        names = ("post_feedforward_layernorm" if site == FFN_WRITER else "post_attention_layernorm",)
-    return next((getattr(block, name) for name in names if hasattr(block, name)), None)
+    def _steered_rows(self, site: str, layer: int, rows: Tensor) -> Tensor:
+        return self._steer(site, layer, rows.unflatten(1, (-1, self.facts.width))).flatten(1)

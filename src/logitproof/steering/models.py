@@ -18,7 +18,7 @@ from logitproof.verify.devices import require_passed
 
 
 def open_steerable(subject: Subject | GenericSubject, device_name: str = "cpu") -> Steerable:
-    """Picks the way to steer the model. On a CPU, no weight is loaded yet."""
+    """Picks the way to steer the model. On a CPU, no weight of a native family is loaded yet."""
     model, device = subject.model, Device(device_name)
     if isinstance(model, NativeModel):
         if device.is_cuda:
@@ -26,12 +26,9 @@ def open_steerable(subject: Subject | GenericSubject, device_name: str = "cpu") 
         return NativeSteerable(model, device)
     if device.is_cuda:
         raise InputError(f"{model.path} is of no native family, so it runs only on the device cpu")
-    if model.gguf:
-        name = model.gguf.architecture
-        raise InputError(f"{model.path}: this {name!r} GGUF has no native reference; give the model's checkpoint")
     from logitproof.steering.hooked import HookedSteerable
 
-    return HookedSteerable(model)
+    return HookedSteerable(model, subject.source)
 
 
 class Conversation:

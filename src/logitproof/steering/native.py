@@ -25,12 +25,10 @@ from logitproof.graph.torch_ops import capped
 from logitproof.model.model import NativeModel
 from logitproof.progress import progress_bar
 from logitproof.steering.facts import WRITERS, native_facts
-from logitproof.steering.steerable import Prompts, Steerable, next_tokens
+from logitproof.steering.steerable import TOKENS_AT_ONCE, Prompts, Steerable, next_tokens
 
 Watch = Callable[[str, int, Tensor, Tensor | None], None]
 """Sees a site, its block, its values, and which rows of the batch these are if they are not all."""
-
-_TOKENS_AT_ONCE = 2048
 
 
 class _AtWriters:
@@ -53,7 +51,7 @@ class NativeSteerable(Steerable):
         self._model, self._device = model, device or Device("cpu")
         self._weights = DeviceWeights(model.weights, self._device, self._device.budget, whole_matrices=True)
         self._sublayers = sublayers_of(model.graph)
-        self._sizes = sizes_for(model.graph, self._sublayers, self._device.matrix_elements, _TOKENS_AT_ONCE)
+        self._sizes = sizes_for(model.graph, self._sublayers, self._device.matrix_elements, TOKENS_AT_ONCE)
 
     def capture(self, prompts: Prompts, site: str, layers: Collection[int]) -> dict[int, Array]:
         found: dict[int, list[Array]] = {layer: [] for layer in layers}
@@ -63,12 +61,12 @@ class NativeSteerable(Steerable):
                 last = values[last_rows if rows is None else torch.isin(rows, rows.new_tensor(last_rows))]
                 found[layer].append(last.unflatten(1, (-1, self.facts.width)).cpu().numpy())
 
-        for batch in batches(prompts, len, _TOKENS_AT_ONCE):
+        for batch in batches(prompts, len, TOKENS_AT_ONCE):
             self._stream(batch, partial(watch, _last_rows(batch)), depth=max(layers) + 1)
         return {layer: np.concatenate(parts) for layer, parts in found.items()}
 
     def probe(self, prompts: Prompts, every_position: bool = False) -> Array:
-        streams = ((self._stream(batch), _last_rows(batch)) for batch in batches(prompts, len, _TOKENS_AT_ONCE))
+        streams = ((self._stream(batch), _last_rows(batch)) for batch in batches(prompts, len, TOKENS_AT_ONCE))
         return self._logits(torch.cat([stream if every_position else stream[last] for stream, last in streams]))
 
     def generate(self, prompts: Prompts, count: int, stop: Collection[int]) -> list[list[int]]:

@@ -21,10 +21,11 @@ def steer(subject: Subject | GenericSubject, settings: SteerSettings) -> CheckRe
     vectors = [each if settings.alpha is None else replace(each, alpha=settings.alpha) for each in vectors]
     steerable, result = open_steerable(subject), CheckResult()
     steerable.facts.require_fitting(vectors)
+    result.summary += steerable.notes
     for vector in vectors:
         # Other families have no one name that every writer of vectors would use.
         hint = vector.metadata.get("controlvector.model_hint")
-        if FINGERPRINT in vector.metadata and not has_fingerprint(subject.model, vector.metadata[FINGERPRINT]):
+        if FINGERPRINT in vector.metadata and not has_fingerprint(subject, vector.metadata[FINGERPRINT]):
             if not settings.any_model:
                 name = vector.metadata.get("general.base_model.0.name")
                 raise InputError(f"the vector is for another model, {name!r}; --any-model applies it regardless")

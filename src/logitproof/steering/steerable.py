@@ -14,9 +14,13 @@ from logitproof.formats.vectors import Vector
 from logitproof.steering.facts import Facts
 
 Prompts = Sequence[Sequence[int]]
+TOKENS_AT_ONCE = 2048
 
 
 class Steerable(ABC):
+    notes: Sequence[str] = ()
+    """The report says this of how the model was run."""
+
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._bound: Sequence[Vector] = ()

@@ -17,6 +17,8 @@ class _EngineCheck(Check):
 
 
 class TraceCheck(TraceSettings, _EngineCheck):
+    takes_generic_family = True
+
     def needs_gguf(self, backend: BackendSettings) -> bool:
         return backend.name == "llamacpp"
 
@@ -26,7 +28,7 @@ class TraceCheck(TraceSettings, _EngineCheck):
     def run(self, context: Context) -> CheckResult:
         from logitproof.verify.trace import trace
 
-        return trace(context.native, context.backend, self)
+        return trace(context.subject, context.backend, self)
 
 
 class VerifyCheck(VerifySettings, _EngineCheck):

@@ -129,7 +129,7 @@ class LazyNetwork:
             self.module = empty_network(deepcopy(config))
             self.parameters = self.parameters or self._find_parameters()
             self._install()
-            self.blocks = _blocks(self.module, config.get_text_config().num_hidden_layers)
+            self.blocks = find_blocks(self.module, config.get_text_config().num_hidden_layers)
         self.gelus = [each for each in self.module.modules() if "gelu" in type(each).__name__.lower()]
 
     def _find_parameters(self) -> dict[str, Parameter]:
@@ -180,7 +180,7 @@ def _turned(packed: Parameter) -> Parameter:
     return Parameter((count, width, height), packed.sources, rows)
 
 
-def _blocks(network: Any, layers: int) -> list[Any]:
+def find_blocks(network: Any, layers: int) -> list[Any]:
     lists = [x for x in network.get_decoder().modules() if isinstance(x, torch.nn.ModuleList) and len(x) == layers]
     if not lists:
         raise ValueError(f"it shows no list of its {layers} blocks")
