@@ -107,6 +107,8 @@ pairing:
   sigmas: 3
   # A later value shows nothing if it changes by less than this share of the distance.
   least_effect: 0.01
+  # No trial is made within this multiple of the distance that the same pair had in earlier blocks.
+  like_earlier_blocks: 3
   # A value belongs to another site if that one is nearer to it by this factor.
   much_nearer: 0.9
   # The search for a cause ends at a guess that leaves this share of the error, and combines up to this many.

@@ -79,6 +79,9 @@ def _network_class(config: Any) -> Any:
     for classes in choices:
         if type(config) in classes:
             return classes[type(config)]
+    # Many multimodal models are in none of those lists, and still run on text alone.
+    if saved_as.endswith(("ForConditionalGeneration", "ForCausalLM")) and hasattr(transformers, saved_as):
+        return getattr(transformers, saved_as)
     raise ValueError(f"it has no language model of the type {config.model_type!r}")
 
 

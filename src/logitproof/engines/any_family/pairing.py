@@ -4,6 +4,7 @@ A site is a place where the reference shows a value. The reference goes on from 
 has a pair, so errors do not build up, and a fault ends at the next pair.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -89,31 +90,35 @@ class PairSearch:
         """`known` are the sites whose pairs are given, such as the logits."""
         self._reference, self._shown, self._tokens = reference, shown, tokens
         self.pairs, self._reserved, self._claimed = dict(known), {each.name for each in known.values()}, set[str]()
+        self._distances: dict[tuple[str, ...], float] = {}
+        """The largest distance among the pairs of each kind."""
+        self._refuted: set[tuple[str, ...]] = set()
         self.index = ValueIndex(shown.values, tokens)
         self._reserved |= {self.index.repeats[name] for name in self._reserved & self.index.repeats.keys()}
 
     def pair_stage(self, stage: int, state: Any) -> Any:
         """Adds the stage's pairs, and returns the state after it."""
-        run = self._run(stage, state, self.pairs)
+        run, is_stale = self._run(stage, state, self.pairs, as_before=True), False
         for site in [each for each in run.rows if each not in self.pairs and each not in RESULTS]:
             if site not in run.rows or not (nearest := self.index.nearest(run.rows[site], self._reserved)):
                 continue
             if nearest.distance > self._exact_within(nearest.name):
                 run = self._try_inexact(site, run, state)
             elif nearest.name not in self._claimed:
-                self._keep(site, Pair(nearest.name, stage, run.axes[site], nearest.order))
-                if nearest.name in self._shown.stored_as:
-                    run = self._run(stage, state, self.pairs)
+                self._keep(site, nearest, stage, run.axes[site])
+                run = self._run(stage, state, self.pairs) if nearest.name in self._shown.stored_as else run
+                is_stale = True
         for site, result in run.results.items():
             self._pair_result(site, result, stage)
-        return self._run(stage, state, self.pairs).state
+        return self._run(stage, state, self.pairs).state if is_stale and not run.results else run.state
 
     def _pair_result(self, site: str, ours: Array, stage: int) -> None:
         """No later value can confirm a result, so it is the nearest value of its size, however far that is."""
         taken = self._reserved | self._claimed
         fitting = [name for name, shape in self.index.shapes.items() if shape == ours.shape and name not in taken]
         if fitting and site not in self.pairs:
-            self._keep(site, Pair(min(fitting, key=lambda name: distance(ours, self._shown.values[name])), stage))
+            name = min(fitting, key=lambda name: distance(ours, self._shown.values[name]))
+            self._keep(site, Match(name, None, 0), stage, axis=0)
 
     @property
     def unpaired(self) -> list[str]:
@@ -124,9 +129,24 @@ class PairSearch:
     def _exact_within(self, name: str) -> float:
         return threshold(f"pairing.exact_in_{self._shown.stored_as.get(name, 'float32')}")
 
-    def _keep(self, site: str, pair: Pair) -> None:
-        self.pairs[site] = pair
-        self._claimed.add(pair.name)
+    def _keep(self, site: str, match: Match, stage: int, axis: int) -> None:
+        self.pairs[site] = Pair(match.name, stage, axis, match.order)
+        self._claimed.add(match.name)
+        kind = _kind(site, match.name)
+        self._distances[kind] = max(self._distances.get(kind, self._exact_within(match.name)), match.distance)
+
+    def _pair_as_before(self, site: str, rows: Array, stage: int, axis: int) -> Match | None:
+        """Pairs a site without a trial where an earlier block has a pair of the same kind, about as close."""
+        if site in self.pairs or not any(kind[0] == _kind(site)[0] for kind in self._distances):
+            return None
+        nearest = self.index.nearest(rows, self._reserved)
+        if nearest is None or nearest.name in self._claimed:
+            return None
+        usual = self._distances.get(_kind(site, nearest.name), 0)
+        if nearest.distance >= min(threshold("pairing.like_earlier_blocks") * usual, threshold("pairing.near")):
+            return None
+        self._keep(site, nearest, stage, axis)
+        return nearest
 
     def _try_inexact(self, site: str, run: _Run, state: Any) -> _Run:
         """Pairs the site with a value that differs from it, if the engine went on from that. Returns the new run."""
@@ -135,12 +155,14 @@ class PairSearch:
         near = [nearest] if nearest and nearest.distance < threshold("pairing.near") else []
         for match in {each.name: each for each in [*near, *self.index.alike(rows, taken), *near]}.values():
             pair = Pair(match.name, run.stage, run.axes[site], match.order)
-            if self._suits_a_later_site(site, match, run):
+            if _kind(site, match.name) in self._refuted or self._suits_a_later_site(site, match, run):
                 continue
             restarted = self._run(run.stage, state, self.pairs | {site: pair})
             if self._engine_went_on_from(site, match, run, restarted):
-                self._keep(site, pair)
+                self._keep(site, match, run.stage, run.axes[site])
                 return restarted
+            if self._shown.is_complete and _kind(site, match.name) not in self._distances:
+                self._refuted.add(_kind(site, match.name))
         return run
 
     def _suits_a_later_site(self, site: str | None, match: Match, run: _Run) -> bool:
@@ -183,16 +205,17 @@ class PairSearch:
                 break
         return evidence
 
-    def _run(self, stage: int, state: Any, pairs: Mapping[str, Pair]) -> _Run:
-        names = [each.name for each in pairs.values() if each.stage == stage]
-        restarts, rows, axes = Restarts(pairs, self._shown.take(names), self._shown.output_rows), {}, {}
-        results = {}
+    def _run(self, stage: int, state: Any, pairs: Mapping[str, Pair], *, as_before: bool = False) -> _Run:
+        values = self._shown.take([each.name for each in pairs.values() if each.stage == stage])
+        restarts, rows, axes, results = Restarts(pairs, values, self._shown.output_rows), {}, {}, {}
 
         def visit(site: str, value: Array) -> None:
             if site in RESULTS:
                 results[site] = value.copy()
             if (axis := token_axis(value.shape, self._tokens)) is not None:
                 rows[site], axes[site] = np.array(token_rows(value, axis)), axis
+                if as_before and (found := self._pair_as_before(site, rows[site], stage, axis)):
+                    values.update(self._shown.take([found.name]))
             restarts(site, value)
 
         return _Run(stage, rows, axes, results, self._reference.run(stage, state, visit))
@@ -210,6 +233,10 @@ def share_of_change(before: Array, after: Array, theirs: Array) -> tuple[float, 
     share = float(np.vdot(gap, change)) / energy
     variance = float(np.square(gap - share * change).sum()) / energy / (len(gap) * _INDEPENDENT_COLUMNS)
     return share, threshold("pairing.sigmas") * variance**0.5
+
+
+def _kind(*names: str) -> tuple[str, ...]:
+    return tuple(re.sub(r"\d+", "", name) for name in names)
 
 
 def _after(site: str | None, run: _Run) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitproof.engines.engine import ValueEngine
-from logitproof.families.gguf_keys import ArchitectureKeys, cause_of
+from logitproof.families.gguf_keys import ROTATED, ArchitectureKeys, cause_of
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Blame, FileFault, finding
 from logitproof.verify.by_value.declared import Keys, differing_settings
@@ -94,7 +94,14 @@ def _of_guess(engine: ValueEngine, failure: Failure, guess: Guess, detail: str) 
     if guess.mended and (guess.is_files_own or engine.is_llamacpp):
         mended = guess.mended(guess.value)
         return replace(_fault(failure, "file", guess.cause, detail), mended=mended, tensors=tuple(mended))
-    config, file = failure.judge.reference.network.config, engine.model.gguf
+    network, file = failure.judge.reference.network, engine.model.gguf
+    config, rotated = network.config, stated_keys(engine).get(ROTATED)
+    if guess.cause == "rotary_dim" and rotated and network.rotated_sizes and rotated not in network.rotated_sizes:
+        # The key alone does not mend it where the converter has also permuted Q and K for that size.
+        detail = f"{both_values(ROTATED, network.rotated_sizes[0], rotated)} {detail}"
+        return _fault(
+            failure, "file", guess.cause, detail, "Convert again, with a converter that knows how much rotates."
+        )
     for each in differing_settings(stated_keys(engine), config, file.tensors) if file else ():
         # Where keys could not be tried on the engine, one that visibly differs is taken for the reason.
         if each.cause == guess.cause and not (each.keys and engine.takes_keys):

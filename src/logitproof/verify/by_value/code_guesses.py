@@ -47,9 +47,9 @@ def code_guesses(network: LazyNetwork, stage: int, first_wrong: int) -> Iterator
     if "repeat_kv" in code:
         tiled = _replacing(code, "repeat_kv", lambda _, heads, count: heads.repeat(1, count, 1, 1))
         yield Guess("gqa_mapping", "Query head h reads key head h mod kv_heads.", lambda _: Edit(patch=tiled))
-    for cause, claim, rotate in _ROTATIONS if "apply_rotary_pos_emb" in code else ():
+    for cause, claim, rotate, value in _ROTATIONS if "apply_rotary_pos_emb" in code else ():
         patch = _replacing(code, "apply_rotary_pos_emb", rotate)
-        yield Guess(cause, claim, partial(_patched, patch), value="neighbour" in claim)
+        yield Guess(cause, claim, partial(_patched, patch), value)
 
 
 def _patched(patch: Patch, _: Any) -> Edit:
@@ -120,6 +120,13 @@ def _paired(*, neighbours: bool) -> _Rotate:
     return rotate
 
 
+def _paired_across_the_head(own: _Rotate, queries: Tensor, keys: Tensor, cos: Tensor, *others: Any, **more: Any) -> Any:
+    """Rotates the first elements of each half of a head, where only a part of the head rotates."""
+    halves, size = torch.arange(queries.shape[-1]).reshape(2, -1), cos.shape[-1] // 2
+    order = torch.cat([halves[:, :size].flatten(), halves[:, size:].flatten()])
+    return own(queries[..., order], keys[..., order], cos, *others, **more)
+
+
 def _queries_moved(distance: int) -> _Rotate:
     def rotate(own: _Rotate, queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, **more: Any) -> Any:
         step = (each[..., 1:2, :] for each in (cos, distance * sin))
@@ -129,18 +136,22 @@ def _queries_moved(distance: int) -> _Rotate:
     return rotate
 
 
-_ROTATIONS: tuple[tuple[str, str, _Rotate], ...] = (
+# Each has its cause, its claim, its function, and for another pairing, whether that is the one of neighbours.
+_ROTATIONS: tuple[tuple[str, str, _Rotate, bool | None], ...] = (
     (
         "rope_pairing",
-        "Its RoPE pairs neighbouring elements, and the source's a head's halves.",
+        "Its RoPE pairs neighbours, where the source's pairs a head's halves.",
         _paired(neighbours=True),
+        True,
     ),
+    ("rope_pairing", "Its RoPE pairs the elements of Q and K in another way.", _paired(neighbours=False), False),
     (
         "rope_pairing",
-        "Its RoPE pairs the elements of Q and K in another way than the source.",
-        _paired(neighbours=False),
+        "Q and K are permuted over the whole head, of which only a part rotates.",
+        _paired_across_the_head,
+        None,
     ),
-    ("rotary_dim", "It applies no RoPE here.", lambda _, queries, keys, *__, **___: (queries, keys)),
-    ("position_offset", "It puts each query one position too late.", _queries_moved(1)),
-    ("position_offset", "It puts each query one position too early.", _queries_moved(-1)),
+    ("rotary_dim", "It applies no RoPE here.", lambda _, queries, keys, *__, **___: (queries, keys), None),
+    ("position_offset", "It puts each query one position too late.", _queries_moved(1), None),
+    ("position_offset", "It puts each query one position too early.", _queries_moved(-1), None),
 )

@@ -15,7 +15,8 @@ from logitproof.engines.rounding import Precision
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.results.comparison import Comparison
-from logitproof.verify.by_value.rounding_errors import CleanRun, NoisyRun
+from logitproof.results.difference import ratio
+from logitproof.verify.by_value.rounding_errors import CleanRun, GgmlRun, NoisyRun
 from logitproof.verify.by_value.tensor_noise import TensorNoise
 from logitproof.verify.judges.gain import drawn_gain, judged_by_gain, sure_gain
 from logitproof.verify.judges.noise import compare_to_noise, could_be_chance, multiples_of, token_energy
@@ -81,6 +82,11 @@ class ValueJudge:
                     comparisons[site] = _with_gain(comparison, own_gains[site], gains[site])
             if not any(map(could_be_chance, comparisons.values())):
                 break
+        noisy_sites = [site for site, x in comparisons.items() if (x.noise or 0) > threshold("noise.too_noisy")]
+        if noisy_sites and self.shown.rounding.like_ggml:
+            with GgmlRun():
+                self.reference.run(stage, before.clean, rounded := Restarts(pairs, values, self.shown.output_rows))
+            comparisons |= {site: _with_rounding_repeated(comparisons[site], rounded) for site in noisy_sites}
         after = States(state)
         if not clean.sites or clean.sites[-1] not in clean.ours:
             unsure = near_ties if before.unsure is None else near_ties | before.unsure
@@ -130,6 +136,13 @@ class _NoisyRestarts(Restarts):
     def _round(self, value: Array, precision: Precision) -> None:
         tensor = torch.from_numpy(value)
         tensor.copy_(self._noise.of_rounding(tensor, precision))
+
+
+def _with_rounding_repeated(comparison: Comparison, rounded: Restarts) -> Comparison:
+    """A product that nearly cancels is mostly rounding. Repeating that rounding shows that it hides nothing."""
+    ours, theirs = rounded.ours[comparison.tap], rounded.theirs[comparison.tap]
+    left = float(ratio(*(np.linalg.norm(each, axis=1) for each in (ours - theirs, ours))).max())
+    return replace(comparison, noise=min(comparison.noise or 0, left))
 
 
 def _energy(errors: Array) -> Array:

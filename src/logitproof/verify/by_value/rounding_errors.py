@@ -16,7 +16,9 @@ from logitproof.engines.rounding import CACHE_LEVELS, Precision, Rounding, coars
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.verify.by_value.tensor_noise import TensorNoise
+from logitproof.verify.judges.int8_rounding import RoundedRows
 from logitproof.verify.judges.noise import STEP_SIGMAS, angle_spread, cache_spread
+from logitproof.verify.tolerances import step_profile
 
 LEAST_WEIGHTS_TO_ESTIMATE = 2**18
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
@@ -132,6 +134,22 @@ class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
 
     def _rounded(self, values: Tensor, precision: Precision) -> Tensor:
         return self._noise.of_rounding(values, coarsest([precision, self._rounding.everywhere]))
+
+
+class GgmlRun(TorchFunctionMode):  # type: ignore[misc]
+    """Rounds the input of each product with a quantized matrix to 8 bits, exactly as ggml does on a CPU."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in ("linear", "addmm"):
+            at = int(function.__name__ == "addmm")
+            x, precisions = args[at], list(map(product_precision, stored_types(args[at + 1])))
+            profile = step_profile(coarsest(["float32", *precisions]))
+            if profile.emulation and x.numel() and x.shape[-1] % profile.block == 0:
+                rounded = RoundedRows.of(
+                    x.reshape(-1, x.shape[-1]).numpy(), profile.block, profile.emulation.scale_type
+                )
+                args = (*args[:at], x + torch.from_numpy(rounded.errors).reshape(x.shape), *args[at + 1 :])
+        return function(*args, **(kwargs or {}))
 
 
 def _is_large_product(name: str, args: Sequence[Any]) -> bool:

@@ -79,7 +79,7 @@ def _guesses(failure: Failure, tensors: TensorGuesses, stated: Mapping[str, Any]
     yield from setting_guesses(network.config, stated)
     for guess in code_guesses(network, failure.stages[-1].stage, failure.comparison.position or 0):
         if guess.cause == "rope_pairing":
-            guess = replace(guess, mended=lambda neighbours: tensors.for_other_pairing(neighbours=neighbours))
+            guess = replace(guess, mended=lambda x: {} if x is None else tensors.for_other_pairing(neighbours=x))
         yield guess
     yield from tensors.reworked([name for name in within if name not in tensors.learned.only_in_source])
 
