@@ -18,14 +18,14 @@ from logitproof.formats.scratch import scratch_folder
 
 _FULL_BELOW_BYTES = 2**20
 # After each piece the hashing waits for the interpreter's lock, which another thread may hold for milliseconds.
-_BYTES_HASHED_AT_ONCE = 2**24
+_BYTES_HASHED_AT_ONCE = 2**23
 
 
 def sha256_file(path: Path) -> str:
-    digest = hashlib.sha256()
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(min(path.stat().st_size + 2**12, _BYTES_HASHED_AT_ONCE)))
     with path.open("rb") as file:
-        while piece := file.read(_BYTES_HASHED_AT_ONCE):
-            digest.update(piece)
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
     return digest.hexdigest()
 
 

@@ -48,16 +48,27 @@ def test_a_fault_that_needs_two_sequences_is_found_by_default(converted, ids_fil
     assert (result.verdict, "beside another sequence" in result.findings[0].detail) == ("fail", True)
 
 
-def test_rows_that_are_dropped_wrongly_are_found_at_the_first_step_without_them(converted, ids_file, intercept):
-    def keep_the_earlier_rows(worker, name, numbers, entries):
-        if name == "decode":
-            worker.outputs, entries[:, 3] = np.flatnonzero(entries[:, 3]).tolist(), np.sort(entries[:, 3])[::-1]
-        return ([worker.outputs.index(row) for row in numbers], entries) if name == "logits" else None
+def keep_the_earlier_rows(worker, name, numbers, entries):
+    """Makes llama.cpp keep a call's first rows in place of those of its outputs."""
+    if name == "decode":
+        worker.outputs, entries[:, 3] = np.flatnonzero(entries[:, 3]).tolist(), np.sort(entries[:, 3])[::-1]
+    return ([worker.outputs.index(row) for row in numbers], entries) if name == "logits" else None
 
+
+def test_rows_that_are_dropped_wrongly_are_found_at_the_first_step_without_them(converted, ids_file, intercept):
     intercept(keep_the_earlier_rows)
     (found,) = api.verify(converted("q4_0"), prompts=ids_file).findings
     assert (found.blame, found.tap, found.position) == ("engine", "blk.1.resid_mid", 3)
     assert "only a few tokens" in found.detail
+
+
+@pytest.mark.slow
+def test_transformers_as_the_reference_also_finds_rows_that_are_dropped_wrongly(
+    checkpoint, converted, ids_file, intercept
+):
+    intercept(keep_the_earlier_rows)
+    (found,) = api.verify(converted("q4_0"), source=checkpoint, reference="transformers", prompts=ids_file).findings
+    assert (found.blame, "only a few tokens" in found.detail) == ("engine", True)
 
 
 @pytest.fixture(scope="module")
