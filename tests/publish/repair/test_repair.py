@@ -1,5 +1,7 @@
 import json
 import re
+from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,12 +9,13 @@ from gguf import GGUFValue, GGUFValueType
 
 from logitproof import api
 from logitproof.contract.planting.cases import planted_files
-from logitproof.formats.conf import read_conf
 from logitproof.formats.files import sha256_file
 from logitproof.formats.gguf_cursor import InnerArray
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.publish.repair import repair as repairing
 from logitproof.publish.repair.repair import CHANGES_KEY, INPUT_KEY
+from logitproof.verify.file import leg
+from logitproof.verify.settings import VerifySettings
 from tests.tiny import TEMPLATE, assigned, quantized, rewrite_gguf, write_checkpoint
 
 
@@ -83,25 +86,57 @@ def test_a_file_is_not_turned_into_another_model(tmp_path, converted):
     assert not (tmp_path / "out.gguf").exists()
 
 
-def test_a_family_without_a_reference_is_mended_from_a_gguf_and_says_what_a_checkpoint_cannot_do(tmp_path, granite):
-    source, exact = granite
+def test_a_family_without_a_reference_is_mended_from_a_gguf(tmp_path, granite):
+    _, exact = granite
     tensors = {"blk.0.ffn_up.weight": lambda values: 2 * values}
     broken = rewrite_gguf(exact, tmp_path / "broken.gguf", {"granite.logit_scale": 1.0}, tensors)
     assert api.repair(broken, tmp_path / "out.gguf", source=exact).verdict == "pass"
     assert contents(tmp_path / "out.gguf") == contents(exact)
-    result = api.repair(broken, tmp_path / "out.gguf", source=source)
-    assert result.exit_code == 1
-    assert all("Give a GGUF" in result.as_dict()["reasons"][found.cause] for found in result.findings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "tensors", "causes"),
+    [
+        (
+            {"granite.rope.freq_base": 1e4, "tokenizer.ggml.pre": "gpt-2"},
+            {"blk.0.ffn_up.weight": assigned(5, 3.0), "blk.1.attn_q.weight": None},
+            ["pretokenizer", "rope_base", "tensor_corrupt", "tensor_missing"],
+        ),
+        ({}, {f"blk.{layer}.attn_output.weight": np.transpose for layer in (0, 1)}, ["transposed"]),
+        ({}, {f"blk.{layer}.ffn_norm.weight": None for layer in (0, 1)}, ["tensor_missing"]),
+    ],
+    ids=["keys and single tensors", "transposed in every block", "lost in every block"],
+)
+def test_a_family_without_a_reference_is_mended_from_its_checkpoint(
+    tmp_path, granite, short_prompts, keys, tensors, causes
+):
+    source, exact = granite
+    changed = rewrite_gguf(exact, tmp_path / "broken.gguf", keys, tensors)
+    report = api.repair(changed, out := tmp_path / "out.gguf", source=source).as_dict()
+    assert (report["verdict"], sorted(report["repaired"])) == ("pass", causes)
+    assert contents(out) == contents(exact)
+    assert read_gguf(out).metadata["granite.rope.freq_base"] == read_gguf(exact).metadata["granite.rope.freq_base"]
+
+
+def test_the_weights_are_compared_before_and_after_all_rounds_and_the_prompts_run_once(
+    tmp_path, checkpoint, converted, short_prompts, monkeypatch
+):
+    spies = [Mock(wraps=getattr(*each)) for each in ((leg, "compare_weights"), (repairing, "run_legs"))]
+    monkeypatch.setattr(leg, "compare_weights", spies[0])
+    monkeypatch.setattr(repairing, "run_legs", spies[1])
+    # The lost tensor hides the other faults from the first round.
+    tensors = {"blk.0.ffn_up.weight": assigned(5, 3.0), "blk.1.attn_v.weight": None}
+    broken = rewrite_gguf(converted(), tmp_path / "broken.gguf", {"tokenizer.ggml.pre": "gpt-2"}, tensors)
+    assert api.repair(broken, tmp_path / "out.gguf", source=checkpoint).verdict == "pass"
+    assert [each.call_count for each in spies] == [2, 1]
 
 
 @pytest.fixture
 def short_prompts(monkeypatch, ids_file):
     """The built-in prompts take most of a repair's time, and decide nothing in these tests."""
-
-    def changed(group, name):
-        return read_conf(group, name) | ({"prompts": str(ids_file)} if name == "verify" else {})
-
-    monkeypatch.setattr(repairing, "read_conf", changed)
+    settings = partial(VerifySettings, prompts=str(ids_file))
+    monkeypatch.setattr(repairing, "VerifySettings", settings)
 
 
 def trained(values, share=0.05):

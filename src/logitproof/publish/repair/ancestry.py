@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from logitproof.formats.thresholds import threshold
 from logitproof.results.findings import FileFault
+from logitproof.verify.file.weights.learned.pairs import tensor_of
 from logitproof.verify.file.weights.order import has_reversals
 from logitproof.verify.file.weights.relations import UNEXPLAINED
 from logitproof.verify.legs import LegReport
@@ -16,13 +17,10 @@ def sign_of_training(report: LegReport, faults: Sequence[FileFault]) -> str | No
     # Whole numbers are never trained. They are a table, or floats that were stored as the wrong type.
     cosines = {x.tap: x.difference.cosine for x in weights if not re.fullmatch(r"I\d+", x.difference.actual.type)}
     unexplained = [each for each in faults if each.finding.cause in UNEXPLAINED]
-    # A weight is compared under our name for it if the family is native, and otherwise under the file's.
-    differing = {
-        name: fault.finding.cause
-        for fault in unexplained
-        for name in (*fault.weights, *fault.tensors)
-        if name in cosines
-    }
+    causes = {name: fault.finding.cause for fault in unexplained for name in (*fault.weights, *fault.tensors)}
+    # A weight is compared under our name for it if the family is native, and otherwise under its tensor's.
+    wrong = [each.tap for each in weights if each.tap in cosines and not each.within_limit]
+    differing = {name: cause for name in wrong if (cause := causes.get(name) or causes.get(tensor_of(name)))}
     for name, cause in differing.items():
         if cause == "unknown" and (cosines[name] or 0) > threshold("repair.least_cosine_after_training"):
             return f"{name} is near the source's, but differs in most rows"

@@ -2,20 +2,22 @@
 
 import re
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 from gguf import GGUFValue
 
 from logitproof.errors import InputError, NoReferenceError
 from logitproof.formats.gguf_reader import GGUFFile
-from logitproof.formats.gguf_writer import typed
+from logitproof.formats.gguf_writer import Plain, typed
 from logitproof.model.generic_family import without_extent
 from logitproof.model.loadability import Departure, KeyDeparture, TensorDeparture, departures
 from logitproof.model.model import model_from_gguf
 from logitproof.model.vocabulary import NAME, read_vocabulary
 from logitproof.publish.repair.original import Original
+from logitproof.results.findings import FileFault
 from logitproof.verify.file.blame import fewest_changes
 from logitproof.verify.file.parent_keys import compare_keys
 from logitproof.verify.file.steps import compare_steps, require_same_shape
@@ -66,6 +68,16 @@ def declared_edits(
         edits |= _differing(file, original, re.escape(NAME))
     kept = [_KEYS_OF_CAUSE[each] for each in keep if each in _KEYS_OF_CAUSE]
     return {key: value for key, value in edits.items() if not any(re.fullmatch(each, key) for each in kept)}
+
+
+def tested_edits(file: GGUFFile, faults: Iterable[FileFault]) -> KeyEdits:
+    """Returns the keys that `verify` has tried on llama.cpp. Each keeps the type that it has in the file."""
+    edits: KeyEdits = {}
+    for key, value in (item for fault in faults for item in fault.keys.items()):
+        new, old = None if value is None else typed(cast(Plain, value)), file.fields.get(key)
+        is_alike = new and old and type(new.value) is type(old.value) is not list
+        edits[key] = replace(old, value=new.value) if new and old and is_alike else new
+    return edits
 
 
 def loading_edits(file: GGUFFile, original: Original, obstacles: Sequence[Departure]) -> KeyEdits:

@@ -1,6 +1,6 @@
 """What a GGUF should hold, according to the checkpoint or the GGUF that it was made from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +22,9 @@ from logitproof.model.loadability import tensor_type
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import convertible_vocabulary, source_tokenizer
 from logitproof.publish import convert
+from logitproof.results.findings import FileFault
+from logitproof.verify.file.weights.learned import learn_map
+from logitproof.verify.file.weights.learned.rebuilt import part_of
 
 Piece = tuple[Array, Weight]
 """Some rows of a tensor by their numbers, and what they should hold. An expert's matrix is one."""
@@ -42,9 +45,10 @@ class OriginalTensor:
 class Original:
     fields: dict[str, GGUFValue]
     tensors: dict[str, OriginalTensor] = field(default_factory=dict)
-    """This is empty for a checkpoint of no native family, which we cannot convert. `fields` is then incomplete too."""
     tables: tuple[str, ...] = ()
     """The names of the tensors that hold settings in this architecture."""
+    is_complete: bool = True
+    """It is False for a checkpoint of no native family. Only some keys, and the learned tensors, are known then."""
 
 
 def original_of(source: ModelFiles, file: GGUFFile) -> Original:
@@ -71,7 +75,24 @@ def original_of(source: ModelFiles, file: GGUFFile) -> Original:
         keys |= convert.keys_to_store(source)
         return Original(_typed(keys), tables | _from_weights(source, file), source.family.rope_tables)
     declared = {"context_length": source.extent.context_length, **convert.pooling_key(source)}
-    return Original(_typed(keys | {f"{architecture}.{key}": value for key, value in declared.items()}))
+    return Original(
+        _typed(keys | {f"{architecture}.{key}": value for key, value in declared.items()}), is_complete=False
+    )
+
+
+def learned_tensors(
+    source: ModelFiles, file: ModelFiles, faults: Sequence[FileFault]
+) -> tuple[dict[str, OriginalTensor], list[str]]:
+    """Returns what the file's tensors should hold by the learned map, and the biases that are to be tried."""
+    learned = learn_map(source, file)
+    # The prompts show that a bias was lost in every block, but the file then has no name for it.
+    has_lost = any(
+        each.finding.cause in ("tensor_missing", "router") and not (each.tensors or each.keys) for each in faults
+    )
+    biases = [name for name, x in learned.guessed.items() if has_lost and name.endswith(".bias") and x.rows().any()]
+    mended = {name: weight for fault in faults for name, weight in fault.mended.items()}
+    weights = learned.guessed | learned.in_file_layout | learned.lacking | mended
+    return {name: _from_weight(weight) for name, weight in weights.items()}, biases
 
 
 def prediction_blocks_of(file: GGUFFile) -> int:
@@ -111,17 +132,24 @@ def _from_weights(source: NativeModel, file: GGUFFile) -> dict[str, OriginalTens
 
 
 def _from_stored(tensor: StoredTensor) -> OriginalTensor:
+    decoded = _from_weight(Weight(tensor))
+
     def as_floats(type_name: str) -> Array:
-        if type_name == tensor.type:
-            return tensor.raw()
-        return np.concatenate([convert.encode(type_name, rows, Weight(tensor)) for rows in Weight(tensor).chunks()])
+        return tensor.raw() if type_name == tensor.type else decoded.as_floats(type_name)
+
+    return replace(decoded, float_type=decoded.float_type and tensor.type, as_floats=as_floats)
+
+
+def _from_weight(weight: Weight) -> OriginalTensor:
+    def as_floats(type_name: str) -> Array:
+        return np.concatenate([convert.encode(type_name, rows, weight) for rows in weight.chunks()])
 
     def pieces() -> Iterable[Piece]:
-        height = tensor.shape[-2]
-        for first in range(0, tensor.row_count, height):
-            yield np.arange(first, first + height), Weight(tensor.part(first, height))
+        height, width = (1, *weight.shape)[-2:]
+        for first in range(0, weight.stored.row_count, height):
+            yield np.arange(first, first + height), part_of(weight, first, (height, width))
 
-    return OriginalTensor(tensor.shape, tensor.type if tensor.row_count == 1 else None, as_floats, pieces)
+    return OriginalTensor(weight.shape, "F32" if weight.stored.row_count == 1 else None, as_floats, pieces)
 
 
 def _from_table(table: Array) -> OriginalTensor:

@@ -1,9 +1,8 @@
 """Verifies a file, mends what its source can mend, and verifies the result, until nothing more can be done."""
 
 import shutil
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
 
@@ -15,42 +14,28 @@ from logitproof.engines.registry import BackendSettings
 from logitproof.errors import InputError
 from logitproof.formats.conf import read_conf
 from logitproof.formats.files import replacing
-from logitproof.formats.gguf_cursor import MalformedGGUF
-from logitproof.formats.gguf_reader import ARCHITECTURE, GGUFFile, read_gguf
+from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, rewritable, typed, write_gguf
 from logitproof.formats.hashes import content_hash
-from logitproof.formats.importance import fitted_to, read_importance
-from logitproof.graph.taps import layer_of
 from logitproof.locations import user_path
-from logitproof.model.dialects import as_text_model
-from logitproof.model.generic_family import NO_EXTENT
-from logitproof.model.loadability import Departure, TensorDeparture, departures
 from logitproof.model.opening import open_subject
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.publish.repair.ancestry import sign_of_training
-from logitproof.publish.repair.keys import (
-    DECLARED_CAUSES,
-    KeyEdits,
-    declared_edits,
-    described,
-    loading_edits,
-    setting_edits,
-)
-from logitproof.publish.repair.original import Original, original_of, prediction_blocks_of
-from logitproof.publish.repair.tensors import WRONG_TYPE, TensorEdit, TensorMender, header_after
+from logitproof.publish.repair.plan import Plan, plan_round, to_mend
+from logitproof.publish.repair.stored_check import StoredCheck, is_refused
 from logitproof.publish.repair.unchanged import require_rest_unchanged
 from logitproof.publish.settings import RepairSettings
 from logitproof.results.findings import FileFault, Finding
 from logitproof.results.result import CheckResult
 from logitproof.verify.conclusion import conclude
-from logitproof.verify.inputs import comparable
-from logitproof.verify.legs import Legs
+from logitproof.verify.inputs import require_verifiable
+from logitproof.verify.legs import LegReport, Legs
 from logitproof.verify.settings import VerifySettings
 from logitproof.verify.verify import run_legs
 
 CHANGES_KEY, INPUT_KEY = "logitproof.repair.changes", "logitproof.repair.input_sha256"
 # One fault can hide another: a file that contradicts itself shows nothing else.
-_MOST_ROUNDS = 4
+_MOST_ROUNDS = 6
 _LISTED_CHANGES = 12
 
 
@@ -58,159 +43,102 @@ def repair(subject: Subject | GenericSubject, settings: RepairSettings) -> Check
     if subject.source is None or subject.model.gguf is None:
         raise InputError("repair takes a GGUF file, and the source that it was made from")
     require_llamacpp("repair")
+    require_verifiable(subject, _backend(subject))
     given, source, out = subject.model, subject.source, user_path(settings.out)
-    changes, seen = _Changes(), dict[str, None]()
     with replacing(out, [*given.files, *source.files]) as scratch, Quantizer() as quantizer:
-        legs, notes = _judged(subject)
-        for number in range(_MOST_ROUNDS):
-            faults = _to_mend(legs, settings.keep)
-            if sign := sign_of_training(legs.file, faults):
-                raise InputError(
-                    f"{source.path} is another model than {given.path}, which may be its fine-tune: {sign}. Give the "
-                    "source that the file was made from, or leave the weights alone with --keep unknown,tensor_corrupt"
-                )
-            plan = _plan(subject, legs, seen, quantizer, settings) if faults else None
-            seen |= dict.fromkeys(each.finding.cause for each in faults)
-            if not (plan and plan.descriptions):
-                break
-            _write(plan, changes, given.files, path := scratch.with_name(f"{number}-{scratch.name[:40]}"))
-            path.replace(scratch)
-            subject = open_subject(subject.name, scratch, source.path, "malformed")
-            legs, notes = _judged(subject)
-        if not changes.descriptions:
+        rounds = _Rounds(subject, scratch, quantizer, settings)
+        legs, notes = rounds.run()
+        if not rounds.descriptions:
             _copy(given.files, scratch)
-        require_rest_unchanged(given.path, scratch, {*changes.keys, *_keys_of_shards(given.path)}, changes.tensors)
-    result = conclude(legs, subject.model.extent, notes, allow=settings.keep)
-    still = {each.finding.cause for each in _to_mend(legs, settings.keep)}
-    repaired = [cause for cause in seen if cause not in still]
-    return _reported(result, repaired, changes.descriptions, subject, settings)
+        require_rest_unchanged(given.path, scratch, {*rounds.keys, *_keys_of_shards(given.path)}, rounds.tensors)
+    result = conclude(legs, rounds.subject.model.extent, notes, allow=settings.keep)
+    still = {each.finding.cause for each in to_mend([*legs.file.faults, *legs.engine.faults], settings.keep)}
+    repaired = [cause for cause in rounds.causes if cause not in still]
+    return _reported(result, repaired, rounds.descriptions, settings)
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """One round's changes to `file`, under the names that it has on disk."""
+class _Rounds:
+    """Mends a file step by step. Prompts are run only once the stored keys and tensors show nothing more to mend."""
 
-    file: GGUFFile
-    keys: KeyEdits
-    tensors: dict[str, PendingTensor | None]
-    descriptions: list[str]
+    def __init__(
+        self, subject: Subject | GenericSubject, scratch: Path, quantizer: Quantizer, settings: RepairSettings
+    ) -> None:
+        assert subject.source
+        self.subject = subject
+        """This is the file as the latest round left it."""
+        self.descriptions, self.keys, self.tensors = list[str](), set[str](), set[str]()
+        self._given, self._source, self._scratch = subject.model, subject.source, scratch
+        self._quantizer, self._settings = quantizer, settings
+        self._tried: dict[tuple[str, tuple[str, ...]], None] = {}
+        self._hashes: list[str] = []
+
+    @property
+    def causes(self) -> list[str]:
+        """Returns the causes that some round has worked on."""
+        return list(dict.fromkeys(cause for cause, _ in self._tried))
+
+    def run(self) -> tuple[Legs, list[str]]:
+        """Returns what `verify` reports on the result."""
+        stored = StoredCheck(self._settings.keep, VerifySettings())
+        for _ in range(_MOST_ROUNDS):
+            report = stored.check(self.subject)
+            if not (plan := self._mend(report, report.faults)):
+                legs, notes = _judged(self.subject)
+                found = [*legs.file.faults, *legs.engine.faults]
+                is_known = set(map(_identity, found)) <= set(map(_identity, report.faults))
+                if is_known or not (plan := self._mend(legs.file, found)):
+                    return legs, notes
+            stored.keys_changed = bool(plan.keys)
+        return _judged(self.subject)
+
+    def _mend(self, report: LegReport, found: Sequence[FileFault]) -> Plan | None:
+        """Writes the file anew with what mends these faults. Returns None if nothing does."""
+        if not (faults := to_mend(found, self._settings.keep)):
+            return None
+        if sign := sign_of_training(report, faults):
+            raise InputError(
+                f"{self._source.path} is another model than {self._given.path}, which may be its fine-tune: {sign}. "
+                "Give the source that the file was made from, "
+                "or leave the weights alone with --keep unknown,tensor_corrupt"
+            )
+        plan = plan_round(self.subject, found, self.causes, self._quantizer, self._settings)
+        is_tried = self._tried.keys() >= set(map(_identity, faults))
+        if not (plan and plan.descriptions) or (is_tried and set(plan.descriptions) <= set(self.descriptions)):
+            return None
+        self._write(plan, path := self._scratch.with_name(f"next-{self._scratch.name[:40]}"))
+        if plan.is_guess and is_refused(self._opened(path)):
+            path.unlink()
+            return None
+        path.replace(self._scratch)
+        self.subject = self._opened(self._scratch)
+        self.descriptions += plan.descriptions
+        self.keys |= {*plan.keys, CHANGES_KEY, INPUT_KEY}
+        self.tensors |= plan.tensors.keys()
+        self._tried |= dict.fromkeys(map(_identity, faults))
+        return plan
+
+    def _write(self, plan: Plan, path: Path) -> None:
+        self._hashes = self._hashes or [content_hash(each) for each in self._given.files]
+        record = {CHANGES_KEY: typed(self.descriptions + plan.descriptions), INPUT_KEY: typed(self._hashes)}
+        tensors = {name: PendingTensor.copy_of(name, each) for name, each in plan.file.tensors.items()} | plan.tensors
+        write_gguf(path, rewritable(plan.file.edited(plan.keys).fields) | record, list(filter(None, tensors.values())))
+
+    def _opened(self, path: Path) -> Subject | GenericSubject:
+        return open_subject(self.subject.name, path, self._source.path, "malformed")
 
 
-@dataclass
-class _Changes:
-    """What all rounds so far have changed."""
-
-    descriptions: list[str] = field(default_factory=list)
-    keys: set[str] = field(default_factory=set)
-    tensors: set[str] = field(default_factory=set)
+def _identity(fault: FileFault) -> tuple[str, tuple[str, ...]]:
+    return fault.finding.cause, (*fault.tensors, *fault.keys)
 
 
 def _judged(subject: Subject | GenericSubject) -> tuple[Legs, list[str]]:
-    """Verifies the file. Without a native reference, only llama.cpp can show that it agrees with a checkpoint."""
+    return run_legs(subject, _backend(subject), VerifySettings())
+
+
+def _backend(subject: Subject | GenericSubject) -> BackendSettings:
+    """Without a native reference, only llama.cpp can show that a file agrees with a checkpoint."""
     engine = "none" if isinstance(subject, Subject) or (subject.source and subject.source.gguf) else "llamacpp"
-    backend: BackendSettings = TypeAdapter(BackendSettings).validate_python(read_conf("backend", engine))
-    return run_legs(subject, backend, VerifySettings())
-
-
-def _to_mend(legs: Legs, keep: Collection[str]) -> list[FileFault]:
-    """Returns the file's faults. A warning may be the publisher's choice, so only a wrong context length counts."""
-    return [
-        fault
-        for fault in (*legs.file.faults, *legs.engine.faults)
-        if fault.finding.blame == "file" and fault.finding.cause not in keep
-        if not fault.warning or fault.finding.cause == "context_length"
-    ]
-
-
-def _plan(
-    subject: Subject | GenericSubject,
-    legs: Legs,
-    tried: Collection[str],
-    quantizer: Quantizer,
-    settings: RepairSettings,
-) -> _Plan | None:
-    """Returns None if the source is not this file's. `tried` holds the causes that earlier rounds worked on."""
-    faults, keep = _to_mend(legs, settings.keep), settings.keep
-    file, causes = as_text_model(read_gguf(subject.model.path)), {each.finding.cause for each in faults}
-    # A file may rightly leave out the embedding's padding, but not the positions that its context lost.
-    is_cut = isinstance(subject, Subject) and "context_length" not in causes
-    source = comparable(subject)[0].source if is_cut else subject.source
-    assert source
-    original, imatrix = original_of(source, file), settings.imatrix and user_path(settings.imatrix)
-    importance = fitted_to(file, read_importance(imatrix), imatrix) if imatrix else {}
-    mender = TensorMender(file, original, quantizer, importance)
-    if original.tensors and not _is_same_model(file, original, mender.absent_or_misshapen(), source.extent.layers):
-        return None
-    obstacles = _obstacles(subject, tried) if "metadata" in causes else []
-
-    by_tensor: dict[str, list[str]] = defaultdict(list)
-    for fault in faults:
-        for name in fault.tensors:
-            by_tensor[name].append(fault.finding.cause)
-    of_settings = bool(original.tensors) and any(
-        not x.tensors and x.finding.cause not in DECLARED_CAUSES for x in faults
-    )
-    if of_settings or "context_length" in causes:
-        by_tensor |= {name: [] for name in mender.absent_or_misshapen() if name not in original.tables}
-    by_tensor |= {each.name: [WRONG_TYPE] for each in obstacles if isinstance(each, TensorDeparture)}
-    kept = {name for fault in legs.file.faults if fault.finding.cause in keep for name in fault.tensors}
-    by_tensor = {name: own for name, own in by_tensor.items() if original.tensors and name not in kept}
-    tensor_edits = list(mender.edits(by_tensor, with_tables=of_settings and "rope_scaling" not in keep))
-
-    keys = loading_edits(file, original, obstacles) if "metadata" in causes else {}
-    keys |= declared_edits(file, original, causes, tried, keep)
-    if of_settings:
-        # Where nothing tells why llama.cpp still refuses the file, it gets every setting as our converter writes it.
-        takes_all = "metadata" in causes and "metadata" in tried and not (obstacles or keep)
-        repaired = header_after(file.edited(keys), tensor_edits)
-        keys |= setting_edits(file, original, repaired, keep, takes_all=takes_all)
-    return _on_disk(file, keys, tensor_edits)
-
-
-def _obstacles(subject: Subject | GenericSubject, tried: Collection[str]) -> list[Departure]:
-    """Returns what may keep llama.cpp from loading the file. The doubtful ones wait while there are certain ones."""
-    if subject.model.extent == NO_EXTENT:
-        return []
-    found = departures(subject.model, subject.source.gguf if subject.source else None)
-    fatal = [each for each in found if each.is_fatal]
-    return fatal if fatal and "metadata" not in tried else found
-
-
-def _is_same_model(file: GGUFFile, original: Original, absent: Collection[str], layers: int) -> bool:
-    """A file that contradicts itself was never compared with its source, and must not be turned into it."""
-    ours, theirs = ({layer_of(name) for name in names} - {None} for names in (file.tensors, original.tensors))
-    architecture = original.fields.get(ARCHITECTURE, file.fields[ARCHITECTURE]).value
-    # Either side may lack the blocks that predict further tokens.
-    has_its_blocks = set(range(layers)) <= ours and (ours <= theirs or len(ours) == layers + prediction_blocks_of(file))
-    return architecture == file.architecture and has_its_blocks and 2 * len(absent) < len(original.tensors)
-
-
-def _on_disk(model: GGUFFile, keys: KeyEdits, tensor_edits: Sequence[TensorEdit]) -> _Plan:
-    """Takes edits under llama.cpp's names. A file in Ollama's dialect has others, and keeps them."""
-    file, stored = read_gguf(model.paths[0]), model.tensors | model.media_tensors
-    ours, theirs = (f"{each.architecture}." for each in (model, file))
-    keys = {theirs + key.removeprefix(ours) if key.startswith(ours) else key: value for key, value in keys.items()}
-    keys = {key: value for key, value in keys.items() if value != file.fields.get(key)}
-    descriptions = described(file, keys) + [each.description for each in tensor_edits]
-    tensors: dict[str, PendingTensor | None] = {}
-    if interleaved := [each for each in file.tensors.values() if each.converted_from]:
-        tensors |= {each.name: PendingTensor.copy_of(each.name, each) for each in interleaved}
-        old, new = interleaved[0].converted_from, interleaved[0].type
-        descriptions.append(f"Stored {len(interleaved)} tensors of {old} as {new}, with the same values.")
-    for edit in tensor_edits:
-        name = stored[edit.name].name if edit.name in stored else edit.name
-        tensors[name] = edit.tensor and replace(edit.tensor, name=name)
-    return _Plan(file, keys, tensors, descriptions)
-
-
-def _write(plan: _Plan, changes: _Changes, inputs: Sequence[Path], path: Path) -> None:
-    """Writes the file with the plan's changes, and adds those to `changes`."""
-    changes.descriptions += plan.descriptions
-    record = {CHANGES_KEY: typed(changes.descriptions), INPUT_KEY: typed([content_hash(each) for each in inputs])}
-    changes.keys |= {*plan.keys, *record}
-    changes.tensors |= plan.tensors.keys()
-    tensors = {name: PendingTensor.copy_of(name, each) for name, each in plan.file.tensors.items()} | plan.tensors
-    write_gguf(path, rewritable(plan.file.edited(plan.keys).fields) | record, list(filter(None, tensors.values())))
+    return TypeAdapter(BackendSettings).validate_python(read_conf("backend", engine))
 
 
 def _keys_of_shards(path: Path) -> set[str]:
@@ -232,10 +160,9 @@ def _reported(
     result: CheckResult,
     repaired: list[str],
     changes: list[str],
-    subject: Subject | GenericSubject,
     settings: RepairSettings,
 ) -> CheckResult:
-    reasons = {each.cause: _why_left(each, subject) for each in result.findings}
+    reasons = {each.cause: _why_left(each) for each in result.findings}
     reasons |= {each.cause: "--keep names it." for each in result.warnings if each.cause in settings.keep}
     parts = [f"repaired {', '.join(repaired) or 'nothing'}"]
     if reasons:
@@ -261,10 +188,7 @@ def _without_allow(lines: list[str]) -> list[str]:
     return [line for line in lines if not line.startswith("--allow ")]
 
 
-def _why_left(found: Finding, subject: Subject | GenericSubject) -> str:
+def _why_left(found: Finding) -> str:
     if found.blame == "engine":
         return "it is a limit of llama.cpp, which no file can mend."
-    is_unknown = isinstance(subject, GenericSubject) and not isinstance(subject.obstacle, MalformedGGUF)
-    if is_unknown and subject.source and not subject.source.gguf:
-        return "logitproof cannot convert this family. Give a GGUF of the model as the source."
     return "no key or tensor of this source mends it. Follow its own remedy, or check that the source is this file's."

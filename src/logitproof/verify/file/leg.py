@@ -11,7 +11,7 @@ from logitproof.errors import InputError
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.stored import is_decodable
 from logitproof.graph.weights import Weight
-from logitproof.model.model import MissingWeight, NativeModel
+from logitproof.model.model import MissingWeight, ModelFiles, NativeModel
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.results.findings import Differences, FileFault, finding
 from logitproof.results.result import worst_by_layer
@@ -39,15 +39,30 @@ def compare_stored(
         report = _compare_native(subject.source, subject.model, probes, known)
     else:
         report = _compare_generic(subject)
+    if source and source.gguf:
+        media = compare_media_tensors(source, file)
+        # The text model's reference cannot measure what these faults cost.
+        report.add(replace(media, faults=[replace(each, weights=()) for each in media.faults]))
+    return _with_tokenizer(report, source, file, probes)
+
+
+def compare_header(subject: Subject | GenericSubject, probes: Probes) -> LegReport:
+    """Finds the faults of a file's keys, for a caller that has already compared its weights."""
+    file, source, report = subject.model, subject.source, LegReport()
+    if isinstance(subject, Subject) and subject.source:
+        report.faults += setting_faults(subject.source, subject.model, probes.longest)
+    elif source and source.gguf:
+        report.add(compare_keys(source.gguf, file.header))
+    return _with_tokenizer(report, source, file, probes)
+
+
+def _with_tokenizer(report: LegReport, source: ModelFiles | None, file: ModelFiles, probes: Probes) -> LegReport:
+    """Adds what does not depend on the family: the tokenizer, the chat template and what the model declares."""
     if source is None:
         report.skip("The file against its source. Give --source: without one, a wrong conversion cannot be seen.")
         report.judged = False
     else:
         report.add(compare_declared(source, file))
-        if source.gguf:
-            media = compare_media_tensors(source, file)
-            # The text model's reference cannot measure what these faults cost.
-            report.add(replace(media, faults=[replace(each, weights=()) for each in media.faults]))
         report.add(compare_tokenizers(source, file, probes))
     report.add(chat_faults(file, source, report))
     report.add(dialect_warning(file))

@@ -15,6 +15,7 @@ from logitproof.model.loadability import Departure, departures
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.results.findings import Differences, Finding, finding
 from logitproof.verify.file.alone import refusal
+from logitproof.verify.file.weights.learned.judging import lost_everywhere
 
 # A file with one of these faults may be refused for that very fault.
 _CAUSES_OF_REFUSALS = ("metadata", "tensor_missing", "pretokenizer", "vocabulary")
@@ -50,7 +51,7 @@ def judge_loading(
         report.skip(f"Whether a newer llama.cpp loads the file. To try it, {HOW_TO_INSTALL}.")
     elif trial.refusal:
         is_shared = bool(parent and source and (theirs := _trial(source, parent, build, None)) and theirs.refusal)
-        _judge_refused(file, trial, found, stored, report, is_shared=is_shared)
+        _judge_refused(file, source, trial, found, stored, report, is_shared=is_shared)
     elif fatal := [each for each in found if each.is_fatal]:
         report.inconclusive(f"Whether other builds of llama.cpp load the file too. {_problems(fatal)}")
     return report
@@ -83,7 +84,14 @@ def _judge_untried(trial: Trial | None, found: Sequence[Departure], stored: Diff
 
 
 def _judge_refused(
-    file: ModelFiles, trial: Trial, found: Sequence[Departure], stored: Differences, report: Loading, *, is_shared: bool
+    file: ModelFiles,
+    source: ModelFiles | None,
+    trial: Trial,
+    found: Sequence[Departure],
+    stored: Differences,
+    report: Loading,
+    *,
+    is_shared: bool,
 ) -> None:
     """Reports a refusal. `is_shared` says that llama.cpp also refuses the GGUF that the file was made from."""
     assert trial.refusal
@@ -97,6 +105,9 @@ def _judge_refused(
     lost = (name for each in stored.faults if not each.warning for name in each.tensors)
     # The comparison with the source may already have named the fault for which llama.cpp refuses the file.
     if any(f"'{name}' not found" in trial.refusal for name in lost):
+        return
+    if source and not source.gguf and (lacking := lost_everywhere(source, file, trial.refusal)):
+        report.faults += lacking
         return
     has_wrong_setting = any(each.ops and each.finding.blame == "file" and not each.warning for each in stored.faults)
     is_explained = (has_wrong_setting or stored.failed(*_CAUSES_OF_REFUSALS)) and not likely

@@ -22,7 +22,7 @@ UNEXPLAINED = ("unknown", "tensor_corrupt")
 NamedCause = tuple[str, str]
 """A cause and its evidence."""
 
-_PARTS, _ROWS_OF_A_PART = 8, 256
+_PARTS, _ROWS_OF_A_PART, _TELLING_COLUMNS = 8, 256, 32
 _OTHER_WEIGHTS = (
     "Throughout, its weights are not in the source's order, so it was probably made from slightly different ones, "
     "such as the base of a fine-tune."
@@ -228,8 +228,10 @@ def _reordering(pair: WeightPair) -> str | None:
             "Its rows are in the source's order, but GGUF's llama architecture rotates neighbouring rows, "
             "so Q and K must be permuted."
         )
-    order = nearest_rows(pair.source.values(), as_stored.values())
-    if len(set(order.tolist())) == len(order) and _fits(replace(pair, stored=replace(as_stored, order=order))):
+    order = nearest_rows(wanted := pair.source.values(), as_stored.values())
+    # Equal rows, such as those of zeros, may stand for one another.
+    distinct = len(np.unique(wanted.reshape(len(wanted), -1)[:, :_TELLING_COLUMNS], axis=0))
+    if len(set(order.tolist())) >= distinct and _fits(replace(pair, stored=replace(as_stored, order=order))):
         return "It holds the source's rows in an order that pairs the wrong ones for RoPE."
     return None
 

@@ -12,7 +12,7 @@ from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import expert_of, layer_of, role_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
-from logitproof.results.findings import Differences
+from logitproof.results.findings import Differences, FileFault
 from logitproof.verify.file.weights.learned.learned_map import LearnedMap, learn_map
 from logitproof.verify.file.weights.learned.learning import is_rope_table
 from logitproof.verify.file.weights.learned.lines import squeezed
@@ -23,7 +23,7 @@ from logitproof.verify.file.weights.prediction import uncompared_prediction
 from logitproof.verify.file.weights.relations import ALL_ZEROS, lost_cause
 from logitproof.verify.file.weights.rounding import WeightPair
 from logitproof.verify.file.weights.scan import scan_weights
-from logitproof.verify.file.weights.suspects import LOST, Suspect, boundary_after
+from logitproof.verify.file.weights.suspects import LOST, Suspect, boundary_after, weight_faults
 from logitproof.verify.legs import LegReport
 
 _NAMES_SHOWN = 6
@@ -56,6 +56,14 @@ def compare_learned_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
     report.faults += [each for each in scan_weights(unjudged, file.extent, boundary_after).faults if not each.warning]
     report.add(_without_partner(left, learned.only_in_source))
     return report
+
+
+def lost_everywhere(source: ModelFiles, file: ModelFiles, refusal: str) -> list[FileFault]:
+    """Reports the kind of tensor that llama.cpp's refusal asks for, if the source has it and no block of the file."""
+    if not (asked := re.search(r"'(\S+)' not found", refusal)):
+        return []
+    names = [name for name in learn_map(source, file).guessed if _kind(name) == _kind(asked[1])]
+    return weight_faults([Suspect.by_name(name, lost_cause(role_of(name)), LOST) for name in names], file.extent)
 
 
 def _refuse_another_model(learned: LearnedMap, source: ModelFiles, file: ModelFiles) -> None:
@@ -113,10 +121,15 @@ def _describe_changes(learned: LearnedMap) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    """Lists each kind of tensor once, with a star for the numbers of blocks and experts."""
-    kinds = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name).removesuffix(".weight") for name in names))
+    """Lists each kind of tensor once."""
+    kinds = list(dict.fromkeys(map(_kind, names)))
     more = f" and {len(kinds) - _NAMES_SHOWN} more kinds" if len(kinds) > _NAMES_SHOWN else ""
     return ", ".join(kinds[:_NAMES_SHOWN]) + more
+
+
+def _kind(name: str) -> str:
+    """Puts a star for the numbers of blocks and experts."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name).removesuffix(".weight")
 
 
 def _predicts(name: str, file: ModelFiles) -> bool:

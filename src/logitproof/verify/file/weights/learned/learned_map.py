@@ -12,12 +12,14 @@ from logitproof.verify.file.weights.learned.blocks import Block
 from logitproof.verify.file.weights.learned.candidates import bias_recipe
 from logitproof.verify.file.weights.learned.changes import Change, change_of
 from logitproof.verify.file.weights.learned.learning import Learner
+from logitproof.verify.file.weights.learned.lines import squeezed
 from logitproof.verify.file.weights.learned.rebuilt import (
     Use,
     in_file_layout,
     in_source_layout,
     is_wholly_used,
     part_of,
+    reshaped,
 )
 from logitproof.verify.file.weights.learned.recipe import Recipe
 from logitproof.verify.file.weights.learned.revising import Kind
@@ -40,8 +42,8 @@ class LearnedMap:
     only_in_file: tuple[str, ...] = ()
     lacking: dict[str, Weight] = field(default_factory=dict)
     """The file has these tensors in another shape or not at all, though its other blocks or its head call for them."""
-    lost_biases: dict[str, Weight] = field(default_factory=dict)
-    """The file would hold the source's unpaired biases as these, beside their matrices. llama.cpp may not take them."""
+    guessed: dict[str, Weight] = field(default_factory=dict)
+    """The file would likely hold the source's unpaired tensors as these. llama.cpp may not want them."""
     own_head: Weight | None = None
     """This is the file's head in the layout of the source's embedding, where only the source ties the two."""
     shares_matrices: bool = False
@@ -80,8 +82,13 @@ def _learn(source: ModelFiles, file: ModelFiles) -> LearnedMap:
         for recipe in _as_embedding(learner.kinds, sources, sources.head):
             uses[sources.head].append(Use(stored[EMBEDDING], recipe, recipe.links[0]))
             learned.lacking[HEAD] = in_file_layout(recipe, sources.outside, stored[EMBEDDING])
-    for kind in learner.kinds:
-        learned.lost_biases |= {name: x for name, x in _biases(kind, uses.keys()) if name not in stored}
+    guessed = {
+        expected: reshaped(tensor := sources.tensors[name], squeezed(tensor.shape))
+        for name, expected in sources.expected_names.items()
+        if name not in uses
+    }
+    guessed |= {name: weight for kind in learner.kinds for name, weight in _biases(kind, uses.keys())}
+    learned.guessed = {name: weight for name, weight in guessed.items() if name not in stored}
     for name, used in uses.items():
         _add_source(learned, sources, name, used, stored)
     learned.in_file_layout = {name: learned.in_file_layout[name] for name in stored if name in learned.in_file_layout}

@@ -139,12 +139,13 @@ class Learner:
 
     def _damaged(self, question: _Question) -> Sequence[Ballot]:
         """Pairs tensors of which none is the source's, if a known fault explains that, or if there is only one."""
-        whole = [x for x in self._still_possible(question) if x.recipe.formula == UNCHANGED and x.recipe.is_whole]
-        nearest = min((self._against_hints(x.recipe, x.voters[0]) for x in whole), default=0)
-        whole = [x for x in whole if self._against_hints(x.recipe, x.voters[0]) == nearest < 2]
-        whole.sort(key=self._preference)
-        if explained := next((each for each in whole if self._has_known_fault(each)), None):
+        cast = [x for x in self._still_possible(question) if x.recipe.formula == UNCHANGED and x.may_be_meant]
+        nearest = min((self._against_hints(x.recipe, x.voters[0]) for x in cast), default=0)
+        cast = [x for x in cast if self._against_hints(x.recipe, x.voters[0]) == nearest < 2]
+        cast.sort(key=self._preference)
+        if explained := next((each for each in cast if self._has_known_fault(each)), None):
             return [explained]
+        whole = [each for each in cast if each.recipe.is_whole]
         is_certain = len({each.recipe.links[0].source for each in whole}) == len(question.members) == 1
         # Related values may have gone through a function that is unknown here.
         if is_certain and question.first.sample(whole[0].recipe, importance=self._importance).is_unrelated():
@@ -154,10 +155,11 @@ class Learner:
     def _has_known_fault(self, ballot: Ballot) -> bool:
         by_voter = [weight_pairs(in_file_layout(ballot.recipe, x.pool, x.tensor), x.tensor) for x in ballot.voters]
         partners = Partners({pair.name: pair.source for pairs in by_voter for pair in pairs})
-        pair = replace(by_voter[0][-1], importance=self._importance)
-        cause, _ = explain(pair, compare_weight(pair), partners, [])
-        # Any number is a multiple of any other.
-        return cause not in (*UNEXPLAINED, "tensor_scaled")
+        for pair in (replace(each, importance=self._importance) for each in by_voter[0]):
+            if not (match := compare_weight(pair)).comparison.within_limit:
+                # Any number is a multiple of any other.
+                return explain(pair, match, partners, [])[0] not in (*UNEXPLAINED, "tensor_scaled")
+        return False
 
     def _vote(self, question: _Question, recipes: Iterable[Recipe]) -> None:
         for recipe in recipes:

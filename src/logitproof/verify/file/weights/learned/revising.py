@@ -69,13 +69,19 @@ def _without_lone_traits(recipe: Recipe, others: Sequence[Kind], usual: set[Trai
     link, *more = recipe.links
     if more:
         return recipe
-    is_undeclared = ("scaled",) in lone and not factors.declared(link.formula.scale, tolerance=1e-9)
+    is_undeclared = _has_undeclared_scale(recipe, factors) and not any(
+        _has_undeclared_scale(x.recipe, factors) for x in others
+    )
     has_other_vectors = any(not each.recipe.cut.is_wide for each in others)
     if is_undeclared or (("shifted", PLUS_ONE) in lone and has_other_vectors):
         recipe = recipe.with_formula(UNCHANGED)
     if ("transposed",) in recipe.traits - usual and recipe.is_whole and Cut.plain(link.shape) == recipe.cut:
         recipe = Recipe(recipe.cut, (replace(recipe.links[0], cut=recipe.cut),))
     return recipe
+
+
+def _has_undeclared_scale(recipe: Recipe, factors: Factors) -> bool:
+    return recipe.formula.scale != 1 and not factors.declared(recipe.formula.scale, tolerance=1e-9)
 
 
 def _halving_period(kind: Kind) -> int | None:

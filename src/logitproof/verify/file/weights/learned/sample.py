@@ -15,7 +15,7 @@ from logitproof.verify.file.weights.learned.lines import Cut, spread
 from logitproof.verify.file.weights.learned.recipe import NO_LINE, Formula, Pool, Recipe, follow
 from logitproof.verify.tolerances import weight_profile
 
-_WIDE_LINES, _NARROW_LINES, _ELEMENTS_OF_A_LINE = 128, 2**14, 512
+_WIDE_LINES, _NARROW_LINES, _ELEMENTS_OF_A_LINE = 192, 2**14, 512
 _LEAST_VALUES_TO_FIT = 4
 
 
@@ -26,10 +26,7 @@ def line_tolerance(type_name: str) -> float:
 
 
 def sampled_lines(cut: Cut) -> Array:
-    if not cut.is_wide:
-        return spread(cut.count, _NARROW_LINES)
-    # Half come from the first expert, which most wrong orders of the experts leave in place.
-    return np.union1d(spread(cut.count, _WIDE_LINES), spread(cut.in_plane, _WIDE_LINES))
+    return spread(cut.count, _WIDE_LINES if cut.is_wide else _NARROW_LINES)
 
 
 @dataclass(frozen=True)

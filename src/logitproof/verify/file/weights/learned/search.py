@@ -24,7 +24,7 @@ from logitproof.verify.file.weights.learned.sample import line_tolerance
 
 _SKETCH_ELEMENTS, _PROBES, _DISTANCES_AT_ONCE = 256, 48, 2**22
 _MOST_LINES = 2**19
-"""No tensor of the source with more lines is searched."""
+"""No tensor with more lines is searched."""
 _MOST_DISTANCES, _MOST_ELEMENTS_BY_VALUE = 2**31, 2**12
 
 
@@ -34,7 +34,7 @@ def searched_recipes(tensor: StoredTensor, pool: Pool, attempt: int) -> Iterator
     cuts, is_small = [plain, plain.turned], plain.count * plain.length <= _MOST_ELEMENTS_BY_VALUE
     if plain.planes > 1 and not is_experts(tensor.name):
         cuts.append(Cut(1, plain.count, plain.columns))
-    for cut in cuts:
+    for cut in (each for each in cuts if each.in_plane <= _MOST_LINES):
         links = [Link(name, each.shape, other) for name, each in pool.items() for other in _cuts(each.shape, cut)]
         formulas: list[Formula | None] = [None] if cut.is_wide else []
         if not cut.is_wide or (is_small and not is_quantized(tensor.type)):

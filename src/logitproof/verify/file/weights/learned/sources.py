@@ -38,8 +38,9 @@ class Sources:
         in_blocks = {tensor.name for pool in self.blocks.values() for tensor in pool.values()}
         self.outside = {name: tensor for name, tensor in self.tensors.items() if name not in in_blocks}
         self.head = next((name for name in self.outside if _HEAD.fullmatch(name)), None)
-        self.hints = _hints(self.tensors, file)
+        self.expected_names = _expected_names(self.tensors, file)
         """The gguf package expects these names in the file. It knows only some, and a converter may overrule it."""
+        self.hints = {name: each for name, each in self.expected_names.items() if each in file.header.tensors}
 
     def pool(self, block: Block | None) -> Pool:
         """Returns the source's tensors for a block of the file, or those outside all blocks."""
@@ -75,7 +76,7 @@ def _stacked(name: str, parts: list[StoredTensor]) -> StoredTensor | None:
     return JoinedTensor(name, first.type, shape, first.path, first.offset, nbytes, first.converted_from, shards=shards)
 
 
-def _hints(tensors: Pool, file: ModelFiles) -> dict[str, str]:
+def _expected_names(tensors: Pool, file: ModelFiles) -> dict[str, str]:
     architecture = ARCHITECTURES.get(file.header.architecture)
     if architecture is None or architecture not in gguf.MODEL_TENSORS:
         return {}
@@ -84,7 +85,6 @@ def _hints(tensors: Pool, file: ModelFiles) -> dict[str, str]:
     for name in tensors:
         plain = text_model_name(name).replace(".*.", ".")
         spellings = (plain, plain.partition(".")[2], f"model.{plain}")
-        guesses = (known.get_name(spelling, (".weight", ".bias")) for spelling in spellings)
-        if hint := next((guess for guess in guesses if guess in file.header.tensors), None):
-            hints[name] = hint
+        if guesses := [guess for each in spellings if (guess := known.get_name(each, (".weight", ".bias")))]:
+            hints[name] = max(guesses, key=file.header.tensors.__contains__)
     return hints
