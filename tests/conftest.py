@@ -17,6 +17,7 @@ from logitproof.contract.pairs.converter import convert_all, source_package
 from logitproof.contract.planting import checkpoints
 from logitproof.contract.planting.configs import random_config
 from logitproof.contract.planting.wordpiece import write_wordpiece
+from logitproof.engines.llamacpp.process import Worker
 from logitproof.evidence import database
 from logitproof.families import FAMILIES
 from logitproof.formats.files import sha256_file, sha256_text
@@ -188,6 +189,23 @@ def mended(tmp_path, ids_file):
         return api.verify(path, source=source, engine=engine, prompts=ids_file)
 
     return verify
+
+
+@pytest.fixture
+def intercept(monkeypatch):
+    """Lets `change` see each request, and return other numbers and another payload for it."""
+
+    def patch(change):
+        def ask(self, name, *numbers, payload=b"", **options):
+            if name == "empty_context":
+                self.forget = lambda: real(self, name, *numbers)
+            sent, payload = change(self, name, numbers, payload) or (numbers, payload)
+            return real(self, name, *sent, payload=payload, **options)
+
+        real = Worker.ask
+        monkeypatch.setattr(Worker, "ask", ask)
+
+    return patch
 
 
 @pytest.fixture

@@ -160,7 +160,7 @@ def test_a_trace_that_judges_no_block_is_inconclusive_and_has_no_kl(sound, judge
     assert "engine.mean_kl" not in result.metrics
     first = {"blk.0.resid_post": sound["blk.0.resid_post"]}
     assert verdicts(judged(first)) == "engine: pass; file: not checked; not reached: the steps after blk.0.resid_post"
-    assert judged(first | {"layer_1": sound["blk.1.resid_post"]}).verdict == "inconclusive"
+    assert judged(first | {"layer_1": 2 * sound["blk.1.resid_post"]}).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("token_ids", [[7], [7] * 12])

@@ -8,42 +8,55 @@ from logitproof import api
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
 from tests.headlines import verdicts
-from tests.tiny import CONFIG, as_architecture, assigned, edit_json, quantized, rewrite_gguf, warned, write_checkpoint
+from tests.tiny import (
+    CONFIG,
+    as_architecture,
+    assigned,
+    edit_json,
+    quantized,
+    quick_only,
+    rewrite_gguf,
+    warned,
+    write_checkpoint,
+)
 
 
 def test_a_sound_file_passes_and_what_was_not_seen_is_listed(granite, ids_file):
     result = api.verify(granite[1], source=granite[0], prompts=ids_file)
     assert verdicts(result) == "engine: pass; file: pass"
-    assert result.metrics["engine.steps"] == CONFIG["num_hidden_layers"] + 1
-    assert result.not_checked[0].startswith("The steps inside a block")
+    assert result.details["pairs"]["the output of model.layers.1"] == "l_out-1 (ADD)"
+    assert result.metrics["engine.steps"] > 10 * CONFIG["num_hidden_layers"]
+    assert any(each.startswith("Faults within the rounding noise") for each in result.not_checked)
 
 
-def test_quantized_or_without_a_source_it_is_inconclusive(tmp_path, granite, ids_file):
+def test_quantized_it_passes_and_without_a_source_it_is_inconclusive(tmp_path, granite, ids_file):
     coarse = quantized(granite[1], tmp_path / "m.gguf", "q4_0")
-    assert api.verify(coarse, source=granite[0], prompts=ids_file).verdict == "inconclusive"
+    result = api.verify(coarse, source=granite[0], prompts=ids_file)
+    assert (result.verdict, result.metrics["file.mean_kl"] > 10 * result.metrics["engine.mean_kl"]) == ("pass", True)
     assert api.verify(granite[1], prompts=ids_file).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize(
-    ("keys", "tensors", "cause", "layer"),
-    [
-        ({"granite.rope.freq_base": 1e4}, {}, "rope_base", 0),
-        ({"granite.residual_scale": 0.51}, {}, "tensor_scaled", 0),
-        ({"granite.attention.causal": False}, {}, "unknown", 0),
-        ({"granite.logit_scale": 2.1}, {}, "unknown", None),
-        ({"tokenizer.ggml.pre": "gpt-2"}, {}, "pretokenizer", None),
-        ({}, {"blk.1.attn_q.weight": np.flipud}, "unknown", 1),
-        ({}, {"blk.1.ffn_up.weight": assigned((0, 0), np.nan)}, "nonfinite", 1),
-        ({}, {"token_embd.weight": assigned(319, 0)}, "tensor_corrupt", None),
-    ],
-)
+FAULTS = [
+    ({"granite.rope.freq_base": 1e4}, {}, "rope_base", 0),
+    ({}, {"blk.1.ffn_up.weight": assigned((0, 0), np.nan)}, "nonfinite", 1),
+    ({"granite.residual_scale": 0.51}, {}, "tensor_scaled", 0),
+    ({"granite.attention.causal": False}, {}, "causal_mask", 0),
+    ({"granite.logit_scale": 2.1}, {}, "tensor_scaled", None),
+    ({"tokenizer.ggml.pre": "gpt-2"}, {}, "pretokenizer", None),
+    ({}, {"blk.1.attn_q.weight": np.flipud}, "rope_pairing", 1),
+    ({}, {"token_embd.weight": assigned(319, 0)}, "tensor_corrupt", None),
+]
+
+
+@pytest.mark.parametrize(("keys", "tensors", "cause", "layer"), quick_only(FAULTS, *FAULTS[:2]))
 def test_a_fault_is_found(tmp_path, granite, ids_file, keys, tensors, cause, layer):
     path = rewrite_gguf(granite[1], tmp_path / "m.gguf", keys, tensors)
     result = api.verify(path, source=granite[0], prompts=ids_file)
     assert [(found.blame, found.cause, found.layer) for found in result.findings] == [("file", cause, layer)]
 
 
-@pytest.mark.parametrize(("more", "causes"), [({}, []), ({"granite.logit_scale": 2.1}, ["unknown"])])
+@pytest.mark.slow
+@pytest.mark.parametrize(("more", "causes"), [({}, []), ({"granite.logit_scale": 2.1}, ["tensor_scaled"])])
 def test_an_allowed_setting_hides_no_other_fault(tmp_path, granite, ids_file, more, causes):
     path = rewrite_gguf(granite[1], tmp_path / "m.gguf", {"granite.rope.freq_base": 1e4} | more)
     result = api.verify(path, source=granite[0], prompts=ids_file, allow="rope_base")
@@ -56,13 +69,11 @@ def test_only_llama_cpp_is_judged_without_a_reference(granite):
         api.verify(granite[1], source=granite[0], engine="numpy")
 
 
-@pytest.mark.usefixtures("only_first_families")
-@pytest.mark.parametrize("name", ["granite", "olmo2", "qwen35"])
-def test_llama_cpps_own_conversions_pass_and_never_fail_when_quantized(tmp_path, pairs, ids_file, name):
-    assert gguf.GGUFReader(pairs / f"{name}.gguf").fields["general.architecture"].contents() == name
-    for type_name, verdict in (("f32", "pass"), ("f16", "pass"), ("q8_0", "inconclusive"), ("q4_0", "inconclusive")):
-        path = quantized(pairs / f"{name}.gguf", tmp_path / "m.gguf", type_name)
-        assert api.verify(path, source=pairs / name, prompts=ids_file).verdict == verdict, type_name
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35", "deepseek2", "gpt-oss", "bert"])
+def test_llama_cpps_own_conversions_pass_when_quantized(tmp_path, pairs, ids_file, name):
+    path = quantized(pairs / f"{name}.gguf", tmp_path / "m.gguf", "q4_0")
+    result = api.verify(path, source=pairs / name, prompts=ids_file, reference="transformers")
+    assert (result.verdict, bool(result.details["pairs"])) == ("pass", True)
 
 
 @pytest.mark.slow
@@ -112,6 +123,7 @@ def gpt2(tmp_path_factory, converted):
     return source, path
 
 
+@pytest.mark.slow
 def test_tensors_that_a_converter_transposes_are_compared_too(tmp_path, gpt2, ids_file):
     source, path = gpt2
     # This name for the same GELU has no native reference, so the layout must be learned.

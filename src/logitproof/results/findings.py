@@ -65,6 +65,18 @@ class FileFault:
         return replace(self, finding=replace(self.finding, kl=kl))
 
 
+def merged_by_cause(faults: Iterable[FileFault]) -> list[FileFault]:
+    """Keeps the first fault of each side and cause, with all that it takes to mend the others too."""
+    merged: dict[tuple[str, str, bool], FileFault] = {}
+    for each in faults:
+        first = merged.setdefault(key := (each.finding.blame, each.finding.cause, each.warning), each)
+        tensors = tuple(dict.fromkeys(first.tensors + each.tensors))
+        merged[key] = replace(
+            first, tensors=tensors, keys={**each.keys, **first.keys}, mended={**first.mended, **each.mended}
+        )
+    return list(merged.values())
+
+
 @dataclass
 class Differences:
     """Collects what one part of a leg found."""

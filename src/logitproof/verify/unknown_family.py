@@ -7,6 +7,7 @@ from logitproof.engines.engine import AnyFamilyEngine, ValueEngine
 from logitproof.engines.probes import Probes
 from logitproof.errors import EngineError
 from logitproof.model.model import ModelFiles
+from logitproof.results.findings import merged_by_cause
 from logitproof.verify.engine.text_handling import compare_text_handling
 from logitproof.verify.file.engine_passes import EnginePasses, failure
 from logitproof.verify.file.passes import FilePasses
@@ -74,6 +75,10 @@ def _plan_with_transformers(
 def shared_out(legs: Legs, source: ModelFiles | None) -> Legs:
     """Makes each leg need all that the other does, because only the engine's run confirms the learned map."""
     both, needed = joined(legs.file, legs.engine), legs.engine.needed + legs.file.needed
+    # The map can absorb a mistake in some kinds of tensor and not in others, and it is still one mistake.
+    absorbed = {each.finding.cause for each in legs.engine.faults if each.mended}
+    same = [each for each in both.faults if each.finding.cause in absorbed]
+    both.faults = [*(each for each in both.faults if each.finding.cause not in absorbed), *merged_by_cause(same)]
     return Legs(both, LegReport(needed=needed, judged=not (source and source.gguf)), legs.ran)
 
 

@@ -4,27 +4,9 @@ import numpy as np
 import pytest
 
 from logitproof import api
-from logitproof.engines.llamacpp.process import Worker
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import settings_for
 from tests.tiny import places, write_checkpoint
-
-
-@pytest.fixture
-def intercept(monkeypatch):
-    """Lets `change` see each request, and return other numbers and another payload for it."""
-
-    def patch(change):
-        def ask(self, name, *numbers, payload=b"", **options):
-            if name == "empty_context":
-                self.forget = lambda: real(self, name, *numbers)
-            sent, payload = change(self, name, numbers, payload) or (numbers, payload)
-            return real(self, name, *sent, payload=payload, **options)
-
-        real = Worker.ask
-        monkeypatch.setattr(Worker, "ask", ask)
-
-    return patch
 
 
 def test_a_cache_that_is_lost_between_calls_is_found_by_default(converted, ids_file, intercept):

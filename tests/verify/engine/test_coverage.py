@@ -86,5 +86,5 @@ def test_lost_scaling_is_no_pass_in_a_family_without_a_reference(tmp_path, grani
     slow = {**tiny.LLAMA3_ROPE, "factor": 1.001, "original_max_position_embeddings": 2**17}
     edit_json(source / "config.json", rope_scaling=slow)
     result = api.verify(granite[1], source=source, prompts=ids_file)
-    assert result.verdict == "inconclusive"
-    assert "scales RoPE by llama3" in str(result.not_checked)
+    (found,) = result.findings
+    assert (found.blame, found.cause, "scales RoPE by llama3" in found.detail) == ("file", "rope_scaling", True)

@@ -11,6 +11,7 @@ from logitproof.engines.any_family.pairing import Pair, PairSearch, Restarts
 from logitproof.engines.any_family.watched import WatchedNetwork
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
+from logitproof.graph.taps import tap_of
 from logitproof.results.comparison import Comparison
 from logitproof.verify.by_value.judge import JudgedStage, States, ValueJudge
 
@@ -58,8 +59,13 @@ class Failure:
 
     @property
     def place(self) -> str:
-        """Returns the wrong site, or where llama.cpp's pairs stop if they stop for a whole block."""
-        return self.first_unpaired if len(self.stages) > 2 and self.judge.shown.is_complete else self.site
+        """Returns a site in the module that is to blame."""
+        if len(self.stages) > 2 and self.judge.shown.is_complete:
+            return self.first_unpaired
+        span = self.sites[self.sites.index(last) if (last := self.last_pair) else 0 : -1]
+        # A value that enters a module or leaves a block is wrong already, so it points to the one module before it.
+        has_one_module = len(set(map(tap_of, span[1:] or span))) == 1
+        return span[-1] if has_one_module and self.site.endswith((".input", ".resid_post")) else self.site
 
     def failed_too(self, site: str) -> bool:
         """Says whether another site of its stages was wrong in the same run."""

@@ -122,7 +122,7 @@ def _compare_generic(subject: GenericSubject) -> LegReport:
     if subject.is_variant:
         remedy = "Check that this is meant, and if not, convert again. It was judged like a model of an unknown family."
         report.warn(finding("file", "metadata", f"{subject.reason}.", remedy=remedy))
-    report.skip(f"The steps inside a block, and most causes: {subject.reason.split(': ', 1)[-1]}.")
+    report.summary.append(f"No built-in steps were used: {subject.reason.split(': ', 1)[-1]}.")
     if source and source.gguf and file.gguf:
         report.skip("The source itself: whatever is wrong in it is wrong in the file too.")
         return joined(report, compare_keys(source.gguf, file.gguf), _measured(compare_tensors(source, file)))

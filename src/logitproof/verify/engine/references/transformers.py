@@ -14,7 +14,7 @@ from logitproof.engines.feeds import PLAIN
 from logitproof.formats.thresholds import threshold
 from logitproof.progress import Advance
 from logitproof.results.causes import key_remedy
-from logitproof.results.findings import FileFault, finding
+from logitproof.results.findings import FileFault, finding, merged_by_cause
 from logitproof.verify.by_value.blame import faults_of, stated_keys, where
 from logitproof.verify.by_value.declared import differing_settings
 from logitproof.verify.by_value.failure import Failure, judged_stages
@@ -73,36 +73,42 @@ class TransformersReference(ReferenceModel):
         failures = {kind: each for kind, each in self._failures.items() if kind not in self._reviewed}
         for kind in sorted(failures, key=lambda kind: (failures[kind].stages[-1].stage, len(failures[kind].sites))):
             self._reviewed.add(kind)
-            if len(self._reviewed) <= threshold("diagnosis.most_faults") and self._explain(failures[kind]):
+            if self._searches < threshold("diagnosis.most_faults") and self._explain(failures[kind]):
                 return True
         return False
 
     def findings(self, file: LegReport, kl: float | None) -> LegReport:
         report = joined(self._adopted)
+        report.faults += [each.costing(kl) for each in self._faults]
         report.add(doubts(self.seen.comparisons, self.engine.rounding))
         report.add(self._described)
+        if self._is_spoiled:
+            report.inconclusive("The values from the first that is not finite in transformers too.")
         if self._reviewed:
             report.inconclusive("The values that differ, for any second fault behind the first.")
         elif failure := next(iter(self._failures.values()), None):
             detail = f"The engine is right on a prompt in one call. {where(self.engine, failure)}"
             report.fail(finding("engine", "unknown", detail, failure.place, failure.comparison.position))
-        if self.engine.is_llamacpp and self._has_paired and not self.seen.faults:
+        if self.engine.is_llamacpp and self._has_paired and not self._faults:
             report.add(self._unseen_settings({each.finding.cause for each in report.faults}))
         return report
 
     def file_leg(self, file: LegReport, engine_leg: LegReport) -> LegReport:
         """An engine's fault that has no name may yet be the file's."""
-        if any(each.finding.cause == "unknown" for each in self.seen.faults):
+        if any(each.finding.cause == "unknown" for each in self._faults):
             file = joined(file)
             file.inconclusive("Whether the file has a share in the difference, because its cause was not found.")
         return file
 
     def _begin(self) -> None:
         self.seen, self._described, self._has_paired = LegReport(), LegReport(), False
+        self._is_spoiled = False
+        """Some value of transformers itself is not finite, for which the engine cannot be blamed."""
         self._pairs: dict[str, Pair] = {}
         self._failures: dict[str, Failure] = {}
         """The first failure of each kind of site, whatever its block."""
-        self._measured = 0
+        self._measured = self._searches = 0
+        self._faults: list[FileFault] = []
         self._reviewed: set[str] = set()
         self._reproductions: list[Guesses] = []
 
@@ -175,8 +181,9 @@ class TransformersReference(ReferenceModel):
             self._begin()
             return True
         self._reproductions += [found.guesses] if found else []
-        causes = {each.finding.cause for each in self.seen.faults}
-        self.seen.faults += [each for each in faults if each.finding.cause not in causes]
+        # Each kind of tensor with the same mistake must be found, so that `repair` mends them all.
+        self._searches += not any(each.mended for each in faults)
+        self._faults = merged_by_cause([*self._faults, *faults])
         return False
 
     def _take(self, stage: JudgedStage, failures: Sequence[Failure]) -> None:
@@ -185,6 +192,9 @@ class TransformersReference(ReferenceModel):
             self.seen.comparisons.append(each)
             self.seen.add_shares_of_limit(each, stage.judge.rows(site, len(each.by_position)))
         for failure in failures:
+            if (own := failure.comparison.difference.expected).nan_count or own.inf_count:
+                self._is_spoiled = True
+                continue
             kept = self._failures.setdefault(kind := re.sub(r"\d+", "", failure.site), failure)
             if failure.stages[-1].stage < kept.stages[-1].stage:
                 self._failures[kind] = failure
