@@ -6,7 +6,6 @@ Each sound file must pass, and the faults must be found and named as often as `p
 converted files for the next run.
 """
 
-import json
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from logitproof.contract.planting import in_files
 from logitproof.contract.planting.cases import Case, Planting, case_of
 from logitproof.contract.planting.draft import Draft
 from logitproof.contract.planting.trials import scored_on_general_path
-from logitproof.contract.verifying import verified
+from logitproof.contract.verifying import verified_on_general_path
 from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.evidence.resolve import resolve_name
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
@@ -34,10 +33,6 @@ MODELS = ("smollm2-135m", "openai-community/gpt2", "EleutherAI/pythia-160m")
 PLANTERS = (
     *("another_epsilon", "another_base", "another_rotated_part", "a_tensor_scaled", "two_tensors_exchanged"),
     *("a_square_matrix_transposed", "some_rows_damaged", "one_added_or_lost", "no_mask", "biases_or_a_norm_dropped"),
-)
-PROMPT = (
-    "The lighthouse keeper climbed the 112 steps every evening, trimmed the wick, and wrote the weather in a book. "
-    "In March, a storm broke the gallery's glass, so he kept the flame alive with his own coat until morning."
 )
 
 
@@ -72,11 +67,10 @@ def converted(model: str, folder: Path, type_name: str) -> NativeModel:
 
 
 def cases_of(model: str, folder: Path, scratch: Path) -> Iterator[Case]:
-    (prompts := scratch / "prompt.jsonl").write_text(json.dumps({"text": PROMPT}))
     exact, sound, source = converted(model, folder, "f32"), converted(model, folder, TYPE), resolve_name(model).model
     for planted in islice(planted_drafts(exact, source.path, scratch), 1 + FAULTS):
         write(planted, exact, sound)
-        result = verified(planted.path, source.path, "llamacpp", reference="transformers", prompts=prompts)
+        result = verified_on_general_path(planted.path, source.path)
         case = case_of(model, planted, "transformers", result, "file")
         print(model, case.planter or "no fault", case.verdict, case.found, file=sys.stderr)
         yield case

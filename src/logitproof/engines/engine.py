@@ -13,6 +13,9 @@ from logitproof.formats.stored import Array
 from logitproof.formats.traces import Declarations
 from logitproof.model.model import ModelFiles
 
+NEEDS_TARGET_MODEL = "requires ctx_other"
+"""llama.cpp says this of a draft model that it has loaded, and that runs only beside the model it drafts for."""
+
 
 @dataclass(frozen=True)
 class Trial:

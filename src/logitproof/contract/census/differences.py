@@ -5,11 +5,13 @@ The census fails on a difference that is not listed here, and on a listed one th
 
 _HALF_ROTATED = "Without a `partial_rotary_factor`, the converter rotates half of a head, and transformers all."
 _EXAONE_WINDOW = "llama.cpp has windows, and blocks without RoPE, only in a model of 64 blocks, such as the 32B."
+_NO_POOLING = "The converter does not write the pooling that `modules.json` names."
 _NO_EPSILON = "llama.cpp does not read the file's epsilon for this architecture, and normalizes with none."
 
 DIFFERENCES = {
     "BambaForCausalLM": "The converter reorders Q and K as if whole heads were rotated, but only half of each is.",
     "BertForSequenceClassification": "The converter drops the pooler, whose output is the classifier's input.",
+    "BloomModel": _NO_POOLING,
     "CamembertModel": "Positions start after the padding token's, and the converter keeps the rows before them.",
     "ChameleonForConditionalGeneration": (
         "llama.cpp masks the logits of tokens 4 to 8195, and aborts on a vocabulary as small as this one."

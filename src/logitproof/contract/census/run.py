@@ -11,7 +11,7 @@ from logitproof.contract.census.differences import DIFFERENCES
 from logitproof.contract.census.entries import TYPES, Entry, Outcome, file_of
 from logitproof.contract.census.page import page, totals
 from logitproof.contract.pairs.converter import convertible_architectures, source_package
-from logitproof.contract.verifying import verified
+from logitproof.contract.verifying import verified_on_general_path
 from logitproof.contract.workers import worker_pool
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError, LogitproofError, suggestion
@@ -21,7 +21,7 @@ from logitproof.formats.thresholds import threshold
 from logitproof.progress import progress_bar
 from logitproof.results.result import CheckResult
 
-# Each prompt is cut to this, which is four times as long as any window.
+# The prompt is cut to this, which is four times as long as any window.
 _TOKENS = 48
 
 
@@ -99,7 +99,7 @@ def _write_pairs(folder: Path, architectures: Sequence[str]) -> None:
 
 def _outcome(path: Path, source: Path) -> Outcome:
     try:
-        result = verified(path, source, "llamacpp", reference="transformers", max_tokens=_TOKENS)
+        result = verified_on_general_path(path, source, max_tokens=_TOKENS)
     except LogitproofError as error:
         return Outcome(verdict="refused", reason=str(error).replace(f"{source.parent}/", ""))
     # A fault of ours on one architecture fails the check, but must not stop the others.

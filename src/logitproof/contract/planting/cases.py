@@ -17,7 +17,7 @@ from logitproof.contract.planting.checkpoints import write_checkpoint
 from logitproof.contract.planting.configs import random_config
 from logitproof.contract.planting.draft import NOWHERE, Draft, block_of
 from logitproof.contract.planting.narrow_engines import NARROW_ENGINES
-from logitproof.contract.verifying import verified
+from logitproof.contract.verifying import verified, verified_on_general_path
 from logitproof.engines.llamacpp.quantizer import Quantizer
 from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.engines.llamacpp.runner import Runner
@@ -120,7 +120,7 @@ class _Trials:
         for draft, names, causes in chain([(self._draft(), [], {})], islice(possible, sample)):
             for type_name in _GENERAL_PATH_TYPES[1:] if draft.needs_quantizing else _GENERAL_PATH_TYPES:
                 planted = replace(self._file(draft, type_name), planters=names, causes=causes)
-                result = verified(planted.path, draft.source, "llamacpp", reference="transformers")
+                result = verified_on_general_path(planted.path, draft.source)
                 if draft.is_warning or not names:
                     result.findings += _unexpected_warnings(result)
                 case = case_of(self._family, planted, "transformers", result, draft.blame)

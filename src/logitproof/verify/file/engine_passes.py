@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from logitproof.engines.engine import AnyFamilyEngine
+from logitproof.engines.engine import NEEDS_TARGET_MODEL, AnyFamilyEngine
 from logitproof.engines.probes import Probes
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.stored import Array
@@ -77,7 +77,7 @@ def failure(
     """Reports that the engine refused the file or crashed on it. That is a warning if it fails on the parent too."""
     report = LegReport()
     report.skip(f"What llama.cpp computes: {error}", needed=not parent)
-    if stored.failed() or "unknown model architecture" in str(error):
+    if stored.failed() or "unknown model architecture" in str(error) or NEEDS_TARGET_MODEL in str(error):
         return report
     engine.close()
     found = refusal(error, engine.model) if isinstance(error, LoadError) else finding("engine", "unknown", str(error))

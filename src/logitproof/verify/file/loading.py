@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from logitproof.engines.engine import Engine, Trial
+from logitproof.engines.engine import NEEDS_TARGET_MODEL, Engine, Trial
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.process import HOW_TO_INSTALL, llamacpp_installed
 from logitproof.engines.llamacpp.server_program import find_server
@@ -40,6 +40,9 @@ def judge_loading(
         report.summary.append(f"The file loads and decodes a token in {trial.build}.")
         if trial.is_pinned:
             return report
+    if trial and NEEDS_TARGET_MODEL in (trial.refusal or ""):
+        report.inconclusive(f"Whether the file runs: {trial.build} loads it, but runs a draft only beside its target.")
+        return report
     found = departures(file, parent)
     if trial is None or trial.lacks_architecture:
         _judge_untried(trial, found, stored, report)
