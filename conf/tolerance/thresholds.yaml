@@ -114,8 +114,8 @@ pairing:
   # The search for a cause ends at a guess that leaves this share of the error, and combines up to this many.
   surely_explained: 0.02
   most_guesses_together: 2
-  # A value is fitted only to this many numbers or more.
-  least_numbers_to_fit: 16
+  # It is made only for a value of at least this many numbers.
+  least_numbers_to_explain: 16
   # At most this many changes of the file's keys are tried on the engine, or this many on a large model.
   most_keys: 60
   most_keys_if_large: 12

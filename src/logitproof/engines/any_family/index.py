@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 
 import numpy as np
 
@@ -50,10 +51,10 @@ class ValueIndex:
             else:
                 sample = rows[self._sample]
                 by_width[rows.shape[1]].append((name, _sketch(sample), _figures(sample)))
-        self._by_width = {
-            width: ([name for name, _, _ in each], *(np.stack([x[part] for x in each]) for part in (1, 2)))
-            for width, each in by_width.items()
-        }
+        self._by_width: dict[int, tuple[list[str], Array, Array]] = {}
+        for width, each in by_width.items():
+            names, sketches, figures = zip(*each, strict=True)
+            self._by_width[width] = list(names), np.stack(sketches), np.stack(figures)
 
     def read(self, match: Match) -> Array:
         rows = self._values[match.name]
@@ -99,11 +100,8 @@ def _rms(errors: Array, lengths: Array) -> Array:
 
 
 def _least(scores: Array, names: list[str], excluded: Container[str]) -> list[int]:
-    found = []
-    for at in np.argsort(scores, kind="stable"):
-        if len(found) < _CONFIRMED and names[at] not in excluded:
-            found.append(int(at))
-    return found
+    allowed = (int(at) for at in np.argsort(scores, kind="stable") if names[at] not in excluded)
+    return list(islice(allowed, _CONFIRMED))
 
 
 @lru_cache(maxsize=32)

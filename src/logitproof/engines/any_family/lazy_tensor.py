@@ -20,6 +20,7 @@ _NEED_NO_VALUES = {
     *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "is_meta"),
     *("is_cuda", "is_sparse", "size", "dim", "numel", "is_floating_point", "__len__", "__hash__"),
 }
+_NO_ARGUMENTS: tuple[Any, Any] = None, None
 _CASTS = {"float", "to", "type", "type_as"}
 
 
@@ -69,7 +70,7 @@ class Content:
         """Returns the sum of the squares in each column of a matrix."""
         energies = self.parameter.column_energies
         if self.first_row not in energies:
-            energies[self.first_row] = sum(np.einsum("ij,ij->j", x.numpy(), x.numpy()) for x in self.slabs())
+            energies[self.first_row] = np.sum([np.einsum("ij,ij->j", x.numpy(), x.numpy()) for x in self.slabs()], 0)
         return torch.from_numpy(energies[self.first_row])
 
     def _decode(self) -> Tensor:
@@ -93,7 +94,7 @@ class LazyTensor(Tensor):  # type: ignore[misc]
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        first, second = (*args, None, None)[:2]
+        first, second, *_ = *args, *_NO_ARGUMENTS
         if name in _NEED_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)

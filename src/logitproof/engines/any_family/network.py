@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -99,8 +100,8 @@ class LazyNetwork:
 
         def call(number: int, own_call: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal after
-            arguments = {**dict(enumerate(args)), **kwargs}
-            shared = {key: each for key, each in arguments.items() if isinstance(each, MutableMapping)}
+            arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+            shared = {key: each for key, each in arguments if isinstance(each, MutableMapping)}
             self.is_in_stage = number + 1 >= stage
             if number < stage:
                 for key in shared.keys() & before.shared.keys():
@@ -172,10 +173,10 @@ def _turned(packed: Parameter) -> Parameter:
     count, height, width = packed.shape
 
     def rows(wanted: Rows) -> Array:
-        numbers = torch.arange(count * width).numpy()[wanted]
+        numbers = np.arange(count * width)[wanted]
         first, last = numbers.min() // width, numbers.max() // width + 1
         experts = packed.rows(slice(first * height, last * height)).reshape(-1, height, width)
-        return experts.swapaxes(1, 2).reshape(-1, height)[numbers - first * width]
+        return np.asarray(experts.swapaxes(1, 2).reshape(-1, height)[numbers - first * width])
 
     return Parameter((count, width, height), packed.sources, rows)
 

@@ -31,7 +31,7 @@ class Spool(Mapping[str, Array]):
 
     def __init__(self) -> None:
         # The system's temporary folder is often held in memory.
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=cache_folder())  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=str(cache_folder()))  # noqa: SIM115
         self._offsets: dict[str, list[int]] = defaultdict(list)
         self.rows: dict[str, int] = defaultdict(int)
 

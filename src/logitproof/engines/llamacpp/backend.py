@@ -9,14 +9,14 @@ from itertools import accumulate
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample, Visit
-from logitproof.engines.feeds import PLAIN, Feed, calls_of, judged_rows, takes_one_call
+from logitproof.engines.feeds import PIECE_VALUES, PLAIN, Feed, calls_of, judged_rows, takes_one_call
 from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
 from logitproof.engines.llamacpp.few_outputs import feed_with_few_outputs
 from logitproof.engines.llamacpp.node import NodeKey, Take
 from logitproof.engines.llamacpp.nodes import Nodes, TapFinder
 from logitproof.engines.llamacpp.runner import usual_feeds
-from logitproof.engines.recording import PIECE_VALUES, PiecewiseRecording
+from logitproof.engines.recording import PiecewiseRecording
 from logitproof.errors import EngineError, InputError, LogitproofError
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType

@@ -47,9 +47,9 @@ def code_guesses(network: LazyNetwork, stage: int, first_wrong: int) -> Iterator
     if "repeat_kv" in code:
         tiled = _replacing(code, "repeat_kv", lambda _, heads, count: heads.repeat(1, count, 1, 1))
         yield Guess("gqa_mapping", "Query head h reads key head h mod kv_heads.", lambda _: Edit(patch=tiled))
-    for cause, claim, rotate, value in _ROTATIONS if "apply_rotary_pos_emb" in code else ():
+    for cause, claim, rotate, neighbours in _ROTATIONS if "apply_rotary_pos_emb" in code else ():
         patch = _replacing(code, "apply_rotary_pos_emb", rotate)
-        yield Guess(cause, claim, partial(_patched, patch), value)
+        yield Guess(cause, claim, partial(_patched, patch), neighbours)
 
 
 def _patched(patch: Patch, _: Any) -> Edit:

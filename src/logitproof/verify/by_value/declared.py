@@ -8,7 +8,7 @@ import numpy as np
 
 from logitproof.families.gguf_keys import cause_of
 
-Keys = dict[str, bool | int | float | str]
+Keys = Mapping[str, bool | int | float | str]
 """Values for a file's keys, whose names omit the architecture."""
 
 # Each pair is GGUF's key and the key of transformers' config.
@@ -61,7 +61,7 @@ def _differing_scaling(
         if not any(name.startswith("rope_f") for name in tensors):
             yield DeclaredDifference("rope_scaling", lost, {})
         return
-    keys: Keys = {"rope.scaling.type": kind}
+    keys: dict[str, bool | int | float | str] = {"rope.scaling.type": kind}
     if rope.get("factor"):
         keys["rope.scaling.factor"] = float(rope["factor"])
     if original := rope.get("original_max_position_embeddings"):

@@ -60,7 +60,9 @@ class Failure:
     @property
     def place(self) -> str:
         """Returns a site in the module that is to blame."""
-        if len(self.stages) > 2 and self.judge.shown.is_complete:
+        # Pairs may stop for whole blocks, or within a sublayer whose result the engine then has no value like.
+        is_left_within = tap_of(self.last_pair or "") == tap_of(self.first_unpaired) != tap_of(self.site)
+        if is_left_within or (len(self.stages) > 2 and self.judge.shown.is_complete):
             return self.first_unpaired
         span = self.sites[self.sites.index(last) if (last := self.last_pair) else 0 : -1]
         # A value that enters a module or leaves a block is wrong already, so it points to the one module before it.

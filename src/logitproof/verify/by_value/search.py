@@ -38,12 +38,13 @@ def reproduce(
     failure: Failure, tensors: TensorGuesses, stated: Mapping[str, Any], earlier: Sequence[Guesses] = ()
 ) -> Reproduction | None:
     """Tries what explained `earlier` failures first. `stated` are the file's keys."""
+    # A reranker's one score would fit some guess by chance.
+    if math.prod(failure.comparison.difference.shape) < threshold("pairing.least_numbers_to_explain"):
+        return None
     target = _Target(failure)
     if found := next(filter(None, map(target.confirmed, earlier)), None):
         return replace(found, is_repeated=True)
-    # A free value would fit any one score.
-    can_fit = math.prod(failure.comparison.difference.shape) >= threshold("pairing.least_numbers_to_fit")
-    guesses = [each for each in _guesses(failure, tensors, stated) if can_fit or not each.guesses]
+    guesses = list(_guesses(failure, tensors, stated))
     best, misfit = Guesses(), target.misfit(())
     for _ in range(int(threshold("pairing.most_guesses_together"))):
         tried = []

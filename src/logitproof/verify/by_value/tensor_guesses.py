@@ -91,7 +91,7 @@ class TensorGuesses:
         head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         order, size = np.arange(head), min([head, *self.network.rotated_sizes])
         order[:size] = order[:size].reshape((2, -1) if neighbours else (-1, 2)).T.ravel()
-        mended = {}
+        mended: dict[str, Weight] = {}
         for name in filter(_QUERIES_OR_KEYS.search, self.learned.file_tensors.keys() - self.learned.changes.keys()):
             if (rows := self.network.stored[name].shape[0]) % head == 0:
                 moved = np.arange(rows).reshape(-1, head)[:, order].ravel()

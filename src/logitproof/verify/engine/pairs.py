@@ -29,6 +29,6 @@ def describe_pairs(pairs: Mapping[str, str], *, listed: bool, left: Sequence[str
 
 def with_own_name(fault: FileFault, pairs: Mapping[str, str]) -> FileFault:
     """Adds what the engine calls the tap of a finding."""
-    if (found := fault.finding).tap not in pairs:
+    if (found := fault.finding).tap is None or found.tap not in pairs:
         return fault
     return replace(fault, finding=replace(found, detail=f"{found.detail} The trace calls it {pairs[found.tap]!r}."))

@@ -25,8 +25,8 @@ class NetworkPasses(FilePasses):
         if stored.metrics.get("file.max_weight_error") or stored.faults:
             prompt, token_ids = max(self._probes.token_ids.items(), key=lambda item: len(item[1]))
             opening = token_ids[: int(threshold("file.least_kl_tokens"))]
-            sides = ({file.readout.tap: _result(each, opening)} for each in (source, file))
-            report.add_outputs("file", prompt, *sides, None)
+            expected, actual = ({file.readout.tap: _result(each, opening)} for each in (source, file))
+            report.add_outputs("file", prompt, expected, actual, None)
         report.sum_up_distances(
             "file", "Quantization loss" if stored.is_only_rounded else "The file's weights", "the source"
         )
