@@ -20,7 +20,6 @@ _NEED_NO_VALUES = {
     *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "is_meta"),
     *("is_cuda", "is_sparse", "size", "dim", "numel", "is_floating_point", "__len__", "__hash__"),
 }
-_NO_ARGUMENTS: tuple[Any, Any] = None, None
 _CASTS = {"float", "to", "type", "type_as"}
 
 
@@ -94,7 +93,7 @@ class LazyTensor(Tensor):  # type: ignore[misc]
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        first, second, *_ = *args, *_NO_ARGUMENTS
+        first, second = args[0] if args else None, args[1] if args[1:] else None
         if name in _NEED_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
@@ -102,12 +101,12 @@ class LazyTensor(Tensor):  # type: ignore[misc]
             if function(probe := torch.empty(0), *map(_decoded, args[1:]), **kwargs) is probe:
                 return first
         elif name == "embedding" and isinstance(second, cls):
-            return torch.from_numpy(second.content.rows(first.numpy().ravel()).reshape(*first.shape, -1))
+            return torch.from_numpy(second.content.rows(args[0].numpy().ravel()).reshape(*args[0].shape, -1))
         elif name == "linear" and isinstance(second, cls):
             return _product(_decoded(first), second.content, _decoded(args[2] if args[2:] else kwargs.get("bias")))
         elif name == "__getitem__" and isinstance(first, cls) and first.ndim == 3 and _is_one_index(second):
             content = first.content
-            return cls.of(replace(content, shape=content.shape[1:], first_row=int(second) * content.shape[1]))
+            return cls.of(replace(content, shape=content.shape[1:], first_row=int(args[1]) * content.shape[1]))
         return function(*tree_map(_decoded, args), **tree_map(_decoded, kwargs))
 
 

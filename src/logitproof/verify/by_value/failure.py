@@ -1,5 +1,6 @@
 """Takes a run through all stages, and keeps what it takes to run a failed span again."""
 
+import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,6 +9,7 @@ import numpy as np
 
 from logitproof.engines.any_family.index import distance
 from logitproof.engines.any_family.pairing import Pair, PairSearch, Restarts
+from logitproof.engines.any_family.values import token_axis
 from logitproof.engines.any_family.watched import WatchedNetwork
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
@@ -16,6 +18,7 @@ from logitproof.results.comparison import Comparison
 from logitproof.verify.by_value.judge import JudgedStage, States, ValueJudge
 
 _LOGITS_AT_ONCE = 2**23
+_TABLE = re.compile(r"rotary|\.input\.\d")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Failure:
     pairs: Mapping[str, Pair]
     stages: Sequence[JudgedStage]
     site: str
+    explained_by: WatchedNetwork | None = None
+    """The reference with the guesses that reproduce it."""
 
     @property
     def comparison(self) -> Comparison:
@@ -45,29 +50,45 @@ class Failure:
     @cached_property
     def first_unpaired(self) -> str:
         """Returns the first site after the last pair that holds a new value."""
-        sums: dict[str, tuple[int, float]] = {}
+        sums = self._sums(self.judge.reference)
+        return next(
+            x for x in self._span if x == self.site or sums.get(x) not in (None, sums.get(self.last_pair or ""))
+        )
+
+    @cached_property
+    def place(self) -> str:
+        """Returns a site in the module that is to blame."""
+        site = self.site
+        if self.explained_by:
+            ours, guessed = self._sums(self.judge.reference), self._sums(self.explained_by)
+            site = next((x for x in self._span if x in ours and ours[x] != guessed.get(x)), site)
+        elif len(self.stages) > 2 and self.judge.shown.is_complete:
+            return self.first_unpaired
+        elif self.last_pair and tap_of(self.last_pair) == tap_of(self.first_unpaired) != tap_of(site):
+            # The pairs stop within a sublayer.
+            return self.first_unpaired
+        # A value that enters a module or leaves a block is wrong already, so it points to the module before it.
+        earlier = self.sites[: self.sites.index(site)]
+        is_sure = self.explained_by or len(set(map(tap_of, self._span[:-1]))) <= 1
+        return earlier[-1] if earlier and is_sure and site.endswith((".input", ".resid_post")) else site
+
+    @property
+    def _span(self) -> list[str]:
+        return self.sites[self.sites.index(last) + 1 if (last := self.last_pair) else 0 :]
+
+    def _sums(self, reference: WatchedNetwork) -> dict[str, tuple[int, float]]:
+        """Returns figures that tell the sites' values apart. It leaves out RoPE's tables, which are no activations."""
+        sums, state = {}, self.stages[0].before.clean
         for each in self.stages:
             restarts = Restarts(self.pairs, each.values, self.judge.shown.output_rows)
 
             def visit(site: str, value: Array, restarts: Restarts = restarts) -> None:
                 restarts(site, value)
-                sums[site] = value.size, float(np.sort(value, axis=None).sum())
+                if token_axis(value.shape, len(reference.token_ids)) is not None and not _TABLE.search(site):
+                    sums[site] = value.size, float(np.sort(np.abs(value), axis=None).sum(dtype=float))
 
-            self.judge.reference.run(each.stage, each.before.clean, visit)
-        later = self.sites[self.sites.index(last) + 1 if (last := self.last_pair) else 0 :]
-        return next(site for site in later if site == self.site or sums[site] != sums.get(last or ""))
-
-    @property
-    def place(self) -> str:
-        """Returns a site in the module that is to blame."""
-        # Pairs may stop for whole blocks, or within a sublayer whose result the engine then has no value like.
-        is_left_within = tap_of(self.last_pair or "") == tap_of(self.first_unpaired) != tap_of(self.site)
-        if is_left_within or (len(self.stages) > 2 and self.judge.shown.is_complete):
-            return self.first_unpaired
-        span = self.sites[self.sites.index(last) if (last := self.last_pair) else 0 : -1]
-        # A value that enters a module or leaves a block is wrong already, so it points to the one module before it.
-        has_one_module = len(set(map(tap_of, span[1:] or span))) == 1
-        return span[-1] if has_one_module and self.site.endswith((".input", ".resid_post")) else self.site
+            state = reference.run(each.stage, state, visit)
+        return sums
 
     def failed_too(self, site: str) -> bool:
         """Says whether another site of its stages was wrong in the same run."""
