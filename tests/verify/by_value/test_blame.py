@@ -61,3 +61,14 @@ def test_rows_that_llama_cpp_drops_wrongly_are_found(converted, forced, intercep
     intercept(keep_the_earlier_rows)
     (found,) = forced(converted("q4_0")).findings
     assert (found.blame, found.layer, "only a few tokens" in found.detail) == ("engine", 1, True)
+
+
+@pytest.mark.slow
+def test_a_fault_that_shows_only_when_no_value_is_read_is_found(converted, forced, intercept):
+    def reverse(worker, name, numbers, entries):
+        if name == "decode" and not numbers[0]:
+            entries[:, 0] = entries[::-1, 0].copy()
+
+    intercept(reverse)
+    result = forced(converted())
+    assert (result.verdict, "without taps" in result.findings[0].detail) == ("fail", True)

@@ -6,6 +6,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import cycle, islice
 
+import numpy as np
+
 from logitproof.engines.any_family.pairing import Pair, PairSearch
 from logitproof.engines.any_family.watched import WatchedNetwork
 from logitproof.engines.engine import ValueEngine
@@ -51,7 +53,8 @@ class TransformersReference(ReferenceModel):
         while not (self._has_paired or self.crash):
             with self.catching_a_crash((first := self._pairing_run()).prompt):
                 self._find_pairs(first, advance if self.engine.own_prompts else lambda _: None)
-                self.review()
+                if not (self.review() or self._failures or self.engine.own_prompts):
+                    self._judge_untapped(first)
         if self.engine.own_prompts:
             return list(runs)
         # Only short runs wait on disk to share each block's weights. A plain one is judged while the engine computes.
@@ -133,6 +136,17 @@ class TransformersReference(ReferenceModel):
         self._described = describe_pairs(pairs, listed=is_trace, left=search.unpaired if is_trace else ())
         if unseen := set(network.stages[:-1]) - {each.stage for each in self._pairs.values()}:
             self._described.skip(f"{len(unseen)} blocks on their own: the engine shows none of their values.")
+
+    def _judge_untapped(self, run: EngineRun) -> None:
+        """An engine may fuse steps if no value is read between them. A result that this changes is judged alone."""
+        tap, names = self._network.readout.tap, {each.name for each in self._pairs.values()}
+        with (
+            self._judging(run, names) as tapped,
+            self._judging(replace(run, prompt=f"{run.prompt}, without taps"), ()) as judge,
+        ):
+            if not np.array_equal(tapped.shown.values[tap], judge.shown.values[tap], equal_nan=True):
+                passes = {run: self._judged(judge, None, lambda _: None, is_measured=False)}
+                run_to_end(passes, [self._network.network.cache])
 
     @contextmanager
     def _judging(self, run: EngineRun, names: Collection[str] | None, *, once: bool = False) -> Iterator[ValueJudge]:
