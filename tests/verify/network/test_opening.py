@@ -51,7 +51,7 @@ def test_a_fault_that_the_map_absorbs_is_refused_or_else_warned_of(tmp_path, che
     with pytest.raises(InputError, match=r"more than rounding.*logitproof verify"):
         open_network(file, source)
     monkeypatch.setattr(opening, "llamacpp_installed", lambda: False)
-    assert "was not held to llama.cpp" in open_network(file, source)[1][0]
+    assert "could not be held to llama.cpp" in open_network(file, source)[1][0]
     with pytest.raises(InputError, match=r"only llama\.cpp can show"):
         open_network(file, open_config(config_of(checkpoint, tmp_path / "config")))
 

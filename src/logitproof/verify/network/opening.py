@@ -4,10 +4,10 @@ from contextlib import closing
 from dataclasses import replace
 
 from logitproof.engines.any_family.network import LazyNetwork
-from logitproof.engines.any_family.pairing import Pair
+from logitproof.engines.any_family.pairing import Pair, PairSearch
 from logitproof.engines.any_family.values import ShownValues
 from logitproof.engines.any_family.watched import Readout, WatchedNetwork
-from logitproof.engines.executor import run_to_end
+from logitproof.engines.executor import block_by_block
 from logitproof.engines.feeds import PLAIN
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
 from logitproof.engines.llamacpp.process import llamacpp_installed
@@ -15,14 +15,15 @@ from logitproof.engines.probes import spread_ids
 from logitproof.errors import EngineError, InputError
 from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
+from logitproof.results.comparison import Comparison
 from logitproof.verify.by_value.failure import judged_stages
 from logitproof.verify.by_value.judge import ValueJudge
 from logitproof.verify.engine.summary import doubts
 from logitproof.verify.file.weights.learned import learn_map
 from logitproof.verify.network.from_config import ConfigFit
 
-_PROBE_TOKENS = 23
-_UNCHECKED = "Warning: transformers was not held to llama.cpp on this file, so the results may not be the file's"
+_PROBE_TOKENS = 37
+_UNCHECKED = "Warning: transformers could not be held to llama.cpp on this file, so the results may not be the file's"
 
 
 def open_network(model: ModelFiles, source: ModelFiles | None) -> tuple[LazyNetwork, list[str]]:
@@ -41,7 +42,7 @@ def open_network(model: ModelFiles, source: ModelFiles | None) -> tuple[LazyNetw
         return _from_config(model, source, token_ids)
     network, notes = _through_map(model, source, token_ids)
     try:
-        shown = _in_llamacpp(model, token_ids, every_value=False)
+        shown = _in_llamacpp(model, token_ids)
     except EngineError as error:
         return network, [f"{_UNCHECKED}: {error}.", *notes]
     with closing(shown):
@@ -77,7 +78,7 @@ def _through_map(file: ModelFiles, source: ModelFiles, token_ids: list[int]) -> 
 
 def _from_config(file: ModelFiles, source: ModelFiles, token_ids: list[int]) -> tuple[LazyNetwork, list[str]]:
     try:
-        shown = _in_llamacpp(file, token_ids, every_value=True)
+        shown = _in_llamacpp(file, token_ids)
     except EngineError as error:
         raise InputError(
             f"{source.path} has no weights, so only llama.cpp can show how to read the file: {error}"
@@ -95,12 +96,12 @@ def _from_config(file: ModelFiles, source: ModelFiles, token_ids: list[int]) -> 
     return network, notes
 
 
-def _in_llamacpp(file: ModelFiles, token_ids: list[int], *, every_value: bool) -> ShownValues:
+def _in_llamacpp(file: ModelFiles, token_ids: list[int]) -> ShownValues:
     if not llamacpp_installed():
         raise EngineError("the `llamacpp` extra is not installed")
     with LlamaCppEngine(file, "f32", flash_attention=False, build=None) as engine:
         try:
-            return engine.show_values(token_ids, PLAIN, None if every_value else ())
+            return engine.show_values(token_ids, PLAIN, None)
         except EngineError as error:
             # A family may be newer than the pinned llama.cpp. Any other refusal is the file's fault.
             if "unknown model architecture" in str(error):
@@ -109,21 +110,25 @@ def _in_llamacpp(file: ModelFiles, token_ids: list[int], *, every_value: bool) -
 
 
 def _agreement(network: LazyNetwork, file: ModelFiles, token_ids: list[int], shown: ShownValues, remedy: str) -> str:
-    """Refuses a network whose logits are not llama.cpp's. Otherwise it returns a sentence for the report.
+    """Refuses a network that does not compute llama.cpp's logits. Otherwise it returns a sentence for the report.
 
-    The limit is the rounding of llama.cpp's usual float16 cache, because a smaller difference changes no result.
+    It goes on from each value that both sides have, because a quantized file's rounding would build up and hide a
+    fault. Any value may be off by float16's rounding, as on a GPU, since so small a difference changes no result.
     """
-    shown = replace(shown, rounding=replace(shown.rounding, cache_type="f16"))
-    judge = ValueJudge(WatchedNetwork(network, token_ids, Readout()), shown, "")
-    with progress_bar("Comparing with llama.cpp", None):
-        stages = judged_stages(judge, {"logits": Pair("logits", network.stages[-1])})
-        logits = run_to_end({"probe": stages}, [network.cache])["probe"][0].comparisons.get("logits")
-    if logits is None or not logits.within_limit:
-        by = f" by {logits.relative_error:.2g} of their length" if logits else ""
-        raise InputError(
-            f"{file.path}: on the file's weights, transformers' logits differ from llama.cpp's{by}, "
-            f"which is more than rounding, so the results would not be this file's; {remedy}"
-        )
-    if doubts([logits], shown.rounding).needed:
-        return f"{_UNCHECKED}: rounding moves its logits too much to show a difference."
+    watched, comparisons = WatchedNetwork(network, token_ids, Readout()), list[Comparison]()
+    search = PairSearch(watched, shown, len(token_ids), {"logits": Pair("logits", network.stages[-1])})
+    judge = ValueJudge(watched, replace(shown, rounding=replace(shown.rounding, everywhere="float16")), "")
+    with progress_bar("Comparing with llama.cpp", len(network.stages)) as advance:
+        for results in block_by_block({"probe": judged_stages(judge, search.pairs, search)}, [network.cache]):
+            stage, failures = results["probe"]
+            if failures:
+                raise InputError(
+                    f"{file.path}: on the file's weights, transformers differs from llama.cpp by more than rounding, "
+                    f"first at {network.site_in_words(failures[0].site)}, so the results would not be this file's; "
+                    f"{remedy}"
+                )
+            comparisons += stage.comparisons.values()
+            advance(1)
+    if "logits" not in stage.comparisons or doubts(comparisons, judge.shown.rounding).needed:
+        return f"{_UNCHECKED}: rounding leaves some of its values in doubt."
     return f"It ran in transformers on the file's weights, which give llama.cpp's logits on {len(token_ids)} tokens."
