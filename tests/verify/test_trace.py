@@ -47,7 +47,7 @@ def test_refusals(tmp_path, checkpoint, name, options, message):
     ("backend", "roles"), [("numpy", ["attn_out", "ffn_out", "resid_post"]), ("llamacpp", ["resid_post"])]
 )
 def test_any_family_has_the_native_taps_and_its_trace_passes(
-    tmp_path, checkpoint, converted, ids_file, request, monkeypatch, backend, roles
+    tmp_path, checkpoint, converted, ids_file, request, backend, roles
 ):
     file, expected = converted(), NumpyBackend(open_model(checkpoint)).trace(TOKEN_IDS)
     request.getfixturevalue("no_native_family")
@@ -55,5 +55,4 @@ def test_any_family_has_the_native_taps_and_its_trace_passes(
     assert result.details["taps"] == [*(f"blk.{layer}.{role}" for layer in range(2) for role in roles), "logits"]
     for tap in result.details["taps"]:
         np.testing.assert_allclose(np.load(out)[tap], expected[tap], atol=2e-5, err_msg=tap)
-    monkeypatch.undo()
     assert api.verify(file, source=checkpoint, engine=out).verdict == "pass"

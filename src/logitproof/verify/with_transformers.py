@@ -38,7 +38,7 @@ def open_reference(
         engine.pool(readout.pooling)
     longest = max((engine.own_prompts or probes.token_ids).values(), key=len)
     watched = WatchedNetwork(network, longest, readout, positions=engine.positions)
-    _require_running(replace(watched, token_ids=longest[:2], positions=None))
+    require_running(replace(watched, token_ids=longest[:2], positions=None))
     if not engine.may_run_source:
         passes: FilePasses = NetworkPasses(watched, probes, checkpoint.extent)
     else:
@@ -96,7 +96,7 @@ def _readout(network: LazyNetwork, file: ModelFiles, checkpoint: ModelFiles) -> 
     return Readout(next(poolings, None if has_logits else "mean"), dense=dense)
 
 
-def _require_running(network: WatchedNetwork) -> None:
+def require_running(network: WatchedNetwork) -> None:
     try:
         network.run(network.stages[0], None, lambda *_: None)
     except MemoryError:

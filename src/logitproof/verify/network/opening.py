@@ -21,6 +21,7 @@ from logitproof.verify.by_value.judge import ValueJudge
 from logitproof.verify.engine.summary import doubts
 from logitproof.verify.file.weights.learned import learn_map
 from logitproof.verify.network.from_config import ConfigFit
+from logitproof.verify.with_transformers import network_on_file, require_running
 
 _PROBE_TOKENS = 37
 _UNCHECKED = "Warning: transformers could not be held to llama.cpp on this file, so the results may not be the file's"
@@ -28,7 +29,7 @@ _UNCHECKED = "Warning: transformers could not be held to llama.cpp on this file,
 
 def open_network(model: ModelFiles, source: ModelFiles | None) -> tuple[LazyNetwork, list[str]]:
     """Also returns what a report should say of where the weights come from."""
-    if model.pooling or not model.extent.vocab_size:
+    if model.gguf and (model.pooling or not model.extent.vocab_size):
         raise InputError(f"{model.path} is of no native family and predicts no tokens, so it can only be verified")
     if not model.gguf:
         return _predicting(LazyNetwork(model.path)), []
@@ -53,6 +54,7 @@ def open_network(model: ModelFiles, source: ModelFiles | None) -> tuple[LazyNetw
 def _predicting(network: LazyNetwork) -> LazyNetwork:
     if network.module.get_output_embeddings() is None:
         raise InputError(f"{network.folder} is of no native family and predicts no tokens, so it can only be verified")
+    require_running(WatchedNetwork(network, [0, 1], Readout()))
     return network
 
 
@@ -60,11 +62,7 @@ def _through_map(file: ModelFiles, source: ModelFiles, token_ids: list[int]) -> 
     learned = learn_map(source, file)
     if not learned.shares_matrices:
         raise InputError(f"{source.path} is another model than {file.path}: they have no matrix in common")
-    network = _predicting(LazyNetwork(source.path, learned.in_source_layout))
-    if learned.own_head:
-        head = network.module.get_output_embeddings()
-        name = next(name for name, module in network.module.named_modules() if module is head)
-        network = network.changed(weights={f"{name}.weight": learned.own_head})
+    network = _predicting(network_on_file(source, learned))
     unpaired = {name for name, each in network.parameters.items() if each.sources.keys() & set(learned.only_in_source)}
     used, state = list[str](), None
     for stage in network.stages if unpaired else ():
@@ -85,7 +83,8 @@ def _from_config(file: ModelFiles, source: ModelFiles, token_ids: list[int]) -> 
         ) from error
     with closing(shown):
         fit = ConfigFit(file, source.path)
-        network = _predicting(fit.fit(token_ids, shown))
+        _predicting(fit.network)
+        network = fit.fit(token_ids, shown)
         remedy = "give the whole checkpoint as --source, with which `logitproof verify` also finds out why"
         notes = [_agreement(network, file, token_ids, shown, remedy)]
     if fit.undecided:
