@@ -34,6 +34,10 @@ PLANTERS = (
     *("another_epsilon", "another_base", "another_rotated_part", "a_tensor_scaled", "two_tensors_exchanged"),
     *("a_square_matrix_transposed", "some_rows_damaged", "one_added_or_lost", "no_mask", "biases_or_a_norm_dropped"),
 )
+PROMPT = (
+    "The lighthouse keeper climbed the 112 steps every evening, trimmed the wick, and wrote the weather in a book. "
+    "In March, a storm broke the gallery's glass, so he kept the flame alive with his own coat until morning."
+)
 
 
 def planted_drafts(exact: NativeModel, source: Path, scratch: Path) -> Iterator[Planting]:
@@ -70,7 +74,7 @@ def cases_of(model: str, folder: Path, scratch: Path) -> Iterator[Case]:
     exact, sound, source = converted(model, folder, "f32"), converted(model, folder, TYPE), resolve_name(model).model
     for planted in islice(planted_drafts(exact, source.path, scratch), 1 + FAULTS):
         write(planted, exact, sound)
-        result = verified_on_general_path(planted.path, source.path)
+        result = verified_on_general_path(planted.path, source.path, PROMPT)
         case = case_of(model, planted, "transformers", result, "file")
         print(model, case.planter or "no fault", case.verdict, case.found, file=sys.stderr)
         yield case

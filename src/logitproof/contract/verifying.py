@@ -8,11 +8,8 @@ from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import settings_for
 from logitproof.results.result import CheckResult
 
-# It has about 50 tokens of a published vocabulary, and more than 96 of the generated ones.
-_PROMPT = (
-    "The lighthouse keeper climbed the 112 steps every evening, trimmed the wick, and wrote the weather in a book. "
-    "In March, a storm broke the gallery's glass, so he kept the flame alive with his own coat until morning."
-)
+# These are more than any generated window, and none is a special token of a generated vocabulary.
+_TOKEN_IDS = [5 + 37 * position % 490 for position in range(48)]
 
 
 def verified(path: Path, source: Path | None, engine: str | Path, **options: object) -> CheckResult:
@@ -20,8 +17,10 @@ def verified(path: Path, source: Path | None, engine: str | Path, **options: obj
     return settings.check.run(resolve(settings))
 
 
-def verified_on_general_path(path: Path, source: Path, max_tokens: int | None = None) -> CheckResult:
+def verified_on_general_path(path: Path, source: Path, text: str | None = None) -> CheckResult:
     """Holds llama.cpp to transformers. One prompt takes half the time of the built-in ones, and gets every feed too."""
     with tempfile.TemporaryDirectory() as folder:
-        (prompts := Path(folder, "prompt.jsonl")).write_text(json.dumps({"text": _PROMPT}))
-        return verified(path, source, "llamacpp", reference="transformers", prompts=prompts, max_tokens=max_tokens)
+        (prompts := Path(folder, "prompt.jsonl")).write_text(
+            json.dumps({"text": text} if text else {"token_ids": _TOKEN_IDS})
+        )
+        return verified(path, source, "llamacpp", reference="transformers", prompts=prompts)

@@ -21,9 +21,6 @@ from logitproof.formats.thresholds import threshold
 from logitproof.progress import progress_bar
 from logitproof.results.result import CheckResult
 
-# The prompt is cut to this, which is four times as long as any window.
-_TOKENS = 48
-
 
 def shared_architectures() -> list[str]:
     return sorted(set(convertible_architectures(source_package())) & set(dir(transformers)))
@@ -99,7 +96,7 @@ def _write_pairs(folder: Path, architectures: Sequence[str]) -> None:
 
 def _outcome(path: Path, source: Path) -> Outcome:
     try:
-        result = verified_on_general_path(path, source, max_tokens=_TOKENS)
+        result = verified_on_general_path(path, source)
     except LogitproofError as error:
         return Outcome(verdict="refused", reason=str(error).replace(f"{source.parent}/", ""))
     # A fault of ours on one architecture fails the check, but must not stop the others.
