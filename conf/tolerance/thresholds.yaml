@@ -155,6 +155,9 @@ weights:
   # Half a step of each 8-bit float is this share of the value.
   F8_E4M3: 0.0625
   F8_E5M2: 0.125
+  # Rounding a source of at most this many bits a weight can have a direction, which makes up to this share of its error.
+  few_levels_bits: 5
+  most_bias: 0.7
   # The order test samples this many weights of a matrix, which show an update of 1% a hundred times over.
   order_test_weights: 1048576
   # An undeclared importance matrix is tried if more than this share of the quantized tensors differ.

@@ -1,5 +1,6 @@
 """A GGUF as the source, for a native family, for one that only llama.cpp knows, and for one that nothing knows."""
 
+import gguf
 import numpy as np
 import pytest
 from gguf import GGUFValue, GGUFValueType
@@ -8,7 +9,9 @@ from logitproof import api
 from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
+from logitproof.model.model import open_model
 from logitproof.verify.file import parent_keys
+from logitproof.verify.file.weights.pairing import compare_weights
 from tests.headlines import verdicts
 from tests.tiny import as_architecture, assigned, quantized, rewrite_gguf, warned, write_checkpoint
 
@@ -183,3 +186,18 @@ def test_an_empty_list_is_the_same_only_as_no_key(converted, wanted, differs):
     file, key = read_gguf(converted("bf16")), "llama.attention.sliding_window"
     emptied = file.edited({key: GGUFValue([], GGUFValueType.ARRAY, GGUFValueType.UINT32)})
     assert parent_keys.compare_keys(file.edited({key: wanted}), emptied).failed() == differs
+
+
+@pytest.mark.parametrize(
+    ("factor", "causes", "is_complete"), [(1, [], True), (0.99, [], False), (1.3, ["tensor_scaled"], True)]
+)
+def test_the_bias_of_rounding_few_levels_is_no_scale(tmp_path, converted, factor, causes, is_complete):
+    name, exact = "blk.0.ffn_up.weight", read_gguf(converted())
+    levels = gguf.quantize(exact.tensors[name].rows(), gguf.GGMLQuantizationType.MXFP4)
+    tensors = {key: PendingTensor.copy_of(key, each) for key, each in exact.tensors.items()}
+    tensors[name] = PendingTensor(name, "MXFP4", exact.tensors[name].shape, levels.copy)
+    write_gguf(parent := tmp_path / "parent.gguf", exact.fields, list(tensors.values()))
+    values = factor * read_gguf(parent).tensors[name].rows()
+    child = rewrite_gguf(converted("q4_0"), tmp_path / "child.gguf", tensors={name: values})
+    report = compare_weights(open_model(parent), open_model(child))
+    assert ([each.finding.cause for each in report.faults], report.complete) == (causes, is_complete)

@@ -70,4 +70,6 @@ def test_a_family_without_a_reference_has_its_block_compared(monkeypatch, predic
     doubt, block = "blocks that predict further tokens", predicting[2]
     assert doubt not in str(verified({}).not_checked)
     assert causes(verified({f"{block}ffn_up_exps.weight": assigned(np.s_[1, :2], 0)})) == ["tensor_corrupt"]
-    assert doubt in str(verified({f"{block}nextn.eh_proj.weight": np.flip}).not_checked)
+    assert doubt in str(verified({f"{block}nextn.eh_proj.weight": np.flipud}).not_checked)
+    assert causes(verified({f"{block}nextn.eh_proj.weight": np.flip})) == ["unknown"]
+    assert causes(verified({f"{block}nextn.enorm.weight": None})) == ["tensor_missing"]

@@ -3,12 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+
+import numpy as np
+from gguf import GGMLQuantizationType, QuantError, dequantize, quantize
 
 from logitproof.engines.cores import side_by_side
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array, StoredTensor
-from logitproof.formats.tensor_types import is_quantized
+from logitproof.formats.tensor_types import TYPE_BY_NAME, is_quantized
 from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import role_of
 from logitproof.graph.weights import Weight
@@ -88,7 +92,9 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Leg
     far = {name for name, x in matches.items() if x.comparison.relative_error > threshold("weights.sixteen_bit_error")}
     unexplained = _unexplained(causes)
     _refuse_another_model(source, file, pairing.pairs, unexplained & far)
-    suspected = (pair for pair in pairing.pairs if pair.name in unexplained)
+    scaled = {name for name, (cause, _) in causes.items() if cause == "tensor_scaled"}
+    biased = {x.name for x in pairing.pairs if x.name in scaled and _may_be_biased(x, matches[x.name])}
+    suspected = (pair for pair in pairing.pairs if pair.name in unexplained | biased)
     if excused := {pair.name for pair in suspected if within_both_roundings(pair, matches[pair.name], importance)}:
         causes = {name: cause for name, cause in causes.items() if name not in excused}
         report.inconclusive(rounded_source(len(excused)))
@@ -148,13 +154,33 @@ def _compare_all(pairing: Pairing, importance: bool) -> tuple[dict[str, WeightMa
     with progress_bar("Comparing weights", len(pairs)) as advance, side_by_side() as pool:
         compared = pool.map(lambda pair: pairing.known.get(pair) or compare_weight(pair), pairs)
         for pair, match in zip(pairs, compared, strict=True):
+            is_exact = not match.comparison.within_limit and _may_be_biased(pair, match) and _is_plainly_rounded(pair)
             matches[pair.name] = match
-            if not match.comparison.within_limit:
+            if is_exact:
+                matches[pair.name] = replace(match, comparison=replace(match.comparison, error=0.0, within_limit=True))
+            elif not match.comparison.within_limit:
                 is_head = pair.name in ("logits", "output.weight")
                 head = ("output_head", pairing.other_head) if is_head and pairing.other_head else None
                 causes[pair.name] = head or explain(pair, match, partners, list(pairing.orders))
             advance(1)
     return matches, causes
+
+
+def _may_be_biased(pair: WeightPair, match: WeightMatch) -> bool:
+    """Says whether rounding could cause the gain. A source with few levels has each one rounded alike everywhere."""
+    kind = TYPE_BY_NAME[_rounded_as(pair.source.stored)]
+    has_few_levels = 8 * kind.block_bytes <= threshold("weights.few_levels_bits") * kind.block
+    is_within_noise = abs(match.gain - 1) <= threshold("weights.most_bias") * match.comparison.relative_error
+    return has_few_levels and is_quantized(pair.stored.stored.type) and is_within_noise
+
+
+def _is_plainly_rounded(pair: WeightPair) -> bool:
+    """Says whether the file holds the very values that the source's are rounded to, in a type that needs no search."""
+    kind = GGMLQuantizationType.__members__.get(pair.stored.stored.type)
+    with suppress(NotImplementedError, QuantError):
+        chunks = zip(pair.source.chunks(), pair.stored.chunks(), strict=True)
+        return kind is not None and all(np.array_equal(dequantize(quantize(x, kind), kind), y) for x, y in chunks)
+    return False
 
 
 def _unexplained(causes: Mapping[str, tuple[str, str]]) -> set[str]:

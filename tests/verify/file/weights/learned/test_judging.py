@@ -54,6 +54,7 @@ def file_tensors(source):
         "token_embd.weight": source["words"][:-2],
         "output.weight": np.pad(source["lm_head.weight"], ((0, 6), (0, 0))),
         "position_embd.weight": source["places"][2:],
+        "cls.output.weight": source["lm_head.weight"][[41, 7]],
     }
     for block in range(BLOCKS):
         own = {name.split(".", 2)[2]: x for name, x in source.items() if name.startswith(f"net.{block}.")}

@@ -11,6 +11,8 @@ from logitproof.verify.file.weights.learned.rebuilt import Use, in_source_layout
 from logitproof.verify.file.weights.learned.recipe import UNCHANGED
 from logitproof.verify.file.weights.learned.sources import EMBEDDING, HEAD
 
+JOINED = "joined"
+
 
 @dataclass(frozen=True)
 class Change:
@@ -56,7 +58,7 @@ def _rearrangement(uses: Sequence[Use], *, is_split: bool) -> tuple[str, str] | 
     if is_split:
         return "fused_layout", "split"
     if len({link.source for link in first.recipe.links}) > 1:
-        return "fused_layout", "joined"
+        return "fused_layout", JOINED
     if first.recipe.is_whole and first.recipe.cut.count > first.link.cut.count:
         return "vocabulary", "padded"
     if not is_wholly_used(uses):

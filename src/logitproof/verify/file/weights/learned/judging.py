@@ -13,6 +13,7 @@ from logitproof.graph.taps import expert_of, layer_of, role_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import Differences, FileFault
+from logitproof.verify.file.weights.learned.changes import JOINED
 from logitproof.verify.file.weights.learned.learned_map import LearnedMap, learn_map
 from logitproof.verify.file.weights.learned.learning import is_rope_table
 from logitproof.verify.file.weights.learned.lines import squeezed
@@ -27,6 +28,7 @@ from logitproof.verify.file.weights.suspects import LOST, Suspect, boundary_afte
 from logitproof.verify.legs import LegReport
 
 _NAMES_SHOWN = 6
+_OF_PREDICTION = re.compile(r"\.nextn\.(enorm|hnorm|eh_proj)\.")
 
 
 def compare_learned_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
@@ -50,7 +52,7 @@ def compare_learned_weights(source: ModelFiles, file: ModelFiles) -> LegReport:
     if changes := _describe_changes(learned):
         report.summary.append(f"The conversion was learned from the values: {changes}.")
     accounted_for = {*learned.in_file_layout, *(each.tensor for each in lacking)}
-    report.add(uncompared_prediction(file, accounted_for))
+    report.add(uncompared_prediction(file, accounted_for - _never_confirmed(learned, file)))
     left = [stored[name] for name in stored if name not in accounted_for and not _predicts(name, file)]
     unjudged = {name: Weight(x) for name, x in stored.items() if name in learned.only_in_file and is_decodable(x.type)}
     report.faults += [each for each in scan_weights(unjudged, file.extent, boundary_after).faults if not each.warning]
@@ -84,7 +86,21 @@ def _lacking(learned: LearnedMap, file: ModelFiles) -> list[Suspect]:
             suspects.append(Suspect.by_name(name, cause, evidence))
         elif name != HEAD and not _is_shared(name, file) and any(each.any() for each in wanted.chunks()):
             suspects.append(Suspect.by_name(name, lost_cause(role_of(name)), LOST))
-    return suspects
+    # No prompt would miss what a block needs to predict further tokens.
+    lost = [name for name in learned.guessed if _OF_PREDICTION.search(name) and layer_of(name) in map(layer_of, stored)]
+    return suspects + [Suspect.by_name(name, "tensor_missing", LOST) for name in lost if name not in learned.lacking]
+
+
+def _never_confirmed(learned: LearnedMap, file: ModelFiles) -> set[str]:
+    """Returns the changed tensors of the blocks that no prompt runs, unless the running blocks have the same change."""
+    changed = [(each, change) for name, change in learned.changes.items() for each in learned.file_tensors[name]]
+    running = {(_kind(name), change.description) for name, change in changed if not _predicts(name, file)}
+    return {
+        name
+        for name, change in changed
+        if _predicts(name, file) and (_kind(name), change.description) not in running
+        if change.description != JOINED and not (change.offset and change.description in dict(running).values())
+    }
 
 
 def _is_shared(name: str, file: ModelFiles) -> bool:

@@ -70,7 +70,7 @@ def _learn(source: ModelFiles, file: ModelFiles) -> LearnedMap:
             recipe, tensor = kind.recipe_in(member.block), member.tensor
             learned.in_file_layout[tensor.name] = in_file_layout(recipe, member.pool, tensor)
             names = [member.pool[link.source].name for link in recipe.links]
-            repeated = {name for name in names if uses.get(name) and _is_taken(uses[name])}
+            repeated = {name for name in names if _is_taken(uses.get(name, ()))}
             for name, link in zip(names, recipe.links, strict=True):
                 if name not in repeated:
                     uses[name].append(Use(tensor, recipe, link))
@@ -78,9 +78,9 @@ def _learn(source: ModelFiles, file: ModelFiles) -> LearnedMap:
                     learned.own_head = in_source_layout([Use(tensor, recipe, link)], member.pool[link.source])
         learned.lacking |= dict(_lacking(kind, learner, stored))
     # An embedding model needs no head. In any other, llama.cpp takes the embedding for one that is absent.
-    if sources.head and sources.head not in uses and HEAD not in stored and not file.pooling:
+    if sources.head and not _is_taken(uses.get(sources.head, ())) and HEAD not in stored and not file.pooling:
         for recipe in _as_embedding(learner.kinds, sources, sources.head):
-            uses[sources.head].append(Use(stored[EMBEDDING], recipe, recipe.links[0]))
+            uses[sources.head] = [Use(stored[EMBEDDING], recipe, recipe.links[0])]
             learned.lacking[HEAD] = in_file_layout(recipe, sources.outside, stored[EMBEDDING])
     guessed = {
         expected: reshaped(tensor := sources.tensors[name], squeezed(tensor.shape))
@@ -100,7 +100,7 @@ def _learn(source: ModelFiles, file: ModelFiles) -> LearnedMap:
 
 
 def _is_taken(uses: Sequence[Use]) -> bool:
-    return uses[0].recipe.is_whole or is_wholly_used(uses)
+    return any(each.recipe.is_whole for each in uses) or is_wholly_used(uses)
 
 
 def _add_source(
