@@ -102,6 +102,23 @@ def test_a_kl_takes_the_openings_and_the_engine_is_judged_on_all(tmp_path, monke
     assert [len(cut.curves["engine.share_of_limit"][f"line {number}"]) for number in (1, 2, 3, 4)] == [4, 48, 48, 23]
 
 
+@pytest.mark.parametrize(("moved", "lengths"), [(0, [20, 5]), (1e-6, [20, 24, 5])])
+def test_a_large_model_runs_without_taps_at_each_size_or_after_any_change(
+    tmp_path, monkeypatch, converted, moved, lengths
+):
+    trace, untapped = LlamaCppBackend.trace, []
+
+    def counted(self, token_ids, taps):
+        untapped.append(len(token_ids))
+        return {"logits": trace(self, token_ids, taps)["logits"] * np.float32(1 + moved)}
+
+    monkeypatch.setattr(LlamaCppBackend, "trace", counted)
+    monkeypatch.setattr(weights, "KEPT_BYTES", ROOM)
+    prompts = write_jsonl(tmp_path / "p.jsonl", *({"token_ids": TOKEN_IDS[:count]} for count in (20, 24, 5)))
+    assert api.verify(converted(), prompts=prompts).verdict == "pass"
+    assert untapped == lengths
+
+
 @pytest.mark.parametrize("is_split", [False, True])
 def test_logits_that_come_in_slabs_are_judged_at_every_position(monkeypatch, converted, ids_file, is_split):
     vocabulary = open_model(converted()).graph.vocab_size

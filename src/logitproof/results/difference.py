@@ -9,7 +9,7 @@ import numpy as np
 from logitproof.formats.stored import Array, slices
 
 # Small enough that the passes over a chunk stay in the processor's cache.
-_CHUNK_ELEMENTS, _BRIEF_CHUNK_ELEMENTS = 2**15, 2**16
+_CHUNK_ELEMENTS, _BRIEF_CHUNK_ELEMENTS = 2**15, 2**17
 # In float32, the squares of a shorter row's errors could underflow.
 _LEAST_BRIEF_ENERGY = 1e-20
 

@@ -6,7 +6,7 @@ The reference can run a span alone, on the engine's own inputs, as it is or with
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -49,6 +49,11 @@ class Span:
     @property
     def token_positions(self) -> Array:
         return np.arange(len(self.token_ids)) if self.given_positions is None else self.given_positions
+
+    @cached_property
+    def first_spoiled(self) -> str | None:
+        """The first tap that is not finite, if there is one."""
+        return next((tap for tap, values in self.taps.items() if is_spoiled(tap, values)), None)
 
     def rows(self, tap: str) -> Array:
         """Returns the indices of the tokens that the tap has a row for."""
@@ -236,5 +241,5 @@ def is_spoiled(tap: str, values: Array) -> bool:
 
 def judgeable_taps(span: Span) -> list[str]:
     """Returns the span's taps up to the first that is not finite."""
-    spoiled = (number for number, item in enumerate(span.taps.items(), 1) if is_spoiled(*item))
-    return list(span.taps)[: next(spoiled, None)]
+    taps = list(span.taps)
+    return taps[: taps.index(span.first_spoiled) + 1] if span.first_spoiled else taps

@@ -15,6 +15,7 @@ from logitproof.engines.recording import Recording
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
+from logitproof.graph.operators import Route
 from logitproof.graph.taps import role_of
 from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison
@@ -32,7 +33,7 @@ from logitproof.verify.engine.summary import doubts
 from logitproof.verify.file.costs import mean_kls
 from logitproof.verify.judges.faults import Fault
 from logitproof.verify.judges.judge import Judge
-from logitproof.verify.judges.spans import Span, free_outputs, is_spoiled, joined_slabs, spans_of, whole_pass
+from logitproof.verify.judges.spans import Span, free_outputs, joined_slabs, spans_of, whole_pass
 from logitproof.verify.legs import LegReport, PromptOutputs, joined
 from logitproof.verify.tolerances import forward_profile
 
@@ -62,6 +63,8 @@ class StepsReference(ReferenceModel):
         self._diagnosis = Diagnosis(self._reference)
         self._unstated_cache = UnstatedCache(self._reference, self._diagnosis)
         self._prompts: list[list[int]] = []
+        self._untapped_lengths: set[int] = set()
+        """The powers of two around which a prompt has been run without taps."""
         self._suspect: tuple[Judge, Span, Comparison] | None = None
         """The passing tap with the largest error for its noise, in which a fault could hide."""
 
@@ -128,7 +131,8 @@ class StepsReference(ReferenceModel):
             return False
         with nullcontext() if shown is engine else shown:
             ended = self._judge_spans(run, shown, advance, known)
-        if ended and ended.slabs:
+        if ended and ended.slabs and self._needs_untapped_run(len(run.token_ids)):
+            self._untapped_lengths.add(len(run.token_ids).bit_length())
             self._compare_untapped(run, ended.slabs)
         if ended and run.feed == PLAIN:
             self._compare_outputs(ended, known)
@@ -167,7 +171,7 @@ class StepsReference(ReferenceModel):
             if self._could_hide_a_fault(judge, each):
                 self._suspect = judge, span, each
             self._unstated_cache.weigh(judge, span, each)
-        return not any(is_spoiled(*item) for item in span.taps.items()) and all(map(_is_judgeable, comparisons))
+        return not span.first_spoiled and all(map(_is_judgeable, comparisons))
 
     def _could_hide_a_fault(self, judge: Judge, comparison: Comparison) -> bool:
         """Says whether a passing tap is more worth a search than the suspect so far."""
@@ -177,6 +181,16 @@ class StepsReference(ReferenceModel):
         is_wide = self.engine.declared or judge.engine.rounding.has_quantized_cache
         least = 0 if is_wide else threshold("diagnosis.suspicious_multiple")
         return noise_multiple(comparison) > (noise_multiple(self._suspect[2]) if self._suspect else least)
+
+    def _needs_untapped_run(self, tokens: int) -> bool:
+        """Says whether a run without taps could use kernels that no such run has used yet.
+
+        Kernels are chosen by shapes, and an expert's shape depends on the tokens. A large model is spared the run only
+        after a prompt of a similar length, and only if reading taps has never changed a bit.
+        """
+        model, has_changed = self.engine.model, self.seen.metrics.get("engine.untapped_logprob_gap") != 0
+        is_spared = model.weights.is_large and not (has_changed or model.graph.ops(Route))
+        return not (is_spared and tokens.bit_length() in self._untapped_lengths)
 
     def _compare_untapped(self, run: EngineRun, slabs: Sequence[Array]) -> None:
         """Checks that the engine gives the same result when no tensor is read from it."""

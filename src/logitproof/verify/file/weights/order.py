@@ -16,7 +16,7 @@ from logitproof.results.findings import Differences
 
 # In every quantized type, at least this many neighbours in a row share a scale.
 _GROUP = 16
-_GROUPS_IN_CACHE = 2**11
+_GROUPS_IN_CACHE = 2**13
 # These types choose several weights at once from a codebook. The first two still store the sign of each.
 _ONLY_SIGNS = ("IQ3_S", "IQ2_S")
 _UNORDERED = ("IQ3_XXS", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M")
@@ -49,22 +49,12 @@ def count_reversals(expected: Array, actual: Array, type_name: str, matrix_size:
 
 def _reversed_pairs(source: Array, stored: Array, margins: Array) -> int:
     """Counts the reversed pairs, given a column for each group of weights."""
-    if not (odd := _could_be_reversed(source, stored)).size:
+    reversed_pairs = _falling_pairs(source, stored, margins)
+    if not (odd := np.flatnonzero(reversed_pairs)).size:
         return 0
-    source, stored, margins = source[:, odd], stored[:, odd], margins[odd]
     # With a very uneven importance matrix, Q4_1 and Q5_1 can get a negative scale, which mirrors a whole group.
-    return int(np.minimum(_falling_pairs(source, stored, margins), _falling_pairs(source, -stored, margins)).sum())
-
-
-@np.errstate(all="ignore")
-def _could_be_reversed(source: Array, stored: Array) -> Array:
-    """Returns the columns in which some pair's two differences have opposite signs. That is faster than counting."""
-    least = np.zeros(source.shape, source.dtype)
-    for distance in range(1, _GROUP):
-        products = source[distance:] - source[:-distance]
-        products *= stored[distance:] - stored[:-distance]
-        np.minimum(least[distance:], products, out=least[distance:])
-    return np.flatnonzero(~(least.min(axis=0) >= 0))
+    if_mirrored = _falling_pairs(source[:, odd], -stored[:, odd], margins[odd])
+    return int(np.minimum(reversed_pairs[odd], if_mirrored).sum())
 
 
 def _falling_pairs(source: Array, stored: Array, margins: Array) -> Array:

@@ -16,7 +16,7 @@ from logitproof.verify.tolerances import weight_profile
 
 LEAST_BRIEF_WEIGHTS = 2**20
 # The passes over so many weights stay in the processor's cache.
-_CHUNK_ELEMENTS = 2**16
+_CHUNK_ELEMENTS = 2**17
 
 
 @dataclass(frozen=True)
