@@ -16,7 +16,7 @@ from typing import Any
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError, LogitproofError
 
-Call = Callable[..., Any]
+StoreRequest = Callable[..., Any]
 """Takes a function and its arguments, and returns its result. All of them must be picklable."""
 
 # MLflow imports these if it finds them, for work that we do not ask of it.
@@ -24,7 +24,7 @@ _OPTIONAL_LIBRARIES = ("pandas", "pyarrow", "scipy")
 
 
 @contextmanager
-def mlflow_process() -> Iterator[Call]:
+def mlflow_process() -> Iterator[StoreRequest]:
     """Where a second process would save no time, or where forking is not safe, the calls are made in this one."""
     if sys.platform != "linux" or usable_cores() < 2 or sys.modules.keys() & {"mlflow", "torch"}:
         yield operator.call
@@ -67,7 +67,7 @@ def _serve(connection: Connection, other_end: Connection) -> None:
             connection.send(_answer(*connection.recv()))
 
 
-def _answer(function: Call, *arguments: Any) -> tuple[Any, Exception | None]:
+def _answer(function: StoreRequest, *arguments: Any) -> tuple[Any, Exception | None]:
     try:
         return function(*arguments), None
     except (LogitproofError, OSError, MemoryError) as error:

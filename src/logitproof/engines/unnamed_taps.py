@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logitproof.engines.any_family.pairing import Pair, PairSearch, Visit
+from logitproof.engines.any_family.pairing import Pair, PairSearch, SiteVisit
 from logitproof.engines.any_family.values import ShownValues
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.formats.stored import Array
@@ -25,7 +25,7 @@ class _StagedSteps:
     def stages(self) -> range:
         return self.reference.model.graph.stages
 
-    def run(self, stage: int, state: dict[str, Array] | None, visit: Visit) -> dict[str, Array]:
+    def run(self, stage: int, state: dict[str, Array] | None, visit: SiteVisit) -> dict[str, Array]:
         def shown(call: NumpyCall, value: Array) -> Array:
             if not ((op := call.step.op).stateful and op.copies) and not (op.per_head or op.gives_numbers):
                 visit(call.step.tap, value := value.copy())

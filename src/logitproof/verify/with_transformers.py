@@ -9,7 +9,7 @@ import numpy as np
 from logitproof.engines.any_family.index import ValueIndex
 from logitproof.engines.any_family.network import LazyNetwork
 from logitproof.engines.any_family.values import token_axis, token_rows
-from logitproof.engines.any_family.watched import Readout, WatchedNetwork
+from logitproof.engines.any_family.watched import EngineResult, WatchedNetwork
 from logitproof.engines.engine import AnyFamilyEngine, ValueEngine
 from logitproof.engines.feeds import PLAIN
 from logitproof.engines.probes import Probes
@@ -77,10 +77,10 @@ def _follows_source(engine: ValueEngine, on_file: WatchedNetwork, on_source: Wat
     return bool(source_gap < file_gap)
 
 
-def _readout(network: LazyNetwork, file: ModelFiles, checkpoint: ModelFiles) -> Readout:
+def _readout(network: LazyNetwork, file: ModelFiles, checkpoint: ModelFiles) -> EngineResult:
     has_logits = network.module.get_output_embeddings() is not None
     if type(network.module).__name__.endswith("ForSequenceClassification"):
-        return Readout("rank")
+        return EngineResult("rank")
     if file.pooling == "rank" and has_logits:
         labels = file.header.metadata.get(f"{file.header.architecture}.classifier.output_labels", [])
         tokens = list(read_vocabulary(file.header).tokens)
@@ -88,12 +88,12 @@ def _readout(network: LazyNetwork, file: ModelFiles, checkpoint: ModelFiles) -> 
             raise EngineError(
                 "the file is a reranker, and the source has neither a classifier nor tokens for its labels"
             )
-        return Readout("rank", tuple(map(tokens.index, labels)))
+        return EngineResult("rank", tuple(map(tokens.index, labels)))
     poolings = (each for each in (file.pooling, checkpoint.pooling) if each in ("mean", "cls", "last"))
     stored = {name: Weight(each) for name, each in file.gguf.tensors.items()} if file.gguf else {}
     layers = sorted(name.removesuffix("weight") for name in stored if re.fullmatch(r"dense_\d\.weight", name))
     dense = [(stored[f"{each}weight"], stored.get(f"{each}bias")) for each in layers]
-    return Readout(next(poolings, None if has_logits else "mean"), dense=dense)
+    return EngineResult(next(poolings, None if has_logits else "mean"), dense=dense)
 
 
 def require_running(network: WatchedNetwork) -> None:

@@ -16,7 +16,7 @@ from logitproof.engines.any_family.values import ShownValues, token_axis, token_
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 
-Visit = Callable[[str, Array], None]
+SiteVisit = Callable[[str, Array], None]
 """Sees the value at a site, and may change it in place."""
 
 RESULTS = ("logits", "pooled")
@@ -31,7 +31,7 @@ class Staged(Protocol):
     @property
     def stages(self) -> range: ...
 
-    def run(self, stage: int, state: Any, visit: Visit) -> Any:
+    def run(self, stage: int, state: Any, visit: SiteVisit) -> Any:
         """Takes the state that the stage before returned, or None, and leaves it unchanged."""
 
 
@@ -177,15 +177,12 @@ class PairSearch:
         """
         after: str | None = site
         while not (evidence := self._next_shown(after, match, run, restarted)):
-            has_no_effect = after is None and not _changed(after, run, restarted)
+            has_no_effect = after is None and not _changed(after, match, run, restarted)
             if has_no_effect or run.stage == self._reference.stages[-1]:
                 return False
             run, restarted = (self._run(each.stage + 1, each.state, self.pairs) for each in (run, restarted))
             if self._suits_a_later_site(after := None, match, run):
                 return False
-        # A norm forgets its input's size, so its input and its own result lead to nearly the same later values.
-        if distance(*evidence[:2]) < threshold("pairing.least_effect") * match.distance:
-            return False
         share, doubt = share_of_change(*evidence)
         if match.distance < threshold("pairing.close"):
             return share + doubt > 1 / 2
@@ -196,7 +193,7 @@ class PairSearch:
     ) -> tuple[Array, Array, Array] | None:
         """Returns a later value without the restart, with it, and in the engine. It is the one that agrees best."""
         least, evidence, taken = threshold("pairing.near"), None, self._claimed | {match.name}
-        for each in _changed(site, run, restarted):
+        for each in _changed(site, match, run, restarted):
             ours = run.rows[each], restarted.rows[each]
             for found in filter(None, (self.index.nearest(rows, taken) for rows in ours)):
                 if found.distance < least:
@@ -244,6 +241,11 @@ def _after(site: str | None, run: _Run) -> list[str]:
     return sites[sites.index(site) + 1 :] if site else sites
 
 
-def _changed(site: str | None, run: _Run, other: _Run) -> list[str]:
+def _changed(site: str | None, match: Match, run: _Run, other: _Run) -> list[str]:
+    """Returns the later sites that the restart has changed by more than a trifle.
+
+    A norm forgets its input's size, so its input and its own result lead to nearly the same later values.
+    """
     shared = [x for x in _after(site, run) if x in other.rows and run.rows[x].shape == other.rows[x].shape]
-    return [each for each in shared if not np.array_equal(run.rows[each], other.rows[each], equal_nan=True)]
+    least = max(threshold("pairing.least_effect") * match.distance, threshold("pairing.exact_in_float32") / 10)
+    return [each for each in shared if distance(run.rows[each], other.rows[each]) > least]

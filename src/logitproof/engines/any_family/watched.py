@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from logitproof.engines.any_family.lazy_tensor import stored_types
 from logitproof.engines.any_family.network import LazyNetwork, PassState
-from logitproof.engines.any_family.pairing import Visit
+from logitproof.engines.any_family.pairing import SiteVisit
 from logitproof.formats.stored import Array
 from logitproof.graph.taps import tap_name
 from logitproof.graph.weights import Weight
@@ -25,7 +25,7 @@ Patch = Callable[[LazyNetwork], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
-class Readout:
+class EngineResult:
     """Says which of a network's results an engine gives."""
 
     pooling: str | None = None
@@ -43,7 +43,7 @@ class Readout:
 class WatchedNetwork:
     network: LazyNetwork
     token_ids: Sequence[int]
-    readout: Readout
+    readout: EngineResult
     output_rows: Array | None = None
     patches: Sequence[Patch] = ()
     positions: Array | None = None
@@ -53,7 +53,7 @@ class WatchedNetwork:
         """The embedding counts with the first block, because the network computes it again for that."""
         return self.network.stages[1:]
 
-    def run(self, stage: int, state: PassState | None, visit: Visit) -> PassState:
+    def run(self, stage: int, state: PassState | None, visit: SiteVisit) -> PassState:
         """Names each site after its module, as in `blk.3.mlp.up_proj.output`. A value is shown only once."""
         network, calls, seen = self.network, Counter[str](), dict[int, tuple[Tensor, int]]()
         streams: list[Tensor] = []

@@ -15,7 +15,7 @@ from logitproof.verify.by_value.declared import Keys, differing_settings
 from logitproof.verify.by_value.failure import Failure
 from logitproof.verify.by_value.guess import Guess
 from logitproof.verify.by_value.keys import mending_keys
-from logitproof.verify.by_value.search import Reproduction, tensors_used
+from logitproof.verify.by_value.search import GoodGuess, tensors_used
 from logitproof.verify.file.parent_keys import both_values
 from logitproof.verify.file.weights.learned import LearnedMap
 from logitproof.verify.judges.gain import GAIN
@@ -35,7 +35,7 @@ def stated_keys(engine: ValueEngine) -> Mapping[str, Any]:
 
 
 def faults_of(
-    engine: ValueEngine, failure: Failure, found: Reproduction | None, learned: LearnedMap
+    engine: ValueEngine, failure: Failure, found: GoodGuess | None, learned: LearnedMap
 ) -> Iterator[FileFault]:
     """The file is blamed if a key or a tensor of it would mend the failure, and otherwise the engine."""
     guesses, stated, place = found.guesses if found else (), stated_keys(engine), where(engine, failure)

@@ -12,7 +12,7 @@ from torch import Tensor
 from logitproof.engines.any_family.network import LazyNetwork
 from logitproof.engines.any_family.watched import Patch
 from logitproof.engines.transformers_loading import is_encoder
-from logitproof.verify.by_value.guess import Edit, Guess
+from logitproof.verify.by_value.guess import Guess, NetworkEdit
 
 _Rotate = Callable[..., tuple[Tensor, Tensor]]
 # Some numbers are in transformers' code and not in the config. Each has its cause, and factors to start a fit from.
@@ -28,7 +28,7 @@ def code_guesses(network: LazyNetwork, stage: int, first_wrong: int) -> Iterator
         return
 
     def masked(cause: str, claim: str, sees: Callable[[Tensor], Tensor], value: int | None = None) -> Guess:
-        return Guess(cause, claim, lambda _: Edit(patch=_mask(sees)), value)
+        return Guess(cause, claim, lambda _: NetworkEdit(patch=_mask(sees)), value)
 
     yield masked("causal_mask", "It lets each token see the later ones.", lambda behind: behind == behind)
     if is_encoder(network.config):
@@ -46,14 +46,14 @@ def code_guesses(network: LazyNetwork, stage: int, first_wrong: int) -> Iterator
     code = vars(sys.modules[type(network.blocks[stage]).__module__])
     if "repeat_kv" in code:
         tiled = _replacing(code, "repeat_kv", lambda _, heads, count: heads.repeat(1, count, 1, 1))
-        yield Guess("gqa_mapping", "Query head h reads key head h mod kv_heads.", lambda _: Edit(patch=tiled))
+        yield Guess("gqa_mapping", "Query head h reads key head h mod kv_heads.", lambda _: NetworkEdit(patch=tiled))
     for cause, claim, rotate, neighbours in _ROTATIONS if "apply_rotary_pos_emb" in code else ():
         patch = _replacing(code, "apply_rotary_pos_emb", rotate)
         yield Guess(cause, claim, partial(_patched, patch), neighbours)
 
 
-def _patched(patch: Patch, _: Any) -> Edit:
-    return Edit(patch=patch)
+def _patched(patch: Patch, _: Any) -> NetworkEdit:
+    return NetworkEdit(patch=patch)
 
 
 def _mask(sees: Callable[[Tensor], Tensor]) -> Patch:
@@ -80,7 +80,7 @@ def _mask(sees: Callable[[Tensor], Tensor]) -> Patch:
     return patch
 
 
-def _with_attribute(name: str, own: float, value: float) -> Edit:
+def _with_attribute(name: str, own: float, value: float) -> NetworkEdit:
     """Changes the attribute in every module that has the value `own`."""
 
     @contextmanager
@@ -91,7 +91,7 @@ def _with_attribute(name: str, own: float, value: float) -> Edit:
                 setattr(module, name, value)
             yield
 
-    return Edit(patch=patch)
+    return NetworkEdit(patch=patch)
 
 
 def _replacing(code: dict[str, Any], name: str, function: Callable[..., Any]) -> Patch:

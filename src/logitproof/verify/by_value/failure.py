@@ -1,5 +1,6 @@
 """Takes a run through all stages, and keeps what it takes to run a failed span again."""
 
+import math
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -52,7 +53,7 @@ class Failure:
         """Returns the first site after the last pair that holds a new value."""
         sums = self._sums(self.judge.reference)
         return next(
-            x for x in self._span if x == self.site or sums.get(x) not in (None, sums.get(self.last_pair or ""))
+            x for x in self._span if x == self.site or (x in sums and _differ(sums[x], sums.get(self.last_pair or "")))
         )
 
     @cached_property
@@ -61,7 +62,7 @@ class Failure:
         site = self.site
         if self.explained_by:
             ours, guessed = self._sums(self.judge.reference), self._sums(self.explained_by)
-            site = next((x for x in self._span if x in ours and ours[x] != guessed.get(x)), site)
+            site = next((x for x in self._span if x in ours and _differ(ours[x], guessed.get(x))), site)
         elif len(self.stages) > 2 and self.judge.shown.is_complete:
             return self.first_unpaired
         elif self.last_pair and tap_of(self.last_pair) == tap_of(self.first_unpaired) != tap_of(site):
@@ -76,7 +77,7 @@ class Failure:
     def _span(self) -> list[str]:
         return self.sites[self.sites.index(last) + 1 if (last := self.last_pair) else 0 :]
 
-    def _sums(self, reference: WatchedNetwork) -> dict[str, tuple[int, float]]:
+    def _sums(self, reference: WatchedNetwork) -> dict[str, float]:
         """Returns figures that tell the sites' values apart. It leaves out RoPE's tables, which are no activations."""
         sums, state = {}, self.stages[0].before.clean
         for each in self.stages:
@@ -85,7 +86,7 @@ class Failure:
             def visit(site: str, value: Array, restarts: Restarts = restarts) -> None:
                 restarts(site, value)
                 if token_axis(value.shape, len(reference.token_ids)) is not None and not _TABLE.search(site):
-                    sums[site] = value.size, float(np.sort(np.abs(value), axis=None).sum(dtype=float))
+                    sums[site] = float(np.abs(value).sum(dtype=float))
 
             state = reference.run(each.stage, state, visit)
         return sums
@@ -110,6 +111,11 @@ class Failure:
         for each in self.stages:
             states = (stage := judge.judge(each.stage, states, pairs, each.values)).after
         return stage.comparisons.get(self.site)
+
+
+def _differ(first: float, second: float | None) -> bool:
+    """The last bits of a product can depend on where its memory lies."""
+    return second is None or not math.isclose(first, second, rel_tol=1e-7)
 
 
 def judged_stages(

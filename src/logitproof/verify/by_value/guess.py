@@ -13,7 +13,7 @@ SettingPath = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Edit:
+class NetworkEdit:
     settings: Mapping[SettingPath, Any] = field(default_factory=dict)
     weights: Mapping[str, Weight] = field(default_factory=dict)
     """Other values for some of the checkpoint's tensors."""
@@ -25,7 +25,7 @@ class Guess:
     cause: str
     claim: str
     """What the engine does, as a sentence in which `{}` is the value."""
-    edit: Callable[[Any], Edit]
+    edit: Callable[[Any], NetworkEdit]
     """Takes the value."""
     value: Any = None
     guesses: tuple[float, ...] = ()

@@ -63,25 +63,37 @@ class ValueJudge:
         own_gains = {site: sure_gain(site, ours, clean.theirs[site]) for site, ours in clean.ours.items()}
         energies, gains = defaultdict[str, list[Array]](list), defaultdict[str, list[float]](list)
         draws, states, comparisons = list[NoisyRun](), list[PassState](), dict[str, Comparison]()
+
+        def drawn(seed: int, magnified: float = 1) -> dict[str, Array]:
+            """Runs the stage with one draw of errors, and returns its value at each pair."""
+            noise = TensorNoise(len(self.reference.stages) * seed + stage, magnified)
+            draws.append(NoisyRun(noise, self.shown.rounding, run, tokens))
+            start = before.noisy[seed % len(before.noisy)] if before.noisy else before.clean
+            patched = replace(self.reference, patches=(*self.reference.patches, draws[-1].within))
+            states.append(patched.run(stage, start, noisy := _NoisyRestarts(pairs, values, self.shown, noise)))
+            return {site: rows for site, rows in noisy.ours.items() if site in clean.ours}
+
+        def compared(site: str, noise_energy: Array) -> Comparison:
+            found = self._compare(site, clean.ours[site], clean.theirs[site], noise_energy, near_ties, before.unsure)
+            return _with_gain(found, own_gains[site], gains[site])
+
         for seeds in (range(profile.draws), range(profile.draws, profile.draws_before_failing)):
-            for seed in seeds:
-                noise = TensorNoise(len(self.reference.stages) * seed + stage)
-                draws.append(NoisyRun(noise, self.shown.rounding, run, tokens))
-                start = before.noisy[seed % len(before.noisy)] if before.noisy else before.clean
-                patched = replace(self.reference, patches=(*self.reference.patches, draws[-1].within))
-                states.append(patched.run(stage, start, noisy := _NoisyRestarts(pairs, values, self.shown, noise)))
-                for site in clean.ours.keys() & noisy.ours.keys():
-                    energies[site].append(_energy(noisy.ours[site] - clean.ours[site]))
-                    if abs(own_gains[site]) > profile.gain_limit:
-                        gains[site].append(drawn_gain(site, clean.ours[site], noisy.ours[site]))
+            for site, rows in (each for seed in seeds for each in drawn(seed).items()):
+                energies[site].append(_energy(rows - clean.ours[site]))
+                if abs(own_gains[site]) > profile.gain_limit:
+                    gains[site].append(drawn_gain(site, clean.ours[site], rows))
             near_ties = run.near_ties(draws, tokens)
-            for site, ours in clean.ours.items():
-                if site in energies and (site not in comparisons or could_be_chance(comparisons[site])):
-                    noise_energy = np.mean(energies[site], axis=0)
-                    comparison = self._compare(site, ours, clean.theirs[site], noise_energy, near_ties, before.unsure)
-                    comparisons[site] = _with_gain(comparison, own_gains[site], gains[site])
+            doubted = [site for site in energies if site not in comparisons or could_be_chance(comparisons[site])]
+            comparisons |= {site: compared(site, np.mean(energies[site], axis=0)) for site in doubted}
             if not any(map(could_be_chance, comparisons.values())):
                 break
+        if run.is_recurrent and (jumping := [site for site, each in comparisons.items() if _could_be_a_jump(each)]):
+            magnified, count = threshold("noise.magnified_for_jumps"), profile.draws_before_failing
+            larger = [drawn(seed, magnified) for seed in range(count, 2 * count)]
+            for site in jumping:
+                with_jumps = np.mean([_energy(each[site] - clean.ours[site]) for each in larger], axis=0) / magnified**2
+                usual, over = np.mean(energies[site], axis=0), multiples_of(comparisons[site]) > profile.row_limit
+                comparisons[site] = compared(site, np.where(over, np.maximum(usual, with_jumps), usual))
         noisy_sites = [site for site, x in comparisons.items() if (x.noise or 0) > threshold("noise.too_noisy")]
         if noisy_sites and self.shown.rounding.like_ggml:
             with GgmlRun():
@@ -136,6 +148,12 @@ class _NoisyRestarts(Restarts):
     def _round(self, value: Array, precision: Precision) -> None:
         tensor = torch.from_numpy(value)
         tensor.copy_(self._noise.of_rounding(tensor, precision))
+
+
+def _could_be_a_jump(comparison: Comparison) -> bool:
+    """Says whether only single tokens fail. After a recurrent layer, rounding moves a token far but rarely."""
+    is_usual_token_right = np.median(multiples_of(comparison)) <= span_profile().typical_limit
+    return not comparison.within_limit and could_be_chance(comparison) and bool(is_usual_token_right)
 
 
 def _with_rounding_repeated(comparison: Comparison, rounded: Restarts) -> Comparison:

@@ -37,9 +37,12 @@ class CleanRun(TorchFunctionMode):  # type: ignore[misc]
         self.chosen: list[Tensor] = []
         self.products: list[tuple[Tensor, Tensor]] = []
         """Each product's input and its result."""
+        self.is_recurrent = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), function.__name__
+        # The chunked form of a delta net sums its rates of decay.
+        self.is_recurrent |= name == "cumsum" and result.is_floating_point()
         if name == "topk" and args[0].shape[:-1] == result[1].shape[:-1]:
             self.scores.append(args[0].clone())
             self.chosen.append(result[1].clone())
@@ -105,10 +108,11 @@ class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
         if not types and len(tensors) == len(args) == 2 and rounding.has_narrow_attention:
             return self._in_attention(function, *args)
         precision = coarsest([rounding.products, *map(product_precision, types if rounding.like_ggml else ())])
-        is_activation = [any(each is x for x in tensors) and not stored_types(each) for each in args]
-        args = [
-            self._rounded(each, precision) if wanted else each for each, wanted in zip(args, is_activation, strict=True)
-        ]
+        if len(args) == len(tensors) == 2 and stored_types(args[0]):
+            # With the matrix first, each token is a column.
+            return function(args[0], self._rounded(args[1].mT, precision).mT, **kwargs)
+        activations = {id(each) for each in tensors if not stored_types(each)}
+        args = [self._rounded(each, precision) if id(each) in activations else each for each in args]
         x, result = next(self._products, (None, None)) if _is_large_product(function.__name__, args) else (None, None)
         if x is None or result is None or x.shape != args[0].shape:
             return function(*args, **kwargs)

@@ -16,17 +16,19 @@ from logitproof.verify.by_value.failure import Failure
 from logitproof.verify.by_value.guess import Guess, with_guesses
 from logitproof.verify.by_value.setting_guesses import setting_guesses
 from logitproof.verify.by_value.tensor_guesses import TensorGuesses
-from logitproof.verify.diagnosis.fitting import Fit
+from logitproof.verify.diagnosis.fitting import MistakeFit
 from logitproof.verify.tolerances import span_profile
 
 Guesses = tuple[Guess, ...]
 
+_TRIFLE = 0.02
+"""A guess that changes the error by less than this share of it cannot be the cause."""
 _REFUSED = 1e6
 """The error that is counted for a guess which transformers cannot run."""
 
 
 @dataclass(frozen=True)
-class Reproduction:
+class GoodGuess:
     guesses: Guesses
     comparison: Comparison
     """The wrong site, judged with the guesses."""
@@ -36,7 +38,7 @@ class Reproduction:
 
 def reproduce(
     failure: Failure, tensors: TensorGuesses, stated: Mapping[str, Any], earlier: Sequence[Guesses] = ()
-) -> Reproduction | None:
+) -> GoodGuess | None:
     """Tries what explained `earlier` failures first. `stated` are the file's keys."""
     # A reranker's one score would fit some guess by chance.
     if math.prod(failure.comparison.difference.shape) < threshold("pairing.least_numbers_to_explain"):
@@ -104,7 +106,7 @@ def tensors_used(failure: Failure) -> tuple[list[str], list[str]]:
     return first, second
 
 
-class _Target(Fit[Guess]):
+class _Target(MistakeFit[Guess]):
     def __init__(self, failure: Failure) -> None:
         self._failure, self._residuals = failure, dict[Any, Array]()
         visit = failure.rerun(failure.judge.reference, failure.pairs)
@@ -117,15 +119,15 @@ class _Target(Fit[Guess]):
         if any(each.edit is guess.edit for each in base):
             return False
         tried = replace(guess, value=guess.guesses[-1]) if guess.guesses else guess
-        residual = self._residual((*base, tried))
-        return residual.min() < _REFUSED and not np.array_equal(residual, self._residual(base))
+        before, residual = self._residual(base), self._residual((*base, tried))
+        return residual.min() < _REFUSED and bool(np.linalg.norm(residual - before) > _TRIFLE * np.linalg.norm(before))
 
-    def confirmed(self, guesses: Guesses) -> Reproduction | None:
+    def confirmed(self, guesses: Guesses) -> GoodGuess | None:
         for each in dict.fromkeys([self.rounded(guesses), guesses]):
             if self._residual(each).min() < _REFUSED:
                 reference = with_guesses(self._failure.judge.reference, each)
                 if (comparison := self._failure.judged(reference, self._pairs(each))) and comparison.within_limit:
-                    return Reproduction(each, comparison)
+                    return GoodGuess(each, comparison)
         return None
 
     def _pairs(self, guesses: Guesses) -> Mapping[str, Pair]:

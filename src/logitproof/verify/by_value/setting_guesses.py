@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from logitproof.families.gguf_keys import cause_of
-from logitproof.verify.by_value.guess import Edit, Guess, SettingPath
+from logitproof.verify.by_value.guess import Guess, NetworkEdit, SettingPath
 
 _NO_EFFECT = re.compile(r"drop|init|loss|coef|jitter|^_|^use_cache|^output_|^return_|^tie_|bias$")
 _ACTIVATIONS = ("silu", "gelu_pytorch_tanh", "gelu", "relu", "relu2", "quick_gelu", "sigmoid")
@@ -47,7 +47,7 @@ def _of_setting(path: SettingPath, value: Any, stated: Mapping[str, Any]) -> Ite
         f"It computes as if {'.'.join(path)} were {{}}, and the source has {value!r}.",
     )
     in_file = [x for key, x in stated.items() if cause_of(key) == cause and type(x) in (int, float) and x > 0]
-    guess = Guess(cause, claim, lambda other: Edit({path: other}), source_value=value)
+    guess = Guess(cause, claim, lambda other: NetworkEdit({path: other}), source_value=value)
     if path[-1] == "rope_type":
         yield _linear_scaling(path) if value == "default" else replace(guess, value="default")
     elif path[-1] == "rope_theta" or (type(value) is float and value > 0 and cause != "rotary_dim"):
@@ -85,13 +85,15 @@ def _other_values(value: Any, cause: str, in_file: list[Any]) -> list[Any]:
 def _linear_scaling(path: SettingPath) -> Guess:
     claim = "It divides RoPE's angles by {}, and the source does not scale them."
 
-    def edit(factor: float) -> Edit:
-        return Edit({path: "linear", (*path[:-1], "factor"): factor})
+    def edit(factor: float) -> NetworkEdit:
+        return NetworkEdit({path: "linear", (*path[:-1], "factor"): factor})
 
     return Guess("rope_scaling", claim, edit, 2.0, (2.0, 4.0, 8.0), source_value=1.0)
 
 
 def _absent_rope_setting(path: SettingPath) -> Guess:
     if path[-1] == "truncate":
-        return Guess("rope_scaling", "It leaves YaRN's bounds unrounded.", lambda _: Edit({path: False}))
-    return Guess("rope_scaling", "It multiplies RoPE's result by {}.", lambda x: Edit({path: x}), 1.0, (1.0, 1.1, 1.3))
+        return Guess("rope_scaling", "It leaves YaRN's bounds unrounded.", lambda _: NetworkEdit({path: False}))
+    return Guess(
+        "rope_scaling", "It multiplies RoPE's result by {}.", lambda x: NetworkEdit({path: x}), 1.0, (1.0, 1.1, 1.3)
+    )

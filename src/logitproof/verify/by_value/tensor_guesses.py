@@ -13,7 +13,7 @@ import numpy as np
 from logitproof.engines.any_family.network import LazyNetwork
 from logitproof.formats.stored import ALL_ROWS, Array, Rows
 from logitproof.graph.weights import Weight
-from logitproof.verify.by_value.guess import Edit, Guess
+from logitproof.verify.by_value.guess import Guess, NetworkEdit
 from logitproof.verify.file.weights.learned import LearnedMap
 
 _Function = Callable[[Array, Any], Array]
@@ -118,7 +118,7 @@ class TensorGuesses:
 
         tensors = {each: self.network.tensors[each] for each in self._alike(name)}
         mended = partial(applied, self._in_file(list(tensors)), inverse) if inverse else None
-        return Guess(cause, claim, lambda x: Edit(weights=applied(tensors, function, x)), value, mended=mended)
+        return Guess(cause, claim, lambda x: NetworkEdit(weights=applied(tensors, function, x)), value, mended=mended)
 
     def _transposed(self, name: str, claim: str) -> Guess:
         def turned(weights: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -152,8 +152,8 @@ class TensorGuesses:
         return " and ".join(dict.fromkeys(key for x in names for key in self.learned.file_tensors.get(x, (x,))))
 
 
-def _given(weights: Mapping[str, Weight], _: Any) -> Edit:
-    return Edit(weights=weights)
+def _given(weights: Mapping[str, Weight], _: Any) -> NetworkEdit:
+    return NetworkEdit(weights=weights)
 
 
 def _turned(weight: Weight) -> Array:

@@ -17,8 +17,8 @@ _LEAST_POOL = 2**18
 class TensorNoise:
     """Drawing numbers takes longer than the rest of a pass, so each error is a stretch of one long, fixed draw."""
 
-    def __init__(self, seed: int) -> None:
-        self._random = np.random.default_rng(seed)
+    def __init__(self, seed: int, magnified: float = 1) -> None:
+        self._random, self._magnified = np.random.default_rng(seed), magnified
 
     def unit(self, like: Tensor) -> Tensor:
         """Returns errors with a standard deviation of 1. They must not be changed in place."""
@@ -28,13 +28,13 @@ class TensorNoise:
 
     def of_size(self, x: Tensor, spread: Tensor) -> Tensor:
         """What is not finite stays so."""
-        return torch.addcmul(x, self.unit(x), spread.nan_to_num(0, 0, 0))
+        return torch.addcmul(x, self.unit(x), spread.nan_to_num(0, 0, 0), value=self._magnified)
 
     def of_rounding(self, x: Tensor, precision: Precision, growth: Tensor | None = None) -> Tensor:
         if x.dtype != torch.float32 or not (x.ndim and x.numel()):
             return x
         if precision == "float32":
-            return self.unit(x).mul(float32_spread(x.shape[-1])).add_(1).mul_(x)
+            return self.unit(x).mul(self._magnified * float32_spread(x.shape[-1])).add_(1).mul_(x)
         profile, sizes = step_profile(precision), x.abs()
         if profile.block > 1 and x.shape[-1] % profile.block == 0:
             sizes = sizes.unflatten(-1, (-1, profile.block)).amax(dim=-1).repeat_interleave(profile.block, dim=-1)

@@ -55,7 +55,7 @@ class Fitted(Protocol):
 Tried = TypeVar("Tried", bound=Fitted)
 
 
-class Fit(ABC, Generic[Tried]):
+class MistakeFit(ABC, Generic[Tried]):
     """Fits the values of some mistakes, whichever reference they are planted in."""
 
     @abstractmethod
@@ -116,7 +116,7 @@ class Fit(ABC, Generic[Tried]):
         return faults
 
 
-class Target(Fit[Fault]):
+class Target(MistakeFit[Fault]):
     def __init__(self, reference: Reference, span: Span, tap: str, tries: Tries, first: int, price: float = 1) -> None:
         """Only the tokens from `first` on count, so that the rounding of many right ones does not drown the fault."""
         self._rows = slice(int(np.searchsorted(span.rows(tap), first)), None)

@@ -17,7 +17,7 @@ import numpy as np
 from logitproof.engines.any_family.index import ValueIndex
 from logitproof.engines.any_family.network import LazyNetwork, PassState, find_blocks
 from logitproof.engines.any_family.values import ShownValues, token_axis, token_rows
-from logitproof.engines.any_family.watched import Readout, WatchedNetwork
+from logitproof.engines.any_family.watched import EngineResult, WatchedNetwork
 from logitproof.engines.transformers_loading import empty_network, loading, read_config
 from logitproof.errors import InputError
 from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor
@@ -151,7 +151,7 @@ class ConfigFit:
             if axis is not None and (match := self._index.nearest(token_rows(value, axis))):
                 distances.append(match.distance)
 
-        WatchedNetwork(network, self._token_ids, Readout()).run(stage, state, visit)
+        WatchedNetwork(network, self._token_ids, EngineResult()).run(stage, state, visit)
         return float(-np.log10(np.clip(distances, threshold("from_config.equal_within"), 1)).sum())
 
     def _find_kinds(self, empty: Any, prefixes: Sequence[str], weights: dict[str, Weight]) -> Iterator[_Kind]:

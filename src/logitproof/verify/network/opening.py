@@ -6,7 +6,7 @@ from dataclasses import replace
 from logitproof.engines.any_family.network import LazyNetwork
 from logitproof.engines.any_family.pairing import Pair, PairSearch
 from logitproof.engines.any_family.values import ShownValues
-from logitproof.engines.any_family.watched import Readout, WatchedNetwork
+from logitproof.engines.any_family.watched import EngineResult, WatchedNetwork
 from logitproof.engines.executor import block_by_block
 from logitproof.engines.feeds import PLAIN
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
@@ -54,7 +54,7 @@ def open_network(model: ModelFiles, source: ModelFiles | None) -> tuple[LazyNetw
 def _predicting(network: LazyNetwork) -> LazyNetwork:
     if network.module.get_output_embeddings() is None:
         raise InputError(f"{network.folder} is of no native family and predicts no tokens, so it can only be verified")
-    require_running(WatchedNetwork(network, [0, 1], Readout()))
+    require_running(WatchedNetwork(network, [0, 1], EngineResult()))
     return network
 
 
@@ -114,7 +114,7 @@ def _agreement(network: LazyNetwork, file: ModelFiles, token_ids: list[int], sho
     It goes on from each value that both sides have, because a quantized file's rounding would build up and hide a
     fault. Any value may be off by float16's rounding, as on a GPU, since so small a difference changes no result.
     """
-    watched, comparisons = WatchedNetwork(network, token_ids, Readout()), list[Comparison]()
+    watched, comparisons = WatchedNetwork(network, token_ids, EngineResult()), list[Comparison]()
     search = PairSearch(watched, shown, len(token_ids), {"logits": Pair("logits", network.stages[-1])})
     judge = ValueJudge(watched, replace(shown, rounding=replace(shown.rounding, everywhere="float16")), "")
     with progress_bar("Comparing with llama.cpp", len(network.stages)) as advance:
