@@ -20,6 +20,10 @@ class NoReferenceError(UnsupportedError):
     """The model has no native reference, though transformers and llama.cpp may both run it."""
 
 
+class NetworkError(UnsupportedError):
+    """transformers has loaded a model, and fails to run it."""
+
+
 class VariantError(NoReferenceError):
     """The family is native, but this model has a key or a tensor that the reference does not implement."""
 

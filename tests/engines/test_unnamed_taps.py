@@ -10,6 +10,7 @@ from logitproof import api
 from logitproof.engines.transformers_backend import TransformersBackend
 from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
+from logitproof.results.logits import log_probabilities
 from tests.tiny import TOKEN_IDS, quick_only
 
 SOME = {"all": None, "blocks": ("resid_post", "logits"), "few": ("q", "act", "attn_out", "logits")}
@@ -53,3 +54,9 @@ def test_a_last_tensor_that_is_wrong_is_never_left_out_of_a_pass(tmp_path, check
     np.savez(tmp_path / "t.npz", token_ids=TOKEN_IDS, a=taps["blk.0.resid_post"], b=1.2 * taps["blk.1.resid_post"])
     result = api.verify(converted(), engine=tmp_path / "t.npz")
     assert (result.verdict, "The trace's 'b'" in str(result.not_checked)) == ("inconclusive", True)
+
+
+def test_log_probabilities_are_not_taken_for_wrong_logits(tmp_path, checkpoint, converted):
+    taps = TransformersBackend(open_model(checkpoint)).trace(TOKEN_IDS)
+    np.savez(tmp_path / "t.npz", token_ids=TOKEN_IDS, a=taps["blk.1.resid_post"], b=log_probabilities(taps["logits"]))
+    assert api.verify(converted(), engine=tmp_path / "t.npz").findings == []

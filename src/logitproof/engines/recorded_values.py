@@ -25,6 +25,11 @@ class RecordedValues(ValueEngine):
         entries = {"logits" if accepted(name) == "logits" else name: each for name, each in trace.entries.items()}
         self._shown = trace_values(entries, len(trace.token_ids), model.extent, trace.declared)
         self.rounding = self._shown.rounding
+        if "logits" in entries and (entries["logits"].shape or (0,))[-1] < model.extent.vocab_size:
+            size = model.extent.vocab_size
+            raise InputError(
+                f"{path}: logits has shape {entries['logits'].shape}, but the vocabulary has {size} tokens"
+            )
         if not self._shown.values:
             raise InputError(f"{path}: it has no float tensor with a row for each of its {len(trace.token_ids)} tokens")
 

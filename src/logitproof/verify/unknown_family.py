@@ -82,12 +82,15 @@ def shared_out(legs: Legs, source: ModelFiles | None) -> Legs:
     return Legs(both, LegReport(needed=needed, judged=not (source and source.gguf)), legs.ran)
 
 
-def file_alone(both: LegReport) -> LegReport:
-    """Takes out of a report from `shared_out` what it says of llama.cpp, when another engine is being judged."""
+def file_alone(both: LegReport, stored: LegReport) -> LegReport:
+    """Takes out of a report from `shared_out` what it says of llama.cpp, when another engine is being judged.
+
+    `stored` is the same file's report with no engine.
+    """
     return LegReport(
         faults=[each for each in both.faults if each.finding.blame == "file"],
-        summary=["The file was run in llama.cpp, to confirm what its converter changed."],
-        not_checked=list(both.needed),
+        summary=[*stored.summary, "The file was run in llama.cpp, to confirm what its converter changed."],
+        not_checked=list(dict.fromkeys(stored.not_checked + both.needed)),
         needed=list(both.needed),
         comparisons=[each for each in both.comparisons if each.kind == "weight"],
         metrics={key: value for key, value in both.metrics.items() if key.startswith("file.")},

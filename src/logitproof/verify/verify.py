@@ -75,7 +75,7 @@ def run_legs(
     if by_value and by_value.own_prompts and file.gguf:
         # A trace may not come from this file, so only llama.cpp can confirm what the converter did to it.
         in_llamacpp = LlamaCppSettings.model_validate(read_conf("backend", "llamacpp"))
-        legs = replace(legs, file=file_alone(run_legs(subject, in_llamacpp, settings)[0].file))
+        legs = replace(legs, file=file_alone(run_legs(subject, in_llamacpp, settings)[0].file, legs.file))
     elif not (native or (by_value and by_value.own_prompts)):
         legs = shared_out(legs, source)
     legs = replace(legs, engine=no_engine) if no_engine else replace(legs, engine_title=backend.title)

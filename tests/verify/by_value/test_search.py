@@ -8,6 +8,7 @@ from transformers.models.granite import modeling_granite
 
 from logitproof import api
 from logitproof.engines.transformers_loading import load_checkpoint
+from logitproof.errors import InputError
 from tests.headlines import verdicts
 from tests.tiny import TOKEN_IDS, quantized, quick_only, warned
 
@@ -106,3 +107,26 @@ def test_a_trace_of_the_source_passes_beside_a_quantized_file(tmp_path, granite,
     file = quantized(granite[1], tmp_path / "m.gguf", "q4_0")
     result = api.verify(file, source=granite[0], engine=traced(tmp_path, granite[0]), prompts=ids_file)
     assert verdicts(result) == "engine: pass; file: pass"
+
+
+def test_logits_of_a_part_of_the_vocabulary_are_refused(tmp_path, granite):
+    with np.load(traced(tmp_path, granite[0])) as whole:
+        np.savez(tmp_path / "part.npz", token_ids=TOKEN_IDS, logits=whole["scores"][..., :3])
+    with pytest.raises(InputError, match="but the vocabulary has 320 tokens"):
+        api.verify(granite[0], engine=tmp_path / "part.npz")
+
+
+@pytest.mark.slow
+def test_the_last_logits_alone_show_that_a_trace_follows_the_source(tmp_path, granite, ids_file):
+    with np.load(traced(tmp_path, granite[0])) as whole:
+        np.savez(tmp_path / "last.npz", token_ids=TOKEN_IDS, logits=whole["scores"][0, -1])
+    file = quantized(granite[1], tmp_path / "m.gguf", "q4_0")
+    result = api.verify(file, source=granite[0], engine=tmp_path / "last.npz", prompts=ids_file)
+    assert (result.verdict, "follows the source's weights" in str(result.summary)) == ("pass", True)
+
+
+def test_an_error_of_transformers_in_a_later_block_is_inconclusive(tmp_path, granite, monkeypatch):
+    trace, usual = traced(tmp_path, granite[0]), modeling_granite.GraniteAttention.forward
+    monkeypatch.setattr(modeling_granite.GraniteAttention, "forward", lambda x, **y: [usual][x.layer_idx](x, **y))
+    result = api.verify(granite[0], engine=trace)
+    assert (result.verdict, "transformers could not run" in result.inconclusive_because) == ("inconclusive", True)

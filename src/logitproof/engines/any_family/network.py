@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from logitproof.engines.any_family.lazy_tensor import Content, LazyTensor
 from logitproof.engines.any_family.parameters import Parameter, find_parameters
 from logitproof.engines.transformers_loading import empty_network, loading, read_config
+from logitproof.errors import LogitproofError, NetworkError
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import is_packed_by_row
 from logitproof.formats.stored import ALL_ROWS, Array, Rows
@@ -117,7 +118,12 @@ class LazyNetwork:
             for number, block in enumerate(self.blocks):
                 vars(block)["_call_impl"] = partial(call, number, block._call_impl)
                 stack.callback(vars(block).pop, "_call_impl")
-            after = PassState(self.module(input_ids=torch.tensor([list(token_ids)]), use_cache=False, **more))
+            try:
+                after = PassState(self.module(input_ids=torch.tensor([list(token_ids)]), use_cache=False, **more))
+            except (_StageEnded, LogitproofError, MemoryError, OSError):
+                raise
+            except Exception as error:  # A network that needs more than tokens fails in its own way.
+                raise NetworkError(f"transformers could not run the model: {str(error)[:300]}") from error
         return after
 
     def _build(self, config: Any) -> None:

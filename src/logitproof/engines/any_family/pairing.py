@@ -116,7 +116,10 @@ class PairSearch:
         """No later value can confirm a result, so it is the nearest value of its size, however far that is."""
         taken = self._reserved | self._claimed
         fitting = [name for name, shape in self.index.shapes.items() if shape == ours.shape and name not in taken]
-        if fitting and site not in self.pairs:
+        fitting = [
+            name for name in fitting if site not in self.pairs and not _is_distribution(self._shown.values[name])
+        ]
+        if fitting:
             name = min(fitting, key=lambda name: distance(ours, self._shown.values[name]))
             self._keep(site, Match(name, None, 0), stage, axis=0)
 
@@ -230,6 +233,12 @@ def share_of_change(before: Array, after: Array, theirs: Array) -> tuple[float, 
     share = float(np.vdot(gap, change)) / energy
     variance = float(np.square(gap - share * change).sum()) / energy / (len(gap) * _INDEPENDENT_COLUMNS)
     return share, threshold("pairing.sigmas") * variance**0.5
+
+
+@np.errstate(all="ignore")
+def _is_distribution(rows: Array) -> bool:
+    """Says whether the rows hold probabilities or their logarithms, and so are no logits."""
+    return any(np.allclose(each.sum(axis=1), 1, atol=0.01) and (each >= 0).all() for each in (rows, np.exp(rows)))
 
 
 def _kind(*names: str) -> tuple[str, ...]:

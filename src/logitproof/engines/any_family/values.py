@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -110,12 +110,17 @@ class StreamedValues(ShownValues):
     values: dict[str, Array]
     """The values that have arrived, and have not been taken."""
     arriving: Generator[tuple[str, Array]]
-    result: str
-    """This value comes last, and may come in several parts."""
+    order: Sequence[str]
+    """All the names that may arrive, in their order. The last is the result's, which may come in several parts."""
 
     def take(self, names: Collection[str]) -> dict[str, Array]:
-        while self.result not in self.values and any(name not in self.values for name in names):
-            self.values.update([next(self.arriving)])
+        last = max((at for at, name in enumerate(self.order) if name in names), default=-1)
+        # A value that this run lacks is given up once a later one has come.
+        later = self.order[last + 1 :]
+        while any(name not in self.values for name in names) and self.values.keys().isdisjoint(later):
+            if (arrived := next(self.arriving, None)) is None:
+                break
+            self.values.update([arrived])
         return {name: self.values.pop(name) for name in names if name in self.values}
 
     def _parts(self, name: str) -> Iterable[Array]:

@@ -104,7 +104,9 @@ class LlamaCppEngine(AnyFamilyEngine):
         if not once or names is None:
             return ShownValues(values=record(names), is_complete=True, **facts)
         arriving = handed_over(partial(run, names), _VALUES_AHEAD) if len(feed.chunks) == 1 else in_pieces(names)
-        return StreamedValues(values={}, arriving=arriving, result=self._result, is_complete=True, **facts)
+        return StreamedValues(
+            values={}, arriving=arriving, order=[*self._widths, self._result], is_complete=True, **facts
+        )
 
     def _run_showing(
         self,

@@ -136,7 +136,9 @@ def judged_stages(
             firsts = list(judged.comparisons)[:1]
             kept = {site: pair for site, pair in pairs.items() if pair.stage != stage} | own if wrong else {}
             yield judged, [Failure(part, kept, [*(span if x in firsts else ()), judged], x) for x in wrong]
-        states, span = judged.after, [*(() if judged.comparisons else span), judged]
+        # Only a span's first stage needs its states, so a long span holds no more of them than a short one.
+        states, span = judged.after, [] if judged.comparisons else span
+        span = [*span, replace(judged, before=States() if span else judged.before, after=States())]
 
 
 def _parts(judge: ValueJudge, pairs: Mapping[str, Pair]) -> Iterator[tuple[ValueJudge, dict[str, Array]]]:

@@ -38,7 +38,9 @@ def mending_keys(engine: ValueEngine, failure: Failure, stated: Mapping[str, Any
     """Returns the keys without the architecture's name, or none. `guesses` reproduce the failure, if any do."""
     network, tried = failure.judge.reference.network, list[Keys]()
     most = threshold("pairing.most_keys_if_large" if network.is_large else "pairing.most_keys")
-    results = [_result(engine, failure)]
+    results = []
+    with suppress(EngineError):
+        results.append(_result(engine, failure))
     for keys in _candidates(failure, stated, guesses):
         if keys in tried or all(stated.get(key) == x for key, x in keys.items()) or len(tried) >= most:
             continue
@@ -60,7 +62,7 @@ def _result(engine: ValueEngine, failure: Failure) -> Array:
 
 def _candidates(failure: Failure, stated: Mapping[str, Any], guesses: Sequence[Guess]) -> Iterator[Keys]:
     network, causes = failure.judge.reference.network, {each.cause for each in guesses}
-    declared = [each.keys for each in differing_settings(stated, network.config, ()) if each.keys]
+    declared = [each.keys for each in differing_settings(stated, network.config, {}) if each.keys]
     yield from (keys for keys in declared if not causes or causes & set(map(cause_of, keys)))
     yield {key: value for keys in declared for key, value in keys.items()}
     scalars = {key: value for key, value in stated.items() if type(value) in (bool, int, float)}

@@ -91,6 +91,7 @@ def tensors_used(failure: Failure) -> tuple[list[str], list[str]]:
     """Returns the checkpoint's tensors that the span's stages use before its start, and those within it."""
     reference, used = failure.judge.reference, dict[str, list[str]]()
     network, read = reference.network, dict[str, None]()
+    state = failure.stages[0].before.clean
     for stage in failure.stages:
         restarts = Restarts(failure.pairs, stage.values, failure.judge.shown.output_rows)
 
@@ -99,7 +100,7 @@ def tensors_used(failure: Failure) -> tuple[list[str], list[str]]:
             used[site] = list(read)
             restarts(site, value)
 
-        reference.run(stage.stage, stage.before.clean, visit)
+        state = reference.run(stage.stage, state, visit)
     before = used[failure.last_pair] if failure.last_pair else []
     parts = before, used[failure.site][len(before) :]
     first, second = ([source for name in part for source in network.parameters[name].sources] for part in parts)

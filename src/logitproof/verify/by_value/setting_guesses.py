@@ -1,7 +1,7 @@
 """Guesses that the engine has another value for one of the config's settings."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,12 @@ def config_settings(config: Any) -> dict[SettingPath, Any]:
 def cause_of_setting(path: SettingPath) -> str:
     cause = cause_of(path[-1])
     return "rope_scaling" if path[0].startswith("rope") and cause not in ("rope_base", "rotary_dim") else cause
+
+
+def has_other_gelu(config: Any, nodes: Iterable[str]) -> bool:
+    """Says whether the config has the erf form of GELU, and ggml's nodes only the tanh form. Its table hides that."""
+    operations = {each for name in nodes for each in re.findall(r"\bGEG?LU\w*", name)}
+    return "gelu" in config_settings(config).values() and bool(operations) and operations <= {"GELU", "GEGLU"}
 
 
 def setting_guesses(config: Any, stated: Mapping[str, Any]) -> Iterator[Guess]:

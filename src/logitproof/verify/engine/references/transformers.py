@@ -13,16 +13,20 @@ from logitproof.engines.any_family.watched import WatchedNetwork
 from logitproof.engines.engine import ValueEngine
 from logitproof.engines.executor import run_to_end
 from logitproof.engines.feeds import PLAIN
+from logitproof.errors import NetworkError
 from logitproof.formats.thresholds import threshold
+from logitproof.model.checkpoint import read_checkpoint_config
+from logitproof.model.tokenizer import text_config
 from logitproof.progress import Advance
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import FileFault, finding, merged_by_cause
 from logitproof.verify.by_value.blame import faults_of, stated_keys, where
-from logitproof.verify.by_value.declared import differing_settings
+from logitproof.verify.by_value.declared import Keys, differing_settings
 from logitproof.verify.by_value.failure import Failure, judged_stages
 from logitproof.verify.by_value.guess import with_guesses
 from logitproof.verify.by_value.judge import JudgedStage, ValueJudge
 from logitproof.verify.by_value.search import Guesses, reproduce
+from logitproof.verify.by_value.setting_guesses import has_other_gelu
 from logitproof.verify.by_value.tensor_guesses import TensorGuesses
 from logitproof.verify.engine.pairs import describe_pairs
 from logitproof.verify.engine.references.base import EngineRun, Outputs, ReferenceModel
@@ -47,9 +51,18 @@ class TransformersReference(ReferenceModel):
         self._network, self._tensors, self._allow = network, tensors, allow
         self._adopted = LegReport()
         """The harmless or allowed differences that transformers has been given, so that they hide no other."""
+        self._broken = ""
+        """Why transformers could not go on."""
         self._begin()
 
     def judge(self, runs: Sequence[EngineRun], advance: Advance, known: Outputs) -> list[EngineRun]:
+        try:
+            return [] if self._broken else self._judge(runs, advance)
+        except NetworkError as error:
+            self._broken = str(error)
+            return []
+
+    def _judge(self, runs: Sequence[EngineRun], advance: Advance) -> list[EngineRun]:
         while not (self._has_paired or self.crash):
             with self.catching_a_crash((first := self._pairing_run()).prompt):
                 self._find_pairs(first, advance if self.engine.own_prompts else lambda _: None)
@@ -87,9 +100,11 @@ class TransformersReference(ReferenceModel):
         report.add(self._described)
         if self._is_spoiled:
             report.inconclusive("The values from the first that is not finite in transformers too.")
-        if self._reviewed:
+        if self._broken:
+            report.inconclusive(f"The values from some point on: {self._broken}")
+        if self._failures:
             report.inconclusive("The values that differ, for any second fault behind the first.")
-        elif failure := next(iter(self._failures.values()), None):
+        if not self._reviewed and (failure := next(iter(self._failures.values()), None)):
             detail = f"The engine is right on a prompt in one call. {where(self.engine, failure)}"
             report.fail(finding("engine", "unknown", detail, failure.place, failure.comparison.position))
         if self.engine.is_llamacpp and self._has_paired and not self._faults:
@@ -134,6 +149,9 @@ class TransformersReference(ReferenceModel):
             run_to_end({run: self._judged(judge, search, advance, is_measured=is_trace)}, [network.network.cache])
         pairs = {network.network.site_in_words(site): pair.name for site, pair in self._pairs.items()}
         self._described = describe_pairs(pairs, listed=is_trace, left=search.unpaired if is_trace else ())
+        if self.engine.is_llamacpp and has_other_gelu(network.network.config, shown.values):
+            detail = "llama.cpp takes the tanh form of GELU for the source's erf form. They differ by at most 5e-4."
+            self._described.warn(finding("engine", "activation", detail))
         if unseen := set(network.stages[:-1]) - {each.stage for each in self._pairs.values()}:
             self._described.skip(f"{len(unseen)} blocks on their own: the engine shows none of their values.")
 
@@ -224,9 +242,7 @@ class TransformersReference(ReferenceModel):
         for each in differing_settings(stated, self._network.network.config, file.tensors):
             keys: dict[str, object] = {f"{file.architecture}.{key}": x for key, x in each.keys.items()}
             found = finding("file", each.cause, each.detail, remedy=key_remedy(keys))
-            sizes = [*each.keys.values(), *map(stated.get, each.keys)] if each.cause == "sliding_window" else []
-            # A window that the prompts have passed on either side is only counted in another way.
-            if each.cause in causes or any(size in range(1, len(self._network.token_ids)) for size in sizes):
+            if each.cause in causes or (each.cause == "sliding_window" and self._is_same_window(each.keys)):
                 continue
             if each.cause in ("sliding_window", "rope_scaling"):
                 detail = f"{each.detail} That shows only in longer prompts than these."
@@ -236,3 +252,10 @@ class TransformersReference(ReferenceModel):
             else:
                 report.warn(replace(found, detail=f"{each.detail} The engine computes the source's values even so."))
         return report
+
+    def _is_same_window(self, wanted: Keys) -> bool:
+        """transformers halves some windows as it reads a config. One that the prompts have passed is right too."""
+        ((key, size),), longest = wanted.items(), max(len(self._network.token_ids), len(self._pairing_run().token_ids))
+        as_saved = text_config(read_checkpoint_config(self._network.network.folder)).get("sliding_window")
+        stored = stated_keys(self.engine)[key]
+        return stored == as_saved or any(each in range(1, longest) for each in (size, stored))
