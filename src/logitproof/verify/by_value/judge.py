@@ -94,11 +94,13 @@ class ValueJudge:
                 with_jumps = np.mean([_energy(each[site] - clean.ours[site]) for each in larger], axis=0) / magnified**2
                 usual, over = np.mean(energies[site], axis=0), multiples_of(comparisons[site]) > profile.row_limit
                 comparisons[site] = compared(site, np.where(over, np.maximum(usual, with_jumps), usual))
-        noisy_sites = [site for site, x in comparisons.items() if (x.noise or 0) > threshold("noise.too_noisy")]
-        if noisy_sites and self.shown.rounding.like_ggml:
-            with GgmlRun():
-                self.reference.run(stage, before.clean, rounded := Restarts(pairs, values, self.shown.output_rows))
-            comparisons |= {site: _with_rounding_repeated(comparisons[site], rounded) for site in noisy_sites}
+        # With a float16 cache, some of ggml's kernels round the queries too.
+        for in_float16 in [(0, 1), (1,)] if self.shown.rounding.cache_type == "f16" else [()]:
+            noisy_sites = [site for site, x in comparisons.items() if (x.noise or 0) > threshold("noise.too_noisy")]
+            if noisy_sites and self.shown.rounding.like_ggml:
+                with GgmlRun(in_float16):
+                    self.reference.run(stage, before.clean, rounded := Restarts(pairs, values, self.shown.output_rows))
+                comparisons |= {site: _with_rounding_repeated(comparisons[site], rounded) for site in noisy_sites}
         after = States(state)
         if not clean.sites or clean.sites[-1] not in clean.ours:
             unsure = near_ties if before.unsure is None else near_ties | before.unsure

@@ -1,6 +1,6 @@
 """Runs a stage of transformers' network as it is, and again with random errors as large as an engine's rounding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -143,7 +143,14 @@ class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
 class GgmlRun(TorchFunctionMode):  # type: ignore[misc]
     """Rounds the input of each product with a quantized matrix to 8 bits, exactly as ggml does on a CPU."""
 
+    def __init__(self, in_float16: Collection[int]) -> None:
+        """`in_float16` are the places of the factors that it rounds in the products of attention."""
+        super().__init__()
+        self._in_float16 = in_float16
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in ("matmul", "__matmul__") and not any(map(stored_types, args)) and args[0].ndim == 4:
+            args = [each.half().float() if at in self._in_float16 else each for at, each in enumerate(args)]
         if function.__name__ in ("linear", "addmm"):
             at = int(function.__name__ == "addmm")
             x, precisions = args[at], list(map(product_precision, stored_types(args[at + 1])))
