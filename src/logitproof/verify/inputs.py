@@ -96,7 +96,12 @@ def open_probes(subject: Subject | GenericSubject, engine: Engine | None, settin
 
 def _other_model(source: ModelFiles, file: ModelFiles) -> str | None:
     sizes = [f"{each.extent.layers} blocks of width {each.extent.width}" for each in (source, file)]
-    if sizes[0] != sizes[1] and NO_EXTENT not in (source.extent, file.extent):
+    stored = {name.split(".")[1] for name in (file.gguf.tensors if file.gguf else ()) if name.startswith("blk.")}
+    # A file that counts more blocks than it stores is the source's model with a wrong key.
+    is_miscounted = (
+        source.extent.layers == len(stored) < file.extent.layers and source.extent.width == file.extent.width
+    )
+    if sizes[0] != sizes[1] and NO_EXTENT not in (source.extent, file.extent) and not is_miscounted:
         return " against ".join(sizes)
     names = [repr(each.gguf.architecture) for each in (source, file) if each.gguf]
     return " against ".join(names) if len(set(names)) > 1 else None

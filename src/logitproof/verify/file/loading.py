@@ -18,7 +18,7 @@ from logitproof.verify.file.alone import refusal
 from logitproof.verify.file.weights.learned.judging import lost_everywhere
 
 # A file with one of these faults may be refused for that very fault.
-_CAUSES_OF_REFUSALS = ("metadata", "tensor_missing", "pretokenizer", "vocabulary")
+_CAUSES_OF_REFUSALS = ("metadata", "tensor_missing", "output_head", "pretokenizer", "vocabulary")
 _MOST_NAMED = 3
 
 
