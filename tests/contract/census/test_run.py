@@ -2,7 +2,7 @@ import gguf
 import pytest
 
 from logitproof.contract.census.differences import DIFFERENCES
-from logitproof.contract.census.entries import TYPES, Entry, Outcome, file_of
+from logitproof.contract.census.entries import TYPES, CensusEntry, FileVerdict, file_of
 from logitproof.contract.census.generation import write_pairs
 from logitproof.contract.census.page import page
 from logitproof.contract.census.run import census, judged, scored, shared_architectures
@@ -10,12 +10,12 @@ from logitproof.errors import InputError
 from logitproof.locations import CHECKOUT
 from logitproof.results.findings import finding
 
-PASS, OPEN = Outcome(verdict="pass"), Outcome(verdict="inconclusive", reason="a | b")
-FAIL = Outcome(verdict="fail", findings=[finding("engine", "sliding_window", "It has none.", "blk.0.attn_out")])
+PASS, OPEN = FileVerdict(verdict="pass"), FileVerdict(verdict="inconclusive", reason="a | b")
+FAIL = FileVerdict(verdict="fail", findings=[finding("engine", "sliding_window", "It has none.", "blk.0.attn_out")])
 
 
 def entry(name, *outcomes):
-    return Entry(architecture=name, recipe="", outcomes=dict(zip(TYPES, outcomes, strict=True)))
+    return CensusEntry(architecture=name, recipe="", outcomes=dict(zip(TYPES, outcomes, strict=True)))
 
 
 @pytest.fixture(autouse=True)
@@ -28,10 +28,11 @@ def known_difference(monkeypatch):
     [
         ([entry("Known", FAIL, FAIL, FAIL), entry("New", PASS, OPEN, PASS)], []),
         ([entry("Known", FAIL, FAIL, PASS)], ["missed"]),
+        ([entry("Known", FAIL, FAIL, FileVerdict(verdict="pass", warnings=FAIL.findings))], []),
         ([entry("New", PASS, FAIL, PASS)], ["unexplained"]),
-        ([entry("New", PASS, PASS, Outcome(verdict="crashed"))], ["crashed"]),
+        ([entry("New", PASS, PASS, FileVerdict(verdict="crashed"))], ["crashed"]),
         (
-            [entry("New", PASS, PASS, OPEN), entry("Other", *[Outcome(verdict="refused")] * 3)],
+            [entry("New", PASS, PASS, OPEN), entry("Other", *[FileVerdict(verdict="refused")] * 3)],
             ["too often inconclusive"],
         ),
     ],
@@ -43,7 +44,7 @@ def test_only_the_known_differences_may_be_found(entries, problems):
 
 
 def test_a_census_without_a_pair_does_not_pass():
-    assert scored([Entry(architecture="Absent", recipe="", not_made="It is too large.")]).verdict == "fail"
+    assert scored([CensusEntry(architecture="Absent", recipe="", not_made="It is too large.")]).verdict == "fail"
 
 
 def test_the_page_gives_a_difference_its_place_and_cause_and_keeps_messages_in_their_cell():

@@ -37,3 +37,8 @@ DIFFERENCES = {
     "SolarOpenForCausalLM": _HALF_ROTATED,
     "Starcoder2ForCausalLM": "llama.cpp has no window for this architecture.",
 }
+# These change so little that a file's rounding may hide them. They must not make a pair fail.
+SLIGHT_DIFFERENCES = {
+    "FalconMambaForCausalLM": "llama.cpp gives the mixer's norms `layer_norm_epsilon`, not `mixer_rms_eps`.",
+    "MiniCPM3ForCausalLM": "llama.cpp gives the latents' norms `rms_norm_eps`, and transformers always 1e-6.",
+}

@@ -13,14 +13,16 @@ from logitproof.results.result import Verdict
 TYPES = ("F32", "Q8_0", "Q4_0")
 
 
-class Outcome(Closed):
+class FileVerdict(Closed):
     verdict: Verdict | Literal["refused", "crashed"]
     findings: list[Finding] = Field(default=[])
+    warnings: list[Finding] = Field(default=[])
+    """These are the warnings about what the model computes."""
     reason: str | None = None
     """This says why the verdict is neither a pass nor a failure."""
 
 
-class Entry(Closed):
+class CensusEntry(Closed):
     architecture: str
     recipe: str
     """This is the hash of the config, and of the versions of the programs that made the pair."""
@@ -29,7 +31,7 @@ class Entry(Closed):
     """This says why there is no pair."""
     code: str | None = None
     """This is the hash of the code that gave the outcomes."""
-    outcomes: dict[str, Outcome] = Field(default={})
+    outcomes: dict[str, FileVerdict] = Field(default={})
 
     @property
     def standing(self) -> Literal["no pair", "crashed", "differs", "inconclusive", "agrees"]:

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from logitproof.contract.census.configs import census_config
-from logitproof.contract.census.entries import TYPES, Entry, file_of
+from logitproof.contract.census.entries import TYPES, CensusEntry, file_of
 from logitproof.contract.pairs.converter import VERSION, convert_each, source_package
 from logitproof.contract.pairs.sources import write_source
 from logitproof.contract.planting.checkpoints import is_encoder
@@ -65,13 +65,13 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
         _write_pooling(folder, "mean_tokens" if is_encoder(config["model_type"]) else "lasttoken")
 
 
-def _new_source(folder: Path, architecture: str) -> Entry | None:
+def _new_source(folder: Path, architecture: str) -> CensusEntry | None:
     """Writes the checkpoint and returns its entry, or returns None if the same recipe has made its pair already."""
     source, recipe = folder / architecture, ""
     try:
         config = census_config(architecture)
         recipe = sha256_text(to_json([config, _GAIN, VERSION, transformers.__version__]))
-        earlier = Entry.read(folder, architecture)
+        earlier = CensusEntry.read(folder, architecture)
         if earlier and earlier.recipe == recipe and all(file_of(source, each).is_file() for each in TYPES):
             return None
         for path in (folder / f"{architecture}.json", *(file_of(source, each) for each in TYPES)):
@@ -81,8 +81,8 @@ def _new_source(folder: Path, architecture: str) -> Entry | None:
     # transformers raises errors of every kind for a config that it cannot build.
     except Exception as error:
         reason = f"transformers cannot build the shrunk config: {' '.join(str(error).split())}"
-        return Entry(architecture=architecture, recipe=recipe, not_made=reason)
-    return Entry(architecture=architecture, recipe=recipe)
+        return CensusEntry(architecture=architecture, recipe=recipe, not_made=reason)
+    return CensusEntry(architecture=architecture, recipe=recipe)
 
 
 def _quantized(source: Path) -> dict[str, str]:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from logitproof.contract.census.differences import DIFFERENCES
-from logitproof.contract.census.entries import TYPES, Entry
+from logitproof.contract.census.differences import DIFFERENCES, SLIGHT_DIFFERENCES
+from logitproof.contract.census.entries import TYPES, CensusEntry, FileVerdict
 from logitproof.contract.pairs.converter import VERSION
 
 _INTRODUCTION = """\
@@ -16,11 +16,11 @@ This page shows what `verify --reference transformers` says of each architecture
 with the converter of llama-cpp-python {converter}. [The `census` check](contract.md#the-census) writes it.
 
 Each model is transformers' default config, shrunk, with random weights. A difference is real for that config, and the
-last column says where published models escape it. The place and the cause are those of the F32 file's first finding.
+last column says where published models escape it. The place and the cause are those of the first finding or warning.
 """
 
 
-def totals(entries: Sequence[Entry]) -> str:
+def totals(entries: Sequence[CensusEntry]) -> str:
     counts = Counter(entry.standing for entry in entries)
     in_llamacpp = {entry.gguf_architecture for entry in entries} - {None}
     return (
@@ -30,7 +30,7 @@ def totals(entries: Sequence[Entry]) -> str:
     )
 
 
-def page(entries: Sequence[Entry]) -> str:
+def page(entries: Sequence[CensusEntry]) -> str:
     head = ["Architecture", "In llama.cpp", *TYPES, "Place", "Cause", "Why"]
     lines = ["| " + " | ".join(row) + " |" for row in (head, *map(_row, entries))]
     lines.insert(1, "|---" * len(head) + "|")
@@ -38,15 +38,22 @@ def page(entries: Sequence[Entry]) -> str:
     return "\n".join([introduction, f"{totals(entries)}.\n", *lines, ""])
 
 
-def _row(entry: Entry) -> list[str]:
-    outcomes = [entry.outcomes.get(type_name) for type_name in TYPES]
-    verdicts = [outcome.verdict.replace("fail", "**fail**") if outcome else "" for outcome in outcomes]
-    place, cause = "", ""
-    reason = entry.not_made or next((each.reason for each in entry.outcomes.values() if each.reason), "")
-    if found := next((each.findings[0] for each in entry.outcomes.values() if each.findings), None):
+def _row(entry: CensusEntry) -> list[str]:
+    verdicts = [_verdict(entry.outcomes.get(type_name)) for type_name in TYPES]
+    outcomes, place, cause = entry.outcomes.values(), "", ""
+    reason = entry.not_made or next((each.reason for each in outcomes if each.reason), "")
+    if found := next((x for each in outcomes for x in (*each.findings, *each.warnings)), None):
         place, cause, reason = _code(found.tap), f"{found.blame}: `{found.cause}`", found.detail
-    why = DIFFERENCES.get(entry.architecture) or _as_text(reason)
+    why = (SLIGHT_DIFFERENCES | DIFFERENCES).get(entry.architecture) or _as_text(reason)
     return [_code(entry.architecture), _code(entry.gguf_architecture), *verdicts, place, cause, why]
+
+
+def _verdict(outcome: FileVerdict | None) -> str:
+    if outcome is None:
+        return ""
+    if outcome.verdict == "pass" and outcome.warnings:
+        return "warning"
+    return "**fail**" if outcome.verdict == "fail" else outcome.verdict
 
 
 def _code(name: str | None) -> str:

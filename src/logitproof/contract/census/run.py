@@ -8,7 +8,7 @@ from pathlib import Path
 import transformers
 
 from logitproof.contract.census.differences import DIFFERENCES
-from logitproof.contract.census.entries import TYPES, Entry, Outcome, file_of
+from logitproof.contract.census.entries import TYPES, CensusEntry, FileVerdict, file_of
 from logitproof.contract.census.page import page, totals
 from logitproof.contract.pairs.converter import convertible_architectures, source_package
 from logitproof.contract.verifying import verified_on_general_path
@@ -49,9 +49,9 @@ def census(wanted: list[str] | None, folder: Path, table: Path) -> CheckResult:
     return scored(entries)
 
 
-def judged(folder: Path, code: str, architecture: str) -> Entry:
+def judged(folder: Path, code: str, architecture: str) -> CensusEntry:
     """Verifies each of the pair's files, unless this code has done so."""
-    entry, source = Entry.read(folder, architecture), folder / architecture
+    entry, source = CensusEntry.read(folder, architecture), folder / architecture
     assert entry
     if entry.code != code and not entry.not_made:
         outcomes = {type_name: _outcome(file_of(source, type_name), source) for type_name in TYPES}
@@ -60,7 +60,7 @@ def judged(folder: Path, code: str, architecture: str) -> Entry:
     return entry
 
 
-def scored(entries: Sequence[Entry]) -> CheckResult:
+def scored(entries: Sequence[CensusEntry]) -> CheckResult:
     """Passes if just the known differences are found, each in every type, and if few pairs are left open."""
     counts, problems = Counter(entry.standing for entry in entries), []
     for entry in entries:
@@ -71,7 +71,7 @@ def scored(entries: Sequence[Entry]) -> CheckResult:
                 problems.append(f"crashed: {place}: {outcome.reason}")
             elif outcome.verdict == "fail" and not is_known:
                 problems.append(f"unexplained: {place}: {outcome.findings[0].detail}")
-            elif outcome.verdict == "pass" and is_known:
+            elif outcome.verdict == "pass" and is_known and not outcome.warnings:
                 problems.append(f"missed: {place}: {DIFFERENCES[entry.architecture]}")
     pairs = counts.total() - counts["no pair"]
     if counts["inconclusive"] > threshold("contract.most_inconclusive_in_census") * pairs:
@@ -94,13 +94,16 @@ def _write_pairs(folder: Path, architectures: Sequence[str]) -> None:
     write_pairs(folder, architectures)
 
 
-def _outcome(path: Path, source: Path) -> Outcome:
+def _outcome(path: Path, source: Path) -> FileVerdict:
     try:
         result = verified_on_general_path(path, source)
     except LogitproofError as error:
-        return Outcome(verdict="refused", reason=str(error).replace(f"{source.parent}/", ""))
+        return FileVerdict(verdict="refused", reason=str(error).replace(f"{source.parent}/", ""))
     # A fault of ours on one architecture fails the check, but must not stop the others.
     except Exception as error:
-        return Outcome(verdict="crashed", reason=f"{type(error).__name__}: {error}")
+        return FileVerdict(verdict="crashed", reason=f"{type(error).__name__}: {error}")
     assert result.verdict
-    return Outcome(verdict=result.verdict, findings=result.findings, reason=result.inconclusive_because)
+    warnings = [each for each in result.warnings if each.tap]
+    return FileVerdict(
+        verdict=result.verdict, findings=result.findings, warnings=warnings, reason=result.inconclusive_because
+    )
