@@ -70,7 +70,9 @@ class ValueJudge:
             draws.append(NoisyRun(noise, self.shown.rounding, run, tokens))
             start = before.noisy[seed % len(before.noisy)] if before.noisy else before.clean
             patched = replace(self.reference, patches=(*self.reference.patches, draws[-1].within))
-            states.append(patched.run(stage, start, noisy := _NoisyRestarts(pairs, values, self.shown, noise)))
+            states.append(
+                patched.run(stage, start, noisy := _NoisyRestarts(pairs, values, self.shown, noise, draws[-1]))
+            )
             return {site: rows for site, rows in noisy.ours.items() if site in clean.ours}
 
         def compared(site: str, noise_energy: Array) -> Comparison:
@@ -135,15 +137,22 @@ class _NoisyRestarts(Restarts):
     """Rounds each value at random before it is compared, and again after if the engine stored it in 16 bits."""
 
     def __init__(
-        self, pairs: Mapping[str, Pair], values: Mapping[str, Array], shown: ShownValues, noise: TensorNoise
+        self,
+        pairs: Mapping[str, Pair],
+        values: Mapping[str, Array],
+        shown: ShownValues,
+        noise: TensorNoise,
+        run: NoisyRun,
     ) -> None:
         super().__init__(pairs, values, shown.output_rows)
-        self._shown, self._noise = shown, noise
+        self._shown, self._noise, self._run = shown, noise, run
 
     def __call__(self, site: str, value: Array) -> None:
         stored_as = self._shown.stored_as.get(pair.name) if (pair := self._pairs.get(site)) else None
         self._round(value, stored_as or self._shown.rounding.everywhere)
         super().__call__(site, value)
+        if site in self.ours:
+            self._run.note_pair(value)
         if stored_as:
             self._round(value, stored_as)
 

@@ -75,7 +75,12 @@ class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self._noise, self._rounding, self._clean, self._tokens = noise, rounding, clean, tokens
         self._products = iter(clean.products)
+        self._unpaired: dict[int, Precision] = {}
+        """The precision of each product whose result the engine has not shown, by that result's address."""
         self.scores: list[Tensor] = []
+
+    def note_pair(self, value: Array) -> None:
+        self._unpaired.pop(value.ctypes.data, None)
 
     @contextmanager
     def within(self, network: LazyNetwork) -> Iterator[None]:
@@ -105,9 +110,16 @@ class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
     def _product(self, function: Any, args: Sequence[Any], kwargs: Any) -> Tensor:
         tensors = [each for each in args if isinstance(each, Tensor) and each.ndim > 1]
         rounding, types = self._rounding, frozenset[str]().union(*map(stored_types, tensors))
-        if not types and len(tensors) == len(args) == 2 and rounding.has_narrow_attention:
+        if not types and len(tensors) == len(args) == 2 and args[0].shape[-2] == self._tokens:
             return self._in_attention(function, *args)
         precision = coarsest([rounding.products, *map(product_precision, types if rounding.like_ggml else ())])
+        result = self._with_rounded_inputs(function, args, kwargs, precision)
+        if types:
+            self._unpaired[result.data_ptr()] = precision
+        return result
+
+    def _with_rounded_inputs(self, function: Any, args: Sequence[Any], kwargs: Any, precision: Precision) -> Tensor:
+        tensors = [each for each in args if isinstance(each, Tensor) and each.ndim > 1]
         if len(args) == len(tensors) == 2 and stored_types(args[0]):
             # With the matrix first, each token is a column.
             return function(args[0], self._rounded(args[1].mT, precision).mT, **kwargs)
@@ -121,8 +133,21 @@ class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
         return self._noise.of_size(result, energy.sqrt_()[..., None])
 
     def _in_attention(self, function: Any, first: Tensor, cached: Tensor) -> Tensor:
-        """Which products are attention's is not known here, so all that have no weight are rounded like those."""
-        rounding, are_shares = self._rounding, first.shape[-2:] == (self._tokens, self._tokens)
+        """Which products are attention's is not known here, so all that have a row for each token are taken for those.
+
+        An engine that shows no keys or values may apply their matrix to the queries and to the result instead.
+        """
+        are_shares = first.shape[-1] == self._tokens
+        moved = coarsest(["float32", *self._unpaired.values()])
+        first = first if are_shares else self._rounded(first, moved)
+        if self._rounding.has_narrow_attention:
+            result = self._with_narrow_cache(function, first, cached, are_shares=are_shares)
+        else:
+            result = function(self._rounded(first, "float32"), self._rounded(cached, "float32"))
+        return self._rounded(result, moved) if are_shares else result
+
+    def _with_narrow_cache(self, function: Any, first: Tensor, cached: Tensor, *, are_shares: bool) -> Tensor:
+        rounding = self._rounding
         precision: Precision = "bfloat16" if rounding.cache_type == "bf16" else "float16"
         first, cached = (self._rounded(each, precision) for each in (first, cached))
         if levels := CACHE_LEVELS.get(rounding.cache_type):
