@@ -142,7 +142,7 @@ class Learner:
         cast = [x for x in self._still_possible(question) if x.recipe.formula == UNCHANGED and x.may_be_meant]
         nearest = min((self._against_hints(x.recipe, x.voters[0]) for x in cast), default=0)
         cast = [x for x in cast if self._against_hints(x.recipe, x.voters[0]) == nearest < 2]
-        cast.sort(key=self._preference)
+        cast.sort(key=lambda each: (-each.share, self._preference(each)))
         if explained := next((each for each in cast if self._has_known_fault(each)), None):
             return [explained]
         whole = [each for each in cast if each.recipe.is_whole]

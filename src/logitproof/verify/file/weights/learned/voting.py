@@ -56,6 +56,7 @@ class Ballot:
         return float(np.mean([fit.share for fit in self.fits]))
 
     @cached_property
+    @np.errstate(over="ignore")
     def misfit(self) -> float:
         return float(np.median([fit.misfit for fit in self.fits if fit.holds or not self.supporters]))
 
