@@ -31,7 +31,7 @@ from logitproof.verify.inputs import comparable
 
 
 @dataclass(frozen=True)
-class Plan:
+class RoundPlan:
     """One round's changes to `file`, under the names that it has on disk."""
 
     file: GGUFFile
@@ -58,7 +58,7 @@ def plan_round(
     tried: Collection[str],
     quantizer: Quantizer,
     settings: RepairSettings,
-) -> Plan | None:
+) -> RoundPlan | None:
     """Returns None if the source is not this file's. `tried` holds the causes that earlier rounds worked on."""
     faults, keep = to_mend(found, settings.keep), settings.keep
     file, causes = as_text_model(read_gguf(subject.model.path)), {each.finding.cause for each in faults}
@@ -119,7 +119,7 @@ def _is_same_model(file: GGUFFile, original: Original, absent: Collection[str], 
     return architecture == file.architecture and has_its_blocks and 2 * len(absent) < len(original.tensors)
 
 
-def _on_disk(model: GGUFFile, keys: KeyEdits, tensor_edits: Sequence[TensorEdit]) -> Plan:
+def _on_disk(model: GGUFFile, keys: KeyEdits, tensor_edits: Sequence[TensorEdit]) -> RoundPlan:
     """Takes edits under llama.cpp's names. A file in Ollama's dialect has others, and keeps them."""
     file, stored = read_gguf(model.paths[0]), model.tensors | model.media_tensors
     ours, theirs = (f"{each.architecture}." for each in (model, file))
@@ -134,4 +134,4 @@ def _on_disk(model: GGUFFile, keys: KeyEdits, tensor_edits: Sequence[TensorEdit]
     for edit in tensor_edits:
         name = stored[edit.name].name if edit.name in stored else edit.name
         tensors[name] = edit.tensor and replace(edit.tensor, name=name)
-    return Plan(file, keys, tensors, descriptions)
+    return RoundPlan(file, keys, tensors, descriptions)

@@ -21,7 +21,7 @@ from logitproof.locations import user_path
 from logitproof.model.opening import open_subject
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.publish.repair.ancestry import sign_of_training
-from logitproof.publish.repair.plan import Plan, plan_round, to_mend
+from logitproof.publish.repair.plan import RoundPlan, plan_round, to_mend
 from logitproof.publish.repair.stored_check import StoredCheck, is_refused
 from logitproof.publish.repair.unchanged import require_rest_unchanged
 from logitproof.publish.settings import RepairSettings
@@ -91,7 +91,7 @@ class _Rounds:
             stored.keys_changed = bool(plan.keys)
         return _judged(self.subject)
 
-    def _mend(self, report: LegReport, found: Sequence[FileFault]) -> Plan | None:
+    def _mend(self, report: LegReport, found: Sequence[FileFault]) -> RoundPlan | None:
         """Writes the file anew with what mends these faults. Returns None if nothing does."""
         if not (faults := to_mend(found, self._settings.keep)):
             return None
@@ -117,7 +117,7 @@ class _Rounds:
         self._tried |= dict.fromkeys(map(_identity, faults))
         return plan
 
-    def _write(self, plan: Plan, path: Path) -> None:
+    def _write(self, plan: RoundPlan, path: Path) -> None:
         self._hashes = self._hashes or [content_hash(each) for each in self._given.files]
         record = {CHANGES_KEY: typed(self.descriptions + plan.descriptions), INPUT_KEY: typed(self._hashes)}
         tensors = {name: PendingTensor.copy_of(name, each) for name, each in plan.file.tensors.items()} | plan.tensors

@@ -27,7 +27,7 @@ from logitproof.graph.taps import layer_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
-from logitproof.verify.file.weights.learned.recipe import Pool
+from logitproof.verify.file.weights.learned.recipe import SourcePool
 from logitproof.verify.file.weights.learned.sources import EMBEDDING, HEAD
 from logitproof.verify.network.origins import TensorOrigin, possible_origins, stated_count
 
@@ -46,7 +46,7 @@ class _Constant(Weight):
 class _Kind:
     """One parameter of all the blocks that are built alike. They share one origin."""
 
-    pools: Mapping[str, Pool]
+    pools: Mapping[str, SourcePool]
     """Maps the parameter's name in each of those blocks to the file's tensors there."""
     origins: Sequence[TensorOrigin]
 

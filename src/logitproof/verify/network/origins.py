@@ -18,7 +18,15 @@ from logitproof.graph.step import Shape
 from logitproof.graph.weights import Weight
 from logitproof.verify.file.weights.learned.lines import Cut, squeezed
 from logitproof.verify.file.weights.learned.rebuilt import Use, in_source_layout
-from logitproof.verify.file.weights.learned.recipe import MINUS_EXP, PLUS_ONE, UNCHANGED, Formula, Link, Pool, Recipe
+from logitproof.verify.file.weights.learned.recipe import (
+    MINUS_EXP,
+    PLUS_ONE,
+    UNCHANGED,
+    Formula,
+    Link,
+    SourcePool,
+    TensorRecipe,
+)
 
 _MOST_ORIGINS = 24
 _MOST_RATES = 2**20
@@ -32,9 +40,9 @@ _QUERIES_OR_KEYS = re.compile(r"attn_[qk](_norm)?\.")
 class TensorOrigin:
     """Says which tensors of a block hold a parameter, by their names within the block, and in what form."""
 
-    recipes: Mapping[str, Recipe]
+    recipes: Mapping[str, TensorRecipe]
 
-    def weight(self, pool: Pool) -> Weight:
+    def weight(self, pool: SourcePool) -> Weight:
         uses = [Use(pool[name], recipe, recipe.links[0]) for name, recipe in self.recipes.items()]
         return in_source_layout(uses, replace(uses[0].tensor, shape=uses[0].link.shape))
 
@@ -73,7 +81,7 @@ class TensorOrigin:
         ((name, recipe),) = self.recipes.items()
         if recipe.links[0].origins is not None and np.array_equal(recipe.links[0].origins, order):
             return self
-        return TensorOrigin({name: Recipe(file_cut, (replace(recipe.links[0], cut=own_cut, origins=order),))})
+        return TensorOrigin({name: TensorRecipe(file_cut, (replace(recipe.links[0], cut=own_cut, origins=order),))})
 
 
 def stated_count(file: GGUFFile, key: str) -> int:
@@ -81,7 +89,7 @@ def stated_count(file: GGUFFile, key: str) -> int:
     return int(np.max(file.metadata.get(f"{file.architecture}.{key}", 0)))
 
 
-def possible_origins(shapes: Mapping[str, Shape], pool: Pool, file: GGUFFile) -> dict[str, list[TensorOrigin]]:
+def possible_origins(shapes: Mapping[str, Shape], pool: SourcePool, file: GGUFFile) -> dict[str, list[TensorOrigin]]:
     """Returns the origins of each parameter of a block, or of those outside all blocks. The likeliest comes first."""
     head_counts = list(_head_counts(file))
 
@@ -101,7 +109,7 @@ def possible_origins(shapes: Mapping[str, Shape], pool: Pool, file: GGUFFile) ->
 
 
 def _origins(
-    name: str, shape: Shape, tensors: Pool, head_counts: Collection[tuple[int, int, int]]
+    name: str, shape: Shape, tensors: SourcePool, head_counts: Collection[tuple[int, int, int]]
 ) -> Iterator[TensorOrigin]:
     if math.prod(shape) != sum(math.prod(each.shape) for each in tensors.values()):
         return
@@ -118,7 +126,7 @@ def _origins(
             for orders, formula in product(_orders(by_name, head_counts), _formulas(name, shape, tensors)):
                 links = (Link(name, shape, own, order, formula) for order in orders)
                 yield TensorOrigin(
-                    {key: Recipe(cut, (link,)) for (key, cut), link in zip(by_name.items(), links, strict=True)}
+                    {key: TensorRecipe(cut, (link,)) for (key, cut), link in zip(by_name.items(), links, strict=True)}
                 )
 
 
@@ -146,7 +154,7 @@ def _grouped(sizes: Sequence[int], groups: int) -> list[Array]:
     return [part.ravel() for part in np.split(lines, np.cumsum(sizes[:-1]) // groups, axis=1)]
 
 
-def _formulas(name: str, shape: Shape, tensors: Pool) -> Iterator[Formula]:
+def _formulas(name: str, shape: Shape, tensors: SourcePool) -> Iterator[Formula]:
     tensor, *others = tensors.values()
     is_rate = not others and not name.endswith(("weight", "bias")) and math.prod(shape) <= _MOST_RATES
     if is_rate and (tensor.rows() < 0).all():

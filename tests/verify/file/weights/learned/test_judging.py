@@ -191,3 +191,11 @@ def test_llama_cpps_own_conversions_pair_without_any_name(tmp_path, pairs, monke
     subject = open_subject(name, path, pairs / name, "generic")
     report, learned = compare_learned_weights(subject.source, subject.model), learn_map(subject.source, subject.model)
     assert (report.faults, report.needed, learned.only_in_file, learned.only_in_source) == ([], [], (), ())
+
+
+@pytest.mark.slow
+def test_shifted_norms_are_paired_though_each_is_in_another_block(tmp_path):
+    tensors = file_tensors(source := source_tensors(64))
+    tensors |= {f"blk.{x}.attn_norm.weight": tensors[f"blk.{(x + 1) % BLOCKS}.attn_norm.weight"] for x in range(BLOCKS)}
+    report = compare_learned_weights(*opened(tmp_path, source, tensors))
+    assert [each.finding.cause for each in report.faults] == ["tensor_swapped"]

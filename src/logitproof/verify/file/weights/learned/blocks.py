@@ -11,7 +11,7 @@ from logitproof.formats.stored import Array, StoredTensor, is_decodable
 from logitproof.formats.thresholds import threshold
 from logitproof.model.model import ModelFiles
 from logitproof.verify.file.weights.learned.lines import Cut, spread
-from logitproof.verify.file.weights.learned.recipe import Pool
+from logitproof.verify.file.weights.learned.recipe import SourcePool
 
 IN_BLOCK = re.compile(r"(.*?)\.(\d+)\.(?!weight$|bias$)(.+)")
 """Splits a tensor's name into its list, its number there and the rest."""
@@ -36,12 +36,12 @@ class Block:
         return IN_BLOCK.sub(lambda parts: f"{self.list}.{self.number}.{parts[3]}", name)
 
 
-def place_blocks(tensors: Pool, source: ModelFiles, file: ModelFiles) -> dict[Block, Pool]:
+def place_blocks(tensors: SourcePool, source: ModelFiles, file: ModelFiles) -> dict[Block, SourcePool]:
     """Returns the source's tensors for each block of the file.
 
     One list may follow another, as the blocks that predict further tokens follow the model's own.
     """
-    lists, placed = _lists(tensors), dict[Block, Pool]()
+    lists, placed = _lists(tensors), dict[Block, SourcePool]()
     for name, blocks in _lists(file.header.tensors).items():
         first = 0
         while first <= max(blocks) and (chosen := _likeliest(lists, blocks.get(first, {}), placed, source)):
@@ -52,7 +52,7 @@ def place_blocks(tensors: Pool, source: ModelFiles, file: ModelFiles) -> dict[Bl
     return placed
 
 
-def _lists(tensors: Pool) -> _Lists:
+def _lists(tensors: SourcePool) -> _Lists:
     lists: _Lists = defaultdict(dict)
     for name, tensor in tensors.items():
         if parts := IN_BLOCK.fullmatch(name):
@@ -60,7 +60,9 @@ def _lists(tensors: Pool) -> _Lists:
     return dict(lists)
 
 
-def _likeliest(lists: _Lists, in_file: Pool, placed: Mapping[Block, Pool], source: ModelFiles) -> str | None:
+def _likeliest(
+    lists: _Lists, in_file: SourcePool, placed: Mapping[Block, SourcePool], source: ModelFiles
+) -> str | None:
     """Returns the list that starts with this block of the file. The values decide, and else the names and sizes."""
     if len(lists) == 1 and not placed:
         return next(iter(lists))
@@ -73,7 +75,7 @@ def _likeliest(lists: _Lists, in_file: Pool, placed: Mapping[Block, Pool], sourc
     return max(likeness, key=likeness.__getitem__, default=None)
 
 
-def _shared_lines(in_file: Pool, in_source: Pool) -> int:
+def _shared_lines(in_file: SourcePool, in_source: SourcePool) -> int:
     """Counts the file's matrices whose first row is the first row or column of one of the source's."""
     wanted = _first_lines(in_source.values(), with_columns=True)
     return sum(

@@ -17,17 +17,17 @@ from logitproof.verify.file.weights.learned.recipe import (
     UNCHANGED,
     Formula,
     Link,
-    Pool,
-    Recipe,
+    SourcePool,
+    TensorRecipe,
     follow,
 )
-from logitproof.verify.file.weights.learned.sample import Sample
+from logitproof.verify.file.weights.learned.sample import LineSample
 
 _MOST_ELEMENTS_TO_RESHAPE = 2**24
 _MOST_PARTS, _MOST_LINES_IN_PARTS = 8, 2**16
 
 
-def whole_recipes(tensor: StoredTensor, pool: Pool) -> Iterator[Recipe]:
+def whole_recipes(tensor: StoredTensor, pool: SourcePool) -> Iterator[TensorRecipe]:
     """Yields each way to make the tensor from all of one source tensor, with its lines in their order."""
     cut, size = Cut.plain(tensor.shape), math.prod(tensor.shape)
     for name, source in pool.items():
@@ -35,26 +35,28 @@ def whole_recipes(tensor: StoredTensor, pool: Pool) -> Iterator[Recipe]:
             continue
         own = Cut.plain(source.shape)
         if own.by_columns or cut.by_columns:
-            yield Recipe(Cut.elements(tensor.shape), (Link(name, source.shape, Cut.elements(source.shape)),))
+            yield TensorRecipe(Cut.elements(tensor.shape), (Link(name, source.shape, Cut.elements(source.shape)),))
             continue
         turned = own.columns == cut.rows
         if own.columns == cut.columns or (size <= _MOST_ELEMENTS_TO_RESHAPE and not turned):
-            yield Recipe(cut, (Link(name, source.shape, cut),))
+            yield TensorRecipe(cut, (Link(name, source.shape, cut),))
         if turned:
-            yield Recipe(cut, (Link(name, source.shape, Cut(cut.planes, cut.columns, cut.rows, by_columns=True)),))
+            yield TensorRecipe(
+                cut, (Link(name, source.shape, Cut(cut.planes, cut.columns, cut.rows, by_columns=True)),)
+            )
 
 
-def table_recipes(tensor: StoredTensor, pool: Pool) -> Iterator[Recipe]:
+def table_recipes(tensor: StoredTensor, pool: SourcePool) -> Iterator[TensorRecipe]:
     """Yields the ways to make a table with a row for each token. It may be cut or padded, but never reordered."""
     cut = Cut.plain(tensor.shape)
     for name, source in pool.items():
         own = Cut.plain(source.shape)
         for each in (own, own.turned) if own.rows != own.columns else (own,):
             if each.length == cut.length and cut.count < 2 * each.count < 4 * cut.count:
-                yield Recipe(cut, (Link(name, source.shape, each),))
+                yield TensorRecipe(cut, (Link(name, source.shape, each),))
 
 
-def borrowed_recipes(tensor: StoredTensor, pool: Pool, learned: Iterable[Recipe]) -> Iterator[Recipe]:
+def borrowed_recipes(tensor: StoredTensor, pool: SourcePool, learned: Iterable[TensorRecipe]) -> Iterator[TensorRecipe]:
     """Yields the orders of other tensors in the block. A bias repeats its values too often to reveal its own."""
     for recipe in learned:
         cut = _cut_into(tensor.shape, recipe.cut.count)
@@ -66,7 +68,7 @@ def borrowed_recipes(tensor: StoredTensor, pool: Pool, learned: Iterable[Recipe]
         yield from filter(None, (_in_same_order(recipe, cut, names, pool) for names in choices))
 
 
-def bias_recipe(matrix: Recipe, pool: Pool) -> Recipe | None:
+def bias_recipe(matrix: TensorRecipe, pool: SourcePool) -> TensorRecipe | None:
     """Returns the recipe that treats the source's biases as `matrix` treats the rows of their weights."""
     if matrix.cut.by_columns and matrix.cut.length > 1:
         return None
@@ -75,12 +77,14 @@ def bias_recipe(matrix: Recipe, pool: Pool) -> Recipe | None:
     return recipe if is_plain else None
 
 
-def scaled_in_parts(recipe: Recipe, pool: Pool, tensor: StoredTensor, factors: Factors) -> Recipe | None:
+def scaled_in_parts(
+    recipe: TensorRecipe, pool: SourcePool, tensor: StoredTensor, factors: Factors
+) -> TensorRecipe | None:
     """Gives each run of lines the config's factor that it shows, as where a fused tensor has one for each part."""
     if recipe.cut.count > _MOST_LINES_IN_PARTS:
         return None
     lines = np.arange(recipe.cut.count)
-    whole = Sample.of(recipe, pool, tensor, lines, importance=True)
+    whole = LineSample.of(recipe, pool, tensor, lines, importance=True)
     with np.errstate(all="ignore"):
         bounds = [0, *_jumps(np.nan_to_num(np.log(whole.gains), nan=0, posinf=0, neginf=0), 0), len(lines)]
     if not 2 < len(bounds) <= _MOST_PARTS + 1:
@@ -95,21 +99,21 @@ def scaled_in_parts(recipe: Recipe, pool: Pool, tensor: StoredTensor, factors: F
             origins = np.where((first <= lines) & (lines < end), follow(link.origins, lines, link.cut.count), NO_LINE)
             if (origins != NO_LINE).any():
                 links.append(replace(link, origins=origins, formula=Formula(scale=scale)))
-    return Recipe(recipe.cut, tuple(links))
+    return TensorRecipe(recipe.cut, tuple(links))
 
 
-def _bias_names(recipe: Recipe) -> list[str]:
+def _bias_names(recipe: TensorRecipe) -> list[str]:
     return [link.source.removesuffix("weight") + "bias" for link in recipe.links]
 
 
-def _in_same_order(recipe: Recipe, cut: Cut, names: Sequence[str], pool: Pool) -> Recipe | None:
+def _in_same_order(recipe: TensorRecipe, cut: Cut, names: Sequence[str], pool: SourcePool) -> TensorRecipe | None:
     links = []
     for name, link in zip(names, recipe.links, strict=True):
         own = _cut_into(pool[name].shape, link.cut.count) if name in pool else None
         if own is None or own.length != cut.length:
             return None
         links.append(Link(name, pool[name].shape, own, link.origins))
-    return Recipe(cut, tuple(links))
+    return TensorRecipe(cut, tuple(links))
 
 
 def _cut_into(shape: tuple[int, ...], count: int) -> Cut | None:

@@ -15,7 +15,7 @@ JOINED = "joined"
 
 
 @dataclass(frozen=True)
-class Change:
+class TensorChange:
     """Says how a source tensor differs from the file's, which holds `source * scale + offset`."""
 
     scale: float
@@ -27,24 +27,24 @@ class Change:
     description: str
 
 
-def change_of(uses: Sequence[Use], source: StoredTensor, expected_in: StoredTensor | None) -> Change | None:
+def change_of(uses: Sequence[Use], source: StoredTensor, expected_in: StoredTensor | None) -> TensorChange | None:
     """Returns the change that is likeliest to be a mistake. The gguf package would put the source in `expected_in`."""
     tensors, size = {each.tensor.name: each.tensor for each in uses}, math.prod(source.shape)
     first, *others = tensors.values()
     if expected_in and expected_in.name not in tensors and expected_in.shape == first.shape and not others:
         misplaced = in_source_layout([replace(each, tensor=expected_in) for each in uses], source)
-        return Change(1.0, 0.0, misplaced, "tensor_swapped", "stored under another's name")
+        return TensorChange(1.0, 0.0, misplaced, "tensor_swapped", "stored under another's name")
     if formula := next((each.link.formula for each in uses if each.link.formula != UNCHANGED), None):
         kept = in_source_layout([replace(each, link=replace(each.link, formula=UNCHANGED)) for each in uses], source)
         if formula.offset:
-            return Change(formula.scale, formula.offset, kept, "norm_offset", f"shifted by {formula.offset:g}")
-        return Change(
+            return TensorChange(formula.scale, formula.offset, kept, "norm_offset", f"shifted by {formula.offset:g}")
+        return TensorChange(
             formula.scale, 0.0, kept, "tensor_scaled", "turned into -exp" if formula.exponentiated else "scaled"
         )
     if not (named := _rearrangement(uses, is_split=bool(others))):
         return None
     as_stored = reshaped(first, source.shape) if not others and math.prod(first.shape) == size else None
-    return Change(1.0, 0.0, as_stored, *named)
+    return TensorChange(1.0, 0.0, as_stored, *named)
 
 
 def _rearrangement(uses: Sequence[Use], *, is_split: bool) -> tuple[str, str] | None:

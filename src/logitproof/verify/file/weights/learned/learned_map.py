@@ -10,7 +10,7 @@ from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
 from logitproof.verify.file.weights.learned.blocks import Block
 from logitproof.verify.file.weights.learned.candidates import bias_recipe
-from logitproof.verify.file.weights.learned.changes import Change, change_of
+from logitproof.verify.file.weights.learned.changes import TensorChange, change_of
 from logitproof.verify.file.weights.learned.learning import Learner
 from logitproof.verify.file.weights.learned.lines import squeezed
 from logitproof.verify.file.weights.learned.rebuilt import (
@@ -21,8 +21,8 @@ from logitproof.verify.file.weights.learned.rebuilt import (
     part_of,
     reshaped,
 )
-from logitproof.verify.file.weights.learned.recipe import Recipe
-from logitproof.verify.file.weights.learned.revising import Kind
+from logitproof.verify.file.weights.learned.recipe import TensorRecipe
+from logitproof.verify.file.weights.learned.revising import TensorKind
 from logitproof.verify.file.weights.learned.sources import EMBEDDING, HEAD, Sources
 
 
@@ -36,7 +36,7 @@ class LearnedMap:
     """For each paired tensor of the file, these are the source's values as the file should hold them."""
     file_tensors: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """These tensors of the file hold each paired tensor of the source."""
-    changes: dict[str, Change] = field(default_factory=dict)
+    changes: dict[str, TensorChange] = field(default_factory=dict)
     """Each source tensor that was not simply copied or stacked has an entry."""
     only_in_source: tuple[str, ...] = ()
     only_in_file: tuple[str, ...] = ()
@@ -119,7 +119,7 @@ def _add_source(
         first_row += math.prod(shape) // tensor.shape[-1]
 
 
-def _lacking(kind: Kind, learner: Learner, stored: Mapping[str, StoredTensor]) -> Iterator[tuple[str, Weight]]:
+def _lacking(kind: TensorKind, learner: Learner, stored: Mapping[str, StoredTensor]) -> Iterator[tuple[str, Weight]]:
     """Yields the tensors of this kind that the file has in another shape, or lacks although the source has them."""
     first, sources = kind.members[0], learner.sources
     for member in kind.misshapen:
@@ -136,7 +136,7 @@ def _lacking(kind: Kind, learner: Learner, stored: Mapping[str, StoredTensor]) -
                 yield name, _as_sibling(kind, block, sources)
 
 
-def _biases(kind: Kind, used: Collection[str]) -> Iterator[tuple[str, Weight]]:
+def _biases(kind: TensorKind, used: Collection[str]) -> Iterator[tuple[str, Weight]]:
     """Yields the bias of each of the kind's tensors, if the source has one that nothing in the file holds."""
     for member in kind.members:
         name, pool = member.tensor.name.removesuffix("weight") + "bias", member.pool
@@ -146,14 +146,14 @@ def _biases(kind: Kind, used: Collection[str]) -> Iterator[tuple[str, Weight]]:
             yield name, in_file_layout(recipe, pool, replace(member.tensor, shape=shape), is_own=False)
 
 
-def _as_sibling(kind: Kind, block: Block | None, sources: Sources) -> Weight:
+def _as_sibling(kind: TensorKind, block: Block | None, sources: Sources) -> Weight:
     pool = {**sources.outside, **sources.pool(block)}
     return in_file_layout(kind.recipe_in(block), pool, kind.members[0].tensor, is_own=False)
 
 
-def _as_embedding(kinds: Sequence[Kind], sources: Sources, head: str) -> Iterator[Recipe]:
+def _as_embedding(kinds: Sequence[TensorKind], sources: Sources, head: str) -> Iterator[TensorRecipe]:
     """Yields the embedding's recipe for the source's head, if the two have one shape."""
     for kind in kinds:
         link = kind.recipe.links[0]
         if kind.members[0].tensor.name == EMBEDDING and link.shape == sources.outside[head].shape:
-            yield Recipe(kind.recipe.cut, (replace(link, source=head),))
+            yield TensorRecipe(kind.recipe.cut, (replace(link, source=head),))

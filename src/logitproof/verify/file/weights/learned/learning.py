@@ -21,11 +21,11 @@ from logitproof.verify.file.weights.learned.factors import Factors
 from logitproof.verify.file.weights.learned.lines import Cut, squeezed
 from logitproof.verify.file.weights.learned.pairs import weight_pairs
 from logitproof.verify.file.weights.learned.rebuilt import in_file_layout
-from logitproof.verify.file.weights.learned.recipe import UNCHANGED, Pool, Recipe
-from logitproof.verify.file.weights.learned.revising import Kind, revise
+from logitproof.verify.file.weights.learned.recipe import UNCHANGED, SourcePool, TensorRecipe
+from logitproof.verify.file.weights.learned.revising import TensorKind, revise
 from logitproof.verify.file.weights.learned.search import searched_recipes
 from logitproof.verify.file.weights.learned.sources import EMBEDDING, HEAD, Sources
-from logitproof.verify.file.weights.learned.voting import Ballot, Member, ballots, voters_for, winners
+from logitproof.verify.file.weights.learned.voting import Ballot, FileTensor, ballots, voters_for, winners
 from logitproof.verify.file.weights.relations import UNEXPLAINED, Partners, explain
 from logitproof.verify.file.weights.rounding import compare_weight
 
@@ -41,23 +41,23 @@ def is_rope_table(name: str) -> bool:
 class _Question:
     """Holds the tensors with one name but for the block's number, while their recipe is sought."""
 
-    members: list[Member]
+    members: list[FileTensor]
     cast: list[Ballot] = field(default_factory=list)
 
     @property
-    def alike(self) -> list[Member]:
+    def alike(self) -> list[FileTensor]:
         """Returns those with the commonest shape, from which the recipe is learned."""
         usual = Counter(squeezed(each.tensor.shape) for each in self.members).most_common(1)[0][0]
         return [each for each in self.members if squeezed(each.tensor.shape) == usual]
 
     @property
-    def first(self) -> Member:
+    def first(self) -> FileTensor:
         return self.alike[0]
 
 
 class Learner:
     def __init__(self, source: ModelFiles, file: ModelFiles) -> None:
-        self.sources, self.kinds = Sources(source, file), list[Kind]()
+        self.sources, self.kinds = Sources(source, file), list[TensorKind]()
         self.taken: dict[str, float] = defaultdict(float)
         """The file holds this share of each source tensor."""
         self._file, self._importance = file, file.header.has_importance_matrix
@@ -68,7 +68,7 @@ class Learner:
 
     def learn(self) -> None:
         members = [
-            Member(tensor, Block.of(name), self.sources.pool(Block.of(name)))
+            FileTensor(tensor, Block.of(name), self.sources.pool(Block.of(name)))
             for name, tensor in self._file.header.tensors.items()
             if is_decodable(tensor.type) and not is_rope_table(name)
         ]
@@ -84,7 +84,7 @@ class Learner:
         self._answer(widened, (self._copied, self._searched))
         revise(self.kinds, self._factors)
 
-    def _answer(self, members: Sequence[Member], ways: Sequence[Callable[[_Question], Sequence[Ballot]]]) -> None:
+    def _answer(self, members: Sequence[FileTensor], ways: Sequence[Callable[[_Question], Sequence[Ballot]]]) -> None:
         """Tries each way on all kinds before the next, so that a doubtful way only sees what the surer ones left."""
         by_name = defaultdict(list)
         for each in members:
@@ -116,7 +116,7 @@ class Learner:
                 break
         return [each for each in self._winners(question) if each.supporters]
 
-    def _unusual_recipes(self, question: _Question) -> Iterator[Recipe]:
+    def _unusual_recipes(self, question: _Question) -> Iterator[TensorRecipe]:
         first = question.first
         if not Cut.plain(first.tensor.shape).is_wide:
             beside = [kind.recipe for kind in self.kinds if any(x.block == first.block for x in kind.members)]
@@ -128,7 +128,7 @@ class Learner:
                 yield recipe
                 yield from self._scaled_in_parts(question, question.cast[known:])
 
-    def _scaled_in_parts(self, question: _Question, cast: Sequence[Ballot]) -> Iterator[Recipe]:
+    def _scaled_in_parts(self, question: _Question, cast: Sequence[Ballot]) -> Iterator[TensorRecipe]:
         for ballot in [each for each in cast if each.recipe.formula == UNCHANGED and each.recipe.cut.is_wide]:
             for voter in ballot.voters[:2]:
                 if voter not in ballot.supporters and voter.sample(ballot.recipe, importance=True).is_parallel():
@@ -139,7 +139,7 @@ class Learner:
 
     def _damaged(self, question: _Question) -> Sequence[Ballot]:
         """Pairs tensors of which none is the source's, if a known fault explains that, or if there is only one."""
-        cast = [x for x in self._still_possible(question) if x.recipe.formula == UNCHANGED and x.may_be_meant]
+        cast = [x for x in self._still_possible(question) if x.recipe.formula.is_usual and x.may_be_meant]
         nearest = min((self._against_hints(x.recipe, x.voters[0]) for x in cast), default=0)
         cast = [x for x in cast if self._against_hints(x.recipe, x.voters[0]) == nearest < 2]
         cast.sort(key=lambda each: (-each.share, self._preference(each)))
@@ -161,7 +161,7 @@ class Learner:
                 return explain(pair, match, partners, [])[0] not in (*UNEXPLAINED, "tensor_scaled")
         return False
 
-    def _vote(self, question: _Question, recipes: Iterable[Recipe]) -> None:
+    def _vote(self, question: _Question, recipes: Iterable[TensorRecipe]) -> None:
         for recipe in recipes:
             question.cast += ballots(recipe, question.alike, self._factors, importance=self._importance)
 
@@ -177,7 +177,7 @@ class Learner:
         steps = sum(len(np.unique(link.steps)) for link in recipe.links)
         return self._against_hints(recipe, voter), len(recipe.traits), is_reused, not recipe.is_whole, steps
 
-    def _against_hints(self, recipe: Recipe, member: Member) -> int:
+    def _against_hints(self, recipe: TensorRecipe, member: FileTensor) -> int:
         """Returns 0 if the gguf package expects this source, 2 if it expects it elsewhere, and otherwise 1."""
         hint = self.sources.hints.get(member.pool[recipe.links[0].source].name)
         return (
@@ -188,7 +188,7 @@ class Learner:
             else 2
         )
 
-    def _free(self, member: Member) -> Pool:
+    def _free(self, member: FileTensor) -> SourcePool:
         """Returns the source's tensors that the file's may come from."""
         pool, head = member.pool, self.sources.head
         free = {name: each for name, each in pool.items() if self._reusing or self.taken[each.name] < 1 - 1e-9}
@@ -217,7 +217,7 @@ class Learner:
         reached = [x for group in by_sources.values() if not self._is_other_block(best, group, alike) for x in group]
         reached = [each for each in question.members if each in reached]
         members, misshapen = [x for x in reached if x in alike], [x for x in reached if x not in alike]
-        self.kinds.append(Kind(members, tied, best.recipe, misshapen))
+        self.kinds.append(TensorKind(members, tied, best.recipe, misshapen))
         for link in best.recipe.links:
             share = best.recipe.share_taken(link)
             for member in reached:
@@ -226,7 +226,7 @@ class Learner:
         self._ask_again([each for each in question.members if each not in reached])
         return True
 
-    def _is_other_block(self, best: Ballot, group: Sequence[Member], alike: Sequence[Member]) -> bool:
+    def _is_other_block(self, best: Ballot, group: Sequence[FileTensor], alike: Sequence[FileTensor]) -> bool:
         """Says whether blocks with another set of tensors than those that bore the recipe out need their own."""
         if any(each in group for each in best.supporters or best.voters[:1]):
             return False
@@ -235,6 +235,6 @@ class Learner:
         tried = (each.sample(best.recipe, importance=self._importance) for each in group[:2] if each in alike)
         return not any(each.fit().holds for each in tried)
 
-    def _ask_again(self, members: list[Member]) -> None:
+    def _ask_again(self, members: list[FileTensor]) -> None:
         if members:
             self._left.append(_Question(members))

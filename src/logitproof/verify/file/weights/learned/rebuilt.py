@@ -10,7 +10,7 @@ from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor
 from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import Weight
 from logitproof.verify.file.weights.learned.lines import Cut
-from logitproof.verify.file.weights.learned.recipe import NO_LINE, UNCHANGED, Link, Pool, Recipe, follow
+from logitproof.verify.file.weights.learned.recipe import NO_LINE, UNCHANGED, Link, SourcePool, TensorRecipe, follow
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class Use:
     """Says where the file has some or all of a source tensor."""
 
     tensor: StoredTensor
-    recipe: Recipe
+    recipe: TensorRecipe
     link: Link
 
 
-def in_file_layout(recipe: Recipe, pool: Pool, tensor: StoredTensor, *, is_own: bool = True) -> Weight:
+def in_file_layout(recipe: TensorRecipe, pool: SourcePool, tensor: StoredTensor, *, is_own: bool = True) -> Weight:
     """Returns the source's values as the file should hold them. `tensor` is their own, or one of the same kind."""
     strands = [
         _Strand(pool[link.source], link.cut, recipe.cut, link.origins, link.formula.apply) for link in recipe.links

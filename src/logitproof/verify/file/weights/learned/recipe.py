@@ -11,7 +11,7 @@ from logitproof.verify.file.weights.learned.lines import Cut
 
 NO_LINE = -1
 Trait = tuple[object, ...]
-Pool = Mapping[str, StoredTensor]
+SourcePool = Mapping[str, StoredTensor]
 """The source's tensors that a tensor of the file may come from. Those of a block are named alike in every block."""
 
 
@@ -35,6 +35,11 @@ class Formula:
             if self.exponentiated:
                 return np.asarray(np.log(-values, dtype=np.float64), np.float32)
             return values if self == UNCHANGED else (values - np.float32(self.offset)) / np.float32(self.scale)
+
+    @property
+    def is_usual(self) -> bool:
+        """Says whether it is one that converters use, with no number that had to be fitted."""
+        return self in (UNCHANGED, PLUS_ONE, MINUS_EXP)
 
     @property
     def is_exact(self) -> bool:
@@ -83,17 +88,17 @@ class Link:
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class TensorRecipe:
     """Makes a tensor of the file from the source's. A line that no link fills is padding, and holds zeros."""
 
     cut: Cut
     links: tuple[Link, ...]
 
-    def applies_to(self, pool: Pool) -> bool:
+    def applies_to(self, pool: SourcePool) -> bool:
         return all(link.source in pool and pool[link.source].shape == link.shape for link in self.links)
 
-    def with_formula(self, formula: Formula) -> "Recipe":
-        return Recipe(self.cut, tuple(replace(link, formula=formula) for link in self.links))
+    def with_formula(self, formula: Formula) -> "TensorRecipe":
+        return TensorRecipe(self.cut, tuple(replace(link, formula=formula) for link in self.links))
 
     def share_taken(self, link: Link) -> float:
         """Returns the share of a source tensor's lines that this link takes."""

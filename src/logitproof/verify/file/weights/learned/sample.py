@@ -12,7 +12,7 @@ from logitproof.formats.tensor_types import is_quantized
 from logitproof.formats.thresholds import threshold
 from logitproof.verify.file.weights.learned.factors import Factors
 from logitproof.verify.file.weights.learned.lines import Cut, spread
-from logitproof.verify.file.weights.learned.recipe import NO_LINE, Formula, Pool, Recipe, follow
+from logitproof.verify.file.weights.learned.recipe import NO_LINE, Formula, SourcePool, TensorRecipe, follow
 from logitproof.verify.tolerances import weight_profile
 
 _WIDE_LINES, _NARROW_LINES, _ELEMENTS_OF_A_LINE = 192, 2**14, 512
@@ -39,7 +39,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Sample:
+class LineSample:
     """Holds the same lines of the file's tensor and of what a recipe makes of the source."""
 
     wanted: Array
@@ -49,7 +49,9 @@ class Sample:
     importance: bool
 
     @classmethod
-    def of(cls, recipe: Recipe, pool: Pool, tensor: StoredTensor, lines: Array, *, importance: bool) -> "Sample":
+    def of(
+        cls, recipe: TensorRecipe, pool: SourcePool, tensor: StoredTensor, lines: Array, *, importance: bool
+    ) -> "LineSample":
         along = spread(recipe.cut.length, _ELEMENTS_OF_A_LINE)
         wanted = np.zeros((len(lines), len(along)))
         for link in recipe.links:
@@ -59,9 +61,9 @@ class Sample:
         found = recipe.cut.read(tensor, lines, along).astype(np.float64)
         return cls(wanted, found, tensor.type, recipe.cut.is_wide, importance)
 
-    def after(self, formula: Formula) -> "Sample":
+    def after(self, formula: Formula) -> "LineSample":
         wanted = formula.apply(self.wanted.astype(np.float32)).astype(np.float64)
-        return Sample(wanted, self.found, self.type, self.is_wide, self.importance)
+        return LineSample(wanted, self.found, self.type, self.is_wide, self.importance)
 
     @np.errstate(all="ignore")
     def fit(self) -> Fit:
@@ -115,7 +117,7 @@ class Sample:
     def is_parallel(self) -> bool:
         """Says whether the lines would fit if each had a factor of its own."""
         wanted = np.nan_to_num(self.gains)[:, None] * self.wanted
-        return self.is_wide and Sample(wanted, self.found, self.type, self.is_wide, self.importance).fit().holds
+        return self.is_wide and LineSample(wanted, self.found, self.type, self.is_wide, self.importance).fit().holds
 
     @np.errstate(all="ignore")
     def is_unrelated(self) -> bool:

@@ -17,8 +17,8 @@ from logitproof.verify.file.weights.learned.recipe import (
     UNCHANGED,
     Formula,
     Link,
-    Pool,
-    Recipe,
+    SourcePool,
+    TensorRecipe,
 )
 from logitproof.verify.file.weights.learned.sample import line_tolerance
 
@@ -28,7 +28,7 @@ _MOST_LINES = 2**19
 _MOST_DISTANCES, _MOST_ELEMENTS_BY_VALUE = 2**31, 2**12
 
 
-def searched_recipes(tensor: StoredTensor, pool: Pool, attempt: int) -> Iterator[Recipe]:
+def searched_recipes(tensor: StoredTensor, pool: SourcePool, attempt: int) -> Iterator[TensorRecipe]:
     """Yields recipes whose lines match. A stack is searched in one plane, which each attempt chooses anew."""
     plain = Cut.plain(tensor.shape)
     cuts, is_small = [plain, plain.turned], plain.count * plain.length <= _MOST_ELEMENTS_BY_VALUE
@@ -60,8 +60,8 @@ def _cuts(shape: tuple[int, ...], wanted: Cut) -> Iterator[Cut]:
 
 
 def _search(
-    tensor: StoredTensor, cut: Cut, links: Sequence[Link], pool: Pool, formula: Formula | None, plane: int
-) -> Recipe | None:
+    tensor: StoredTensor, cut: Cut, links: Sequence[Link], pool: SourcePool, formula: Formula | None, plane: int
+) -> TensorRecipe | None:
     """Compares the lines' values after a formula, or with None only their directions, which no scale changes."""
     found = _sketch(tensor, cut, plane, formula and UNCHANGED)
     sketches = [_sketch(pool[link.source], link.cut, plane, formula) for link in links]
@@ -91,7 +91,7 @@ def _search(
         if is_own.any():
             taken.append(replace(link, origins=None if is_copy else own))
         first += link.cut.in_plane
-    return Recipe(cut, tuple(taken)) if taken else None
+    return TensorRecipe(cut, tuple(taken)) if taken else None
 
 
 @np.errstate(all="ignore")

@@ -13,7 +13,7 @@ from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import ModelFiles
 from logitproof.verify.file.weights.learned.blocks import IN_BLOCK, Block, place_blocks
 from logitproof.verify.file.weights.learned.lines import squeezed
-from logitproof.verify.file.weights.learned.recipe import Pool
+from logitproof.verify.file.weights.learned.recipe import SourcePool
 
 ARCHITECTURES = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -42,7 +42,7 @@ class Sources:
         """The gguf package expects these names in the file. It knows only some, and a converter may overrule it."""
         self.hints = {name: each for name, each in self.expected_names.items() if each in file.header.tensors}
 
-    def pool(self, block: Block | None) -> Pool:
+    def pool(self, block: Block | None) -> SourcePool:
         """Returns the source's tensors for a block of the file, or those outside all blocks."""
         return self.outside if block is None else self.blocks.get(block, {})
 
@@ -76,7 +76,7 @@ def _stacked(name: str, parts: list[StoredTensor]) -> StoredTensor | None:
     return JoinedTensor(name, first.type, shape, first.path, first.offset, nbytes, first.converted_from, shards=shards)
 
 
-def _expected_names(tensors: Pool, file: ModelFiles) -> dict[str, str]:
+def _expected_names(tensors: SourcePool, file: ModelFiles) -> dict[str, str]:
     architecture = ARCHITECTURES.get(file.header.architecture)
     if architecture is None or architecture not in gguf.MODEL_TENSORS:
         return {}

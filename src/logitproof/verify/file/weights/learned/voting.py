@@ -11,8 +11,15 @@ from logitproof.formats.tensor_types import is_quantized
 from logitproof.formats.thresholds import threshold
 from logitproof.verify.file.weights.learned.blocks import Block
 from logitproof.verify.file.weights.learned.factors import Factors
-from logitproof.verify.file.weights.learned.recipe import MINUS_EXP, PLUS_ONE, UNCHANGED, Formula, Pool, Recipe
-from logitproof.verify.file.weights.learned.sample import Fit, Sample, line_tolerance, sampled_lines
+from logitproof.verify.file.weights.learned.recipe import (
+    MINUS_EXP,
+    PLUS_ONE,
+    UNCHANGED,
+    Formula,
+    SourcePool,
+    TensorRecipe,
+)
+from logitproof.verify.file.weights.learned.sample import Fit, LineSample, line_tolerance, sampled_lines
 
 MISTAKEN_OFFSETS = {Formula(offset=-1.0): UNCHANGED, Formula(offset=2.0): PLUS_ONE}
 """No converter means these. They pair a tensor, which is then judged by the formula that was meant."""
@@ -22,25 +29,25 @@ _LEAST_SHARE_MOVED = 1 / 16
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class FileTensor:
     """One tensor of the file. Those that differ only in their block's number are of one kind."""
 
     tensor: StoredTensor
     block: Block | None
-    pool: Pool
+    pool: SourcePool
 
-    def sample(self, recipe: Recipe, *, importance: bool) -> Sample:
-        return Sample.of(recipe, self.pool, self.tensor, sampled_lines(recipe.cut), importance=importance)
+    def sample(self, recipe: TensorRecipe, *, importance: bool) -> LineSample:
+        return LineSample.of(recipe, self.pool, self.tensor, sampled_lines(recipe.cut), importance=importance)
 
 
 @dataclass(frozen=True, eq=False)
 class Ballot:
-    recipe: Recipe
-    voters: Sequence[Member]
+    recipe: TensorRecipe
+    voters: Sequence[FileTensor]
     fits: Sequence[Fit]
 
     @cached_property
-    def supporters(self) -> list[Member]:
+    def supporters(self) -> list[FileTensor]:
         return [voter for voter, fit in zip(self.voters, self.fits, strict=True) if fit.holds]
 
     @property
@@ -66,8 +73,7 @@ class Ballot:
         loose = threshold("learning.loose_error")
         if self.recipe.cut.is_wide:
             loose = max(loose, line_tolerance(self.voters[0].tensor.type))
-        is_fitted = self.recipe.formula not in (UNCHANGED, PLUS_ONE, MINUS_EXP)
-        return self.share > 1 / 2 or (self.misfit <= loose and not is_fitted)
+        return self.share > 1 / 2 or (self.misfit <= loose and self.recipe.formula.is_usual)
 
     @property
     def may_be_meant(self) -> bool:
@@ -83,12 +89,14 @@ class Ballot:
         return True
 
 
-def voters_for(recipe: Recipe | None, members: Sequence[Member]) -> list[Member]:
+def voters_for(recipe: TensorRecipe | None, members: Sequence[FileTensor]) -> list[FileTensor]:
     able = [each for each in members if recipe is None or recipe.applies_to(each.pool)]
     return [able[number] for number in np.unique(np.linspace(0, len(able) - 1, _VOTERS).round().astype(int))]
 
 
-def ballots(recipe: Recipe, members: Sequence[Member], factors: Factors, *, importance: bool) -> Iterator[Ballot]:
+def ballots(
+    recipe: TensorRecipe, members: Sequence[FileTensor], factors: Factors, *, importance: bool
+) -> Iterator[Ballot]:
     """Puts a recipe to the vote as it is, and then with each formula that its lines might have gone through."""
     voters = voters_for(recipe, members)
     samples = [voter.sample(recipe, importance=importance) for voter in voters]
