@@ -121,16 +121,17 @@ def test_a_large_model_runs_without_taps_at_each_size_or_after_any_change(
 
 @pytest.mark.parametrize("is_split", [False, True])
 def test_logits_that_come_in_slabs_are_judged_at_every_position(monkeypatch, converted, ids_file, is_split):
-    vocabulary = open_model(converted()).graph.vocab_size
+    vocabulary, whole = open_model(converted()).graph.vocab_size, api.verify(converted(), prompts=ids_file)
     for module in ("engines.feeds", "engines.recording", "verify.judges.spans"):
-        monkeypatch.setattr(f"logitproof.{module}.MOST_LOGITS_AT_ONCE", 8 * vocabulary)
+        monkeypatch.setattr(f"logitproof.{module}.SLAB_OF_LOGITS", 4 * vocabulary)
     monkeypatch.setattr("logitproof.engines.feeds._LEAST_ROWS", 4)
     if is_split:
         monkeypatch.setattr("logitproof.engines.feeds._MOST_LOGITS_OF_A_WHOLE_PROMPT", 0)
     sound = api.verify(converted(), prompts=ids_file)
     assert sound.verdict == "pass"
+    assert sound.metrics["file.perplexity"] == pytest.approx(whole.metrics["file.perplexity"], rel=1e-4)
     assert sound.metrics["engine.max_logprob_error"] < 1e-4
-    assert len(sound.curves["engine.kl"]["line 1"]) == 8
+    assert len(sound.curves["engine.kl"]["line 1"]) == 4
     slabs = [x.difference.shape[0] for x in sound.comparisons if (x.tap, x.prompt) == ("logits", "line 1")]
     assert slabs == [4] * 6
 

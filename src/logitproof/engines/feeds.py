@@ -9,10 +9,11 @@ from logitproof.formats.stored import Array
 
 LONG_PROMPT = 768
 """A prompt of more tokens is never held as a square of scores, nor with the logits of all its positions."""
-MOST_LOGITS_AT_ONCE = 2**25
+SLAB_OF_LOGITS = 2**24
+"""A prompt with more than twice as many logits has only so many held at once."""
 PIECE_VALUES = 2**28
 """No more of an engine's values than this wait on disk."""
-_MOST_LOGITS_OF_A_LONG_PROMPT, _MOST_LOGITS_OF_A_WHOLE_PROMPT = 2**24, 5 * 2**24
+_MOST_LOGITS_OF_A_WHOLE_PROMPT = 5 * SLAB_OF_LOGITS
 _LEAST_ROWS, _MOST_TOKENS_IN_A_CALL = 32, 256
 
 
@@ -51,7 +52,7 @@ PLAIN = Feed()
 
 def calls_of(tokens: int, vocab_size: int) -> tuple[int, ...]:
     """Cuts a long prompt into calls. llama.cpp shows all rows of its last block only if it makes logits of them all."""
-    size = min(_MOST_TOKENS_IN_A_CALL, max(_LEAST_ROWS, MOST_LOGITS_AT_ONCE // vocab_size))
+    size = min(_MOST_TOKENS_IN_A_CALL, max(_LEAST_ROWS, SLAB_OF_LOGITS // vocab_size))
     return tuple(min(size, tokens - first) for first in range(0, tokens, size))
 
 
@@ -62,10 +63,9 @@ def takes_one_call(tokens: int, vocab_size: int) -> bool:
 
 def logit_rows(tokens: int, vocab_size: int) -> Array | None:
     """Returns the positions at which a KL is measured, spread evenly up to the last. None means all."""
-    most = MOST_LOGITS_AT_ONCE if tokens <= LONG_PROMPT else _MOST_LOGITS_OF_A_LONG_PROMPT
-    if tokens * vocab_size <= most:
+    if tokens * vocab_size <= (2 if tokens <= LONG_PROMPT else 1) * SLAB_OF_LOGITS:
         return None
-    return np.unique(np.linspace(0, tokens - 1, max(_LEAST_ROWS, most // vocab_size)).round().astype(int))
+    return np.unique(np.linspace(0, tokens - 1, max(_LEAST_ROWS, SLAB_OF_LOGITS // vocab_size)).round().astype(int))
 
 
 def judged_rows(tokens: int, vocab_size: int) -> Array | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence, Set
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample, Visit
-from logitproof.engines.feeds import MOST_LOGITS_AT_ONCE, PIECE_VALUES
+from logitproof.engines.feeds import PIECE_VALUES, SLAB_OF_LOGITS
 from logitproof.engines.rounding import Rounding
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
@@ -32,7 +32,7 @@ class Recording(Backend):
         self._coarser = engine.coarser()
         self.sample: Sample | None = None
         # The system's temporary folder is often held in memory.
-        is_large = engine.model.weights.is_large or sum(chunks) * engine.model.graph.vocab_size > MOST_LOGITS_AT_ONCE
+        is_large = engine.model.weights.is_large or sum(chunks) * engine.model.graph.vocab_size > 2 * SLAB_OF_LOGITS
         room, folder = (1, str(cache_folder())) if is_large else (_BYTES_IN_MEMORY, None)
         self._file = tempfile.SpooledTemporaryFile(room, dir=folder)  # noqa: SIM115
         self._offsets: dict[str, list[int]] = defaultdict(list)
@@ -68,7 +68,7 @@ class Recording(Backend):
 
     def _has_slabs(self) -> bool:
         """Says whether the logits are too many to show at once, so that each call's come by themselves."""
-        return not self.sample and self._rows.get("logits", 0) * self.model.graph.vocab_size > MOST_LOGITS_AT_ONCE
+        return not self.sample and self._rows.get("logits", 0) * self.model.graph.vocab_size > 2 * SLAB_OF_LOGITS
 
     def _keep(self, tap: str, rows: Array) -> None:
         self._offsets[tap].append(self._file.seek(0, 2))

@@ -1,6 +1,6 @@
 """Compares two forward passes that each go their own way, so that error builds up as it does in use."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, wait
 from contextlib import closing
 from itertools import takewhile
@@ -10,11 +10,12 @@ import numpy as np
 from logitproof.engines.base import Backend
 from logitproof.engines.cores import side_by_side
 from logitproof.engines.executor import block_by_block, run_to_end
-from logitproof.engines.feeds import LONG_PROMPT
+from logitproof.engines.feeds import LONG_PROMPT, SLAB_OF_LOGITS
 from logitproof.engines.lockstep import taps_by_stage
 from logitproof.engines.reference import Reference
 from logitproof.engines.shared_products import Pause, Rows, answer, pausing_pass
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import Array, slices
+from logitproof.graph.graph import Graph
 from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
 from logitproof.progress import Advance
@@ -109,7 +110,7 @@ def share_passes(
     sides = [file, source] if source else [file]
     passes: dict[tuple[int, str], Generator[Pause]] = {}
     for prompt, token_ids in prompts.items():
-        taps = _common_taps(source, file, len(token_ids)) if source else file.model.graph.outputs
+        taps = _common_taps(source, file, len(token_ids)) if source else _output_taps(file.model.graph)
         passes |= {(number, prompt): pausing_pass(side, token_ids, taps) for number, side in enumerate(sides)}
     compared = {prompt: PassComparison(file.model, prompt, every_tap=False) for prompt in prompts}
     with closing(block_by_block(passes, [], parallel=True)) as rounds:
@@ -125,9 +126,33 @@ def share_passes(
 
 
 def outputs_together(reference: Reference, prompts: Mapping[str, Sequence[int]]) -> dict[str, dict[str, Array]]:
-    """Returns each prompt's logits and pooled vector, by tap."""
-    passes = {prompt: taps_by_stage(reference, ids, reference.model.graph.outputs) for prompt, ids in prompts.items()}
+    """Returns each prompt's logits, its pooled vector and what they are made from, by tap."""
+    taps = _output_taps(reference.model.graph)
+    passes = {prompt: taps_by_stage(reference, ids, taps) for prompt, ids in prompts.items()}
     return run_to_end(passes, [reference.model.weights.cache], parallel=True)
+
+
+def all_logits(reference: Reference, outputs: Mapping[str, Array]) -> Iterator[Array]:
+    """Yields each position's logits. If a pass has made only some, the output head runs again, a slab at a time."""
+    graph, weights = reference.model.graph, reference.model.weights
+    head = graph["logits"]
+    x = outputs[head.inputs[0]]
+    if len(outputs["logits"]) == len(x):
+        yield from outputs["logits"]
+        return
+    made: list[Array] = []
+
+    def keep(_: object, logits: Array) -> Array:
+        made.append(logits)
+        return logits
+
+    for rows in slices(len(x), max(1, 2 * SLAB_OF_LOGITS // graph.vocab_size)):
+        reference.run([head], weights, {head.inputs[0]: x[rows]}, np.arange(len(x))[rows], keep)
+        yield from made.pop()
+
+
+def _output_taps(graph: Graph) -> set[str]:
+    return {tap for output in graph.outputs for tap in (output, *graph[output].inputs)}
 
 
 def _next_of_each(pool: Executor, *sides: Generator[dict[str, Array]]) -> list[dict[str, Array]]:

@@ -17,7 +17,7 @@ from logitproof.model.model import NativeModel
 from logitproof.progress import Advance, progress_bar
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.file.costs import file_costs
-from logitproof.verify.file.forward import PassComparison, compare_passes, outputs_together, share_passes
+from logitproof.verify.file.forward import PassComparison, all_logits, compare_passes, outputs_together, share_passes
 from logitproof.verify.file.openings import kl_openings
 from logitproof.verify.file.perplexity import judge_perplexity, prose_ids
 from logitproof.verify.file.steps import compare_steps
@@ -116,7 +116,7 @@ class ReferencePasses(FilePasses):
                 cut[prose or _PROSE] = self._prose
             made = self._alone(cut)
             if self._prose:
-                self._seen, self._prose = self._perplexity(made[prose or _PROSE]["logits"]), []
+                self._seen, self._prose = self._perplexity(made[prose or _PROSE]), []
         outputs = {prompt: PromptOutputs(taps, self._rows(len(cut[prompt]))) for prompt, taps in made.items()}
         return {prompt: outputs.get(prompt) or PromptOutputs({}, np.arange(0)) for prompt in prompts}
 
@@ -138,13 +138,13 @@ class ReferencePasses(FilePasses):
     def _rows(self, tokens: int) -> Array:
         return np.arange(tokens) if (rows := self._reference.logit_rows(tokens)) is None else rows
 
-    def _perplexity(self, logits: Array) -> LegReport:
-        return judge_perplexity(self._prose, logits, self._reference.logit_rows(len(self._prose)))
+    def _perplexity(self, outputs: Mapping[str, Array]) -> LegReport:
+        return judge_perplexity(self._prose, all_logits(self._reference, outputs))
 
     def report(self, stored: LegReport) -> LegReport:
         report, forward, prompts = joined(stored, self._seen), self._seen.comparisons, self._probes.token_ids
         if self._prose:
-            report.add(self._perplexity(self._reference.logits(self._prose)))
+            report.add(self._perplexity(self._alone({_PROSE: self._prose})[_PROSE]))
         if not self._source:
             return report
         first = next((each for each in forward if not each.within_limit), None)

@@ -1,5 +1,6 @@
 """A broken conversion usually predicts plain English far worse than even a small model does."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -25,16 +26,18 @@ def prose_ids(file: ModelFiles, max_tokens: int) -> list[int]:
     return []
 
 
-def judge_perplexity(token_ids: list[int], logits: Array, rows: Array | None = None) -> LegReport:
-    """`rows` are the positions that the logits are of, if not all. The last of them is the last token's."""
-    following = token_ids[1:] if rows is None else [token_ids[row + 1] for row in rows[:-1]]
+def judge_perplexity(token_ids: list[int], logits: Iterable[Array]) -> LegReport:
+    """Takes each position's logits, which need not be held all at once."""
+    vocab_size, predicted = 0, []
     with np.errstate(all="ignore"):
-        predicted = [log_probabilities(row)[token] for row, token in zip(logits, following, strict=False)]
+        for row, token in zip(logits, token_ids[1:], strict=False):
+            vocab_size = len(row)
+            predicted.append(log_probabilities(row)[token])
         perplexity = float(np.exp(-np.mean(predicted)))
     report = LegReport(metrics={"file.perplexity": perplexity})
     measured = f"The file's perplexity on {len(token_ids)} tokens of plain English prose is {perplexity:,.0f}"
     # A small vocabulary keeps even random guesses below the usual limit.
-    limit = min(threshold("file.most_perplexity"), logits.shape[1] * threshold("file.most_perplexity_by_vocabulary"))
+    limit = min(threshold("file.most_perplexity"), vocab_size * threshold("file.most_perplexity_by_vocabulary"))
     if perplexity <= limit:
         report.summary.append(f"{measured}.")
     else:

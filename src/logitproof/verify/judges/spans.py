@@ -12,7 +12,7 @@ from itertools import chain
 import numpy as np
 
 from logitproof.engines.base import Backend, Sample
-from logitproof.engines.feeds import LONG_PROMPT, MOST_LOGITS_AT_ONCE, judged_rows, logit_rows
+from logitproof.engines.feeds import LONG_PROMPT, SLAB_OF_LOGITS, judged_rows, logit_rows
 from logitproof.engines.lockstep import streamed
 from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array, slices
@@ -152,10 +152,10 @@ def _in_slabs(engine: Backend, span: Span) -> Generator[Span]:
     graph, logits = engine.model.graph, span.taps["logits"]
     # Any block behind the logits would run again for each slab.
     has_blocks = any(graph.stage_of(step.tap) < graph.layers for step in span.untapped_steps(graph, "logits"))
-    if len(logits) == len(span.token_ids) and (has_blocks or logits.size <= MOST_LOGITS_AT_ONCE):
+    if len(logits) == len(span.token_ids) and (has_blocks or logits.size <= 2 * SLAB_OF_LOGITS):
         yield span
         return
-    first, size = 0, max(1, MOST_LOGITS_AT_ONCE // 2 // graph.vocab_size)
+    first, size = 0, max(1, SLAB_OF_LOGITS // graph.vocab_size)
     earlier = {tap: values for tap, values in span.taps.items() if tap != "logits"}
     for part in chain([logits], engine.further_logits()):
         for rows in slices(len(part), size):
