@@ -142,6 +142,7 @@ def spans_of(engine: Backend, prompt: str, token_ids: Sequence[int]) -> Generato
             span = Span(prompt, stages, np.asarray(token_ids), entering, taps, sample, engine.positions, engine.chunks)
             yield from _in_slabs(engine, span) if "logits" in taps and not sample else [span]
             first = stages.stop
+            del span, taps, entering
             known = {tap: x for tap, x in known.items() if tap in graph.live_after[cut] or graph.stage_of(tap) >= first}
         # The engine's errors are raised once it has ended.
         known.update(shown)

@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from logitproof.engines.base import Backend
-from logitproof.engines.executor import block_by_block
 from logitproof.engines.feeds import PLAIN, judged_rows, logit_rows
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.recording import Recording
@@ -145,19 +144,23 @@ class StepsReference(ReferenceModel):
         graph, tokens = self.engine.model.graph, len(run.token_ids)
         rows = logit_rows(tokens, graph.vocab_size)
         kept, slabs, done = list[Span](), list[Array](), set[int]()
-        passes = {run: spans_of(shown, run.prompt, run.token_ids)}
-        with closing(block_by_block(passes, [self._reference.model.weights.cache])) as blocks:
-            for span in (each[run] for each in blocks):
-                comparisons = (judge := Judge(shown)).judge(self._reference, span)
+        with closing(spans_of(shown, run.prompt, run.token_ids)) as spans:
+            for span in spans:
+                with self._reference.model.weights.cache.for_one_block():
+                    comparisons = (judge := Judge(shown)).judge(self._reference, span)
+                    is_finite = self._take(judge, span, comparisons)
                 advance(tokens * len(set(span.stages) - done))
                 done.update(span.stages)
-                if not self._take(judge, span, comparisons):
+                if not is_finite:
                     self.seen.inconclusive(f"The steps of {run.prompt!r} after its first value that is not finite.")
                     return None
                 if graph.output in span.taps and shown is self.engine and shown.taps_change_graph:
                     slabs.append(span.taps[graph.output])
                 if span.is_slab and rows is not None:
                     kept.append(span.with_logits_at(np.union1d(rows, known.rows) if known else rows))
+                if span.taps.keys().isdisjoint(graph.outputs):
+                    # This frees the block's taps before the next block's arrive.
+                    span = replace(span, entering={}, taps={})
         return _Ended(joined_slabs(kept), slabs, None) if kept else _Ended(span, slabs, judge.free_outputs(span))
 
     def _take(self, judge: Judge, span: Span, comparisons: list[Comparison]) -> bool:
