@@ -49,11 +49,12 @@ from tests.tiny import LOGITPROOF, write_jsonl
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PROMPTS, TOKENS = 4, 200
 _EXPERTS = {"model_type": "qwen3_moe", "head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128}
+_EXPERTS |= {"num_experts_per_tok": 8, "norm_topk_prob": True}
 # The head is tied, as SmolLM2's is, so that every weight takes part in a product.
 WIDE = {
     "8b": (Llama, LLAMA_8B | {"num_hidden_layers": 5}),
     "70b": (Llama, LLAMA_70B_IN_8_BLOCKS | {"num_hidden_layers": 2}),
-    "experts": (Qwen3Moe, llama_config(151936, 2048, 6144, 2, 32, 4) | _EXPERTS | {"num_experts_per_tok": 8}),
+    "experts": (Qwen3Moe, llama_config(151936, 2048, 6144, 2, 32, 4) | _EXPERTS),
 }
 PARTS = ("perplexity", "both", "file", "engine", "checkout", *WIDE, "vocabulary")
 

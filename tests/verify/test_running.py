@@ -39,7 +39,8 @@ def both_ways(monkeypatch, file, **options):
 def test_nothing_is_judged_differently(tmp_path, monkeypatch, checkpoint, converted, keys, tensors, has_source):
     file = rewrite_gguf(converted("q4_0"), tmp_path / "file.gguf", keys, tensors)
     small, large = both_ways(monkeypatch, file, source=checkpoint if has_source else None)
-    assert (large.headline, places(large), large.not_checked) == (small.headline, places(small), small.not_checked)
+    not_checked = [each for each in large.not_checked if not each.startswith("The run without taps of some")]
+    assert (large.headline, places(large), not_checked) == (small.headline, places(small), small.not_checked)
     # Projections only estimate an error that is far below its limit.
     shares = [each.metrics.pop("engine.worst_share_of_limit") for each in (large, small)]
     assert shares[0] == pytest.approx(shares[1], rel=1)
@@ -134,6 +135,9 @@ def test_logits_that_come_in_slabs_are_judged_at_every_position(monkeypatch, con
     assert len(sound.curves["engine.kl"]["line 1"]) == 4
     slabs = [x.difference.shape[0] for x in sound.comparisons if (x.tap, x.prompt) == ("logits", "line 1")]
     assert slabs == [4] * 6
+    assert sound.metrics["engine.untapped_logprob_gap"] == 0
+    assert "blk.0.scores" in {each.tap for each in sound.comparisons}
+    assert any(each.startswith("The attention scores") for each in sound.not_checked) == is_split
 
     read, rows_read = Runner.read_logits, []
 

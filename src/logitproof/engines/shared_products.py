@@ -18,7 +18,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import TOKENS
 from logitproof.graph.weights import Weights
 
-Rows = Mapping[str, Mapping[int, Array]]
+RowsByMatrix = Mapping[str, Mapping[int, Array]]
 """For each matrix's name, and each model's number, some rows: what is to be multiplied, or what came of that."""
 
 
@@ -55,7 +55,7 @@ def pausing_pass(reference: Reference, token_ids: Sequence[int], wanted: Collect
     yield Pause(seen, ended)
 
 
-def answer(pauses: Sequence[tuple[int, Pause]], multiply: Callable[[Rows], Rows]) -> None:
+def answer(pauses: Sequence[tuple[int, Pause]], multiply: Callable[[RowsByMatrix], RowsByMatrix]) -> None:
     """Gives each pause its products. It comes with the number of its model."""
     waiting: dict[str, dict[int, list[tuple[Pause, Array]]]] = defaultdict(lambda: defaultdict(list))
     for model, pause in pauses:

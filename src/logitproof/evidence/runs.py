@@ -43,6 +43,8 @@ from logitproof.model.checkpoint import readable_files
 from logitproof.results.result import CheckResult
 
 _SECONDS_OF_SLOW_HASHING = 0.5
+# A smaller model may never need PyTorch, whose import takes 250 MB.
+_BYTES_WORTH_TORCH = 2**28
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
         require_writable(path)
 
     with ExitStack() as stack:
-        with _importing_torch_if_slow() if hasattr(check, "device") else nullcontext():
+        is_large = sum(path.stat().st_size for paths in job.inputs.values() for path in paths) > _BYTES_WORTH_TORCH
+        with _importing_torch_if_slow() if is_large and hasattr(check, "device") else nullcontext():
             identity = identify(job)
         result = replay(identity, outputs, folder, bool(copies)) if replay else None
         if result is None:

@@ -59,7 +59,13 @@ def feed_with_few_outputs(
 
     def watch_all_outputs(count: int) -> tuple[Collection[NodeKey], Take]:
         call = next(first_run)
-        finder = TapFinder(nodes, droppable, count, call.end, call.with_all_outputs.__setitem__)
+
+        def keep(tap: str, values: Array) -> None:
+            if tap in droppable:
+                call.with_all_outputs[tap] = values
+
+        # Both runs watch the same nodes, because a build may fuse the others and then round differently.
+        finder = TapFinder(nodes, wanted, count, call.end, keep)
         return finder.watched, finder.take
 
     def watch_few_outputs(count: int) -> tuple[Collection[NodeKey], Take]:

@@ -145,6 +145,11 @@ class ReferencePasses(FilePasses):
         report, forward, prompts = joined(stored, self._seen), self._seen.comparisons, self._probes.token_ids
         if self._prose:
             report.add(self._perplexity(self._alone({_PROSE: self._prose})[_PROSE]))
+        if (run := sum(self._lengths.values())) < self._probes.tokens:
+            report.summary.append(
+                f"The outputs' distances, of the file and of a sound engine, are measured on {run:,} tokens "
+                "from the prompts' openings. `quality` measures the KL on a text."
+            )
         if not self._source:
             return report
         first = next((each for each in forward if not each.within_limit), None)
@@ -163,10 +168,6 @@ class ReferencePasses(FilePasses):
         report.sum_up_distances(
             "file", "Quantization loss" if first and stored.is_only_rounded else label, "the source"
         )
-        if (run := sum(self._lengths.values())) < self._probes.tokens:
-            report.summary.append(
-                f"The KL was measured on the prompts' first {run:,} tokens. `quality` measures it on a text."
-            )
         if first and self._is_unexplained(self._source, stored, prompts[first.prompt or ""]):
             report.inconclusive(
                 f"Why the file's pass differs from the source's at {first.tap}: no finding explains it."

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from logitproof.engines.cores import side_by_side, threads_of_a_worker
-from logitproof.engines.shared_products import Rows
+from logitproof.engines.shared_products import RowsByMatrix
 from logitproof.engines.streamed.device import Device
 from logitproof.engines.streamed.matrices import ROW_STEP, Matrix
 from logitproof.formats.blocks import openmp_threads
@@ -45,12 +45,12 @@ class Survey:
         """The comparisons that need not be made again."""
 
     @contextmanager
-    def multiplying(self) -> Iterator[partial[Rows]]:
+    def multiplying(self) -> Iterator[partial[RowsByMatrix]]:
         """Yields a function that multiplies rows with the matrices whose names they have."""
         with Device("cpu").computing(), side_by_side() as pool:
             yield partial(self._multiply, pool)
 
-    def _multiply(self, pool: Executor, inputs: Rows) -> Rows:
+    def _multiply(self, pool: Executor, inputs: RowsByMatrix) -> RowsByMatrix:
         matrices = [self._planned(name, dict(rows)) for name, rows in inputs.items()]
         lazy = self._models[FILE].weights.lazy
         reading = [pool.map(partial(self._read, each), lazy[each.name].read_slabs()) for each in matrices]

@@ -23,7 +23,7 @@ _MARGIN = threshold("projections.margin")
 
 
 @dataclass(frozen=True)
-class Screening:
+class ProjectedProduct:
     comparison: Comparison
     """It covers the tokens that were cleared."""
     unclear: Array
@@ -43,7 +43,7 @@ class _Expected:
 
 
 @np.errstate(all="ignore")
-def screen_product(call: NumpyCall, prompt: str, actual: Array, precision: str) -> Screening | None:
+def screen_product(call: NumpyCall, prompt: str, actual: Array, precision: str) -> ProjectedProduct | None:
     """Returns None if most tokens are unclear, or if the product may have a gain."""
     tap, op, profile = call.step.tap, call.step.op, step_profile(precision)
     outputs = call.weights.lazy[call.step.weights[0]].shape[0]
@@ -74,7 +74,7 @@ def screen_product(call: NumpyCall, prompt: str, actual: Array, precision: str) 
     comparison = replace(comparison, projected=True, gain=gain)
     if profile.emulation:
         comparison = replace(comparison, emulated_error=float(deciding[is_clear].max()), emulated_limit=limit)
-    return Screening(comparison, np.flatnonzero(~is_clear))
+    return ProjectedProduct(comparison, np.flatnonzero(~is_clear))
 
 
 def _expected(call: NumpyCall, profile: StepProfile, slots: int) -> _Expected:

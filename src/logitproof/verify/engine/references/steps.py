@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from logitproof.engines.base import Backend
-from logitproof.engines.feeds import PLAIN, judged_rows, logit_rows
+from logitproof.engines.feeds import LONG_PROMPT, PLAIN, judged_rows, logit_rows
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.recording import Recording
 from logitproof.engines.reference import Reference
@@ -35,6 +35,8 @@ from logitproof.verify.judges.judge import Judge
 from logitproof.verify.judges.spans import Span, free_outputs, joined_slabs, spans_of, whole_pass
 from logitproof.verify.legs import LegReport, PromptOutputs, joined
 from logitproof.verify.tolerances import forward_profile
+
+_SPARED_UNTAPPED = "The run without taps of some prompts. One of a similar length gave the same bits as with them."
 
 
 @dataclass(frozen=True)
@@ -130,12 +132,26 @@ class StepsReference(ReferenceModel):
             return False
         with nullcontext() if shown is engine else shown:
             ended = self._judge_spans(run, shown, advance, known)
-        if ended and ended.slabs and self._needs_untapped_run(len(run.token_ids)):
-            self._untapped_lengths.add(len(run.token_ids).bit_length())
+        if ended is None:
+            return False
+        if ended.slabs:
             self._compare_untapped(run, ended.slabs)
-        if ended and run.feed == PLAIN:
+        if run.feed == PLAIN:
             self._compare_outputs(ended, known)
-        return ended is not None
+            del ended
+            if shown is not engine and engine.taps_change_graph and len(run.token_ids) <= LONG_PROMPT:
+                self._judge_first_call(run, shown.chunks[0])
+        return True
+
+    def _judge_first_call(self, run: EngineRun, tokens: int) -> None:
+        """Judges the opening of a prompt that was split for its many logits, in the ways that need a single call."""
+        opening = EngineRun(f"{run.prompt}, in its first call alone", run.token_ids[:tokens])
+        if ended := self._judge_spans(opening, self.engine, lambda _: None):
+            self._compare_untapped(opening, ended.slabs)
+        self.seen.skip(
+            f"The attention scores of {run.prompt!r}, and its run without taps, after its first {tokens} tokens. "
+            "Its logits are too many for one call."
+        )
 
     def _judge_spans(
         self, run: EngineRun, shown: Backend, advance: Advance, known: PromptOutputs | None = None
@@ -188,15 +204,22 @@ class StepsReference(ReferenceModel):
     def _needs_untapped_run(self, tokens: int) -> bool:
         """Says whether a run without taps could use kernels that no such run has used yet.
 
-        Kernels are chosen by shapes, and an expert's shape depends on the tokens. A large model is spared the run only
-        after a prompt of a similar length, and only if reading taps has never changed a bit.
+        Kernels are chosen by shapes, and an expert's shape depends on the tokens. Only the pinned build on a large
+        model is spared the run: after a prompt of a similar length, and if reading taps has never changed a bit.
         """
         model, has_changed = self.engine.model, self.seen.metrics.get("engine.untapped_logprob_gap") != 0
-        is_spared = model.weights.is_large and not (has_changed or model.graph.ops(Route))
+        is_spared = (
+            self.engine.has_known_kernels and model.weights.is_large and not (has_changed or model.graph.ops(Route))
+        )
         return not (is_spared and tokens.bit_length() in self._untapped_lengths)
 
     def _compare_untapped(self, run: EngineRun, slabs: Sequence[Array]) -> None:
         """Checks that the engine gives the same result when no tensor is read from it."""
+        if not self._needs_untapped_run(len(run.token_ids)):
+            if _SPARED_UNTAPPED not in self.seen.not_checked:
+                self.seen.skip(_SPARED_UNTAPPED)
+            return
+        self._untapped_lengths.add(len(run.token_ids).bit_length())
         engine = self.engine
         profile, output = forward_profile(), engine.model.graph.output
         untapped = engine.trace(run.token_ids, [output])[output]
