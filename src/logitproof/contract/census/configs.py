@@ -68,6 +68,8 @@ _PUBLISHED: dict[str, dict[str, Any]] = {
     # transformers tells by their shape which way the experts are stored, so they must not be square.
     "qwen3_vl_moe_text": {"moe_intermediate_size": 96},
     "qwen3_omni_moe": {"enable_audio_output": False},
+    # Published models add an image's features to only their first few blocks.
+    "qwen3_(vl|vl_moe|omni_moe)_vision.*": {"deepstack_visual_indexes": [0]},
     "roberta|xlm-roberta|camembert": {"pad_token_id": 1},
     "starcoder2": {"sliding_window": 12},
     "step3p5": {"num_hidden_layers": 3, "layer_types": _WINDOWED, "sliding_window": 12, "moe_layers_enum": "1,2"}

@@ -6,6 +6,7 @@ The census fails on a difference that is not listed here, and on a listed one th
 _HALF_ROTATED = "Without a `partial_rotary_factor`, the converter rotates half of a head, and transformers all."
 _EXAONE_WINDOW = "llama.cpp has windows, and blocks without RoPE, only in a model of 64 blocks, such as the 32B."
 _NO_POOLING = "The converter does not write the pooling that `modules.json` names."
+_LATENT_EPSILON = "llama.cpp gives the latents' norms `rms_norm_eps`, and transformers always 1e-6."
 _NO_EPSILON = "llama.cpp does not read the file's epsilon for this architecture, and normalizes with none."
 
 DIFFERENCES = {
@@ -28,17 +29,23 @@ DIFFERENCES = {
     "GlmOcrForConditionalGeneration": _HALF_ROTATED,
     "GptOssForCausalLM": "llama.cpp rounds the ends of YaRN's ramp, which the config's `truncate` forbids.",
     "Lfm2MoeForCausalLM": "The converter drops `routed_scaling_factor`, which is 1 by default and 1.25 here.",
+    "LlamaModel": _NO_POOLING,
     "MellumForCausalLM": "llama.cpp rotates the blocks that have a window with the other blocks' base.",
     "MiniMaxM3SparseForConditionalGeneration": "llama.cpp attends to every key unless flash attention is on.",
     "MistralForCausalLM": "The converter writes this model as a Llama, for which llama.cpp has no window.",
-    "Qwen2VLForConditionalGeneration": _NO_EPSILON,
-    "Qwen2VLModel": _NO_EPSILON,
-    "Qwen2_5_VLForConditionalGeneration": _NO_EPSILON,
+    "Qwen2VLModel": _NO_POOLING,
     "SolarOpenForCausalLM": _HALF_ROTATED,
     "Starcoder2ForCausalLM": "llama.cpp has no window for this architecture.",
+    "T5EncoderModel": _NO_POOLING,
 }
 # These change so little that a file's rounding may hide them. They must not make a pair fail.
 SLIGHT_DIFFERENCES = {
     "FalconMambaForCausalLM": "llama.cpp gives the mixer's norms `layer_norm_epsilon`, not `mixer_rms_eps`.",
-    "MiniCPM3ForCausalLM": "llama.cpp gives the latents' norms `rms_norm_eps`, and transformers always 1e-6.",
+    "Glm4MoeLiteForCausalLM": _LATENT_EPSILON,
+    "GlmMoeDsaForCausalLM": _LATENT_EPSILON,
+    "HYV4ForCausalLM": _LATENT_EPSILON,
+    "KimiLinearForCausalLM": _LATENT_EPSILON,
+    "MiniCPM3ForCausalLM": _LATENT_EPSILON,
+    "Qwen2VLForConditionalGeneration": _NO_EPSILON,
+    "Qwen2_5_VLForConditionalGeneration": _NO_EPSILON,
 }

@@ -61,7 +61,8 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
     write_json(path := folder / "config.json", _with_lost_keys(read_json_object(path), config))
     if renamings := _MISNAMED.get(config["model_type"]):
         _rename_tensors(folder / "model.safetensors", renamings)
-    if network_class.__name__.endswith("Model") and not network_class.can_generate():
+    is_headless = network_class.__name__.endswith("Model") and not network_class.can_generate()
+    if is_headless and not read_json_object(path).get("is_encoder_decoder"):
         _write_pooling(folder, "mean_tokens" if is_encoder(config["model_type"]) else "lasttoken")
 
 
