@@ -38,12 +38,13 @@ DIFFERENCES = {
     "Starcoder2ForCausalLM": "llama.cpp has no window for this architecture.",
     "T5EncoderModel": _NO_POOLING,
 }
-# These change so little that a file's rounding may hide them. They must not make a pair fail.
+# These change so little that a file's rounding may hide them, so any verdict is accepted.
 SLIGHT_DIFFERENCES = {
     "FalconMambaForCausalLM": "llama.cpp gives the mixer's norms `layer_norm_epsilon`, not `mixer_rms_eps`.",
     "Glm4MoeLiteForCausalLM": _LATENT_EPSILON,
     "GlmMoeDsaForCausalLM": _LATENT_EPSILON,
     "HYV4ForCausalLM": _LATENT_EPSILON,
+    "HunYuanVLForConditionalGeneration": "llama.cpp puts text at position 0 on RoPE's fourth axis, the slowest.",
     "KimiLinearForCausalLM": _LATENT_EPSILON,
     "MiniCPM3ForCausalLM": _LATENT_EPSILON,
     "Qwen2VLForConditionalGeneration": _NO_EPSILON,

@@ -15,8 +15,9 @@ _INTRODUCTION = """\
 This page shows what `verify --reference transformers` says of each architecture that transformers {transformers} shares
 with the converter of llama-cpp-python {converter}. [The `census` check](contract.md#the-census) writes it.
 
-Each model is transformers' default config, shrunk, with random weights. A difference is real for that config, and the
-last column says where published models escape it. The place and the cause are those of the first finding or warning.
+Each model is transformers' default config, shrunk, with random weights. A difference is real for that config, but a
+published model's may avoid it. An empty cell was not run.
+The place and the cause are those of the first finding or warning.
 """
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transformers
 
-from logitproof.contract.census.differences import DIFFERENCES
+from logitproof.contract.census.differences import DIFFERENCES, SLIGHT_DIFFERENCES
 from logitproof.contract.census.entries import TYPES, CensusEntry, FileVerdict, file_of
 from logitproof.contract.census.page import page, totals
 from logitproof.contract.pairs.converter import convertible_architectures, source_package
@@ -69,7 +69,7 @@ def scored(entries: Sequence[CensusEntry]) -> CheckResult:
             place = f"{entry.architecture} as {type_name}"
             if outcome.verdict == "crashed":
                 problems.append(f"crashed: {place}: {outcome.reason}")
-            elif outcome.verdict == "fail" and not is_known:
+            elif outcome.verdict == "fail" and not is_known and entry.architecture not in SLIGHT_DIFFERENCES:
                 problems.append(f"unexplained: {place}: {outcome.findings[0].detail}")
             elif outcome.verdict == "pass" and is_known and not outcome.warnings:
                 problems.append(f"missed: {place}: {DIFFERENCES[entry.architecture]}")
