@@ -111,6 +111,8 @@ pairing:
   like_earlier_blocks: 3
   # A value belongs to another site if that one is nearer to it by this factor.
   much_nearer: 0.9
+  # Failing pairs are dropped if the next failing one keeps less than this share of its error without them.
+  stray: 0.5
   # The search for a cause ends at a guess that leaves this share of the error, and combines up to this many.
   surely_explained: 0.02
   most_guesses_together: 2

@@ -130,3 +130,13 @@ def test_an_error_of_transformers_in_a_later_block_is_inconclusive(tmp_path, gra
     monkeypatch.setattr(modeling_granite.GraniteAttention, "forward", lambda x, **y: [usual][x.layer_idx](x, **y))
     result = api.verify(granite[0], engine=trace)
     assert (result.verdict, "transformers could not run" in result.inconclusive_because) == ("inconclusive", True)
+
+
+@pytest.mark.slow
+def test_a_factor_that_the_engine_applies_later_is_no_fault(tmp_path, granite):
+    def moved(network, patch):
+        for block in network.model.layers:
+            block.self_attn.v_proj.weight *= 2
+            block.self_attn.o_proj.weight /= 2
+
+    assert api.verify(granite[0], engine=traced(tmp_path, granite[0], moved)).verdict == "pass"

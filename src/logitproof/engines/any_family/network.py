@@ -75,7 +75,7 @@ class LazyNetwork:
     @property
     def rotated_sizes(self) -> list[int]:
         """Returns how many elements of a head each of its kinds of RoPE rotates."""
-        tables = (each for name, each in self.module.named_buffers() if name.endswith("inv_freq"))
+        tables = (each for name, each in self.module.get_decoder().named_buffers() if name.endswith("inv_freq"))
         return sorted({2 * len(each) for each in tables})
 
     def site_in_words(self, site: str) -> str:

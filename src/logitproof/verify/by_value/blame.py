@@ -96,11 +96,16 @@ def _of_guess(engine: ValueEngine, failure: Failure, guess: Guess, detail: str) 
         return replace(_fault(failure, "file", guess.cause, detail), mended=mended, tensors=tuple(mended))
     network, file = failure.judge.reference.network, engine.model.gguf
     config, rotated = network.config, stated_keys(engine).get(ROTATED)
-    if guess.cause == "rotary_dim" and rotated and network.rotated_sizes and rotated not in network.rotated_sizes:
+    if (
+        guess.cause in ("rotary_dim", "rope_base")
+        and rotated
+        and network.rotated_sizes
+        and rotated not in network.rotated_sizes
+    ):
         # The key alone does not mend it where the converter has also permuted Q and K for that size.
         detail = f"{both_values(ROTATED, network.rotated_sizes[0], rotated)} {detail}"
         return _fault(
-            failure, "file", guess.cause, detail, "Convert again, with a converter that knows how much rotates."
+            failure, "file", "rotary_dim", detail, "Convert again, with a converter that knows how much rotates."
         )
     for each in differing_settings(stated_keys(engine), config, file.tensors) if file else ():
         # Where keys could not be tried on the engine, one that visibly differs is taken for the reason.

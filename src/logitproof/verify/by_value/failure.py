@@ -129,8 +129,11 @@ def judged_stages(
         own = {site: pair for site, pair in pairs.items() if pair.stage == stage}
         for part, values in _parts(judge, own):
             judged = part.judge(stage, states, own, values)
-            while stray := _stray_pair(judged, own):
-                del own[stray]
+            while strays := _stray_pairs(judged, own):
+                for site in strays:
+                    del own[site]
+                    if search:
+                        del search.pairs[site]
                 judged = part.judge(stage, states, own, values)
             wrong = [site for site, each in judged.comparisons.items() if not each.within_limit]
             firsts = list(judged.comparisons)[:1]
@@ -156,14 +159,18 @@ def _parts(judge: ValueJudge, pairs: Mapping[str, Pair]) -> Iterator[tuple[Value
         yield judge, values
 
 
-def _stray_pair(judged: JudgedStage, pairs: Mapping[str, Pair]) -> str | None:
-    """Returns a failing site whose name stands for another value in this run, so that restarting from it does harm."""
-    wrong = [site for site, each in judged.comparisons.items() if not each.within_limit]
+def _stray_pairs(judged: JudgedStage, pairs: Mapping[str, Pair]) -> list[str]:
+    """Returns the pairs from one failing site up to the next, if restarting from them is what makes that one fail.
+
+    An engine may apply a factor some steps later than transformers does, or give a name to another value in this run.
+    """
+    sites = list(judged.comparisons)
+    wrong = [site for site in sites if not judged.comparisons[site].within_limit]
     if len(wrong) < 2:
-        return None
-    judge, gaps = judged.judge, []
-    for tried in (pairs, {site: pair for site, pair in pairs.items() if site != wrong[0]}):
+        return []
+    judge, gaps, strays = judged.judge, [], sites[sites.index(wrong[0]) : sites.index(wrong[1])]
+    for tried in (pairs, {site: pair for site, pair in pairs.items() if site not in strays}):
         visit = Restarts(tried, judged.values, judge.shown.output_rows)
         judge.reference.run(judged.stage, judged.before.clean, visit)
         gaps.append(distance(visit.ours[wrong[1]], visit.theirs[wrong[1]]))
-    return wrong[0] if gaps[1] < gaps[0] * threshold("pairing.much_nearer") else None
+    return strays if gaps[1] < gaps[0] * threshold("pairing.stray") else []

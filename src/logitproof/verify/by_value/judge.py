@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from logitproof.engines.any_family.network import PassState
 from logitproof.engines.any_family.pairing import Pair, Restarts
@@ -36,6 +37,8 @@ class States:
     """The same for each draw of errors. There are none if the stream has just been taken from the engine."""
     unsure: Array | None = None
     """Marks the tokens that another choice of experts or keys may have reached since the stream was last taken."""
+    shared_ties: Array | None = None
+    """Marks the tokens that are near a tie in a choice which an earlier block has handed on."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class ValueJudge:
                 energies[site].append(_energy(rows - clean.ours[site]))
                 if abs(own_gains[site]) > profile.gain_limit:
                     gains[site].append(drawn_gain(site, clean.ours[site], rows))
-            near_ties = run.near_ties(draws, tokens)
+            near_ties = run.near_ties(draws, tokens) | (False if before.shared_ties is None else before.shared_ties)
             doubted = [site for site in energies if site not in comparisons or could_be_chance(comparisons[site])]
             comparisons |= {site: compared(site, np.mean(energies[site], axis=0)) for site in doubted}
             if not any(map(could_be_chance, comparisons.values())):
@@ -103,10 +106,10 @@ class ValueJudge:
                 with GgmlRun(in_float16):
                     self.reference.run(stage, before.clean, rounded := Restarts(pairs, values, self.shown.output_rows))
                 comparisons |= {site: _with_rounding_repeated(comparisons[site], rounded) for site in noisy_sites}
-        after = States(state)
+        after = States(state, shared_ties=near_ties if _hands_on_a_choice(state) else None)
         if not clean.sites or clean.sites[-1] not in clean.ours:
             unsure = near_ties if before.unsure is None else near_ties | before.unsure
-            after = States(state, tuple(states[: profile.draws]), unsure)
+            after = replace(after, noisy=tuple(states[: profile.draws]), unsure=unsure)
         return JudgedStage(self, stage, before, after, values, clean.sites, comparisons)
 
     def rows(self, site: str, count: int) -> Array:
@@ -159,6 +162,11 @@ class _NoisyRestarts(Restarts):
     def _round(self, value: Array, precision: Precision) -> None:
         tensor = torch.from_numpy(value)
         tensor.copy_(self._noise.of_rounding(tensor, precision))
+
+
+def _hands_on_a_choice(state: PassState) -> bool:
+    leaves = tree_leaves((state.output, dict(state.shared)))
+    return any(isinstance(each, torch.Tensor) and not each.is_floating_point() for each in leaves)
 
 
 def _could_be_a_jump(comparison: Comparison) -> bool:

@@ -110,7 +110,7 @@ class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
     def _product(self, function: Any, args: Sequence[Any], kwargs: Any) -> Tensor:
         tensors = [each for each in args if isinstance(each, Tensor) and each.ndim > 1]
         rounding, types = self._rounding, frozenset[str]().union(*map(stored_types, tensors))
-        if not types and len(tensors) == len(args) == 2 and args[0].shape[-2] == self._tokens:
+        if not types and len(tensors) == len(args) == 2 and self._tokens in (args[0].shape[-2], args[1].shape[-1]):
             return self._in_attention(function, *args)
         precision = coarsest([rounding.products, *map(product_precision, types if rounding.like_ggml else ())])
         result = self._with_rounded_inputs(function, args, kwargs, precision)
@@ -133,11 +133,11 @@ class NoisyRun(TorchFunctionMode):  # type: ignore[misc]
         return self._noise.of_size(result, energy.sqrt_()[..., None])
 
     def _in_attention(self, function: Any, first: Tensor, cached: Tensor) -> Tensor:
-        """Which products are attention's is not known here, so all that have a row for each token are taken for those.
+        """Which products are attention's is not known here, so all with a row or a column for each token count.
 
         An engine that shows no keys or values may apply their matrix to the queries and to the result instead.
         """
-        are_shares = first.shape[-1] == self._tokens
+        are_shares = first.shape[-2:] == (self._tokens, self._tokens)
         moved = coarsest(["float32", *self._unpaired.values()])
         first = first if are_shares else self._rounded(first, moved)
         if self._rounding.has_narrow_attention:
