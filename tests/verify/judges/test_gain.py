@@ -12,7 +12,7 @@ from tests.traces import BLOCKS, bench_of, causes, saved
 
 def overstate_logits(monkeypatch):
     decode = Runner.decode
-    monkeypatch.setattr(Runner, "decode", lambda *arguments: decode(*arguments) * np.float32(1.01))
+    monkeypatch.setattr(Runner, "decode", lambda *given, **named: decode(*given, **named) * np.float32(1.01))
 
 
 @pytest.mark.parametrize("shown", quick_only(["blocks", "logits", "last logits"], "blocks"))
