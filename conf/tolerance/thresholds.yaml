@@ -141,6 +141,8 @@ learning:
   loose_error: 0.25
   # The activations cannot tell a scale this near to 1 from rounding, so it is never taken for the converter's intent.
   least_scale: 0.02
+  # It is this much where a source in 4 bits is quantized again.
+  least_scale_if_few_levels: 0.1
 
 # A file's weights against its source's, besides the limits in weights.yaml.
 weights:

@@ -130,7 +130,14 @@ class LineSample:
 
     @property
     def _least_scale(self) -> float:
-        return max(threshold("learning.least_scale"), self._gain_limit)
+        # A source in 4 bits has each of its levels rounded alike everywhere, which looks like a small factor.
+        has_few_levels = is_quantized(self.type) and len(np.unique(self.wanted[0, :32])) <= min(
+            16, self.wanted.shape[1] / 2
+        )
+        return max(
+            threshold("learning.least_scale_if_few_levels" if has_few_levels else "learning.least_scale"),
+            self._gain_limit,
+        )
 
     @cached_property
     @np.errstate(all="ignore")
