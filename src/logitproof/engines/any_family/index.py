@@ -88,7 +88,9 @@ class ValueIndex:
         lengths = np.linalg.norm(sketches, axis=2) * np.linalg.norm(own, axis=1)
         cosines = np.nan_to_num(np.einsum("ntd,td->nt", sketches, own) / lengths).mean(axis=1)
         chosen = [at for at in _least(-cosines, names, excluded) if cosines[at] > threshold("pairing.least_cosine")]
-        return [self._match(rows, names[at]) for at in chosen[:2]]
+        # A norm's input and its result point the same way, and the input comes first.
+        is_tied = len(chosen) > 1 and cosines[chosen[0]] - cosines[chosen[1]] < threshold("pairing.close")
+        return [self._match(rows, names[at]) for at in (sorted(chosen[:2]) if is_tied else chosen[:2])]
 
     def _match(self, rows: Array, name: str, order: Array | None = None) -> Match:
         return Match(name, order, distance(rows, self.read(Match(name, order, 0))))
