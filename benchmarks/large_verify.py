@@ -6,6 +6,7 @@ perplexity   llama-perplexity's two runs on 4 by 200 tokens of SmolLM2-1.7B-Inst
 both         `verify` of that Q4_K_M file against its checkpoint, on the same tokens
 file         its file leg alone
 engine       its engine leg alone, with no source
+general      both legs with --reference transformers
 checkout     both legs, as CHECKOUT does them
 8b, 70b      both legs on random Q4_K weights with Llama 3.1's widths, in five blocks and in two
 experts      the same with Qwen3-30B-A3B's widths and 128 experts, in two blocks
@@ -56,7 +57,7 @@ WIDE = {
     "70b": (Llama, LLAMA_70B_IN_8_BLOCKS | {"num_hidden_layers": 2}),
     "experts": (Qwen3Moe, llama_config(151936, 2048, 6144, 2, 32, 4) | _EXPERTS),
 }
-PARTS = ("perplexity", "both", "file", "engine", "checkout", *WIDE, "vocabulary")
+PARTS = ("perplexity", "both", "file", "engine", "general", "checkout", *WIDE, "vocabulary")
 
 
 class Parts:
@@ -86,6 +87,7 @@ class Parts:
         ids = source_tokenizer(source).encode(text.read_text(), add_special=True)[: PROMPTS * TOKENS]
         options = () if part == "engine" else ("--source", source.path)
         options += ("--engine", "none") if part == "file" else ()
+        options += ("--reference", "transformers") if part == "general" else ()
         self._verify(part, file, np.reshape(ids, (PROMPTS, TOKENS)).tolist(), *options)
 
     def _wide(self, part: str) -> None:
@@ -175,7 +177,7 @@ def measure(benchmark: Benchmark) -> None:
         for part in options.parts or known:
             parts.measure(part)
     samples = benchmark.samples
-    ratios = [("both", "perplexity"), ("file", "perplexity"), ("both", "checkout")]
+    ratios = [("both", "perplexity"), ("file", "perplexity"), ("both", "checkout"), ("general", "both")]
     for ours, theirs in ratios + [(f"{part}.for a weight", "both.for a weight") for part in WIDE]:
         if ours in samples and theirs in samples:
             benchmark.sample(f"{ours} over {theirs}", np.mean(samples[ours]) / np.mean(samples[theirs]), "times")

@@ -1,22 +1,18 @@
 """An engine's taps of one pass, kept so that they can be read in the order of computation."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
-
-import numpy as np
+from itertools import islice
 
 from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.feeds import PIECE_VALUES, SLAB_OF_LOGITS
 from logitproof.engines.rounding import Rounding
+from logitproof.engines.spool import Spool
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
-from logitproof.locations import cache_folder
 
 Run = Callable[[Set[str], Callable[[str, Array], None]], bool]
 """Runs the engine, hands on each call's rows of those taps, and returns whether there can be such a run."""
-
-_BYTES_IN_MEMORY = 2**27
 
 
 class Recording(Backend):
@@ -31,11 +27,8 @@ class Recording(Backend):
         self.has_exact_taps, self.has_known_kernels = engine.has_exact_taps, engine.has_known_kernels
         self._coarser = engine.coarser()
         self.sample: Sample | None = None
-        # The system's temporary folder is often held in memory.
         is_large = engine.model.weights.is_large or sum(chunks) * engine.model.graph.vocab_size > 2 * SLAB_OF_LOGITS
-        room, folder = (1, str(cache_folder())) if is_large else (_BYTES_IN_MEMORY, None)
-        self._file = tempfile.SpooledTemporaryFile(room, dir=folder)  # noqa: SIM115
-        self._offsets: dict[str, list[int]] = defaultdict(list)
+        self._spool = Spool(is_large=is_large)
         self._rows: dict[str, int] = defaultdict(int)
 
     def add(self, tap: str, rows: Array) -> None:
@@ -55,28 +48,21 @@ class Recording(Backend):
         return self.sample
 
     def further_logits(self) -> Iterator[Array]:
-        return map(self._read, self._offsets["logits"][1:] if self._has_slabs() else ())
+        return islice(self._spool.parts("logits"), 1, None) if self._has_slabs() else iter(())
 
     def close(self) -> None:
-        self._file.close()
+        self._spool.close()
 
     def _forward(self, token_ids: Sequence[int], visit: Visit, wanted: frozenset[str], start: int | None) -> None:
         for tap in filter(wanted.__contains__, self.taps()):
-            offsets = self._offsets[tap][:1] if tap == "logits" and self._has_slabs() else self._offsets[tap]
-            parts = [self._read(offset) for offset in offsets]
-            visit(tap, np.concatenate(parts) if parts[1:] else parts[0])
+            visit(tap, next(self._spool.parts(tap)) if tap == "logits" and self._has_slabs() else self._spool[tap])
 
     def _has_slabs(self) -> bool:
         """Says whether the logits are too many to show at once, so that each call's come by themselves."""
         return not self.sample and self._rows.get("logits", 0) * self.model.graph.vocab_size > 2 * SLAB_OF_LOGITS
 
     def _keep(self, tap: str, rows: Array) -> None:
-        self._offsets[tap].append(self._file.seek(0, 2))
-        np.save(self._file, rows)
-
-    def _read(self, offset: int) -> Array:
-        self._file.seek(offset)
-        return np.asarray(np.load(self._file))
+        self._spool.add(tap, rows)
 
 
 class PiecewiseRecording(Recording):
@@ -99,8 +85,7 @@ class PiecewiseRecording(Recording):
         for number, piece in enumerate(self._pieces):
             if number != self._held and piece & wanted:
                 self._held = number
-                self._offsets.clear()
-                self._file.truncate(0)
+                self._spool.clear()
                 self._run(piece, self._keep)
             super()._forward(token_ids, visit, wanted & piece, start)
 

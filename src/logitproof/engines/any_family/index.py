@@ -89,8 +89,8 @@ class ValueIndex:
         cosines = np.nan_to_num(np.einsum("ntd,td->nt", sketches, own) / lengths).mean(axis=1)
         chosen = [at for at in _least(-cosines, names, excluded) if cosines[at] > threshold("pairing.least_cosine")]
         # A norm's input and its result point the same way, and the input comes first.
-        is_tied = len(chosen) > 1 and cosines[chosen[0]] - cosines[chosen[1]] < threshold("pairing.close")
-        return [self._match(rows, names[at]) for at in (sorted(chosen[:2]) if is_tied else chosen[:2])]
+        tied = sorted(at for at in chosen if cosines[chosen[0]] - cosines[at] < threshold("pairing.close"))
+        return [self._match(rows, names[at]) for at in dict.fromkeys([*tied, *chosen[:2]])]
 
     def _match(self, rows: Array, name: str, order: Array | None = None) -> Match:
         return Match(name, order, distance(rows, self.read(Match(name, order, 0))))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from logitproof.engines.any_family.values import ShownValues, Spool, StreamedValues, token_axis, token_rows
+from logitproof.engines.any_family.values import ShownValues, StreamedValues, token_axis, token_rows
 from logitproof.engines.engine import AnyFamilyEngine, Trial
 from logitproof.engines.executor import batches
 from logitproof.engines.feeds import PIECE_VALUES, Feed, calls_of, judged_rows, takes_one_call
@@ -19,6 +19,7 @@ from logitproof.engines.llamacpp.build import Build
 from logitproof.engines.llamacpp.node import EVERY_VALUE, VALUE, NodeKey
 from logitproof.engines.llamacpp.runner import Runner, usual_feeds
 from logitproof.engines.llamacpp.trial import try_in_process
+from logitproof.engines.spool import Spool
 from logitproof.errors import EngineError
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import CacheType
