@@ -155,7 +155,9 @@ def test_logits_that_come_in_slabs_are_judged_at_every_position(monkeypatch, con
 
 def test_a_recording_holds_one_piece_at_a_time(monkeypatch, converted, ids_file):
     keep, sizes = recording.Recording._keep, []
-    monkeypatch.setattr(recording.Recording, "_keep", lambda x, *tap: keep(x, *tap) or sizes.append(x._spool._file.tell()))
+    monkeypatch.setattr(
+        recording.Recording, "_keep", lambda x, *tap: keep(x, *tap) or sizes.append(x._spool._file.tell())
+    )
     whole, largest = api.verify(converted("q8_0"), prompts=ids_file), max(sizes)
     sizes.clear()
     monkeypatch.setattr(recording, "PIECE_VALUES", 1)

@@ -24,13 +24,14 @@ from logitproof.verify.by_value.setting_guesses import cause_of_setting, config_
 
 _GROUPS = (gguf.Keys.LLM, gguf.Keys.Attention, gguf.Keys.Rope)
 _KNOWN = [x.removeprefix("{arch}.") for each in _GROUPS for x in vars(each).values() if str(x).startswith("{arch}.")]
+"""The keys that a file may lack, and that llama.cpp may read for its architecture."""
 _ALIKE = (
     {"tensor_scaled", "attention_scale", "rope_scaling", "router", "softcap"},
     {"rope_base", "rope_scaling", "rotary_dim"},
 )
-_NEUTRAL = {"sliding_window": (0,), "softcap": (0,), "attention_scale": (0,)} | dict.fromkeys(
-    ("tensor_scaled", "rope_scaling", "router"), (1,)
-)
+"""The causes within each group can have the same effect."""
+_NEUTRAL = {"sliding_window": 0, "softcap": 0, "attention_scale": 0, "tensor_scaled": 1, "rope_scaling": 1, "router": 1}
+"""For each cause, the value with which its keys change nothing."""
 _WHOLE_NUMBERS = ("sliding_window", "rotary_dim", "router", "gqa_mapping")
 
 
@@ -68,7 +69,6 @@ def _candidates(failure: Failure, stated: Mapping[str, Any], guesses: Sequence[G
     scalars = {key: value for key, value in stated.items() if type(value) in (bool, int, float)}
     for guess in (each for each in guesses if type(each.source_value) in (bool, int, float)):
         yield from _for_guess(guess, scalars)
-    # A guess can be right in its effect and wrong in its cause, as one factor can stand for another.
     likely = causes.union(*(each for each in _ALIKE if each & causes))
     for key, value in scalars.items():
         if cause_of(key) in likely or not causes:
@@ -96,8 +96,9 @@ def _other_values(key: str, value: bool | int | float, network: LazyNetwork) -> 
     in_config = [
         x for path, x in settings if cause_of_setting(path) == cause and type(x) in (int, type(value)) and x > 0
     ]
-    neutral = _NEUTRAL.get(cause, ()) if isinstance(value, float) or cause == "sliding_window" else ()
-    return [type(value)(each) for each in (*in_config, *neutral)]
+    if cause in _NEUTRAL and (isinstance(value, float) or cause == "sliding_window"):
+        in_config.append(_NEUTRAL[cause])
+    return list(map(type(value), in_config))
 
 
 def _for_guess(guess: Guess, stated: Mapping[str, Any]) -> Iterator[Keys]:

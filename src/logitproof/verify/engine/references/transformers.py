@@ -205,11 +205,8 @@ class TransformersReference(ReferenceModel):
             found = reproduce(failure, tensors, stated_keys(self.engine), self._reproductions)
             if found and found.is_repeated:
                 return False
-            failure = (
-                replace(failure, explained_by=with_guesses(failure.judge.reference, found.guesses))
-                if found
-                else failure
-            )
+            if found:
+                failure = replace(failure, explained_by=with_guesses(failure.judge.reference, found.guesses))
             faults = list(faults_of(self.engine, failure, found, tensors.learned))
         is_tolerated = all(each.warning or each.finding.cause in self._allow for each in faults)
         if found and is_tolerated and len(self._adopted.faults) < threshold("diagnosis.most_faults"):
