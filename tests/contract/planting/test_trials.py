@@ -89,3 +89,10 @@ def test_faults_are_planted_on_the_general_path_in_both_types():
     cases = general_path_cases("llama", seed=0, sample=2)
     assert [(case.type, bool(case.planted)) for case in cases[:3]] == [("f32", False), ("q8_0", False), ("f32", True)]
     assert scored_on_general_path(cases).verdict == "pass"
+
+
+@pytest.mark.slow
+def test_a_harmless_difference_that_only_cached_decoding_shows_is_no_alarm():
+    """As Q8_0, this model's indexer norm differs by an epsilon that stays within the limit on the plain runs."""
+    controls = general_path_cases("glm_moe_dsa", seed=0, sample=0)
+    assert [(case.type, case.found) for case in controls] == [("f32", []), ("q8_0", [])]

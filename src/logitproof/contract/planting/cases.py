@@ -282,7 +282,7 @@ def _unexpected_warnings(result: CheckResult) -> list[Finding]:
 
 def _is_known_limit(warning: Finding) -> bool:
     """llama.cpp splits some built-in texts in its own way, and gives the norm in GLM-5's indexer no epsilon."""
-    is_in_indexer = role_of(warning.tap or "") == "index_k_norm"
+    is_in_indexer = role_of(warning.tap or "") == "index_k_norm" or "indexer.k_norm" in warning.detail
     return warning.cause == "pretokenizer" or (warning.cause == "norm_epsilon" and is_in_indexer)
 
 

@@ -46,6 +46,10 @@ class EngineLeg:
                 reference.seen.summary.append(
                     f"The engine was also judged on the opening of {prompt!r}, {run.feed.label}."
                 )
+            if not reference.crash and reference.review_feeds():
+                self.run(self._prompts, lambda _: None)
+                self.run_other_ways()
+                return
 
     def report(self, file: LegReport) -> LegReport:
         """Sums up the runs. `file` is the file leg's report, whose findings are not repeated here."""

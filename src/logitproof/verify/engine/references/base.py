@@ -63,6 +63,10 @@ class ReferenceModel(ABC):
         """Looks back over the plain runs. Returns True if it has adopted an allowed fault, and needs them again."""
         return False
 
+    def review_feeds(self) -> bool:
+        """Does the same for a harmless difference that is so small that only another feed has shown it."""
+        return False
+
     def declaring(self, declaration: Mapping[str, str]) -> "ReferenceModel | None":
         """Returns a new reference for the engine with this rounding declared, if every tap is then within its limit."""
         return None

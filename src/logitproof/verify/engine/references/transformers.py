@@ -93,6 +93,10 @@ class TransformersReference(ReferenceModel):
                 return True
         return False
 
+    def review_feeds(self) -> bool:
+        failure = None if self._reviewed else next(iter(self._failures.values()), None)
+        return failure is not None and self._explain(failure, only_if_tolerated=True)
+
     def findings(self, file: LegReport, kl: float | None) -> LegReport:
         report = joined(self._adopted)
         report.faults += [each.costing(kl) for each in self._faults]
@@ -198,7 +202,7 @@ class TransformersReference(ReferenceModel):
                 self.seen.add_outputs("engine", judge.prompt, ours, theirs, head.output_rows)
         advance(2 * tokens)
 
-    def _explain(self, failure: Failure) -> bool:
+    def _explain(self, failure: Failure, *, only_if_tolerated: bool = False) -> bool:
         """Adds the failure's findings. Returns True if transformers has adopted its cause, and all starts anew."""
         with self._network.network.cache.for_one_block():
             tensors = replace(self._tensors, network=self._network.network)
@@ -214,6 +218,8 @@ class TransformersReference(ReferenceModel):
             self._network = with_guesses(self._network, found.guesses)
             self._begin()
             return True
+        if only_if_tolerated:
+            return False
         self._reproductions += [found.guesses] if found else []
         # Each kind of tensor with the same mistake must be found, so that `repair` mends them all.
         self._searches += not any(each.mended for each in faults)
