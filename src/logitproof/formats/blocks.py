@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import numpy as np
@@ -17,15 +18,17 @@ from logitproof.formats.tensor_types import TYPE_BY_NAME
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 # So that the passes over a chunk stay in a processor's cache. A GPU wants few, large launches.
 _CHUNK_WEIGHTS = {"cpu": 2**21, "cuda": 2**24}
+_threads = ContextVar("threads", default=1)
 
 
-def unpack(raw: Tensor, type_name: str) -> Tensor:
-    """Takes the bytes of each row, and returns float32 `[rows, columns]`."""
+def unpack(raw: Tensor, type_name: str, into: Tensor | None = None) -> Tensor:
+    """Takes the bytes of each row, and returns float32 `[rows, columns]`, in the memory of `into` if it is given."""
     if type_name in _FLOATS:
-        return raw.view(_FLOATS[type_name]).float()
+        stored = raw.view(_FLOATS[type_name])
+        return stored.float() if into is None else into.view(stored.shape).copy_(stored)
     size, block_bytes = TYPE_BY_NAME[type_name].block, TYPE_BY_NAME[type_name].block_bytes
     blocks = raw.reshape(-1, block_bytes)
-    values = torch.empty((len(blocks), size), dtype=torch.float32, device=raw.device)
+    values = (raw.new_empty(len(blocks) * size, dtype=torch.float32) if into is None else into).view(-1, size)
     step = _CHUNK_WEIGHTS[raw.device.type] // size
     for chunk, out in zip(blocks.split(step), values.split(step), strict=True):
         if type_name in FAST_TYPES:
@@ -35,10 +38,24 @@ def unpack(raw: Tensor, type_name: str) -> Tensor:
     return values.view(len(raw), -1)
 
 
-def unpack_on_this_thread(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
-    """Unpacks with one thread, because NumPy's own threads have the other cores."""
-    with openmp_threads(1):
-        return np.asarray(unpack(torch.from_numpy(np.array(raw)), type_name))
+def unpack_array(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
+    """Unpacks with one thread, because NumPy's own threads have the other cores, except within `on_all_cores`."""
+    kind = TYPE_BY_NAME[type_name]
+    # NumPy asks for huge pages and PyTorch does not, and page faults take longer than the arithmetic.
+    values = np.empty(raw.size // kind.block_bytes * kind.block, np.float32)
+    with openmp_threads(_threads.get()):
+        unpack(torch.from_numpy(np.array(raw)), type_name, torch.from_numpy(values))
+    return values.reshape(len(raw), -1)
+
+
+@contextmanager
+def on_all_cores() -> Iterator[None]:
+    """Lets `unpack_array` use all of PyTorch's threads, for a caller whose other arithmetic is PyTorch's too."""
+    before = _threads.set(torch.get_num_threads())
+    try:
+        yield
+    finally:
+        _threads.reset(before)
 
 
 @contextmanager

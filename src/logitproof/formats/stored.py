@@ -51,9 +51,9 @@ class StoredTensor:
         is_faster = self.type in FAST_TYPES or (self.type == "F16" and self.nbytes >= _HALVES_THAT_PAY_FOR_PYTORCH)
         if raw.size < _BYTES_THAT_PAY_FOR_PYTORCH or not is_faster:
             return decode(raw, self.type)
-        from logitproof.formats.blocks import unpack_on_this_thread
+        from logitproof.formats.blocks import unpack_array
 
-        return unpack_on_this_thread(raw, self.type)
+        return unpack_array(raw, self.type)
 
     def part(self, first: int, count: int) -> Self:
         """Takes consecutive rows as a matrix of their own, such as one expert of a stack, or a vector's elements."""

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 from logitproof.engines.any_family.parameters import Parameter
 from logitproof.engines.streamed.matrices import ROW_STEP, Matrix
+from logitproof.formats.blocks import on_all_cores
 from logitproof.formats.stored import Array, Rows, slices
 from logitproof.graph.weight_cache import WeightCache
 
@@ -51,7 +52,8 @@ class Content:
         self.on_read(self.name)
         first = self.first_row
         own = slice(first + rows.start, first + rows.stop) if isinstance(rows, slice) else first + rows
-        return np.require(self.parameter.rows(own), np.float32, ["C", "W"])
+        with on_all_cores():
+            return np.require(self.parameter.rows(own), np.float32, ["C", "W"])
 
     def whole(self) -> Tensor:
         self.on_read(self.name)

@@ -35,11 +35,13 @@ class TensorNoise:
             return x
         if precision == "float32":
             return self.unit(x).mul(self._magnified * float32_spread(x.shape[-1])).add_(1).mul_(x)
-        profile, sizes = step_profile(precision), x.abs()
-        if profile.block > 1 and x.shape[-1] % profile.block == 0:
-            sizes = sizes.unflatten(-1, (-1, profile.block)).amax(dim=-1).repeat_interleave(profile.block, dim=-1)
-        spread = sizes.clamp_(min=profile.smallest_normal).mul_(x != 0).mul_(profile.limit / STEP_SIGMAS)
-        return self.of_size(x, spread if growth is None else spread.mul_(growth))
+        profile = step_profile(precision)
+        blocks = x.abs().unflatten(-1, (-1, 1 if x.shape[-1] % profile.block else profile.block))
+        sizes = blocks.amax(dim=-1, keepdim=True) if blocks.shape[-1] > 1 else blocks
+        sizes = sizes.clamp(min=profile.smallest_normal).mul_(profile.limit / STEP_SIGMAS).nan_to_num_(0, 0, 0)
+        # A zero is not rounded. Its sign is a mask that needs no cast and no new memory.
+        spread = blocks.sign_().mul_(sizes).flatten(-2)
+        return torch.addcmul(x, self.unit(x), spread if growth is None else spread.mul_(growth), value=self._magnified)
 
 
 @lru_cache(maxsize=8)
