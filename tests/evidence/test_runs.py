@@ -27,7 +27,7 @@ def test_a_result_folder_stands_alone(tmp_path, checkpoint, converted, ids_file)
     assert not any(str(tmp_path.parent) in path.read_text() for path in tmp_path.iterdir())
 
     records = [json.loads(line) for line in (tmp_path / "comparisons.jsonl").read_text().splitlines()]
-    by_place = {(record["kind"], record["tap"]): record for record in records}
+    by_place = {(record["kind"], record["tap"]): record for record in reversed(records)}
     assert by_place["weight", "blk.0.q"]["profile"].startswith("weights.Q8_0")
     assert by_place["step", "logits"]["profile"] == "int8_block32"
     assert by_place["step", "logits"]["difference"]["shape"] == [24, 320]

@@ -12,7 +12,8 @@ def test_each_threshold_is_a_number_that_the_code_reads_and_no_other_is_read():
     stated = {f"{section}.{key}" for section, values in sections.items() for key in values}
     calls = (call for path in PACKAGE.rglob("*.py") for call in re.findall(r"\bthreshold\(.*", path.read_text()))
     read = {name for call in calls for name in re.findall(rf'"((?:{"|".join(sections)})\.\w+)"', call)}
-    assert read == stated - {"weights.F8_E4M3", "weights.F8_E5M2"}
+    by_type = {"weights.F8_E4M3", "weights.F8_E5M2", "pairing.exact_in_float16", "pairing.exact_in_bfloat16"}
+    assert read == stated - by_type
     assert {type(threshold(name)) for name in stated} == {int, float}
 
 
