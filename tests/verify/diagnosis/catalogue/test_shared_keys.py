@@ -44,7 +44,8 @@ def test_keys_from_the_blocks_unused_weights_are_reproduced(tmp_path, unshared, 
 def test_without_those_weights_the_block_is_still_pointed_out(tmp_path, unshared, has_keys, cause):
     file, taps, _ = unshared
     kept = {tap: values for tap, values in taps.items() if tap != f"blk.{LENDER}.k"}
-    own = {f"blk.{SHARING}.k": taps[f"blk.{LENDER}.k"]} if has_keys else {}
+    # With the lender's very values, they would be taken for the lender's keys.
+    own = {f"blk.{SHARING}.k": taps[f"blk.{LENDER}.k"][::-1].copy()} if has_keys else {}
     found = api.verify(file, engine=saved(tmp_path, kept | own, None)).findings[0]
     assert (found.cause, found.layer) == (cause, SHARING)
     assert f"Block {SHARING} should attend with the keys and values of block {LENDER}" in found.detail
