@@ -50,10 +50,10 @@ def test_the_last_logits_show_only_the_last_tokens_experts_of_the_last_block(tmp
 def test_llama_cpp_names_them_with_or_without_a_reference(tmp_path, monkeypatch, routed, is_native):
     source, file, taps = routed
     if not is_native:
+        # The prompt that finds the pairs is judged too, and it repeats these tokens.
+        taps = bench_of(source).engine.trace((FEW * 13)[:37])
         monkeypatch.setattr("logitproof.model.model.FAMILIES", [])
     result = api.verify(file, source=source, prompts=write_jsonl(tmp_path / "p.jsonl", {"token_ids": FEW}))
-    # Without a native reference, the prompt that finds the pairs is judged too. It repeats these tokens.
-    taps = taps if is_native else bench_of(source).engine.trace((FEW * 13)[:37])
     assert (result.verdict, unreached(result)) == ("pass", idle(taps))
 
 
