@@ -57,7 +57,7 @@ def test_the_page_gives_a_difference_its_place_and_cause_and_keeps_messages_in_t
 def test_the_manual_has_every_shared_architecture_and_each_explanation(tmp_path):
     manual, shared = (CHECKOUT / "docs" / "census.md").read_text(), shared_architectures()
     assert [name for name in shared if f"| `{name}` |" not in manual] == []
-    assert [name for name, reason in DIFFERENCES.items() if reason not in manual] == ["Known"]
+    assert [name for name, reason in DIFFERENCES.items() if name != "Known" and reason not in manual] == []
     with pytest.raises(InputError, match=r"do not share 'OlmoeForCausalML'.*OlmoeForCausalLM"):
         census(["OlmoeForCausalML"], tmp_path, tmp_path / "census.md")
 
