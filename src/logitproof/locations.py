@@ -12,6 +12,7 @@ CHECKOUT = PACKAGE.parents[1] if (PACKAGE.parents[1] / WORKSPACE_MARKER).is_file
 _SHIPPED = CHECKOUT or PACKAGE / "_bundled"
 CONF = _SHIPPED / "conf"
 PROMPTS = _SHIPPED / "data" / "prompts"
+EXAMPLES = _SHIPPED / "examples"
 PROJECT_TEMPLATE = _SHIPPED / "data" / "project"
 
 

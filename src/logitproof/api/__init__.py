@@ -2,6 +2,7 @@
 
 from logitproof.api.checks import Result, ablate, calibrate, convert, quality, quantize, repair, trace, verify
 from logitproof.api.models import Model, open_model
+from logitproof.api.recording import record
 from logitproof.errors import LogitproofError
 from logitproof.results.findings import Finding
 
@@ -16,6 +17,7 @@ __all__ = [
     "open_model",
     "quality",
     "quantize",
+    "record",
     "repair",
     "trace",
     "verify",

@@ -62,7 +62,7 @@ class Model:
         """
         if backend not in _REFERENCES:
             raise InputError(f"unknown backend {backend!r}; choose numpy or torch")
-        token_ids = self.tokenize(prompt) if isinstance(prompt, str) else _token_ids(prompt)
+        token_ids = self.tokenize(prompt) if isinstance(prompt, str) else checked_token_ids(prompt)
         changes: dict[str, Callable[[TapValues], TapValues]] = {}
         for pattern, edit in (edits or {}).items():
             for tap in select_taps(self.taps, [pattern]):
@@ -78,7 +78,7 @@ def open_model(model: str | PathLike[str], *, source: str | PathLike[str] | None
     return Model(resolve_name(fspath(model)), None if source is None else resolve_name(fspath(source)))
 
 
-def _token_ids(prompt: Iterable[int]) -> list[int]:
+def checked_token_ids(prompt: Iterable[int]) -> list[int]:
     try:
         return [operator.index(token) for token in prompt]
     except TypeError:

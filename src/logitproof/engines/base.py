@@ -39,6 +39,8 @@ class Backend(Engine, ABC):
     """Its taps are exactly the numbers that it went on to compute with."""
     has_known_kernels = True
     """Its 8-bit products are those that `int8_rounding.py` repeats."""
+    may_shift_logits = False
+    """Each row of its logits may have a constant added. If it shows only the top tokens, the likeliest is first."""
     chunks: tuple[int, ...] = ()
     """The tokens in each call of a recorded pass."""
     unknown_taps: Sequence[str] = ()

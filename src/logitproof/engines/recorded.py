@@ -16,6 +16,7 @@ from logitproof.engines.any_family.pairing import Pair
 from logitproof.engines.any_family.trace_values import STORED_AS, declared_rounding, trace_values
 from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.node_names import accepted, suggested
+from logitproof.engines.recorded_logits import with_logits
 from logitproof.engines.rounding import Precision, coarsest, finest
 from logitproof.engines.unnamed_taps import pair_taps
 from logitproof.errors import InputError
@@ -36,14 +37,24 @@ def open_trace(path: Path, extent: Extent, cache_type: CacheType | None) -> Trac
         raise InputError(f"{path}: its prompt {problem}")
     if trace.positions is not None and (last := trace.positions[-1]) >= extent.context_length:
         raise InputError(f"{path}: position {last:,} is beyond the context of {extent.context_length:,}")
+    trace = with_logits(trace, path, extent.vocab_size)
     return replace(trace, declared=trace.declared.model_copy(update={"cache_type": cache_type} if cache_type else {}))
+
+
+def trace_limits(trace: Trace, *, last_logits_only: bool) -> list[str]:
+    limits = ["Anything that the engine does other than in this trace."]
+    if last_logits_only:
+        limits.append("The logits of all but the last position.")
+    if trace.top_ids is not None:
+        limits.append(f"The logits of all but the {trace.top_ids.shape[1]:,} likeliest tokens at each position.")
+    return limits
 
 
 class RecordedBackend(Backend):
     name = "recorded"
     declared: Declarations
     computes_here = False
-    may_run_source = True
+    may_run_source = may_shift_logits = True
 
     def __init__(self, model: NativeModel, path: Path, cache_type: CacheType | None = None) -> None:
         super().__init__(model)
@@ -63,7 +74,7 @@ class RecordedBackend(Backend):
         self._head_sizes = {op.head_size for op in model.graph.ops(Attend).values()}
         for tap in (tap for tap in known if tap in self._entries):
             self._require_fitting(tap)
-        self._pair_by_value(declared)
+        self._pair_by_value()
         self._taps = tuple(tap for tap in known if tap in self._entries)
         if not self._taps:
             raise InputError(
@@ -92,22 +103,23 @@ class RecordedBackend(Backend):
         return other
 
     def logits_sample(self) -> Sample | None:
-        return Sample(np.array([len(self.token_ids) - 1])) if self._last_logits_only else None
+        positions, top_ids = np.arange(len(self.token_ids)), self._trace.top_ids
+        if self._last_logits_only:
+            return Sample(positions[-1:], top_ids)
+        return None if top_ids is None else Sample(positions, top_ids)
 
     def limits(self) -> list[str]:
-        limits, others = ["Anything that the engine does other than in this trace."], self.unknown_taps
-        if self._last_logits_only:
-            limits.append("The logits of all but the last position.")
-        if others:
+        limits = trace_limits(self._trace, last_logits_only=self._last_logits_only)
+        if others := self.unknown_taps:
             more = f" and {len(others) - 3} more" if len(others) > 3 else ""
             named = ", ".join(map(repr, others[:3]))
             limits.append(f"The trace's {named}{more}: this model has no such tap.{self._hint()}")
         return limits
 
-    def _pair_by_value(self, declared: Declarations) -> None:
+    def _pair_by_value(self) -> None:
         """Gives a tap's name to each tensor that has its values."""
-        graph, tokens = self.model.graph, len(self.token_ids)
-        shown = trace_values(self._entries, tokens, graph, declared)
+        graph, declared = self.model.graph, self._trace.declared
+        shown = trace_values(replace(self._trace, entries=self._entries), graph)
         if not any(name in shown.values for name in self.unknown_taps):
             return
         named = {
@@ -144,7 +156,8 @@ class RecordedBackend(Backend):
         if list(token_ids) != self.token_ids:
             raise InputError(f"{self.path}: a trace can only repeat its own token ids")
         for tap in filter(wanted.__contains__, self._taps):
-            shape = self.model.graph.tap_shape(tap, 1 if tap == "logits" and self._last_logits_only else len(token_ids))
+            rows = 1 if self._last_logits_only else len(token_ids)
+            shape = (rows, -1) if tap == "logits" else self.model.graph.tap_shape(tap, len(token_ids))
             with np.errstate(over="ignore"):
                 values = self._entries[tap].read().astype(np.float32, copy=False).reshape(shape)
             order = None if tap in self.pairs else self.model.gguf_order(tap)
@@ -166,6 +179,9 @@ class RecordedBackend(Backend):
         entry, graph = self._entries[tap], self.model.graph
         if entry.dtype not in FLOAT_TYPES.values():
             raise InputError(f"{self.path}: {tap} is {entry.dtype}, but a tap must be of a float type")
+        if tap == "logits" and self._trace.top_ids is not None:
+            self._last_logits_only = entry.shape[0] < len(self.token_ids)
+            return
         wanted = graph.tap_shape(tap, len(self.token_ids))
         # A batch axis of one, and heads on an axis of their own, change no byte.
         shapes = [wanted, *((wanted[0], wanted[1] // size, size) for size in self._head_sizes if len(wanted) == 2)]

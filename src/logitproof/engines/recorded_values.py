@@ -7,8 +7,7 @@ from logitproof.engines.any_family.trace_values import trace_values
 from logitproof.engines.any_family.values import ShownValues
 from logitproof.engines.engine import ValueEngine
 from logitproof.engines.feeds import Feed
-from logitproof.engines.node_names import accepted
-from logitproof.engines.recorded import open_trace
+from logitproof.engines.recorded import open_trace, trace_limits
 from logitproof.errors import InputError
 from logitproof.formats.traces import CacheType
 from logitproof.model.model import ModelFiles
@@ -20,16 +19,12 @@ class RecordedValues(ValueEngine):
     may_run_source = True
 
     def __init__(self, model: ModelFiles, path: Path, cache_type: CacheType | None) -> None:
-        trace = open_trace(path, model.extent, cache_type)
+        self._trace = trace = open_trace(path, model.extent, cache_type)
         self.model, self.own_prompts, self.positions = model, {path.name: trace.token_ids}, trace.positions
-        entries = {"logits" if accepted(name) == "logits" else name: each for name, each in trace.entries.items()}
-        self._shown = trace_values(entries, len(trace.token_ids), model.extent, trace.declared)
-        self.rounding = self._shown.rounding
-        if "logits" in entries and (entries["logits"].shape or (0,))[-1] < model.extent.vocab_size:
-            size = model.extent.vocab_size
-            raise InputError(
-                f"{path}: logits has shape {entries['logits'].shape}, but the vocabulary has {size} tokens"
-            )
+        self._shown = trace_values(trace, model.extent)
+        self.rounding, logits, size = self._shown.rounding, trace.entries.get("logits"), model.extent.vocab_size
+        if logits and trace.top_ids is None and (logits.shape or (0,))[-1] < size:
+            raise InputError(f"{path}: logits has shape {logits.shape}, but the vocabulary has {size} tokens")
         if not self._shown.values:
             raise InputError(f"{path}: it has no float tensor with a row for each of its {len(trace.token_ids)} tokens")
 
@@ -39,5 +34,4 @@ class RecordedValues(ValueEngine):
         return self._shown
 
     def limits(self) -> list[str]:
-        last_only = [] if self._shown.output_rows is None else ["The logits of all but the last position."]
-        return ["Anything that the engine does other than in this trace.", *last_only]
+        return trace_limits(self._trace, last_logits_only=self._shown.output_rows is not None)

@@ -57,6 +57,8 @@ class Trace:
     entries: dict[str, Entry]
     declared: Declarations
     positions: Array | None = None
+    top_ids: Array | None = None
+    """The token of each value in `logits`, if that entry has only the likeliest."""
 
 
 def require_trace_suffix(path: Path) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 
 from logitproof.formats.stored import Array
 
+_COLUMNS_FOR_A_CONSTANT = 512
+
 
 @dataclass(frozen=True)
 class LogitDistance:
@@ -38,6 +40,22 @@ def log_probabilities(logits: Array) -> Array:
     return result
 
 
+@np.errstate(all="ignore")
+def row_constants(expected: Array, actual: Array) -> Array:
+    """Returns, as a column, what `actual` adds to each row. It is a median, so that a few wrong logits stand out."""
+    columns = slice(None, None, max(1, actual.shape[1] // _COLUMNS_FOR_A_CONSTANT))
+    constants = np.median(actual[:, columns] - expected[:, columns], axis=1, keepdims=True)
+    return np.nan_to_num(constants, posinf=0, neginf=0).astype(actual.dtype)
+
+
+def at_top_tokens(logits: Array, token_ids: Array) -> Array:
+    """Returns the logits of an engine's top tokens. A likelier token that it left out takes the place of its last."""
+    values, others = np.take_along_axis(logits, token_ids, axis=1), logits.copy()
+    np.put_along_axis(others, token_ids[:, :-1], -np.inf, axis=1)
+    values[:, -1] = others.max(axis=1)
+    return values
+
+
 def logit_distance(expected: Array, actual: Array) -> LogitDistance:
     errors, kls, same = np.empty(len(expected)), np.empty(len(expected)), np.empty(len(expected), bool)
     with np.errstate(all="ignore"):
@@ -50,9 +68,13 @@ def logit_distance(expected: Array, actual: Array) -> LogitDistance:
     return LogitDistance(errors, np.maximum(kls, 0), same)
 
 
-def top_distance(expected: Array, token_ids: Array, shown: Array) -> LogitDistance:
+@np.errstate(all="ignore")
+def top_distance(expected: Array, token_ids: Array, shown: Array, *, may_be_shifted: bool = False) -> LogitDistance:
     """Compares with the top tokens' log-probabilities. All others count as one token, so the KL is a lower bound."""
-    sides = np.take_along_axis(log_probabilities(expected), token_ids, axis=1), shown.astype(np.float64)
+    ours = np.take_along_axis(log_probabilities(expected), token_ids, axis=1)
+    if may_be_shifted:
+        shown = log_probabilities(shown) + np.logaddexp.reduce(ours, axis=1, keepdims=True)
+    sides = ours, shown.astype(np.float64)
     floor = np.finfo(np.float32).eps
     lumped = [np.column_stack([each, np.log(np.maximum(1 - np.exp(each).sum(axis=1), floor))]) for each in sides]
     errors = np.abs(np.maximum(sides[0], -80) - np.maximum(sides[1], -80)).max(axis=1)

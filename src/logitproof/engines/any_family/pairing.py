@@ -15,6 +15,7 @@ from logitproof.engines.any_family.index import Match, ValueIndex, distance
 from logitproof.engines.any_family.values import ShownValues, token_axis, token_rows
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
+from logitproof.results.logits import at_top_tokens, row_constants
 
 SiteVisit = Callable[[str, Array], None]
 """Sees the value at a site, and may change it in place."""
@@ -49,9 +50,11 @@ class Pair:
 class Restarts:
     """Visits a stage. At each pair it keeps both sides' rows, and then gives the reference the engine's."""
 
-    def __init__(self, pairs: Mapping[str, Pair], values: Mapping[str, Array], rows: Array | None = None) -> None:
-        """A value that is shorter than the prompt holds the tokens in `rows`."""
-        self._pairs, self._values, self._rows = pairs, values, rows
+    def __init__(self, pairs: Mapping[str, Pair], values: Mapping[str, Array], shown: ShownValues) -> None:
+        """`values` are those of `shown` that the stage needs."""
+        self._pairs, self._values, self._shown = pairs, values, shown
+        self.logit_constants: Array | None = None
+        """What was taken off each row of the engine's logits, to bring it level with ours."""
         self.ours: dict[str, Array] = {}
         self.theirs: dict[str, Array] = {}
         self.sites: list[str] = []
@@ -62,17 +65,27 @@ class Restarts:
         if (pair := self._pairs.get(site)) is None or pair.name not in self._values or pair.axis >= value.ndim:
             return
         by_token, theirs = np.moveaxis(value, pair.axis, 0), self._values[pair.name]
-        rows = slice(None) if len(theirs) == len(by_token) else self._rows
+        rows = slice(None) if len(theirs) == len(by_token) else self._shown.output_rows
         if rows is None or (isinstance(rows, np.ndarray) and rows[-1] >= len(by_token)):
             return
-        if site == "logits":
-            # Either side may pad its vocabulary.
-            by_token, theirs = (each[:, : min(value.shape[1], theirs.shape[1])] for each in (by_token, theirs))
         ours = np.array(by_token[rows])
-        if len(ours) == len(theirs) and ours.size == theirs.size:
+        if site == "logits" and len(ours) == len(theirs):
+            self.ours[site], self.theirs[site] = self._comparable_logits(ours, theirs)
+        elif len(ours) == len(theirs) and ours.size == theirs.size:
             theirs = theirs if pair.order is None else theirs[:, pair.order]
             self.ours[site], self.theirs[site] = ours.reshape(theirs.shape), theirs
             by_token[rows] = theirs.reshape(ours.shape)
+
+    def _comparable_logits(self, ours: Array, theirs: Array) -> tuple[Array, Array]:
+        if (top_ids := self._shown.top_ids) is not None:
+            ours = at_top_tokens(ours, top_ids if len(top_ids) == len(ours) else top_ids[self._shown.output_rows])
+        # Either side may pad its vocabulary.
+        width = min(ours.shape[1], theirs.shape[1])
+        ours, theirs = ours[:, :width], theirs[:, :width]
+        if self._shown.may_shift_logits:
+            self.logit_constants = row_constants(ours, theirs)
+            theirs = theirs - self.logit_constants
+        return ours, theirs
 
 
 @dataclass(frozen=True)
@@ -207,7 +220,7 @@ class PairSearch:
 
     def _run(self, stage: int, state: Any, pairs: Mapping[str, Pair], *, as_before: bool = False) -> _Run:
         values = self._shown.take([each.name for each in pairs.values() if each.stage == stage])
-        restarts, rows, axes, results = Restarts(pairs, values, self._shown.output_rows), {}, {}, {}
+        restarts, rows, axes, results = Restarts(pairs, values, self._shown), {}, {}, {}
 
         def visit(site: str, value: Array) -> None:
             if site in RESULTS:

@@ -7,7 +7,7 @@ import numpy as np
 from logitproof.engines.any_family.values import ShownValues, token_axis, token_rows
 from logitproof.engines.rounding import Precision, Rounding, coarsest, finest
 from logitproof.formats.stored import Array
-from logitproof.formats.traces import FLOAT_TYPES, Declarations, Entry
+from logitproof.formats.traces import FLOAT_TYPES, Declarations, Entry, Trace
 from logitproof.graph.graph import Extent
 
 STORED_AS: dict[str, Precision] = {"float16": "float16", "bfloat16": "bfloat16"}
@@ -22,10 +22,14 @@ def declared_rounding(declared: Declarations, stream: Iterable[Precision]) -> Ro
     )
 
 
-def trace_values(entries: Mapping[str, Entry], tokens: int, extent: Extent, declared: Declarations) -> ShownValues:
+def trace_values(trace: Trace, extent: Extent) -> ShownValues:
     """Takes each float tensor that has a row for each token, and one that is the size of a result."""
-    floats = {name: each for name, each in entries.items() if each.dtype in FLOAT_TYPES.values()}
+    tokens, declared = len(trace.token_ids), trace.declared
+    floats = {name: each for name, each in trace.entries.items() if each.dtype in FLOAT_TYPES.values()}
     sizes = {name: [size for size in each.shape if size != 1] for name, each in floats.items()}
+    if trace.top_ids is not None:
+        # The top tokens stand for whole rows.
+        sizes["logits"][-1] = extent.vocab_size
     single_rows = [name for name, size in sizes.items() if size in ([extent.vocab_size], [extent.width], [])]
     axes = {name: token_axis(each.shape, tokens) for name, each in floats.items() if name not in single_rows}
     rows = _Rows(floats, {name: x for name, x in axes.items() if x is not None} | dict.fromkeys(single_rows))
@@ -34,7 +38,14 @@ def trace_values(entries: Mapping[str, Entry], tokens: int, extent: Extent, decl
     rounding = declared_rounding(declared, [stored.get(name, "float32") for name in inner] or ["float32"])
     with_logits = [name for name in rows if sizes[name][-1:] == [extent.vocab_size]]
     only_last = np.array([tokens - 1]) if with_logits and set(with_logits) <= set(single_rows) else None
-    return ShownValues(values=rows, rounding=rounding, output_rows=only_last, stored_as=stored)
+    return ShownValues(
+        values=rows,
+        rounding=rounding,
+        output_rows=only_last,
+        top_ids=trace.top_ids,
+        may_shift_logits=True,
+        stored_as=stored,
+    )
 
 
 class _Rows(Mapping[str, Array]):

@@ -31,6 +31,10 @@ class ShownValues:
     rounding: Rounding
     output_rows: Array | None = None
     """The tokens whose logits are shown, if not all are."""
+    top_ids: Array | None = None
+    """The token of each value in `logits`, if only the likeliest are shown."""
+    may_shift_logits: bool = False
+    """Each row of the logits may have a constant added."""
     stored_as: Mapping[str, Precision] = field(default_factory=dict)
     """The type of each value that was not handed over in float32."""
     is_complete: bool = False

@@ -81,7 +81,7 @@ class Failure:
         """Returns figures that tell the sites' values apart. It leaves out RoPE's tables, which are no activations."""
         sums, state = {}, self.stages[0].before.clean
         for each in self.stages:
-            restarts = Restarts(self.pairs, each.values, self.judge.shown.output_rows)
+            restarts = Restarts(self.pairs, each.values, self.judge.shown)
 
             def visit(site: str, value: Array, restarts: Restarts = restarts) -> None:
                 restarts(site, value)
@@ -100,9 +100,7 @@ class Failure:
         """Runs the span on another reference, and returns the visit of its last stage."""
         state = self.stages[0].before.clean
         for each in self.stages:
-            state = reference.run(
-                each.stage, state, visit := Restarts(pairs, each.values, self.judge.shown.output_rows)
-            )
+            state = reference.run(each.stage, state, visit := Restarts(pairs, each.values, self.judge.shown))
         return visit
 
     def judged(self, reference: WatchedNetwork, pairs: Mapping[str, Pair]) -> Comparison | None:
@@ -170,7 +168,7 @@ def _stray_pairs(judged: JudgedStage, pairs: Mapping[str, Pair]) -> list[str]:
         return []
     judge, gaps, strays = judged.judge, [], sites[sites.index(wrong[0]) : sites.index(wrong[1])]
     for tried in (pairs, {site: pair for site, pair in pairs.items() if site not in strays}):
-        visit = Restarts(tried, judged.values, judge.shown.output_rows)
+        visit = Restarts(tried, judged.values, judge.shown)
         judge.reference.run(judged.stage, judged.before.clean, visit)
         gaps.append(distance(visit.ours[wrong[1]], visit.theirs[wrong[1]]))
     return strays if gaps[1] < gaps[0] * threshold("pairing.stray") else []

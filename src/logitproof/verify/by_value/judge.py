@@ -12,7 +12,7 @@ from logitproof.engines.any_family.network import PassState
 from logitproof.engines.any_family.pairing import Pair, Restarts
 from logitproof.engines.any_family.values import ShownValues
 from logitproof.engines.any_family.watched import WatchedNetwork
-from logitproof.engines.rounding import Precision
+from logitproof.engines.rounding import Precision, coarsest
 from logitproof.formats.stored import Array
 from logitproof.formats.thresholds import threshold
 from logitproof.results.comparison import Comparison
@@ -20,7 +20,7 @@ from logitproof.results.difference import ratio
 from logitproof.verify.by_value.rounding_errors import CleanRun, GgmlRun, NoisyRun
 from logitproof.verify.by_value.tensor_noise import TensorNoise
 from logitproof.verify.judges.gain import drawn_gain, judged_by_gain, sure_gain
-from logitproof.verify.judges.noise import compare_to_noise, could_be_chance, multiples_of, token_energy
+from logitproof.verify.judges.noise import Noise, compare_to_noise, could_be_chance, multiples_of, token_energy
 from logitproof.verify.tolerances import span_profile
 
 _LEAST_ENERGY = 1e-30
@@ -62,7 +62,7 @@ class ValueJudge:
     def judge(self, stage: int, before: States, pairs: Mapping[str, Pair], values: Mapping[str, Array]) -> JudgedStage:
         profile, tokens = span_profile(), len(self.reference.token_ids)
         with CleanRun() as run:
-            state = self.reference.run(stage, before.clean, clean := Restarts(pairs, values, self.shown.output_rows))
+            state = self.reference.run(stage, before.clean, clean := Restarts(pairs, values, self.shown))
         own_gains = {site: sure_gain(site, ours, clean.theirs[site]) for site, ours in clean.ours.items()}
         energies, gains = defaultdict[str, list[Array]](list), defaultdict[str, list[float]](list)
         draws, states, comparisons = list[NoisyRun](), list[PassState](), dict[str, Comparison]()
@@ -76,6 +76,12 @@ class ValueJudge:
             states.append(
                 patched.run(stage, start, noisy := _NoisyRestarts(pairs, values, self.shown, noise, draws[-1]))
             )
+            if (constants := clean.logit_constants) is not None:
+                stored_as = self.shown.stored_as.get(pairs["logits"].name, "float32")
+                precision = coarsest([stored_as, self.shown.rounding.everywhere])
+                noisy.ours["logits"] = Noise(seed, magnified).of_shifting(
+                    noisy.ours["logits"], clean.ours["logits"], constants, precision
+                )
             return {site: rows for site, rows in noisy.ours.items() if site in clean.ours}
 
         def compared(site: str, noise_energy: Array) -> Comparison:
@@ -104,7 +110,7 @@ class ValueJudge:
             noisy_sites = [site for site, x in comparisons.items() if (x.noise or 0) > threshold("noise.too_noisy")]
             if noisy_sites and self.shown.rounding.like_ggml:
                 with GgmlRun(in_float16):
-                    self.reference.run(stage, before.clean, rounded := Restarts(pairs, values, self.shown.output_rows))
+                    self.reference.run(stage, before.clean, rounded := Restarts(pairs, values, self.shown))
                 comparisons |= {site: _with_rounding_repeated(comparisons[site], rounded) for site in noisy_sites}
         after = States(state, shared_ties=near_ties if _hands_on_a_choice(state) else None)
         if not clean.sites or clean.sites[-1] not in clean.ours:
@@ -147,8 +153,8 @@ class _NoisyRestarts(Restarts):
         noise: TensorNoise,
         run: NoisyRun,
     ) -> None:
-        super().__init__(pairs, values, shown.output_rows)
-        self._shown, self._noise, self._run = shown, noise, run
+        super().__init__(pairs, values, shown)
+        self._noise, self._run = noise, run
 
     def __call__(self, site: str, value: Array) -> None:
         stored_as = self._shown.stored_as.get(pair.name) if (pair := self._pairs.get(site)) else None

@@ -93,7 +93,7 @@ def tensors_used(failure: Failure) -> tuple[list[str], list[str]]:
     network, read = reference.network, dict[str, None]()
     state = failure.stages[0].before.clean
     for stage in failure.stages:
-        restarts = Restarts(failure.pairs, stage.values, failure.judge.shown.output_rows)
+        restarts = Restarts(failure.pairs, stage.values, failure.judge.shown)
 
         def visit(site: str, value: Array, restarts: Restarts = restarts) -> None:
             read.update(network.reads)
@@ -111,8 +111,8 @@ class _Target(MistakeFit[Guess]):
     def __init__(self, failure: Failure) -> None:
         self._failure, self._residuals = failure, dict[Any, Array]()
         visit = failure.rerun(failure.judge.reference, failure.pairs)
-        self._theirs, rows = visit.theirs[failure.site], failure.judge.rows(failure.site, len(visit.ours[failure.site]))
-        self._counted = rows >= (failure.comparison.position or 0)
+        self._shape = visit.theirs[failure.site].shape
+        self._counted = failure.judge.rows(failure.site, self._shape[0]) >= (failure.comparison.position or 0)
         lengths = np.maximum(*(np.linalg.norm(x[failure.site], axis=1) for x in (visit.ours, visit.theirs)))
         self._scale = np.maximum(lengths, np.finfo(np.float32).tiny)[:, None]
 
@@ -143,9 +143,10 @@ class _Target(MistakeFit[Guess]):
             failure = self._failure
             try:
                 visit = failure.rerun(with_guesses(failure.judge.reference, faults), self._pairs(faults))
-                gap = np.nan_to_num((visit.ours[failure.site] - self._theirs) / self._scale, nan=1, posinf=1, neginf=1)
+                error = visit.ours[failure.site] - visit.theirs[failure.site]
+                gap = np.nan_to_num(error / self._scale, nan=1, posinf=1, neginf=1)
             except Exception:  # transformers may fail in any way on a config that it was not written for.
-                gap = np.full(self._theirs.shape, _REFUSED)
+                gap = np.full(self._shape, _REFUSED)
             kept = list(self._residuals.items())
             self._residuals = dict([*kept[:1], *kept[1:][-8:], (key, gap[self._counted])])
         return self._residuals[key]

@@ -86,6 +86,8 @@ def at_the_first_edge(graph: Graph, span: Span, wrong: Comparison) -> str | None
 def zeros(reference: Reference, judge: Judge, span: Span, wrong: Comparison, target: Target) -> str | None:
     """Returns the evidence, if the tap has zeros where it should have values, and is right everywhere else."""
     graph, tap, expected, actual = reference.model.graph, wrong.tap, target.expected, target.actual
+    # Logits that were brought level with the reference's no longer show their zeros.
+    actual = span.taps[tap] if tap == "logits" and span.may_shift_logits else actual
     op, lost = graph[tap].op, (actual == 0) & (expected != 0)
     # Zeros among scores or among the experts' shares are a matter of the mask or of the router.
     if op.per_head or op.gives_numbers or isinstance(op, Route) or not lost.any():

@@ -146,7 +146,7 @@ class Diagnosis:
             found = search.among_known(self._known)
             if not found and wrong.profile == GAIN:
                 found = search.among(usual_faults(search.symptom)) if hopeful else None
-            elif not found and is_first_token_wrong(span, wrong):
+            elif not found and not judge.engine.declared and is_first_token_wrong(span, wrong):
                 found = search.among_likeliest(_of_the_first_token(search.symptom))
                 if not found:
                     return [Explanation(wrong, "wrong_model", _ANOTHER_MODEL)]
@@ -212,7 +212,7 @@ def noise_multiple(comparison: Comparison) -> float:
 
 def is_first_token_wrong(span: Span, wrong: Comparison) -> bool:
     """Says whether a server's first prediction is wrong, which suggests that it has loaded another file."""
-    if not span.sample or span.sample.token_ids is None or span.sample.positions[0]:
+    if span.top_ids(wrong.tap) is None or span.rows(wrong.tap)[0]:
         return False
     return bool(multiples_of(wrong)[0] > span_profile().typical_limit)
 

@@ -49,15 +49,17 @@ class Judge:
         """Says whether judging the step alone was enough, so that its noise need not be measured.
 
         It is not for a compound step that fails, because how much that amplifies rounding depends on its inputs.
-        Nor is it for an 8-bit product of unknown kernels whose rounding we could not repeat.
+        Nor is it for failing logits, which may have been rounded with a large constant added,
+        or for an 8-bit product of unknown kernels whose rounding we could not repeat.
         """
         if not alone.within_limit:
-            return not self.engine.model.graph[alone.tap].op.is_compound
+            may_be_shifted = alone.tap == "logits" and self.engine.may_shift_logits
+            return not (may_be_shifted or self.engine.model.graph[alone.tap].op.is_compound)
         return self.engine.has_known_kernels or not alone.doubtful
 
     def _stands_alone(self, span: Span, tap: str) -> bool:
         engine = self.engine
-        if not engine.has_exact_taps or (tap == "logits" and span.sample and span.sample.token_ids is not None):
+        if not engine.has_exact_taps or span.top_ids(tap) is not None:
             return False
         steps = span.untapped_steps(engine.model.graph, tap)
         if engine.rounding.has_quantized_cache and any(isinstance(step.op, Cache | Attend) for step in steps):

@@ -15,6 +15,7 @@ from logitproof.graph.operators import Route
 from logitproof.graph.taps import role_of
 from logitproof.results.comparison import Comparison, compare_rows
 from logitproof.results.difference import measure, ratio
+from logitproof.results.logits import row_constants
 from logitproof.verify.judges.gain import is_suspicious
 from logitproof.verify.tolerances import span_profile, step_profile
 
@@ -35,6 +36,11 @@ class Noise:
 
     def of_rounding(self, x: Array, precision: Precision, growth: Array | float = 1.0) -> Array:
         return self.of_size(x, rounding_spread(x, precision) * growth)
+
+    def of_shifting(self, noisy: Array, clean: Array, constants: Array, precision: Precision) -> Array:
+        """Treats a draw of logits as the engine's were: rounded with `constants` added, then brought level again."""
+        noisy = self.of_size(noisy, rounding_spread(constants, precision))
+        return np.asarray(noisy - row_constants(clean, noisy))
 
 
 def rounding_spread(x: Array, precision: Precision) -> Array:

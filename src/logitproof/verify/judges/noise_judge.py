@@ -23,6 +23,7 @@ from logitproof.graph.rope import Rope
 from logitproof.graph.scans import DeltaRule
 from logitproof.graph.taps import layer_of
 from logitproof.results.comparison import Comparison
+from logitproof.results.logits import row_constants
 from logitproof.verify.judges.faults import Fault
 from logitproof.verify.judges.gain import can_have_gain, drawn_gain, judged_by_gain, sure_gain
 from logitproof.verify.judges.head_input import HeadInput, has_final_norm
@@ -174,7 +175,7 @@ class NoiseJudge:
 
     def _needs_head(self, span: Span, tap: str) -> bool:
         """Says whether the tap holds whole rows of logits, with the noise of blocks that round in them."""
-        if tap != "logits" or (span.sample and span.sample.token_ids is not None):
+        if tap != "logits" or span.top_ids(tap) is not None:
             return False
         has_blocks = any(layer_of(step.tap) is not None for step in span.untapped_steps(self._graph, tap))
         return has_blocks and self._engine.rounding != Rounding() and has_final_norm(self._engine.model)
@@ -208,6 +209,9 @@ class NoiseJudge:
             value = noise.of_size(value, self._own_spread(call, value))
             if tap in clean:
                 noisy = span.as_shown(tap, value)
+                if tap == "logits" and span.may_shift_logits:
+                    written_in = coarsest([self._engine.rounding.everywhere, self._engine.stored_as(tap)])
+                    noisy = noise.of_shifting(noisy, clean[tap], row_constants(clean[tap], span.taps[tap]), written_in)
                 energies[tap].append(token_energy(noisy - clean[tap]))
                 if can_have_gain(call.step.op):
                     measure = self._head.gain if self._needs_head(span, tap) else partial(drawn_gain, tap)

@@ -21,7 +21,7 @@ from logitproof.graph.graph import Graph
 from logitproof.graph.numpy_ops import NumpyCall
 from logitproof.graph.step import Step
 from logitproof.graph.taps import EMBED_STAGE, TOKENS, role_of
-from logitproof.results.logits import log_probabilities
+from logitproof.results.logits import at_top_tokens, log_probabilities, row_constants
 from logitproof.verify.judges.faults import Fault, planted
 
 Observe = Callable[[NumpyCall, Array], Array]
@@ -45,6 +45,8 @@ class Span:
     """The tokens in each of the engine's calls, where that is known."""
     is_slab: bool = False
     """It has one of several slabs of a run's logits."""
+    may_shift_logits: bool = False
+    """The engine may have added a constant to each row of its logits."""
 
     @property
     def token_positions(self) -> Array:
@@ -61,19 +63,27 @@ class Span:
             return np.array([len(self.token_ids) - 1])
         return self.sample.positions if self.sample and tap == "logits" else np.arange(len(self.token_ids))
 
+    def top_ids(self, tap: str) -> Array | None:
+        """Returns the token of each of the tap's values, if it holds only the engine's likeliest."""
+        return self.sample.token_ids if self.sample and tap == "logits" else None
+
     def as_shown(self, tap: str, value: Array) -> Array:
         """Returns a tap of the reference in the form in which the engine shows its own."""
-        if self.sample and tap == "logits" and self.sample.token_ids is not None:
-            value = np.take_along_axis(log_probabilities(value), self.sample.token_ids, axis=1)
-            return np.where((value < _LEAST_LOG_PROBABILITY) & (self.taps[tap] < _LEAST_LOG_PROBABILITY), 0, value)
-        return value
+        if (top_ids := self.top_ids(tap)) is None:
+            return value
+        if self.may_shift_logits:
+            return at_top_tokens(value, top_ids)
+        value = np.take_along_axis(log_probabilities(value), top_ids, axis=1)
+        return np.where((value < _LEAST_LOG_PROBABILITY) & (self.taps[tap] < _LEAST_LOG_PROBABILITY), 0, value)
 
     def shown(self, tap: str, expected: Array) -> Array:
-        """Returns the engine's tap, with minus infinity in place of whatever the engine writes for that."""
+        """Returns the engine's tap, with -inf for whatever it writes for that, and logits level with `expected`."""
         value = self.taps[tap]
         if role_of(tap) == "scores" and np.isfinite(value[0, 0, -1]):
             return np.where((value < threshold("steps.masked_below")) & (expected == -np.inf), -np.inf, value)
-        if self.sample and tap == "logits" and self.sample.token_ids is not None:
+        if tap == "logits" and self.may_shift_logits:
+            return np.asarray(value - row_constants(expected, value))
+        if self.top_ids(tap) is not None:
             return np.where((value < _LEAST_LOG_PROBABILITY) & (expected == 0), 0, value)
         return value
 
@@ -99,7 +109,7 @@ class Span:
         """Returns the span with only those of its logits that are at these positions."""
         if (kept := np.isin(self.rows("logits"), positions)).all():
             return self
-        assert not (self.sample and self.sample.token_ids is not None)
+        assert self.top_ids("logits") is None
         sample = Sample(self.rows("logits")[kept])
         return replace(self, taps=self.taps | {"logits": self.taps["logits"][kept]}, sample=sample)
 
@@ -140,6 +150,7 @@ def spans_of(engine: Backend, prompt: str, token_ids: Sequence[int]) -> Generato
             if "logits" in taps and not sample and (rows := judged_rows(len(token_ids), graph.vocab_size)) is not None:
                 sample, taps["logits"] = Sample(rows), known["logits"][rows]
             span = Span(prompt, stages, np.asarray(token_ids), entering, taps, sample, engine.positions, engine.chunks)
+            span = replace(span, may_shift_logits=engine.may_shift_logits)
             yield from _in_slabs(engine, span) if "logits" in taps and not sample else [span]
             first = stages.stop
             del span, taps, entering

@@ -254,7 +254,7 @@ class StepsReference(ReferenceModel):
         if outputs is None and known:
             is_whole = bool(np.isin(last.rows("logits"), known.rows).all())
             # A sound engine is measured on the tokens that the file leg has run. A fault may show only at later ones.
-            if is_whole or not (self._diagnosis.explanations or (last.sample and last.sample.token_ids is not None)):
+            if is_whole or not (self._diagnosis.explanations or last.top_ids("logits") is not None):
                 outputs = dict(known.taps)
                 if "logits" in last.taps.keys() & outputs.keys():
                     last = last.with_logits_at(known.rows)
@@ -262,10 +262,11 @@ class StepsReference(ReferenceModel):
         if outputs is None:
             outputs = free_outputs(self._reference, replace(self._whole(last.token_ids.tolist()), sample=last.sample))
         if len(last.taps.get("logits", ())) and "logits" in outputs:
-            if last.sample and last.sample.token_ids is not None:
-                distance = top_distance(outputs["logits"], last.sample.token_ids, last.taps["logits"])
+            ours, theirs = outputs["logits"], last.taps["logits"]
+            if (top_ids := last.top_ids("logits")) is not None:
+                distance = top_distance(ours, top_ids, theirs, may_be_shifted=last.may_shift_logits)
             else:
-                distance = logit_distance(outputs["logits"], last.taps["logits"])
+                distance = logit_distance(ours, theirs)
             self.seen.add_distance("engine", last.prompt, distance, last.rows("logits"))
         if "pooled" in last.taps and "pooled" in outputs:
             self.seen.cosine_distances.append(cosine_distance(outputs["pooled"], last.taps["pooled"]))

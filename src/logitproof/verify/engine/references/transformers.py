@@ -20,6 +20,7 @@ from logitproof.model.tokenizer import text_config
 from logitproof.progress import Advance
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import FileFault, finding, merged_by_cause
+from logitproof.results.logits import top_distance
 from logitproof.verify.by_value.blame import faults_of, stated_keys, where
 from logitproof.verify.by_value.declared import Keys, differing_settings
 from logitproof.verify.by_value.failure import Failure, judged_stages
@@ -198,8 +199,13 @@ class TransformersReference(ReferenceModel):
             elif free:
                 head = stage.judge.reference
                 sides = head.result(head.run(stage.stage, free, lambda *_: None)), stage.values[self._pairs[tap].name]
-                ours, theirs = ({tap: each[:, : min(x.shape[1] for x in sides)]} for each in sides)
-                self.seen.add_outputs("engine", judge.prompt, ours, theirs, head.output_rows)
+                if (top_ids := judge.shown.top_ids) is not None:
+                    top_ids = top_ids if len(top_ids) == len(sides[1]) else top_ids[head.output_rows]
+                    distance = top_distance(sides[0], top_ids, sides[1], may_be_shifted=True)
+                    self.seen.add_distance("engine", judge.prompt, distance, head.output_rows)
+                else:
+                    ours, theirs = ({tap: each[:, : min(x.shape[1] for x in sides)]} for each in sides)
+                    self.seen.add_outputs("engine", judge.prompt, ours, theirs, head.output_rows)
         advance(2 * tokens)
 
     def _explain(self, failure: Failure, *, only_if_tolerated: bool = False) -> bool:
