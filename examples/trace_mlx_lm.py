@@ -3,6 +3,7 @@
 logitproof conform KIT --type checkpoint --command 'python examples/trace_mlx_lm.py {model} {tokens} {trace}'
 """
 
+# ruff: noqa: E402
 import json
 import sys
 from pathlib import Path
