@@ -15,8 +15,7 @@ import transformers
 from logitproof.errors import EngineError, InputError
 from logitproof.families import FAMILIES
 from logitproof.families.tensor_map import TensorMap
-from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.scaled_tensors import ScaledTensor, is_packed_by_row
+from logitproof.formats.safetensors_reader import read_checkpoint_tensors, read_safetensors, weight_files
 from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import NativeModel
 
@@ -24,7 +23,7 @@ from logitproof.model.model import NativeModel
 def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
     """Has transformers load the checkpoint, so that nothing of our own reading of the files is involved.
 
-    FP8 and MXFP4 weights are the exception: transformers needs a GPU for them, or rounds them to bfloat16.
+    Packed weights and mlx-lm's layout are the exception: transformers needs a GPU for those, or cannot read them.
     """
     with loading(folder):
         config = copy.deepcopy(config) or read_config(folder)
@@ -90,15 +89,15 @@ def is_encoder(config: Any) -> bool:
 
 
 def _decoded_weights(folder: Path) -> dict[str, Any] | None:
-    """Returns all weights in float32 if some are stored with scales, and otherwise None."""
+    """Returns all weights in float32 if some are packed or rearranged on disk, and otherwise None."""
     tensors = read_checkpoint_tensors(folder)
-    if not any(isinstance(tensor, ScaledTensor) for tensor in tensors.values()):
+    if tensors == {each.name: each for path in weight_files(folder) for each in read_safetensors(path)}:
         return None
     weights = {}
     for name, tensor in tensors.items():
         values = torch.from_numpy(np.array((tensor if tensor.shape else replace(tensor, shape=(1,))).rows()))
         values = values.reshape(tensor.shape)
-        weights[name] = values.transpose(-1, -2).contiguous() if is_packed_by_row(tensor) else values
+        weights[name] = values.transpose(-1, -2).contiguous() if tensor.by_row else values
     return weights
 
 

@@ -16,7 +16,7 @@ _NO_EFFECT_ON_LOGITS = (
     r"_.*|.*_token_id|.*_version|.*dropout(_prob)?|gradient_checkpointing|(torch_)?dtype|output_.*|architectures|model_type|use_cache"
     r"|initializer_range|pretraining_tp|is_llama_config|transformers\.js_config|attn_implementation"
     r"|return_dict|id2label|label2id|chunk_size_feed_forward|no_repeat_ngram_size|use_flash_att.*"
-    r"|.*_pdrop|cache_implementation|router_aux_loss_coef|router_jitter_noise|quantization_config"
+    r"|.*_pdrop|cache_implementation|router_aux_loss_coef|router_jitter_noise|quantization(_config)?"
 )
 _SOUNDS_MATHEMATICAL = re.compile(
     r"rope|rotary|att(n|ention)|norm|scal|window|cap|clip|clamp|bias|expert|head|layer|_act|mult|quant|logit"
@@ -56,6 +56,10 @@ class Config:
         if found := unread & {*variants, *(key for key in _VARIANT_KEYS if key not in ignored)}:
             raise self.variant(f"{min(found)} is set")
         return tuple(sorted(unread - ignored))
+
+
+def has_no_effect(key: str) -> bool:
+    return bool(re.fullmatch(_NO_EFFECT_ON_LOGITS, key))
 
 
 def sounds_mathematical(key: str) -> bool:

@@ -8,7 +8,8 @@ from safetensors import SafetensorError, safe_open
 
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
-from logitproof.formats.scaled_tensors import with_scales_applied
+from logitproof.formats.mlx_layout import in_published_layout
+from logitproof.formats.packers import with_scales_applied
 from logitproof.formats.stored import StoredTensor
 
 SINGLE_FILE = "model.safetensors"
@@ -16,22 +17,29 @@ INDEX_FILE = "model.safetensors.index.json"
 
 
 def read_checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Returns the tensors as transformers would save them, whichever program packed or rearranged them."""
     tensors: dict[str, StoredTensor] = {}
-    for shard in _shards(folder):
+    for shard in (shards := weight_files(folder)):
         for tensor in read_safetensors(shard):
             if tensor.name in tensors:
                 raise InputError(f"{shard}: tensor {tensor.name!r} is also in {tensors[tensor.name].path.name}")
             tensors[tensor.name] = tensor
-    return with_scales_applied(tensors, quantization_config(read_json_object(folder / "config.json")))
+    config = read_json_object(folder / "config.json")
+    tensors = with_scales_applied(tensors, quantization_config(config))
+    is_mlx = "quantization" in config or any(_is_saved_by_mlx(shard) for shard in shards[:1])
+    return in_published_layout(tensors, config) if is_mlx else tensors
 
 
 def quantization_config(config: dict[str, Any]) -> Any:
     """Returns the config's quantization settings, which a multimodal checkpoint may keep with its text model."""
     text = config.get("text_config")
-    return config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
+    # mlx-lm goes by its own key, even beside the one that its source had.
+    keys = ("quantization", "quantization_config", "compression_config")
+    found = (each.get(key) for each in (config, text) if isinstance(each, dict) for key in keys)
+    return next((each for each in found if each and isinstance(each, dict)), None)
 
 
-def _shards(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     # The single file wins over an index, as in transformers.
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
@@ -60,12 +68,20 @@ def read_safetensors(path: Path) -> list[StoredTensor]:
             pass
     except SafetensorError as error:
         raise InputError(f"{path}: not a whole safetensors file: {error}") from error
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
+    header, data_start = _header(path)
     header.pop("__metadata__", None)
     tensors = []
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
         tensors.append(StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, data_start + begin, end - begin))
     return tensors
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """Returns a valid file's header, and where its data starts."""
+    with path.open("rb") as file:
+        return json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+
+
+def _is_saved_by_mlx(path: Path) -> bool:
+    return (_header(path)[0].get("__metadata__") or {}).get("format") == "mlx"

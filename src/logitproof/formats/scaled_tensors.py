@@ -1,132 +1,137 @@
-"""The FP8 and MXFP4 weights of a checkpoint, each joined with its scales and read as float32."""
+"""A checkpoint's packed weights, read as float32. In every format, a weight is (level - zero) * scale + bias."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Self
+from functools import cache, cached_property
+from typing import Literal, Self
 
 import numpy as np
 
 from logitproof.errors import InputError
-from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor
+from logitproof.formats.fields import Field, code_values
+from logitproof.formats.stored import ALL_ROWS, Array, Levels, Rows, StoredTensor
 
-# The exponent bits and mantissa bits of each 8-bit float.
-_FP8 = {"F8_E4M3": (4, 3), "F8_E5M2": (5, 2)}
-_FP4_VALUES = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-_MXFP4_BLOCK = 32
-# Publishers' names for a weight and for its scales: what each ends with, and what the joined weight then ends with.
-_NAMES = (
-    ("", "_scale_inv", ""),
-    ("", "_scale", ""),
-    (".weight", ".scale", ".weight"),
-    ("_packed", "_scale", ""),
-    ("_blocks", "_scales", ""),
-)
-# These scale activations or the KV cache in an FP8 engine, and play no part in float32.
-_OF_ACTIVATIONS = ("input_scale", "activation_scale", ".k_scale", ".v_scale", ".kv_scale")
+_LARGEST_NVFP4 = 6 * 448
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packing:
+    """Says how a matrix, or a stack of them, is stored."""
+
+    shape: tuple[int, ...]
+    codes: Field
+    scales: Field
+    tile: tuple[int, int]
+    """So many rows and columns share a scale, a zero and a bias."""
+    zeros: Field | None = None
+    biases: Field | None = None
+    groups: StoredTensor | None = None
+    """This gives each column's group, where a group's columns are not neighbours."""
+    global_scale: StoredTensor | None = None
+    """It has one number for each matrix."""
+    global_role: Literal["factor", "divisor", "largest"] = "factor"
+    """That number multiplies the scales, divides them, or is the weight that the largest level and scale stand for."""
+    column_scales: StoredTensor | None = None
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """Returns the shape of the scales. Each matrix of a stack starts its own tiles."""
+        *stack, height, width = self.shape
+        return (*stack, -(-height // self.tile[0]), -(-width // self.tile[1]))
+
+    @property
+    def fields(self) -> list[Field]:
+        return [each for each in (self.codes, self.scales, self.zeros, self.biases) if each]
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        others = (self.groups, self.global_scale, self.column_scales)
+        return [*(each.stored for each in self.fields), *filter(None, others)]
+
+    @cached_property
+    def global_scales(self) -> Array:
+        """Returns each matrix's global scale as it is stored."""
+        count = math.prod(self.shape[:-2])
+        return np.array(replace(self.global_scale, shape=(count,)).rows()[0] if self.global_scale else [1] * count, "f4")
+
+    @np.errstate(all="ignore")
+    def values(self, rows: Array) -> Array:
+        values, (scales, zeros, biases) = self.codes.values(rows, self.shape[-1]), self._tiles(rows)
+        if self.zeros:
+            values -= self._spread(zeros)
+        values *= self._spread(scales)
+        if self.biases:
+            values += self._spread(biases)
+        return values * self.column_scales.rows() if self.column_scales else values
+
+    @np.errstate(all="ignore")
+    def levels(self, rows: Array) -> Levels:
+        assert self.codes.meaning
+        table, (scales, zeros, biases) = code_values(self.codes.meaning), self._tiles(rows)
+        finite, codes = table[np.isfinite(table)], self.codes.codes(rows, self.shape[-1])
+        ends = [(end - zeros) * scales + biases for end in (finite.min(), finite.max())]
+        scale = self._spread(scales)
+        steps = _gaps(self.codes.meaning).take(codes) * scale
+        # A packer divides by the scale and then adds the zero, unless it has a bias, which it takes off first.
+        sizes = np.abs(table.take(codes) * scale + self._spread(-zeros * scales))
+        sizes = sizes + self._spread(np.abs(biases)) if self.biases else 2 * sizes + np.abs(steps)
+        least_scale = self._scaled(code_values(self.scales.meaning)[1], rows).max() if self.scales.meaning else 0
+        lowest, highest = self._spread(np.minimum(*ends)), self._spread(np.maximum(*ends))
+        levels = Levels(steps, sizes, lowest, highest, float(least_scale * finite.max() / 2))
+        factors = self.column_scales.rows() if self.column_scales else None
+        return levels if factors is None else levels.mapped(lambda each: each * factors)
+
+    def _tiles(self, rows: Array) -> tuple[Array, Array, Array]:
+        """Returns the scale, the zero and the bias of each tile in these rows."""
+        matrix, row = np.divmod(rows, self.shape[-2])
+        bands, width = matrix * self.grid[-2] + row // self.tile[0], self.grid[-1]
+        scales = self._scaled(self.scales.values(bands, width), rows)
+        zeros, biases = (x.values(bands, width) if x else np.zeros_like(scales) for x in (self.zeros, self.biases))
+        return scales, zeros, biases
+
+    def _scaled(self, scales: Array, rows: Array) -> Array:
+        whole = self.global_scales[rows // self.shape[-2], None]
+        if self.global_role == "largest" and self.global_scale:
+            whole = whole / np.float32(_LARGEST_NVFP4)
+        return np.asarray(scales / whole if self.global_role == "divisor" else scales * whole)
+
+    def _spread(self, tiles: Array) -> Array:
+        """Gives each column the value of its tile."""
+        if self._column_groups is None:
+            return np.repeat(tiles, min(self.tile[1], self.shape[-1]), axis=1)[:, : self.shape[-1]]
+        return tiles.take(self._column_groups, axis=1)
+
+    @cached_property
+    def _column_groups(self) -> Array | None:
+        # compressed-tensors fills the table with -1 until it has reordered the columns.
+        if self.groups is None or ((groups := self.groups.rows()[0].astype(np.intp)) == -1).all():
+            return None
+        if groups.min() < 0 or groups.max() >= self.grid[-1]:
+            raise InputError(f"{self.groups.path}: {self.groups.name!r} names a group that has no scale")
+        return None if np.array_equal(groups, np.arange(len(groups)) // self.tile[1]) else groups
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScaledTensor(StoredTensor):
-    """Applies the scales as rows are read. Its type is F32, and `nbytes` counts the decoded values."""
+    """Unpacks rows as they are read. Its type is F32, and `nbytes` counts the decoded values."""
 
-    levels: StoredTensor
-    """This is the whole weight, with one row of bytes for each row of values."""
-    scales: StoredTensor
-    tile: tuple[int, int]
-    """So many rows and columns share a scale."""
+    packing: Packing
     first_row: int = 0
 
     def raw(self, rows: Rows = ALL_ROWS) -> Array:
-        chosen = np.arange(self.first_row, self.first_row + self.row_count)[rows]
-        packed = self.levels.raw(chosen)
-        if self.converted_from == "MXFP4":
-            values = _FP4_VALUES[np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(chosen), -1)]
-        else:
-            values = _fp8_values(self.levels.type)[packed]
-        # Each matrix of a stack of experts starts its own tiles.
-        height = self.levels.shape[-2]
-        matrix, row = np.divmod(chosen, height)
-        scales = self._scales(matrix * -(-height // self.tile[0]) + row // self.tile[0])
-        with np.errstate(all="ignore"):
-            values *= scales[:, np.arange(values.shape[1]) // self.tile[1]]
-        return values.view(np.uint8)
+        return self.packing.values(self.first_row + self.row_numbers(rows)).view(np.uint8)
+
+    def levels(self, rows: Rows = ALL_ROWS) -> Levels:
+        return self.packing.levels(self.first_row + self.row_numbers(rows))
 
     def part(self, first: int, count: int) -> Self:
         return replace(super().part(first, count), first_row=self.first_row + first)
 
-    def _scales(self, rows: Array) -> Array:
-        if self.scales.type not in ("U8", "F8_E8M0"):
-            return self.scales.rows(rows)
-        exponents = self.scales.raw(rows).astype(np.int32)
-        return np.where(exponents == 255, np.nan, np.ldexp(1.0, exponents - 127)).astype(np.float32)
-
-
-def is_packed_by_row(tensor: StoredTensor) -> bool:
-    """Says whether these are gpt-oss's packed experts, which are stored as the transpose of what it computes with."""
-    return isinstance(tensor, ScaledTensor) and tensor.levels.name.endswith("_blocks")
-
-
-def with_scales_applied(tensors: Mapping[str, StoredTensor], quantization: Any) -> dict[str, StoredTensor]:
-    """Joins each FP8 or MXFP4 weight with its scales. Weights of other schemes stay as they are stored."""
-    joined = dict(tensors)
-    for name, levels in tensors.items():
-        for ending, scale_ending, joined_ending in _NAMES:
-            stem = name.removesuffix(ending)
-            scales = tensors.get(stem + scale_ending) if name.endswith(ending) else None
-            if scales and (tensor := _joined(stem + joined_ending, levels, scales, quantization)):
-                del joined[name], joined[scales.name]
-                joined[tensor.name] = tensor
-                break
-    if len(joined) == len(tensors):
-        return joined
-    return {name: tensor for name, tensor in joined.items() if not name.endswith(_OF_ACTIVATIONS)}
-
-
-def _joined(name: str, levels: StoredTensor, scales: StoredTensor, quantization: Any) -> ScaledTensor | None:
-    is_mxfp4 = levels.type in ("U8", "I8") and scales.type in ("U8", "F8_E8M0")
-    if not (is_mxfp4 or levels.type in _FP8) or len(levels.shape) < 2 or not levels.nbytes:
-        return None
-    if levels.name.endswith("_blocks"):
-        levels = replace(levels, shape=(*levels.shape[:-2], math.prod(levels.shape[-2:])))
-    *stack, height, width = shape = (*levels.shape[:-1], levels.shape[-1] * (2 if is_mxfp4 else 1))
-    # An FP8 weight has a scale for each block that the config names, for each row, or for the whole matrix.
-    tiles = [(1, _MXFP4_BLOCK)] if is_mxfp4 else [*_named_tiles(quantization), (1, width), (height, width)]
-    for tile in tiles:
-        grid = (*stack, -(-height // tile[0]), -(-width // tile[1]))
-        if [size for size in grid if size != 1] == [size for size in scales.shape if size != 1]:
-            kind, nbytes = "MXFP4" if is_mxfp4 else levels.type, 4 * math.prod(shape)
-            place = (name, "F32", shape, levels.path, levels.offset, nbytes, kind)
-            return ScaledTensor(*place, levels=levels, scales=replace(scales, shape=grid), tile=tile)
-    raise InputError(
-        f"{scales.path}: the scales {scales.name!r} have the shape {scales.shape}, which does not fit a weight of "
-        f"shape {shape} with the block size in config.json's quantization_config"
-    )
-
-
-def _named_tiles(quantization: Any) -> list[tuple[int, int]]:
-    """Finds the block sizes that a `quantization_config` names, which compressed-tensors does several levels down."""
-    tiles = []
-    for key, value in quantization.items() if isinstance(quantization, dict) else ():
-        match key, value:
-            case ("weight_block_size" | "block_structure", [int(rows), int(columns)]) if min(rows, columns) > 0:
-                tiles.append((rows, columns))
-            case "group_size", int(columns) if columns > 0:
-                tiles.append((1, columns))
-            case _:
-                tiles += _named_tiles(value)
-    return tiles
-
 
 @cache
-def _fp8_values(type_name: str) -> Array:
-    """Returns the value that each of the 256 bytes stands for."""
-    exponent_bits, mantissa_bits = _FP8[type_name]
-    exponent, mantissa = np.divmod(np.arange(128), 2**mantissa_bits)
-    fraction = mantissa / 2**mantissa_bits + (exponent > 0)
-    sizes = np.ldexp(fraction, np.maximum(exponent, 1) - (2 ** (exponent_bits - 1) - 1))
-    # E4M3 gives up only its last code to NaN. E5M2 ends as float16 does.
-    last = [np.nan] if type_name == "F8_E4M3" else [np.inf, np.nan, np.nan, np.nan]
-    sizes[-len(last) :] = last
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
+def _gaps(meaning: str) -> Array:
+    """Returns the distance from each code's level to the further of its neighbours."""
+    table = code_values(meaning)
+    ordered = np.unique(table[np.isfinite(table)])
+    gaps = np.pad(np.diff(ordered), 1)
+    return np.asarray(np.maximum(gaps[:-1], gaps[1:]).take(np.searchsorted(ordered, table), mode="clip"))

@@ -1,7 +1,8 @@
 """A tensor that stays on disk until its rows are asked for."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -9,14 +10,38 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
+from logitproof.errors import InputError
 from logitproof.formats.decoding import FAST_TYPES, decode
 from logitproof.formats.tensor_types import RETIRED_TYPES, TYPE_BY_NAME
 
 Array = npt.NDArray[Any]
 Rows = slice | Array
 ALL_ROWS = slice(None)
+FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 
 _BYTES_THAT_PAY_FOR_PYTORCH, _HALVES_THAT_PAY_FOR_PYTORCH = 2**18, 2**21
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Describes, for each weight in some rows of a packed matrix, the levels that it could have been rounded to."""
+
+    steps: Array
+    """This is the distance to the next level, which has the sign of the scale."""
+    sizes: Array
+    """The rounding of the packer's own arithmetic grows with these."""
+    lowest: Array
+    highest: Array
+    underflow: float
+    """A group whose weights are all smaller than this gets a scale of zero."""
+
+    @property
+    def planes(self) -> tuple[Array, Array, Array, Array]:
+        return self.steps, self.sizes, self.lowest, self.highest
+
+    def mapped(self, change: Callable[[Array], Array]) -> "Levels":
+        steps, sizes, lowest, highest = map(change, self.planes)
+        return Levels(steps, sizes, lowest, highest, self.underflow)
 
 
 @dataclass(frozen=True)
@@ -31,14 +56,29 @@ class StoredTensor:
     nbytes: int
     converted_from: str | None = None
     """This is the type on disk, if `raw` gives another."""
+    by_row: bool = field(default=False, kw_only=True)
+    """If this is set, it holds gpt-oss's experts with a row for each output, though transformers has a column."""
 
     @property
     def type_on_disk(self) -> str:
         return self.converted_from or self.type
 
     @property
+    def rounded_as(self) -> str:
+        """Names the type whose rounding its values have."""
+        return self.type if self.converted_from in RETIRED_TYPES else self.type_on_disk
+
+    @property
+    def is_packed(self) -> bool:
+        """Says whether it is a checkpoint's weight that is stored with scales. Only such a tensor has `levels`."""
+        return self.rounded_as != self.type and self.rounded_as not in FLOAT_TYPES
+
+    @property
     def row_count(self) -> int:
         return math.prod(self.shape[:-1])
+
+    def row_numbers(self, rows: Rows) -> Array:
+        return np.arange(*rows.indices(self.row_count)) if isinstance(rows, slice) else rows
 
     def raw(self, rows: Rows = ALL_ROWS) -> Array:
         """Returns the bytes of each row. The mapping lasts only as long as the array."""
@@ -54,6 +94,9 @@ class StoredTensor:
         from logitproof.formats.blocks import unpack_array
 
         return unpack_array(raw, self.type)
+
+    def levels(self, rows: Rows = ALL_ROWS) -> Levels:
+        raise NotImplementedError
 
     def part(self, first: int, count: int) -> Self:
         """Takes consecutive rows as a matrix of their own, such as one expert of a stack, or a vector's elements."""
@@ -92,6 +135,11 @@ class TensorView(StoredTensor):
             picked[:, part] = elements[part].take(chosen, axis=1).T
         return picked.view(np.uint8)
 
+    def levels(self, rows: Rows = ALL_ROWS) -> Levels:
+        if self.transposed:
+            return self.whole.levels().mapped(lambda each: each.T[self.chosen[rows]])
+        return self.whole.levels(self.chosen[rows])
+
     def part(self, first: int, count: int) -> Self:
         return self.of(self.whole, self.chosen[first : first + count], self.transposed)
 
@@ -105,11 +153,14 @@ class ColumnView(StoredTensor):
 
     @classmethod
     def of(cls, whole: StoredTensor, order: Array) -> Self:
-        return cls(*(getattr(whole, each.name) for each in fields(StoredTensor)), whole=whole, order=order)
+        return cls(**{each.name: getattr(whole, each.name) for each in fields(StoredTensor)}, whole=whole, order=order)
 
     def raw(self, rows: Rows = ALL_ROWS) -> Array:
         elements = self.whole.raw(rows).view(f"u{TYPE_BY_NAME[self.type].block_bytes}")
         return elements.take(self.order, axis=1).view(np.uint8)
+
+    def levels(self, rows: Rows = ALL_ROWS) -> Levels:
+        return self.whole.levels(rows).mapped(lambda each: each.take(self.order, axis=1))
 
     def part(self, first: int, count: int) -> Self:
         return self.of(self.whole.part(first, count), self.order)
@@ -121,14 +172,35 @@ class JoinedTensor(StoredTensor):
 
     shards: tuple[StoredTensor, ...]
 
+    @classmethod
+    def of(cls, name: str, shards: Sequence[StoredTensor]) -> Self:
+        first, kinds = shards[0], [(each.type, each.is_packed, each.shape[1:]) for each in shards]
+        if odd := next((x for x, kind in zip(shards, kinds, strict=True) if kind != kinds[0] or not kind[2]), None):
+            raise InputError(f"{odd.path}: tensor {odd.name!r} does not fit the other parts of {name!r}")
+        shape, nbytes = (sum(each.row_count for each in shards), first.shape[-1]), sum(each.nbytes for each in shards)
+        return cls(name, first.type, shape, first.path, first.offset, nbytes, first.converted_from, shards=(*shards,))
+
     def raw(self, rows: Rows = ALL_ROWS) -> Array:
-        numbers = np.arange(*rows.indices(self.row_count)) if isinstance(rows, slice) else rows
+        numbers = self.row_numbers(rows)
+        joined = np.empty((len(numbers), self.nbytes // self.row_count), np.uint8)
+        for shard, places, own_rows in self._by_shard(numbers):
+            joined[places] = shard.raw(own_rows)
+        return joined
+
+    def levels(self, rows: Rows = ALL_ROWS) -> Levels:
+        numbers, underflow = self.row_numbers(rows), 0.0
+        planes = np.empty((4, len(numbers), self.shape[-1]), np.float32)
+        for shard, places, own_rows in self._by_shard(numbers):
+            levels = shard.levels(own_rows)
+            planes[:, places], underflow = levels.planes, max(underflow, levels.underflow)
+        return Levels(planes[0], planes[1], planes[2], planes[3], underflow)
+
+    def _by_shard(self, numbers: Array) -> Iterator[tuple[StoredTensor, Array, Array]]:
+        """Yields each shard that holds some of these rows, which of them it holds, and its own numbers for those."""
         starts = np.cumsum([0, *(shard.row_count for shard in self.shards)])
         owners = np.searchsorted(starts, numbers, side="right") - 1
-        joined = np.empty((len(numbers), self.nbytes // self.row_count), np.uint8)
         for owner in np.unique(owners):
-            joined[owners == owner] = self.shards[owner].raw(numbers[owners == owner] - starts[owner])
-        return joined
+            yield self.shards[owner], owners == owner, numbers[owners == owner] - starts[owner]
 
     def part(self, first: int, count: int) -> StoredTensor:  # type: ignore[override]
         return self if count == self.row_count else TensorView.of(self, np.arange(first, first + count))

@@ -9,7 +9,7 @@ from operator import add
 
 import numpy as np
 
-from logitproof.formats.stored import ALL_ROWS, Array, Rows, StoredTensor, slices
+from logitproof.formats.stored import ALL_ROWS, Array, Levels, Rows, StoredTensor, slices
 from logitproof.graph.sketch import Sketch
 from logitproof.graph.weight_cache import WeightCache
 
@@ -50,6 +50,10 @@ class Weight:
         else:
             values = self.stored.rows(self.order[rows])
         return values + np.float32(self.offset) if self.offset else values
+
+    def levels(self, rows: Rows) -> Levels:
+        """Only a packed matrix has them."""
+        return self.stored.levels(rows if self.order is None else self.order[rows])
 
     def values(self) -> Array:
         return self.rows().reshape(self.shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
-from logitproof.formats.scaled_tensors import ScaledTensor
+from logitproof.formats.safetensors_reader import weight_files
 from logitproof.formats.stored import JoinedTensor, StoredTensor
 from logitproof.model.modules import MODULES_FILE, module_files
 from logitproof.model.tokenizer import NAMED_TEMPLATES_FOLDER, TEKKEN_FILE, TIKTOKEN_FILE, TOKENIZER_CODE
@@ -44,8 +44,7 @@ def read_checkpoint_config(folder: Path) -> dict[str, Any]:
 
 
 def checkpoint_files(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[Path, ...]:
-    files = {tensor.path for tensor in tensors.values()} | {folder / name for name in CHECKPOINT_SIDE_FILES}
-    files |= {tensor.scales.path for tensor in tensors.values() if isinstance(tensor, ScaledTensor)}
+    files = {*(weight_files(folder) if tensors else ()), *(folder / name for name in CHECKPOINT_SIDE_FILES)}
     files |= {*folder.glob(NAMED_TEMPLATES), *(folder / name for name in module_files(folder))}
     if (folder / TIKTOKEN_FILE).is_file():
         files |= set(folder.glob(TOKENIZER_CODE))
@@ -66,12 +65,7 @@ def with_shards_joined(tensors: dict[str, StoredTensor]) -> dict[str, StoredTens
     tensors = dict(tensors)
     for stem in [name.removesuffix(".shard_0.weight") for name in tensors if name.endswith(".shard_0.weight")]:
         names = list(takewhile(tensors.__contains__, (f"{stem}.shard_{number}.weight" for number in count())))
-        first, *_ = shards = tuple(map(tensors.pop, names))
-        if odd := next((x for x in shards if (x.type, x.shape[1:]) != (first.type, first.shape[-1:])), None):
-            raise InputError(f"{odd.path}: tensor {odd.name!r} does not fit the other shards of its table")
-        shape, nbytes = (sum(each.row_count for each in shards), first.shape[1]), sum(each.nbytes for each in shards)
-        stored = (f"{stem}.weight", first.type, shape, first.path, first.offset, nbytes, first.converted_from)
-        tensors[f"{stem}.weight"] = JoinedTensor(*stored, shards=shards)
+        tensors[f"{stem}.weight"] = JoinedTensor.of(f"{stem}.weight", list(map(tensors.pop, names)))
     return tensors
 
 

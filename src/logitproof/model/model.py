@@ -17,8 +17,7 @@ from logitproof.families.transforms import Reorder
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import GGUFFile, read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.scaled_tensors import is_packed_by_row
-from logitproof.formats.stored import Array, StoredTensor, is_decodable
+from logitproof.formats.stored import FLOAT_TYPES, Array, StoredTensor, is_decodable
 from logitproof.formats.tensor_types import is_quantized
 from logitproof.graph.graph import Extent, Graph
 from logitproof.graph.operators import Cache, Gate, Lookup, Norm
@@ -35,7 +34,6 @@ from logitproof.model.vocabulary import read_vocabulary
 
 _NATIVE = "native: " + ", ".join(MODEL_TYPES)
 _QUANTIZED_VECTOR = "it is quantized, and only matrices can be"
-_FLOATS = ("F32", "F16", "BF16", "F64")
 _OF_THE_TEXT = ("model.embed_tokens", "model.per_layer_", "model.layers.", "model.norm.", "model.hyper_", "lm_head.")
 
 
@@ -149,11 +147,12 @@ def _open_checkpoint(folder: Path) -> NativeModel:
     settings = settings.changed(tied_head=may_tie and tensor_map.name("logits") not in tensors)
     graph = settings.graph()
     tables = {tensor_map.name(tap) for tap in graph.ops(Lookup)}
-    if packed := next((x for name, x in tensors.items() if x.type not in _FLOATS and name not in tables), None):
-        raise VariantError(f"{folder}: tensor {packed.name!r} is quantized in a way other than FP8 or MXFP4")
+    if odd := next((x for name, x in tensors.items() if x.type not in FLOAT_TYPES and name not in tables), None):
+        raise VariantError(f"{folder}: the built-in reference has no use for tensor {odd.name!r} of type {odd.type}")
     stacks = _expected_stacks(graph, settings, tensor_map)
     weights = _weights(graph, stacks, tensors, lambda name, _, why: InputError(f"{folder}: tensor {name!r}: {why}"))
-    if unused := tensors.keys() - stacks.keys():
+    # GPTQ's packers give every matrix a bias, of zeros where the model has none.
+    if unused := [x for x in tensors.keys() - stacks.keys() if not x.endswith(".bias") or tensors[x].rows().any()]:
         raise VariantError(f"{folder}: the built-in reference has no use for tensor {min(unused)!r}")
     return NativeModel(
         path=folder,
@@ -191,7 +190,7 @@ def _read_settings(values: dict[str, Any], folder: Path, *, multimodal: bool) ->
 def _text_tensors(stored: dict[str, StoredTensor], settings: Family, *, multimodal: bool) -> dict[str, StoredTensor]:
     stored = with_shards_joined(stored)
     # gpt-oss turns its experts where it packs them, so their name must tell the two forms apart.
-    named = {f"{name}_blocks" if is_packed_by_row(tensor) else name: tensor for name, tensor in stored.items()}
+    named = {f"{name}_blocks" if tensor.by_row else name: tensor for name, tensor in stored.items()}
     tensors = {settings.own_name(text_model_name(name)): tensor for name, tensor in named.items()}
     base, _, embedding = settings.tensor_map(in_gguf=False).name("embed").partition(".")
     if embedding in tensors:

@@ -62,6 +62,19 @@ class WeightProfile(Closed):
     smallest_fault: float | None
 
 
+class PackedProfile(Closed):
+    limits: dict[str, float]
+    noise_floor: dict[str, float]
+    arithmetic: float
+    underflow: float
+    most_clipped: float
+    optimized_share: float
+    feedback_chance: float
+    fold_correlation: float
+    fold_error: float
+    least_optimized_bits: int
+
+
 def _profile(schema: type[Schema], name: str) -> Schema:
     return validated(schema, tolerance_file(name), f"tolerance {name}")
 
@@ -70,11 +83,14 @@ step_profile = cache(partial(_profile, StepProfile))
 forward_profile = cache(partial(_profile, ForwardProfile, "forward"))
 span_profile = cache(partial(_profile, SpanProfile, "span"))
 sweep_profile = cache(partial(_profile, SweepProfile, "sweep"))
+packed_profile = cache(partial(_profile, PackedProfile, "packed"))
 
 
 def noise_floor(profile: str) -> float:
     """Returns the worst honest error that was measured for a comparison's `profile`."""
     kind, *rest = profile.split(".")
+    if kind == "packed":
+        return packed_profile().noise_floor[rest[0]]
     if kind == "weights":
         weights = _weight_profiles()[rest[0]]
         return weights.noise_floor.get(rest[1]) or float(getattr(weights, f"{rest[1]}_limit"))

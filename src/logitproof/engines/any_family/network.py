@@ -20,7 +20,6 @@ from logitproof.engines.any_family.parameters import Parameter, find_parameters
 from logitproof.engines.transformers_loading import empty_network, loading, read_config
 from logitproof.errors import LogitproofError, NetworkError
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
-from logitproof.formats.scaled_tensors import is_packed_by_row
 from logitproof.formats.stored import ALL_ROWS, Array, Rows
 from logitproof.graph.taps import EMBED_STAGE, layer_of
 from logitproof.graph.weight_cache import WeightCache
@@ -45,7 +44,7 @@ class LazyNetwork:
     def __init__(self, folder: Path, weights: Mapping[str, Weight] | None = None, config: Any = None) -> None:
         """`weights` stand in for some of the checkpoint's tensors. This raises EngineError if they do not fit."""
         self.folder, stored = folder, read_checkpoint_tensors(folder) if any(folder.glob("*.safetensors")) else {}
-        self._packed_by_row = {name for name, each in stored.items() if is_packed_by_row(each)}
+        self._packed_by_row = {name for name, each in stored.items() if each.by_row}
         self.stored = {name: Weight(replace(each, shape=each.shape or (1,))) for name, each in stored.items()}
         self.tensors = self.stored | dict(weights or {})
         self.is_large = sum(each.decoded_bytes for each in self.tensors.values()) > KEPT_BYTES

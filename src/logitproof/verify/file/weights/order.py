@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from logitproof.formats.stored import Array
+from logitproof.formats.stored import Array, Levels
 from logitproof.formats.tensor_types import is_quantized
 from logitproof.formats.thresholds import threshold
 from logitproof.results.findings import Differences
@@ -37,12 +37,24 @@ def count_reversals(expected: Array, actual: Array, type_name: str, matrix_size:
     """
     if not keeps_order(type_name):
         return 0
+    margins = np.repeat(slack, expected.shape[1] // _GROUP)
+    return _sampled_reversals(expected, np.sign(actual) if type_name in _ONLY_SIGNS else actual, matrix_size, margins)
+
+
+def count_packed_reversals(expected: Array, actual: Array, levels: Levels, matrix_size: int, slack: Array) -> int:
+    """Counts them in a checkpoint's packed matrix, in which only some runs of neighbours may share their levels."""
+    if expected.shape[1] % _GROUP:
+        return 0
+    ends = [each.reshape(-1, _GROUP) for each in (levels.lowest, levels.highest)]
+    is_shared = np.all([(each == each[:, :1]).all(axis=1) for each in ends], axis=0)
+    margins = np.where(is_shared, np.repeat(slack, expected.shape[1] // _GROUP), np.inf)
+    return _sampled_reversals(expected, actual, matrix_size, margins)
+
+
+def _sampled_reversals(expected: Array, actual: Array, matrix_size: int, margins: Array) -> int:
     # An odd step does not keep returning to the same columns of a matrix whose width is a power of two.
     step = math.ceil(matrix_size / threshold("weights.order_test_weights")) | 1
-    margins = np.repeat(slack, expected.shape[1] // _GROUP)[::step]
-    source, stored = (each.reshape(-1, _GROUP)[::step] for each in (expected, actual))
-    if type_name in _ONLY_SIGNS:
-        stored = np.sign(stored)
+    source, stored, margins = expected.reshape(-1, _GROUP)[::step], actual.reshape(-1, _GROUP)[::step], margins[::step]
     parts = (slice(first, first + _GROUPS_IN_CACHE) for first in range(0, len(source), _GROUPS_IN_CACHE))
     return sum(_reversed_pairs(source[part].T.copy(), stored[part].T.copy(), margins[part]) for part in parts)
 

@@ -1,4 +1,4 @@
-"""Compares all of a GGUF's weights with their source, which is a checkpoint or another GGUF."""
+"""Compares all of a file's weights with their source. Each is a checkpoint or a GGUF."""
 
 import math
 from collections import Counter
@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType, QuantError, dequantize, quantize
 
 from logitproof.engines.cores import side_by_side
 from logitproof.errors import InputError
+from logitproof.formats.fields import FP8
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.tensor_types import TYPE_BY_NAME, is_quantized
 from logitproof.formats.thresholds import threshold
@@ -18,8 +19,10 @@ from logitproof.graph.taps import role_of
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.progress import progress_bar
+from logitproof.results.difference import ratio
 from logitproof.results.findings import Differences
 from logitproof.verify.file.weights.order import judge_order
+from logitproof.verify.file.weights.packed import is_optimized, judge_rounding
 from logitproof.verify.file.weights.prediction import pair_prediction_blocks, uncompared_prediction
 from logitproof.verify.file.weights.relations import ALL_ZEROS, UNEXPLAINED, Partners, explain, lost_cause
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
@@ -53,6 +56,8 @@ def compare_weights(source: NativeModel, file: NativeModel, known: Mapping[Weigh
         # A converter that drops such a block may leave zeros in its place.
         if name in predicting.tensors and evidence == ALL_ZEROS:
             cause = "tensor_missing"
+        if not file.gguf:
+            return Suspect(name, (file if name in file.weights else source).weights.lazy[name].stored.name, cause, evidence)
         return Suspect(name, predicting.tensors.get(name) or file.gguf_map.name(name), cause, evidence)
 
     pairs, unpaired = [], []
@@ -77,7 +82,7 @@ def compare_weights(source: NativeModel, file: NativeModel, known: Mapping[Weigh
 
 
 def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> LegReport:
-    report, importance = LegReport(), bool(file.gguf and file.gguf.has_importance_matrix)
+    report, importance = LegReport(), file.gguf.has_importance_matrix if file.gguf else is_optimized(pairing.pairs)
     matches, causes = _compare_all(pairing, importance)
     quantized = {pair.name for pair in pairing.pairs if is_quantized(pair.stored.stored.type)}
     most_differing = threshold("weights.undeclared_importance") * len(quantized)
@@ -103,7 +108,10 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Leg
     report.faults = weight_faults(
         [*(pairing.suspect(name, *cause) for name, cause in causes.items()), *pairing.unpaired], file.extent
     )
-    report.add(order_of_rounded(matches.values()))
+    if file.gguf:
+        report.add(order_of_rounded(matches.values()))
+    else:
+        report.add(judge_rounding(pairing.pairs, matches, optimized=importance))
     report.comparisons = [match.comparison for match in matches.values()]
     types = Counter(each.difference.actual.type for each in report.comparisons)
     listed = ", ".join(f"{count} {name}" for name, count in types.most_common())
@@ -130,14 +138,24 @@ def other_head(source_is_tied: bool, file_is_tied: bool) -> str | None:
 
 def within_both_roundings(pair: WeightPair, match: WeightMatch, importance: bool) -> bool:
     """Says whether a quantized source and the file could each be an honest rounding of one more exact model."""
-    source = pair.source.stored
-    if not _was_quantized(source):
+    if not _was_quantized(pair.source.stored):
         return False
-    if source.type_on_disk in ("F8_E4M3", "F8_E5M2"):
-        of_source = threshold(f"weights.{source.type_on_disk}")
-    else:
-        of_source = weight_profile(_rounded_as(source), importance)[1].row_limit
-    return match.worst_row <= math.hypot(of_source, weight_profile(pair.stored.stored.type, importance)[1].row_limit)
+    return match.worst_row <= math.hypot(_row_limit(pair.source, importance), _row_limit(pair.stored, importance))
+
+
+def _row_limit(weight: Weight, importance: bool) -> float:
+    """Returns the largest share of a row's length that rounding can have changed."""
+    kind = weight.stored.rounded_as
+    if kind in FP8:
+        return threshold(f"weights.{kind}")
+    if not weight.stored.is_packed or kind == "MXFP4":
+        return weight_profile(kind, importance)[1].row_limit
+    # No weight moves by more than half a step.
+    shares = (
+        ratio(np.linalg.norm(weight.levels(rows).steps, axis=1) / 2, np.linalg.norm(weight.rows(rows), axis=1))
+        for rows in weight.read_slabs()
+    )
+    return max(float(np.max(each, where=each < 1, initial=0)) for each in shares)
 
 
 def rounded_source(count: int) -> str:
@@ -168,8 +186,10 @@ def _compare_all(pairing: Pairing, importance: bool) -> tuple[dict[str, WeightMa
 
 def _may_be_biased(pair: WeightPair, match: WeightMatch) -> bool:
     """Says whether rounding could cause the gain. A source with few levels has each one rounded alike everywhere."""
-    kind = TYPE_BY_NAME[_rounded_as(pair.source.stored)]
-    has_few_levels = 8 * kind.block_bytes <= threshold("weights.few_levels_bits") * kind.block
+    name = pair.source.stored.rounded_as
+    kind = TYPE_BY_NAME.get(name)
+    bits = 8 * kind.block_bytes / kind.block if kind else int(name[-1]) if name.startswith("INT") else 8
+    has_few_levels = bits <= threshold("weights.few_levels_bits")
     is_within_noise = abs(match.gain - 1) <= threshold("weights.most_bias") * match.comparison.relative_error
     return has_few_levels and is_quantized(pair.stored.stored.type) and is_within_noise
 
@@ -187,12 +207,8 @@ def _unexplained(causes: Mapping[str, tuple[str, str]]) -> set[str]:
     return {name for name, (cause, _) in causes.items() if cause in UNEXPLAINED}
 
 
-def _rounded_as(tensor: StoredTensor) -> str:
-    return "MXFP4" if tensor.converted_from == "MXFP4" else tensor.type
-
-
 def _was_quantized(tensor: StoredTensor) -> bool:
-    return tensor.converted_from is not None or is_quantized(tensor.type)
+    return tensor.is_packed or is_quantized(tensor.type)
 
 
 def _refuse_another_model(

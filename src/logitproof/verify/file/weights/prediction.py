@@ -26,6 +26,12 @@ class PredictionPairs:
 def pair_prediction_blocks(source: NativeModel, file: NativeModel) -> PredictionPairs:
     """Goes by the source's weights, so that a tensor which the file lost does not hide the others."""
     found = PredictionPairs()
+    if not file.gguf:
+        for name, weight in file.prediction_weights.items():
+            if original := source.prediction_weights.get(name):
+                found.pairs.append(WeightPair(name, original, weight))
+                found.tensors[name] = weight.stored.name
+        return found
     blocks = range(file.settings.layers, file.settings.layers + file.settings.prediction_layers)
     stored, wanted = _prediction_tensors(file), source.prediction_weights
     stacks = file.gguf_map.stacks_of({name: weight for name, weight in wanted.items() if layer_of(name) in blocks})
@@ -42,7 +48,7 @@ def pair_prediction_blocks(source: NativeModel, file: NativeModel) -> Prediction
             found.tensors |= dict.fromkeys(stack.members, name)
     # A GGUF as the source may hold tensors that the family does not know. Their names pair them.
     known = source.gguf_map.stacks_of(wanted)
-    for name, tensor in _prediction_tensors(source).items():
+    for name, tensor in _prediction_tensors(source).items() if source.gguf else ():
         if name in known or name in stacks or layer_of(name) not in blocks:
             continue
         if name not in stored:
@@ -67,8 +73,10 @@ def uncompared_prediction(file: ModelFiles, compared: Collection[str]) -> Differ
 
 
 def _prediction_tensors(model: ModelFiles) -> dict[str, StoredTensor]:
-    tensors = model.gguf.tensors if model.gguf else {}
-    return {name: each for name, each in tensors.items() if (layer_of(name) or 0) >= max(model.extent.layers, 1)}
+    if not model.gguf:
+        weights = model.prediction_weights.values() if isinstance(model, NativeModel) else ()
+        return {each.stored.name: each.stored for each in weights}
+    return {name: each for name, each in model.gguf.tensors.items() if (layer_of(name) or 0) >= max(model.extent.layers, 1)}
 
 
 def _has_stand_in(name: str, wanted: Weight, file: NativeModel) -> bool:

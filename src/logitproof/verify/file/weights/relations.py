@@ -23,6 +23,7 @@ NamedCause = tuple[str, str]
 """A cause and its evidence."""
 
 _PARTS, _ROWS_OF_A_PART, _TELLING_COLUMNS = 8, 256, 32
+_PACKED_RUNS = (8, 32)
 _OTHER_WEIGHTS = (
     "Throughout, its weights are not in the source's order, so it was probably made from slightly different ones, "
     "such as the base of a fine-tune."
@@ -62,9 +63,12 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
     if count := seen.nan_count + seen.inf_count:
         return nonfinite(count)
     if _is_repacked(pair):
+        return "block_layout", f"Each of its {seen.type} blocks holds the source's values in another order."
+    if steps := _steps_off(pair):
         return (
             "block_layout",
-            f"Each of its {pair.stored.stored.type} blocks holds the source's values in another order.",
+            f"Its zero points are off by {abs(steps)}: each weight is that many levels "
+            f"{'above' if steps > 0 else 'below'} the source's.",
         )
     if role.removeprefix("attn_") in ("q", "k", "qkv", "q_norm", "k_norm") and (evidence := _reordering(pair)):
         return "rope_pairing", evidence
@@ -89,7 +93,7 @@ def explain(pair: WeightPair, match: WeightMatch, partners: Partners, orders: li
         return found
     if _is_transposed(pair):
         return "transposed", "It is the source's matrix transposed."
-    rows, beyond = pair.stored.stored.row_count, f"beyond {pair.stored.stored.type}'s rounding"
+    rows, beyond = pair.stored.stored.row_count, f"beyond {seen.type}'s rounding"
     most = threshold("weights.most_damaged")
     if (over := len(match.rows_over)) and (over < most * rows or 0 < match.share_of_blocks_over < most):
         place = f"{over} of {rows} rows, first row {match.comparison.position}"
@@ -109,7 +113,7 @@ def lost_cause(role: str) -> str:
 def _is_disordered_throughout(pair: WeightPair, match: WeightMatch) -> bool:
     """Says whether pairs are reversed even in the rows within rounding, as after an update and not after damage."""
     sound = np.setdiff1d(np.arange(pair.stored.stored.row_count), match.rows_over)
-    if not match.reversals:
+    if not match.reversals or match.strays:
         return False
     if len(sound) < _PARTS:
         # Nearly every row has a block over the limit. A damaged block would also put its whole row over.
@@ -189,10 +193,29 @@ def _exchange(pair: WeightPair, partners: Partners, orders: list[Array]) -> Name
     return None
 
 
+@np.errstate(all="ignore")
+def _steps_off(pair: WeightPair) -> int:
+    """Returns the number of levels by which a packed matrix lies above its source throughout, or else 0."""
+    if not pair.stored.stored.is_packed:
+        return 0
+    rows = pair.stored.read_slabs()[0]
+    steps = np.nan_to_num((pair.stored.rows(rows) - pair.source.rows(rows)) / pair.stored.levels(rows).steps)
+    lower, middle, upper = np.quantile(steps, [0.25, 0.5, 0.75])
+    return round(float(middle)) if upper - lower < 1 and abs(middle - np.round(middle)) < 1 / 4 else 0
+
+
 def _is_repacked(pair: WeightPair) -> bool:
     """Says whether each place in a stored block follows one place of the source's blocks, and not always its own."""
-    size = block_size(pair.stored.stored.type)
-    sides = [next(weight.chunks()).reshape(-1, size).astype(np.float64) for weight in (pair.stored, pair.source)]
+    sides = [next(weight.chunks()).astype(np.float64) for weight in (pair.stored, pair.source)]
+    if not pair.stored.stored.is_packed:
+        return _follows_other_places(sides, block_size(pair.stored.stored.type))
+    # A packer's words may run along a row or down a column.
+    ways = (sides, [each.T for each in sides])
+    return any(_follows_other_places(way, size) for way in ways for size in _PACKED_RUNS)
+
+
+def _follows_other_places(matrices: list[Array], size: int) -> bool:
+    sides = [each[:, : each.shape[1] // size * size].reshape(-1, size) for each in matrices]
     if size == 1 or len(sides[0]) < 32:
         return False
     with np.errstate(all="ignore"):

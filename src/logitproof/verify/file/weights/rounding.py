@@ -1,6 +1,7 @@
 """Holds a stored weight to the rounding that its type can honestly cause."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,15 @@ from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import ExponentiatedWeight, Weight
 from logitproof.results.comparison import Comparison, share
 from logitproof.results.difference import Meter, largest_of_blocks, ratio
-from logitproof.verify.file.weights.order import count_reversals
-from logitproof.verify.tolerances import weight_profile
+from logitproof.verify.file.weights.folds import fold_leeway
+from logitproof.verify.file.weights.levels import LevelMeter, Strays
+from logitproof.verify.file.weights.order import count_packed_reversals, count_reversals
+from logitproof.verify.tolerances import packed_profile, weight_profile
 
 LEAST_BRIEF_WEIGHTS = 2**20
 # The passes over so many weights stay in the processor's cache.
 _CHUNK_ELEMENTS = 2**17
+_READ_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class WeightMatch:
     """False where the type's honest error is so large that a damaged row could hide in it."""
     reversals: int
     """How many pairs of neighbours a quantized weight has in the reverse of the source's order. Rounding makes none."""
+    strays: Strays | None = None
+    """In a checkpoint's packed matrix, these weights are not on the level nearest to the source's."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class WeightPair:
     source: Weight
     stored: Weight
     importance: bool = False
-    """Whether the quantizer had an importance matrix."""
+    """Whether the quantizer had an importance matrix, or for a packed checkpoint, whether it optimized its rounding."""
 
 
 def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> WeightMatch:
@@ -49,15 +55,61 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     A large weight is measured briefly, and in full only if it then differs.
     """
 
+    def wanted(rows: slice) -> Array:
+        values = pair.source.rows(rows)
+        return values if (gain, offset) == (1, 0) else values * np.float32(gain) + np.float32(offset)
+
     def compared(*, brief: bool) -> WeightMatch:
+        if pair.stored.stored.is_packed:
+            return _compare_packed(pair, wanted, brief=brief)
         meter = WeightMeter(pair, brief=brief)
-        for wanted, found in zip(pair.source.chunks(), pair.stored.chunks(), strict=True):
-            meter.add(wanted if (gain, offset) == (1, 0) else wanted * np.float32(gain) + np.float32(offset), found)
+        for rows in pair.stored.slabs(_READ_ELEMENTS):
+            meter.add(wanted(rows), pair.stored.rows(rows))
         return meter.match()
 
     if pair.stored.size >= LEAST_BRIEF_WEIGHTS and (match := compared(brief=True)).comparison.within_limit:
         return match
     return compared(brief=False)
+
+
+def _compare_packed(pair: WeightPair, source_rows: Callable[[slice], Array], *, brief: bool) -> WeightMatch:
+    stored, leeway, reversals = pair.stored, fold_leeway(pair.source), 0
+    meter, by_level = Meter(stored.shape, brief=brief), LevelMeter(stored.shape[-1], leeway, optimized=pair.importance)
+    for rows in stored.slabs(_CHUNK_ELEMENTS):
+        wanted, found, levels = source_rows(rows), stored.rows(rows), stored.levels(rows)
+        meter.add(wanted, found)
+        by_level.add(wanted, found, levels)
+        if not pair.importance:
+            slack = _float32_leeway(pair.source, wanted) + (leeway and 2 * leeway * np.abs(wanted).max(axis=1))
+            reversals += count_packed_reversals(wanted, found, levels, stored.size, slack)
+    (measures, over), strays = by_level.measures(), by_level.strays
+    comparison = _comparison(pair, meter, "packed", measures, over)
+    worst_row = float(ratio(meter.row_errors, meter.row_norms).max())
+    is_coarse = stored.stored.rounded_as in (f"INT{bits}" for bits in range(packed_profile().least_optimized_bits))
+    conclusive = not (pair.importance and strays.count and is_coarse)
+    # Optimized rounding has strays throughout, so they do not tell how far a damage reaches.
+    share_over = 0.0 if pair.importance else float(np.mean(strays.by_column > 0))
+    return WeightMatch(comparison, over, share_over, meter.gain, worst_row, conclusive, reversals, strays)
+
+
+def _comparison(
+    pair: WeightPair, meter: Meter, profile: str, measures: Mapping[str, tuple[float, float]], rows_over: Array
+) -> Comparison:
+    """Records the measure that is nearest to its limit, or furthest over it."""
+    nearest = max(measures, key=lambda key: share(*measures[key]))
+    error, limit = measures[nearest]
+    return Comparison(
+        kind="weight",
+        tap=pair.name,
+        prompt=None,
+        profile=f"{profile}.{nearest}",
+        error=error,
+        limit=limit,
+        within_limit=error <= limit,
+        position=int(rows_over[0]) if rows_over.size else None,
+        relative_error=meter.relative_error,
+        difference=meter.difference(pair.source.stored.type, pair.stored.stored.rounded_as),
+    )
 
 
 class WeightMeter:
@@ -67,7 +119,7 @@ class WeightMeter:
     """
 
     def __init__(self, pair: WeightPair, *, brief: bool) -> None:
-        self._pair, self._type, self._brief = pair, pair.stored.stored.type, brief
+        self._pair, self._type, self._brief = pair, pair.stored.stored.rounded_as, brief
         self._profile_name, self._profile = weight_profile(self._type, pair.importance)
         self._meter = Meter(pair.stored.shape, brief=brief)
         self._by_row: list[Array] = []
@@ -78,6 +130,10 @@ class WeightMeter:
         if isinstance(self._pair.source, ExponentiatedWeight):
             # A converter takes the exponential in float32, and the last bit depends on its library.
             wanted = np.where(np.abs(found - wanted) <= np.abs(np.spacing(wanted)), found, wanted)
+        if share_folded := fold_leeway(self._pair.source):
+            # A gain that is stored less 1 is rounded as that difference.
+            sizes = np.abs(wanted) + np.abs(wanted - self._pair.stored.offset) * bool(self._pair.stored.offset)
+            wanted = np.where(np.abs(found - wanted) <= share_folded * sizes, found, wanted)
         if np.array_equal(wanted[:1], found[:1]) and np.array_equal(wanted, found):
             self._meter.add(wanted, found)
             self._by_row.append(np.zeros((4, len(wanted))))
@@ -116,20 +172,7 @@ class WeightMeter:
             "typical": (float(np.median(means)), profile.typical_limit),
             "gain": (gain_error(meter, self._variance, slack), profile.gain_limit),
         }
-        nearest = max(measures, key=lambda key: share(*measures[key]))
-        error, limit = measures[nearest]
-        comparison = Comparison(
-            kind="weight",
-            tap=pair.name,
-            prompt=None,
-            profile=f"weights.{self._profile_name}.{nearest}",
-            error=error,
-            limit=limit,
-            within_limit=error <= limit,
-            position=int(over[0]) if over.size else None,
-            relative_error=meter.relative_error,
-            difference=meter.difference(pair.source.stored.type, self._type),
-        )
+        comparison = _comparison(pair, meter, f"weights.{self._profile_name}", measures, over)
         worst_row = float(row_errors.max())
         conclusive = profile.smallest_fault is not None or worst_row < threshold("weights.nearly_exact")
         share_over = float(blocks_over.mean())

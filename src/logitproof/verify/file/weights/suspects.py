@@ -1,5 +1,6 @@
 """Gathers the tensors that differ from their source into one fault for each cause."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,13 @@ def boundary_after(tensor: str) -> str:
     if (layer := layer_of(tensor)) is not None:
         return tap_name(layer, "resid_post")
     return "logits" if tensor.startswith("output") else "embed"
+
+
+def boundary_after_module(tensor: str) -> str:
+    """Returns the first block output, or the embedding or the logits, that a checkpoint's tensor can affect."""
+    if block := re.search(r"\.([0-9]{1,4})\.", tensor):
+        return tap_name(int(block[1]), "resid_post")
+    return "embed" if re.search("embed(?!_out)|wte|wpe", tensor) else "logits"
 
 
 def weight_faults(suspects: Sequence[Suspect], extent: Extent) -> list[FileFault]:

@@ -1,0 +1,31 @@
+# How far a packed checkpoint's weight may lie from its source. docs/tolerances.md explains the measures.
+#
+# A step is the distance between two levels, which the file's own scales give. So one profile serves every format.
+limits:
+  stray: 0.25
+  row: 1.5
+  block: 2.5
+  length: 0.9
+  shift: 0.25
+  row_shift: 0.5
+  gain: 0.004
+  clipping: 0.02
+  reach: 4
+noise_floor: {}
+
+# Packers compute in bfloat16 at worst, and each such rounding changes a number by up to this share.
+arithmetic: 3.91e-3
+# A float16 scale below 6e-5 loses precision, which moves a level by up to this much.
+underflow: 1.0e-5
+# A packer may clip a weight by this share of its group's largest level. AWQ's search stops at 0.82.
+most_clipped: 1.0
+# The rounding counts as optimized if more than this share of the matrices have weights off their nearest levels.
+optimized_share: 0.25
+# Error feedback is accepted if chance would leave its mark less often than this.
+feedback_chance: 1.0e-3
+# Two matrices hold a fold if the logarithms of their channels' factors oppose each other with this correlation.
+fold_correlation: 0.5
+# Without built-in steps, folding must change transformers' logits by less than this share of their length.
+fold_error: 1.0e-4
+# With fewer bits, a damaged row could hide in the errors of optimized rounding.
+least_optimized_bits: 3
