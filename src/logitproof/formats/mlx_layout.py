@@ -70,7 +70,9 @@ def in_published_layout(stored: Mapping[str, StoredTensor], config: Mapping[str,
             if name.endswith(ending := f".{module}.gate_proj.weight"):
                 _fuse(tensors, name.removesuffix(ending), module, names, alternating=kind == "gpt_oss")
     renames = next((each for pattern, each in _RENAMES.items() if re.fullmatch(pattern, kind)), {})
-    return {_renamed(name, renames): each for name, tensor in tensors.items() for name, each in _unstacked(name, tensor)}
+    return {
+        _renamed(name, renames): each for name, tensor in tensors.items() for name, each in _unstacked(name, tensor)
+    }
 
 
 def _is_turned_kernel(name: str, tensor: StoredTensor) -> bool:

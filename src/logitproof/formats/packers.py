@@ -67,6 +67,12 @@ def with_scales_applied(tensors: Mapping[str, StoredTensor], quantization: Any) 
     return joined
 
 
+def rounds_activations(quantization: Any) -> bool:
+    """Says whether the settings have an engine round the inputs of products, or its KV cache."""
+    keys = ("input_activations", "activation_scheme", "kv_cache_scheme")
+    return any(_settings_named(quantization or {}, *keys))
+
+
 def _modules(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any]) -> Iterator[_Module]:
     for name, codes in tensors.items():
         if codes.type in FLOAT_TYPES or len(codes.shape) < 2 or not codes.nbytes:
@@ -127,7 +133,8 @@ def _mlx(module: _Module) -> Iterator[Packing]:
         forms += [(mode, *each[2:]) for mode, each in _MLX_MODES.items()]
     for mode, bits, group in forms if module.settings else ():
         codes, scales, *_ = _MLX_MODES[mode]
-        if bits in _MLX_BITS and _is_count(bits) and _is_count(group) and bool(biases) == (mode == "affine"):
+        has_its_parts = bool(biases) if mode == "affine" else not biases and module.scales.type == "U8"
+        if has_its_parts and _is_count(bits) and bits in _MLX_BITS and _is_count(group):
             yield Packing(
                 shape=(*module.codes.shape[:-1], module.codes.shape[-1] * 32 // bits // group * group),
                 codes=Field(module.codes, codes or f"UINT{bits}"),

@@ -52,7 +52,9 @@ class Packing:
     def global_scales(self) -> Array:
         """Returns each matrix's global scale as it is stored."""
         count = math.prod(self.shape[:-2])
-        return np.array(replace(self.global_scale, shape=(count,)).rows()[0] if self.global_scale else [1] * count, "f4")
+        return np.array(
+            replace(self.global_scale, shape=(count,)).rows()[0] if self.global_scale else [1] * count, "f4"
+        )
 
     @np.errstate(all="ignore")
     def values(self, rows: Array) -> Array:

@@ -14,6 +14,7 @@ from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.verify.engine.coverage import boundaries, reaching
+from logitproof.verify.file.weights.folds import folded, folds_of
 from logitproof.verify.settings import VerifySettings
 
 
@@ -22,7 +23,7 @@ def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettin
     if backend.name == "none" and not source:
         raise InputError("nothing to verify: give --source, or an --engine other than none")
     if isinstance(subject, GenericSubject) and not (
-        isinstance(subject.obstacle, MalformedGGUF) or (source and source.gguf)
+        isinstance(subject.obstacle, MalformedGGUF) or (source and (source.gguf or not file.gguf))
     ):
         start = f"{subject.obstacle}. The model has no"
         if not (
@@ -51,11 +52,19 @@ def comparable(subject: Subject | GenericSubject) -> tuple[Subject | GenericSubj
         # The file leg compares the pooling apart from the steps.
         if source.settings.pooling != subject.model.settings.pooling:
             source = source.with_settings(pooling=subject.model.settings.pooling)
-        source = _within_context(source, subject.model)
+        source = _with_folds(_within_context(source, subject.model), subject.model)
         subject = replace(subject, source=source)
     elif subject.source and (difference := _other_model(subject.source, subject.model)):
         raise InputError(f"{subject.source.path} is another model than {subject.model.path}: {difference}")
     return subject, notes
+
+
+def _with_folds(source: NativeModel, file: NativeModel) -> NativeModel:
+    """Gives the source the channel scales that a packer has folded into the file, which leave its results alone."""
+    if not any(each.stored.is_packed for each in file.weights.lazy.values()):
+        return source
+    changes = folded(folds_of(source.graph), source.weights.lazy, file.weights.lazy)
+    return replace(source, weights=source.weights.changed(changes))
 
 
 def _within_context(source: NativeModel, file: NativeModel) -> NativeModel:

@@ -28,6 +28,7 @@ _NO_LLAMACPP = (
     f"The engine: llama.cpp is not installed. To add it, {HOW_TO_INSTALL}. "
     "Or give a build of your own as --engine FOLDER, or check the file alone with --source and --engine none."
 )
+_NO_CHECKPOINTS = "The engine: llama.cpp runs no checkpoint. Give a trace or a server's address as --engine."
 
 
 def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> CheckResult:
@@ -47,6 +48,8 @@ def run_legs(
         subject, notes = comparable(subject)
     if broken := broken or miswiring(subject):
         return Legs(broken, no_engine if no_engine and not backend.is_installed() else LegReport(judged=False)), notes
+    if isinstance(subject, GenericSubject) and subject.source and not subject.model.gguf:
+        return _legs_apart(subject, backend, settings, no_engine)
     file, source, allow = subject.model, subject.source, settings.allow
     native = subject if isinstance(subject, Subject) else None
     if settings.device != "cpu" and not native:
@@ -86,11 +89,28 @@ def _why_no_engine(subject: Subject | GenericSubject, backend: BackendSettings) 
     """Returns the whole engine leg if there is no engine that could run the model."""
     if backend.name == "none":
         return LegReport(not_checked=["The engine: none was given."], judged=False)
+    if backend.name == "llamacpp" and not backend.build() and subject.source and not subject.model.gguf:
+        return LegReport(not_checked=[_NO_CHECKPOINTS], judged=False)
     if subject.model.gguf and not backend.is_installed():
         return inconclusive(_NO_LLAMACPP)
     if isinstance(subject, GenericSubject) and not can_judge_without_steps(subject, backend):
         return inconclusive("The engine: without a built-in reference, only llama.cpp or a trace can be judged.")
     return None
+
+
+def _legs_apart(
+    subject: GenericSubject, backend: BackendSettings, settings: VerifySettings, no_engine: LegReport | None
+) -> tuple[Legs, list[str]]:
+    """Judges a checkpoint that has no built-in steps. transformers runs it as it is, so the engine needs no source."""
+    if settings.device != "cpu":
+        raise InputError(f"{subject.model.path} has no built-in reference that could run on {settings.device}")
+    probes = load_probes(settings.prompts, subject.model, subject.source, settings.max_tokens)
+    stored = compare_stored(subject, probes)
+    if no_engine:
+        return Legs(stored, no_engine), probes.left_out
+    alone = settings.model_copy(update={"prompts": None}) if backend.name == "recorded" else settings
+    legs, left_out = run_legs(replace(subject, source=None), backend, alone)
+    return replace(legs, file=stored), left_out
 
 
 def _arithmetic(model: NativeModel, device: str, stack: ExitStack) -> Reference:

@@ -21,7 +21,9 @@ from logitproof.verify.file.tokenizer.vocabularies import first_mismatch
 
 _COPY = "Copy the source's tokenizer files, chat template and generation_config.json into the checkpoint."
 _PACK_AGAIN = "Check that the source is the revision that the checkpoint was made from, and quantize it again."
-_REPACK = "Quantize again with the format's own packer. For GPTQ, check that config.json has the right checkpoint_format."
+_REPACK = (
+    "Quantize again with the format's own packer. For GPTQ, check that config.json has the right checkpoint_format."
+)
 _CONFIG = "Give the checkpoint's config.json the source's values."
 
 
@@ -81,7 +83,11 @@ def _compare_tokenizers(source: SourceTokenizer, file: SourceTokenizer, probes: 
     elif text := min((x for x in texts if encode(x) != file.encode(x, add_special=False)), key=len, default=None):
         cause = "pretokenizer" if source.normalized(text) == file.normalized(text) else "normalization"
         ids = encode(text), file.encode(text, add_special=False)
-        fail(cause, f"The text {text[:60]!r} gets other ids than in the source, from token {first_mismatch(*ids)} on.", ids)
+        fail(
+            cause,
+            f"The text {text[:60]!r} gets other ids than in the source, from token {first_mismatch(*ids)} on.",
+            ids,
+        )
     elif (ends := [each.encode("", add_special=True) for each in (source, file)])[0] != ends[1]:
         cause = "eos" if ends[0][:1] == ends[1][:1] or wanted.add_eos != found.add_eos else "bos"
         fail(cause, f"The file adds the tokens {ends[1]} to each text, and the source {ends[0]}.")

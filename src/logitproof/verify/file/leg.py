@@ -1,4 +1,4 @@
-"""The file leg of `verify`: what a GGUF stores, against its source or by itself.
+"""The file leg of `verify`: what a GGUF or a checkpoint stores, against its source or by itself.
 
 This decides the file's verdict. Running the prompts afterwards shows where a difference starts and what it costs.
 """
@@ -17,11 +17,13 @@ from logitproof.results.findings import Differences, FileFault, finding
 from logitproof.results.result import worst_by_layer
 from logitproof.verify.file.alone import chat_faults, contradiction_finding, dialect_warning, unread_key_warnings
 from logitproof.verify.file.blame import setting_faults, wiring_fault
+from logitproof.verify.file.checkpoints import compare_side_files, with_checkpoint_remedies
 from logitproof.verify.file.declared import compare_declared
 from logitproof.verify.file.parent_keys import compare_keys
-from logitproof.verify.file.steps import require_same_shape
+from logitproof.verify.file.steps import compare_steps, require_same_shape
 from logitproof.verify.file.tokenizer.comparison import compare_tokenizers
 from logitproof.verify.file.weights.learned.judging import compare_learned_weights
+from logitproof.verify.file.weights.packed import judge_packing
 from logitproof.verify.file.weights.pairing import compare_weights
 from logitproof.verify.file.weights.parent import compare_media_tensors, compare_tensors
 from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair
@@ -29,21 +31,45 @@ from logitproof.verify.file.weights.scan import scan_weights
 from logitproof.verify.file.weights.suspects import boundary_after
 from logitproof.verify.legs import LegReport, inconclusive, joined
 
+_ONLY_TEXT = "The image encoder: only the text model is compared."
+
 
 def compare_stored(
     subject: Subject | GenericSubject, probes: Probes, known: Mapping[WeightPair, WeightMatch] = {}
 ) -> LegReport:
     """Compares all that the file stores. `known` holds the weights that were compared as a pass read them."""
     file, source = subject.model, subject.source
+    if source and not file.gguf:
+        return _compare_checkpoints(subject, source, probes, known)
     if isinstance(subject, Subject):
         report = _compare_native(subject.source, subject.model, probes, known)
     else:
         report = _compare_generic(subject)
+    if not file.gguf:
+        report.add(judge_packing(file))
     if source and source.gguf:
         media = compare_media_tensors(source, file)
         # The text model's reference cannot measure what these faults cost.
         report.add(replace(media, faults=[replace(each, weights=()) for each in media.faults]))
     return _with_tokenizer(report, source, file, probes)
+
+
+def _compare_checkpoints(
+    subject: Subject | GenericSubject, source: ModelFiles, probes: Probes, known: Mapping[WeightPair, WeightMatch]
+) -> LegReport:
+    """Compares a checkpoint with the one that it was made from. Without built-in steps, it also measures the KL."""
+    file = subject.model
+    report = joined(judge_packing(file), compare_side_files(source, file, probes))
+    if isinstance(source, NativeModel) and isinstance(file, NativeModel) and isinstance(subject, Subject):
+        settings = Differences(compare_steps(source, file))
+        report = joined(settings, _measured(compare_weights(source, file, known)), report, unread_key_warnings(source))
+        if source.multimodal:
+            report.skip(_ONLY_TEXT)
+    else:
+        from logitproof.verify.file.checkpoint_networks import compare_networks, with_loss
+
+        report = with_loss(source, file, probes, joined(_measured(compare_networks(source, file, probes)), report))
+    return replace(report, faults=with_checkpoint_remedies(report.faults))
 
 
 def compare_header(subject: Subject | GenericSubject, probes: Probes) -> LegReport:
@@ -112,7 +138,7 @@ def _compare_native(
     if not source.gguf:
         report.add(unread_key_warnings(source))
         if source.multimodal or (file.gguf and file.gguf.media_tensors):
-            report.skip("The image encoder: only the text model is compared.")
+            report.skip(_ONLY_TEXT)
     return joined(report, unread_key_warnings(file))
 
 

@@ -77,7 +77,8 @@ class Survey:
         return _Matrix(name, padded, products, self._pair(name) if is_new else None, is_sketched)
 
     def _pair(self, name: str) -> WeightPair | None:
-        if len(self._models) == 1:
+        # A packed matrix is held to its own levels, which a slab of values does not show.
+        if len(self._models) == 1 or self._models[FILE].weights.lazy[name].stored.is_packed:
             return None
         file, source = self._models
         if name == "logits" and file.settings.tied_head and source.settings.tied_head:

@@ -99,7 +99,9 @@ def _unfused(weights: Mapping[str, Weight], others: Mapping[str, Weight]) -> dic
         height = split.pop(name).shape[1] // len(roles)
         for number in range(weight.shape[0] * len(roles)):
             expert, role = divmod(number, len(roles))
-            split[f"{fused[1]}.{expert}.{roles[role]}_proj.weight"] = Weight(weight.stored.part(number * height, height))
+            split[f"{fused[1]}.{expert}.{roles[role]}_proj.weight"] = Weight(
+                weight.stored.part(number * height, height)
+            )
     return split
 
 

@@ -2,10 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from logitproof.formats.packers import rounds_activations
+from logitproof.formats.safetensors_reader import quantization_config, read_checkpoint_tensors
 from logitproof.formats.scaled_tensors import ScaledTensor
-from logitproof.formats.stored import StoredTensor
+from logitproof.model.checkpoint import read_checkpoint_config
+from logitproof.model.model import ModelFiles
 from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.weights.folds import SAMPLED_ROWS, FoldedWeight, fold_leeway
 from logitproof.verify.file.weights.levels import LevelMeter, shows_error_feedback
@@ -38,7 +41,7 @@ def judge_rounding(pairs: Sequence[WeightPair], matches: Mapping[str, WeightMatc
     if count := sum(isinstance(pair.source, FoldedWeight) for pair in pairs):
         differences.summary.append(
             f"{count} tensors have channel scales folded into them, as AWQ and SmoothQuant do. The scales were "
-            "recovered and folded into the source in a way that leaves its results alone, and the file was held to that."
+            "recovered and folded into the source, which leaves its results alone, and the file was held to that."
         )
     if optimized and shows_error_feedback(strays.values()):
         differences.summary.append(
@@ -58,16 +61,22 @@ def judge_rounding(pairs: Sequence[WeightPair], matches: Mapping[str, WeightMatc
         )
         differences.inconclusive(ReversedOrder(note))
     elif sound:
-        differences.summary.append(f"In {len(sound)} packed matrices, each weight is on the level nearest the source's.")
+        differences.summary.append(
+            f"In {len(sound)} packed matrices, each weight is on the level nearest the source's."
+        )
     return differences
 
 
-def judge_global_scales(tensors: Collection[StoredTensor]) -> Differences:
+def judge_packing(checkpoint: ModelFiles) -> Differences:
     """Finds NVFP4 matrices that engines fuse under one global scale, and that have different ones."""
     fused: dict[str, dict[str, float]] = defaultdict(dict)
     differences = Differences()
-    for tensor in tensors:
-        if isinstance(tensor, ScaledTensor) and tensor.packing.global_scale and len(tensor.packing.shape) == 2:
+    if rounds_activations(quantization_config(read_checkpoint_config(checkpoint.path))):
+        differences.skip(
+            "The rounding of activations that the config asks for, and its scales: all passes are float32."
+        )
+    for tensor in read_checkpoint_tensors(checkpoint.path).values():
+        if isinstance(tensor, ScaledTensor) and tensor.packing.global_scale and tensor.packing.global_role != "largest":
             for pattern in (each for each in _FUSED if re.search(each, tensor.name)):
                 fused[re.sub(pattern, ".", tensor.name) + pattern][tensor.name] = float(tensor.packing.global_scales[0])
     if unequal := [group for group in fused.values() if len(set(group.values())) > 1]:

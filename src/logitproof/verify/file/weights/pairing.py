@@ -57,7 +57,9 @@ def compare_weights(source: NativeModel, file: NativeModel, known: Mapping[Weigh
         if name in predicting.tensors and evidence == ALL_ZEROS:
             cause = "tensor_missing"
         if not file.gguf:
-            return Suspect(name, (file if name in file.weights else source).weights.lazy[name].stored.name, cause, evidence)
+            return Suspect(
+                name, (file if name in file.weights else source).weights.lazy[name].stored.name, cause, evidence
+            )
         return Suspect(name, predicting.tensors.get(name) or file.gguf_map.name(name), cause, evidence)
 
     pairs, unpaired = [], []

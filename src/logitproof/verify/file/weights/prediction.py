@@ -76,7 +76,9 @@ def _prediction_tensors(model: ModelFiles) -> dict[str, StoredTensor]:
     if not model.gguf:
         weights = model.prediction_weights.values() if isinstance(model, NativeModel) else ()
         return {each.stored.name: each.stored for each in weights}
-    return {name: each for name, each in model.gguf.tensors.items() if (layer_of(name) or 0) >= max(model.extent.layers, 1)}
+    return {
+        name: each for name, each in model.gguf.tensors.items() if (layer_of(name) or 0) >= max(model.extent.layers, 1)
+    }
 
 
 def _has_stand_in(name: str, wanted: Weight, file: NativeModel) -> bool:
