@@ -20,7 +20,7 @@ Role = Literal[
 ]
 Inputs = dict[Role, tuple[Path, ...]]
 
-HTML_FILE, MARKDOWN_FILE, QUALITY_PLOT = "report.html", "quality.md", "quality.png"
+HTML_FILE, MARKDOWN_FILE, QUALITY_PLOT, JUNIT_FILE = "report.html", "quality.md", "quality.png", "junit.xml"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Context:
         return self.subject
 
 
-class Check(Closed):
+class BaseCheck(Closed):
     """A subclass also inherits its settings, from its package's `settings.py`, which the work imports too.
 
     The settings `prompts`, `out`, `html` and `device` mean the same in every check, and are handled here.
@@ -52,20 +52,55 @@ class Check(Closed):
     """The settings class gives it one literal value."""
 
     uses_backend: ClassVar[bool] = False
-    takes_generic_family: ClassVar[bool] = False
-    judges_files: ClassVar[bool] = False
-    """Such a check takes a GGUF as the source, and gives a verdict on a file that contradicts itself."""
-    resumable: ClassVar[bool] = False
     replayable: ClassVar[bool] = True
 
-    @abstractmethod
-    def run(self, context: Context) -> CheckResult:
-        """Imports its work only when called, so that a replay does not wait for PyTorch."""
+    def is_replayable(self) -> bool:
+        return self.replayable
 
     @property
     def package(self) -> str:
         """Names the package that defines the check, which decides what its code hash covers."""
         return type(self).__module__.split(".")[1]
+
+    def inputs(self) -> Inputs:
+        """Lists the files that the check reads besides the model's, the source's and the backend's."""
+        return {"prompts": (prompt_file(self.prompts),)} if hasattr(self, "prompts") else {}
+
+    def require_inputs(self) -> None:
+        """Refuses a bad input before any model is downloaded or hashed."""
+        for paths in self.inputs().values():
+            for path in paths:
+                read_prompts(path)
+
+    def copies(self) -> dict[str, Path]:
+        """Maps each report that the user wants a copy of, by its name in the result's folder, to where it goes."""
+        return {HTML_FILE: user_path(html)} if (html := getattr(self, "html", None)) else {}
+
+
+class SuiteCheck(BaseCheck):
+    """Judges an engine on models that the check opens itself, so the run has no model of its own."""
+
+    uses_backend = True
+
+    @abstractmethod
+    def run(self, backend: BackendSettings) -> CheckResult: ...
+
+    @abstractmethod
+    def model_files(self) -> list[Path]:
+        """Lists the files of those models, which no output may replace."""
+
+
+class Check(BaseCheck):
+    """Works on the run's model."""
+
+    takes_generic_family: ClassVar[bool] = False
+    judges_files: ClassVar[bool] = False
+    """Such a check takes a GGUF as the source, and gives a verdict on a file that contradicts itself."""
+    resumable: ClassVar[bool] = False
+
+    @abstractmethod
+    def run(self, context: Context) -> CheckResult:
+        """Imports its work only when called, so that a replay does not wait for PyTorch."""
 
     @property
     def admits(self) -> Admits:
@@ -85,23 +120,9 @@ class Check(Closed):
         """Names the models that the check compares with its own."""
         return []
 
-    def inputs(self) -> Inputs:
-        """Lists the files that the check reads besides the model's, the source's and the backend's."""
-        return {"prompts": (prompt_file(self.prompts),)} if hasattr(self, "prompts") else {}
-
-    def require_inputs(self) -> None:
-        """Refuses a bad input before any model is downloaded or hashed."""
-        for paths in self.inputs().values():
-            for path in paths:
-                read_prompts(path)
-
     def outputs(self, context: Context) -> list[Path]:
         """Lists the files that the check writes outside its result's folder."""
         return [user_path(out)] if (out := getattr(self, "out", None)) is not None else []
-
-    def copies(self) -> dict[str, Path]:
-        """Maps each report that the user wants a copy of, by its name in the result's folder, to where it goes."""
-        return {HTML_FILE: user_path(html)} if (html := getattr(self, "html", None)) else {}
 
     def decisive(self, context: Context) -> dict[str, Any]:
         """Returns what decides the result besides the settings, the inputs and the code."""

@@ -23,7 +23,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, name):
 
 
 def test_only_verify_takes_a_gguf_as_the_source_and_none_a_checkpoint_as_the_model(checkpoint, converted):
-    with pytest.raises(InputError, match="the model must be a GGUF file"):
+    with pytest.raises(InputError, match="only verify takes one with a source"):
         api.verify(checkpoint, source=checkpoint)
     with pytest.raises(InputError, match="for ablate, the source must be a checkpoint"):
         api.ablate(converted(), source=converted())

@@ -1,6 +1,18 @@
 """The public Python API, which is exactly `__all__`. It needs neither MLflow, Hydra nor DVC, and logs nothing."""
 
-from logitproof.api.checks import Result, ablate, calibrate, convert, quality, quantize, repair, trace, verify
+from logitproof.api.checks import (
+    Result,
+    ablate,
+    calibrate,
+    conform,
+    convert,
+    kit,
+    quality,
+    quantize,
+    repair,
+    trace,
+    verify,
+)
 from logitproof.api.models import Model, open_model
 from logitproof.api.recording import record
 from logitproof.errors import LogitproofError
@@ -13,7 +25,9 @@ __all__ = [
     "Result",
     "ablate",
     "calibrate",
+    "conform",
     "convert",
+    "kit",
     "open_model",
     "quality",
     "quantize",

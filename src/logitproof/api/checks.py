@@ -2,12 +2,13 @@
 
 import tempfile
 from collections.abc import Iterable, Sequence
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from logitproof.evidence.runs import perform
 from logitproof.evidence.settings import settings_for
+from logitproof.locations import user_path
 from logitproof.results.findings import Finding
 
 _Name = str | PathLike[str]
@@ -65,6 +66,35 @@ def verify(
     has built-in steps is judged like one that has none.
     """
     return _run("verify", locals())
+
+
+def kit(folder: _Name, *, models: str | Iterable[str] = ()) -> Result:
+    """Writes small models for `conform` into a new or empty folder: all of them, or those that match `models`."""
+    from logitproof.contract.kit.writing import write_kit
+
+    return write_kit(user_path(fspath(folder)), [models] if isinstance(models, str) else list(models))
+
+
+def conform(
+    kit: _Name,
+    *,
+    engine: _Name | None = None,
+    command: str | None = None,
+    cache_type: str | None = None,
+    types: str | Iterable[str] = (),
+    models: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
+    allow: str | Iterable[str] = (),
+    timeout: float | None = None,
+    label: str | None = None,
+    junit: _Name | None = None,
+    folder: _Name | None = None,
+) -> Result:
+    """Judges `engine`, or the one that `command` runs, on a kit's models; see `as_dict()["models"]`.
+
+    With neither, the engine is llama.cpp.
+    """
+    return _run("conform", locals())
 
 
 def convert(source: _Name, out: _Name, *, type: str = "f32", folder: _Name | None = None) -> Result:

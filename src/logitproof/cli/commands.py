@@ -18,6 +18,7 @@ from logitproof import __version__
 from logitproof.ablation.settings import AblateSettings
 from logitproof.cli import options as o
 from logitproof.cli.process import Stopped, as_a_command
+from logitproof.conformance.settings import ConformSettings
 from logitproof.formats.options import options_of
 from logitproof.publish.settings import ConvertSettings, QualitySettings, QuantizeSettings, RepairSettings
 from logitproof.steering.settings import CalibrateSettings, SteerSettings
@@ -90,6 +91,10 @@ _ENGINES = (
     "a folder with your own build of llama.cpp, or a llama-server's address, with #NAME after it where it serves "
     "several models. With none, only the file is checked."
 )
+_ENGINES_FOR_A_KIT = (
+    "The engine to check, as for verify: llamacpp (the default without --command), transformers, "
+    "a folder with your own build of llama.cpp, or a server's address. It may also be mlx-lm or tinygrad."
+)
 _CACHE_TYPE = (
     "The type of the engine's KV cache, such as f16, q8_0 or q4_0. llama.cpp is run with it, "
     "and a server or a trace is allowed its rounding."
@@ -106,12 +111,48 @@ def verify(
     cache_type: Annotated[str | None, Option(metavar="T", help=_CACHE_TYPE)] = None,
     **options: Any,
 ) -> None:
-    """Check a GGUF file, and the engine that runs it.
+    """Check a GGUF file or a quantized checkpoint, and the engine that runs it.
 
     With --source, every weight, setting and token of the file is compared with what it was made from.
     The engine runs the file, and each of its steps is compared with logitproof's own forward pass, the reference.
     """
     _run("verify", path=model, source=source, engine=engine, cache_type=cache_type, **options)
+
+
+@app.command()
+def kit(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="A new or empty folder.")],
+    model: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Write only these models, as in llama or 'qwen*'. May be repeated."),
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """Write a small model of every family, for testing an engine."""
+
+    def job() -> int:
+        from logitproof.cli.outcome import Outcome, show
+        from logitproof.contract.kit.writing import write_kit
+        from logitproof.locations import user_path
+
+        return show(Outcome(write_kit(user_path(folder), model or ())), json)
+
+    _exit(job, json)
+
+
+@app.command()
+@o.with_options(ConformSettings, verbose=True)
+def conform(
+    kit: Annotated[str, Argument(metavar="KIT", help=options_of(ConformSettings)["kit"].help)],
+    engine: Annotated[str | None, Option(metavar="E", help=_ENGINES_FOR_A_KIT)] = None,
+    cache_type: Annotated[str | None, Option(metavar="T", help=_CACHE_TYPE)] = None,
+    **options: Any,
+) -> None:
+    """Judge an engine on all the models of a kit.
+
+    A model that the engine refuses is unsupported, and a crash or a hang is a finding.
+    """
+    _run("conform", kit=kit, engine=engine, cache_type=cache_type, **options)
 
 
 @app.command()
@@ -379,7 +420,7 @@ def _run(check: str, *, no_replay: bool, json: bool, verbose: bool = False, **ar
 
     def job() -> int:
         # A malformed file is refused sooner if it does not wait for the checks to load.
-        if (path := Path(arguments["path"])).is_file():
+        if (path := Path(arguments.get("path", ""))).is_file():
             file = read_gguf(path)
             # For these, a file that contradicts itself is a finding.
             if check not in ("verify", "repair"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import settings_for
 from logitproof.results.result import CheckResult
+from logitproof.verify.checks import VerifyCheck
 
 # These are more than any generated window, and none is a special token of a generated vocabulary.
 _TOKEN_IDS = [5 + 37 * position % 490 for position in range(48)]
@@ -14,6 +15,7 @@ _TOKEN_IDS = [5 + 37 * position % 490 for position in range(48)]
 
 def verified(path: Path, source: Path | None, engine: str | Path, **options: object) -> CheckResult:
     settings = settings_for("verify", {"path": path, "source": source, "engine": engine, **options})
+    assert isinstance(settings.check, VerifyCheck)
     return settings.check.run(resolve(settings))
 
 

@@ -54,6 +54,7 @@ def _facts(manifest: Manifest, result: CheckResult) -> dict[str, Any]:
     return {
         **(judged if result.verdict else {}),
         **{f"verdict of {check['id']}": check["standing"] for check in result.details.get("checks", ())},
+        **_of_a_kit(result),
         "code": manifest.code.sha256[:12],
         "environment": manifest.environment.sha256[:12],
         **{f"{role} content": content_of(files)[:12] for role, files in manifest.inputs.items()},
@@ -61,6 +62,18 @@ def _facts(manifest: Manifest, result: CheckResult) -> dict[str, Any]:
         **{key: value for key, value in manifest.settings.items() if value is not None},
         **{key: value for key, value in result.metrics.items() if key not in _OF_THE_MACHINE},
     }
+
+
+def _of_a_kit(result: CheckResult) -> dict[str, str]:
+    """Returns the engine of a `conform` run, and what became of each file that it was given."""
+    if "engine" not in result.details:
+        return {}
+    facts = {"engine": result.details["engine"]}
+    for model in result.details["models"]:
+        for file in model["files"]:
+            causes = ", ".join(each["cause"] for each in file["findings"])
+            facts[f"{model['name']} as {file['type']}"] = f"fail: {causes}" if causes else file["verdict"]
+    return facts
 
 
 def _listed(findings: list[Finding]) -> str:

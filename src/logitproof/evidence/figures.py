@@ -15,6 +15,7 @@ _FIGURES = {
     "repair": ("changes", "file.mean_kl"),
     "ablate": ("greedy.*", "max_logit_diff_change", "max_cosine_distance", "max_kl", "logit_diff", "*.mean_*"),
     "calibrate": ("effect", "kl", "random_effect", "layer"),
+    "conform": ("fail", "pass", "inconclusive", "unsupported"),
     "planted_faults": ("named_rate", "false_alarms"),
     "census": ("pairs", "agrees", "differs", "inconclusive"),
 }

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from logitproof.check import HTML_FILE, MARKDOWN_FILE
+from logitproof.check import HTML_FILE, JUNIT_FILE, MARKDOWN_FILE
 from logitproof.errors import InputError
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, read_manifest
 from logitproof.formats.files import read_json_object, sha256_file, to_json
 from logitproof.report.html import render_html
+from logitproof.report.junit import render_junit
 from logitproof.report.markdown import render_markdown
 from logitproof.report.terminal import render
 from logitproof.results.result import CheckResult
@@ -26,6 +27,8 @@ def write_artifacts(title: str, result: CheckResult, folder: Path) -> list[Path]
         images = pictures(result)
     if "source_perplexity" in result.details:
         texts[MARKDOWN_FILE] = render_markdown(result)
+    if {"engine", "models"} <= result.details.keys():
+        texts[JUNIT_FILE] = render_junit(result)
     if drawn or "legs" in result.details:
         texts[HTML_FILE] = render_html(title, result, images)
     if result.comparisons:

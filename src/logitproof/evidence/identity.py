@@ -26,7 +26,10 @@ from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
 from logitproof.report.printable import printable
 
-UPPER_LAYERS = ("cli", "api", "contract", "evidence", "report", "steering", "ablation | publish", "verify")
+UPPER_LAYERS = (
+    *("cli", "api", "contract", "evidence", "report"),
+    *("steering", "ablation | conformance | publish", "verify"),
+)
 """These top the import order, down to the lowest package with a check. Every check may import all other code."""
 _COMPUTING_LIBRARIES = "gguf jinja2 llama_cpp_python numpy safetensors sentencepiece tokenizers torch transformers"
 _CODE_SUFFIXES = (".py", ".cpp", ".jinja", ".yaml", ".jsonl", ".txt")

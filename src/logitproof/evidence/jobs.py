@@ -29,6 +29,7 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.report.printable import printable
 
 PROPERTIES = ("tied_head", "untied_head", "experts", "sliding_window", "rope_scaling", "biases", "quantized")
+_LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
@@ -49,66 +50,101 @@ class Job:
 
 def describe(settings: Settings, context: Context) -> Job:
     check, subject, model = settings.check, context.subject, context.subject.model
+    assert isinstance(check, Check)
     type_name = check.type_name(context) or _stored_type(model)
-    groups = {"check": check.model_dump(), "model": {"name": printable(subject.name), "type": type_name.lower()}}
     inputs: Inputs = {"model": model.files}
     if subject.source:
         inputs["source"] = subject.source.files
     if context.others:
         inputs["files"] = tuple(path for each in context.others.values() for path in each.files)
-    inputs |= check.inputs()
-    if check.uses_backend:
-        groups["backend"] = settings.backend.model_dump()
-        if settings.backend.name == "server":
-            groups["backend"]["url"] = server_address(settings.backend.url)
-        if settings.backend.name == "recorded":
-            inputs["trace"] = (user_path(settings.backend.path),)
-        if settings.backend.name == "llamacpp" and (build := settings.backend.build()):
-            inputs["engine"] = build.libraries
-    flat = {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
-    options = options_of(type(check), "check.") | options_of(type(settings.backend), "backend.")
-    flat |= {key: _without_folders(flat[key]) for key in flat if flat[key] and isinstance(options.get(key), PathOption)}
-    name = " ".join(str(flat[key]) for key in ("check.name", "model.name", "model.type", "backend.name") if key in flat)
+    flat = _flat(settings, {"name": printable(subject.name), "type": type_name.lower()})
+    if (decisive := _decisive(settings, flat, asks_llama_server=check.judges_files)) is not None:
+        decisive["layouts"] = [identify_layout(each) for each in (model, subject.source) if each]
+        decisive |= check.decisive(context)
     family = model.family.architecture if isinstance(model, NativeModel) else None
     return Job(
-        name=name,
-        command=_command(settings, subject, flat),
+        name=_name(flat, "check.name", "model.name", "model.type", "backend.name"),
+        command=_command(flat, _model_overrides(settings, subject)),
         settings=flat,
         origin=subject.origin,
-        inputs=inputs,
-        decisive=_decisive(check, context, flat, options),
+        inputs=inputs | _other_inputs(settings),
+        decisive=decisive,
         family=printable(model.gguf.architecture) if model.gguf else family,
         properties=_properties(model),
         package=check.package,
     )
 
 
+def describe_suite(settings: Settings) -> Job:
+    flat = _flat(settings, {})
+    engine = (
+        "check.label" if flat.get("check.label") else "check.command" if flat.get("check.command") else "backend.name"
+    )
+    return Job(
+        name=printable(_name(flat, "check.name", engine))[:_LONGEST_NAME],
+        command=_command(flat, {}),
+        settings=flat,
+        inputs=_other_inputs(settings),
+        decisive=_decisive(settings, flat, asks_llama_server=True),
+        package=settings.check.package,
+    )
+
+
+def _name(flat: dict[str, Setting], *keys: str) -> str:
+    return " ".join(str(flat[key]) for key in keys if key in flat)
+
+
+def _options(settings: Settings) -> dict[str, Option]:
+    return options_of(type(settings.check), "check.") | options_of(type(settings.backend), "backend.")
+
+
+def _flat(settings: Settings, model: dict[str, str]) -> dict[str, Setting]:
+    """Returns the settings under Hydra's names, with no folder and no password."""
+    groups = {"check": settings.check.model_dump(), "model": model}
+    if settings.check.uses_backend:
+        groups["backend"] = settings.backend.model_dump()
+        if settings.backend.name == "server":
+            groups["backend"]["url"] = server_address(settings.backend.url)
+    flat = {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
+    paths = [key for key, option in _options(settings).items() if isinstance(option, PathOption) and flat.get(key)]
+    return flat | {key: _without_folders(flat[key]) for key in paths}
+
+
 def _without_folders(value: str | list[str]) -> str | list[str]:
     return printable(Path(value).name) if isinstance(value, str) else [printable(Path(each).name) for each in value]
 
 
-def _decisive(
-    check: Check, context: Context, flat: dict[str, Setting], options: dict[str, Option]
-) -> dict[str, Any] | None:
+def _other_inputs(settings: Settings) -> Inputs:
+    """Lists the files of the check and of its engine."""
+    inputs, backend = settings.check.inputs(), settings.backend
+    if settings.check.uses_backend:
+        if backend.name == "recorded":
+            inputs["trace"] = (user_path(backend.path),)
+        if build := backend.build():
+            inputs["engine"] = build.libraries
+    return inputs
+
+
+def _decisive(settings: Settings, flat: dict[str, Setting], *, asks_llama_server: bool) -> dict[str, Any] | None:
     """Collects what decides the result besides the inputs and the code. It returns None if nothing may be replayed."""
     # A server may have been restarted with other options.
-    if flat.get("backend.name") == "server" or not check.replayable:
+    if flat.get("backend.name") == "server" or not settings.check.is_replayable():
         return None
     decisive: dict[str, Any] = {}
+    options = _options(settings)
     for key, value in flat.items():
         decides = options[key].decides if key in options else "nothing" if key.startswith("model.") else "value"
         if decides != "nothing":
             # Of a file's name, only the suffix says how it is read.
             decisive[key] = (Path(str(value)).suffix.lower() or ".txt") if value and decides == "suffix" else value
-    decisive["layouts"] = [identify_layout(each) for each in (context.subject.model, context.subject.source) if each]
     decisive["libraries"] = identify_libraries()
     decisive["processor"] = identify_processor()
-    if flat.get("backend.folder") and context.backend.name == "llamacpp" and (build := context.backend.build()):
+    if flat.get("backend.folder") and (build := settings.backend.build()):
         decisive["gpus"] = gpus_of(build)
-    # Such a check may ask a llama-server whether the file loads, and how it renders chats.
-    if check.judges_files and (program := server_at_hand(context.backend)):
+    # A llama-server may be asked whether a file loads, and how it renders chats.
+    if asks_llama_server and (program := server_at_hand(settings.backend)):
         decisive["llama-server"] = identify_server(program)
-    return decisive | check.decisive(context)
+    return decisive
 
 
 def _properties(model: ModelFiles) -> tuple[str, ...]:
@@ -122,7 +158,7 @@ def _properties(model: ModelFiles) -> tuple[str, ...]:
         graph.window,
         any(op != op.unscaled() for op in graph.ops(Rope).values()),
         any(name.endswith(".bias") for name in weights),
-        any(is_quantized(weight.stored.type) for weight in weights.values()),
+        any(is_quantized(weight.stored.type) or weight.stored.is_packed for weight in weights.values()),
     )
     return tuple(name for name, holds in zip(PROPERTIES, facts, strict=True) if holds)
 
@@ -137,16 +173,21 @@ def _stored_type(model: ModelFiles) -> str:
     return sizes.most_common(1)[0][0]
 
 
-def _command(settings: Settings, subject: Subject | GenericSubject, flat: dict[str, Setting]) -> str:
+def _model_overrides(settings: Settings, subject: Subject | GenericSubject) -> dict[str, Setting]:
     def portable(name: str) -> str:
         path = user_path(name)
         return printable(path.absolute().name if path.exists() else name)
 
-    overrides = {key.removesuffix(".name"): value for key, value in flat.items() if value is not None}
+    overrides: dict[str, Setting] = {}
     if settings.model.name is None and not subject.profile:
         overrides |= {"model": "local", "model.path": portable(settings.model.path or subject.name)}
     if settings.model.source:
         overrides["++model.source"] = portable(settings.model.source)
+    return overrides
+
+
+def _command(flat: dict[str, Setting], of_model: dict[str, Setting]) -> str:
+    overrides = {key.removesuffix(".name"): value for key, value in flat.items() if value is not None} | of_model
     return shlex.join(["logitproof", "run", *(f"{key}={_override(value)}" for key, value in overrides.items())])
 
 

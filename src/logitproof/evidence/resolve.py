@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from logitproof.check import Context
+from logitproof.check import Check, Context
 from logitproof.errors import InputError
 from logitproof.evidence.settings import Settings
 from logitproof.formats.conf import conf_files, read_conf
@@ -39,6 +39,7 @@ class _Place:
 def resolve(settings: Settings) -> Context:
     """Opens a run's model. Where the check needs a GGUF, a profile stands for that, with its checkpoint as source."""
     given, check = settings.model, settings.check
+    assert isinstance(check, Check)
     place = _from_profile(given)
     name = given.label or place.name
     path, source = place.path, None
@@ -48,8 +49,8 @@ def resolve(settings: Settings) -> Context:
             convert(open_model(place.path), path, given.type)
     if place.source is not None:
         source = _locate(place.source)
-        if path.is_dir():
-            raise InputError(f"{path} is a folder; with a source, the model must be a GGUF file")
+        if path.is_dir() and not (check.name == "verify" and source.path.is_dir()):
+            raise InputError(f"{path} is a folder; only verify takes one with a source, and that must be a checkpoint")
         if not source.path.is_dir() and not check.judges_files:
             raise InputError(f"{source.path} is a file; for {check.name}, the source must be a checkpoint")
     origin = (source or place).origin

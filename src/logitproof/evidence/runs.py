@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from filelock import FileLock
 
-from logitproof.check import Context, Role
+from logitproof.check import Check, Role, SuiteCheck
 from logitproof.errors import InputError, message_of
 from logitproof.evidence.folders import write_artifacts
 from logitproof.evidence.identity import (
@@ -23,7 +24,7 @@ from logitproof.evidence.identity import (
     identify_environment,
     identify_files,
 )
-from logitproof.evidence.jobs import Job, describe
+from logitproof.evidence.jobs import Job, describe, describe_suite
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest
 from logitproof.evidence.resolve import resolve
 from logitproof.evidence.settings import Settings
@@ -81,23 +82,20 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
         raise InputError(f"{folder} is not empty")
     if settings.backend.name == "recorded":
         read_trace(user_path(settings.backend.path))
-    context = resolve(settings)
-    job = describe(settings, context)
-    outputs, copies = check.outputs(context), check.copies()
-    receipts = [Path(settings.receipt)] if settings.receipt else []
-    _require_nothing_destroyed([*copies.values(), *receipts, *outputs], job, context)
+    job, outputs, also_read, run = _prepared(settings)
+    copies, receipts = check.copies(), [Path(settings.receipt)] if settings.receipt else []
+    read = [*also_read, *(path for paths in job.inputs.values() for path in paths)]
+    _require_nothing_destroyed([*copies.values(), *receipts, *outputs], read)
     for path in copies.values():
         require_writable(path)
 
-    with ExitStack() as stack:
-        is_large = sum(path.stat().st_size for paths in job.inputs.values() for path in paths) > _BYTES_WORTH_TORCH
-        with _importing_torch_if_slow() if is_large and hasattr(check, "device") else nullcontext():
-            identity = identify(job)
-        result = replay(identity, outputs, folder, bool(copies)) if replay else None
-        if result is None:
-            if check.resumable:
-                context = replace(context, resume_state=stack.enter_context(_resume_state(identity.key)))
-            result = record(job, lambda: check.run(context), folder, identity)
+    is_large = sum(path.stat().st_size for paths in job.inputs.values() for path in paths) > _BYTES_WORTH_TORCH
+    with _importing_torch_if_slow() if is_large and hasattr(check, "device") else nullcontext():
+        identity = identify(job)
+    result = replay(identity, outputs, folder, bool(copies)) if replay else None
+    if result is None:
+        with _resume_state(identity.key) if isinstance(check, Check) and check.resumable else nullcontext() as state:
+            result = record(job, partial(run, state), folder, identity)
     try:
         for name, path in copies.items():
             with replacing(path) as scratch:
@@ -105,6 +103,21 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
     except (InputError, OSError) as error:
         raise UnwrittenCopyError(message_of(error), result) from error
     return result
+
+
+def _prepared(settings: Settings) -> tuple[Job, list[Path], list[Path], Callable[[Path | None], CheckResult]]:
+    """Returns the job, the files that it writes, those that it reads besides its inputs, and its work.
+
+    The work takes the file in which a resumable check saves its progress.
+    """
+    if isinstance(check := settings.check, SuiteCheck):
+        return describe_suite(settings), [], check.model_files(), lambda _: check.run(settings.backend)
+    context = resolve(settings)
+    # transformers reads more of a checkpoint's files than we do.
+    checkpoints = [each.path for each in (context.subject.model, context.subject.source) if each and not each.gguf]
+    also_read = [path for each in checkpoints for path in readable_files(each)]
+    job, outputs = describe(settings, context), check.outputs(context)
+    return job, outputs, also_read, lambda state: check.run(replace(context, resume_state=state))
 
 
 @contextmanager
@@ -119,13 +132,8 @@ def _importing_torch_if_slow() -> Iterator[None]:
         importing.join()
 
 
-def _require_nothing_destroyed(written: Sequence[Path], job: Job, context: Context) -> None:
+def _require_nothing_destroyed(written: Sequence[Path], inputs: Sequence[Path]) -> None:
     """Refuses to write over a file that the run reads, or to write one file twice."""
-    inputs = [path for paths in job.inputs.values() for path in paths]
-    for model in (context.subject.model, context.subject.source):
-        # transformers reads more of a checkpoint's files than we do.
-        if model and not model.gguf:
-            inputs += readable_files(model.path)
     for number, path in enumerate(written):
         require_replaceable(path, inputs)
         if any(is_same_file(path, earlier) for earlier in written[:number]):

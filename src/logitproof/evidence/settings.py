@@ -7,6 +7,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from logitproof.ablation.checks import AblateCheck, DeviceParityCheck
+from logitproof.conformance.checks import ConformCheck
+from logitproof.conformance.shipped import with_engine_chosen
 from logitproof.engines.registry import BackendSettings, engine_choice
 from logitproof.formats.conf import read_conf
 from logitproof.formats.validation import Closed, validated
@@ -28,6 +30,7 @@ ModelCheck = (
     | DeviceParityCheck
     | CalibrateCheck
     | SteerCheck
+    | ConformCheck
 )
 
 
@@ -45,6 +48,7 @@ def settings_for(check: str, arguments: Mapping[str, Any], replay: bool = True) 
     `path`, `source` and `type` are the model's, `engine` and `cache_type` the backend's, and the rest the check's.
     """
     given = {key: fspath(x) if isinstance(x, PathLike) else x for key, x in arguments.items() if x is not None}
+    given = with_engine_chosen(given) if check == "conform" else given
     backend, located = engine_choice(given.pop("engine", "none"), given.pop("cache_type", None))
     model = {key: given.pop(key) for key in ("path", "source", "type") if key in given}
     config: dict[str, Any] = {"replay": replay}

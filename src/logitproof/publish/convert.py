@@ -76,6 +76,11 @@ def write_exact(source: NativeModel, path: Path) -> list[str]:
     return _write(source, convertible_vocabulary(source), path, _usual_exact_type(source), is_exact=True)
 
 
+def write_in_one_type(source: NativeModel, path: Path, type_name: str) -> None:
+    """Writes every matrix in a type that the `gguf` package can encode, so no llama.cpp is needed."""
+    _write(source, convertible_vocabulary(source), path, type_name.upper(), keeps_mxfp4=True)
+
+
 def write_weights_alone(source: NativeModel, path: Path) -> None:
     """Writes a float32 GGUF that runs on token ids."""
     _write(source, bare_vocabulary(source), path, "F32")

@@ -12,7 +12,11 @@ _COMMON_SIZES = ("vocab_size", "width", "ffn_width", "layers", "heads", "kv_head
 
 def random_config(model_type: str, random: Random, wide: bool = False) -> dict[str, Any]:
     """`wide` makes every row a multiple of 256, which K-quants need."""
-    family, sizes = next(each for each in FAMILIES if each.model_type == model_type), TinySizes(random, wide=wide)
+    return config_with(TinySizes(random, wide=wide), model_type)
+
+
+def config_with(sizes: TinySizes, model_type: str) -> dict[str, Any]:
+    family = next(each for each in FAMILIES if each.model_type == model_type)
     config: dict[str, Any] = {
         "model_type": model_type,
         "pad_token_id": None,

@@ -1,0 +1,1 @@
+"""Judges an engine on all the models of a kit."""

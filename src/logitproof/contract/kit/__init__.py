@@ -1,0 +1,1 @@
+"""Writes the kit: a small model of every native family, made so that an engine's faults show."""
