@@ -18,8 +18,8 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import TOKENS
 from logitproof.graph.weights import Weights
 
-RowsByMatrix = Mapping[str, Mapping[int, Array]]
-"""For each matrix's name, and each model's number, some rows: what is to be multiplied, or what came of that."""
+Multiply = Callable[[Mapping[str, Mapping[int, Sequence[Array]]]], Mapping[str, Mapping[int, Array]]]
+"""Takes runs of rows, by a matrix's name and a model's number, and returns their products end to end."""
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,14 @@ def pausing_pass(reference: Reference, token_ids: Sequence[int], wanted: Collect
     yield Pause(seen, ended)
 
 
-def answer(pauses: Sequence[tuple[int, Pause]], multiply: Callable[[RowsByMatrix], RowsByMatrix]) -> None:
+def answer(pauses: Sequence[tuple[int, Pause]], multiply: Multiply) -> None:
     """Gives each pause its products. It comes with the number of its model."""
     waiting: dict[str, dict[int, list[tuple[Pause, Array]]]] = defaultdict(lambda: defaultdict(list))
     for model, pause in pauses:
         for use in pause.uses:
             waiting[use.weight][model].append((pause, use.x))
-    stacked = {
-        name: {model: np.concatenate([x for _, x in own]) for model, own in models.items()}
-        for name, models in waiting.items()
-    }
-    for name, results in multiply(stacked).items():
+    rows = {name: {model: [x for _, x in own] for model, own in models.items()} for name, models in waiting.items()}
+    for name, results in multiply(rows).items():
         for model, result in results.items():
             first = 0
             for pause, x in waiting[name][model]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from logitproof.ablation.sweep.tiles import Tile
-from logitproof.engines.streamed.matrices import USES_THAT_PAY_FOR_PACKING
+from logitproof.engines.streamed.matrices import uses_before_packing
 
 ForEach = Callable[[Callable[[Tile], object], Sequence[Tile]], None]
 
@@ -27,10 +27,9 @@ def tile_pool(spare_tiles: int) -> Iterator[ForEach]:
     with ThreadPoolExecutor(cores, initializer=_take_one_core) as pool:
 
         def side_by_side(work: Callable[[Tile], object], tiles: Sequence[Tile]) -> None:
-            # The first tiles settle the weights' packing, which a race would make round differently each time.
-            alone = USES_THAT_PAY_FOR_PACKING + (len(tiles) - USES_THAT_PAY_FOR_PACKING) % cores
-            in_turn(work, tiles[:alone])
-            list(pool.map(lambda tile: _inferring(work, tile), tiles[alone:]))
+            together = len(tiles) - len(tiles) % cores
+            list(pool.map(lambda tile: _inferring(work, tile), tiles[:together]))
+            in_turn(work, tiles[together:])
 
         yield side_by_side
 
@@ -39,6 +38,8 @@ def _take_one_core() -> None:
     # A thread's first question sets it up, which would undo a number given before.
     torch.get_num_threads()
     torch.set_num_threads(1)
+    # A packed matrix rounds differently, so a race must not decide which tiles get it.
+    uses_before_packing.set(0)
 
 
 def _inferring(work: Callable[[Tile], object], tile: Tile) -> None:

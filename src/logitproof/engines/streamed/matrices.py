@@ -1,5 +1,8 @@
 """Multiplies with an unpacked matrix in float32, by whichever kernel is fastest here."""
 
+from contextvars import ContextVar
+from threading import Lock
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,7 +14,8 @@ USES_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 _FUSED = {None: ("none", ""), "silu": ("swish", ""), "gelu_tanh": ("gelu", "tanh"), "gelu_erf": ("gelu", "none")}
 # oneDNN compiles and keeps a kernel for each shape, so an expert's varying rows are padded to few shapes.
 ROW_STEP = 16
-USES_THAT_PAY_FOR_PACKING = 3
+uses_before_packing = ContextVar("uses_before_packing", default=2)
+"""Laying a matrix out for oneDNN's kernel pays only if it is used several times."""
 
 
 def uses_onednn(x: Tensor) -> bool:
@@ -22,13 +26,15 @@ class Matrix:
     def __init__(self, values: Tensor, bias: Tensor | None = None) -> None:
         # Every kernel takes a transposed matrix without a copy.
         self._values, self._bias, self._uses = values if values.T.is_contiguous() else values.contiguous(), bias, 0
+        self._packing = Lock()
 
     def __call__(self, x: Tensor, activation: str | None = None, by_column: bool = False) -> Tensor:
         """With few rows, a column-major result is faster to compute. `by_column` lets it stay so in memory."""
         if uses_onednn(x):
-            self._uses += 1
-            if self._uses == USES_THAT_PAY_FOR_PACKING:
-                self._values = torch.ops.mkldnn._reorder_linear_weight(self._values.contiguous(), 256)
+            with self._packing:
+                self._uses += 1
+                if self._uses > uses_before_packing.get() and not self._values.is_mkldnn:
+                    self._values = torch.ops.mkldnn._reorder_linear_weight(self._values.contiguous(), 256)
             kind, variant = _FUSED.get(activation, _FUSED[None])
             product = torch.ops.mkldnn._linear_pointwise(x, self._values, self._bias, kind, [], variant)
             return product if activation is None or activation in _FUSED else ACTIVATIONS[activation](product)

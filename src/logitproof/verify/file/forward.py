@@ -1,6 +1,6 @@
 """Compares two forward passes that each go their own way, so that error builds up as it does in use."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, wait
 from contextlib import closing
 from itertools import takewhile
@@ -13,7 +13,7 @@ from logitproof.engines.executor import block_by_block, run_to_end
 from logitproof.engines.feeds import LONG_PROMPT, SLAB_OF_LOGITS
 from logitproof.engines.lockstep import taps_by_stage
 from logitproof.engines.reference import Reference
-from logitproof.engines.shared_products import Pause, RowsByMatrix, answer, pausing_pass
+from logitproof.engines.shared_products import Multiply, Pause, answer, pausing_pass
 from logitproof.formats.stored import Array, slices
 from logitproof.graph.graph import Graph
 from logitproof.graph.taps import role_of
@@ -100,7 +100,7 @@ def share_passes(
     file: Reference,
     source: Reference | None,
     prompts: Mapping[str, Sequence[int]],
-    multiply: Callable[[RowsByMatrix], RowsByMatrix],
+    multiply: Multiply,
     advance: Advance,
 ) -> dict[str, PassComparison]:
     """Runs all prompts on the file, which is model 0 to `multiply`, and on its source. They share each product.

@@ -3,7 +3,7 @@
 That is the comparison with the source, with its order test, and the sketch by which the engine's products are judged.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from logitproof.engines.cores import side_by_side, threads_of_a_worker
-from logitproof.engines.shared_products import RowsByMatrix
+from logitproof.engines.shared_products import Multiply
 from logitproof.engines.streamed.device import Device
 from logitproof.engines.streamed.matrices import ROW_STEP, Matrix
 from logitproof.formats.blocks import openmp_threads
@@ -45,13 +45,15 @@ class Survey:
         """The comparisons that need not be made again."""
 
     @contextmanager
-    def multiplying(self) -> Iterator[partial[RowsByMatrix]]:
+    def multiplying(self) -> Iterator[Multiply]:
         """Yields a function that multiplies rows with the matrices whose names they have."""
         with Device("cpu").computing(), side_by_side() as pool:
             yield partial(self._multiply, pool)
 
-    def _multiply(self, pool: Executor, inputs: RowsByMatrix) -> RowsByMatrix:
-        matrices = [self._planned(name, dict(rows)) for name, rows in inputs.items()]
+    def _multiply(
+        self, pool: Executor, inputs: Mapping[str, Mapping[int, Sequence[Array]]]
+    ) -> dict[str, dict[int, Array]]:
+        matrices = [self._planned(name, rows) for name, rows in inputs.items()]
         lazy = self._models[FILE].weights.lazy
         reading = [pool.map(partial(self._read, each), lazy[each.name].read_slabs()) for each in matrices]
         for matrix, slabs in zip(matrices, reading, strict=True):
@@ -68,11 +70,13 @@ class Survey:
                 self.matches[matrix.pair] = match
         return {each.name: each.products for each in matrices}
 
-    def _planned(self, name: str, inputs: dict[int, Array]) -> _Matrix:
+    def _planned(self, name: str, inputs: Mapping[int, Sequence[Array]]) -> _Matrix:
         file, is_new = self._models[FILE].weights, name not in self._seen
         self._seen.add(name)
-        products = {model: np.empty((len(x), file.lazy[name].shape[0]), np.float32) for model, x in inputs.items()}
-        padded = {model: torch.from_numpy(np.pad(x, ((0, -len(x) % ROW_STEP), (0, 0)))) for model, x in inputs.items()}
+        (height, width), products, padded = file.lazy[name].shape, {}, {}
+        for model, runs in inputs.items():
+            products[model] = np.empty((count := sum(map(len, runs)), height), np.float32)
+            padded[model] = torch.from_numpy(np.concatenate([*runs, np.zeros((-count % ROW_STEP, width), np.float32)]))
         is_sketched = is_new and self._sketches and file.has_room_for_sketch(name)
         return _Matrix(name, padded, products, self._pair(name) if is_new else None, is_sketched)
 
