@@ -71,6 +71,17 @@ def test_each_matrix_is_decoded_once(tmp_path, monkeypatch):
     monkeypatch.setattr(weights.Weight, "rows", lambda self, *at: reads.update([self.stored.name]) or rows(self, *at))
     assert api.verify(file, source=source).verdict == "pass"
     assert (reads["blk.1.ffn_up.weight"], reads["model.layers.1.mlp.up_proj.weight"]) == (1, 1)
+    reads.clear()
+    assert api.verify(file).verdict == "pass"
+    assert reads["blk.1.ffn_up.weight"] == 1
+
+
+@pytest.mark.parametrize(("factor", "cause"), [(np.nan, "nonfinite"), (np.inf, "nonfinite"), (0, "tensor_corrupt")])
+def test_a_damaged_matrix_is_found_without_a_source(tmp_path, monkeypatch, converted, ids_file, factor, cause):
+    file = rewrite_gguf(converted(), tmp_path / "m.gguf", None, {"blk.1.ffn_up.weight": lambda values: values * factor})
+    monkeypatch.setattr(weights, "KEPT_BYTES", ROOM)
+    result = api.verify(file, engine="numpy", prompts=ids_file)
+    assert (cause, "blk.1.up") in [(each.cause, each.tap) for each in (*result.findings, *result.warnings)]
 
 
 @pytest.mark.slow

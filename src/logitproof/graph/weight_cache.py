@@ -42,8 +42,11 @@ class WeightCache:
         if not self._permanent:
             self._is_open, self._held, self._entries = False, 0, {}
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def can_keep(self, key: Hashable, nbytes: int) -> bool:
-        if key in self._entries:
+        if key in self:
             return True
         taken = self._held + sum(other._held for other in self._others() if not other._permanent)
         return self._is_open and taken + nbytes <= self._budget

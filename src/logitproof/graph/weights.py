@@ -146,6 +146,11 @@ class Weights:
     def keep_sketch(self, name: str, sketch: Sketch) -> None:
         self._sketches.get(self.lazy[name], Sketch.nbytes(self.lazy[name].shape[1]), lambda: sketch)
 
+    def sketched_as_sound(self) -> set[Weight]:
+        """Returns the matrices whose kept sketches show that they are finite, and not all zeros."""
+        kept = (name for name, weight in self.lazy.items() if weight in self._sketches and name not in self._given)
+        return {self.lazy[name] for name in kept if 0 < self.sketch(name).column_energy.max() < np.inf}
+
     def is_as_stored(self, name: str) -> bool:
         """Tells whether decoding the weight's stored bytes is all that it takes to get its values."""
         return name not in self._given and type(self.lazy[name]) is Weight and not self.lazy[name].offset

@@ -132,7 +132,9 @@ def _compare_native(
 ) -> LegReport:
     """Compares the settings and the weights by what they mean in the family."""
     if source is None:
-        return joined(scan_weights(file.all_weights(), file.extent), unread_key_warnings(file))
+        sound = file.weights.sketched_as_sound()
+        unread = {name: weight for name, weight in file.all_weights().items() if weight not in sound}
+        return joined(scan_weights(unread, file.extent), unread_key_warnings(file))
     settings = Differences(setting_faults(source, file, probes.longest))
     report = joined(settings, _measured(compare_weights(source, file, known)))
     if not source.gguf:

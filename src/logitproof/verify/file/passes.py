@@ -88,7 +88,7 @@ class ReferencePasses(FilePasses):
             return {}
         from logitproof.verify.file.survey import Survey
 
-        self._survey = Survey(file, source, sketches=for_engine)
+        self._survey = Survey(file, source, sketches=for_engine or source is None)
         for group in self.groups()[:1]:
             tokens = sum(self._lengths.get(prompt, 0) for prompt in group)
             with progress_bar("Reading weights", tokens * len(file.graph.stages) if source else None) as advance:
