@@ -13,6 +13,7 @@ from logitproof.api.checks import (
     trace,
     verify,
 )
+from logitproof.api.conformance import assert_conforms, kit_models
 from logitproof.api.models import Model, open_model
 from logitproof.api.recording import record
 from logitproof.errors import LogitproofError
@@ -24,10 +25,12 @@ __all__ = [
     "Model",
     "Result",
     "ablate",
+    "assert_conforms",
     "calibrate",
     "conform",
     "convert",
     "kit",
+    "kit_models",
     "open_model",
     "quality",
     "quantize",

@@ -12,7 +12,7 @@ import numpy as np
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
 
-Watch = Callable[[str, Any], None]
+ModuleVisit = Callable[[str, Any], None]
 """Sees all that enters or leaves a module, under a name such as `layers.0.mlp.input`."""
 
 
@@ -29,10 +29,10 @@ class WatchedModule(ABC):
         """Returns a float tensor's values and the name of its type, or None for anything else."""
 
     @abstractmethod
-    def _watch(self, stack: ExitStack, watch: Watch) -> None: ...
+    def _watch(self, stack: ExitStack, watch: ModuleVisit) -> None: ...
 
     @contextmanager
-    def watching(self, watch: Watch) -> Iterator[None]:
+    def watching(self, watch: ModuleVisit) -> Iterator[None]:
         """Puts the model in evaluation mode and watches it. Afterwards it is as it was, whatever was raised."""
         with ExitStack() as stack:
             for _, each in self._named_modules():
@@ -69,7 +69,7 @@ class _TorchModule(WatchedModule):
     def _set_training(self, module: Any, mode: bool) -> None:
         module.training = mode
 
-    def _watch(self, stack: ExitStack, watch: Watch) -> None:
+    def _watch(self, stack: ExitStack, watch: ModuleVisit) -> None:
         import torch
 
         def before(name: str, _: Any, args: Any, kwargs: Any) -> None:
@@ -106,7 +106,7 @@ class _MlxModule(WatchedModule):
     def _set_training(self, module: Any, mode: bool) -> None:
         module._set_training_mode(mode)
 
-    def _watch(self, stack: ExitStack, watch: Watch) -> None:
+    def _watch(self, stack: ExitStack, watch: ModuleVisit) -> None:
         def watched(name: str, kind: type[Any]) -> type:
             def call(module: Any, *args: Any, **kwargs: Any) -> Any:
                 watch(f"{name}.input", (args, kwargs))
@@ -122,10 +122,17 @@ class _MlxModule(WatchedModule):
                 each.__class__ = watched(name, type(each))
 
 
-def watched_module(module: Any) -> WatchedModule:
-    for library, kind in (("torch.nn", _TorchModule), ("mlx.nn", _MlxModule)):
-        if library in sys.modules and isinstance(module, sys.modules[library].Module):
-            return kind(module)
-    raise InputError(
-        f"only a torch.nn.Module or an mlx.nn.Module can be recorded, and this is a {type(module).__name__}"
-    )
+def is_module(value: object) -> bool:
+    return _kind_of(value) is not None
+
+
+def watched_module(module: object) -> WatchedModule:
+    if (kind := _kind_of(module)) is None:
+        raise InputError(f"only a torch.nn.Module or an mlx.nn.Module can be recorded, not a {type(module).__name__}")
+    return kind(module)
+
+
+def _kind_of(value: object) -> type[WatchedModule] | None:
+    kinds: dict[str, type[WatchedModule]] = {"torch.nn": _TorchModule, "mlx.nn": _MlxModule}
+    imported = (library for library in kinds if sys.modules.get(library))
+    return next((kinds[library] for library in imported if isinstance(value, sys.modules[library].Module)), None)
