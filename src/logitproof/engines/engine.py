@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from logitproof.engines.any_family.values import ShownValues
 from logitproof.engines.feeds import Feed
 from logitproof.engines.rounding import Rounding
-from logitproof.engines.server_client import ServedSizes, ServerClient
+from logitproof.engines.servers.adapter import ServedSizes, Server
 from logitproof.formats.stored import Array
 from logitproof.formats.traces import Declarations
 from logitproof.model.model import ModelFiles
@@ -39,11 +39,11 @@ class Engine:
     model: ModelFiles
     rounding = Rounding()
 
-    is_llamacpp: ClassVar[bool] = False
+    is_llamacpp = False
     """It reads a GGUF as llama.cpp does, and so has llama.cpp's limits."""
     computes_here: ClassVar[bool] = True
     """It runs on this machine's cores while its taps are read."""
-    may_run_source: ClassVar[bool] = False
+    may_run_source = False
     """Its values may come from the source's weights and not from the file's."""
     can_tokenize = False
 
@@ -57,12 +57,25 @@ class Engine:
     """The longest prompt that it takes, if that can be less than the model's context."""
     sizes: ServedSizes | None = None
     """The sizes of its model, if it may have loaded another one than ours."""
-    chat: ServerClient | None = None
+    server: Server | None = None
     """The server that renders its chats and stops its replies."""
+    title: str | None = None
+    """Its name for the verdict, if that is known only once it is opened."""
+    lacks = ""
+    """Says why it shows too little of what it computes to be judged, and what would change that."""
     pairs: Mapping[str, str] = {}
     """Its own name for each tap that was found by its values."""
     description: Sequence[str] = ()
     """Sentences about it for the report."""
+
+    @property
+    def reach(self) -> int | None:
+        """Counts the tokens of the longest opening whose result it has shown, if that may be less than a prompt."""
+        return None
+
+    def respelled(self, token_ids: list[int]) -> list[int]:
+        """Returns the nearest prompt that it can be given. One that takes only text splits that in its own way."""
+        return token_ids
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         """Returns the ids that the engine makes of a text, if it `can_tokenize`."""
@@ -79,6 +92,10 @@ class Engine:
     def trial(self) -> Trial | None:
         """Loads the file and decodes one token. Returns None if the engine cannot try that, or cannot load the file."""
         return None
+
+    def gaps(self) -> list[str]:
+        """Returns what it has failed to show so far, and what a pass needs."""
+        return []
 
     def limits(self) -> list[str]:
         """Returns what a pass of this engine does not cover, besides longer prompts."""

@@ -31,8 +31,8 @@ class Feed:
     """The engine uses its own default cache and kernels."""
     shifted: bool = False
     """The first call's keys are written at later positions, and then shifted to their own."""
-    reply_token: int | None = None
-    """The engine is made to generate this token after the first call."""
+    reply: tuple[int, ...] | None = None
+    """The engine generates these tokens after the first call, in place of taking the prompt's."""
     outputs: tuple[int, ...] = ()
     """The indices of the tokens whose logits the engine is asked for, in order. Without any, it is asked for all."""
 
@@ -42,9 +42,9 @@ class Feed:
 
     def opening(self, token_ids: Sequence[int]) -> list[int]:
         """Returns the tokens of this run, which are taken from the start of a prompt."""
-        if self.reply_token is None:
+        if self.reply is None:
             return list(token_ids[: sum(self.chunks) or None])
-        return [*token_ids[: self.chunks[0]], *[self.reply_token] * (len(self.chunks) - 1)]
+        return [*token_ids[: self.chunks[0]], *self.reply]
 
 
 PLAIN = Feed()

@@ -6,7 +6,7 @@ from itertools import islice
 
 from logitproof.engines.base import Backend, Sample, Visit
 from logitproof.engines.feeds import PIECE_VALUES, SLAB_OF_LOGITS
-from logitproof.engines.rounding import Rounding
+from logitproof.engines.rounding import Precision, Rounding
 from logitproof.engines.spool import Spool
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Graph
@@ -26,6 +26,7 @@ class Recording(Backend):
         self.rounding, self.chunks = rounding, tuple(chunks)
         self.has_exact_taps, self.has_known_kernels = engine.has_exact_taps, engine.has_known_kernels
         self.may_shift_logits, self._coarser = engine.may_shift_logits, engine.coarser()
+        self._coarser, self._stored_as = engine.coarser(), engine.stored_as
         self.sample: Sample | None = None
         is_large = engine.model.weights.is_large or sum(chunks) * engine.model.graph.vocab_size > 2 * SLAB_OF_LOGITS
         self._spool = Spool(is_large=is_large)
@@ -40,6 +41,9 @@ class Recording(Backend):
         graph = self.model.graph
         whole = {tap for tap, rows in self._rows.items() if rows == sum(self.chunks) or tap in graph.outputs}
         return tuple(tap for tap in graph.taps() if tap in whole)
+
+    def stored_as(self, tap: str) -> Precision:
+        return self._stored_as(tap)
 
     def coarser(self) -> list[Rounding]:
         return self._coarser

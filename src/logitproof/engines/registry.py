@@ -1,7 +1,9 @@
 """Opens a backend from its settings, importing its library only then."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -11,7 +13,10 @@ from logitproof.engines.llamacpp.build import Build, find_build
 from logitproof.engines.llamacpp.engine import LlamaCppEngine
 from logitproof.engines.llamacpp.process import llamacpp_installed
 from logitproof.engines.llamacpp.server_program import find_server
-from logitproof.engines.server_client import ServerClient, api_key, server_address
+from logitproof.engines.server import Served, ServerBackend, ServerValues
+from logitproof.engines.servers.adapter import Server
+from logitproof.engines.servers.connection import Connection, api_key, server_address
+from logitproof.engines.servers.recognition import recognize
 from logitproof.errors import InputError, suggestion
 from logitproof.formats.conf import conf_files, read_conf
 from logitproof.formats.options import PathOption
@@ -42,7 +47,7 @@ class _EngineSettings(Closed):
         """Returns the user's own build of llama.cpp, if that is the engine."""
         return None
 
-    def open_any_family(self, model: ModelFiles) -> ValueEngine:
+    def open_any_family(self, model: ModelFiles, source: ModelFiles | None = None) -> ValueEngine:
         """Opens an engine that `takes_any_family`, on a model that has no built-in steps."""
         raise NotImplementedError
 
@@ -71,7 +76,7 @@ class LlamaCppSettings(_EngineSettings):
     def build(self) -> Build | None:
         return None if self.folder is None else find_build(user_path(self.folder))
 
-    def open_any_family(self, model: ModelFiles) -> AnyFamilyEngine:
+    def open_any_family(self, model: ModelFiles, source: ModelFiles | None = None) -> AnyFamilyEngine:
         return LlamaCppEngine(model, self.cache_type, self.flash_attention, self.build())
 
 
@@ -86,7 +91,7 @@ class RecordedSettings(_EngineSettings):
     def title(self) -> str:
         return "the engine that wrote the trace"
 
-    def open_any_family(self, model: ModelFiles) -> ValueEngine:
+    def open_any_family(self, model: ModelFiles, source: ModelFiles | None = None) -> ValueEngine:
         from logitproof.engines.recorded_values import RecordedValues
 
         return RecordedValues(model, user_path(self.path), self.cache_type)
@@ -102,11 +107,31 @@ class ServerSettings(_EngineSettings):
     cache_type: CacheType | None = None
     always_proxy: bool = False
 
-    is_external = True
+    is_external = takes_any_family = True
 
     @property
     def title(self) -> str:
         return f"the server at {server_address(self.url)}"
+
+    def recognized(self) -> Server:
+        """Asks the server what it is, and returns its adapter."""
+        return recognize(Connection(self.url, self.timeout, api_key(), self.always_proxy), self.model)
+
+    def served(self, source: ModelFiles | None) -> Served:
+        server, top, positions = self.recognized(), self.top, self.positions
+        return Served(server=server, top=top, positions=positions, cache_type=self.cache_type, source=source)
+
+    def open_any_family(self, model: ModelFiles, source: ModelFiles | None = None) -> ValueEngine:
+        return ServerValues(model, self.served(source))
+
+    @contextmanager
+    def serving(self, path: Path) -> Iterator[Self]:
+        """Makes the server load a GGUF or a checkpoint for a while, and yields the settings that reach that model.
+
+        It raises LoadError if the server refuses the model, and another EngineError if the server crashes on it.
+        """
+        with self.recognized().serving(path) as name:
+            yield self.model_copy(update={"model": name})
 
 
 class PlainSettings(_EngineSettings):
@@ -148,7 +173,7 @@ def _located(engine: str) -> tuple[str, dict[str, str]]:
     return engine, {}
 
 
-def open_backend(settings: BackendSettings, model: NativeModel) -> Backend:
+def open_backend(settings: BackendSettings, model: NativeModel, source: ModelFiles | None = None) -> Backend:
     if "logits" not in model.graph and getattr(settings, "cache_type", None) not in (None, "f32"):
         raise InputError(f"{model.path} is an encoder, which has no KV cache; leave out --cache-type")
     if settings.name == "numpy":
@@ -174,8 +199,5 @@ def open_backend(settings: BackendSettings, model: NativeModel) -> Backend:
 
         return RecordedBackend(model, user_path(settings.path), settings.cache_type)
     if settings.name == "server":
-        from logitproof.engines.server import ServerBackend
-
-        client = ServerClient(settings.url, settings.timeout, settings.model, api_key(), settings.always_proxy)
-        return ServerBackend(model, client, settings.top, settings.positions, settings.cache_type)
+        return ServerBackend(model, settings.served(source))
     raise InputError("this check runs the model, so its backend cannot be none")

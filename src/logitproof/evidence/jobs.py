@@ -13,7 +13,7 @@ from logitproof.check import Check, Context, Inputs
 from logitproof.engines.llamacpp.process import gpus_of
 from logitproof.engines.llamacpp.server_program import identify_server
 from logitproof.engines.registry import server_at_hand
-from logitproof.engines.server_client import server_address
+from logitproof.engines.servers.connection import server_address
 from logitproof.evidence.identity import identify_layout, identify_libraries, identify_processor
 from logitproof.evidence.manifest import Setting
 from logitproof.evidence.settings import Settings

@@ -31,14 +31,14 @@ def require_verifiable(subject: Subject | GenericSubject, backend: BackendSettin
         ):
             raise UnsupportedError(
                 f"{start} built-in reference, so it can only be verified as a GGUF in llama.cpp, "
-                "or by a trace together with its checkpoint"
+                "or by a trace or a server together with its checkpoint"
             )
         if file.extent == NO_EXTENT:
             raise UnsupportedError(f"{start} sizes of a language model, so it needs a GGUF as its source")
 
 
 def can_judge_without_steps(subject: GenericSubject, backend: BackendSettings) -> bool:
-    """llama.cpp needs a GGUF. A trace needs a checkpoint, since only transformers can say what it should hold."""
+    """llama.cpp needs a GGUF. A trace or a server needs a checkpoint, since only transformers can say what is right."""
     if not backend.is_external:
         return backend.takes_any_family and bool(subject.model.gguf)
     return backend.takes_any_family and not (subject.source or subject.model).gguf
@@ -87,6 +87,7 @@ def open_probes(subject: Subject | GenericSubject, engine: Engine | None, settin
         if len(token_ids) > room:
             raise InputError(f"{name} has {len(token_ids)} tokens; raise --max-tokens to judge it")
     can_run = isinstance(subject, Subject) or (file.gguf and NO_EXTENT not in (file.extent, source and source.extent))
+    can_run = can_run or (engine and engine.server)
     if not can_run or (own_prompts and not source):
         return Probes([])
     if engine and engine.max_tokens:
@@ -99,8 +100,19 @@ def open_probes(subject: Subject | GenericSubject, engine: Engine | None, settin
         if settings.prompts:
             raise
         probes = plain_id_probes(file, room)
-    has_reference = isinstance(subject, Subject) or (source and not source.gguf)
-    return reaching(probes, boundaries(file, source)) if engine and has_reference and not own_prompts else probes
+    has_reference = isinstance(subject, Subject) or not (source or file).gguf
+    if not engine or not has_reference or own_prompts:
+        return probes
+    return _respelled(reaching(probes, boundaries(file, source)), engine, room)
+
+
+def _respelled(probes: Probes, engine: Engine, room: int) -> Probes:
+    """Gives an engine that takes only text the tokens that it will make of each prompt."""
+    taken = {name: engine.respelled(token_ids)[:room] for name, token_ids in probes.token_ids.items()}
+    changed = {name: token_ids for name, token_ids in taken.items() if token_ids not in ([], probes.token_ids[name])}
+    notes = [f"The exact tokens of {name!r}: the server takes only text, so it ran that text's." for name in changed]
+    kept = [each for each in probes.identities if each["name"] not in changed]
+    return replace(probes, identities=kept, left_out=probes.left_out + notes).with_ids(changed)
 
 
 def _other_model(source: ModelFiles, file: ModelFiles) -> str | None:

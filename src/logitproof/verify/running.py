@@ -44,7 +44,9 @@ def plan_with_steps(
         return RunPlan(passes, None, LegReport())
     if wrong_model := other_file(engine):
         return RunPlan(passes, None, wrong_model)
-    notes = compare_text_handling(engine, subject.source, probes)
+    notes = compare_text_handling(engine, subject.source, probes, stored)
+    if engine.lacks:
+        return RunPlan(passes, None, notes)
     held = held_model(engine, arithmetic, subject.source, stored, probes)
     return RunPlan(passes, StepsReference(engine, arithmetic, held, allow), notes)
 

@@ -8,7 +8,7 @@ from logitproof.engines.probes import Probes
 from logitproof.errors import EngineError
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import merged_by_cause
-from logitproof.verify.engine.text_handling import compare_text_handling
+from logitproof.verify.engine.text_handling import compare_text_handling, other_file
 from logitproof.verify.file.engine_passes import EnginePasses, failure
 from logitproof.verify.file.passes import FilePasses
 from logitproof.verify.legs import LegReport, Legs, inconclusive, joined
@@ -31,8 +31,12 @@ def plan_without_steps(
         if checkpoint:
             notes.inconclusive("The tensors and settings that a converter changes, because llama.cpp was not run.")
         return RunPlan(None, None, notes)
+    if wrong_model := other_file(engine):
+        return RunPlan(None, None, wrong_model)
+    if engine.lacks:
+        return RunPlan(None, None, compare_text_handling(engine, checkpoint, probes, stored))
     if not isinstance(engine, AnyFamilyEngine):
-        return _plan_with_transformers(engine, checkpoint or engine.model, probes, allow)
+        return _plan_with_transformers(engine, checkpoint or engine.model, probes, stored, allow)
     file = engine.model.header
     parent = stack.enter_context(engine.on(source)) if source and source.gguf else None
     if not checkpoint:
@@ -56,11 +60,11 @@ def plan_without_steps(
         return RunPlan(None, None, notes)
     if not checkpoint:
         return RunPlan(EnginePasses(engine, parent, probes, stored), None, notes)
-    return _plan_with_transformers(engine, checkpoint, probes, allow)
+    return _plan_with_transformers(engine, checkpoint, probes, stored, allow)
 
 
 def _plan_with_transformers(
-    engine: ValueEngine, checkpoint: ModelFiles, probes: Probes, allow: Collection[str]
+    engine: ValueEngine, checkpoint: ModelFiles, probes: Probes, stored: LegReport, allow: Collection[str]
 ) -> RunPlan:
     from logitproof.verify.with_transformers import open_reference
 
@@ -69,7 +73,8 @@ def _plan_with_transformers(
     except EngineError as error:
         reason = str(error).replace(str(checkpoint.path), "the source")
         return RunPlan(FilePasses(probes), None, inconclusive(f"The blocks: {reason}"))
-    return RunPlan(passes, reference, compare_text_handling(engine, checkpoint, probes))
+    source = None if checkpoint is engine.model else checkpoint
+    return RunPlan(passes, reference, compare_text_handling(engine, source, probes, stored))
 
 
 def shared_out(legs: Legs, source: ModelFiles | None) -> Legs:

@@ -9,7 +9,8 @@ import numpy as np
 from gguf import TokenType
 
 from logitproof.engines.llamacpp.server_program import ServerEnded, running_server
-from logitproof.engines.server_client import ServerClient
+from logitproof.engines.servers.connection import Connection
+from logitproof.engines.servers.llama_server import LlamaServer
 from logitproof.formats.gguf_reader import ARCHITECTURE
 from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gguf
 from logitproof.model.vocabulary import SENTENCEPIECE, Vocabulary
@@ -46,7 +47,7 @@ def seen_by_templates(vocabulary: Vocabulary) -> Vocabulary:
 
 
 @contextmanager
-def serving_stand_in(program: Path, vocabulary: Vocabulary, architecture: str = "llama") -> Iterator[ServerClient]:
+def serving_stand_in(program: Path, vocabulary: Vocabulary, architecture: str = "llama") -> Iterator[LlamaServer]:
     """Runs the llama-server on a one-block Llama that has the vocabulary's templates."""
     vocabulary = seen_by_templates(vocabulary)
     shapes: dict[str, tuple[int, ...]] = {"token_embd": (len(vocabulary.tokens), _WIDTH)}
@@ -58,7 +59,7 @@ def serving_stand_in(program: Path, vocabulary: Vocabulary, architecture: str = 
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(model := Path(folder, "stand-in.gguf"), {key: typed(value) for key, value in keys.items()}, tensors)
         with running_server(program, model, "--jinja", "--no-warmup", "--threads", "1") as address:
-            yield ServerClient(address, _SECONDS_TO_ANSWER)
+            yield LlamaServer(Connection(address, _SECONDS_TO_ANSWER))
 
 
 def knows_architecture(program: Path, architecture: str) -> bool:

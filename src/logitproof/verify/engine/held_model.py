@@ -71,11 +71,10 @@ def held_model(
     token_ids = max((engine.own_prompts or probes.token_ids).values(), key=len)
     # An engine that fails here is judged when it is run again.
     with suppress(EngineError):
-        shown = engine.fed(token_ids, PLAIN)
-        assert shown
-        with nullcontext() if shown is engine else shown:
-            choice = _Choice(shown, reference, source, token_ids)
-            return choice.made(stored, is_llamacpp=engine.is_llamacpp, has_other_weights=has_other_weights)
+        if shown := engine.fed(token_ids, PLAIN):
+            with nullcontext() if shown is engine else shown:
+                choice = _Choice(shown, reference, source, token_ids)
+                return choice.made(stored, is_llamacpp=engine.is_llamacpp, has_other_weights=has_other_weights)
     return HeldModel(file)
 
 
@@ -102,13 +101,13 @@ class _Choice:
             lead = self._errors(causes - {cause}, own_weights) - self._errors(causes | {cause}, own_weights)
             has_it = bool(lead.sum() > 0)
             if cause in limits:
-                # A server is llama.cpp, so it has each of these limits until it shows otherwise.
+                # llama-server has each of these limits until it shows otherwise.
                 has_it = not _is_sure(-lead) if is_llamacpp else _is_sure(lead)
                 shown |= {cause} if _is_sure(lead) else set()
             causes = causes | {cause} if has_it else causes - {cause}
         notes = []
         if own_weights:
-            notes.append("The trace was made with the source's weights and not the file's, so it is judged on those.")
+            notes.append("The engine has the source's weights and not the file's, so it is judged on those.")
         if absent := every - causes:
             notes.append(f"The engine is held to the source's {' and '.join(sorted(absent))}, and not to the file's.")
         return HeldModel(self._model(causes, own_weights), frozenset(shown), absent, notes)

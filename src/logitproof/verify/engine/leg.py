@@ -8,7 +8,7 @@ from logitproof.verify.engine.coverage import Boundary, coverage, unreached
 from logitproof.verify.engine.pairs import describe_pairs, with_own_name
 from logitproof.verify.engine.references.base import EngineRun, Outputs, ReferenceModel
 from logitproof.verify.engine.summary import summarized
-from logitproof.verify.legs import LegReport, joined
+from logitproof.verify.legs import LegReport, inconclusive, joined
 
 _LATE_TOKENS = 24
 
@@ -54,9 +54,12 @@ class EngineLeg:
     def report(self, file: LegReport) -> LegReport:
         """Sums up the runs. `file` is the file leg's report, whose findings are not repeated here."""
         engine, reference = self.engine, self.reference
+        prompts = [each[: engine.reach] for each in self._prompts.values()]
+        last_position = self._last_position if engine.reach is None else min(self._last_position, engine.reach - 1)
         report = joined(
+            *map(inconclusive, engine.gaps()),
             summarized(reference.seen, f"{reference.compares} of {engine.name}", engine.name, reference.name),
-            coverage(self.boundaries, self._prompts.values(), self._last_position, self.probes),
+            coverage(self.boundaries, prompts, last_position, self.probes),
         )
         report.add(reference.findings(file, report.metrics.get("engine.mean_kl")))
         report.add(reference.experts.report())
@@ -66,7 +69,7 @@ class EngineLeg:
         if reference.crash and (report.comparisons or not file.failed()):
             report.fail(reference.crash)
         report.not_checked += engine.limits()
-        report.skip(f"The engine at token positions from {self._last_position + 1} on, which no prompt reached.")
+        report.skip(f"The engine at token positions from {last_position + 1} on, which no prompt reached.")
         return report
 
     def _batches(self, runs: list[EngineRun]) -> list[list[EngineRun]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from logitproof.engines.llamacpp.server_program import ServerEnded, identify_server
 from logitproof.engines.llamacpp.stand_in import knows_architecture, seen_by_templates, serving_stand_in
 from logitproof.engines.registry import BackendSettings, server_at_hand
+from logitproof.engines.servers.llama_server import OTHER_JINJA
 from logitproof.errors import InputError
 from logitproof.formats.files import sha256_text
 from logitproof.formats.prompts import Prompt, read_prompts
@@ -17,11 +18,11 @@ from logitproof.model.subject import GenericSubject, Subject
 from logitproof.model.template_sandbox import syntax_problem
 from logitproof.model.vocabulary import Vocabulary, read_vocabulary
 from logitproof.results.findings import Differences, finding
-from logitproof.verify.file.tokenizer.renderings import OTHER_ENGINE, chats_to_ask, compare_renderings, in_one_line
+from logitproof.verify.file.tokenizer.renderings import chats_to_ask, compare_renderings, in_one_line
 from logitproof.verify.file.tokenizer.stops import only_embeds
 
 _UNCHECKED = "How llama.cpp's own template engine renders the chat template"
-_REMEDY = f"To serve this file, {OTHER_ENGINE}"
+_REMEDY = f"To serve this file, {OTHER_JINJA}"
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 _COMPLAINT = re.compile(r"templat[^\n]*?error: (.*?)(\n\d+\.\d+\.|\n\w+ +\w+: |\Z)", re.DOTALL)
 
@@ -69,9 +70,9 @@ def _judge(program: Path, vocabulary: Vocabulary, architecture: str, chats: Sequ
 def _ask(program: Path, vocabulary: Vocabulary, chats: Sequence[Prompt]) -> Differences:
     report, problem = Differences(), "does not start with this chat template"
     try:
-        with serving_stand_in(program, vocabulary) as client:
+        with serving_stand_in(program, vocabulary) as server:
             problem = "crashes or hangs on this chat template"
-            return compare_renderings(client, "llama-server", [vocabulary], chats, _REMEDY)
+            return compare_renderings(server, "llama-server", [vocabulary], chats, _REMEDY)
     except ServerEnded as log:
         if complaint := _COMPLAINT.search(str(log)):
             problem += f": {in_one_line(complaint[1])}"

@@ -1,0 +1,128 @@
+"""Any server with OpenAI's completions API. What it gives is found by trying, from the most to the least."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from logitproof.engines.servers.adapter import Completion, Rendering, Row, Server, chat_request
+from logitproof.engines.servers.connection import ServerRefusal, StrangeAnswer
+from logitproof.formats.prompts import Prompt
+
+TRIAL_IDS, TRIAL_TEXT = (3, 1, 2), "One, two"
+# OpenAI's own limits are 20 for a chat and 5 for a completion.
+_USUAL_LIMITS = (20, 5)
+
+
+class _Alternative(BaseModel):
+    id: NonNegativeInt | None = None
+    token: str = ""
+    logprob: float | None = None
+
+
+class _Position(BaseModel):
+    top_logprobs: list[_Alternative] = []
+
+
+class _Logprobs(BaseModel):
+    """A completion has the first two entries, but some servers give it a chat's `content`."""
+
+    tokens: list[Any] = []
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+    content: list[_Position] | None = None
+
+
+class _Choice(BaseModel):
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int
+
+
+class _Counted(BaseModel):
+    usage: _Usage
+
+
+class Answer(_Counted):
+    choices: list[_Choice] = Field(min_length=1)
+    system_fingerprint: str | None = None
+
+
+class OpenAIStyleServer(Server):
+    kind = "an OpenAI-style server"
+    sampling: ClassVar[dict[str, Any]] = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
+    """These leave the log-probabilities as they are, even if the server takes them after sampling."""
+    is_known: ClassVar[bool] = False
+    """An unknown server may ignore `logit_bias` and `chat_template_kwargs` without saying so."""
+
+    def start(self, path: Path, top: int) -> None:
+        own, said = self._chosen(path), ""
+        self.model, self.context = own.id, own.max_model_len
+        limits = dict.fromkeys(min(top, each) for each in (top, *_USUAL_LIMITS))
+        for self.takes_ids, self.top in product((True, False), limits):
+            try:
+                answer = self.complete(TRIAL_IDS if self.takes_ids else TRIAL_TEXT)
+            except (ServerRefusal, StrangeAnswer) as error:
+                said = f" It was last asked for {self.top}, and {error}"
+                continue
+            if any(answer.rows) and (not self.takes_ids or answer.prompt_tokens == len(TRIAL_IDS)):
+                with suppress(ServerRefusal, StrangeAnswer):
+                    self.scores_prompts = self.takes_ids and len(self.score(TRIAL_IDS).rows) == len(TRIAL_IDS)
+                return
+            said = ""
+        self.lacks = (
+            "it gives no log-probabilities. It must answer /v1/completions with `top_logprobs` and a `usage` when a "
+            f"request sets `logprobs`; look for an option of the server that turns those on.{said}"
+        )
+
+    def complete(self, prompt: Sequence[int] | str, count: int = 1, *, fresh: bool = False) -> Completion:
+        return self._read(self._completion(prompt, max_tokens=count, **self._asking_for_logprobs()))
+
+    def score(self, token_ids: Sequence[int]) -> Completion:
+        whole = self._read(self._completion(token_ids, echo=True, **self._asking_for_logprobs()))
+        # Nothing predicts the first token. A server that has a row there counts its rows in another way.
+        return Completion(whole.prompt_tokens, () if any(whole.rows[:1]) else whole.rows[1:])
+
+    def count_tokens(self, text: str) -> int:
+        return self._completion(text).usage.prompt_tokens
+
+    def render(self, chat: Prompt) -> Rendering | None:
+        answer = self._post_if_known(_Counted, "/v1/chat/completions", chat_request(chat) | {"max_tokens": 1})
+        return answer.usage.prompt_tokens if answer else None
+
+    def takes_chat(self, chat: Prompt) -> bool:
+        return self.is_known or not chat.chat_template_kwargs
+
+    def stops_at(self, token: int) -> bool | None:
+        if not self.is_known:
+            return None
+        answer = self._completion(TRIAL_TEXT, temperature=0, logit_bias={str(token): 100}, max_tokens=2)
+        return answer.choices[0].finish_reason == "stop"
+
+    def _asking_for_logprobs(self) -> dict[str, Any]:
+        return {"logprobs": self.top}
+
+    def _completion(self, prompt: Sequence[int] | str, **options: Any) -> Answer:
+        return self._post(Answer, "/v1/completions", {"prompt": prompt, "max_tokens": 1} | self.sampling | options)
+
+    def _read(self, answer: Answer) -> Completion:
+        given = answer.choices[0].logprobs or _Logprobs()
+        rows: list[Row] = [
+            [(self._token(text), value) for text, value in (row or {}).items()] for row in given.top_logprobs or ()
+        ]
+        rows = rows or [
+            [(each.token if each.id is None else each.id, each.logprob) for each in position.top_logprobs]
+            for position in given.content or ()
+        ]
+        reply = [token for text in given.tokens if isinstance(token := self._token(str(text)), int)]
+        return Completion(answer.usage.prompt_tokens, rows, reply)
+
+    def _token(self, text: str) -> int | str:
+        by_id = re.fullmatch(r"token_id:(\d{1,9})", text) if self.names_tokens_by_id else None
+        return int(by_id[1]) if by_id else text

@@ -1,0 +1,33 @@
+"""The /tokenize route that vLLM and SGLang share, which takes a text or a chat."""
+
+from functools import cached_property
+
+from pydantic import BaseModel
+
+from logitproof.engines.servers.adapter import Rendering, chat_request
+from logitproof.engines.servers.openai_style import TRIAL_TEXT, OpenAIStyleServer
+from logitproof.formats.prompts import Prompt
+
+
+class _Tokens(BaseModel):
+    tokens: list[int]
+
+
+class TokenizingServer(OpenAIStyleServer):
+    is_known = takes_ids = names_tokens_by_id = scores_prompts = gives_replies = True
+
+    def encode(self, text: str, add_special: bool) -> list[int]:
+        return self._post(_Tokens, "/tokenize", {"prompt": text, "add_special_tokens": add_special}).tokens
+
+    def render(self, chat: Prompt) -> Rendering | None:
+        if not self._tokenizes_chats:
+            return super().render(chat)
+        return self._post(_Tokens, "/tokenize", chat_request(chat)).tokens
+
+    def _tokenizes(self, **request: object) -> bool:
+        """Older versions lack the route or a part of it, and a gateway may pass on only /v1."""
+        return self.connection.ask_if_offered(_Tokens, "/tokenize", request | {"model": self.model}) is not None
+
+    @cached_property
+    def _tokenizes_chats(self) -> bool:
+        return self._tokenizes(messages=[{"role": "user", "content": TRIAL_TEXT}])
