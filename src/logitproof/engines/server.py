@@ -99,8 +99,8 @@ class _ServedEngine(Engine):
         if answered >= min(_LEAST_POSITIONS, asked / 2) and (answered or not asked):
             return []
         return [
-            f"The server's predictions: only {answered} of {asked} positions could be used. It takes or gives tokens as "
-            "text, which must be split as the model's tokenizer does. Give longer prompts of plain ASCII text."
+            f"The server's predictions: only {answered} of {asked} positions could be used. Where tokens travel "
+            "as text, the server must split it as the model's tokenizer does. Give longer prompts of plain ASCII."
         ]
 
     def limits(self) -> list[str]:

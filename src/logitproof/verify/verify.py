@@ -56,7 +56,9 @@ def run_legs(
         raise InputError(f"{file.path} has no built-in reference that could run on {settings.device}")
 
     with ExitStack() as stack:
-        stepwise = stack.enter_context(open_backend(backend, native.model, source)) if native and not no_engine else None
+        stepwise = (
+            stack.enter_context(open_backend(backend, native.model, source)) if native and not no_engine else None
+        )
         by_value = stack.enter_context(backend.open_any_family(file, source)) if not (native or no_engine) else None
         arithmetic = native and _arithmetic(native.model, settings.device, stack)
         probes = open_probes(subject, stepwise or by_value, settings)
@@ -76,7 +78,7 @@ def run_legs(
         legs = run_prompts(subject, plan, probes, stored)
 
     if by_value and backend.is_external and file.gguf:
-        # Another engine may not read this file as llama.cpp does, and only llama.cpp can confirm what the converter did to it.
+        # A trace or a server may not run this file, so only llama.cpp can confirm what the converter did to it.
         in_llamacpp = LlamaCppSettings.model_validate(read_conf("backend", "llamacpp"))
         legs = replace(legs, file=file_alone(run_legs(subject, in_llamacpp, settings)[0].file, legs.file))
     elif not (native or (by_value and backend.is_external)):
@@ -95,7 +97,9 @@ def _why_no_engine(subject: Subject | GenericSubject, backend: BackendSettings) 
     if subject.model.gguf and not backend.is_installed():
         return inconclusive(_NO_LLAMACPP)
     if isinstance(subject, GenericSubject) and not can_judge_without_steps(subject, backend):
-        return inconclusive("The engine: without a built-in reference, only llama.cpp, a server or a trace can be judged.")
+        return inconclusive(
+            "The engine: without a built-in reference, only llama.cpp, a server or a trace can be judged."
+        )
     return None
 
 

@@ -163,8 +163,8 @@ class Server(ABC):
         """
         if not (found := self._named(path.name, path.stem)):
             raise LoadError(
-                f"{self.title} does not serve {path.name}, and cannot be told to load a model as Ollama and mlx-lm can; "
-                "start it on that one"
+                f"{self.title} does not serve {path.name}, and cannot be told to load a model as Ollama and mlx-lm "
+                "can; start it on that one"
             )
         yield found[0].id
 

@@ -6,7 +6,7 @@ import re
 import time
 from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPException
+from http.client import HTTPException, RemoteDisconnected
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
@@ -73,7 +73,7 @@ class Connection:
                     ". It was not asked through http_proxy, which would see the API key; "
                     "use https, or set backend.always_proxy=true"
                 )
-            raise InputError(problem) from error
+            raise (HungUp if isinstance(error, RemoteDisconnected) else InputError)(problem) from error
 
     def _once_loaded(self, request: Request) -> bytes:
         """Repeats the request for as long as the server says that it is loading, and returns the answer."""
@@ -113,6 +113,10 @@ class ServerRefusal(InputError):
     def __init__(self, url: str, status: int, said: str) -> None:
         super().__init__(f"{url} answered {status}: {said[:300]}")
         self.status, self.said = status, said
+
+
+class HungUp(InputError):
+    """The server has taken the request, and closed the connection with no answer."""
 
 
 class StrangeAnswer(InputError):

@@ -1,31 +1,40 @@
 """mlx_lm.server, which takes only text, and loads whichever checkpoint a request names."""
 
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from logitproof.engines.rounding import Rounding
 from logitproof.engines.servers.adapter import IN_BFLOAT16, Listed
-from logitproof.engines.servers.connection import Connection, ServerRefusal
+from logitproof.engines.servers.connection import Connection, HungUp, ServerRefusal
 from logitproof.engines.servers.openai_style import TRIAL_TEXT, OpenAIStyleServer
-from logitproof.errors import LoadError
+from logitproof.errors import EngineError, LoadError
 from logitproof.formats.stored import Array
+from logitproof.formats.validation import Schema
 
-_MOST_ALTERNATIVES = 10
+_MOST_ALTERNATIVES = 11
+
+
+class _Health(BaseModel):
+    status: str
 
 
 class MlxServer(OpenAIStyleServer):
     kind = "mlx-lm"
     is_known = names_tokens_by_id = rounds_its_answers = True
+    # It answers 404 for any error before it generates, and once an error has ended its generating thread.
+    crash_statuses = (HTTPStatus.NOT_FOUND, HTTPStatus.INTERNAL_SERVER_ERROR)
 
     @staticmethod
     def answers(connection: Connection, listed: Sequence[Listed]) -> bool:
         """Says whether the server that has just listed its models is this one, which names no owner of them."""
-        return connection.software.startswith("BaseHTTP") and not any(each.owned_by for each in listed)
+        is_like_it = connection.software.startswith("BaseHTTP") and not any(each.owned_by for each in listed)
+        return is_like_it and connection.ask_if_offered(_Health, "/health") is not None
 
     def start(self, path: Path, top: int) -> None:
         """Without a name it keeps the model that it was started with. Its list is that of the Hub's cache."""
@@ -43,10 +52,20 @@ class MlxServer(OpenAIStyleServer):
             raise LoadError("mlx-lm loads checkpoints, and no GGUF")
         self.model = str(path.absolute())
         try:
-            self._completion(TRIAL_TEXT)
+            # With a seed it runs the request by itself, and survives an error in the model.
+            self._completion(TRIAL_TEXT, seed=0)
         except ServerRefusal as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise EngineError(f"mlx-lm crashes on it: {refusal.said[:300]}") from refusal
             raise LoadError(f"mlx-lm refuses it: {refusal.said[:300]}") from refusal
         yield self.model
+
+    def _post(self, schema: type[Schema], route: str, body: dict[str, Any]) -> Schema:
+        try:
+            return super()._post(schema, route, body)
+        except HungUp as error:
+            said = "it hung up while it generated, and its log has the error"
+            raise ServerRefusal(self.connection.url + route, HTTPStatus.INTERNAL_SERVER_ERROR, said) from error
 
     def _asking_for_logprobs(self) -> dict[str, Any]:
         return {"logprobs": True, "top_logprobs": self.top}

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from logitproof.engines.servers.adapter import LIKE_GGML, Completion, Listed, ServedSizes, Server, chat_request
 from logitproof.engines.servers.connection import ServerRefusal
 from logitproof.engines.servers.openai_style import TRIAL_TEXT
-from logitproof.errors import EngineError, InputError, LoadError
+from logitproof.errors import EngineError, LoadError
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.prompts import Prompt
 from logitproof.formats.tensor_types import TYPE_BY_NAME
@@ -118,7 +118,9 @@ class OllamaServer(Server):
         files = {each.name if path.is_dir() else "model.gguf": self._upload(each) for each in paths}
         try:
             try:
-                send("POST", "/api/create", {"model": self.model, "files": files, "stream": False})
+                # On a small model, several threads mostly wait for each other.
+                request = {"model": self.model, "files": files, "parameters": {"num_thread": 1}, "stream": False}
+                send("POST", "/api/create", request)
                 self._generate(TRIAL_TEXT)
             except ServerRefusal as refusal:
                 if _CRASH.search(refusal.said):
@@ -130,7 +132,12 @@ class OllamaServer(Server):
                 send("DELETE", "/api/delete", {"model": self.model})
 
     def _upload(self, path: Path) -> str:
-        self.connection.send("POST", f"/api/blobs/{(digest := f'sha256:{content_hash(path)}')}", path)
+        route = f"/api/blobs/{(digest := f'sha256:{content_hash(path)}')}"
+        try:
+            # It would hang up in the middle of a file that it has.
+            self.connection.send("HEAD", route)
+        except ServerRefusal:
+            self.connection.send("POST", route, path)
         return digest
 
     def _named(self, *names: str) -> list[Listed]:

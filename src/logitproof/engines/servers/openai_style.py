@@ -93,7 +93,8 @@ class OpenAIStyleServer(Server):
         return self._completion(text).usage.prompt_tokens
 
     def render(self, chat: Prompt) -> Rendering | None:
-        answer = self._post_if_known(_Counted, "/v1/chat/completions", chat_request(chat) | {"max_tokens": 1})
+        post = self._post if self.is_known else self._post_if_known
+        answer = post(_Counted, "/v1/chat/completions", chat_request(chat) | {"max_tokens": 1})
         return answer.usage.prompt_tokens if answer else None
 
     def takes_chat(self, chat: Prompt) -> bool:

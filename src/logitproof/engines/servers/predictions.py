@@ -97,7 +97,9 @@ class Predictor:
         """Sorts the tokens, and leaves out those whose text could be several. The likeliest must be known."""
         ranked = sorted(row, key=lambda each: -math.inf if each[1] is None else -each[1])
         spelling = self._spelling
-        ids = [(spelling.id_of(token) if spelling else None) if isinstance(token, str) else token for token, _ in ranked]
+        ids = [
+            (spelling.id_of(token) if spelling else None) if isinstance(token, str) else token for token, _ in ranked
+        ]
         known = [(token, value) for token, (_, value) in zip(ids, ranked, strict=True) if token is not None]
         return known if known and ids[0] is not None else []
 

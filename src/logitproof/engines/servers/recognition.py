@@ -1,7 +1,7 @@
 """Finds out which kind of server is at an address, by requests that change nothing."""
 
 from logitproof.engines.servers.adapter import Listing, Server, Version
-from logitproof.engines.servers.connection import Connection
+from logitproof.engines.servers.connection import Connection, StrangeAnswer
 from logitproof.engines.servers.llama_server import LlamaServer, Properties
 from logitproof.engines.servers.mlx_lm import MlxServer
 from logitproof.engines.servers.ollama import OllamaServer
@@ -14,7 +14,12 @@ _BY_OWNER: dict[str | None, type[Server]] = {"llamacpp": LlamaServer, "vllm": Vl
 
 def recognize(connection: Connection, model: str | None = None) -> Server:
     """Returns the server's adapter, for the model of that name."""
-    listed = connection.ask(Listing, "/v1/models").data or []
+    try:
+        listed = connection.ask(Listing, "/v1/models").data or []
+    except StrangeAnswer:
+        # mlx-lm breaks off its list on a machine that has no cache of the Hub.
+        if not MlxServer.answers(connection, listed := []):
+            raise
     if kind := next((_BY_OWNER[each.owned_by] for each in listed if each.owned_by in _BY_OWNER), None):
         return kind(connection, listed, model)
     if MlxServer.answers(connection, listed):

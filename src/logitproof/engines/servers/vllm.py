@@ -29,7 +29,9 @@ class VllmServer(TokenizingServer):
                 raise
             self.top = int(limit[1])
         if self.top < min(top, 2):
-            self.lacks = f"it gives {self.top} log-probabilities at a position. Start it with --max-logprobs 20 or more."
+            self.lacks = (
+                f"it gives {self.top} log-probabilities at a position. Start it with --max-logprobs 20 or more."
+            )
         elif sum(math.exp(min(x or 0, 1)) for _, x in self.complete(TRIAL_IDS).rows[0]) > _MOST_PROBABILITY:
             self.lacks = "it gives logits in place of log-probabilities. Start it with --logprobs-mode raw_logprobs."
 

@@ -129,7 +129,9 @@ class StepsReference(ReferenceModel):
             self._prompts.append(run.token_ids)
         if (shown := engine.fed(run.token_ids, run.feed)) is None:
             unfit = f"The engine {run.feed.label}: this model or its cache does not allow that."
-            self.seen.skip(f"The prompt {run.prompt!r}: the engine showed nothing of it." if run.feed == PLAIN else unfit)
+            self.seen.skip(
+                f"The prompt {run.prompt!r}: the engine showed nothing of it." if run.feed == PLAIN else unfit
+            )
             return False
         with nullcontext() if shown is engine else shown:
             ended = self._judge_spans(run, shown, advance, known)

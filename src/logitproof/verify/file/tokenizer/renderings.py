@@ -91,7 +91,9 @@ def compare_renderings(
     elif not report.faults:
         report.summary.append(f"{who} renders {len(compared)} chats as transformers does.")
     if left_out := [each.name for each in chats if not server.takes_chat(each)]:
-        report.skip(f"The chats {', '.join(map(repr, left_out[:8]))}, for a part of which the server's API has no place.")
+        report.skip(
+            f"The chats {', '.join(map(repr, left_out[:8]))}, for a part of which the server's API has no place."
+        )
     return report
 
 
@@ -141,7 +143,8 @@ class _RightPrompts:
             return any(found in (token_ids, len(token_ids)) for token_ids in self._ids(chat))
         found = self._comparable(found)
         return any(
-            text == found or (_CLOCK in text and re.fullmatch(".{1,64}".join(map(re.escape, text.split(_CLOCK))), found))
+            text == found
+            or (_CLOCK in text and re.fullmatch(".{1,64}".join(map(re.escape, text.split(_CLOCK))), found))
             for text in map(self._comparable, self._texts(chat))
         )
 
@@ -164,11 +167,14 @@ class _RightPrompts:
         return f"renders the chat {chat.name!r} with {actual[around]!r}, where transformers has {nearest[around]!r}."
 
     def has_lost_words(self, found: Rendering | ServerRefusal, chat: Prompt) -> bool:
-        """Says whether the prompt lacks a word that every right one has, such as the name of a tool."""
+        """Says whether the prompt lacks a word of a tool or a message. A server may drop the assistant's reasoning."""
         if isinstance(found, ServerRefusal | int):
             return False
-        words = set(_WORD.findall(self._beside_the_nearest(found, chat)[0]))
-        return not any(words.issuperset(_WORD.findall(self._comparable(each))) for each in self._texts(chat))
+        actual, nearest = (set(_WORD.findall(each)) for each in self._beside_the_nearest(found, chat))
+        messages = [each.as_given() for each in chat.messages or ()]
+        calls = [call.get("function", call).get("name") for each in messages for call in each.get("tool_calls") or ()]
+        said = [each["content"] for each in messages if each["role"] != "assistant"]
+        return not (nearest - actual).isdisjoint(_WORD.findall(str([chat.tools, calls, said])))
 
     def _beside_the_nearest(self, found: str | list[int], chat: Prompt) -> tuple[str, str]:
         spell = self.vocabularies[0].spell

@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from logitproof.engines.server_client import ServerClient, avoids_proxy
+from logitproof.engines.servers.connection import Connection, avoids_proxy
+from logitproof.engines.servers.llama_server import LlamaServer
 from logitproof.errors import InputError
 
 TOKENS = 200, {"tokens": [7]}
@@ -38,6 +39,10 @@ def answering(*answers):
             server.shutdown()
 
 
+def tokenized(connection):
+    return LlamaServer(connection).encode("a", add_special=False)
+
+
 @pytest.fixture
 def keys_at_the_proxy(monkeypatch):
     with answering(TOKENS) as (proxy, keys):
@@ -49,23 +54,23 @@ def keys_at_the_proxy(monkeypatch):
 
 def test_a_server_is_waited_for_while_it_loads():
     with answering(LOADING, LOADING, TOKENS) as (url, _):
-        assert ServerClient(url, timeout=60).encode("a", add_special=False) == [7]
+        assert tokenized(Connection(url, timeout=60)) == [7]
 
 
 def test_but_not_for_good():
     with answering(LOADING) as (url, _), pytest.raises(InputError, match=r"still loading .* backend\.timeout"):
-        ServerClient(url, timeout=1).encode("a", add_special=False)
+        tokenized(Connection(url, timeout=1))
 
 
 def test_another_503_is_an_error_at_once():
     with answering((503, "no upstream"), TOKENS) as (url, _), pytest.raises(InputError, match=r"503: .no upstream"):
-        ServerClient(url, timeout=60).encode("a", add_special=False)
+        tokenized(Connection(url, timeout=60))
 
 
 @pytest.mark.parametrize("asked_for", [False, True])
 def test_the_key_goes_through_a_proxy_only_when_asked_to(keys_at_the_proxy, asked_for):
     with answering(TOKENS) as (url, keys_at_the_server):
-        ServerClient(url, timeout=60, key="sesame", always_proxy=asked_for).encode("a", add_special=False)
+        tokenized(Connection(url, timeout=60, key="sesame", always_proxy=asked_for))
     sent = ["Bearer sesame"]
     assert (keys_at_the_proxy, keys_at_the_server) == ((sent, []) if asked_for else ([], sent))
 
@@ -73,9 +78,9 @@ def test_the_key_goes_through_a_proxy_only_when_asked_to(keys_at_the_proxy, aske
 def test_a_server_that_is_not_reached_without_the_proxy_names_the_setting(keys_at_the_proxy):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        client = ServerClient(f"http://127.0.0.1:{closed.getsockname()[1]}", timeout=60, key="sesame")
+        connection = Connection(f"http://127.0.0.1:{closed.getsockname()[1]}", timeout=60, key="sesame")
         with pytest.raises(InputError, match=r"backend\.always_proxy"):
-            client.encode("a", add_special=False)
+            tokenized(connection)
     assert not keys_at_the_proxy
 
 
