@@ -54,7 +54,8 @@ class _ServedEngine(Engine):
         self.model, self.server, self._is_encoder = model, (server := served.server), is_encoder
         if not unfit:
             server.start(model.path, min(served.top, model.extent.vocab_size))
-        self.lacks, self._spelling = unfit or server.lacks, None
+        self.lacks = unfit or server.lacks
+        self._spelling: Spelling | None = None
         with ExitStack() as stack:
             if not (self.lacks or (server.takes_ids and server.names_tokens_by_id)):
                 self._open_spelling(served.source, stack)

@@ -87,8 +87,7 @@ def open_probes(subject: Subject | GenericSubject, engine: Engine | None, settin
         if len(token_ids) > room:
             raise InputError(f"{name} has {len(token_ids)} tokens; raise --max-tokens to judge it")
     can_run = isinstance(subject, Subject) or (file.gguf and NO_EXTENT not in (file.extent, source and source.extent))
-    can_run = can_run or (engine and engine.server)
-    if not can_run or (own_prompts and not source):
+    if not (can_run or (engine and engine.server)) or (own_prompts and not source):
         return Probes([])
     if engine and engine.max_tokens:
         room = min(room, engine.max_tokens)

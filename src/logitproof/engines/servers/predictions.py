@@ -65,7 +65,8 @@ class Predictor:
 
     def _one_by_one(self, token_ids: list[int], positions: Sequence[int]) -> dict[int, Row]:
         """Asks for the prediction at each position. Each request goes on from the cache of the one before."""
-        server, rows = self._server, dict[int, Row].fromkeys(positions, ())
+        server = self._server
+        rows: dict[int, Row] = dict.fromkeys(positions, ())
         with progress_bar("Asking the server", len(positions)) as advance:
             for position in positions:
                 prefix, is_first = token_ids[: position + 1], position == positions[0]

@@ -53,7 +53,7 @@ def put_on_the_path(folder, script, monkeypatch):
     ("template", "shown"),
     [
         (UNKNOWN_METHOD, "does not start with this chat template: .*partition"),
-        (TEMPLATE.replace("m.content", "m.content ~ none"), "where transformers has .*None"),
+        (TEMPLATE.replace("m.content", "m.content ~ none"), "leaves out 'None'"),
         ("{% if tools %}{{ [3, 2] | min }}{% endif %}" + TEMPLATE, "chat 'tools.*filter 'min'"),
         ("{% for", "does not start"),
     ],
