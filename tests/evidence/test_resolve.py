@@ -22,8 +22,8 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, name):
         resolve_name(name)
 
 
-def test_only_verify_takes_a_gguf_as_the_source_and_none_a_checkpoint_as_the_model(checkpoint, converted):
+def test_only_verify_takes_a_gguf_as_the_source_or_a_checkpoint_as_the_model(checkpoint, converted):
     with pytest.raises(InputError, match="only verify takes one with a source"):
-        api.verify(checkpoint, source=checkpoint)
+        api.ablate(checkpoint, source=checkpoint)
     with pytest.raises(InputError, match="for ablate, the source must be a checkpoint"):
         api.ablate(converted(), source=converted())

@@ -1,9 +1,12 @@
 """Has `verify` judge an engine on each model of a kit."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from logitproof.conformance.kit import PROMPTS_FILE, KitModel, path_of, tokens_of
+from logitproof.conformance.processes import in_processes
 from logitproof.conformance.settings import CHECKPOINT, ConformSettings
 from logitproof.conformance.table import FileOutcome, ModelOutcome, conformance_result
 from logitproof.conformance.under_test import EngineUnderTest, open_engine
@@ -26,18 +29,24 @@ def conform(
     types = settings.types or engine.usual_types
     if backend.name == "recorded" and len(models) * len(types) > 1:
         raise InputError("a trace shows one model; choose it with --model and --type, or give a --command instead")
-    outcomes = []
-    with progress_bar("Judging the kit's models", len(models)) as advance:
-        for model in models:
-            files: list[FileOutcome] = []
-            for type_name in types:
-                files.append(_judged(folder, model.name, type_name, engine))
-                # Rounding would only blur a fault that has already shown.
-                if files[-1].verdict == "fail":
-                    break
-            outcomes.append(ModelOutcome(model, files))
+    judge = partial(_judged_model, folder, types, engine)
+    with ExitStack() as stack:
+        in_order = stack.enter_context(in_processes(judge, models)) if engine.runs_side_by_side else map(judge, models)
+        advance, outcomes = stack.enter_context(progress_bar("Judging the kit's models", len(models))), []
+        for outcome in in_order:
+            outcomes.append(outcome)
             advance(1)
     return conformance_result(settings.label or engine.title, types, outcomes)
+
+
+def _judged_model(folder: Path, types: Sequence[str], engine: EngineUnderTest, model: KitModel) -> ModelOutcome:
+    files: list[FileOutcome] = []
+    for type_name in types:
+        files.append(_judged(folder, model.name, type_name, engine))
+        # Rounding would only blur a fault that has already shown.
+        if files[-1].verdict == "fail":
+            break
+    return ModelOutcome(model, files)
 
 
 def _judged(folder: Path, name: str, type_name: str, engine: EngineUnderTest) -> FileOutcome:

@@ -24,6 +24,8 @@ class EngineUnderTest:
     """This one stands for the engines that `verify` opens by itself, in this process."""
 
     usual_types: tuple[str, ...] = GGUF_TYPES
+    runs_side_by_side = False
+    """Several processes may each give it a model at the same time."""
 
     def __init__(self, backend: BackendSettings, settings: ConformSettings) -> None:
         self.backend, self.settings, self.title = backend, settings, backend.title
@@ -60,6 +62,8 @@ class _CommandUnderTest(EngineUnderTest):
 
 
 class _LlamaCppUnderTest(EngineUnderTest):
+    runs_side_by_side = True
+
     def __init__(self, backend: BackendSettings, settings: ConformSettings) -> None:
         super().__init__(backend, settings)
         self._build = backend.build()

@@ -52,6 +52,7 @@ def _rope(model_type: str, /, **changes: Any) -> dict[str, Any]:
 
 _PLAIN = {"rope_parameters": _SIZES.rope}
 _LLAMA = _recipe("llama", "grouped heads, and a RoPE base", **_PLAIN, attention_bias=False)
+_EVERY_OTHER = {"num_hidden_layers": 2, "full_attention_interval": 2}
 _PHI3 = {**_PLAIN, "original_max_position_embeddings": _SIZES.context_length}
 
 RECIPES: dict[str, KitRecipe] = {
@@ -83,6 +84,12 @@ RECIPES: dict[str, KitRecipe] = {
     "qwen3": _recipe("qwen3", "norms on Q and K, and wide heads", **_PLAIN),
     "qwen3-yarn": _recipe("qwen3", "YaRN, with its magnitude"),
     "qwen3-moe": _recipe("qwen3_moe", "12 experts", moe_intermediate_size=32),
+    "qwen3-vl-moe": _recipe(
+        "qwen3_vl_moe_text", "RoPE in sections, and 11 experts", moe_intermediate_size=32, norm_topk_prob=True
+    ),
+    "qwen3-next": _recipe("qwen3_next", "a gated delta net with fused inputs", full_attention_interval=2),
+    "qwen3.5": _recipe("qwen3_5_text", "a gated delta net, and gated attention", **_EVERY_OTHER),
+    "qwen3.5-moe": _recipe("qwen3_5_moe_text", "a gated delta net, and a gated shared expert", **_EVERY_OTHER),
     "phi3": _recipe("phi3", "fused tensors", **_PHI3),
     "phi3-longrope": _recipe("phi3", "LongRoPE, on half of each head"),
     "phi3-window": _recipe("phi3", "a sliding window", **_PHI3, sliding_window=_SIZES.window),
@@ -96,6 +103,14 @@ RECIPES: dict[str, KitRecipe] = {
     ),
     "deepseek-v3": _recipe("deepseek_v3", "latent attention, YaRN, and groups of experts", scoring_func="sigmoid"),
     "glm4-moe": _recipe("glm4_moe", "partial rotation, and groups of experts"),
+    "glm-moe-dsa": _recipe(
+        "glm_moe_dsa", "an indexer whose choice two blocks share", topk_method="noaux_tc", moe_layer_freq=1
+    ),
+    "minimax-m2": _recipe("minimax_m2", "norms across all heads, and a sigmoid router", shared_intermediate_size=0),
+    "gpt2": _recipe("gpt2", "LayerNorm, and learned positions", n_ctx=_SIZES.context_length, n_inner=4 * _SIZES.width),
+    "gpt-neox": _recipe("gpt_neox", "attention beside the FFN", intermediate_size=4 * _SIZES.width),
+    "lfm2": _recipe("lfm2", "short convolutions", block_dim=_SIZES.width, block_ff_dim=_SIZES.ffn_width),
+    "granitemoehybrid": _recipe("granitemoehybrid", "Mamba-2, experts, and no RoPE", position_embedding_type="nope"),
     "nemotron-h": _recipe(
         "nemotron_h",
         "Mamba-2, and a squared ReLU",

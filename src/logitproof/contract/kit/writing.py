@@ -17,7 +17,7 @@ from logitproof.conformance.kit import (
 )
 from logitproof.conformance.settings import CHECKPOINT, GGUF_TYPES
 from logitproof.contract.kit.models import RECIPES, KitRecipe
-from logitproof.contract.kit.spellings import with_older_keys
+from logitproof.contract.kit.published import published_config, published_tensors
 from logitproof.contract.kit.tokenizers import adapt_byte_level, write_like_gemma
 from logitproof.contract.pairs.sources import write_source
 from logitproof.contract.planting.checkpoints import is_encoder
@@ -35,7 +35,7 @@ from logitproof.verify.engine.coverage import boundaries
 _TEXT = (
     "The ferry's log for 2031-07-09 (page 100) says: \"left at 10:20, with 1,200 crates\". It wasn't the clerk's "
     "hand. Marit read the line again, counted the stamps on the quay, and found that the tide had turned an hour "
-    "before the bell. Who signs for 300 crates that nobody loaded? She put the ledger in her bag."
+    "before the bell."
 )
 """It is longer than every window and group, and pre-tokenizers split its digits and signs in different ways."""
 _TRACED_TOKENS, _TOKENS_BEYOND = (67, 139), 8
@@ -106,7 +106,7 @@ def _write_model(folder: Path, name: str, recipe: KitRecipe) -> KitModel:
 def _write_checkpoint(folder: Path, recipe: KitRecipe) -> None:
     model_type = recipe.config["model_type"]
     write_source(folder, recipe.config)
-    _widen_and_sharpen(folder)
+    _rewrite_weights(folder, model_type)
     config = read_json_object(folder / "config.json") | {"dtype": "float32"}
     if not is_encoder(model_type):
         if model_type.startswith("gemma"):
@@ -115,10 +115,10 @@ def _write_checkpoint(folder: Path, recipe: KitRecipe) -> None:
             special = adapt_byte_level(folder, model_type, recipe.pretokenizer, recipe.template)
         config.get("text_config", config).update(special)
         write_json(folder / "generation_config.json", special)
-    write_json(folder / "config.json", with_older_keys(config) if recipe.has_older_keys else config)
+    write_json(folder / "config.json", published_config(config, recipe.config) if recipe.has_older_keys else config)
 
 
-def _widen_and_sharpen(folder: Path) -> None:
+def _rewrite_weights(folder: Path, model_type: str) -> None:
     """Stores the weights as float32, in which many engines then compute, so that their rounding hides nothing."""
     model, path = open_model(folder), folder / SINGLE_FILE
     tensors = {name: x.float() if x.is_floating_point() else x for name, x in safetensors.torch.load_file(path).items()}
@@ -126,5 +126,7 @@ def _widen_and_sharpen(folder: Path) -> None:
     if "logits" in model.graph and "final_norm" in model.weights:
         gain, offset = model.weights.lazy["final_norm"].stored.name, model.family.norm_offset
         tensors[gain] = (tensors[gain] + offset) * _LOGIT_GAIN - offset
-    safetensors.torch.save_file(tensors, wide := path.with_suffix(".wide"), {"format": "pt"})
+    safetensors.torch.save_file(
+        published_tensors(model_type, tensors), wide := path.with_suffix(".wide"), {"format": "pt"}
+    )
     wide.replace(path)
