@@ -28,7 +28,7 @@ def measure(benchmark: Benchmark) -> None:
         kit = Path(folder, "kit")
         for number, engine in enumerate(sys.argv[1:] or ["--engine llamacpp"], 1):
             if engine.endswith(".json") and Path(engine).is_file():
-                printed = Path(engine).read_text()
+                printed = Path(engine).read_text(encoding="utf-8")
             else:
                 if not kit.exists():
                     benchmark.gate("the kit is written", benchmark.command("kit", "kit", kit).returncode == 0)
@@ -41,7 +41,7 @@ def measure(benchmark: Benchmark) -> None:
             results.append(result)
     if sys.argv[1:] and all(benchmark.gates.values()):
         page = CHECKOUT / "docs" / "conformance.md"
-        page.write_text(with_table(page.read_text(), results))
+        page.write_text(with_table(page.read_text(encoding="utf-8"), results), encoding="utf-8")
 
 
 def with_table(page: str, results: list[dict[str, Any]]) -> str:

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import uuid
 from contextlib import suppress
@@ -21,7 +22,7 @@ _PLACES = ("model", "tokens", "trace")
 _PLACE = re.compile(rf"\{{({'|'.join(_PLACES)})\}}")
 _SHELL_OPERATOR = re.compile(r"[|&;]{1,2}|\d?[<>]{1,2}(&\d)?")
 _MARK = "LOGITPROOF_COMMAND"
-"""Every process that a command starts inherits this variable, even one that leaves its process group."""
+"""Every process that a command starts inherits this variable, even one that outlives its parent."""
 _QUOTED_BYTES, _QUOTED_CHARACTERS = 4096, 300
 _SUFFIXES_BY_MAGIC = {b"PK": ".npz", b"GG": ".gguf"}
 
@@ -86,22 +87,35 @@ def _run(words: list[str], printed: IO[bytes], errors: IO[bytes], seconds: float
     except subprocess.TimeoutExpired:
         return None
     finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        _kill_all(process, mark, earlier)
         process.wait()
-        _kill_marked(mark, earlier)
 
 
-def _kill_marked(mark: str, earlier: set[int]) -> None:
-    """Kills the new processes that have the mark. It looks again after each round, since one may just have forked."""
-    has_killed = True
-    while has_killed:
-        has_killed = False
-        for pid in set(psutil.pids()) - earlier:
+def _kill_all(command: subprocess.Popen[bytes], mark: str, earlier: set[int]) -> None:
+    """Kills the new processes that descend from the command or have its mark.
+
+    It looks again after each round, since one of them may just have started another.
+    """
+    seen, found = set(earlier), [command.pid]
+    while found:
+        new = set(psutil.pids()) - seen
+        found = [pid for pid in new if _belongs_to(command.pid, mark, pid)]
+        for pid in found:
             with suppress(psutil.Error):
-                if (process := psutil.Process(pid)).environ().get(_MARK) == mark:
-                    process.kill()
-                    earlier, has_killed = earlier | {pid}, True
+                psutil.Process(pid).kill()
+        seen.update(found)
+    command.kill()
+
+
+def _belongs_to(command: int, mark: str, pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # An orphan that has dropped its environment is still in the command's session, where there are sessions.
+        if (sys.platform != "win32" and os.getsid(pid) == command) or process.environ().get(_MARK) == mark:
+            return True
+        return command in (each.pid for each in process.parents())
+    except (psutil.Error, OSError):
+        return False
 
 
 def _ending(status: int | None, seconds: float) -> str:

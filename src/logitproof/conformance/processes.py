@@ -41,6 +41,6 @@ def in_processes(work: Callable[[_Job], _Done], jobs: Sequence[_Job]) -> Iterato
 
 def _start() -> None:
     # Progress and Ctrl-C are for the parent to report.
-    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+    sys.stderr = Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threadpool_limits(1)

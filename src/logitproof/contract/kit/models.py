@@ -40,6 +40,8 @@ class KitRecipe:
     template: str | None = None
     has_older_keys: bool = True
     """Without them, RoPE is stated only as transformers 5 saves it."""
+    whole_model: str | None = None
+    """The family is published only inside this class of transformers, which also has an image encoder."""
 
 
 def _recipe(model_type: str, shows: str, /, **settings: Any) -> KitRecipe:
@@ -88,8 +90,14 @@ RECIPES: dict[str, KitRecipe] = {
         "qwen3_vl_moe_text", "RoPE in sections, and 11 experts", moe_intermediate_size=32, norm_topk_prob=True
     ),
     "qwen3-next": _recipe("qwen3_next", "a gated delta net with fused inputs", full_attention_interval=2),
-    "qwen3.5": _recipe("qwen3_5_text", "a gated delta net, and gated attention", **_EVERY_OTHER),
-    "qwen3.5-moe": _recipe("qwen3_5_moe_text", "a gated delta net, and a gated shared expert", **_EVERY_OTHER),
+    "qwen3.5": replace(
+        _recipe("qwen3_5_text", "a gated delta net, and gated attention", **_EVERY_OTHER),
+        whole_model="Qwen3_5ForConditionalGeneration",
+    ),
+    "qwen3.5-moe": replace(
+        _recipe("qwen3_5_moe_text", "a gated delta net, and a gated shared expert", **_EVERY_OTHER),
+        whole_model="Qwen3_5MoeForConditionalGeneration",
+    ),
     "phi3": _recipe("phi3", "fused tensors", **_PHI3),
     "phi3-longrope": _recipe("phi3", "LongRoPE, on half of each head"),
     "phi3-window": _recipe("phi3", "a sliding window", **_PHI3, sliding_window=_SIZES.window),

@@ -17,7 +17,7 @@ def published_config(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, 
     Many engines read only those, and take a default where one is absent.
     """
     if "text_config" in saved:
-        inner = {"tie_word_embeddings": saved["tie_word_embeddings"]} | published_config(saved["text_config"], given)
+        inner = published_config(saved["text_config"], given) | {"tie_word_embeddings": saved["tie_word_embeddings"]}
         return saved | {"text_config": inner}
     added = {"torch_dtype": saved.get("dtype"), **_older_rope(saved)}
     if saved["model_type"] == "gpt_oss":
@@ -43,8 +43,24 @@ def _older_rope(config: dict[str, Any]) -> dict[str, Any]:
 def published_tensors(model_type: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if model_type == "gpt2":
         return {name.removeprefix("transformer."): values for name, values in tensors.items()}
-    if model_type != "gpt_oss":
-        return tensors
+    if model_type == "qwen3_5_moe_text":
+        return _with_fused_experts(tensors)
+    return _with_mxfp4_experts(tensors) if model_type == "gpt_oss" else tensors
+
+
+def _with_fused_experts(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    fused = {name: values for name, values in tensors.items() if ".experts." not in name}
+    for block in {name.partition(".experts.")[0] for name in tensors.keys() - fused.keys()}:
+        experts = range(len(tensors[f"{block}.gate.weight"]))
+        gate, up, down = (
+            torch.stack([tensors[f"{block}.experts.{number}.{role}_proj.weight"] for number in experts])
+            for role in ("gate", "up", "down")
+        )
+        fused |= {f"{block}.experts.gate_up_proj": torch.cat([gate, up], 1), f"{block}.experts.down_proj": down}
+    return fused
+
+
+def _with_mxfp4_experts(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     packed, generator = dict(tensors), torch.Generator().manual_seed(0)
     for name in (each for each in tensors if each.endswith(("gate_up_proj", "down_proj"))):
         # Random MXFP4 codes take the experts' place, with scales that keep the size of their values.

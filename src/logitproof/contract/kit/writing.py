@@ -20,7 +20,7 @@ from logitproof.contract.kit.models import RECIPES, KitRecipe
 from logitproof.contract.kit.published import published_config, published_tensors
 from logitproof.contract.kit.tokenizers import adapt_byte_level, write_like_gemma
 from logitproof.contract.pairs.sources import write_source
-from logitproof.contract.planting.checkpoints import is_encoder
+from logitproof.contract.planting.checkpoints import is_encoder, with_image_encoder
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object, resolved, to_json, write_json
 from logitproof.formats.safetensors_reader import SINGLE_FILE
@@ -35,7 +35,7 @@ from logitproof.verify.engine.coverage import boundaries
 _TEXT = (
     "The ferry's log for 2031-07-09 (page 100) says: \"left at 10:20, with 1,200 crates\". It wasn't the clerk's "
     "hand. Marit read the line again, counted the stamps on the quay, and found that the tide had turned an hour "
-    "before the bell."
+    "before the bell. Who signs for 300 crates that nobody loaded?"
 )
 """It is longer than every window and group, and pre-tokenizers split its digits and signs in different ways."""
 _TRACED_TOKENS, _TOKENS_BEYOND = (67, 139), 8
@@ -51,7 +51,9 @@ def write_kit(folder: Path, patterns: Sequence[str] = ()) -> CheckResult:
     place.mkdir(parents=True, exist_ok=True)
     models = []
     with scratch_folder(place) as scratch, progress_bar("Writing the kit's models", len(names)) as advance:
-        (scratch / PROMPTS_FILE).write_text(to_json({"name": "the ferry's log", "text": _TEXT}) + "\n")
+        (scratch / PROMPTS_FILE).write_text(
+            to_json({"name": "the ferry's log", "text": _TEXT}) + "\n", encoding="utf-8"
+        )
         for name in names:
             models.append(_write_model(scratch, name, RECIPES[name]))
             advance(1)
@@ -93,7 +95,9 @@ def _write_model(folder: Path, name: str, recipe: KitRecipe) -> KitModel:
     assert tokenizer
     last = max((each.position for each in boundaries(model)), default=0)
     count = next(each for each in _TRACED_TOKENS if each > last + _TOKENS_BEYOND)
-    tokens_of(folder, name).write_text(to_json(tokenizer.encode(_TEXT, add_special=True)[:count]) + "\n")
+    tokens_of(folder, name).write_text(
+        to_json(tokenizer.encode(_TEXT, add_special=True)[:count]) + "\n", encoding="utf-8"
+    )
     return KitModel(
         name=name,
         model_type=recipe.config["model_type"],
@@ -105,7 +109,8 @@ def _write_model(folder: Path, name: str, recipe: KitRecipe) -> KitModel:
 
 def _write_checkpoint(folder: Path, recipe: KitRecipe) -> None:
     model_type = recipe.config["model_type"]
-    write_source(folder, recipe.config)
+    whole = recipe.whole_model and with_image_encoder(recipe.config) | {"architectures": [recipe.whole_model]}
+    write_source(folder, whole or recipe.config)
     _rewrite_weights(folder, model_type)
     config = read_json_object(folder / "config.json") | {"dtype": "float32"}
     if not is_encoder(model_type):

@@ -67,12 +67,12 @@ def _build(config: dict[str, Any]) -> Any:
     if "architectures" in config:
         build = getattr(transformers, config["architectures"][0])
     elif "vision_config" in family.declarations:
-        build, config = transformers.AutoModelForImageTextToText.from_config, _with_image_encoder(config)
+        build, config = transformers.AutoModelForImageTextToText.from_config, with_image_encoder(config)
     # transformers writes into the settings that it is given.
     return build(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
 
 
-def _with_image_encoder(config: dict[str, Any]) -> dict[str, Any]:
+def with_image_encoder(config: dict[str, Any]) -> dict[str, Any]:
     """transformers has an output head for Qwen3-VL's text model only inside the whole model."""
     sizes = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
     vision = sizes | {"patch_size": 2, "out_hidden_size": config["hidden_size"], "deepstack_visual_indexes": [0]}
