@@ -50,6 +50,11 @@ def read_config(folder: Path) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
+def read_tokenizer(folder: Path) -> Any:
+    with loading(folder):
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
 def empty_network(config: Any) -> Any:
     """Builds a network whose stored tensors have no memory. The buffers that it computes itself are ready."""
     for part in (config, config.get_text_config()):

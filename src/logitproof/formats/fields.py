@@ -28,7 +28,7 @@ class Field:
     places: tuple[int, ...] = (0,)
     """In a stream across rows, each run of this many outputs is stored in these places."""
     less_one: bool = False
-    """If this is set, a stream of ones was subtracted from each word, so that a code of 0 borrowed from the next."""
+    """If this is set, 1 was taken off each code. Where codes fill a word evenly, a 0 borrowed from its neighbour."""
 
     @property
     def bits(self) -> int:
@@ -71,14 +71,15 @@ class Field:
         codes = self._words(first, width) >> shift
         if (split := np.flatnonzero(shift[:, 0] + self.bits > _WORD_BITS)).size:
             codes[split] |= self._words(first[split] + 1, width) << (_WORD_BITS - shift[split])
+        if self.less_one and _WORD_BITS % self.bits:
+            codes += 1
         return np.asarray(codes.astype(np.uint8) & np.uint8(2**self.bits - 1))
 
     def _words(self, numbers: Array, width: int) -> Array:
         distinct, back = np.unique(numbers, return_inverse=True)
         words = np.ascontiguousarray(self._items(width)[distinct])
-        if self.less_one:
-            ones = np.packbits(np.arange(_WORD_BITS * self.bits) % self.bits == 0, bitorder="little").view("<u4")
-            words += ones[distinct % self.bits, None]
+        if self.less_one and not _WORD_BITS % self.bits:
+            words += sum(1 << shift for shift in range(0, _WORD_BITS, self.bits))
         return np.asarray(words[back])
 
 

@@ -1,11 +1,12 @@
 """Compares what a checkpoint stores besides its weights with the checkpoint that it was made from."""
 
 import filecmp
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from logitproof.engines.probes import Probes, tokenizer_probes
-from logitproof.errors import UnsupportedError
+from logitproof.errors import EngineError, UnsupportedError
 from logitproof.model.chat import renderable_chats
 from logitproof.model.model import ModelFiles
 from logitproof.model.modules import further_modules, module_files
@@ -24,6 +25,7 @@ _PACK_AGAIN = "Check that the source is the revision that the checkpoint was mad
 _REPACK = (
     "Quantize again with the format's own packer. For GPTQ, check that config.json has the right checkpoint_format."
 )
+_REPLACED = "transformers replaces the source's own rules in the same way, so engines that use it see no difference."
 _CONFIG = "Give the checkpoint's config.json the source's values."
 
 
@@ -83,15 +85,15 @@ def _compare_tokenizers(source: SourceTokenizer, file: SourceTokenizer, probes: 
     elif text := min((x for x in texts if encode(x) != file.encode(x, add_special=False)), key=len, default=None):
         cause = "pretokenizer" if source.normalized(text) == file.normalized(text) else "normalization"
         ids = encode(text), file.encode(text, add_special=False)
-        fail(
-            cause,
-            f"The text {text[:60]!r} gets other ids than in the source, from token {first_mismatch(*ids)} on.",
-            ids,
-        )
-    elif (ends := [each.encode("", add_special=True) for each in (source, file)])[0] != ends[1]:
+        detail = f"The text {text[:60]!r} gets other ids than in the source, from token {first_mismatch(*ids)} on."
+        if _is_as_transformers_loads(source, file, texts):
+            differences.warn(finding("file", cause, f"{detail} {_REPLACED}", remedy=_COPY))
+        else:
+            fail(cause, detail, ids)
+    if not differences.failed() and (ends := [each.encode("", add_special=True) for each in (source, file)])[0] != ends[1]:
         cause = "eos" if ends[0][:1] == ends[1][:1] or wanted.add_eos != found.add_eos else "bos"
         fail(cause, f"The file adds the tokens {ends[1]} to each text, and the source {ends[0]}.")
-    elif wanted.token_types != found.token_types:
+    if not differences.failed() and wanted.token_types != found.token_types:
         token = named_tokens(wanted, [first_mismatch(wanted.token_types, found.token_types)])
         fail("special_token", f"The token {token} is special on only one side.")
     # A packer may add the tokens of config.json to those that end generation.
@@ -105,3 +107,13 @@ def _compare_tokenizers(source: SourceTokenizer, file: SourceTokenizer, probes: 
     if not differences.faults:
         differences.summary.append(f"The tokenizer has the source's tokens, and gives its ids for {len(texts)} texts.")
     return differences
+
+
+def _is_as_transformers_loads(source: SourceTokenizer, file: SourceTokenizer, texts: list[str]) -> bool:
+    """Says whether the file holds the tokenizer that transformers makes of the source's, which packers then save."""
+    from logitproof.engines.transformers_loading import read_tokenizer
+
+    with suppress(EngineError):
+        loaded = read_tokenizer(source.path.parent)
+        return all(loaded.encode(x, add_special_tokens=False) == file.encode(x, add_special=False) for x in texts)
+    return False
