@@ -90,7 +90,7 @@ def noise_floor(profile: str) -> float:
     """Returns the worst honest error that was measured for a comparison's `profile`."""
     kind, *rest = profile.split(".")
     if kind == "packed":
-        return packed_profile().noise_floor[rest[0]]
+        return packed_profile().noise_floor.get(rest[0]) or packed_profile().limits[rest[0]]
     if kind == "weights":
         weights = _weight_profiles()[rest[0]]
         return weights.noise_floor.get(rest[1]) or float(getattr(weights, f"{rest[1]}_limit"))

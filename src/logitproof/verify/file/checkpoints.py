@@ -90,7 +90,10 @@ def _compare_tokenizers(source: SourceTokenizer, file: SourceTokenizer, probes: 
             differences.warn(finding("file", cause, f"{detail} {_REPLACED}", remedy=_COPY))
         else:
             fail(cause, detail, ids)
-    if not differences.failed() and (ends := [each.encode("", add_special=True) for each in (source, file)])[0] != ends[1]:
+    if (
+        not differences.failed()
+        and (ends := [each.encode("", add_special=True) for each in (source, file)])[0] != ends[1]
+    ):
         cause = "eos" if ends[0][:1] == ends[1][:1] or wanted.add_eos != found.add_eos else "bos"
         fail(cause, f"The file adds the tokens {ends[1]} to each text, and the source {ends[0]}.")
     if not differences.failed() and wanted.token_types != found.token_types:

@@ -4,7 +4,11 @@ import pytest
 import torch
 
 from logitproof import api
+from logitproof.check import Context
+from logitproof.engines.registry import PlainSettings
 from logitproof.errors import InputError
+from logitproof.model.opening import open_subject
+from logitproof.verify.checks import VerifyCheck
 from tests.headlines import verdicts
 from tests.packers import (
     SIZES,
@@ -57,7 +61,13 @@ def packed(made_once, source):
 
 @pytest.fixture
 def verify(source, ids_file):
-    return lambda folder, source=source, **options: api.verify(folder, source=source, prompts=ids_file, **options)
+    """Runs the check without writing its reports, which would take longer than it does."""
+
+    def run(folder, source=source, **options):
+        check = VerifyCheck(prompts=str(ids_file), **options)
+        return check.run(Context(open_subject("m", folder, source, check.admits), PlainSettings(name="none"), "f32"))
+
+    return run
 
 
 def causes(result):
@@ -67,7 +77,7 @@ def causes(result):
 @pytest.mark.parametrize("packer", quick_only(list(PACKERS), "gptq with feedback", "awq"))
 def test_an_honest_checkpoint_passes_with_its_kl(packed, verify, packer):
     result = verify(packed(packer))
-    assert (verdicts(result), result.warnings) == ("engine: not checked; file: pass", [])
+    assert (result.verdict, result.warnings) == ("pass", [])
     assert result.metrics["file.mean_kl"] > 0
     said = " ".join(result.summary)
     assert ("error feedback" in said, "channel scales" in said) == (packer.startswith("gptq "), packer == "awq")
@@ -215,8 +225,9 @@ def test_a_family_without_steps_is_judged_by_name(tmp_path, packed, verify):
 
 
 @pytest.mark.slow
-def test_a_packed_checkpoint_serves_wherever_a_checkpoint_does(tmp_path, packed, converted, verify, ids_file):
+def test_a_packed_checkpoint_serves_wherever_a_checkpoint_does(tmp_path, source, packed, ids_file):
     api.convert(folder := packed("gptq reordered"), tmp_path / "m.gguf", type="q8_0")
-    assert verdicts(verify(tmp_path / "m.gguf", folder)) == "engine: pass; file: pass"
-    for engine in ("torch", "transformers"):
-        assert verdicts(verify(folder, engine=engine)) == "engine: pass; file: pass"
+    assert verdicts(api.verify(tmp_path / "m.gguf", source=folder, prompts=ids_file)) == "engine: pass; file: pass"
+    for engine, verdict in {"llamacpp": "not checked", "torch": "pass", "transformers": "pass"}.items():
+        result = api.verify(folder, source=source, engine=engine, prompts=ids_file)
+        assert verdicts(result) == f"engine: {verdict}; file: pass"
