@@ -7,7 +7,8 @@ from tests.tiny import TOKEN_IDS, make_tokenizer
 
 
 def test_the_public_surface():
-    names = "ablate calibrate convert open_model quality quantize record repair trace verify"
+    first = "ablate assert_conforms calibrate conform convert kit kit_models open_model"
+    names = f"{first} quality quantize record repair trace verify"
     assert api.__all__ == ["Finding", "LogitproofError", "Model", "Result", *names.split()]
     assert {name for name in dir(api.Model) if name[0] != "_"} == {"layers", "taps", "tokenize", "trace"}
 

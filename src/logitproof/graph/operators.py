@@ -46,6 +46,11 @@ class Norm(Op):
     """It is set only where it differs from the length of the gain."""
     scale: float = setting("tensor_scaled", "The norm's scale", 1.0)
 
+    def mistakes(self) -> Iterator[Mistake]:
+        if self.size:
+            claim = f"The engine normalizes the whole row together, and not each group of {self.size} elements."
+            yield Mistake("gqa_mapping", claim, {"size": None})
+
 
 class RmsNorm(Norm):
     pass

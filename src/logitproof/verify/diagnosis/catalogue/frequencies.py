@@ -42,7 +42,8 @@ def frequency_faults(graph: Graph) -> Iterator[Fault]:
         )
     if rope.yarn:
         does = "rounds" if not rope.yarn.whole_bounds else "does not round"
-        yield scaling(f"The engine {does} YaRN's bounds to whole pairs.", _other_bounds)
+        remedy = "Round YaRN's bounds unless the config sets `truncate` to false. No GGUF can record that."
+        yield replace(scaling(f"The engine {does} YaRN's bounds to whole pairs.", _other_bounds), remedy=remedy)
     if rope.long_factors:
         yield scaling(
             "The engine uses LongRoPE's long factors on a short prompt.", lambda each, _: replace(each, long_after=0)

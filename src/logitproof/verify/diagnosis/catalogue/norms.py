@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import Normalize, norm, rms_norm
-from logitproof.graph.operators import Norm
+from logitproof.graph.numpy_ops import Add, Normalize, norm, rms_norm
+from logitproof.graph.operators import Add, Norm
 from logitproof.graph.step import Step
 from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
 from logitproof.verify.diagnosis.catalogue.symptom import Symptom
@@ -26,11 +26,13 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     # Engines tend to share one routine among the norms of the stream, and may have another for the heads.
     # Gains that a checkpoint stores as they are used are not those to which a 1 is wrongly added.
     shifted = frozenset(step.role for step in steps if step.weights) - {"scan_norm", "router_norm"}
+    added = frozenset(x.role for x in steps if all(isinstance(reader.op, Add) for reader in graph.readers[x.tap]))
     groups = [
         roles,
         roles - of_heads,
         of_heads,
         shifted,
+        added,
         roles & _OF_THE_STREAM,
         roles - {"final_norm"},
         *(frozenset({role}) for role in sorted(roles)),
