@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from logitproof.formats.stored import Array
-from logitproof.graph.numpy_ops import Add, Normalize, norm, rms_norm
+from logitproof.graph.numpy_ops import Normalize, norm, rms_norm
 from logitproof.graph.operators import Add, Norm
 from logitproof.graph.step import Step
 from logitproof.verify.diagnosis.catalogue.attention import FLOAT16_MAX
