@@ -106,7 +106,7 @@ stages:
     matrix:
       model: ${measured}
     cmd: >-
-      logitproof run model=${item.model} check=quality 'check.files=[data/models/${item.model}]' check.chunks=${chunks}
+      logitproof run model=${item.model} check=quality "check.files=[data/models/${item.model}]" check.chunks=${chunks}
       check.markdown=results/cards/${item.model}.md receipt=results/checks/quality-${item.model}.json
     deps:
       - data/models/${item.model}
@@ -120,7 +120,7 @@ stages:
     foreach: ${swept}
     do:
       cmd: >-
-        logitproof run model=${item} check=ablate 'check.components=[${components}]'
+        logitproof run model=${item} check=ablate "check.components=[${components}]"
         check.ablation=${ablation} receipt=results/checks/ablate-${item}.json
       deps:
         - data/models/${item}/source
@@ -134,7 +134,7 @@ stages:
       task: ${tasks}
     cmd: >-
       logitproof run model=${item.model} check=ablate check.prompts=tasks/${item.task}.jsonl
-      'check.components=[${task_components}]' check.ablation=${task_ablation}
+      "check.components=[${task_components}]" check.ablation=${task_ablation}
       receipt=results/checks/ablate-${item.model}-${item.task}.json
     deps:
       - tasks/${item.task}.jsonl

@@ -35,7 +35,7 @@ def test_output_that_finds_no_room_is_an_error(converted):
 def stopped_while_converting(checkpoint, out, number):
     command = [LOGITPROOF, "convert", checkpoint, "--out", out, "--type", "q4_0", "--no-replay"]
     with subprocess.Popen(command) as process:
-        while process.poll() is None and not any(out.parent.glob("*/*.exact")):
+        while process.poll() is None and not any(out.parent.glob("*/*/*.exact")):
             time.sleep(0.005)
         time.sleep(0.05)
         process.send_signal(number)

@@ -37,3 +37,21 @@ def test_a_folder_or_a_pipe_is_not_replaced_under_another_name(tmp_path):
 
 def test_json_has_no_bare_nan():
     assert to_json({"a": (float("nan"), float("inf"), 1.5)}) == '{"a": [null, null, 1.5]}'
+
+
+def test_a_new_file_is_kept_if_the_old_one_is_in_use(tmp_path, monkeypatch):
+    (target := tmp_path / "m.gguf").write_text("old")
+    replace = os.replace
+
+    def as_on_windows(source, destination):
+        if destination == target:
+            raise PermissionError(13, "Access is denied")
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    with (
+        pytest.raises(OSError, match=r"in use or protected; the new file is m-\w+\.gguf"),
+        replacing(target) as scratch,
+    ):
+        scratch.write_text("new")
+    assert [path.read_text() for path in sorted(tmp_path.iterdir())] == ["new", "old"]

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import gguf
+import psutil
 import pytest
 
 from logitproof.formats import hashes
@@ -39,3 +40,13 @@ def test_each_edit_through_one_mapping_is_noticed(tmp_path, converted, in_memory
             # The hash of a file that has only just changed is never remembered.
             time.sleep(0.05)
             assert hashes.content_hash(path) == sha256_file(path)
+
+
+def test_no_hash_is_remembered_on_windows(tmp_path, monkeypatch):
+    reads, path, later = [], tmp_path / "large", time.time_ns() + 10**10
+    path.write_bytes(bytes(hashes.LEAST_REMEMBERED_BYTES))
+    monkeypatch.setattr(hashes, "sha256_file", lambda path: reads.append(path) or sha256_file(path))
+    monkeypatch.setattr(hashes.time, "time_ns", lambda: later)
+    monkeypatch.setattr(psutil, "WINDOWS", True)
+    assert hashes.content_hash(path) == hashes.content_hash(path)
+    assert len(reads) == 2

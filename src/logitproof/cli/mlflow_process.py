@@ -13,6 +13,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
+
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError, LogitproofError
 
@@ -26,7 +28,7 @@ _OPTIONAL_LIBRARIES = ("pandas", "pyarrow", "scipy")
 @contextmanager
 def mlflow_process() -> Iterator[StoreRequest]:
     """Where a second process would save no time, or where forking is not safe, the calls are made in this one."""
-    if sys.platform != "linux" or usable_cores() < 2 or sys.modules.keys() & {"mlflow", "torch"}:
+    if not psutil.LINUX or usable_cores() < 2 or sys.modules.keys() & {"mlflow", "torch"}:
         yield operator.call
         return
     ours, theirs = multiprocessing.Pipe()

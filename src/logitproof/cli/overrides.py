@@ -46,7 +46,7 @@ def with_quoted_path(word: str, is_grid: bool) -> str:
     key, _, value = word.partition("=")
     if key.lstrip("+") not in _PATH_KEYS or value in ("", "null") or value[0] in "'\"":
         return word
-    ends = [len(value), *(slash.start() for slash in reversed(list(re.finditer("/", value))))]
+    ends = [len(value), *(slash.start() for slash in reversed(list(re.finditer(f"/|{re.escape(os.sep)}", value))))]
     known = next((end for end in ends if os.path.exists(user_path(value[:end]))), 0)  # noqa: PTH110
     if is_grid and "," in value[known:]:
         return word

@@ -1,5 +1,7 @@
 """How a command behaves as a process: its signals, its two streams, and what libraries may print on them."""
 
+import errno
+import io
 import os
 import signal
 import sys
@@ -8,6 +10,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, NoReturn, TextIO, cast
+
+import psutil
+
+_STOPPING = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
 
 
 class Stopped(KeyboardInterrupt):
@@ -30,7 +36,8 @@ class _Output:
         except OSError as error:
             # What is left in the buffer would fail again when Python exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
-            if not isinstance(error, BrokenPipeError):
+            # Windows reports a closed pipe as an invalid argument.
+            if error.errno not in (errno.EPIPE, errno.EINVAL):
                 raise OSError(error.errno, error.strerror, "the output") from error
         return len(text)
 
@@ -46,9 +53,12 @@ def _stop(number: int, _: object) -> NoReturn:
 def as_a_command() -> Iterator[None]:
     with ExitStack() as stack:
         for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+            if isinstance(stream, io.TextIOWrapper):
+                # Windows would write to a pipe or a file in a code page that lacks most of a vocabulary's letters.
+                stream.reconfigure(encoding="utf-8" if psutil.WINDOWS else None, errors="backslashreplace")
             if stream:
                 stack.enter_context(redirect(cast(TextIO, _Output(stream))))
-        for number in (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ():
+        for number in _STOPPING if threading.current_thread() is threading.main_thread() else ():
             # `nohup` has asked for its signal to be ignored.
             if signal.getsignal(number) == signal.SIG_DFL:
                 stack.callback(signal.signal, number, signal.signal(number, _stop))

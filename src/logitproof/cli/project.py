@@ -21,7 +21,7 @@ from logitproof.evidence.resolve import link_originals, read_profile, resolve_na
 from logitproof.formats.conf import read_conf
 from logitproof.formats.files import resolved
 from logitproof.locations import CONF, PROJECT_TEMPLATE, WORKSPACE_MARKER, user_path
-from logitproof.model.links import links_to, refresh_links
+from logitproof.model.links import links_to, refresh_links, require_links
 from logitproof.model.subject import Subject
 from logitproof.results.result import CheckResult
 
@@ -49,6 +49,8 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
             raise InputError(f"{folder} is inside the model {subject.model.path}; choose a folder apart from it")
 
     folder.mkdir(parents=True, exist_ok=True)
+    if own:
+        require_links(folder)
     _start_dvc(folder)
     names: dict[str, list[str]] = {"models": [*pinned], "fetched": pinned, "files": [], "swept": [*pinned]}
     names["linked"] = []
@@ -64,12 +66,12 @@ def init_project(name: str, models: Sequence[str], source: str | None, as_json: 
     values = {key: json.dumps(value) for key, value in names.items()}
     template = Template((PROJECT_TEMPLATE / "params.yaml").read_text(encoding="utf-8"))
     (folder / "params.yaml").write_text(
-        template.substitute(values, engine="llamacpp" if llamacpp_installed() else "torch")
+        template.substitute(values, engine="llamacpp" if llamacpp_installed() else "torch"), encoding="utf-8"
     )
     shutil.copyfile(PROJECT_TEMPLATE / "dvc.yaml", folder / "dvc.yaml")
     shutil.copytree(PROJECT_TEMPLATE / "plots", folder / ".dvc" / "plots", dirs_exist_ok=True)
     (folder / WORKSPACE_MARKER).touch()
-    with (folder / ".gitignore").open("a") as ignored:
+    with (folder / ".gitignore").open("a", encoding="utf-8") as ignored:
         print("", *_IGNORED, sep="\n", file=ignored)
     summary = [
         f"It runs {', '.join(names['swept'])}. See params.yaml, then run `dvc repro` in that folder.",
@@ -82,7 +84,7 @@ def write_code_hashes(folder: Path) -> int:
     """Writes each package's code hash to a file that stages can depend on, since DVC cannot see installed code."""
     folder.mkdir(parents=True, exist_ok=True)
     for package in ("verify", "publish", "ablation", "steering", "contract"):
-        (folder / package).write_text(code_hash(code_paths(package)) + "\n")
+        (folder / package).write_text(code_hash(code_paths(package)) + "\n", encoding="utf-8", newline="")
     return 0
 
 
@@ -104,9 +106,9 @@ def _start_dvc(folder: Path) -> None:
             commands += [[*dvc, "cache", "dir", "--local", str(platformdirs.user_data_path("logitproof") / "dvc")]]
     for command in commands:
         # Until the project's own config says so, DVC would report its use and look for updates.
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=os.environ | _OFFLINE)
+        done = subprocess.run(command, cwd=folder, capture_output=True, env=os.environ | _OFFLINE)
         if done.returncode:
-            raise InputError(f"{folder}: {command[-2]} {command[-1]} failed: {done.stderr.strip()}")
+            raise InputError(f"{folder}: {command[-2]} {command[-1]} failed: {os.fsdecode(done.stderr).strip()}")
 
 
 def _free_name(name: str, taken: Sequence[str]) -> str:
@@ -129,4 +131,4 @@ def _link(folder: Path, name: str, subject: Subject, source: Subject | None) -> 
     refresh_links(folder / home, originals, name)
     (folder / "conf" / "model").mkdir(parents=True, exist_ok=True)
     text = yaml.safe_dump(profile | {"links": [str(path) for path in originals]}, sort_keys=False)
-    (folder / "conf" / "model" / f"{name}.yaml").write_text(text)
+    (folder / "conf" / "model" / f"{name}.yaml").write_text(text, encoding="utf-8")

@@ -35,7 +35,11 @@ def serve_ui(port: int) -> NoReturn:
     subprocess.Popen([sys.executable, "-P", "-m", __name__, address], env=graphical, stdout=quiet, stderr=quiet)
     # Its background jobs are for other uses of MLflow, and take several processes.
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    os.execv(sys.executable, [*command, "--host", _HOST, "--port", str(port), "--workers", "1"])
+    command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
+    if sys.platform == "win32":
+        # There, exec would give the prompt back while the server runs on, and would split words at their spaces.
+        sys.exit(subprocess.call(command))
+    os.execv(sys.executable, command)
 
 
 def _open_when_ready(address: str) -> None:

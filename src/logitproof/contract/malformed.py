@@ -55,7 +55,9 @@ def refusal(path: Path) -> tuple[str | None, MalformedGGUF | None]:
 def gguf_reader_outcome(path: Path) -> str:
     """Tries the gguf package's reader in another process, as a huge count keeps it busy until memory runs out."""
     try:
-        done = subprocess.run([sys.executable, "-c", _TRY_GGUF, path], capture_output=True, text=True, timeout=_SECONDS)
+        done = subprocess.run(
+            [sys.executable, "-c", _TRY_GGUF, path], capture_output=True, errors="replace", timeout=_SECONDS
+        )
     except subprocess.TimeoutExpired:
         return f"still running after {_SECONDS} s"
     return "raises " + done.stderr.strip().rpartition("\n")[2].partition(":")[0] if done.returncode else "accepts"

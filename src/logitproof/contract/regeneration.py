@@ -61,7 +61,7 @@ def _require_same(claims: Claims, first: Path, second: Path) -> None:
 
 def _run(folder: Path, *command: str | Path, **environment: str) -> str:
     inherited = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, errors="replace")
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2]
         raise LogitproofError(f"`python {' '.join(map(str, command[1:4]))}` failed: {reason}")

@@ -23,6 +23,6 @@ def verified_on_general_path(path: Path, source: Path, text: str | None = None) 
     """Holds llama.cpp to transformers. One prompt takes half the time of the built-in ones, and gets every feed too."""
     with tempfile.TemporaryDirectory() as folder:
         (prompts := Path(folder, "prompt.jsonl")).write_text(
-            json.dumps({"text": text} if text else {"token_ids": _TOKEN_IDS})
+            json.dumps({"text": text} if text else {"token_ids": _TOKEN_IDS}), encoding="utf-8"
         )
         return verified(path, source, "llamacpp", reference="transformers", prompts=prompts)

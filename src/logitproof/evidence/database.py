@@ -30,7 +30,7 @@ os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 
 
 def database_uri(path: Path) -> str:
-    return f"sqlite:///{quote(str(path))}"
+    return f"sqlite:///{quote(path.as_posix(), safe='/:')}"
 
 
 def tracking_uri() -> str | None:

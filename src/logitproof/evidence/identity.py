@@ -118,12 +118,12 @@ def identify_shipped_settings() -> str:
 def identify_processor() -> str:
     """Names the processor and its instruction sets, which choose the kernels and so the rounding."""
     cpuinfo = Path("/proc/cpuinfo")
-    lines = [line.partition(":") for line in cpuinfo.read_text().splitlines()] if cpuinfo.exists() else []
+    lines = [line.partition(":") for line in cpuinfo.read_text("utf-8").splitlines()] if cpuinfo.exists() else []
     facts = {key.strip(): value.split() for key, _, value in lines}
     vector_units = [
         flag for flag in facts.get("flags", []) + facts.get("Features", []) if re.match(r"avx|amx|sve", flag)
     ]
-    return " ".join([*facts.get("model name", [platform.machine()]), *vector_units])
+    return " ".join([*(facts.get("model name") or [platform.machine(), platform.processor()]), *vector_units])
 
 
 def code_paths(package: str | None) -> list[Path]:
@@ -174,6 +174,6 @@ def _git_commit() -> str | None:
     if CHECKOUT is None or not (CHECKOUT / ".git").exists() or not which("git"):
         return None
     answer = subprocess.run(
-        ["git", "rev-parse", "--verify", "-q", "HEAD"], cwd=CHECKOUT, capture_output=True, text=True
+        ["git", "rev-parse", "--verify", "-q", "HEAD"], cwd=CHECKOUT, capture_output=True, encoding="utf-8"
     )
     return answer.stdout.strip() or None

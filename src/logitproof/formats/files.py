@@ -1,13 +1,15 @@
 """Hashing files, reading text and JSON objects, and writing files whole or not at all."""
 
+import gc
 import hashlib
 import io
 import json
 import math
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +124,21 @@ def replacing(target: Path, inputs: Iterable[Path] = ()) -> Iterator[Path]:
             if isinstance(error, OSError) and not error.filename:
                 raise InputError(f"{target} was not written: {error.strerror or 'a write was cut short'}") from error
             raise
-        scratch.replace(target)
+        _move_over(scratch, target)
+
+
+def _move_over(made: Path, target: Path) -> None:
+    """Windows neither moves nor replaces a file that is open or mapped. What was made is then kept beside it."""
+    with suppress(PermissionError):
+        made.replace(target)
+        return
+    # An array that only a cycle of references holds may still map one of the two.
+    gc.collect()
+    try:
+        made.replace(target)
+    except PermissionError as error:
+        kept = made.replace(target.with_stem(f"{target.stem}-{uuid.uuid4().hex[:8]}"))
+        raise OSError(error.errno, f"it is in use or protected; the new file is {kept.name}", str(target)) from error
 
 
 @contextmanager

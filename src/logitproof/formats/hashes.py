@@ -6,6 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from logitproof.formats.files import replacing, sha256_file, sha256_text
 from logitproof.locations import workspace
 
@@ -14,7 +16,7 @@ _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 
 
 def content_hash(path: Path) -> str:
-    if path.stat().st_size < LEAST_REMEMBERED_BYTES or _is_in_memory(path):
+    if path.stat().st_size < LEAST_REMEMBERED_BYTES or not _shows_changes(path):
         return sha256_file(path)
     started = time.time_ns()
     # A write through a mapping moves the timestamps only if its page is clean, so every page is written back first.
@@ -30,15 +32,17 @@ def content_hash(path: Path) -> str:
     tick = 20_000_000 if changed % 10**7 else 2_000_000_000
     if started - changed > tick and _stamp(path)[0] == stamp:
         with suppress(OSError), replacing(entry) as scratch:
-            scratch.write_text(digest)
+            scratch.write_bytes(digest.encode())
     return digest
 
 
-def _is_in_memory(path: Path) -> bool:
-    """Says whether the file is on tmpfs or the like, where an edit through a mapping may move no timestamp."""
-    device, mounts = path.stat().st_dev, Path("/proc/self/mountinfo")
-    pattern = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - ({'|'.join(_IN_MEMORY)}) "
-    return mounts.exists() and re.search(pattern.encode(), mounts.read_bytes(), re.MULTILINE) is not None
+def _shows_changes(path: Path) -> bool:
+    """Says whether every edit moves a timestamp. On Windows and on tmpfs, one through a mapping may move none."""
+    for disk in psutil.disk_partitions(all=True):
+        with suppress(OSError):
+            if disk.fstype in _IN_MEMORY and Path(disk.mountpoint).stat().st_dev == path.stat().st_dev:
+                return False
+    return not psutil.WINDOWS
 
 
 def _stamp(path: Path) -> tuple[str, int]:

@@ -1,7 +1,5 @@
 """Hidden folders for files that are still being written."""
 
-import fcntl
-import os
 import platform
 import shutil
 import tempfile
@@ -10,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 SCRATCH_PREFIX = ".logitproof-"
+_FILES = "files"
 
 
 @contextmanager
@@ -18,24 +19,23 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     """Yields a folder that is removed at the end. It first removes any that a killed process left beside it."""
     # A network disk may not show another machine's locks, so each machine tidies only its own folders.
     prefix = f"{SCRATCH_PREFIX}{zlib.crc32(platform.node().encode()):08x}-"
-    for other in parent.glob(f"{prefix}*"):
+    # A folder gets this part only once its lock is held, so one without it may be about to be locked.
+    for files in parent.glob(f"{prefix}*/{_FILES}"):
         with suppress(OSError):
-            # A folder that is still empty may be about to be locked.
-            if any(other.iterdir()):
-                with _locked(other):
-                    shutil.rmtree(other)
-    with ExitStack() as lock, tempfile.TemporaryDirectory(dir=parent, prefix=prefix) as folder:
+            with _lock(files.parent):
+                pass
+            shutil.rmtree(files.parent)
+    # Windows deletes no file that another program has open. The next folder's tidying then tries again.
+    with (
+        tempfile.TemporaryDirectory(dir=parent, prefix=prefix, ignore_cleanup_errors=True) as folder,
+        ExitStack() as lock,
+    ):
         # Where the disk has no locks, no other process gets one either.
         with suppress(OSError):
-            lock.enter_context(_locked(Path(folder)))
-        yield Path(folder)
+            lock.enter_context(_lock(Path(folder)))
+        (files := Path(folder, _FILES)).mkdir()
+        yield files
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
+def _lock(folder: Path) -> BaseFileLock:
+    return FileLock(folder / "lock", timeout=0, thread_local=False)

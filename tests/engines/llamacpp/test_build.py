@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from logitproof import api
@@ -131,3 +132,18 @@ def test_a_build_is_found_from_its_checkout_its_folder_and_its_programs(tmp_path
 def test_a_folder_that_is_no_build_is_refused(tmp_path, converted, names, message):
     with pytest.raises(InputError, match=message):
         api.verify(converted(), engine=touched(tmp_path / "a" / "b", *names))
+
+
+@pytest.mark.parametrize(
+    ("system", "name"), [("MACOS", "lib/lib{}.0.dylib"), ("MACOS", "lib/lib{}.a"), ("WINDOWS", "bin/Release/{}.dll")]
+)
+def test_another_systems_build_is_found_and_linked_without_gnus_options(tmp_path, monkeypatch, system, name):
+    libraries = [tmp_path / name.format(each) for each in ("ggml", "ggml-base", "llama")]
+    for path in (*libraries, tmp_path / "include" / "llama.h", tmp_path / "include" / "ggml.h"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    monkeypatch.setattr(psutil, system, True)
+    build = find_build(tmp_path)
+    assert set(build.libraries) == set(libraries)
+    assert not [word for word in build._linking() if word.startswith("-Wl,--") or word in ("-ldl", "-fopenmp")]
+    assert ("Metal" in build._linking()) == name.endswith(".a")

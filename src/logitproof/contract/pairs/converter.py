@@ -28,7 +28,7 @@ def source_package() -> Path:
         with replacing(archive) as scratch:
             # pip knows the user's index and credentials. It checks the hash, reads the metadata, and compiles nothing.
             pin = scratch.with_name("requirements.txt")
-            pin.write_text(f"llama-cpp-python=={VERSION} --hash=sha256:{SHA256}\n")
+            pin.write_text(f"llama-cpp-python=={VERSION} --hash=sha256:{SHA256}\n", encoding="utf-8")
             options = ["--no-deps", "--no-binary=llama-cpp-python", f"--requirement={pin}", f"--dest={scratch.parent}"]
             _run_module("pip", ["download", *options], f"pip could not fetch the source of llama-cpp-python {VERSION}")
     return archive

@@ -7,12 +7,14 @@ import json
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from functools import cache
+from multiprocessing import get_all_start_methods, get_context
 from pathlib import Path
 from typing import Any
 
 
-def main(converter: str, *checkpoints: str) -> None:
+@cache
+def _load(converter: str) -> None:
     sys.path[:0] = [converter, str(Path(converter, "gguf-py"))]
     importlib.import_module("convert_hf_to_gguf")
     importlib.import_module("conversion").load_all_models()
@@ -25,10 +27,14 @@ def main(converter: str, *checkpoints: str) -> None:
     for module in ("torch._dynamo", "transformers.modeling_rope_utils", "transformers.models.auto.tokenization_auto"):
         importlib.import_module(module)
     gc.freeze()
-    failures = {}
+
+
+def main(converter: str, *checkpoints: str) -> None:
+    _load(converter)
+    failures, context = {}, get_context("fork" if "fork" in get_all_start_methods() else "spawn")
     for checkpoint in checkpoints:
         # The converter keeps tensor names and options in its classes, so each checkpoint gets a copy of this process.
-        with ProcessPoolExecutor(1, get_context("fork")) as process:
+        with ProcessPoolExecutor(1, context, _load, (converter,)) as process:
             if error := process.submit(_convert, checkpoint).exception():
                 failures[checkpoint] = traceback.format_exception_only(error)[0].strip()
                 Path(f"{checkpoint}.gguf").unlink(missing_ok=True)

@@ -93,7 +93,7 @@ class Draft:
             shutil.rmtree(self.scratch / "source", ignore_errors=True)
             self.source = Path(shutil.copytree(self.source, self.scratch / "source"))
         (self.source / name).parent.mkdir(exist_ok=True)
-        (self.source / name).write_text(json.dumps(content))
+        (self.source / name).write_text(json.dumps(content), encoding="utf-8")
 
 
 FilePlanter = Callable[[Draft], int | None]

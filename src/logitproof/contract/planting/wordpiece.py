@@ -34,4 +34,4 @@ def write_wordpiece(folder: Path, lowercase: bool = True) -> None:
     )
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "BertTokenizer", "do_lower_case": lowercase, **_SPECIAL}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8")

@@ -2,14 +2,15 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
+import psutil
 
+from logitproof.engines.programs import split_command
 from logitproof.errors import InputError
 from logitproof.formats.files import replacing, sha256_text
 from logitproof.formats.hashes import content_hash
@@ -17,8 +18,10 @@ from logitproof.progress import progress_bar
 
 _SOURCE = Path(__file__).with_name("tap_program.cpp")
 _LINKED = ("llama", "ggml", "ggml-base")
-_LIBRARY = re.compile(r"lib(llama|ggml(-[\w-]+)?)\.(so|dylib|a)(\.\d+)*")
-_LIBRARY_FOLDERS = (".", "lib", "lib64", "bin", "src", "ggml/src", "ggml/src/*")
+LIBRARY = re.compile(r"(lib)?(llama|ggml(-[\w-]+)?)(\.\d+)*\.(so|dylib|dll|a)(\.\d+)*")
+"""Matches the file of one of llama.cpp's libraries, on any system."""
+_LIBRARY_FOLDERS = (".", "lib", "lib64", "bin", "bin/Release", "src", "ggml/src", "ggml/src/*")
+_APPLE_FRAMEWORKS = ("Accelerate", "Foundation", "Metal", "MetalKit")
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,11 @@ class Build:
 
     def tap_program(self) -> Path:
         """Returns the program that runs this build, which is compiled once for each state of the build."""
-        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        compiler = split_command(os.environ.get("CXX") or "c++")
         headers = [path for folder in self.headers for name in ("llama.h", "ggml*.h") for path in folder.glob(name)]
         hashes = (f"{path.name} {content_hash(path)}" for path in (_SOURCE, *sorted(headers), *self.libraries))
-        program = platformdirs.user_cache_path("logitproof") / "taps" / sha256_text(" ".join([*compiler, *hashes]))[:16]
+        name = sha256_text(" ".join([*compiler, *hashes]))[:16] + (".exe" if psutil.WINDOWS else "")
+        program = platformdirs.user_cache_path("logitproof") / "taps" / name
         if not program.is_file():
             if not shutil.which(compiler[0]):
                 raise InputError(f"judging a build of llama.cpp needs a C++ compiler, and {compiler[0]} was not found")
@@ -56,11 +60,17 @@ class Build:
         return program
 
     def _linking(self) -> list[str]:
-        if archives := [str(each) for each in self.libraries if each.suffix == ".a"]:
-            return ["-Wl,--start-group", *archives, "-Wl,--end-group", "-fopenmp", "-pthread", "-ldl"]
+        archives = [str(each) for each in self.libraries if each.suffix == ".a"]
+        shared = [*(f"-L{each}" for each in self.folders), *(f"-l{name}" for name in _LINKED)]
+        if psutil.MACOS:
+            # Apple's linker knows none of the GNU options, and searches archives in any order by itself.
+            frameworks = [word for name in _APPLE_FRAMEWORKS for word in ("-framework", name)]
+            return [*archives, *frameworks] if archives else shared
+        if archives:
+            system = [] if psutil.WINDOWS else ["-ldl"]
+            return ["-Wl,--start-group", *archives, "-Wl,--end-group", "-fopenmp", "-pthread", *system]
         # The build's own C++ library may be newer than this compiler's, and is found when the program starts.
-        options = ["-Wl,--allow-shlib-undefined,--no-as-needed", *(f"-L{each}" for each in self.folders)]
-        return [*options, *(f"-l{name}" for name in _LINKED)]
+        return shared if psutil.WINDOWS else ["-Wl,--allow-shlib-undefined,--no-as-needed", *shared]
 
 
 def find_build(folder: Path) -> Build:
@@ -79,7 +89,7 @@ def find_build(folder: Path) -> Build:
     # CMake remembers where the source of a build is.
     caches = (each / "CMakeCache.txt" for each in (builds[0], builds[0].parent))
     settings = b"".join(each.read_bytes() for each in caches if each.is_file())
-    sources = [Path(os.fsdecode(each)) for each in re.findall(rb"CMAKE_HOME_DIRECTORY:INTERNAL=(.*)", settings)]
+    sources = [Path(os.fsdecode(each)) for each in re.findall(rb"CMAKE_HOME_DIRECTORY:INTERNAL=([^\r\n]*)", settings)]
     for root in (builds[0], *sources, *builds[0].parents[:2]):
         headers = tuple(each for each in (root / "include", root / "ggml" / "include") if each.is_dir())
         if all(any((each / name).is_file() for each in headers) for name in ("llama.h", "ggml.h")):
@@ -91,9 +101,11 @@ def find_build(folder: Path) -> Build:
 
 def _libraries(root: Path) -> tuple[Path, ...]:
     """Returns the shared libraries, or else the static ones, or none if there is no libllama."""
-    found = [path for name in _LIBRARY_FOLDERS for path in sorted(root.glob(f"{name}/lib*")) if path.is_file()]
+    found = [
+        path for name in _LIBRARY_FOLDERS for path in sorted(root.glob(f"{name}/*")) if LIBRARY.fullmatch(path.name)
+    ]
     for is_static in (False, True):
-        own = [path for path in found if _LIBRARY.fullmatch(path.name) and (path.suffix == ".a") == is_static]
-        if any(path.name.startswith("libllama.") for path in own):
+        own = [path for path in found if path.is_file() and (path.suffix == ".a") == is_static]
+        if any(path.name.removeprefix("lib").startswith("llama.") for path in own):
             return tuple(own)
     return ()

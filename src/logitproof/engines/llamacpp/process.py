@@ -4,7 +4,6 @@ import atexit
 import importlib.util
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,21 +15,23 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
+import psutil
 
-from logitproof.engines.llamacpp.build import Build
+from logitproof.engines.llamacpp.build import LIBRARY, Build
 from logitproof.engines.llamacpp.node import EVERY_VALUE, VALUE, Node, NodeKey, Take
 from logitproof.engines.llamacpp.protocol import Packet, receive, send
+from logitproof.engines.programs import fatal_signal
 from logitproof.errors import EngineError, LogitproofError, MissingExtraError
 from logitproof.formats.stored import Array
 
 HOW_TO_INSTALL = "install the `llamacpp` extra with `pip install llama-cpp-python==0.3.36`, which needs a C++ compiler"
 _COMPLAINT = re.compile(r"error|fail|assert|what\(\)|invalid", re.IGNORECASE)
 _ATTEMPTS = {"load": "load the file", "empty_context": "create a context", "control": "apply the control vector"}
-_READ_BY_A_WORKER = re.compile(r"GGML_|LLAMA_|OMP_|PYTHON|LD_")
+_READ_BY_A_WORKER = re.compile(r"GGML_|LLAMA_|OMP_|PYTHON|(DY)?LD_")
 _MOST_IDLE_WORKERS = 2
-_PRINT_MAPPINGS = (
-    "import ctypes, sys; ctypes.CDLL(sys.argv[1]); sys.stdout.buffer.write(open('/proc/self/maps', 'rb').read())"
-)
+_LOAD_AND_WAIT = "import ctypes, sys; ctypes.CDLL(sys.argv[1]); print(flush=True); sys.stdin.read()"
+_SEARCH_PATH = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
+"""The variable that lists the folders in which the system looks for libraries."""
 
 
 def llamacpp_installed() -> bool:
@@ -53,12 +54,26 @@ def library_files() -> set[Path]:
     """Returns the files of llama.cpp and ggml that a worker could load."""
     if (folder := library_folder()) is None:
         return set()
-    # Only the dynamic linker knows what LD_LIBRARY_PATH, LD_PRELOAD and the library's own search path lead to.
-    command = [sys.executable, "-I", "-S", "-c", _PRINT_MAPPINGS, str(folder / "libllama.so")]
-    mapped = re.findall(r" (/.*)", os.fsdecode(subprocess.run(command, capture_output=True).stdout))
-    found = [*folder.glob("*"), *map(Path, mapped)]
-    libraries = [path for path in found if path.name.startswith(("libllama", "libggml"))]
+    found = sorted(folder.glob("*"))
+    if main := next((path for path in found if re.match(r"(lib)?llama\.(so|dylib|dll)$", path.name)), None):
+        found += _loaded_with(main)
+    libraries = [path for path in found if LIBRARY.fullmatch(path.name)]
     return {path for path in (*libraries, Path(os.environ.get("GGML_BACKEND_PATH", ""))) if path.is_file()}
+
+
+def _loaded_with(library: Path) -> list[Path]:
+    """Loads a library in another process, since only the dynamic linker knows where its needs and preloads are."""
+    if psutil.MACOS:
+        # macOS shows no process's mappings, so all that it could find stands for what it would.
+        folders = filter(None, os.environ.get(_SEARCH_PATH, "").split(os.pathsep))
+        return [path for folder in folders for path in Path(folder).glob("*")]
+    command, pipe = [sys.executable, "-I", "-S", "-c", _LOAD_AND_WAIT, str(library)], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as loading:
+        if not (loading.stdout and loading.stdout.readline()):
+            return []
+        # In a virtual environment on Windows, Python is a launcher whose child does the work.
+        processes = [process := psutil.Process(loading.pid), *(process.children() if psutil.WINDOWS else ())]
+        return [Path(mapping.path) for each in processes for mapping in each.memory_maps()]
 
 
 @dataclass(frozen=True)
@@ -86,7 +101,7 @@ class Child:
         self.process.kill()
         self.log.close()
         # Leaving the block closes the pipes and reaps the process.
-        with suppress(BrokenPipeError), self.process:
+        with suppress(OSError), self.process:
             pass
 
 
@@ -179,7 +194,7 @@ class Process:
         assert self.process.stdin
         try:
             send(self.process.stdin, name, *numbers, payload=payload)
-        except BrokenPipeError:
+        except OSError:
             raise self._death() from None
 
     def _receive(self) -> Packet:
@@ -196,9 +211,8 @@ class Process:
     def _death(self) -> LogitproofError:
         status = self.process.wait()
         # Only a fault of its own is held against the engine: not a broken install, nor the system's kill.
-        if status >= 0:
+        if not (name := fatal_signal(status)):
             return LogitproofError(f"the llama.cpp process ended with status {status}{self._complaint()}")
-        name = signal.Signals(-status).name
         if name in ("SIGKILL", "SIGTERM", "SIGINT"):
             return LogitproofError(f"the llama.cpp process was stopped by {name}; did memory run out?")
         if name == "SIGILL":
@@ -210,7 +224,7 @@ class Process:
         lines = self._child.log.read().decode(errors="replace").strip().splitlines()
         line = next((line for line in lines if _COMPLAINT.search(line)), lines[-1] if lines else "")
         # An assertion starts with the path at which llama.cpp was built.
-        return ": " + re.sub(r"^/\S*/|^\w+: error loading model: ", "", line.strip()) if line else ""
+        return ": " + re.sub(r"^(\w:)?[/\\]\S*[/\\]|^\w+: error loading model: ", "", line.strip()) if line else ""
 
 
 class Worker(Process):
@@ -248,8 +262,8 @@ def start_process(build: Build | None) -> Process:
     if build is None:
         return Worker()
     # A library's own search path may still name the folder in which it was built.
-    path = os.pathsep.join(filter(None, [*map(str, build.folders), os.environ.get("LD_LIBRARY_PATH")]))
-    return Process(Child.start([build.tap_program(), *build.folders], {"LD_LIBRARY_PATH": path}))
+    path = os.pathsep.join(filter(None, [*map(str, build.folders), os.environ.get(_SEARCH_PATH)]))
+    return Process(Child.start([build.tap_program(), *build.folders], {_SEARCH_PATH: path}))
 
 
 def gpus_of(build: Build) -> list[str]:
@@ -260,7 +274,8 @@ def gpus_of(build: Build) -> list[str]:
 
 _idle: list[tuple[object, Child]] = []
 """Workers that hold no model, each with the conditions under which it was started."""
-os.register_at_fork(after_in_child=_idle.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _start_conditions() -> object:

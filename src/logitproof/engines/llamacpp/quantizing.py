@@ -11,6 +11,7 @@ import numpy as np
 
 from logitproof.engines.cores import usable_cores
 from logitproof.engines.llamacpp.key_overrides import key_overrides
+from logitproof.engines.llamacpp.library import ggml
 from logitproof.engines.llamacpp.requests import Quantization
 from logitproof.formats.importance import IMPORTANCE_KEY
 from logitproof.formats.stored import Array
@@ -47,8 +48,6 @@ def quantize_file(request: Quantization) -> bool:
 
 def quantize_rows(rows: Array, type_names: Sequence[str], importance: Array | None) -> list[Array]:
     """Returns the rows' bytes in each type. `rows` and `importance` must be contiguous float32."""
-    ggml = llama_cpp.llama_cpp._lib
-    ggml.ggml_quantize_chunk.argtypes = (ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p)
     weights, width = None if importance is None else importance.ctypes.data, rows.shape[1]
     kinds = [TYPE_BY_NAME[name] for name in type_names]
     packed = [np.empty((len(rows), width // kind.block * kind.block_bytes), np.uint8) for kind in kinds]

@@ -2,17 +2,17 @@
 
 import os
 import re
-import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from shutil import which
 
 from logitproof.engines.llamacpp.build import Build
+from logitproof.engines.programs import contained
 from logitproof.errors import InputError
 from logitproof.formats.hashes import content_hash
 
@@ -49,26 +49,19 @@ def running_server(program: Path, model: Path, *options: str, seconds: float = 6
     # The user's own settings could name another model or template, or ask for a key.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")} | _ENVIRONMENT
     command: list[str | Path] = [program, "--model", model, *_OPTIONS, *options]
-    with tempfile.NamedTemporaryFile() as output:
-        log = Path(output.name)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
+        output = stack.enter_context((log := Path(folder, "log")).open("wb"))
         try:
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, process_group=0
-            )
+            process = stack.enter_context(contained(command, environment, output, output))
         except OSError as error:
             raise ServerEnded(str(error)) from error
-        with process:
-            try:
-                yield _address(process, log, seconds)
-            except InputError as error:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_SECONDS_TO_END)
-                    raise ServerEnded(log.read_text(errors="replace")) from error
-                raise
-            finally:
-                # The program may be a script, whose child is the real server.
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+        try:
+            yield _address(process, log, seconds)
+        except InputError as error:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_SECONDS_TO_END)
+                raise ServerEnded(log.read_text("utf-8", errors="replace")) from error
+            raise
 
 
 def _address(process: subprocess.Popen[bytes], log: Path, seconds: float) -> str:
@@ -78,7 +71,7 @@ def _address(process: subprocess.Popen[bytes], log: Path, seconds: float) -> str
         if found := re.search(rb"listening on (http://127\.0\.0\.1:\d+)\s", log.read_bytes()):
             return found[1].decode()
         time.sleep(_SECONDS_BETWEEN_LOOKS)
-    raise ServerEnded(log.read_text(errors="replace"))
+    raise ServerEnded(log.read_text("utf-8", errors="replace"))
 
 
 @cache

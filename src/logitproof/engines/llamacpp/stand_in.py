@@ -16,7 +16,7 @@ from logitproof.formats.gguf_writer import PendingTensor, Plain, typed, write_gg
 from logitproof.model.vocabulary import SENTENCEPIECE, Vocabulary
 
 _WIDTH = 2
-_SECONDS_TO_ANSWER = 60
+_SECONDS_TO_ANSWER, _TRIES = 60, 5
 _SIZES: dict[str, Plain] = {
     "llama.block_count": 1,
     "llama.context_length": 256,
@@ -64,8 +64,12 @@ def serving_stand_in(program: Path, vocabulary: Vocabulary, architecture: str = 
 
 def knows_architecture(program: Path, architecture: str) -> bool:
     """Starts the server on a stand-in of that architecture, and reads from its complaint whether it knew the name."""
-    try:
-        with serving_stand_in(program, Vocabulary.model_construct(), architecture):
-            return True
-    except ServerEnded as log:
-        return "unknown model architecture" not in str(log)
+    for _ in range(_TRIES):
+        try:
+            with serving_stand_in(program, Vocabulary.model_construct(), architecture):
+                return True
+        except ServerEnded as log:
+            # On a busy machine, the server may exit before its logging thread has written the complaint.
+            if "error" in str(log):
+                return "unknown model architecture" not in str(log)
+    return False

@@ -1,7 +1,12 @@
 // Runs a model in the build of llama.cpp that this is compiled against, and shows the nodes of its graph.
 // protocol.py describes the messages, and worker.py answers the same ones for the pinned build.
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#else
 #include <unistd.h>
+#endif
 
 #include <cstdint>
 #include <cstdio>
@@ -204,6 +209,11 @@ static bool answer(const Message &request) {
 
 // The arguments are the folders that may hold backends which the build loads at run time.
 int main(int count, char **folders) {
+#ifdef _WIN32
+    // In text mode, Windows would change the bytes that look like line ends.
+    _setmode(0, _O_BINARY);
+    _setmode(1, _O_BINARY);
+#endif
     // Whatever llama.cpp prints must not land among the replies.
     replies = fdopen(dup(1), "wb");
     dup2(2, 1);

@@ -11,14 +11,8 @@ import llama_cpp
 import numpy as np
 
 from logitproof.engines.llamacpp.key_overrides import key_overrides
+from logitproof.engines.llamacpp.library import ggml, start_on_the_cpu
 from logitproof.engines.llamacpp.protocol import ContextSettings, receive, send, send_parts
-
-# Symbols that are looked up through libllama come from the very ggml that it is linked to.
-library = llama_cpp.llama_cpp._lib
-library.ggml_op_desc.restype = library.ggml_get_name.restype = ctypes.c_char_p
-library.ggml_is_contiguous.restype = ctypes.c_bool
-library.ggml_nbytes.restype = ctypes.c_size_t
-library.ggml_backend_tensor_get.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
 
 _LOG_LEVELS_SHOWN = (3, 4)  # ggml's WARN and ERROR
 _SPECIAL = (
@@ -196,8 +190,8 @@ class Session:
             return answer == "read"
         while self._wanted:
             tensor = ctypes.c_void_p(self._wanted.pop(0))
-            content = np.empty(library.ggml_nbytes(tensor), np.uint8)
-            library.ggml_backend_tensor_get(tensor, content.ctypes.data, 0, len(content))
+            content = np.empty(ggml.ggml_nbytes(tensor), np.uint8)
+            ggml.ggml_backend_tensor_get(tensor, content.ctypes.data, 0, len(content))
             self._send(content)
         return True
 
@@ -208,8 +202,8 @@ class Session:
         tensor, pointer = _GgmlTensor.from_address(address), ctypes.c_void_p(address)
         for source in (sources := tensor.sources[:2]):
             self._describe(source)
-        facts = tensor.type, library.ggml_is_contiguous(pointer), tensor.parameters[0], *tensor.extents
-        names = library.ggml_op_desc(pointer) + b" " + library.ggml_get_name(pointer)
+        facts = tensor.type, ggml.ggml_is_contiguous(pointer), tensor.parameters[0], *tensor.extents
+        names = ggml.ggml_op_desc(pointer) + b" " + ggml.ggml_get_name(pointer)
         send(self._replies, "node", address, *sources, *facts, payload=names, flush=False)
 
 
@@ -236,7 +230,7 @@ def main() -> None:
     os.dup2(2, 1)
     sys.unraisablehook = _die
     llama_cpp.llama_log_set(_log, None)
-    llama_cpp.llama_backend_init()
+    start_on_the_cpu()
     session = Session(replies)
     while True:
         (name, numbers, payload), outcome = receive(sys.stdin.buffer), "refused"

@@ -3,7 +3,6 @@
 import ctypes
 import platform
 import re
-import resource
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -87,6 +86,10 @@ class Device:
         if sys.platform == "linux":
             # Linux's ru_maxrss would count what the parent held, too.
             return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
+        if sys.platform == "win32":
+            return psutil.Process().memory_info().peak_wset
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     @contextmanager
