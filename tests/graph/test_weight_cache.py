@@ -13,3 +13,10 @@ def test_shared_caches_stay_within_one_budget():
         assert not is_kept(second, "a", 70)
         assert small.get("a", 60, object) is not kept
     assert is_kept(small, "a", 60)
+
+
+def test_a_matrix_of_over_a_quarter_of_the_budget_is_worth_keeping_only_if_it_is_there():
+    cache = WeightCache(100, permanent=True)
+    assert cache.is_worth_keeping("small", 25) and not cache.is_worth_keeping("head", 26)
+    cache.get("head", 26, object)
+    assert cache.is_worth_keeping("head", 26)

@@ -51,6 +51,10 @@ class WeightCache:
         taken = self._held + sum(other._held for other in self._others() if not other._permanent)
         return self._is_open and taken + nbytes <= self._budget
 
+    def is_worth_keeping(self, key: Hashable, nbytes: int) -> bool:
+        """Leaves out a matrix that would take much of the budget, as an output head does beside its large result."""
+        return key in self or (4 * nbytes <= self._budget and self.can_keep(key, nbytes))
+
     def get(self, key: Hashable, nbytes: int, decode: Callable[[], Decoded]) -> Decoded:
         """Returns the entry for `key`. An absent one is decoded, and is kept if its `nbytes` fit."""
         entry: Decoded = self._entries.get(key, _ABSENT)

@@ -17,8 +17,6 @@ from logitproof.formats.stored import Array, Rows, slices
 from logitproof.graph.weight_cache import WeightCache
 
 _SLAB_ELEMENTS, _LEAST_BYTES_FOR_ONEDNN = 2**23, 2**20
-# Only a vocabulary has so many rows. Held whole beside its logits, a large head would set the peak of memory.
-_MOST_ROWS_KEPT, _MOST_HEAD_BYTES_KEPT = 2**15, 2**28
 _NEED_NO_VALUES = {
     *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "is_meta"),
     *("is_cuda", "is_sparse", "size", "dim", "numel", "is_floating_point", "__len__", "__hash__"),
@@ -62,9 +60,8 @@ class Content:
         return self.cache.get(self.key, self.nbytes, self._decode)
 
     def slabs(self) -> Iterator[Tensor]:
-        """Yields a matrix whole if it can be cached, and otherwise some rows at a time."""
-        is_large_head = self.shape[0] > _MOST_ROWS_KEPT and self.nbytes > _MOST_HEAD_BYTES_KEPT
-        if not is_large_head and self.cache.can_keep(self.key, self.nbytes):
+        """Yields a matrix whole if it is worth caching, and otherwise some rows at a time."""
+        if self.cache.is_worth_keeping(self.key, self.nbytes):
             yield self.whole()
         else:
             parts = slices(self.shape[0], max(1, _SLAB_ELEMENTS // self.shape[1]))
