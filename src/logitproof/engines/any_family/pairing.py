@@ -98,6 +98,17 @@ class _Run:
     state: Any
 
 
+@dataclass(frozen=True)
+class _Evidence:
+    """A later value, which shows whether the engine went on from an earlier one."""
+
+    without_restart: Array
+    with_restart: Array
+    theirs: Array
+    distance: float
+    """This is from the engine's value to the nearer of ours."""
+
+
 class PairSearch:
     def __init__(self, reference: Staged, shown: ShownValues, tokens: int, known: Mapping[str, Pair]) -> None:
         """`known` are the sites whose pairs are given, such as the logits."""
@@ -199,21 +210,27 @@ class PairSearch:
             run, restarted = (self._run(each.stage + 1, each.state, self.pairs) for each in (run, restarted))
             if self._suits_a_later_site(after := None, match, run):
                 return False
-        share, doubt = share_of_change(*evidence)
+        # In a trace that lacks the next values, a far one may only resemble them. The next stage may have a nearer one.
+        is_weak = evidence.distance > threshold("pairing.close") and not self._shown.is_complete
+        if is_weak and run.stage < self._reference.stages[-1]:
+            run, restarted = (self._run(each.stage + 1, each.state, self.pairs) for each in (run, restarted))
+            later = self._next_shown(None, match, run, restarted)
+            evidence = later if later and later.distance < threshold("pairing.close") else evidence
+        share, doubt = share_of_change(evidence.without_restart, evidence.with_restart, evidence.theirs)
         if match.distance < threshold("pairing.close"):
             return share + doubt > 1 / 2
         return share - doubt > threshold("pairing.least_share_if_far")
 
-    def _next_shown(
-        self, site: str | None, match: Match, run: _Run, restarted: _Run
-    ) -> tuple[Array, Array, Array] | None:
-        """Returns a later value without the restart, with it, and in the engine. It is the one that agrees best."""
+    def _next_shown(self, site: str | None, match: Match, run: _Run, restarted: _Run) -> _Evidence | None:
+        """Returns the later value that agrees best with the engine's, with the restart or without it."""
         least, evidence, taken = threshold("pairing.near"), None, self._claimed | {match.name}
         for each in _changed(site, match, run, restarted):
             ours = run.rows[each], restarted.rows[each]
-            for found in filter(None, (self.index.nearest(rows, taken) for rows in ours)):
+            # A site that is paired already is compared with its own value too.
+            others = taken - {self.pairs[each].name} if each in self.pairs else taken
+            for found in filter(None, (self.index.nearest(rows, others) for rows in ours)):
                 if found.distance < least:
-                    least, evidence = found.distance, (*ours, self.index.read(found))
+                    least, evidence = found.distance, _Evidence(*ours, self.index.read(found), found.distance)
             if least < min(threshold("pairing.close"), 4 * match.distance):
                 break
         return evidence
