@@ -2,16 +2,14 @@
 
 import shutil
 import socket
-import subprocess
-import time
-from contextlib import contextmanager, suppress
-from urllib.request import urlopen
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from logitproof import api
 from logitproof.errors import InputError
+from tests.engines.servers.programs import running
 from tests.headlines import verdicts
 from tests.tiny import TEMPLATE, free_port, places, rewrite_gguf, write_checkpoint
 
@@ -38,16 +36,8 @@ def serving(path, *options):
         "1",
         *options,
     ]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            # A server of several models stops its own processes first.
-            server.terminate()
+    with running(command, port, "/health") as url:
+        yield url
 
 
 @pytest.mark.parametrize("type_name", ["f32", "q4_0"])

@@ -28,7 +28,7 @@ _NO_VECTORS = (
 )
 _OTHER_WEIGHTS = (
     "it may have the file's weights or the source's, and this family has no built-in steps by which to tell. "
-    "Verify the checkpoint that it serves, in place of the GGUF."
+    "Verify the checkpoint that it serves, with no source."
 )
 
 
@@ -193,7 +193,7 @@ class ServerValues(_ServedEngine, ValueEngine):
     """Shows a server's predictions on a model that has no built-in steps, for transformers to judge."""
 
     def __init__(self, model: ModelFiles, served: Served) -> None:
-        unfit = _OTHER_WEIGHTS if model.gguf and served.server.may_run_source else ""
+        unfit = _OTHER_WEIGHTS if served.source and (served.server.may_run_source or not model.gguf) else ""
         unfit = _NO_VECTORS if model.pooling or (served.source and served.source.pooling) else unfit
         super().__init__(model, served, is_encoder=False, unfit=unfit)
 

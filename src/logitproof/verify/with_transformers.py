@@ -48,7 +48,7 @@ def open_reference(
     if not engine.may_run_source:
         passes: FilePasses = NetworkPasses(watched, probes, checkpoint.extent)
     else:
-        passes = FilePasses(Probes([]))
+        passes = FilePasses(Probes([]) if engine.own_prompts else probes)
         if file.gguf and _follows_source(engine, watched, on_source := replace(watched, network=network.on_source())):
             watched, learned = on_source, LearnedMap()
             engine.description = ["The trace follows the source's weights and not the file's, so it is held to those."]

@@ -17,7 +17,7 @@ from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
 
 _LEAST_IN_A_ROW = 4
-"""A position counts if so many of its likeliest tokens are known by id."""
+"""A position counts if so many of its likeliest tokens are known by id, or most of them."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ class Predictor:
     def _known(self, rows: Mapping[int, Row]) -> Predictions | None:
         """Keeps the positions that name enough tokens, and of each as many tokens as all of them have."""
         named = {position: self._by_id(row) for position, row in rows.items()}
-        kept = {position: row for position, row in named.items() if len(row) >= min(_LEAST_IN_A_ROW, self._server.top)}
+        least = min(_LEAST_IN_A_ROW, self._server.top // 2 + 1)
+        kept = {position: row for position, row in named.items() if len(row) >= least}
         self.asked, self.answered = self.asked + len(rows), self.answered + len(kept)
         if not kept:
             return None

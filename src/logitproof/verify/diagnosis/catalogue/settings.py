@@ -32,5 +32,8 @@ def _made(mistake: Mistake, origin: Step, step: Step, _: Weights, value: float) 
         if isinstance(step.op, Add)
         else (step.role, type(step.op)) == (origin.role, type(origin.op))
     )
+    # A map of heads fits only the blocks that have the same heads.
+    if "head_map" in settings and getattr(step.op, "head_map", None) != getattr(origin.op, "head_map", None):
+        return None
     reached = (name for name in settings if is_alike or (origin.op.shares(name) and step.op.shares(name)))
     return with_settings(step, **{name: settings[name] for name in reached})
