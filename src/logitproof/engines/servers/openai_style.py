@@ -20,7 +20,7 @@ _USUAL_LIMITS = (20, 5)
 
 class _Alternative(BaseModel):
     id: NonNegativeInt | None = None
-    token: str = ""
+    token: str | None = None
     logprob: float | None = None
 
 
@@ -118,7 +118,7 @@ class OpenAIStyleServer(Server):
             [(self._token(text), value) for text, value in (row or {}).items()] for row in given.top_logprobs or ()
         ]
         rows = rows or [
-            [(each.token if each.id is None else each.id, each.logprob) for each in position.top_logprobs]
+            [((each.token or "") if each.id is None else each.id, each.logprob) for each in position.top_logprobs]
             for position in given.content or ()
         ]
         reply = [token for text in given.tokens if isinstance(token := self._token(str(text)), int)]
