@@ -202,7 +202,9 @@ class StepsReference(ReferenceModel):
         # A trace may declare more rounding than it has, and a quantized cache's noise can hide a large fault.
         is_wide = self.engine.declared or judge.engine.rounding.has_quantized_cache
         least = 0 if is_wide else threshold("diagnosis.suspicious_multiple")
-        return noise_multiple(comparison) > (noise_multiple(self._suspect[2]) if self._suspect else least)
+        # A fault can also hide in the tokens that were left out for a router's near ties.
+        most = (self._suspect[2].unsure, noise_multiple(self._suspect[2])) if self._suspect else (False, least)
+        return (comparison.unsure, noise_multiple(comparison)) > most
 
     def _needs_untapped_run(self, tokens: int) -> bool:
         """Says whether a run without taps could use kernels that no such run has used yet.
