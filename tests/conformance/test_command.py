@@ -43,7 +43,7 @@ def test_paths_and_other_words_reach_the_program_as_they_are(tmp_path):
     [
         ("print('loading\\nno such family', file=sys.stderr); sys.exit(77)", LoadError, "^no such family$"),
         ("open(trace, 'w'); 1 / 0", EngineError, "exit code 1. It last said: ZeroDivisionError"),
-        ("os.kill(os.getpid(), 9)", EngineError, "crashed with signal 9"),
+        ("os.kill(os.getpid(), 9)", EngineError, "crashed with SIGKILL"),
         ("input()", EngineError, "EOFError"),
         ("print('done')", EngineError, "without writing a trace. It last said: done"),
     ],
@@ -58,7 +58,7 @@ def test_only_one_exit_code_is_a_refusal(script, tmp_path, code, kind, message):
 def test_no_process_is_left_behind(script, tmp_path, ending, seconds):
     code = (
         "from subprocess import Popen\n"
-        "started = [Popen(['sleep', '600'], env={}), Popen(['sleep', '600'], start_new_session=True)]\n"
+        "started = [Popen(['sleep', '600']), Popen(['sleep', '600'], start_new_session=True)]\n"
         f"print(os.getpid(), *(each.pid for each in started), file=open(model, 'w'), flush=True)\n{ending}"
     )
     with pytest.raises(EngineError, match="did not end within 1 seconds" if ending else "without writing a trace"):

@@ -74,7 +74,7 @@ def test_a_run_that_judged_nothing_is_no_pass(kit, script, tmp_path):
 @pytest.mark.parametrize(
     ("code", "detail"),
     [
-        ("os.abort()", "crashed with signal 6"),
+        ("os.abort()", "crashed with SIGABRT"),
         ("open(trace, 'w').write('logits')", "not a whole npz file"),
         ("import numpy; numpy.savez(trace, token_ids=[1, 2])", "token_ids are not those of llama.tokens.json"),
         ("import json, numpy; numpy.savez(trace, token_ids=json.load(open(tokens)), logits=[1.0])", "cannot be judged"),

@@ -2,27 +2,19 @@
 
 import os
 import re
-import shlex
 import shutil
-import signal
 import subprocess
-import sys
 import tempfile
-import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-import psutil
-
 from logitproof.conformance.settings import REFUSED
+from logitproof.engines.programs import contained, fatal_signal, split_command
 from logitproof.errors import EngineError, InputError, LoadError, message_of
 
 _PLACES = ("model", "tokens", "trace")
 _PLACE = re.compile(rf"\{{({'|'.join(_PLACES)})\}}")
 _SHELL_OPERATOR = re.compile(r"[|&;]{1,2}|\d?[<>]{1,2}(&\d)?")
-_MARK = "LOGITPROOF_COMMAND"
-"""Every process that a command starts inherits this variable, even one that outlives its parent."""
 _QUOTED_BYTES, _QUOTED_CHARACTERS = 4096, 300
 _SUFFIXES_BY_MAGIC = {b"PK": ".npz", b"GG": ".gguf"}
 
@@ -30,7 +22,7 @@ _SUFFIXES_BY_MAGIC = {b"PK": ".npz", b"GG": ".gguf"}
 def command_words(line: str) -> list[str]:
     """Splits a command as a shell would, and refuses one that could not work."""
     try:
-        words = shlex.split(line)
+        words = split_command(line)
     except ValueError as error:
         raise InputError(f"--command cannot be split into words: {str(error).lower()}") from error
     if absent := [name for name in _PLACES if name not in _PLACE.findall(line)]:
@@ -70,59 +62,20 @@ def written_trace(line: str, model: Path, tokens: Path, folder: Path, seconds: f
 
 def _run(words: list[str], printed: IO[bytes], errors: IO[bytes], seconds: float) -> int | None:
     """Returns the exit status, or None if the time ran out."""
-    mark, earlier = uuid.uuid4().hex, set(psutil.pids())
     try:
-        process = subprocess.Popen(
-            words,
-            stdin=subprocess.DEVNULL,
-            stdout=printed,
-            stderr=errors,
-            env=os.environ | {_MARK: mark},
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise InputError(f"--command does not start: {message_of(error)}") from error
-    try:
-        return process.wait(seconds)
+        with contained(words, os.environ, printed, errors) as process:
+            return process.wait(seconds)
     except subprocess.TimeoutExpired:
         return None
-    finally:
-        _kill_all(process, mark, earlier)
-        process.wait()
-
-
-def _kill_all(command: subprocess.Popen[bytes], mark: str, earlier: set[int]) -> None:
-    """Kills the new processes that descend from the command or have its mark.
-
-    It looks again after each round, since one of them may just have started another.
-    """
-    seen, found = set(earlier), [command.pid]
-    while found:
-        new = set(psutil.pids()) - seen
-        found = [pid for pid in new if _belongs_to(command.pid, mark, pid)]
-        for pid in found:
-            with suppress(psutil.Error):
-                psutil.Process(pid).kill()
-        seen.update(found)
-    command.kill()
-
-
-def _belongs_to(command: int, mark: str, pid: int) -> bool:
-    try:
-        process = psutil.Process(pid)
-        # An orphan that has dropped its environment is still in the command's session, where there are sessions.
-        if (sys.platform != "win32" and os.getsid(pid) == command) or process.environ().get(_MARK) == mark:
-            return True
-        return command in (each.pid for each in process.parents())
-    except (psutil.Error, OSError):
-        return False
+    except OSError as error:
+        raise InputError(f"--command does not start: {message_of(error)}") from error
 
 
 def _ending(status: int | None, seconds: float) -> str:
     if status is None:
         return f"did not end within {seconds:g} seconds, and was stopped"
-    if status < 0:
-        return f"crashed with signal {-status} ({signal.strsignal(-status)})"
+    if name := fatal_signal(status):
+        return f"crashed with {name}"
     return f"failed with exit code {status}" if status else "ended without writing a trace"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from logitproof.contract.planting.configs import config_with
 from logitproof.families import MODEL_TYPES
+from logitproof.families.rope_config import LOCAL
 from logitproof.families.tiny import TinySizes
 
 _CHATML = (
@@ -55,6 +56,8 @@ def _rope(model_type: str, /, **changes: Any) -> dict[str, Any]:
 _PLAIN = {"rope_parameters": _SIZES.rope}
 _LLAMA = _recipe("llama", "grouped heads, and a RoPE base", **_PLAIN, attention_bias=False)
 _EVERY_OTHER = {"num_hidden_layers": 2, "full_attention_interval": 2}
+_GEMMA3_LOCAL = {LOCAL: {"rope_type": "default", "rope_theta": 1e4}}
+"""Every published Gemma 3 has this base, and a second fault would hide a wrong window."""
 _PHI3 = {**_PLAIN, "original_max_position_embeddings": _SIZES.context_length}
 
 RECIPES: dict[str, KitRecipe] = {
@@ -102,7 +105,9 @@ RECIPES: dict[str, KitRecipe] = {
     "phi3-longrope": _recipe("phi3", "LongRoPE, on half of each head"),
     "phi3-window": _recipe("phi3", "a sliding window", **_PHI3, sliding_window=_SIZES.window),
     "gemma2": _recipe("gemma2", "a sliding window, and soft caps"),
-    "gemma3": _recipe("gemma3_text", "a sliding window, and two kinds of RoPE"),
+    "gemma3": _recipe(
+        "gemma3_text", "a sliding window, and two kinds of RoPE", rope_parameters=_rope("gemma3_text", **_GEMMA3_LOCAL)
+    ),
     "gemma4": _recipe("gemma4_text", "a logit cap of 8, shared keys, and experts"),
     "gemma4-unified": _recipe("gemma4_unified_text", "a logit cap of 8, and keys used as values"),
     "gpt-oss": _recipe("gpt_oss", "sinks, a sliding window, and clamped experts", head_dim=64),

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from logitproof.contract.planting.checkpoints import END_OF_TURN
 from logitproof.engines.probes import DEFAULT_PROBES
 from logitproof.families.tiny import VOCABULARY
-from logitproof.formats.files import write_json
+from logitproof.formats.files import read_json_object, to_json, write_json
 from logitproof.formats.prompts import read_prompts
 from logitproof.model.pretokenizers import PRETOKENIZERS
 from logitproof.model.tokenizer import SPACE_MARK
@@ -24,12 +25,13 @@ _PRETOKENIZERS = {
     ("",): "llama-bpe",
 }
 """The first entry with a start of the `model_type` names its pre-tokenizer."""
+_SPACE, _SPACE_MERGES = "Ġ", ((1, 1), (2, 2), (2, 1), (4, 4), (4, 3), (4, 2), (4, 1))
 
 
 def adapt_byte_level(folder: Path, model_type: str, pretokenizer: str | None, template: str | None) -> dict[str, int]:
     """Changes how the folder's tokenizer splits text. Returns the config's keys for its special tokens."""
     name = pretokenizer or next(name for starts, name in _PRETOKENIZERS.items() if model_type.startswith(starts))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = _with_runs_of_spaces(read_json_object(folder / "tokenizer.json"))
     bos, eos = tokenizer.token_to_id("<s>"), tokenizer.token_to_id(END_OF_TURN)
     # The generated tokenizer already has SmolLM2's, as its publisher writes it.
     if name != "smollm":
@@ -42,6 +44,16 @@ def adapt_byte_level(folder: Path, model_type: str, pretokenizer: str | None, te
     config |= {"chat_template": template} if template else {}
     write_json(folder / "tokenizer_config.json", config | {"add_bos_token": name in ("llama-bpe", "tekken")})
     return {"bos_token_id": bos, "eos_token_id": eos}
+
+
+def _with_runs_of_spaces(description: dict[str, Any]) -> Any:
+    """Gives each short run of spaces a token, as published vocabularies do, so that no tie between merges counts."""
+    model = description["model"]
+    runs = [[_SPACE * left, _SPACE * right] for left, right in _SPACE_MERGES]
+    model["merges"] = runs + [pair for pair in model["merges"] if "".join(pair).strip(_SPACE)]
+    for pair in runs:
+        model["vocab"].setdefault("".join(pair), len(model["vocab"]))
+    return Tokenizer.from_str(to_json(description))
 
 
 def write_like_gemma(folder: Path) -> dict[str, int]:
