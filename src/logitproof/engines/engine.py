@@ -45,6 +45,8 @@ class Engine:
     """It runs on this machine's cores while its taps are read."""
     may_run_source = False
     """Its values may come from the source's weights and not from the file's."""
+    has_this_file = False
+    """It is a server that has shown that it loaded this very file or checkpoint."""
     can_tokenize = False
 
     own_prompts: Mapping[str, list[int]] = {}

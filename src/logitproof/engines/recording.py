@@ -25,7 +25,7 @@ class Recording(Backend):
         super().__init__(engine.model)
         self.rounding, self.chunks = rounding, tuple(chunks)
         self.has_exact_taps, self.has_known_kernels = engine.has_exact_taps, engine.has_known_kernels
-        self.may_shift_logits = engine.may_shift_logits
+        self.may_shift_logits, self.has_this_file = engine.may_shift_logits, engine.has_this_file
         self._coarser, self._stored_as = engine.coarser(), engine.stored_as
         self.sample: Sample | None = None
         is_large = engine.model.weights.is_large or sum(chunks) * engine.model.graph.vocab_size > 2 * SLAB_OF_LOGITS

@@ -62,7 +62,7 @@ class _ServedEngine(Engine):
             self._stack = stack.pop_all()
         self.title, self.sizes = f"{server.title} at {server.connection.url}", server.sizes
         self.is_llamacpp, self.may_run_source = server.is_llamacpp, server.may_run_source
-        self.can_tokenize = server.can_tokenize and not unfit
+        self.can_tokenize, self.has_this_file = server.can_tokenize and not unfit, server.has_this_file
         self.rounding = replace(server.rounding, cache_type=served.cache_type or server.rounding.cache_type)
         self._answers_in: Precision = server.rounding.everywhere if server.rounds_its_answers else "float32"
         # It needs room for the token that it generates, and llama-server stops one short of its context.

@@ -96,6 +96,8 @@ class Server(ABC):
 
     context: int | None = None
     sizes: ServedSizes | None = None
+    has_this_file = False
+    """It has named the very file or checkpoint that `start` was given, by its hash or its path."""
     chat_template = ""
     """Its Jinja template, if it tells that."""
     takes_chat_variables: ClassVar[bool] = False

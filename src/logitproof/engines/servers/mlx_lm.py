@@ -38,7 +38,7 @@ class MlxServer(OpenAIStyleServer):
 
     def start(self, path: Path, top: int) -> None:
         """Without a name it keeps the model that it was started with. Its list is that of the Hub's cache."""
-        self.top = min(top, _MOST_ALTERNATIVES)
+        self.top, self.has_this_file = min(top, _MOST_ALTERNATIVES), self.model == str(path.absolute())
         answer = self._completion(TRIAL_TEXT, **self._asking_for_logprobs())
         self.version = (answer.system_fingerprint or "").partition("-")[0]
         values = np.array([value for row in self._read(answer).rows for _, value in row], np.float32)

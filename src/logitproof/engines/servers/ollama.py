@@ -47,6 +47,7 @@ class _Tensor(BaseModel):
 
 
 class _Shown(BaseModel):
+    modelfile: str = ""
     tensors: list[_Tensor] = []
 
 
@@ -79,7 +80,9 @@ class OllamaServer(Server):
 
     def start(self, path: Path, top: int) -> None:
         self.model, self.top = self._chosen(path).id, min(top, _MOST_ALTERNATIVES)
-        self.sizes = _sizes(self._post(_Shown, "/api/show", {}).tensors)
+        self.sizes = _sizes((shown := self._post(_Shown, "/api/show", {})).tensors)
+        layers = re.findall(r"^(?:FROM|ADAPTER) .*sha256-(\w+)$", shown.modelfile, re.MULTILINE)
+        self.has_this_file = path.is_file() and layers == [content_hash(path)]
         if not any(self.complete(TRIAL_TEXT).rows):
             self.lacks = "it gives no log-probabilities. Ollama has them from 0.12.11 on, for models that run locally."
         running = self.connection.ask(_Running, "/api/ps").models

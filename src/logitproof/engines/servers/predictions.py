@@ -82,9 +82,13 @@ class Predictor:
 
     def _known(self, rows: Mapping[int, Row]) -> Predictions | None:
         """Keeps the positions that name enough tokens, and of each as many tokens as all of them have."""
-        named = {position: self._by_id(row) for position, row in rows.items()}
         least = min(_LEAST_IN_A_ROW, self._server.top // 2 + 1)
-        kept = {position: row for position, row in named.items() if len(row) >= least}
+        named = {position: self._by_id(row) for position, row in rows.items()}
+        known = {at: [(token, value) for token, value in row if token is not None] for at, row in named.items()}
+        kept = {position: row for position, row in known.items() if len(row) >= least}
+        # A row without its likeliest token counts against the share of equal top tokens, so it is used only if needed.
+        whole = {position: row for position, row in kept.items() if named[position][0][0] is not None}
+        kept = whole if 3 * len(whole) >= 2 * len(kept) else kept
         self.asked, self.answered = self.asked + len(rows), self.answered + len(kept)
         if not kept:
             return None
@@ -95,15 +99,11 @@ class Predictor:
         logprobs = np.array([[value for _, value in row[:width]] for row in kept.values()], np.float32)
         return Predictions(np.array(list(kept)), np.array(token_ids), logprobs)
 
-    def _by_id(self, row: Row) -> list[tuple[int, float | None]]:
-        """Sorts the tokens, and leaves out those whose text could be several. The likeliest must be known."""
+    def _by_id(self, row: Row) -> list[tuple[int | None, float | None]]:
+        """Sorts the tokens from the likeliest down. One whose text could be several has no id."""
         ranked = sorted(row, key=lambda each: -math.inf if each[1] is None else -each[1])
-        spelling = self._spelling
-        ids = [
-            (spelling.id_of(token) if spelling else None) if isinstance(token, str) else token for token, _ in ranked
-        ]
-        known = [(token, value) for token, (_, value) in zip(ids, ranked, strict=True) if token is not None]
-        return known if known and ids[0] is not None else []
+        id_of = self._spelling.id_of if self._spelling else lambda _: None
+        return [(id_of(token) if isinstance(token, str) else token, value) for token, value in ranked]
 
     def _checked(self, answer: Completion, tokens: int, rows: int) -> Completion:
         if answer.prompt_tokens != tokens or len(answer.rows) != rows:

@@ -146,7 +146,11 @@ class Diagnosis:
             found = search.among_known(self._known)
             if not found and wrong.profile == GAIN:
                 found = search.among(usual_faults(search.symptom)) if hopeful else None
-            elif not found and not judge.engine.declared and is_first_token_wrong(span, wrong):
+            elif (
+                not found
+                and not (judge.engine.declared or judge.engine.has_this_file)
+                and is_first_token_wrong(span, wrong)
+            ):
                 found = search.among_likeliest(_of_the_first_token(search.symptom))
                 if not found:
                     return [Explanation(wrong, "wrong_model", _ANOTHER_MODEL)]
