@@ -181,6 +181,20 @@ def rewrite_gguf(path, out, keys=None, tensors=None):
     return out
 
 
+def split_gguf(path, out):
+    """Writes a tiny model as two shards, with the owner's writer."""
+    writer = gguf.GGUFWriter(out, "llama", split_max_tensors=11)
+    file = read_gguf(path)
+    for key, field in list(file.fields.items())[1:]:
+        writer.add_key_value(key, field.value, field.type, field.sub_type)
+    for name, tensor in file.tensors.items():
+        writer.add_tensor(
+            name, tensor.raw().reshape(*tensor.shape[:-1], -1), raw_dtype=gguf.GGMLQuantizationType[tensor.type]
+        )
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+
+
 def quantized(path, out, type_name, importance=None):
     with Quantizer() as quantizer:
         quantizer.write(Quantization(path, out, file_type(type_name), importance or {}))

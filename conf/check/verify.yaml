@@ -10,6 +10,8 @@ allow: []
 strict: false
 # With 'transformers', a family that has built-in steps is judged like one that has none. One of auto, transformers.
 reference: auto
+# Judge the settings, tokenizer, stop tokens and chat template, and download no weights. The verdict is never a pass.
+headers_only: false
 # Where logitproof's own arithmetic runs: cpu, cuda or cuda:N.
 device: cpu
 # Also write the HTML report here.

@@ -21,6 +21,7 @@ Role = Literal[
 Inputs = dict[Role, tuple[Path, ...]]
 
 HTML_FILE, MARKDOWN_FILE, QUALITY_PLOT, JUNIT_FILE = "report.html", "quality.md", "quality.png", "junit.xml"
+RELEASE_FILE = "release.md"
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,11 @@ class Check(BaseCheck):
         if getattr(self, "reference", None) == "transformers":
             return "any_as_generic"
         return "malformed" if self.judges_files else "generic" if self.takes_generic_family else "native"
+
+    @property
+    def reads_weights(self) -> bool:
+        """Says whether the files that hold weights must be downloaded and hashed."""
+        return True
 
     def needs_gguf(self, backend: BackendSettings) -> bool:
         """Says whether a profile stands for its GGUF, with the checkpoint as its source."""

@@ -6,6 +6,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from logitproof.evidence.release import open_release, perform_release
 from logitproof.evidence.runs import perform
 from logitproof.evidence.settings import settings_for
 from logitproof.locations import user_path
@@ -56,14 +57,19 @@ def verify(
     allow: str | Iterable[str] = (),
     strict: bool = False,
     reference: str = "auto",
+    headers_only: bool = False,
     device: str = "cpu",
+    markdown: _Name | None = None,
     folder: _Name | None = None,
 ) -> Result:
     """Checks the file against `source`, a checkpoint or another GGUF, and `engine` against the reference.
 
     `engine` is a backend's name, a trace file, a llama-server's address, or "none". `cache_type` states its KV cache,
     such as "q8_0". Findings of the causes in `allow` become warnings. With `reference="transformers"`, a family that
-    has built-in steps is judged like one that has none.
+    has built-in steps is judged like one that has none. With `headers_only`, no weights are read and nothing passes.
+
+    A folder or a Hub repository of GGUF files is checked file by file; see `as_dict()["files"]`. Its table goes to
+    `markdown`.
     """
     return _run("verify", locals())
 
@@ -220,5 +226,10 @@ def _run(check: str, arguments: dict[str, Any], model: str = "model") -> Result:
     """Runs a check on a function's arguments, which are named as its settings are. `model` names the model's."""
     renamed = {model: "path", "backend": "engine"}
     given = {renamed.get(key, key): value for key, value in arguments.items() if key != "folder"}
+    table = given.pop("markdown") if check == "verify" else None
+    settings = settings_for(check, given)
     with tempfile.TemporaryDirectory() as scratch:
-        return perform(settings_for(check, given), Path(arguments["folder"] or scratch))
+        folder = Path(arguments["folder"] or scratch)
+        if check == "verify" and (release := open_release(settings, table and fspath(table))):
+            return perform_release(release, folder)
+        return perform(settings, folder)

@@ -99,16 +99,22 @@ _CACHE_TYPE = (
     "The type of the engine's KV cache, such as f16, q8_0 or q4_0. llama.cpp is run with it, "
     "and a server or a trace is allowed its rounding."
 )
+_MODEL_OR_RELEASE = (
+    f"A {o.GGUF_NAMES}; a {o.CHECKPOINT_NAMES}; or a release, which is a folder or a repository of GGUF files."
+)
 _SOURCE = f"What the GGUF was made from: another GGUF, or a {o.CHECKPOINT_NAMES}."
 
 
 @app.command()
 @o.with_options(VerifySettings, verbose=True)
 def verify(
-    model: o.ModelArgument,
+    model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_OR_RELEASE)],
     source: Annotated[str | None, Option(metavar="SRC", help=_SOURCE)] = None,
     engine: Annotated[str, Option(metavar="E", help=_ENGINES)] = "llamacpp",
     cache_type: Annotated[str | None, Option(metavar="T", help=_CACHE_TYPE)] = None,
+    markdown: Annotated[
+        str | None, Option(metavar="FILE", help="Also write a release's table here, for a model card.")
+    ] = None,
     **options: Any,
 ) -> None:
     """Check a GGUF file or a quantized checkpoint, and the engine that runs it.
@@ -116,7 +122,7 @@ def verify(
     With --source, every weight, setting and token of the file is compared with what it was made from.
     The engine runs the file, and each of its steps is compared with logitproof's own forward pass, the reference.
     """
-    _run("verify", path=model, source=source, engine=engine, cache_type=cache_type, **options)
+    _run("verify", path=model, source=source, engine=engine, cache_type=cache_type, release_table=markdown, **options)
 
 
 @app.command()
@@ -413,7 +419,15 @@ def _exit(job: Callable[[], int], as_json: bool = False) -> NoReturn:
     raise typer.Exit(exit_code_of(job, as_json))
 
 
-def _run(check: str, *, no_replay: bool, json: bool, verbose: bool = False, **arguments: Any) -> None:
+def _run(
+    check: str,
+    *,
+    no_replay: bool,
+    json: bool,
+    verbose: bool = False,
+    release_table: str | None = None,
+    **arguments: Any,
+) -> None:
     from logitproof.errors import NoReferenceError
     from logitproof.formats.gguf_reader import read_gguf
     from logitproof.model.model import model_from_gguf
@@ -427,8 +441,13 @@ def _run(check: str, *, no_replay: bool, json: bool, verbose: bool = False, **ar
                 with suppress(NoReferenceError):
                     model_from_gguf(file)
         from logitproof.cli.outcome import run_logged, show
+        from logitproof.cli.release import run_release
+        from logitproof.evidence.release import open_release
         from logitproof.evidence.settings import settings_for
 
-        return show(run_logged(settings_for(check, arguments, replay=not no_replay)), json, verbose=verbose)
+        settings = settings_for(check, arguments, replay=not no_replay)
+        if check == "verify" and (release := open_release(settings, release_table)):
+            return show(run_release(release), json, verbose=verbose)
+        return show(run_logged(settings), json, verbose=verbose)
 
     _exit(job, json)

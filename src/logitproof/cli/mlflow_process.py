@@ -24,10 +24,16 @@ StoreRequest = Callable[..., Any]
 # MLflow imports these if it finds them, for work that we do not ask of it.
 _OPTIONAL_LIBRARIES = ("pandas", "pyarrow", "scipy")
 
+_running: list[StoreRequest] = []
+"""A command that logs several runs keeps one process open around them all."""
+
 
 @contextmanager
 def mlflow_process() -> Iterator[StoreRequest]:
     """Where a second process would save no time, or where forking is not safe, the calls are made in this one."""
+    if _running:
+        yield _running[0]
+        return
     if not psutil.LINUX or usable_cores() < 2 or sys.modules.keys() & {"mlflow", "torch"}:
         yield operator.call
         return
@@ -53,9 +59,11 @@ def mlflow_process() -> Iterator[StoreRequest]:
         return result
 
     with ours:
+        _running.append(call)
         try:
             yield call
         finally:
+            _running.clear()
             child.kill()
             child.join()
 

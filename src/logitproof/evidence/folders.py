@@ -4,7 +4,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from logitproof.check import HTML_FILE, JUNIT_FILE, MARKDOWN_FILE
+from logitproof.check import HTML_FILE, JUNIT_FILE, MARKDOWN_FILE, RELEASE_FILE
 from logitproof.errors import InputError
 from logitproof.evidence.manifest import MANIFEST_FILE, Manifest, read_manifest
 from logitproof.formats.files import read_json_object, sha256_file, to_json
@@ -25,6 +25,8 @@ def write_artifacts(title: str, result: CheckResult, folder: Path) -> list[Path]
         from logitproof.report.plots import pictures
 
         images = pictures(result)
+    if "release" in result.details:
+        texts[RELEASE_FILE] = render_markdown(result)
     if "source_perplexity" in result.details:
         texts[MARKDOWN_FILE] = render_markdown(result)
     if {"engine", "models"} <= result.details.keys():

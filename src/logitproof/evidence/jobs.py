@@ -55,6 +55,10 @@ def describe(settings: Settings, context: Context) -> Job:
     inputs: Inputs = {"model": model.files}
     if subject.source:
         inputs["source"] = subject.source.files
+    if not check.reads_weights:
+        # Only what is read whole is hashed, which is a checkpoint's small files.
+        small = inputs["source"] if subject.source and not subject.source.gguf else ()
+        inputs = {"source": tuple(path for path in small if path.suffix != ".safetensors")} if small else {}
     if context.others:
         inputs["files"] = tuple(path for each in context.others.values() for path in each.files)
     flat = _flat(settings, {"name": printable(subject.name), "type": type_name.lower()})

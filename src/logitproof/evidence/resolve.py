@@ -12,6 +12,7 @@ from logitproof.formats.conf import conf_files, read_conf
 from logitproof.formats.gguf_reader import first_shard
 from logitproof.formats.validation import validated
 from logitproof.locations import models_home, user_path, workspace
+from logitproof.model.checkpoint import ADAPTER_CONFIG
 from logitproof.model.hub import Origin, download_model, fetch_pinned
 from logitproof.model.hub_names import hub_name_of
 from logitproof.model.links import refresh_links
@@ -40,7 +41,7 @@ def resolve(settings: Settings) -> Context:
     """Opens a run's model. Where the check needs a GGUF, a profile stands for that, with its checkpoint as source."""
     given, check = settings.model, settings.check
     assert isinstance(check, Check)
-    place = _from_profile(given)
+    place = _from_profile(given, with_weights=check.reads_weights)
     name = given.label or place.name
     path, source = place.path, None
     if place.profile and check.needs_gguf(settings.backend):
@@ -48,7 +49,7 @@ def resolve(settings: Settings) -> Context:
         if not path.exists():
             convert(open_model(place.path), path, given.type)
     if place.source is not None:
-        source = _locate(place.source)
+        source = _locate_source(place.source, check)
         if path.is_dir() and not (check.name == "verify" and source.path.is_dir()):
             raise InputError(f"{path} is a folder; only verify takes one with a source, and that must be a checkpoint")
         if not source.path.is_dir() and not check.judges_files:
@@ -56,6 +57,22 @@ def resolve(settings: Settings) -> Context:
     origin = (source or place).origin
     subject = open_subject(name, path, source.path if source else None, check.admits, origin, place.profile)
     return Context(subject, settings.backend, given.type, others=_other_models(check.other_models()))
+
+
+def _locate_source(name: str, check: Check) -> _Place:
+    source = _locate(name, with_weights=check.reads_weights)
+    if not check.reads_weights and (source.path / ADAPTER_CONFIG).is_file():
+        raise InputError(f"{name} is an adapter, which changes only weights; for --headers-only, name its base model")
+    return source
+
+
+def source_files(settings: Settings) -> tuple[Path, ...]:
+    """Opens the source that the settings name, if any, and lists its files."""
+    assert isinstance(settings.check, Check)
+    if settings.model.source is None:
+        return ()
+    source = _locate_source(settings.model.source, settings.check)
+    return open_subject(source.name, source.path, None, "generic").model.files
 
 
 def _other_models(names: Sequence[str]) -> dict[str, ModelFiles]:
@@ -103,7 +120,7 @@ def local_files(name: str) -> tuple[Path, ...]:
     return open_subject(name, _locate(name, download=False).path, None, "generic").model.files
 
 
-def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Place:
+def _locate(name: str, via: tuple[str, ...] = (), download: bool = True, *, with_weights: bool = True) -> _Place:
     """Finds what a name stands for. `via` lists the profiles that led here, whose paths start at the workspace."""
     path = models_home() / user_path(name) if via else user_path(name)
     if path.exists():
@@ -111,17 +128,19 @@ def _locate(name: str, via: tuple[str, ...] = (), download: bool = True) -> _Pla
     if name in conf_files("model") and name != "local":
         if name in via:
             raise InputError(f"the profiles {', '.join(via)} name each other in a circle")
-        return _from_profile(read_profile(name), (*via, name), download)
+        return _from_profile(read_profile(name), (*via, name), download, with_weights=with_weights)
     if blob := ollama_model(name):
         return _Place(name, blob)
     if download and (hub_name := hub_name_of(name)):
-        fetched, origin = download_model(hub_name)
+        fetched, origin = download_model(hub_name, with_weights=with_weights)
         return _Place(origin.repository if fetched.is_dir() else f"{origin.repository}/{fetched.name}", fetched, origin)
     close = difflib.get_close_matches(name[:100], conf_files("model").keys() - {"local", *via}, 1, 0.8)
     raise InputError(f"{path}: no such file or folder" + "".join(f"; did you mean {each!r}?" for each in close))
 
 
-def _from_profile(profile: ModelSettings, via: tuple[str, ...] = (), download: bool = True) -> _Place:
+def _from_profile(
+    profile: ModelSettings, via: tuple[str, ...] = (), download: bool = True, *, with_weights: bool = True
+) -> _Place:
     if sum(each is not None for each in (profile.path, profile.upstream_model, profile.hub, profile.generated)) > 1:
         raise InputError("a model takes only one of path, upstream_model, hub and generated")
     if profile.links and (profile.hub or profile.generated or not profile.name):
@@ -130,7 +149,9 @@ def _from_profile(profile: ModelSettings, via: tuple[str, ...] = (), download: b
         link_originals(profile)
     if (other := profile.upstream_model if profile.path is None else profile.path) is not None:
         is_profile = bool(via or profile.name or profile.upstream_model)
-        place = _locate(other, (profile.name or "",) if is_profile and not via else via, download)
+        place = _locate(
+            other, (profile.name or "",) if is_profile and not via else via, download, with_weights=with_weights
+        )
         beside = profile.source and is_profile and (models_home() / user_path(profile.source)).exists()
         source = str(models_home() / user_path(profile.source or "")) if beside else profile.source
         return replace(place, name=profile.name or place.name, source=source or place.source)

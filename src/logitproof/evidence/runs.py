@@ -78,8 +78,7 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
     check = settings.check
     # A bad file should not wait for a download, or for gigabytes of hashing.
     check.require_inputs()
-    if resolved(folder).exists() and any(resolved(folder).iterdir()):
-        raise InputError(f"{folder} is not empty")
+    require_empty(folder)
     if settings.backend.name == "recorded":
         read_trace(user_path(settings.backend.path))
     job, outputs, also_read, run = _prepared(settings)
@@ -105,6 +104,11 @@ def perform(settings: Settings, folder: Path, replay: Replay | None = None) -> C
     return result
 
 
+def require_empty(folder: Path) -> None:
+    if resolved(folder).exists() and any(resolved(folder).iterdir()):
+        raise InputError(f"{folder} is not empty")
+
+
 def _prepared(settings: Settings) -> tuple[Job, list[Path], list[Path], Callable[[Path | None], CheckResult]]:
     """Returns the job, the files that it writes, those that it reads besides its inputs, and its work.
 
@@ -114,8 +118,8 @@ def _prepared(settings: Settings) -> tuple[Job, list[Path], list[Path], Callable
         return describe_suite(settings), [], check.model_files(), lambda _: check.run(settings.backend)
     context = resolve(settings)
     # transformers reads more of a checkpoint's files than we do.
-    checkpoints = [each.path for each in (context.subject.model, context.subject.source) if each and not each.gguf]
-    also_read = [path for each in checkpoints for path in readable_files(each)]
+    models = filter(None, (context.subject.model, context.subject.source))
+    also_read = [path for each in models for path in (each.files if each.gguf else readable_files(each.path))]
     job, outputs = describe(settings, context), check.outputs(context)
     return job, outputs, also_read, lambda state: check.run(replace(context, resume_state=state))
 

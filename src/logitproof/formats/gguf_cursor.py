@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
 from logitproof.errors import InputError
+from logitproof.formats.remote import size_of
 
 MAX_STRING_BYTES = 2**26
 MAX_ARRAY_ITEMS = 2**23
@@ -49,7 +50,7 @@ class InnerArray(list[Any]):
 class Cursor:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
-        self.size = os.fstat(file.fileno()).st_size
+        self.size = size_of(path)
         self._file = file
         self._items_left = MAX_ARRAY_ITEMS
 

@@ -11,6 +11,7 @@ from gguf import GGUFValue, GGUFValueType
 
 from logitproof.errors import InputError, UnsupportedError
 from logitproof.formats.gguf_cursor import Cursor, MalformedGGUF
+from logitproof.formats.remote import open_header
 from logitproof.formats.stored import InterleavedTensor, StoredTensor
 from logitproof.formats.tensor_types import FILE_TYPE_NAMES, RETIRED_TYPES, TYPE_BY_NUMBER, TYPES_BEFORE_GGUF
 
@@ -24,6 +25,12 @@ ARCHITECTURE, ALIGNMENT = "general.architecture", "general.alignment"
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 _KEY_COUNT_OFFSET = 16
 _Error = TypeVar("_Error", bound=MalformedGGUF)
+
+
+class MissingShard(InputError):
+    def __init__(self, path: Path, number: int, count: int) -> None:
+        super().__init__(f"{path}: shard {number} of {count} is missing")
+        self.path = path
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,7 @@ def _with_other_shards(file: GGUFFile) -> GGUFFile:
     for index in range(1, int(count)):
         path = first.with_name(f"{name['stem']}-{index + 1:05d}-of-{name['count']}.gguf")
         if not path.is_file():
-            raise InputError(f"{path}: shard {index + 1} of {count} is missing")
+            raise MissingShard(path, index + 1, count)
         shard = read_shard(path)
         if shard.metadata.get("split.no") != index:
             raise shard.key_error("split.no", f"expected {index}, by the file's name")
@@ -118,8 +125,9 @@ def _with_other_shards(file: GGUFFile) -> GGUFFile:
 
 def read_shard(path: Path) -> GGUFFile:
     """Reads the header of one file, which need not be a model."""
-    with path.open("rb") as stream:
-        _require_magic(path, stream.peek(512))
+    with open_header(path) as stream:
+        _require_magic(path, stream.read(512))
+        stream.seek(0)
         cursor = Cursor(path, stream)
         cursor.read("magic", 4)
         file = GGUFFile((path,), _version(cursor), {}, {}, {}, {})

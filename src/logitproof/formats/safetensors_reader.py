@@ -4,16 +4,26 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, RootModel, StrictInt
 from safetensors import SafetensorError, safe_open
 
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object
 from logitproof.formats.mlx_layout import in_published_layout
 from logitproof.formats.packers import with_scales_applied
+from logitproof.formats.remote import open_header, remote_file, size_of
 from logitproof.formats.stored import StoredTensor
+from logitproof.formats.validation import validated
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_MOST_HEADER_BYTES = 10**8
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: list[StrictInt]
+    data_offsets: tuple[StrictInt, StrictInt]
 
 
 def read_checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -64,9 +74,12 @@ def indexed_shards(folder: Path) -> list[str]:
 def read_safetensors(path: Path) -> list[StoredTensor]:
     # The library validates the layout, but gives no offsets and no bfloat16 to NumPy.
     try:
-        with safe_open(path, framework="numpy"):
-            pass
-    except SafetensorError as error:
+        if remote_file(path):
+            _require_sound_header(path)
+        else:
+            with safe_open(path, framework="numpy"):
+                pass
+    except (SafetensorError, ValueError) as error:
         raise InputError(f"{path}: not a whole safetensors file: {error}") from error
     header, data_start = _header(path)
     header.pop("__metadata__", None)
@@ -77,9 +90,22 @@ def read_safetensors(path: Path) -> list[StoredTensor]:
     return tensors
 
 
+def _require_sound_header(path: Path) -> None:
+    """Validates the header of a file on a server, which the library cannot open."""
+    with open_header(path) as file:
+        if int.from_bytes(file.read(8), "little") > min(_MOST_HEADER_BYTES, size_of(path) - 8):
+            raise ValueError("its header is too large")
+    header, data_start = _header(path)
+    entries = validated(RootModel[dict[str, Any]], header, path).root
+    validated(RootModel[dict[str, str] | None], entries.pop("__metadata__", None), path)
+    tensors = validated(RootModel[dict[str, _Entry]], entries, path).root.values()
+    if data_start + max((each.data_offsets[1] for each in tensors), default=0) != size_of(path):
+        raise ValueError("its tensors do not end where the file does")
+
+
 def _header(path: Path) -> tuple[dict[str, Any], int]:
     """Returns a valid file's header, and where its data starts."""
-    with path.open("rb") as file:
+    with open_header(path) as file:
         return json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
 
 

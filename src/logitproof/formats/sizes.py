@@ -17,6 +17,10 @@ def parse_size(text: str | int) -> int:
     return size
 
 
+def readable_size(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
 def format_size(size: float) -> str:
     """Rounds a size up, and writes it in a form that `parse_size` reads."""
     return f"{math.ceil(size / 1e6)}M" if size < 1e10 else f"{math.ceil(size / 1e9)}G"

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from logitproof.errors import InputError
 from logitproof.formats.decoding import FAST_TYPES, decode
+from logitproof.formats.remote import remote_file
 from logitproof.formats.tensor_types import RETIRED_TYPES, TYPE_BY_NAME
 
 Array = npt.NDArray[Any]
@@ -83,6 +84,9 @@ class StoredTensor:
     def raw(self, rows: Rows = ALL_ROWS) -> Array:
         """Returns the bytes of each row. The mapping lasts only as long as the array."""
         shape = (self.row_count, self.nbytes // self.row_count)
+        if remote := remote_file(self.path):
+            data = remote.tensor_bytes(self.name, self.offset, self.nbytes)
+            return np.frombuffer(data, np.uint8).reshape(shape)[rows]
         return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, shape))[rows]
 
     def rows(self, rows: Rows = ALL_ROWS) -> Array:

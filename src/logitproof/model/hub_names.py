@@ -1,7 +1,7 @@
 """The ways in which people name something on the Hugging Face Hub, and the GGUF files that such a name means."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -16,6 +16,7 @@ _NAME = re.compile(
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 # A type's name ends a file's name, as in model-UD-Q4_K_XL.gguf.
 _TYPE = re.compile(r"(?:UD-)?[^-./]+(?=\.gguf$)", re.IGNORECASE)
+_SIDE_FILE = re.compile(r"mmproj|imatrix|(?:^|/)\._", re.IGNORECASE)
 _LISTED = 30
 
 
@@ -32,6 +33,11 @@ class HubName:
     @property
     def names_a_file(self) -> bool:
         return (self.path or "").lower().endswith(".gguf")
+
+    @property
+    def folder(self) -> str:
+        """Returns how the path of each file in the named folder starts."""
+        return f"{self.path.rstrip('/')}/" if self.path else ""
 
 
 def hub_name_of(typed: str) -> HubName | None:
@@ -58,20 +64,28 @@ def parse_hub_name(text: str) -> HubName | None:
     return name if host or name.names_a_file or not (name.path or name.repository.lower().endswith(".gguf")) else None
 
 
-def chosen_gguf(name: HubName, files: Sequence[str]) -> list[str]:
-    """Picks the one model that `name` means among a repository's files, and returns its shards in order."""
+def joined_shards(files: Sequence[str]) -> dict[str, list[str]]:
+    """Maps each GGUF among the files, named without a shard's number, to its shards in order."""
     models: dict[str, list[str]] = {}
     for file in sorted(files):
         if file.lower().endswith(".gguf"):
             models.setdefault(_SHARD.sub("", file), []).append(file)
+    return models
+
+
+def meant_models(name: HubName, models: Collection[str]) -> list[str]:
+    """Returns those of a repository's GGUF files that `name` could mean."""
     if name.names_a_file or (name.tag or "").lower().endswith(".gguf"):
         wanted = _SHARD.sub("", name.path or name.tag or "")
-        chosen = [wanted] if wanted in models else [each for each in models if each.endswith(f"/{wanted}")]
-    else:
-        folder = f"{name.path.rstrip('/')}/" if name.path else ""
-        inside = [each for each in models if each.startswith(folder) and not re.search("mmproj|imatrix", each.lower())]
-        # Ollama gives this tag to a name that has none.
-        chosen = _tagged(inside, name.tag) if name.tag not in (None, "latest") else inside
+        return [wanted] if wanted in models else [each for each in models if each.endswith(f"/{wanted}")]
+    inside = [each for each in models if each.startswith(name.folder) and not _SIDE_FILE.search(each)]
+    # Ollama gives this tag to a name that has none.
+    return _tagged(inside, name.tag) if name.tag not in (None, "latest") else inside
+
+
+def chosen_gguf(name: HubName, files: Sequence[str]) -> list[str]:
+    """Picks the one model that `name` means among a repository's files, and returns its shards in order."""
+    chosen = meant_models(name, models := joined_shards(files))
     if len(chosen) == 1:
         return models[chosen[0]]
     if not models:

@@ -10,13 +10,18 @@ from logitproof.model.json_tokenizer import OTHER_KIND, JsonTokenizer, VocabFile
 from logitproof.model.model import ModelFiles
 from logitproof.model.ranked_tokenizer import TekkenTokenizer, TiktokenTokenizer
 from logitproof.model.sentencepiece_tokenizer import SentencePieceTokenizer
+from logitproof.model.sharing import shared, state_of
 from logitproof.model.tokenizer import ADDED_SCORE, SourceTokenizer, optional_json, segment_types
 from logitproof.model.vocabulary import GEMMA4_BPE, GEMMA4_VISIBLE, Vocabulary
 
 
 def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
     """Returns None for a checkpoint that has no tokenizer at all."""
-    folder, vocab_size = checkpoint.path, checkpoint.extent.vocab_size
+    size = checkpoint.extent.vocab_size
+    return shared((SourceTokenizer, state_of(checkpoint), size), lambda: _open_tokenizer(checkpoint.path, size))
+
+
+def _open_tokenizer(folder: Path, vocab_size: int) -> SourceTokenizer | None:
     for kind in (JsonTokenizer, TekkenTokenizer, SentencePieceTokenizer, TiktokenTokenizer):
         if (folder / kind.file_name).is_file():
             return kind(folder, vocab_size)

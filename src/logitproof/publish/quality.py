@@ -12,6 +12,7 @@ from logitproof.engines.probes import Probes
 from logitproof.engines.streamed.device import Device
 from logitproof.errors import EngineError, InputError
 from logitproof.formats.scratch import scratch_folder
+from logitproof.formats.sizes import readable_size
 from logitproof.formats.stored import Array
 from logitproof.locations import cache_folder
 from logitproof.model.model import ModelFiles, NativeModel
@@ -167,7 +168,7 @@ def _listed(row: dict[str, Any]) -> tuple[str, ...]:
     return (
         row["name"],
         row["type"],
-        f"{row['bytes'] / 1e9:.2f} GB" if row["bytes"] >= 1e9 else f"{row['bytes'] / 1e6:.1f} MB",
+        readable_size(row["bytes"]),
         f"{row['bits_per_weight']:.2f}",
         f"{row['kl']:.3g}",
         "{:.3g} to {:.3g}".format(*row["kl_interval"]) if row["kl_interval"] else "",

@@ -35,7 +35,19 @@ class VerifyCheck(VerifySettings, _EngineCheck):
     takes_generic_family = True
     judges_files = True
 
+    @property
+    def reads_weights(self) -> bool:
+        return not self.headers_only
+
+    def is_replayable(self) -> bool:
+        # A file that is not read has no hash by which its run could be found.
+        return self.reads_weights
+
     def run(self, context: Context) -> CheckResult:
+        if self.headers_only:
+            from logitproof.verify.headers import verify_headers
+
+            return verify_headers(context.subject, context.backend, self)
         from logitproof.verify.verify import verify
 
         return verify(context.subject, context.backend, self)

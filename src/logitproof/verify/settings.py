@@ -28,6 +28,13 @@ class VerifySettings(Closed):
         Literal["auto", "transformers"],
         Option("With 'transformers', a family that has built-in steps is judged like one that has none."),
     ] = "auto"
+    headers_only: Annotated[
+        bool,
+        Option(
+            "Judge the settings, tokenizer, stop tokens and chat template, and download no weights. "
+            "The verdict is never a pass."
+        ),
+    ] = False
     device: DeviceName = "cpu"
     html: HtmlFile = None
 

@@ -11,6 +11,7 @@ from logitproof.engines.llamacpp.process import Process
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.gguf_writer import PendingTensor, rewritable, write_gguf
+from logitproof.formats.remote import remote_file
 from logitproof.formats.scratch import scratch_folder
 from logitproof.locations import cache_folder
 
@@ -33,8 +34,9 @@ def load(
 @contextmanager
 def path_to_load(file: GGUFFile, *, vocabulary_only: bool) -> Iterator[Path]:
     """Yields the file's path, or for a file in Ollama's dialect, that of a temporary copy in llama.cpp's own."""
-    # llama.cpp reads no key of a file that has a tensor of a retired type.
-    if not (file.adaptation or (vocabulary_only and any(each.converted_from for each in file.tensors.values()))):
+    # llama.cpp reads no key of a file that has a tensor of a retired type, or that is still on a server.
+    is_unreadable = remote_file(file.paths[0]) or any(each.converted_from for each in file.tensors.values())
+    if not (file.adaptation or (vocabulary_only and is_unreadable)):
         yield file.paths[0]
         return
     with scratch_folder(cache_folder()) as scratch:

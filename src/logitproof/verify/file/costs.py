@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from logitproof.engines.reference import Reference
 from logitproof.formats.stored import Array
 from logitproof.graph.graph import Extent
 from logitproof.model.model import NativeModel
+from logitproof.model.sharing import shared, state_of
 from logitproof.progress import progress_bar
 from logitproof.results.findings import FileFault
 from logitproof.results.logits import logit_distance
@@ -46,7 +48,13 @@ def file_costs(
     if "logits" not in source.graph:
         return list(faults)
     planted = [fault for fault in faults if (fault.ops or fault.weights) and not fault.warning]
-    costs = iter(mean_kls(sound, [reference.of(_given(source, file, fault)).logits for fault in planted], prompts))
+    measure = partial(mean_kls, sound, [reference.of(_given(source, file, each)).logits for each in planted], prompts)
+    if any(fault.weights for fault in planted):
+        costs = iter(measure())
+    else:
+        # Nothing of the file takes part in pricing a setting, so the files of a release share that.
+        given = repr(([fault.ops for fault in planted], list(prompts), source.graph.vocab_size))
+        costs = iter(shared((file_costs, state_of(source), given), measure))
     return [
         fault.costing(next(costs) if fault in planted else tokenization_cost(sound, source.extent, fault))
         for fault in faults

@@ -20,6 +20,7 @@ from logitproof.graph.taps import role_of
 from logitproof.model.model import NativeModel
 from logitproof.progress import Advance
 from logitproof.results.comparison import Comparison, compare_tap
+from logitproof.verify.file.source_passes import SourcePasses
 from logitproof.verify.tolerances import forward_profile
 
 
@@ -107,11 +108,33 @@ def share_passes(
 
     Without a source, only the file's outputs are filled in.
     """
-    sides = [file, source] if source else [file]
-    passes: dict[tuple[int, str], Generator[Pause]] = {}
-    for prompt, token_ids in prompts.items():
-        taps = _common_taps(source, file, len(token_ids)) if source else _output_taps(file.model.graph)
-        passes |= {(number, prompt): pausing_pass(side, token_ids, taps) for number, side in enumerate(sides)}
+    graph, records = file.model.graph, SourcePasses.of(source.model) if source else None
+    taps = {x: _common_taps(source, file, len(ids)) if source else _output_taps(graph) for x, ids in prompts.items()}
+    if records and records.can_serve(file.model, taps, prompts):
+        kept = {prompt: records.kept(taps[prompt]) for prompt in prompts}
+        replayed = {prompt: records.replayed(ids, kept[prompt]) for prompt, ids in prompts.items()}
+        compared = _share(file, replayed, prompts, kept, multiply, advance)
+        firsts = (next((x.tap for x in each.comparisons if not x.within_limit), None) for each in compared.values())
+        # A first difference at a later tap may lie among those that the records lack.
+        if all(first and records.is_early(first) for first in firsts):
+            return compared
+    live = {prompt: pausing_pass(source, ids, taps[prompt]) for prompt, ids in prompts.items()} if source else {}
+    if records:
+        live = {prompt: records.recording(prompts[prompt], each) for prompt, each in live.items()}
+    return _share(file, live, prompts, taps, multiply, advance)
+
+
+def _share(
+    file: Reference,
+    source: Mapping[str, Generator[Pause]],
+    prompts: Mapping[str, Sequence[int]],
+    taps: Mapping[str, set[str]],
+    multiply: Multiply,
+    advance: Advance,
+) -> dict[str, PassComparison]:
+    """`source` holds the source's pass of each prompt, or nothing."""
+    passes = {(0, prompt): pausing_pass(file, token_ids, taps[prompt]) for prompt, token_ids in prompts.items()}
+    passes |= {(1, prompt): each for prompt, each in source.items()}
     compared = {prompt: PassComparison(file.model, prompt, every_tap=False) for prompt in prompts}
     with closing(block_by_block(passes, [], parallel=True)) as rounds:
         for pauses in rounds:

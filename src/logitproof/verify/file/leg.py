@@ -73,7 +73,7 @@ def _compare_checkpoints(
 
 
 def compare_header(subject: Subject | GenericSubject, probes: Probes) -> LegReport:
-    """Finds the faults of a file's keys, for a caller that has already compared its weights."""
+    """Finds the faults of a file's keys, without comparing its weights."""
     file, source, report = subject.model, subject.source, LegReport()
     if isinstance(subject, Subject) and subject.source:
         report.faults += setting_faults(subject.source, subject.model, probes.longest)

@@ -60,6 +60,15 @@ def judge_loading(
     return report
 
 
+def judge_without_loading(file: ModelFiles, source: ModelFiles | None, stored: Differences) -> Differences:
+    """Reports what the header alone says about whether the file loads."""
+    report = Loading()
+    if file.extent != NO_EXTENT:
+        report.skip("Loading the file in llama.cpp. Its keys and types were compared with what converters write.")
+        _judge_departures(departures(file, source.gguf if source else None), stored, report)
+    return report
+
+
 def _trial(model: ModelFiles, file: GGUFFile, build: Build | None, engine: Engine | None) -> Trial | None:
     """Returns None if no llama.cpp is at hand. The pinned one decides, unless the user's build may know more."""
     asks_build = build and not (llamacpp_installed() and isinstance(model, NativeModel))
@@ -80,6 +89,10 @@ def _judge_untried(trial: Trial | None, found: Sequence[Departure], stored: Diff
         f"Loading the file in llama.cpp was not tried, because {reason}. "
         f"Its keys and types were compared with what converters write.{advice}"
     )
+    _judge_departures(found, stored, report)
+
+
+def _judge_departures(found: Sequence[Departure], stored: Differences, report: Loading) -> None:
     if found:
         report.inconclusive(f"Whether llama.cpp loads the file. {_problems(found)}")
     if (fatal := [each for each in found if each.is_fatal]) and not stored.failed("metadata"):

@@ -1,6 +1,7 @@
 """The tokenizer's part of the file leg: tokens and ids, BOS and EOS, where generation stops, and chat templates."""
 
 from contextlib import closing
+from copy import deepcopy
 from functools import partial
 
 from logitproof.engines.llamacpp.process import llamacpp_installed
@@ -9,6 +10,7 @@ from logitproof.engines.probes import Probes, tokenizer_probes
 from logitproof.errors import EngineError, LoadError, UnsupportedError
 from logitproof.model.json_tokenizer import OTHER_KIND
 from logitproof.model.model import ModelFiles
+from logitproof.model.sharing import is_sharing, keys_of, shared, state_of
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import SourceTokenizer
 from logitproof.model.vocabulary import NAME, PRETOKENIZER_KEY, TEMPLATE_KEY, read_vocabulary
@@ -24,6 +26,20 @@ from logitproof.verify.file.tokenizer.vocabularies import compare_vocabularies, 
 
 
 def compare_tokenizers(source: ModelFiles, file: ModelFiles, probes: Probes) -> Differences:
+    """In a release, the files that have the same keys are compared once."""
+    if not is_sharing():
+        return _compare(source, file, probes)
+    key = compare_tokenizers, state_of(source), source.extent.vocab_size, keys_of(file), repr(probes.prompts)
+    known = shared(key, list[Differences])
+    if known:
+        return deepcopy(known[0])
+    # What keeps llama.cpp from running one file's tokenizer may lie in that file's tensors.
+    if (differences := _compare(source, file, probes)).complete:
+        known.append(deepcopy(differences))
+    return differences
+
+
+def _compare(source: ModelFiles, file: ModelFiles, probes: Probes) -> Differences:
     differences, prompts, embeds = Differences(), [*tokenizer_probes(), *probes.prompts], only_embeds(file, source)
     if source.gguf:
         return compare_with_parent(source.gguf, file.header, prompts, can_run=llamacpp_installed(), embeds=embeds)

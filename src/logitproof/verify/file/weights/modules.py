@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 
 from logitproof.formats.gguf_reader import GGUFFile
+from logitproof.formats.remote import remote_file
 from logitproof.formats.safetensors_reader import SINGLE_FILE, read_safetensors
 from logitproof.formats.stored import StoredTensor, is_decodable
 from logitproof.graph.weights import Weight
@@ -78,6 +79,8 @@ def _compare_tensor(original: StoredTensor, name: str, file: GGUFFile) -> Differ
     elif stored.shape != original.shape:
         detail = f"{name} has the shape {stored.shape}, and the source's {original.shape}."
         differences.fail(finding("file", "metadata", detail, remedy=_CONVERT_AGAIN))
+    elif remote_file(stored.path) or remote_file(original.path):
+        differences.inconclusive(f"The values of {name}, which were not downloaded.")
     elif not (is_decodable(stored.type) and is_decodable(original.type)):
         differences.inconclusive(f"{name}, whose type cannot be decoded.")
     else:
