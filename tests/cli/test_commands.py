@@ -111,7 +111,7 @@ def test_bad_input_gives_one_line_and_exit_2(cli, tmp_path, converted):
         ([converted(), "--html", converted()], "will not be overwritten"),
         ([converted(), "--engine", "lamacpp"], "did you mean 'llamacpp'?"),
         (["smolm2-135m"], "did you mean 'smollm2-135m'?"),
-        ([tmp_path], "name one of its GGUF files"),
+        ([converted(), "--source", tmp_path], "name one of its GGUF files"),
         ([tmp_path / "absent.gguf"], "no such file"),
         (["~nobody-at-all/m.gguf"], "no such file"),
         ([mamba], "unsupported architecture 'mamba"),

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from http import HTTPStatus
@@ -132,7 +132,11 @@ _with_placeholders = lru_cache(maxsize=8)(_Placeholders)
 def _read_range(repository: str, commit: str, file: str, offset: int, length: int) -> tuple[bytes, int]:
     """The client's own HfFileSystem would take in all the gigabytes from a mirror that ignores the range."""
     from huggingface_hub import constants, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+        http_stream_backoff,
+    )
 
     url, timeout = hf_hub_url(repository, file, revision=commit), constants.HF_HUB_DOWNLOAD_TIMEOUT
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
@@ -164,9 +168,16 @@ def repository_files(name: HubName) -> list[str]:
 
 
 def _snapshot(name: HubName, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    with _hub_errors(f"{name.repository}: no such file or folder, and the Hugging Face Hub did not supply it"):
+    with ExitStack() as stack:
+        # It would draw a bar even for no files.
+        if not (patterns or are_progress_bars_disabled()) and constants.HF_HUB_DISABLE_PROGRESS_BARS is None:
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        problem = "no such file or folder, and the Hugging Face Hub did not supply it"
+        stack.enter_context(_hub_errors(f"{name.repository}: {problem}"))
         return Path(snapshot_download(name.repository, revision=name.revision, allow_patterns=patterns))
 
 

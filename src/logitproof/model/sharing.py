@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from logitproof.model.model import ModelFiles
 
-Result = TypeVar("Result")
+Computed = TypeVar("Computed")
 
 _QUANTIZER_KEYS = ("general.file_type", "general.quantization_version", "quantize.", "split.")
 
@@ -29,13 +29,13 @@ def is_sharing() -> bool:
     return _shared.get() is not None
 
 
-def shared(key: Hashable, compute: Callable[[], Result]) -> Result:
+def shared(key: Hashable, compute: Callable[[], Computed]) -> Computed:
     """Computes a result once for a whole release, and outside one each time. `key` must hold all that decides it."""
     if (results := _shared.get()) is None:
         return compute()
     if key not in results:
         results[key] = compute()
-    result: Result = results[key]
+    result: Computed = results[key]
     return result
 
 
