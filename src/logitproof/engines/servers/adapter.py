@@ -100,6 +100,8 @@ class Server(ABC):
     """It has named the very file or checkpoint that `start` was given, by its hash or its path."""
     chat_template = ""
     """Its Jinja template, if it tells that."""
+    takes_switches: ClassVar[bool] = False
+    """It is known to pass `chat_template_kwargs` on to the template."""
     takes_chat_variables: ClassVar[bool] = False
     """A request can set the template's `messages`, so a chat can reach the template unchanged."""
 
@@ -138,8 +140,9 @@ class Server(ABC):
         return self.complete(text).prompt_tokens
 
     def takes_chat(self, chat: Prompt) -> bool:
-        """Says whether its API has a place for each part of the chat."""
-        return True
+        """Says whether the chat has one right prompt in this server. Each joins a message's parts in its own way."""
+        has_parts = any(isinstance(each.content, list) for each in chat.messages or ())
+        return not has_parts and (self.takes_switches or not chat.chat_template_kwargs)
 
     @abstractmethod
     def render(self, chat: Prompt) -> Rendering | None:

@@ -117,6 +117,9 @@ class LlamaServer(Server):
     def encode(self, text: str, add_special: bool) -> list[int]:
         return self._post(_Tokens, "/tokenize", {"content": text, "add_special": add_special}).tokens
 
+    def takes_chat(self, chat: Prompt) -> bool:
+        return True
+
     def render(self, chat: Prompt) -> str | None:
         rendered = self._post_if_known(_Rendered, "/apply-template", chat_request(chat))
         return rendered.prompt if rendered else None

@@ -26,7 +26,7 @@ class _Health(BaseModel):
 
 class MlxServer(OpenAIStyleServer):
     kind = "mlx-lm"
-    is_known = names_tokens_by_id = rounds_its_answers = True
+    is_known = takes_switches = names_tokens_by_id = rounds_its_answers = True
     # It answers 404 for any error before it generates, and once an error has ended its generating thread.
     crash_statuses = (HTTPStatus.NOT_FOUND, HTTPStatus.INTERNAL_SERVER_ERROR)
 

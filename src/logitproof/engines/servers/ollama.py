@@ -99,9 +99,6 @@ class OllamaServer(Server):
     def count_tokens(self, text: str) -> int:
         return self._generate(text).prompt_eval_count
 
-    def takes_chat(self, chat: Prompt) -> bool:
-        return not chat.chat_template_kwargs
-
     def render(self, chat: Prompt) -> str | None:
         request = chat_request(chat) | {"_debug_render_only": True, "max_tokens": 1}
         debug = self._post(_Rendered, "/v1/chat/completions", request).debug

@@ -59,7 +59,7 @@ class OpenAIStyleServer(Server):
     sampling: ClassVar[dict[str, Any]] = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
     """These leave the log-probabilities as they are, even if the server takes them after sampling."""
     is_known: ClassVar[bool] = False
-    """An unknown server may ignore `logit_bias` and `chat_template_kwargs` without saying so."""
+    """An unknown server may have no route for chats, and may ignore `logit_bias` without saying so."""
 
     def start(self, path: Path, top: int) -> None:
         own, said = self._chosen(path), ""
@@ -96,9 +96,6 @@ class OpenAIStyleServer(Server):
         post = self._post if self.is_known else self._post_if_known
         answer = post(_Counted, "/v1/chat/completions", chat_request(chat) | {"max_tokens": 1})
         return answer.usage.prompt_tokens if answer else None
-
-    def takes_chat(self, chat: Prompt) -> bool:
-        return self.is_known or not chat.chat_template_kwargs
 
     def stops_at(self, token: int) -> bool | None:
         if not self.is_known:

@@ -14,7 +14,7 @@ class _Tokens(BaseModel):
 
 
 class TokenizingServer(OpenAIStyleServer):
-    is_known = takes_ids = names_tokens_by_id = scores_prompts = gives_replies = True
+    is_known = takes_switches = takes_ids = names_tokens_by_id = scores_prompts = gives_replies = True
 
     def encode(self, text: str, add_special: bool) -> list[int]:
         return self._post(_Tokens, "/tokenize", {"prompt": text, "add_special_tokens": add_special}).tokens

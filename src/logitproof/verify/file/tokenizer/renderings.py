@@ -90,10 +90,8 @@ def compare_renderings(
         report.skip(f"The text of the server's {len(compared)} chat prompts: it tells only their lengths.")
     elif not report.faults:
         report.summary.append(f"{who} renders {len(compared)} chats as transformers does.")
-    if left_out := [each.name for each in chats if not server.takes_chat(each)]:
-        report.skip(
-            f"The chats {', '.join(map(repr, left_out[:8]))}, for a part of which the server's API has no place."
-        )
+    if left_out := [repr(each.name) for each in chats if not server.takes_chat(each)]:
+        report.skip(f"The chats {', '.join(left_out[:8])}: the server takes their switches or parts in its own way.")
     return report
 
 
