@@ -3,9 +3,9 @@
 # A step is the distance between two levels, which the file's own scales give. So one profile serves every format.
 limits:
   stray: 0.25
-  row: 1.5
-  block: 2.5
-  length: 0.9
+  block: 2
+  row_gain: 0.5
+  typical: 1
   shift: 0.25
   row_shift: 0.5
   gain: 0.004

@@ -74,9 +74,12 @@ class Packing:
         ends = [(end - zeros) * scales + biases for end in (finite.min(), finite.max())]
         scale = self._spread(scales)
         steps = _gaps(self.codes.meaning).take(codes) * scale
-        # A packer divides by the scale and then adds the zero, unless it has a bias, which it takes off first.
-        sizes = np.abs(table.take(codes) * scale + self._spread(-zeros * scales))
-        sizes = sizes + self._spread(np.abs(biases)) if self.biases else 2 * sizes + np.abs(steps)
+        sizes = np.abs((unshifted := table.take(codes) * scale) - self._spread(zeros * scales))
+        if self.biases:
+            sizes += self._spread(np.abs(biases))
+        else:
+            # Both the scale and the quotient are rounded, and then the quotient's sum with a signed zero.
+            sizes = 2 * sizes + np.abs(steps) + (np.abs(unshifted) if self.zeros and finite.min() < 0 else 0)
         least_scale = self._scaled(code_values(self.scales.meaning)[1], rows).max() if self.scales.meaning else 0
         lowest, highest = self._spread(np.minimum(*ends)), self._spread(np.maximum(*ends))
         levels = Levels(steps, sizes, lowest, highest, float(least_scale * finite.max() / 2))

@@ -157,7 +157,7 @@ FAULTS = [
     ("gptq with feedback", scaled("scales", 1.05), "tensor_scaled"),
     ("gptq with feedback", scaled("scales", 3, (1, 5)), "tensor_corrupt"),
     ("gptq with feedback", lambda tensors: tensors[f"{UP}.qzeros"][:, 2].add_(1), "tensor_corrupt"),
-    ("gptq reordered", lambda tensors: tensors[f"{UP}.g_idx"].copy_(torch.arange(64) // 32), "unknown"),
+    ("gptq reordered", lambda tensors: tensors[f"{UP}.g_idx"].copy_(torch.arange(64) // 32), "tensor_corrupt"),
     ("awq", lambda tensors: tensors[f"{UP}.qzeros"].add_(0x11111111), "block_layout"),
     ("awq", lambda tensors: tensors[f"{UP}.qweight"][3, 2].bitwise_not_(), "tensor_corrupt"),
 ]

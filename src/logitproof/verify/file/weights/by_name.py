@@ -11,7 +11,7 @@ from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import Weight
 from logitproof.model.checkpoint import text_model_name
 from logitproof.model.model import ModelFiles
-from logitproof.verify.file.weights.folds import Fold, folded, norm_scales
+from logitproof.verify.file.weights.folds import Fold, folded, vector_scales
 from logitproof.verify.file.weights.pairing import Pairing, compare_pairs
 from logitproof.verify.file.weights.rounding import WeightPair
 from logitproof.verify.file.weights.suspects import LOST, Suspect, boundary_after_module
@@ -112,7 +112,7 @@ def _likely_folds(source: Mapping[str, Weight], file: Mapping[str, Weight]) -> I
         bias, block, norm = name.removesuffix("weight") + "bias", _BLOCK.match(name), (source[name], file[name])
         if block and len(source[name].shape) == 1 and name.endswith(".weight"):
             near = (x for x in matrices if x.startswith(block[0]) and source[x].shape[1:] == source[name].shape)
-            if users := tuple(each for each in near if norm_scales(norm, [(source[each], file[each])]) is not None):
+            if users := tuple(each for each in near if vector_scales(norm, [(source[each], file[each])]) is not None):
                 yield Fold(name, bias, users)
         for maker, user in _NEIGHBOURS if len(source[name].shape) == 2 else ():
             if name.endswith(f".{maker}.weight") and (other := name.replace(f".{maker}.", f".{user}.")) in source:

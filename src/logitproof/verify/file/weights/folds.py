@@ -18,6 +18,8 @@ from logitproof.verify.file.weights.levels import allowed_slack
 from logitproof.verify.tolerances import packed_profile
 
 SAMPLED_ROWS = slice(0, 64)
+_Sides = tuple[Weight, Weight]
+"""These are the source's weight and the file's."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -98,7 +100,13 @@ def folded(folds: Iterable[Fold], source: Mapping[str, Weight], file: Mapping[st
         channels = np.arange(maker[0].shape[0]) if fold.channels is None else fold.channels
         if any(wanted.shape[-1] != len(channels) for wanted, _ in users):
             continue
-        scales = norm_scales(maker, users) if len(maker[0].shape) == 1 else _matrix_scales(maker, users[0], channels)
+        # A vector is not quantized, so it tells the scales most exactly.
+        if len(maker[0].shape) == 1:
+            scales = vector_scales(maker, users)
+        elif fold.bias in source and fold.bias in file and source[fold.bias].rows().all():
+            scales = vector_scales((source[fold.bias], file[fold.bias]), users, channels)
+        else:
+            scales = _matrix_scales(maker, users[0], channels)
         if scales is not None:
             for name in weights.keys() & {fold.maker, fold.bias}:
                 weights[name] = replace(_foldable(weights[name]), divisors=scales)
@@ -112,22 +120,21 @@ def _foldable(weight: Weight) -> FoldedWeight:
 
 
 @np.errstate(all="ignore")
-def norm_scales(norm: tuple[Weight, Weight], users: Sequence[tuple[Weight, Weight]]) -> Array | None:
-    """Returns by how much the file's gains are smaller, if some matrix has its columns larger by as much.
-
-    Each pair has the source's weight first.
-    """
-    scales = _usable(norm[0].rows()[0] / norm[1].rows()[0])
+def vector_scales(vector: _Sides, users: Sequence[_Sides], channels: Rows = ALL_ROWS) -> Array | None:
+    """Returns by how much the file's vector is smaller, if some matrix has its columns larger by as much."""
+    scales = _usable(vector[0].rows()[0] / vector[1].rows()[0])
     if np.abs(scales - 1).max() <= packed_profile().arithmetic:
         return None
     for source, stored in users:
-        wanted, found = source.rows(SAMPLED_ROWS), stored.rows(SAMPLED_ROWS)
-        if np.linalg.norm(found - wanted * scales) < np.linalg.norm(found - wanted):
-            return scales
+        sides = [each.rows(SAMPLED_ROWS) for each in (source, stored)]
+        # The columns' lengths show a fold even in a matrix whose rows were packed in the wrong order.
+        for wanted, found in (sides, [np.linalg.norm(each, axis=0) for each in sides]):
+            if np.linalg.norm(found - wanted * scales[channels]) < np.linalg.norm(found - wanted):
+                return scales
     return None
 
 
-def _matrix_scales(maker: tuple[Weight, Weight], user: tuple[Weight, Weight], channels: Array) -> Array | None:
+def _matrix_scales(maker: _Sides, user: _Sides, channels: Array) -> Array | None:
     """Fits each channel's scale, to the middle of the range in which plain rounding explains both matrices."""
     if all(_allows_one(*pair) for pair in (maker, user)):
         return None

@@ -14,8 +14,9 @@ from logitproof.formats.thresholds import threshold
 from logitproof.results.difference import ratio
 from logitproof.verify.tolerances import packed_profile
 
-_BLOCK = 16
-_BY_ROW = ("stray", "row", "block", "length", "row_shift")
+_BLOCK = 32
+_STEPS_OF_FOUR_BITS = 8
+_BY_ROW = ("stray", "block", "row_gain", "row_shift", "typical")
 
 
 @dataclass(frozen=True)
@@ -29,23 +30,23 @@ class Strays:
     def count(self) -> int:
         return int(self.by_row.sum())
 
-    @property
-    def chance_of_exact_column(self) -> float:
-        """Returns how often other weights than the source's would leave a column without strays, as these do."""
-        exact = self.by_column == 0
-        if exact[0]:
-            return float(exact.mean())
-        # An update of low rank spares some columns, but then it spares some rows too.
-        return min(1.0, len(exact) * (1 - float(self.by_row.min()) / len(exact)) ** len(self.by_row))
-
 
 def shows_error_feedback(matrices: Collection[Strays]) -> bool:
     """Says whether the strays come from GPTQ's method, run on this very source.
 
     It rounds one column after another, and lets the later ones make up for the errors. So its first has no strays.
+    A fine-tune spares some columns by chance, but neither always the leftmost, nor more columns than rows.
     """
-    chance = math.prod(each.chance_of_exact_column for each in matrices)
-    return all(each.by_column.min() == 0 for each in matrices) and chance < packed_profile().feedback_chance
+    exact = [(each.by_column == 0, each.by_row == 0) for each in matrices]
+    if not exact or not all(columns.any() for columns, _ in exact):
+        return False
+    chance = math.prod(columns.mean() for columns, _ in exact) if all(columns[0] for columns, _ in exact) else 1.0
+    counts = [(columns.sum(), rows.sum()) for columns, rows in exact if len(rows) >= len(columns)]
+    # One matrix with many unused rows must not outweigh the others.
+    spared, rivals = sum(own for own, _ in counts), sum(min(other, 2 * own + 2) for own, other in counts)
+    if spared > rivals:
+        chance = min(chance, math.exp(-((spared - rivals) ** 2) / (2 * (spared + rivals))))
+    return bool(chance < packed_profile().feedback_chance)
 
 
 def allowed_slack(levels: Levels, wanted: Array, leeway: float) -> Array:
@@ -90,17 +91,21 @@ class LevelMeter:
             return
         self._column_strays += np.count_nonzero(strays, axis=0)
         # Error feedback carries the errors of a row's coarse groups into its fine ones.
-        unit = np.maximum(steps, np.sqrt(np.mean(np.square(steps), axis=1, keepdims=True)))
-        sign = np.sign(error) * np.sign(levels.steps)
-        far = ratio(np.maximum(beyond, 0), unit)
+        unit = np.maximum(steps, np.sqrt(np.mean(np.square(steps), axis=1, keepdims=True))) * (steps != 0)
+        sign, beyond = np.sign(error) * np.sign(levels.steps), np.maximum(beyond, 0)
         self._shifts += float(np.nan_to_num(ratio(np.abs(error), unit) * sign, posinf=0, neginf=0).sum())
+        # With more bits, error feedback can move a weight by many steps, while damage moves it by many more.
+        far = ratio(beyond, np.maximum(unit, reach / _STEPS_OF_FOUR_BITS))
         starts = np.arange(0, far.shape[1], _BLOCK)
+        blocks = np.add.reduceat(far, starts, axis=1) / _BLOCK
+        # Error feedback can run away in a row. Its errors are then large throughout, but have no direction.
+        own_noise = np.maximum(np.quantile(blocks, 0.5, axis=1, method="lower"), 1)
         measures = (
             ratio(np.maximum(beyond - steps / 2, 0), steps).max(axis=1),
-            np.sqrt(np.mean(np.square(far), axis=1)),
-            np.sqrt(np.add.reduceat(np.square(far), starts, axis=1).max(axis=1) / _BLOCK),
-            ratio(np.linalg.norm(error, axis=1), np.linalg.norm(wanted, axis=1)),
-            np.abs(np.mean(far * sign, axis=1)),
+            blocks.max(axis=1) / own_noise,
+            ratio(np.abs(np.vecdot(error, target)), np.vecdot(target, target)),
+            np.abs(np.mean(ratio(beyond, unit) * sign, axis=1)) / own_noise,
+            far.mean(axis=1),
         )
         self._by_row.append(np.where(counts > 0, np.nan_to_num(measures, nan=np.inf, posinf=np.inf), 0))
 
@@ -112,6 +117,7 @@ class LevelMeter:
         """Returns each measure with its limit, and the numbers of the rows that are over a limit."""
         limits, strays = self._profile.limits, self.strays
         by_row = dict(zip(_BY_ROW, np.concatenate(self._by_row, axis=1), strict=True))
+        typical = float(np.quantile(by_row.pop("typical"), 0.5, method="lower"))
         by_row = {key: each for key, each in by_row.items() if (key == "stray") != self._optimized}
         energy = self._energy or math.inf
         # Clipping pays only where it saves as much rounding error, and coarse levels can bias a gain by themselves.
@@ -119,6 +125,7 @@ class LevelMeter:
         if strays.count:
             chance = threshold("weights.gain_sigmas") * math.sqrt(self._variance) + self._noise / 2
             errors["gain"] = (abs(self._along) - chance) / energy
+            errors["typical"] = typical
             errors["shift"] = abs(self._shifts) / len(strays.by_row) / len(strays.by_column)
         errors |= {key: float(each.max()) for key, each in by_row.items()}
         over = np.flatnonzero(np.any([each > limits[key] for key, each in by_row.items()], axis=0))

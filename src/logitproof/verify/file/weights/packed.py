@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from logitproof.formats.packers import rounds_activations
 from logitproof.formats.safetensors_reader import quantization_config, read_checkpoint_tensors
@@ -10,10 +11,10 @@ from logitproof.formats.scaled_tensors import ScaledTensor
 from logitproof.model.checkpoint import read_checkpoint_config
 from logitproof.model.model import ModelFiles
 from logitproof.results.findings import Differences, finding
-from logitproof.verify.file.weights.folds import SAMPLED_ROWS, FoldedWeight, fold_leeway
-from logitproof.verify.file.weights.levels import LevelMeter, shows_error_feedback
+from logitproof.verify.file.weights.folds import FoldedWeight
+from logitproof.verify.file.weights.levels import shows_error_feedback
 from logitproof.verify.file.weights.order import ReversedOrder
-from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair
+from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, sampled_levels
 from logitproof.verify.file.weights.suspects import boundary_after_module
 from logitproof.verify.tolerances import packed_profile
 
@@ -28,8 +29,7 @@ def is_optimized(pairs: Sequence[WeightPair]) -> bool:
 
 
 def _looks_optimized(pair: WeightPair) -> bool:
-    meter = LevelMeter(pair.stored.shape[-1], fold_leeway(pair.source), optimized=True)
-    meter.add(pair.source.rows(SAMPLED_ROWS), pair.stored.rows(SAMPLED_ROWS), pair.stored.levels(SAMPLED_ROWS))
+    meter = sampled_levels(replace(pair, importance=True))
     return bool(meter.strays.count) and all(error <= limit for error, limit in meter.measures()[0].values())
 
 

@@ -12,7 +12,7 @@ from logitproof.formats.thresholds import threshold
 from logitproof.graph.taps import expert_of, role_of, tap_of
 from logitproof.graph.weights import HeldWeight, Weight
 from logitproof.verify.file.weights.order import count_reversals
-from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight
+from logitproof.verify.file.weights.rounding import WeightMatch, WeightPair, compare_weight, sampled_levels
 from logitproof.verify.tolerances import weight_profile
 
 ALL_ZEROS = "It is all zeros, and the source's is not."
@@ -166,6 +166,8 @@ def nonfinite(count: int) -> NamedCause:
 
 
 def _fits(pair: WeightPair, gain: float = 1, offset: float = 0) -> bool:
+    if pair.stored.stored.is_packed and sampled_levels(pair, gain).measures()[1].size:
+        return False
     comparison = compare_weight(pair, gain, offset).comparison
     # The change itself rounds in float32, which an exact type's limits leave no room for.
     rounding = threshold("weights.undoing_epsilons") * float(np.finfo(np.float32).eps)

@@ -12,7 +12,7 @@ from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import ExponentiatedWeight, Weight
 from logitproof.results.comparison import Comparison, share
 from logitproof.results.difference import Meter, largest_of_blocks, ratio
-from logitproof.verify.file.weights.folds import fold_leeway
+from logitproof.verify.file.weights.folds import SAMPLED_ROWS, fold_leeway
 from logitproof.verify.file.weights.levels import LevelMeter, Strays
 from logitproof.verify.file.weights.order import count_packed_reversals, count_reversals
 from logitproof.verify.tolerances import packed_profile, weight_profile
@@ -70,6 +70,13 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
     if pair.stored.size >= LEAST_BRIEF_WEIGHTS and (match := compared(brief=True)).comparison.within_limit:
         return match
     return compared(brief=False)
+
+
+def sampled_levels(pair: WeightPair, gain: float = 1) -> LevelMeter:
+    """Measures only the first rows of a packed matrix."""
+    meter, rows = LevelMeter(pair.stored.shape[-1], fold_leeway(pair.source), optimized=pair.importance), SAMPLED_ROWS
+    meter.add(pair.source.rows(rows) * np.float32(gain), pair.stored.rows(rows), pair.stored.levels(rows))
+    return meter
 
 
 def _compare_packed(pair: WeightPair, source_rows: Callable[[slice], Array], *, brief: bool) -> WeightMatch:
