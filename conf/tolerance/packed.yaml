@@ -11,7 +11,8 @@ limits:
   gain: 0.004
   clipping: 0.02
   reach: 4
-noise_floor: {}
+# These are the worst honest values from llm-compressor, GPTQModel and AutoAWQ on SmolLM2-135M.
+noise_floor: {block: 1.5, row_gain: 0.16, typical: 0.36, shift: 0.003, row_shift: 0.07, reach: 1.3}
 
 # Packers compute in bfloat16 at worst, and each such rounding changes a number by up to this share.
 arithmetic: 3.91e-3
@@ -27,5 +28,3 @@ feedback_chance: 1.0e-3
 fold_correlation: 0.5
 # Without built-in steps, folding must change transformers' logits by less than this share of their length.
 fold_error: 1.0e-4
-# With fewer bits, a damaged row could hide in the errors of optimized rounding.
-least_optimized_bits: 3

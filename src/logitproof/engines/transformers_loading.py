@@ -16,7 +16,7 @@ from logitproof.errors import EngineError, InputError
 from logitproof.families import FAMILIES
 from logitproof.families.tensor_map import TensorMap
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors, read_safetensors, weight_files
-from logitproof.model.checkpoint import text_model_name
+from logitproof.model.checkpoint import is_of_media_encoder, text_model_name
 from logitproof.model.model import NativeModel
 
 
@@ -40,7 +40,7 @@ def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
             **_options(attention),
         )
         # transformers would fill these with random numbers.
-        if absent := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
+        if absent := [x for x in report["missing_keys"] if not (x.startswith("pooler.") or is_of_media_encoder(x))]:
             raise ValueError(f"it has no {min(absent)}")
         return network.eval()
 

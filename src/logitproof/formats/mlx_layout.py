@@ -19,6 +19,7 @@ _NUMBERED = {r"\.gate_proj\.": ".w1.", r"\.down_proj\.": ".w2.", r"\.up_proj\.":
 _RENAMES = {
     "gpt2": {r"^model\.": "transformer."},
     "gpt_neox": {r"^model\.h\.": "model.layers.", r"^model\.embed_out": "embed_out", r"^model\.": "gpt_neox."},
+    "qwen3_(5|vl).*|gemma4.*": {r"^language_model\.model\.": "model.language_model.", r"^language_model\.": ""},
     "nemotron_h": {r"\.fc1\.": ".up_proj.", r"\.fc2\.": ".down_proj."},
     "lfm2_moe|mixtral|minimax.*|phimoe": _NUMBERED,
 }
@@ -26,6 +27,7 @@ _RENAMES = {
 _FUSED = {
     ("granitemoe.*", "switch_mlp"): ("input_linear.weight", "output_linear.weight"),
     ("granitemoehybrid", "mlp"): ("shared_mlp.input_linear.weight", "shared_mlp.output_linear.weight"),
+    ("qwen3_vl_moe", "switch_mlp"): ("experts.gate_up_proj", "experts.down_proj"),
     ("gemma4.*", "switch_glu"): ("gate_up_proj", "down_proj"),
     ("gpt_oss", "experts"): ("experts.gate_up_proj", "experts.down_proj"),
 }

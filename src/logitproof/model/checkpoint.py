@@ -1,5 +1,6 @@
 """What can be read of a checkpoint folder of any family: its config, its files and its text model's tensors."""
 
+import re
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -74,3 +75,8 @@ def text_model_name(name: str) -> str:
     for wrapped in ("model.language_model.", "model.text_model."):
         name = name.replace(wrapped, "model.", 1)
     return name.removeprefix("language_model.")
+
+
+def is_of_media_encoder(name: str) -> bool:
+    """Says whether a tensor serves only images or sound. mlx-lm leaves those out, and no text reads them."""
+    return bool(re.search(r"(^|\.)(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\.", name))

@@ -72,7 +72,6 @@ class PackedProfile(Closed):
     feedback_chance: float
     fold_correlation: float
     fold_error: float
-    least_optimized_bits: int
 
 
 def _profile(schema: type[Schema], name: str) -> Schema:

@@ -24,6 +24,7 @@ from logitproof.formats.stored import ALL_ROWS, Array, Rows
 from logitproof.graph.taps import EMBED_STAGE, layer_of
 from logitproof.graph.weight_cache import WeightCache
 from logitproof.graph.weights import KEPT_BYTES, Weight
+from logitproof.model.checkpoint import is_of_media_encoder
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,8 @@ class LazyNetwork:
             if parameter is None and ".pooler." in f".{name}" and not hasattr(self.module, "classifier"):
                 # An embedding model's result does not go through its pooler, which some leave out.
                 value = torch.zeros(empty.shape)
+            elif parameter is None and is_of_media_encoder(name):
+                value = torch.tensor(torch.nan).expand(empty.shape)
             elif parameter is None:
                 raise ValueError(f"it has no {name}")
             elif math.prod(parameter.shape) != empty.numel() or (empty.ndim and parameter.shape != empty.shape):

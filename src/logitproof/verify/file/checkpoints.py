@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from gguf import TokenType
+
 from logitproof.engines.probes import Probes, tokenizer_probes
 from logitproof.errors import EngineError, UnsupportedError
 from logitproof.model.chat import renderable_chats
@@ -78,6 +80,16 @@ def _compare_tokenizers(source: SourceTokenizer, file: SourceTokenizer, probes: 
     def fail(cause: str, detail: str, token_ids: tuple[list[int], list[int]] | None = None) -> None:
         differences.fail(finding("file", cause, detail, remedy=_COPY), token_ids)
 
+    # transformers may give the tokens that its class expects to ids that the source does not use.
+    unused = {token for token, kind in enumerate(wanted.token_types) if kind == TokenType.UNUSED}
+    if added := sorted(token for token in unused if found.type_of(token) != TokenType.UNUSED):
+        detail = f"The file adds tokens that the source does not have, such as {named_tokens(found, added[:1])}."
+        differences.warn(finding("file", "vocabulary", detail, remedy=_COPY))
+    own = {
+        key: [getattr(wanted if token in unused else found, key)[token] for token in range(len(found.tokens))]
+        for key in ("tokens", "token_types")
+    }
+    found = found.model_copy(update=own)
     if wanted.tokens != found.tokens:
         fail("vocabulary", f"The vocabularies first differ at token {first_mismatch(wanted.tokens, found.tokens)}.")
     elif wanted.merges and found.merges and wanted.merges != found.merges:

@@ -44,6 +44,7 @@ PACKERS = {
     "gptq": as_gptq,
     "gptq with feedback": lambda source, out: as_gptq(source, out, feedback=True),
     "gptq reordered": lambda source, out: as_gptq(source, out, layout="gptq_v2", reordered=True, feedback=True),
+    "gptq in 2 bits": lambda source, out: as_gptq(source, out, 2, feedback=True),
     "awq": as_awq,
 }
 
@@ -157,6 +158,7 @@ FAULTS = [
     ("gptq with feedback", scaled("scales", 1.05), "tensor_scaled"),
     ("gptq with feedback", scaled("scales", 3, (1, 5)), "tensor_corrupt"),
     ("gptq with feedback", lambda tensors: tensors[f"{UP}.qzeros"][:, 2].add_(1), "tensor_corrupt"),
+    ("gptq in 2 bits", lambda tensors: tensors[f"{UP}.qweight"][:, 5].fill_(0x66666666), "tensor_corrupt"),
     ("gptq reordered", lambda tensors: tensors[f"{UP}.g_idx"].copy_(torch.arange(64) // 32), "tensor_corrupt"),
     ("awq", lambda tensors: tensors[f"{UP}.qzeros"].add_(0x11111111), "block_layout"),
     ("awq", lambda tensors: tensors[f"{UP}.qweight"][3, 2].bitwise_not_(), "tensor_corrupt"),

@@ -28,8 +28,9 @@ def compare_by_name(
     source: ModelFiles, file: ModelFiles, keeps_results: Callable[[Mapping[str, Weight]], bool]
 ) -> LegReport:
     """`keeps_results` says whether the source computes the same once some of its tensors are exchanged."""
-    own = _weights(source)
-    plain = [{text_model_name(name): each for name, each in side.items()} for side in (own, _weights(file))]
+    own, theirs = _weights(source), _weights(file)
+    names = _common_names(own, theirs)
+    plain = [{names[name]: each for name, each in side.items()} for side in (own, theirs)]
     wanted, found = _unfused(plain[0], plain[1]), _unfused(plain[1], plain[0])
     for weights, others in ((wanted, found), (found, wanted)):
         if _HEAD in others and _EMBEDDING in weights:
@@ -37,27 +38,32 @@ def compare_by_name(
     alike = {name: each for name, each in wanted.items() if name in found and each.shape == found[name].shape}
     if threshold("weights.alike_one_in") * len(alike) < len(found):
         counts = f"only {len(alike)} of its {len(wanted)} tensors have the same name and shape there"
-        raise InputError(f"{source.path} is another model than {file.path}: {counts}")
+        raise InputError(f"{source.path} is another model than {file.path}, or is stored in another way: {counts}")
     changed = folded(_likely_folds(alike, found), alike, found)
     pairs = [_pair(name, changed.get(name, each), found[name]) for name, each in alike.items()]
-    kinds, unpaired, left_out = {_kind(name) for name in found}, [], []
+    kinds, unpaired, left_out, strange = {_kind(name) for name in found}, [], [], []
     for name in sorted((wanted.keys() | found.keys()) - alike.keys()):
         block = _BLOCK.match(name)
-        if name in wanted and name in found:
+        if name in wanted and name in found and wanted[name].size != found[name].size:
             shapes = f"Its shape is {found[name].shape}, and the source's {wanted[name].shape}."
             unpaired.append(_suspect(name, "metadata", shapes))
         elif name in found:
-            if any(each.any() for each in found[name].chunks()):
-                unpaired.append(_suspect(name, "unknown", "The file has this tensor and the source does not."))
+            # GPTQ's packers give every matrix a bias, of zeros where the model has none.
+            if name in wanted or not name.endswith(".bias") or found[name].rows().any():
+                strange.append(name)
         elif block and _kind(name) in kinds and any(each.startswith(block[0]) for each in found):
             unpaired.append(_suspect(name, "tensor_missing", LOST))
         else:
             left_out.append(name)
     report = compare_pairs(Pairing(pairs, alike | changed, _suspect, unpaired), source, file)
+    if strange:
+        report.inconclusive(
+            f"{len(strange)} tensors, such as {strange[0]}: the source has none of that name and shape."
+        )
     if left_out:
         report.skip(f"{len(left_out)} of the source's tensors, such as {left_out[0]}, which the file leaves out.")
     if changed:
-        exchanged = {name: changed[text_model_name(name)] for name in own if text_model_name(name) in changed}
+        exchanged = {name: changed[names[name]] for name in own if names[name] in changed}
         unexplained = [each for each in report.faults if each.finding.cause == "unknown"]
         if unexplained or not keeps_results(exchanged):
             report.faults = [each for each in report.faults if each not in unexplained]
@@ -71,6 +77,13 @@ def compare_by_name(
 def _weights(model: ModelFiles) -> dict[str, Weight]:
     tensors = read_checkpoint_tensors(model.path).items()
     return {name: Weight(replace(x, shape=x.shape or (1,))) for name, x in tensors if x.nbytes and is_decodable(x.type)}
+
+
+def _common_names(*sides: Mapping[str, Weight]) -> dict[str, str]:
+    """Names each tensor as in the text model with its head, though one side may be saved without that wrapper."""
+    names = {name: text_model_name(name) for side in sides for name in side}
+    wrapped = {name.partition(".")[2]: name for name in names.values()}
+    return {name: wrapped.get(plain, plain) for name, plain in names.items()}
 
 
 def _pair(name: str, source: Weight, stored: Weight) -> WeightPair:
@@ -95,13 +108,15 @@ def _unfused(weights: Mapping[str, Weight], others: Mapping[str, Weight]) -> dic
         fused = _FUSED_EXPERTS.fullmatch(name)
         if not fused or name in others or len(weight.shape) != 3 or weight.stored.by_row:
             continue
-        roles = fused[2].split("_")
-        height = split.pop(name).shape[1] // len(roles)
+        roles, parts = fused[2].split("_"), {}
+        height = weight.shape[1] // len(roles)
         for number in range(weight.shape[0] * len(roles)):
             expert, role = divmod(number, len(roles))
-            split[f"{fused[1]}.{expert}.{roles[role]}_proj.weight"] = Weight(
-                weight.stored.part(number * height, height)
-            )
+            part = weight.stored.part(number * height, height)
+            parts[f"{fused[1]}.{expert}.{roles[role]}_proj.weight"] = Weight(part)
+        if any(key in others and others[key].shape == each.shape for key, each in parts.items()):
+            del split[name]
+            split |= parts
     return split
 
 

@@ -15,7 +15,7 @@ from logitproof.results.difference import Meter, largest_of_blocks, ratio
 from logitproof.verify.file.weights.folds import SAMPLED_ROWS, fold_leeway
 from logitproof.verify.file.weights.levels import LevelMeter, Strays
 from logitproof.verify.file.weights.order import count_packed_reversals, count_reversals
-from logitproof.verify.tolerances import packed_profile, weight_profile
+from logitproof.verify.tolerances import weight_profile
 
 LEAST_BRIEF_WEIGHTS = 2**20
 # The passes over so many weights stay in the processor's cache.
@@ -92,11 +92,11 @@ def _compare_packed(pair: WeightPair, source_rows: Callable[[slice], Array], *, 
     (measures, over), strays = by_level.measures(), by_level.strays
     comparison = _comparison(pair, meter, "packed", measures, over)
     worst_row = float(ratio(meter.row_errors, meter.row_norms).max())
-    is_coarse = stored.stored.rounded_as in (f"INT{bits}" for bits in range(packed_profile().least_optimized_bits))
-    conclusive = not (pair.importance and strays.count and is_coarse)
     # Optimized rounding has strays throughout, so they do not tell how far a damage reaches.
     share_over = 0.0 if pair.importance else float(np.mean(strays.by_column > 0))
-    return WeightMatch(comparison, over, share_over, meter.gain, worst_row, conclusive, reversals, strays)
+    return WeightMatch(
+        comparison, over, share_over, meter.gain, worst_row, conclusive=True, reversals=reversals, strays=strays
+    )
 
 
 def _comparison(
