@@ -48,7 +48,7 @@ def record(
     if len(sizes) > 1 and run is None:
         raise InputError("chunks need `run`, a function that calls the model with its cache")
     edges = pairwise(accumulate(sizes, initial=0))
-    calls = [_Call(watched, run or module, ids[first:end]) for first, end in edges]
+    calls = [_RecordedCall(watched, run or module, ids[first:end]) for first, end in edges]
     taps, seen = {}, set[bytes]()
     for name in calls[0].values:
         rows = _joined([each.values.get(name) for each in calls], sizes)
@@ -65,7 +65,7 @@ def record(
     return path
 
 
-class _Call:
+class _RecordedCall:
     """Calls the model once, and keeps a copy of each float tensor that its modules take or return."""
 
     def __init__(self, watched: WatchedModule, run: Callable[[Any], Any], token_ids: Sequence[int]) -> None:
