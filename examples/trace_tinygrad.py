@@ -29,7 +29,8 @@ def forward(ids, start):
     """Returns the embedding, each block's output and the logits."""
     streams = [model.token_embd(ids).float().realize()]
     for block in model.blk:
-        streams.append(block(streams[-1], start).realize())
+        # Without a copy, each use of the result would run the block again, and advance a recurrent state.
+        streams.append(block(streams[-1], start).clone().realize())
     return *streams, model.output(model.output_norm(streams[-1])).realize()
 
 

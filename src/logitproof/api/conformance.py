@@ -3,10 +3,10 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterable
-from os import PathLike, fspath
+from os import fspath
 from pathlib import Path
 
-from logitproof.api.checks import Result, verify
+from logitproof.api.checks import Result, _Name, verify
 from logitproof.api.models import checked_token_ids
 from logitproof.api.recording import record
 from logitproof.conformance.kit import beside, path_of, read_index
@@ -18,7 +18,6 @@ from logitproof.locations import user_path
 from logitproof.report.terminal import render
 from logitproof.results.result import CheckResult
 
-_Name = str | PathLike[str]
 TraceWriter = Callable[[Path, list[int], Path], object]
 
 

@@ -54,9 +54,9 @@ class Mixtral(WithExperts, Mistral):
 
     expert_count = override(default=8)
     experts_used = override(default=2)
-    # llama.cpp does not read these two keys here.
+    # llama.cpp does not read these two keys here. Like its converter we omit the second, which other engines do read.
     expert_width = override(hf="intermediate_size", read=lambda model: model.ffn_width)
-    normalized = override(gguf=EXPERT_NORM, read=lambda _: True)
+    normalized = override(gguf=EXPERT_NORM, read=lambda _: True, write=lambda _: None)
 
     @staticmethod
     def tiny(sizes: TinySizes) -> dict[str, Any]:

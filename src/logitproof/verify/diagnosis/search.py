@@ -48,7 +48,7 @@ class Search:
         most_left: float = threshold("diagnosis.most_left"),
     ) -> None:
         """Faults reproduce the tap only if they leave no more than the share `most_left` of its error."""
-        self._most_left = most_left
+        self._most_left, self._advance, self._has_looked_later = most_left, advance, False
         self._reference, self._judge, self.span, self.wrong = reference, judge, span, wrong
         model, graph, tokens = reference.model, reference.model.graph, len(span.token_ids)
         steps = span.untapped_steps(graph, wrong.tap)
@@ -141,11 +141,26 @@ class Search:
             share = misfit / self._before[target]
             if share < 1 / _CLEAR_GAIN and (found := self._confirmed(faults, share)):
                 return found
+            if share < 1 / _CLEAR_GAIN and (found := self._with_a_later_fault(faults, share)):
+                return found
             # Zeros are nearer to the engine's values than any unrelated values are, whatever the fault.
             if share < (1 / 2 if fault.cause == "zeroed" else 0.99):
                 near.append((share, faults))
         self._partial += near
         return next(filter(None, (self._confirmed(faults, share) for share, faults in _ranked(near)[:3])), None)
+
+    def _with_a_later_fault(self, faults: Faults, share: float) -> Reproduction | None:
+        """Goes on from the first faults that reproduce the opening alone, at the token where they stop doing so."""
+        if self._has_looked_later or self._opening is self.whole or len(faults) >= threshold("diagnosis.most_faults"):
+            return None
+        if self.whole.misfit(faults) < _CLEAR_GAIN * share * self._before[self.whole]:
+            return None
+        self._has_looked_later = True
+        (again,) = self._judge.judge(self._reference, self.span, faults, self.wrong.tap)
+        if (again.position or 0) <= (self.wrong.position or 0):
+            return None
+        later = Search(self._reference, self._judge, self.span, again, self._advance)
+        return later.among(usual_faults(later.symptom), faults)
 
     def _carried(self, known: Sequence[Faults], usual: Sequence[Fault]) -> list[Faults]:
         """Returns the sets of known faults to go on from.

@@ -45,9 +45,8 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
     groups = [frozenset(group) for group in ("qk", "q", "k") if symptom.roles.issuperset(group)]
     biased = any(f"{step.tap}.bias" in step.weights for step in symptom.steps if step.role in ("q", "k"))
     for group, order in product(groups, _orders(symptom)):
-        yield _reordered_rows(graph, group, order, with_bias=True)
-        if biased:
-            yield _reordered_rows(graph, group, order, with_bias=False)
+        for part in ("rows", "matrix", "bias") if biased else ("rows",):
+            yield _reordered_rows(graph, group, order, part)
     if not (steps := symptom.steps_of(Rope)):
         return
     yield adjacent_pairing()
@@ -105,7 +104,9 @@ def _orders(symptom: Symptom) -> Iterator[Order]:
         yield lambda op, width, heads: found if width == len(found) else None
 
 
-def _reordered_rows(graph: Graph, roles: frozenset[str], order_of: Order, with_bias: bool) -> Fault:
+def _reordered_rows(graph: Graph, roles: frozenset[str], order_of: Order, part: str) -> Fault:
+    """Reorders whole "rows", or only the "matrix" or the "bias"."""
+
     def change(step: Step, *_: object) -> Change | None:
         rotated = tap_name(layer_of(step.tap), "q_rope")
         if rotated not in graph or not isinstance(op := graph[rotated].op, Rope):
@@ -113,12 +114,13 @@ def _reordered_rows(graph: Graph, roles: frozenset[str], order_of: Order, with_b
         order = order_of(op, graph.widths[step.tap], graph.widths[rotated] // op.head_size)
 
         def reorder(call: NumpyCall, value: Array) -> Array:
-            bias = 0 if with_bias else call.weights.bias_of(step.tap)
-            return (value - bias)[:, order] + bias
+            bias = np.zeros_like(value[0]) + call.weights.bias_of(step.tap)
+            kept = {"rows": 0, "matrix": bias, "bias": value - bias}[part]
+            return np.asarray((value - kept)[:, order] + kept)
 
         return None if order is None else Change(rework=reorder)
 
-    claim = "The engine has the rows of Q or K in another order, so RoPE pairs the wrong ones."
+    claim = f"The engine has the {part} of Q or K in another order, so RoPE pairs the wrong ones."
     return Fault("rope_pairing", claim, change, roles=roles)
 
 

@@ -26,7 +26,13 @@ def usual_faults(symptom: Symptom) -> Iterator[Fault]:
         yield _substituted("output_head", "The engine takes the output head for the embedding.", {"embed": "logits"})
     weighted = {step.role: step for step in symptom.steps if step.unbiased_weights}
     biased = frozenset(step.role for step in symptom.steps if step.weights != step.unbiased_weights) - {"routing"}
-    groups = [biased, biased - {"embed_norm"}, *(frozenset({role}) for role in sorted(biased))]
+    # Engines often know only the biases that Qwen2 has.
+    groups = [
+        biased,
+        biased - {"embed_norm"},
+        biased - {"q", "k", "v"},
+        *(frozenset({role}) for role in sorted(biased)),
+    ]
     for group in filter(None, dict.fromkeys(groups)):
         yield Fault("tensor_missing", "The engine leaves out a bias.", without_bias, roles=group)
     for role, step in weighted.items():
