@@ -64,7 +64,7 @@ def verify(
 ) -> Result:
     """Checks the file against `source`, a checkpoint or another GGUF, and `engine` against the reference.
 
-    `engine` is a backend's name, a trace file, a llama-server's address, or "none". `cache_type` states its KV cache,
+    `engine` is a backend's name, a trace file, a server's address, or "none". `cache_type` states its KV cache,
     such as "q8_0". Findings of the causes in `allow` become warnings. With `reference="transformers"`, a family that
     has built-in steps is judged like one that has none. With `headers_only`, no weights are read and nothing passes.
 

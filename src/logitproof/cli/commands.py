@@ -88,7 +88,7 @@ def main() -> None:
 
 _ENGINES = (
     "The engine to check: llamacpp, numpy, torch, transformers, a trace file that your engine wrote, "
-    "a folder with your own build of llama.cpp, or a llama-server's address, with #NAME after it where it serves "
+    "a folder with your own build of llama.cpp, or a server's address, with #NAME after it where it serves "
     "several models. With none, only the file is checked."
 )
 _ENGINES_FOR_A_KIT = (

@@ -76,8 +76,9 @@ class _LlamaCppUnderTest(EngineUnderTest):
         if model.is_dir():
             raise LoadError("llama.cpp takes only GGUF files")
         with self._time_limit():
-            if problem := try_in_process(read_gguf(model), self._build).refusal:
-                raise (EngineError if problem.startswith("llama.cpp crashed") else LoadError)(problem)
+            # A crash is left for `verify` to find, since older builds abort on an encoder that is tried as a decoder.
+            if (problem := try_in_process(read_gguf(model), self._build).refusal) and "crashed with" not in problem:
+                raise LoadError(problem)
             yield self.backend
 
     @contextmanager
