@@ -11,7 +11,7 @@ from logitproof.conformance.settings import CHECKPOINT, ConformSettings
 from logitproof.conformance.table import FileOutcome, ModelOutcome, conformance_result
 from logitproof.conformance.under_test import EngineUnderTest, open_engine
 from logitproof.engines.registry import BackendSettings
-from logitproof.errors import EngineError, InputError, LoadError, LogitproofError, UnsupportedError
+from logitproof.errors import EngineError, InputError, LoadError, LogitproofError
 from logitproof.model.opening import open_subject
 from logitproof.progress import progress_bar
 from logitproof.results.findings import finding
@@ -57,7 +57,7 @@ def _judged(folder: Path, name: str, type_name: str, engine: EngineUnderTest) ->
             prompts = None if backend.name == "recorded" and not source else str(folder / PROMPTS_FILE)
             subject = open_subject(name, path, source, "native")
             result = verify(subject, backend, VerifySettings(prompts=prompts, allow=engine.settings.allow))
-    except (LoadError, UnsupportedError) as error:
+    except LoadError as error:
         return FileOutcome(type_name, "unsupported", reason=_without(folder, error))
     except EngineError as error:
         detail = _without(folder, error).rstrip(".")

@@ -17,7 +17,8 @@ from threadpoolctl import threadpool_limits
 from logitproof.engines.cores import usable_cores
 from logitproof.errors import InputError
 
-_Job, _Done = TypeVar("_Job"), TypeVar("_Done")
+_Job = TypeVar("_Job")
+_Done = TypeVar("_Done")
 # Each process may hold a context on the same GPU.
 _MOST_PROCESSES = 4
 

@@ -14,7 +14,7 @@ from logitproof.conformance.settings import CHECKPOINT, GGUF_TYPES, ConformSetti
 from logitproof.engines.llamacpp.process import require_llamacpp
 from logitproof.engines.llamacpp.trial import try_in_process
 from logitproof.engines.registry import BackendSettings, RecordedSettings
-from logitproof.errors import EngineError, InputError, LoadError, LogitproofError
+from logitproof.errors import EngineError, InputError, LoadError, LogitproofError, UnsupportedError
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path
@@ -38,7 +38,10 @@ class EngineUnderTest:
 
         It raises LoadError if the engine refuses the model, and any other EngineError if it crashes or hangs.
         """
-        yield self.backend
+        try:
+            yield self.backend
+        except UnsupportedError as error:
+            raise LoadError(str(error)) from error
 
 
 class _CommandUnderTest(EngineUnderTest):

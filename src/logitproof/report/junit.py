@@ -22,7 +22,7 @@ def render_junit(result: CheckResult) -> str:
     for element in (root, suite):
         element.attrib |= {key: str(count) for key, count in counts.items()}
     indent(root)
-    return tostring(root, encoding="utf-8", xml_declaration=True).decode()
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode")
 
 
 def _add_case(suite: Element, model: str, file: dict[str, Any]) -> None:

@@ -60,6 +60,8 @@ def write_like_gemma(folder: Path) -> dict[str, int]:
     """Writes one vocabulary as both `tokenizer.model` and `tokenizer.json`. Returns the config's keys for it."""
     ids, model = {"pad": 0, "eos": 1, "bos": 2, "unk": 3}, io.BytesIO()
     named = {f"{role}_token": f"<{role}>" for role in (*ids, "mask")}
+    special: dict[str, Any] = {f"{role}_id": index for role, index in ids.items()}
+    special |= {f"{role}_piece": f"<{role}>" for role in ids}
     texts = (each.text for each in read_prompts(DEFAULT_PROBES) if each.text and each.text.isascii())
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(line for text in texts for line in text.splitlines()),
@@ -73,8 +75,7 @@ def write_like_gemma(folder: Path) -> dict[str, int]:
         control_symbols=["<mask>"],
         num_threads=1,
         minloglevel=2,
-        **{f"{role}_id": index for role, index in ids.items()},
-        **{f"{role}_piece": f"<{role}>" for role in ids},
+        **special,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
