@@ -182,6 +182,21 @@ weights:
   rates_relative: 1.0e-5
   rates_absolute: 1.0e-6
 
+# How much of an adapter's update a file holds, as a share of that update.
+merge:
+  # The share may be off by this much, and by this many times the file's relative error, since quantizers clip.
+  least_bias: 0.02
+  bias_per_noise: 0.7
+  # About this share of the boundaries between a quantizer's levels are bfloat16 numbers.
+  tied_boundaries: 0.0625
+  # A weight whose share is known more closely than this is not pooled with those whose shares are not.
+  clear_tolerance: 0.25
+  # A weight with a larger relative error than this has some other fault, in any type.
+  most_noise: 0.7
+  # A row of an adapter's GGUF may be off by this many times its two factors' row limits, and in float32 by this share.
+  factor_roundings: 2
+  least_factor_error: 1.0e-5
+
 # A file's keys and tokenizer.
 file:
   # Converters compute RoPE's factors and magnitude in float32, each in its own order, within this relative error.

@@ -105,7 +105,7 @@ def test_bad_input_gives_one_line_and_exit_2(cli, tmp_path, converted):
     next(write_checkpoint(tmp_path / "cut", shards=2).glob("model-00002*")).unlink()
     (write_checkpoint(tmp_path / "huge") / "config.json").write_bytes(b" " * (2**24 + 1))
     for arguments, message in (
-        ([converted(), "--source", tmp_path / "lora"], "holds a LoRA adapter"),
+        ([converted(), "--source", tmp_path / "lora"], "not the config of a PEFT adapter"),
         ([converted(), "--source", tmp_path / "cut"], "'model-00002-of-00002.safetensors' is not in the folder"),
         ([converted(), "--source", tmp_path / "huge"], "over the limit of 16 MiB"),
         ([converted(), "--html", converted()], "will not be overwritten"),

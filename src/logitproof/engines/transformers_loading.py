@@ -15,7 +15,13 @@ import transformers
 from logitproof.errors import EngineError, InputError
 from logitproof.families import FAMILIES
 from logitproof.families.tensor_map import TensorMap
-from logitproof.formats.safetensors_reader import read_checkpoint_tensors, read_safetensors, weight_files
+from logitproof.formats.adapter_config import base_folder
+from logitproof.formats.safetensors_reader import (
+    config_changes,
+    read_checkpoint_tensors,
+    read_safetensors,
+    weight_files,
+)
 from logitproof.model.checkpoint import is_of_media_encoder, text_model_name
 from logitproof.model.model import NativeModel
 
@@ -23,7 +29,7 @@ from logitproof.model.model import NativeModel
 def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
     """Has transformers load the checkpoint, so that nothing of our own reading of the files is involved.
 
-    Packed weights and mlx-lm's layout are the exception: transformers needs a GPU for those, or cannot read them.
+    Packed weights, mlx-lm's layout and adapters are the exception: transformers needs a GPU or another library there.
     """
     with loading(folder):
         config = copy.deepcopy(config) or read_config(folder)
@@ -47,7 +53,10 @@ def load_checkpoint(folder: Path, attention: str, config: Any = None) -> Any:
 
 def read_config(folder: Path) -> Any:
     with loading(folder):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(base_folder(folder), trust_remote_code=False)
+        for part in (config, config.get_text_config()):
+            part.update(config_changes(folder))
+        return config
 
 
 def read_tokenizer(folder: Path) -> Any:

@@ -21,7 +21,7 @@ from logitproof.formats.hashes import content_hash
 from logitproof.formats.tensor_records import TensorRecord, tensor_records
 from logitproof.formats.validation import Closed, Sha256, Text
 from logitproof.locations import CHECKOUT, CONF, PACKAGE, PROMPTS
-from logitproof.model.checkpoint import CHECKPOINT_SIDE_FILES, readable_files
+from logitproof.model.checkpoint import CHECKPOINT_SIDE_FILES, name_within, readable_files
 from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
 from logitproof.report.printable import printable
@@ -88,7 +88,7 @@ def identify_layout(model: ModelFiles) -> dict[str, str | None]:
     if model.gguf:
         return {}
     hashes = {path: content_hash(path) for path in readable_files(model.path) - set(model.files)}
-    return {path.relative_to(model.path).as_posix(): hashes.get(path) for path in (*model.files, *hashes)}
+    return {name_within(model.path, path): hashes.get(path) for path in (*model.files, *hashes)}
 
 
 def identify_libraries() -> dict[str, list[str]]:

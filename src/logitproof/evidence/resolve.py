@@ -8,11 +8,12 @@ from pathlib import Path
 from logitproof.check import Check, Context
 from logitproof.errors import InputError
 from logitproof.evidence.settings import Settings
+from logitproof.formats.adapter_config import is_adapter
 from logitproof.formats.conf import conf_files, read_conf
 from logitproof.formats.gguf_reader import first_shard
 from logitproof.formats.validation import validated
 from logitproof.locations import models_home, user_path, workspace
-from logitproof.model.checkpoint import ADAPTER_CONFIG
+from logitproof.model.adapter_base import with_base_fetched
 from logitproof.model.hub import Origin, download_model, fetch_pinned
 from logitproof.model.hub_names import hub_name_of
 from logitproof.model.links import refresh_links
@@ -61,7 +62,7 @@ def resolve(settings: Settings) -> Context:
 
 def _locate_source(name: str, check: Check) -> _Place:
     source = _locate(name, with_weights=check.reads_weights)
-    if not check.reads_weights and (source.path / ADAPTER_CONFIG).is_file():
+    if not check.reads_weights and is_adapter(source.path):
         raise InputError(f"{name} is an adapter, which changes only weights; for --headers-only, name its base model")
     return source
 
@@ -124,7 +125,7 @@ def _locate(name: str, via: tuple[str, ...] = (), download: bool = True, *, with
     """Finds what a name stands for. `via` lists the profiles that led here, whose paths start at the workspace."""
     path = models_home() / user_path(name) if via else user_path(name)
     if path.exists():
-        return _Place(path.absolute().name, path)
+        return _Place(path.absolute().name, with_base_fetched(path) if download and with_weights else path)
     if name in conf_files("model") and name != "local":
         if name in via:
             raise InputError(f"the profiles {', '.join(via)} name each other in a circle")
@@ -133,6 +134,7 @@ def _locate(name: str, via: tuple[str, ...] = (), download: bool = True, *, with
         return _Place(name, blob)
     if download and (hub_name := hub_name_of(name)):
         fetched, origin = download_model(hub_name, with_weights=with_weights)
+        fetched = with_base_fetched(fetched) if with_weights else fetched
         return _Place(origin.repository if fetched.is_dir() else f"{origin.repository}/{fetched.name}", fetched, origin)
     close = difflib.get_close_matches(name[:100], conf_files("model").keys() - {"local", *via}, 1, 0.8)
     raise InputError(f"{path}: no such file or folder" + "".join(f"; did you mean {each!r}?" for each in close))

@@ -8,6 +8,8 @@ from pydantic import BaseModel, RootModel, StrictInt
 from safetensors import SafetensorError, safe_open
 
 from logitproof.errors import InputError
+from logitproof.formats.adapter_config import adapter_weights, base_folder, is_adapter
+from logitproof.formats.adapter_tensors import Merge, adapted_config
 from logitproof.formats.files import read_json_object
 from logitproof.formats.mlx_layout import in_published_layout
 from logitproof.formats.packers import with_scales_applied
@@ -27,7 +29,12 @@ class _Entry(BaseModel):
 
 
 def read_checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Returns the tensors as transformers would save them, whichever program packed or rearranged them."""
+    """Returns the tensors as transformers would save them, whichever program packed or rearranged them.
+
+    An adapter's folder gives those of its base, with the adapter merged.
+    """
+    if is_adapter(folder):
+        return read_merge(folder).tensors()
     tensors: dict[str, StoredTensor] = {}
     for shard in (shards := weight_files(folder)):
         for tensor in read_safetensors(shard):
@@ -40,6 +47,19 @@ def read_checkpoint_tensors(folder: Path) -> dict[str, StoredTensor]:
     return in_published_layout(tensors, config) if is_mlx else tensors
 
 
+def read_merge(adapter: Path) -> Merge:
+    base, own = base_folder(adapter), read_safetensors(adapter_weights(adapter))
+    return Merge(adapter, own, read_checkpoint_tensors(base), read_json_object(base / "config.json"))
+
+
+def config_changes(folder: Path) -> dict[str, Any]:
+    """Returns the values that an adapter gives to some keys of its base's config. A checkpoint has none."""
+    if not is_adapter(folder):
+        return {}
+    base_config = read_json_object(base_folder(folder) / "config.json")
+    return adapted_config(folder, read_safetensors(adapter_weights(folder)), base_config)
+
+
 def quantization_config(config: dict[str, Any]) -> Any:
     """Returns the config's quantization settings, which a multimodal checkpoint may keep with its text model."""
     text = config.get("text_config")
@@ -50,6 +70,8 @@ def quantization_config(config: dict[str, Any]) -> Any:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    if is_adapter(folder):
+        return [adapter_weights(folder), *weight_files(base_folder(folder))]
     # The single file wins over an index, as in transformers.
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]

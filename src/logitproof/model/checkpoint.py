@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from logitproof.errors import InputError
+from logitproof.formats.adapter_config import ADAPTER_CONFIG, base_folder, is_adapter
 from logitproof.formats.files import read_json_object
-from logitproof.formats.safetensors_reader import weight_files
+from logitproof.formats.safetensors_reader import config_changes, weight_files
 from logitproof.formats.stored import JoinedTensor, StoredTensor
 from logitproof.model.modules import MODULES_FILE, module_files
-from logitproof.model.tokenizer import NAMED_TEMPLATES_FOLDER, TEKKEN_FILE, TIKTOKEN_FILE, TOKENIZER_CODE
+from logitproof.model.tokenizer import NAMED_TEMPLATES_FOLDER, TEKKEN_FILE, TIKTOKEN_FILE, TOKENIZER_CODE, text_config
 
 CHECKPOINT_SIDE_FILES = (
     "config.json",
@@ -29,15 +30,16 @@ CHECKPOINT_SIDE_FILES = (
     MODULES_FILE,
 )
 NAMED_TEMPLATES = f"{NAMED_TEMPLATES_FOLDER}/*.jinja"
-ADAPTER_CONFIG = "adapter_config.json"
+BASE_PREFIX = "(base)/"
 MAX_CONFIG_BYTES = 2**24
 _MODEL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "model*.safetensors")
 
 
 def read_checkpoint_config(folder: Path) -> dict[str, Any]:
-    # Beside a model's own files, transformers would apply the adapter and we would not.
-    if (folder / ADAPTER_CONFIG).is_file():
-        raise InputError(f"{folder}: this holds a LoRA adapter ({ADAPTER_CONFIG}); merge it into its base model first")
+    if is_adapter(folder):
+        config, changes = read_checkpoint_config(base_folder(folder)), config_changes(folder)
+        text_config(config).update(changes)
+        return config | changes
     if not (folder / "config.json").is_file():
         hint = "; name one of its GGUF files" if any(folder.glob("*.gguf")) else ""
         raise InputError(f"{folder}: not a checkpoint folder: it has no config.json{hint}")
@@ -45,11 +47,14 @@ def read_checkpoint_config(folder: Path) -> dict[str, Any]:
 
 
 def checkpoint_files(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[Path, ...]:
+    """An adapter's own files come before its base's."""
+    of_base = checkpoint_files(base_folder(folder), tensors) if is_adapter(folder) else ()
     files = {*(weight_files(folder) if tensors else ()), *(folder / name for name in CHECKPOINT_SIDE_FILES)}
+    files.add(folder / ADAPTER_CONFIG)
     files |= {*folder.glob(NAMED_TEMPLATES), *(folder / name for name in module_files(folder))}
     if (folder / TIKTOKEN_FILE).is_file():
         files |= set(folder.glob(TOKENIZER_CODE))
-    return tuple(sorted(path for path in files if path.is_file()))
+    return (*sorted(path for path in files.difference(of_base) if path.is_file()), *of_base)
 
 
 def readable_files(folder: Path) -> set[Path]:
@@ -58,7 +63,15 @@ def readable_files(folder: Path) -> set[Path]:
     # These keys send transformers to files of any name, in any subfolder.
     redirected = config.keys() & {"transformers_weights", "configuration_files"}
     patterns = [*_MODEL_FILES, *(("**/*.json", "**/*.safetensors") if redirected else ())]
-    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    folders = {folder, base_folder(folder)}
+    return {path for each in folders for pattern in patterns for path in each.glob(pattern) if path.is_file()}
+
+
+def name_within(folder: Path, path: Path) -> str:
+    """Names one of a checkpoint's files in a way that does not depend on where the checkpoint or its base lies."""
+    if (base := base_folder(folder)) != folder and path.is_relative_to(base) and path.parent != folder:
+        return f"{BASE_PREFIX}{path.relative_to(base).as_posix()}"
+    return path.relative_to(folder).as_posix()
 
 
 def with_shards_joined(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -7,8 +7,9 @@ from typing import Any
 from logitproof.errors import UnsupportedError
 from logitproof.families.gguf_keys import ArchitectureKeys
 from logitproof.families.limits import Count, Size
+from logitproof.formats.adapter_config import base_folder
 from logitproof.formats.gguf_reader import GGUFFile, read_gguf
-from logitproof.formats.safetensors_reader import read_checkpoint_tensors
+from logitproof.formats.safetensors_reader import config_changes, read_checkpoint_tensors
 from logitproof.graph.graph import Extent
 from logitproof.model.checkpoint import checkpoint_files, read_checkpoint_config
 from logitproof.model.dialects import as_text_model
@@ -55,10 +56,11 @@ def _open_gguf(path: Path) -> ModelFiles:
 
 def _open_checkpoint(folder: Path, *, with_weights: bool = True) -> ModelFiles:
     values = read_checkpoint_config(folder)
-    config = _transformers_config(folder, values.get("model_type"))
+    config = _transformers_config(base_folder(folder), values.get("model_type"))
+    changes = config_changes(folder)
 
     def size(name: str, default: int | None = None) -> int:
-        value = getattr(config, name, None) or text_config(values).get(name) or default
+        value = changes.get(name) or getattr(config, name, None) or text_config(values).get(name) or default
         if type(value) is not int or value < 1:
             raise UnsupportedError(f"{folder}: config.json describes no language model: it gives no {name}")
         return value
@@ -81,5 +83,7 @@ def _transformers_config(folder: Path, model_type: object) -> Any:
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         # Its validators raise several unrelated types. Loading the weights reports the same error later.
         with suppress(Exception):
-            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+            return transformers.AutoConfig.from_pretrained(
+                base_folder(folder), trust_remote_code=False
+            ).get_text_config()
     return None

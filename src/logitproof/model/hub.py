@@ -17,12 +17,13 @@ from typing import Annotated
 from pydantic import Field
 
 from logitproof.errors import InputError
+from logitproof.formats.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from logitproof.formats.files import replacing, resolved, sha256_file
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.remote import RemoteFile
 from logitproof.formats.safetensors_reader import INDEX_FILE, SINGLE_FILE, indexed_shards
 from logitproof.formats.validation import Closed, Sha256, Text
-from logitproof.model.checkpoint import ADAPTER_CONFIG, CHECKPOINT_SIDE_FILES, NAMED_TEMPLATES
+from logitproof.model.checkpoint import CHECKPOINT_SIDE_FILES, NAMED_TEMPLATES
 from logitproof.model.hub_names import HubName, chosen_gguf
 from logitproof.model.modules import module_files
 
@@ -104,7 +105,7 @@ def _further_files(folder: Path, files: list[str]) -> list[str]:
     """Returns those of a repository's files that the small ones in `folder` name."""
     # The single file wins over an index, as in transformers.
     weights = indexed_shards(folder) if INDEX_FILE in files and SINGLE_FILE not in files else [SINGLE_FILE]
-    return [file for file in (*weights, *module_files(folder)) if file in files]
+    return [file for file in (*weights, ADAPTER_WEIGHTS, *module_files(folder)) if file in files]
 
 
 class _Placeholders:

@@ -10,7 +10,7 @@ from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.scratch import scratch_folder
-from logitproof.model.checkpoint import checkpoint_files, readable_files
+from logitproof.model.checkpoint import checkpoint_files, name_within, readable_files
 
 
 def links_to(original: Path, name: str) -> dict[str, Path]:
@@ -22,7 +22,7 @@ def links_to(original: Path, name: str) -> dict[str, Path]:
         raise InputError(f"{original}: no such file or folder; correct `links` in conf/model/{name}.yaml")
     if original.is_dir():
         files = {*readable_files(original), *checkpoint_files(original, read_checkpoint_tensors(original))}
-        return {path.relative_to(original).as_posix(): path for path in files}
+        return {name_within(original, path): path for path in files}
     shards = read_gguf(original).paths
     if len(shards) == 1:
         return {f"{name}.gguf": shards[0]}

@@ -123,9 +123,13 @@ def open_model(path: Path) -> NativeModel:
     return _open_checkpoint(path) if path.is_dir() else model_from_gguf(read_gguf(path))
 
 
+def is_adapter_file(file: GGUFFile | None) -> bool:
+    return file is not None and file.metadata.get("general.type") == "adapter"
+
+
 def require_model(file: GGUFFile) -> None:
-    if file.metadata.get("general.type") == "adapter":
-        raise file.unsupported("this is an adapter, not a model; merge it into its base first")
+    if is_adapter_file(file):
+        raise file.unsupported("this is an adapter, not a model; verify it with its PEFT folder as --source")
     if not file.tensors:
         raise file.unsupported("this file holds no weights")
 

@@ -6,6 +6,7 @@ import pydantic_core
 from pydantic import BaseModel, RootModel
 
 from logitproof.errors import InputError
+from logitproof.formats.adapter_config import base_folder
 from logitproof.formats.files import read_text
 from logitproof.formats.safetensors_reader import SINGLE_FILE
 from logitproof.formats.validation import validated
@@ -24,8 +25,13 @@ class Module(BaseModel):
         return self.type.rpartition(".")[2]
 
 
+def modules_folder(folder: Path) -> Path:
+    """An adapter that lists no modules has those of its base."""
+    return folder if (folder / MODULES_FILE).is_file() else base_folder(folder)
+
+
 def read_modules(folder: Path) -> list[Module]:
-    if not (path := folder / MODULES_FILE).is_file():
+    if not (path := modules_folder(folder) / MODULES_FILE).is_file():
         return []
     try:
         listed = pydantic_core.from_json(read_text(path, 2**20))
@@ -46,6 +52,5 @@ def further_modules(folder: Path) -> list[Module]:
 
 def module_files(folder: Path) -> list[str]:
     """Returns the paths within a checkpoint at which its modules may keep their settings and weights."""
-    return [
-        f"{each.path}/{name}" for each in read_modules(folder) if each.path for name in (MODULE_CONFIG, SINGLE_FILE)
-    ]
+    own = read_modules(folder) if (folder / MODULES_FILE).is_file() else []
+    return [f"{each.path}/{name}" for each in own if each.path for name in (MODULE_CONFIG, SINGLE_FILE)]

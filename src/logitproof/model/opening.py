@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Literal
 
 from logitproof.errors import NoReferenceError
+from logitproof.formats.adapter_config import is_adapter
 from logitproof.formats.gguf_cursor import MalformedGGUF
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.model.generic_family import open_config, open_generic, without_extent
 from logitproof.model.hub import Origin
-from logitproof.model.model import ModelFiles, NativeModel, open_model
+from logitproof.model.model import ModelFiles, NativeModel, is_adapter_file, open_model
 from logitproof.model.profile import ModelSettings
 from logitproof.model.subject import GenericSubject, Subject
 
@@ -27,6 +28,10 @@ def open_subject(
     origin: Origin | None = None,
     profile: ModelSettings | None = None,
 ) -> Subject | GenericSubject:
+    is_judged = admits in ("malformed", "any_as_generic") and path.is_file()
+    if is_judged and source and is_adapter(source) and is_adapter_file(file := read_gguf(path)):
+        unmerged = NoReferenceError(f"{path}: this is an adapter, not a model")
+        return GenericSubject(name, without_extent(file), _open(source, admits)[0], origin, unmerged)
     model, obstacle = _open(path, admits)
     if source and admits == "generic" and source.is_dir() and not any(source.glob("*.safetensors")):
         return GenericSubject(

@@ -7,7 +7,7 @@ from gguf import PoolingType
 
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.graph.operators import Pooling
-from logitproof.model.modules import MODULE_CONFIG, read_modules
+from logitproof.model.modules import MODULE_CONFIG, modules_folder, read_modules
 from logitproof.model.tokenizer import optional_json
 
 GGUF_POOLINGS = {kind.name.lower(): int(kind) for kind in PoolingType if kind}
@@ -17,6 +17,7 @@ _GGUF_NAMES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 
 def checkpoint_pooling(folder: Path) -> str | None:
     """Returns one of `GGUF_POOLINGS`, or the checkpoint's own name for a pooling that GGUF lacks."""
+    folder = modules_folder(folder)
     paths = (folder / each.path / MODULE_CONFIG for each in read_modules(folder) if each.kind == "Pooling")
     config = next(map(optional_json, paths), {})
     modes = [key.removeprefix(_FLAG) for key, value in config.items() if key.startswith(_FLAG) and value is True]

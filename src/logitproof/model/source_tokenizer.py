@@ -6,19 +6,23 @@ from pathlib import Path
 from gguf import TokenType
 
 from logitproof.errors import InputError, UnsupportedError
+from logitproof.formats.adapter_config import base_folder, is_adapter
 from logitproof.model.json_tokenizer import OTHER_KIND, JsonTokenizer, VocabFileTokenizer
 from logitproof.model.model import ModelFiles
 from logitproof.model.ranked_tokenizer import TekkenTokenizer, TiktokenTokenizer
 from logitproof.model.sentencepiece_tokenizer import SentencePieceTokenizer
 from logitproof.model.sharing import shared, state_of
-from logitproof.model.tokenizer import ADDED_SCORE, SourceTokenizer, optional_json, segment_types
+from logitproof.model.tokenizer import ADDED_SCORE, SourceTokenizer, model_json, optional_json, segment_types
 from logitproof.model.vocabulary import GEMMA4_BPE, GEMMA4_VISIBLE, Vocabulary
+
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "*.model", "*.tiktoken", "vocab.*")
+_TOKENIZER_SIDE_FILES = ("tokenizer_config.json", "*chat_template*", "added_tokens.json", "special_tokens_map.json")
 
 
 def source_tokenizer(checkpoint: ModelFiles) -> SourceTokenizer | None:
     """Returns None for a checkpoint that has no tokenizer at all."""
-    size = checkpoint.extent.vocab_size
-    return shared((SourceTokenizer, state_of(checkpoint), size), lambda: _open_tokenizer(checkpoint.path, size))
+    folder, size = _tokenizer_folder(checkpoint.path), checkpoint.extent.vocab_size
+    return shared((SourceTokenizer, state_of(checkpoint), size), lambda: _open_tokenizer(folder, size))
 
 
 def _open_tokenizer(folder: Path, vocab_size: int) -> SourceTokenizer | None:
@@ -38,6 +42,15 @@ def _open_tokenizer(folder: Path, vocab_size: int) -> SourceTokenizer | None:
     return None
 
 
+def _tokenizer_folder(folder: Path) -> Path:
+    """An adapter that was saved with a tokenizer has that one, and any other has its base's."""
+    if not is_adapter(folder) or any(next(folder.glob(pattern), None) for pattern in _VOCABULARY_FILES):
+        return folder
+    if stray := next((path for pattern in _TOKENIZER_SIDE_FILES for path in folder.glob(pattern)), None):
+        raise InputError(f"{folder}: has {stray.name} but no tokenizer; save the whole tokenizer beside the adapter")
+    return base_folder(folder)
+
+
 def _has_plain_vocab_file(folder: Path) -> bool:
     """Other tokenizers have a file of this name too, and split text in ways of their own."""
     if not (folder / VocabFileTokenizer.file_name).is_file():
@@ -45,7 +58,7 @@ def _has_plain_vocab_file(folder: Path) -> bool:
     config = optional_json(folder / "tokenizer_config.json")
     if optional_json(folder / "added_tokens.json") and not config.get("added_tokens_decoder"):
         return False
-    named = config.get("tokenizer_class") or optional_json(folder / "config.json").get("model_type")
+    named = config.get("tokenizer_class") or model_json(folder, "config.json").get("model_type")
     return bool(re.fullmatch("(nomic_)?bert|BertTokenizer(Fast)?", str(named)))
 
 

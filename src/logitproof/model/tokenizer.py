@@ -10,6 +10,7 @@ from gguf import TokenType
 from pydantic import BaseModel
 
 from logitproof.errors import InputError
+from logitproof.formats.adapter_config import base_folder
 from logitproof.formats.files import read_json_object
 from logitproof.formats.validation import validated
 from logitproof.model.vocabulary import DEFAULT_TEMPLATE, SENTENCEPIECE, STOP_KEYS, Vocabulary
@@ -108,7 +109,7 @@ class SourceTokenizer(ABC):
     @property
     def model_type(self) -> str:
         """Returns the text model's type, which a multimodal checkpoint keeps in `text_config`."""
-        config = optional_json(self._folder / "config.json")
+        config = model_json(self._folder, "config.json")
         return str(text_config(config).get("model_type") or config.get("model_type"))
 
     def _around_added_tokens(self, text: str, encode_run: Callable[[str], list[int]]) -> list[int]:
@@ -172,7 +173,7 @@ class SourceTokenizer(ABC):
         text = self._spelling(kind)
         found: list[list[Any]] = [[] if text is None else [ids.get(text)]]
         for name in ("config.json", "generation_config.json"):
-            config = optional_json(self._folder / name)
+            config = model_json(self._folder, name)
             value = config.get(key := f"{kind}_token_id")
             value = text_config(config).get(key) if value is None else value
             found.append(value if isinstance(value, list) else [value])
@@ -180,7 +181,7 @@ class SourceTokenizer(ABC):
         return [[token for token in listed if type(token) is int and token in known] for listed in found]
 
     def _suppressed_tokens(self) -> list[int]:
-        listed = optional_json(self._folder / "generation_config.json").get("suppress_tokens")
+        listed = model_json(self._folder, "generation_config.json").get("suppress_tokens")
         tokens = listed if isinstance(listed, list) else []
         return [token for token in tokens if type(token) is int and 0 <= token < self._vocab_size]
 
@@ -199,7 +200,7 @@ class SourceTokenizer(ABC):
 
 def segment_types(folder: Path) -> int | None:
     """GGUF keeps this setting of a BERT among the tokenizer's keys."""
-    config = optional_json(folder / "config.json")
+    config = model_json(folder, "config.json")
     count = config.get("type_vocab_size", 2) if config.get("model_type") in ("bert", "nomic_bert") else None
     return count if type(count) is int and count > 0 else None
 
@@ -215,6 +216,11 @@ def _read_template(path: Path) -> str:
         return path.read_text(encoding="utf-8")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 at byte {error.start}") from error
+
+
+def model_json(folder: Path, name: str) -> dict[str, Any]:
+    """Reads one of the model's optional configs, which an adapter takes from its base."""
+    return optional_json(base_folder(folder) / name)
 
 
 def optional_json(path: Path) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from logitproof.formats.hashes import content_hash
 from logitproof.formats.stored import ALL_ROWS, Array, Rows
 from logitproof.formats.tensor_types import FILE_TYPES
 from logitproof.graph.weights import ExponentiatedWeight, Weight
+from logitproof.model.adapter_base import tied_merge_note
 from logitproof.model.loadability import tensor_type
 from logitproof.model.model import ModelFiles, NativeModel, open_model
 from logitproof.model.modules import further_modules
@@ -58,6 +59,8 @@ def convert(source: NativeModel, out: Path, type_name: str) -> CheckResult:
     sha256, size = content_hash(out), out.stat().st_size
     notes = [f"config.json: {key!r} was not read." for key in source.unread_keys]
     notes += [f"No GGUF can describe this model exactly. {limit}" for limit in limits]
+    if caution := tied_merge_note(source.path):
+        notes.append(caution)
     if source.pooling and not pooling_key(source):
         notes.append(f"GGUF cannot record the source's pooling, {source.pooling}, so the file has none.")
     if modules := ", ".join(each.path for each in further_modules(source.path)):

@@ -10,9 +10,12 @@ from logitproof.engines.reference import Reference
 from logitproof.engines.registry import BackendSettings, LlamaCppSettings, open_backend
 from logitproof.errors import InputError
 from logitproof.formats.conf import read_conf
-from logitproof.model.model import NativeModel
+from logitproof.model.adapter_base import tied_merge_note
+from logitproof.model.model import NativeModel, is_adapter_file
 from logitproof.model.subject import GenericSubject, Subject
+from logitproof.results.findings import finding
 from logitproof.results.result import CheckResult
+from logitproof.verify.adapter_file import adapter_legs
 from logitproof.verify.conclusion import conclude
 from logitproof.verify.file.leg import compare_stored, contradiction, miswiring
 from logitproof.verify.file.loading import judge_loading
@@ -32,9 +35,15 @@ _NO_CHECKPOINTS = "The engine: llama.cpp runs no checkpoint. Give a trace or a s
 
 
 def verify(subject: Subject | GenericSubject, backend: BackendSettings, settings: VerifySettings) -> CheckResult:
+    if isinstance(subject, GenericSubject) and subject.source and is_adapter_file(subject.model.gguf):
+        legs = adapter_legs(subject, backend)
+        return conclude(legs, subject.source.extent, (), settings.allow, strict=settings.strict)
     legs, left_out = run_legs(subject, backend, settings)
     templates = judge_template_engine(subject, backend, settings.prompts, legs.file)
     legs = replace(legs, file=joined(legs.file, templates))
+    if caution := tied_merge_note((subject.source or subject.model).path):
+        remedy = "To get the trained model, give the base an output head of its own, and turn tying off."
+        legs.file.warn(finding("file", "output_head", caution, "logits", remedy=remedy))
     return conclude(legs, subject.model.extent, left_out, settings.allow, strict=settings.strict)
 
 

@@ -11,7 +11,7 @@ from logitproof.engines.probes import Probes, tokenizer_probes
 from logitproof.errors import EngineError, UnsupportedError
 from logitproof.model.chat import renderable_chats
 from logitproof.model.model import ModelFiles
-from logitproof.model.modules import further_modules, module_files
+from logitproof.model.modules import further_modules, module_files, modules_folder
 from logitproof.model.pretokenizers import splitting_sample
 from logitproof.model.source_tokenizer import source_tokenizer
 from logitproof.model.tokenizer import SourceTokenizer
@@ -53,8 +53,9 @@ def compare_side_files(source: ModelFiles, file: ModelFiles, probes: Probes) -> 
         poolings = f"The pooling is {file.pooling or 'none'} in the file and {source.pooling or 'none'} in the source."
         differences.fail(finding("file", "pooling", poolings, remedy="Copy the source's modules into the checkpoint."))
     if further_modules(source.path) or further_modules(file.path):
-        names = {name for x in (source, file) for name in module_files(x.path) if (x.path / name).is_file()}
-        if len(filecmp.cmpfiles(source.path, file.path, names, shallow=False)[0]) < len(names):
+        theirs, ours = modules_folder(source.path), modules_folder(file.path)
+        names = {name for each in (theirs, ours) for name in module_files(each) if (each / name).is_file()}
+        if len(filecmp.cmpfiles(theirs, ours, names, shallow=False)[0]) < len(names):
             differences.inconclusive("The modules that follow the model: their files are not the same as the source's.")
     try:
         original, copy = source_tokenizer(source), source_tokenizer(file)

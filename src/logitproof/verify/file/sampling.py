@@ -6,7 +6,7 @@ import numpy as np
 
 from logitproof.formats.thresholds import threshold
 from logitproof.model.model import ModelFiles
-from logitproof.model.tokenizer import optional_json
+from logitproof.model.tokenizer import model_json
 from logitproof.results.causes import key_remedy
 from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.parent_keys import both_values
@@ -30,7 +30,7 @@ def compare_sampling(source: ModelFiles, file: ModelFiles) -> Differences:
 def _defaults(source: ModelFiles) -> dict[str, Any]:
     if source.gguf:
         return source.gguf.metadata
-    config = optional_json(source.path / "generation_config.json")
+    config = model_json(source.path, "generation_config.json")
     return {_PREFIX + _GGUF_NAMES.get(name, name): value for name, value in config.items()}
 
 

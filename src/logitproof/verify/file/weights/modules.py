@@ -11,7 +11,7 @@ from logitproof.formats.safetensors_reader import SINGLE_FILE, read_safetensors
 from logitproof.formats.stored import StoredTensor, is_decodable
 from logitproof.graph.weights import Weight
 from logitproof.model.model import ModelFiles
-from logitproof.model.modules import MODULE_CONFIG, further_modules
+from logitproof.model.modules import MODULE_CONFIG, further_modules, modules_folder
 from logitproof.model.tokenizer import optional_json
 from logitproof.results.findings import Differences, finding
 from logitproof.verify.file.weights.learned.sources import ARCHITECTURES
@@ -32,7 +32,7 @@ def compare_modules(source: ModelFiles, file: ModelFiles) -> Differences:
     for module in modules:
         if module.kind != "Dense":
             differences.inconclusive(f"The source's {module.kind} module, which no GGUF holds and we cannot read.")
-    folders = [source.path / each.path for each in modules if each.kind == "Dense"]
+    folders = [modules_folder(source.path) / each.path for each in modules if each.kind == "Dense"]
     for folder, place in zip_longest(folders, _PLACES.values()):
         if folder:
             differences.add(_compare_dense(folder, place, file.header))

@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType, QuantError, dequantize, quantize
 from logitproof.engines.cores import side_by_side
 from logitproof.errors import InputError
 from logitproof.formats.fields import FP8
+from logitproof.formats.merged_tensors import is_merged
 from logitproof.formats.stored import Array, StoredTensor
 from logitproof.formats.tensor_types import TYPE_BY_NAME, is_quantized
 from logitproof.formats.thresholds import threshold
@@ -21,6 +22,7 @@ from logitproof.model.model import ModelFiles, NativeModel
 from logitproof.progress import progress_bar
 from logitproof.results.difference import ratio
 from logitproof.results.findings import Differences
+from logitproof.verify.file.weights.merge_shares import MergeCheck, check_merge
 from logitproof.verify.file.weights.order import judge_order
 from logitproof.verify.file.weights.packed import is_optimized, judge_rounding
 from logitproof.verify.file.weights.prediction import pair_prediction_blocks, uncompared_prediction
@@ -85,12 +87,13 @@ def compare_weights(source: NativeModel, file: NativeModel, known: Mapping[Weigh
 
 def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> LegReport:
     report, importance = LegReport(), file.gguf.has_importance_matrix if file.gguf else is_optimized(pairing.pairs)
-    matches, causes = _compare_all(pairing, importance)
+    merge = check_merge(pairing.pairs)
+    matches, causes = _compare_all(pairing, merge, importance)
     quantized = {pair.name for pair in pairing.pairs if is_quantized(pair.stored.stored.type)}
     most_differing = threshold("weights.undeclared_importance") * len(quantized)
     if not importance and len(_unexplained(causes) & quantized) > most_differing:
         # Older quantizers did not record their importance matrix. That is no ground to fail a file, nor to pass it.
-        lenient = _compare_all(pairing, importance=True)
+        lenient = _compare_all(pairing, merge, importance=True)
         if len(_unexplained(lenient[1]) & quantized) <= most_differing:
             matches, causes = lenient
             report.inconclusive(
@@ -110,6 +113,8 @@ def compare_pairs(pairing: Pairing, source: ModelFiles, file: ModelFiles) -> Leg
     report.faults = weight_faults(
         [*(pairing.suspect(name, *cause) for name, cause in causes.items()), *pairing.unpaired], file.extent
     )
+    report.faults = list(map(merge.with_remedy, report.faults))
+    report.add(merge.notes)
     if file.gguf:
         report.add(order_of_rounded(matches.values()))
     else:
@@ -167,16 +172,22 @@ def rounded_source(count: int) -> str:
     )
 
 
-def _compare_all(pairing: Pairing, importance: bool) -> tuple[dict[str, WeightMatch], dict[str, tuple[str, str]]]:
+def _compare_all(
+    pairing: Pairing, merge: MergeCheck, importance: bool
+) -> tuple[dict[str, WeightMatch], dict[str, tuple[str, str]]]:
     """Returns each pair's match, and the cause and the evidence for those that differ."""
     matches, causes, partners = {}, {}, Partners(pairing.source)
     pairs = [replace(each, importance=importance) for each in pairing.pairs]
     with progress_bar("Comparing weights", len(pairs)) as advance, side_by_side() as pool:
-        compared = pool.map(lambda pair: pairing.known.get(pair) or compare_weight(pair), pairs)
+        # The passes make no allowance for the rounding of a merge.
+        known = {pair: match for pair, match in pairing.known.items() if not is_merged(pair.source.stored)}
+        compared = pool.map(lambda pair: merge.judged(pair.name, known.get(pair) or compare_weight(pair)), pairs)
         for pair, match in zip(pairs, compared, strict=True):
             is_exact = not match.comparison.within_limit and _may_be_biased(pair, match) and _is_plainly_rounded(pair)
             matches[pair.name] = match
-            if is_exact:
+            if pair.name in merge.causes:
+                causes[pair.name] = merge.causes[pair.name]
+            elif is_exact:
                 matches[pair.name] = replace(match, comparison=replace(match.comparison, error=0.0, within_limit=True))
             elif not match.comparison.within_limit:
                 is_head = pair.name in ("logits", "output.weight")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from logitproof.formats.merged_tensors import is_merged
 from logitproof.formats.stored import Array, slices
 from logitproof.formats.tensor_types import block_size
 from logitproof.formats.thresholds import threshold
@@ -14,6 +15,7 @@ from logitproof.results.comparison import Comparison, share
 from logitproof.results.difference import Meter, largest_of_blocks, ratio
 from logitproof.verify.file.weights.folds import SAMPLED_ROWS, fold_leeway
 from logitproof.verify.file.weights.levels import LevelMeter, Strays
+from logitproof.verify.file.weights.merge_rounding import merge_leeway
 from logitproof.verify.file.weights.order import count_packed_reversals, count_reversals
 from logitproof.verify.tolerances import weight_profile
 
@@ -57,7 +59,12 @@ def compare_weight(pair: WeightPair, gain: float = 1, offset: float = 0) -> Weig
 
     def wanted(rows: slice) -> Array:
         values = pair.source.rows(rows)
-        return values if (gain, offset) == (1, 0) else values * np.float32(gain) + np.float32(offset)
+        changed = values if (gain, offset) == (1, 0) else values * np.float32(gain) + np.float32(offset)
+        if not is_merged(pair.source.stored):
+            return changed
+        # Of all the values that an honest merge could have, the one nearest to the file's is wanted.
+        leeway = np.float32(abs(gain)) * merge_leeway(pair.source, rows, values)
+        return np.asarray(np.clip(np.nan_to_num(pair.stored.rows(rows)), changed - leeway, changed + leeway))
 
     def compared(*, brief: bool) -> WeightMatch:
         if pair.stored.stored.is_packed:
