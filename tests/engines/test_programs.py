@@ -12,15 +12,20 @@ START = "import subprocess, sys; print(subprocess.Popen(['sleep', '600'], {}).pi
 
 
 @pytest.mark.parametrize(
-    "script", [START.format("start_new_session=True"), START.format("env={}") + "; import time; time.sleep(600)"]
+    "script",
+    [
+        START.format("start_new_session=True"),
+        START.format("env={}"),
+        START.format("env={}, start_new_session=True") + "; import time; time.sleep(600)",
+    ],
 )
 def test_no_process_outlives_the_block(tmp_path, script):
     with (log := tmp_path / "log").open("wb") as output:
-        with contained([sys.executable, "-c", script], os.environ, output, output):
-            while not log.read_bytes().endswith(b"\n"):
+        with contained([sys.executable, "-c", script], os.environ, output, output) as process:
+            while not log.read_bytes().endswith(b"\n") or (process.poll() is None and "import time" not in script):
                 time.sleep(0.01)
             started = psutil.Process(int(log.read_bytes()))
-        psutil.wait_procs([started], timeout=0.2)
+        psutil.wait_procs([started], timeout=1)
     assert not started.is_running() or started.status() == psutil.STATUS_ZOMBIE
 
 

@@ -1,5 +1,6 @@
 """Starts other people's programs so that none outlives us, and says how one ended, on any system."""
 
+import os
 import shlex
 import signal
 import subprocess
@@ -59,8 +60,8 @@ def _kill_all(process: subprocess.Popen[bytes], mark: str, earlier: set[int]) ->
     while has_killed:
         has_killed = False
         for pid in set(psutil.pids()) - earlier:
-            with suppress(psutil.Error):
-                other = psutil.Process(pid)
-                if pid in children or other.environ().get(_MARK) == mark:
+            with suppress(psutil.Error, OSError):
+                other, is_in_session = psutil.Process(pid), psutil.POSIX and os.getsid(pid) == process.pid
+                if pid in children or is_in_session or other.environ().get(_MARK) == mark:
                     other.kill()
                     earlier, has_killed = earlier | {pid}, True
