@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 import transformers
 
 from logitproof import api
@@ -9,7 +10,7 @@ from logitproof.graph.taps import role_of
 from logitproof.model.model import open_model
 from logitproof.verify.diagnosis.catalogue import usual_faults
 from logitproof.verify.diagnosis.search import Search
-from tests.tiny import TOKEN_IDS
+from tests.tiny import CONFIG, TOKEN_IDS, write_checkpoint
 from tests.traces import BLOCKS, bench_of, saved
 
 
@@ -76,3 +77,27 @@ def test_a_near_tie_that_rounding_has_tipped_is_not_taken_for_a_fault(tmp_path, 
     token_ids = np.random.default_rng(seed).integers(3, 300, 12).tolist()
     trace = saved(tmp_path, bench.engine.trace(token_ids), ["logits"], token_ids, precision="bfloat16")
     assert api.verify(source, engine=trace).findings == []
+
+
+@pytest.mark.slow
+def test_a_fault_that_begins_after_the_screened_tokens_is_found_with_the_others(tmp_path, checkpoint):
+    # Llama and Mistral have the same tensors, and only Mistral has a window.
+    config = transformers.MistralConfig(**CONFIG | {"rope_theta": 2000.0, "sliding_window": 40})
+    engine = transformers.MistralForCausalLM.from_pretrained(checkpoint, config=config).float()
+    token_ids = (TOKEN_IDS * 3)[:59]
+    trace = saved(tmp_path, {"logits": engine(torch.tensor([token_ids])).logits.detach()}, token_ids=token_ids)
+    findings = api.verify(checkpoint, engine=trace).findings
+    assert sorted(found.cause for found in findings) == ["rope_base", "sliding_window"]
+
+
+@pytest.mark.slow
+def test_an_engine_that_knows_only_some_biases_and_does_not_reorder_them(tmp_path):
+    bench = bench_of(source := write_checkpoint(tmp_path / "source", attention_bias=True, mlp_bias=True))
+    for layer in range(2):
+        for role in ("attn_out", "gate", "up", "ffn_out"):
+            bench.module(layer, role).bias.zero_()
+        for bias in (bench.module(layer, role).bias for role in "qk"):
+            bias.copy_(bias.view(-1, 2, 8).transpose(1, 2).flatten())
+    findings = api.verify(source, engine=saved(tmp_path, bench.engine.trace(TOKEN_IDS))).findings
+    assert sorted(found.cause for found in findings) == ["rope_pairing", "tensor_missing"]
+    assert "the bias of Q or K in another order" in str(findings)
