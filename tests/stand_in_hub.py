@@ -39,7 +39,8 @@ def serving(repositories, cache, *, ranges=True, token=None):
         def do_GET(self):
             path = unquote(self.path.partition("?")[0]).removeprefix("/api/models")
             _, owner, repository, action, *rest = [*path.split("/", 5), ""]
-            files = repositories[f"{owner}/{repository}"]
+            if (files := repositories.get(f"{owner}/{repository}")) is None:
+                return self.answer(404, 0, {"X-Error-Code": "RepoNotFound"})
             if token and self.headers["Authorization"] != f"Bearer {token}":
                 return self.answer(403, 0, {"X-Error-Code": "GatedRepo"})
             if action == "resolve":

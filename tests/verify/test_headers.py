@@ -137,3 +137,18 @@ def test_a_source_with_a_broken_header_is_refused(tmp_path, checkpoint, converte
 def test_a_checkpoint_is_refused(checkpoint):
     with pytest.raises(InputError, match="is a checkpoint"):
         api.verify(checkpoint, headers_only=True)
+
+
+def test_without_built_in_steps_it_says_that_settings_were_not_judged(tmp_path, granite):
+    source, path = granite
+    changed = rewrite_gguf(path, tmp_path / "m.gguf", {"tokenizer.ggml.eos_token_id": 5})
+    with serving({"owner/repo": {"m.gguf": changed}, "owner/model": files_in(source)}, tmp_path / "cache"):
+        result = api.verify("owner/repo", source="owner/model", engine="none", headers_only=True)
+    assert causes(result) == ["eos"]
+    assert any(line.startswith("The settings and the tensors' shapes") for line in result.not_checked)
+
+
+def test_an_adapter_is_refused_as_the_source(tmp_path, converted):
+    (tmp_path / "adapter_config.json").write_text("{}", encoding="utf-8")
+    with pytest.raises(InputError, match="name its base model"):
+        api.verify(converted(), source=tmp_path, headers_only=True)

@@ -26,7 +26,7 @@ from logitproof.report.printable import printable
 from logitproof.results.findings import finding
 from logitproof.results.result import CheckResult
 from logitproof.verify.checks import VerifyCheck
-from logitproof.verify.release_table import FileVerdict, release_result
+from logitproof.verify.release_table import ReleaseRow, release_result
 
 RunOne = Callable[[ReleaseFile, Settings], tuple[CheckResult, str | None]]
 """Runs or replays `verify` on one file. Returns the result, and the run's id if it was logged."""
@@ -96,7 +96,7 @@ class Release:
 
     def _verify_file(
         self, file: ReleaseFile, sources: Sequence[Path], run_one: RunOne, errors: list[Exception]
-    ) -> FileVerdict:
+    ) -> ReleaseRow:
         """Turns whatever stops this file into a verdict, and adds to `errors` what says nothing about the file."""
         about = Description(MODEL)
         try:
@@ -104,22 +104,22 @@ class Release:
             if about.path and any(is_same_file(about.path, each) for each in sources):
                 about = replace(about, kind=SOURCE)
             if about.kind != MODEL:
-                return FileVerdict(file.name, about)
+                return ReleaseRow(file.name, about)
             model = self.settings.model.model_copy(update={"path": file.location, "label": file.name})
             # The page that was asked for is the release's, and not each file's.
             check = self._check.model_copy(update={"html": None})
-            return FileVerdict(
+            return ReleaseRow(
                 file.name, about, *run_one(file, self.settings.model_copy(update={"model": model, "check": check}))
             )
         except (MalformedGGUF, MissingShard) as error:
             detail = f"The file cannot be read. {_reason(error, [error.path])}"
             found = finding("file", "metadata", detail, remedy=_COPY_AGAIN)
-            return FileVerdict(file.name, about, CheckResult(verdict="fail", findings=[found]))
+            return ReleaseRow(file.name, about, CheckResult(verdict="fail", findings=[found]))
         except Exception as error:  # Even a bug of ours must not cost the other files their verdicts.
             errors.append(error)
             reason = f"The whole file. {_reason(error, [about.path or Path(file.location), *sources])}"
             result = CheckResult(verdict="inconclusive", not_checked=[reason], inconclusive_because=reason)
-            return FileVerdict(file.name, about, result)
+            return ReleaseRow(file.name, about, result)
 
     def _command(self, source: str | None) -> str:
         backend = self.settings.backend

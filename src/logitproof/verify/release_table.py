@@ -17,7 +17,7 @@ _WIDEST_NOTE = 60
 
 
 @dataclass(frozen=True)
-class FileVerdict:
+class ReleaseRow:
     name: str
     description: Description
     result: CheckResult | None = None
@@ -39,13 +39,15 @@ class FileVerdict:
         }
 
 
-def release_result(files: Sequence[FileVerdict], source: str | None, *, headers_only: bool) -> CheckResult:
+def release_result(files: Sequence[ReleaseRow], source: str | None, *, headers_only: bool) -> CheckResult:
     """Gives the release the gravest verdict and exit code of its models. There must be at least one."""
     results = {each.name: each.result for each in files if each.result}
     counts, codes = Counter(each.verdict for each in results.values()), {each.exit_code for each in results.values()}
     verdict = next(each for each in _GRAVEST_FIRST if counts[each])
     tally = ", ".join(f"{counts[each]} {each}" for each in _GRAVEST_FIRST[::-1] if counts[each])
     reasons = _with_owners(results, lambda each: list(filter(None, [each.inconclusive_because])))
+    # The table has the figures of each file's quality.
+    remarks = _with_owners(results, lambda each: [x for x in each.overview or () if not x.startswith("Quality:")])
     unchecked = "; weights: not checked" if headers_only else "" if source else "; files: not compared with a source"
     return CheckResult(
         headline=f"{verdict}; of {len(results)} {MODEL}{'' if len(results) == 1 else 's'}, {tally}{unchecked}",
@@ -56,7 +58,7 @@ def release_result(files: Sequence[FileVerdict], source: str | None, *, headers_
         inconclusive_because=" ".join(reasons) if verdict == "inconclusive" else None,
         table=_table(files),
         summary=[_what_was_checked(list(results.values()), source, headers_only=headers_only)],
-        overview=[] if verdict == "inconclusive" else [f"Not checked. {each}" for each in reasons],
+        overview=remarks if verdict == "inconclusive" else [*(f"Not checked. {each}" for each in reasons), *remarks],
         metrics={each: counts[each] for each in _GRAVEST_FIRST},
         details={
             "files": [each.as_dict() for each in files],
@@ -94,7 +96,7 @@ def _once_each(results: dict[str, CheckResult], findings_of: Callable[[CheckResu
     return merged
 
 
-def _table(files: Sequence[FileVerdict]) -> list[tuple[str, ...]]:
+def _table(files: Sequence[ReleaseRow]) -> list[tuple[str, ...]]:
     """Lists the models first, and leaves out a column that is empty throughout."""
     rows = [("File", "Type", "Size", "Verdict", "Mean KL", "Same top token", "Notes")]
     for file in sorted(files, key=lambda each: each.result is None):
