@@ -52,8 +52,8 @@ class Release:
 
     def verify(self, run_one: RunOne) -> tuple[Job, CheckResult]:
         """Runs all files. Returns the result that sums them up, and the job to record it under."""
-        sources, errors = self._require_inputs(), list[Exception]()
         with sharing_between_files():
+            sources, errors = self._require_inputs(), list[Exception]()
             verdicts = [self._verify_file(each, sources, run_one, errors) for each in self.files]
         if not (models := [each for each in verdicts if each.result]):
             kinds = ", ".join(f"{each.name} ({each.description.kind})" for each in verdicts)

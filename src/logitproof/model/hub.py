@@ -26,6 +26,7 @@ from logitproof.formats.validation import Closed, Sha256, Text
 from logitproof.model.checkpoint import CHECKPOINT_SIDE_FILES, NAMED_TEMPLATES
 from logitproof.model.hub_names import HubName, chosen_gguf
 from logitproof.model.modules import module_files
+from logitproof.model.sharing import shared
 
 MODEL_CARD = "README.md"
 _REQUESTS_AT_ONCE = 8
@@ -158,6 +159,10 @@ def _read_range(repository: str, commit: str, file: str, offset: int, length: in
 
 def repository_files(name: HubName) -> list[str]:
     """Lists the repository's files. If the Hub does not answer, it lists those in the cache."""
+    return shared((repository_files, name.repository, name.revision), partial(_listed, name))
+
+
+def _listed(name: HubName) -> list[str]:
     from huggingface_hub import list_repo_files
 
     try:
@@ -169,6 +174,11 @@ def repository_files(name: HubName) -> list[str]:
 
 
 def _snapshot(name: HubName, patterns: list[str]) -> Path:
+    """A release asks once, so all its files have the same commit as their source."""
+    return shared((_snapshot, name.repository, name.revision, *patterns), partial(_downloaded, name, patterns))
+
+
+def _downloaded(name: HubName, patterns: list[str]) -> Path:
     from huggingface_hub import constants, snapshot_download
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
