@@ -65,6 +65,10 @@ class Completion:
     """The generated tokens, if the server `gives_replies`."""
 
 
+class HalfCharacter(InputError):
+    """The server gives no answer here, because the token that it generates is part of a character."""
+
+
 class Server(ABC):
     kind: ClassVar[str]
     version = ""
@@ -91,8 +95,8 @@ class Server(ABC):
     """The count of likeliest tokens that it gives at a position."""
     lacks = ""
     """Says why it gives too little for a verdict on its predictions, and what would turn that on."""
-    crash_statuses: ClassVar[tuple[int, ...]] = (HTTPStatus.INTERNAL_SERVER_ERROR,)
-    """It answers with these when computing a prediction has failed."""
+    crash_statuses: ClassVar[tuple[int, ...]] = ()
+    """It answers with these when computing a prediction has failed, and for no fault of ours or of other clients."""
 
     context: int | None = None
     sizes: ServedSizes | None = None

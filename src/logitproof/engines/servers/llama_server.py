@@ -75,8 +75,6 @@ class LlamaServer(Server):
     is_llamacpp = takes_ids = names_tokens_by_id = gives_replies = can_tokenize = embeds = takes_chat_variables = True
     formats, may_run_source = ("gguf",), False
     rounding = LIKE_GGML
-    # It also answers 500 when other clients have filled its cache, and a real crash ends it.
-    crash_statuses = ()
 
     tokenizer_remedy = "Start it without overriding the file's tokenizer keys, or use a newer build of llama.cpp."
     stops_remedy = "Start it without --ignore-eos or overrides of the file's tokenizer keys, or use a newer build."

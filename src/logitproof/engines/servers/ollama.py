@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,7 @@ class OllamaServer(Server):
     kind = "Ollama"
     formats, may_run_source = ("gguf", "checkpoint"), False
     rounding = LIKE_GGML
+    crash_statuses = (HTTPStatus.INTERNAL_SERVER_ERROR,)
 
     tokenizer_remedy = (
         "If `ollama create` converted a checkpoint, give it a GGUF from llama.cpp's converter instead. "

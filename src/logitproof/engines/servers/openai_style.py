@@ -3,19 +3,22 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from logitproof.engines.servers.adapter import Completion, Rendering, Row, Server, chat_request
+from logitproof.engines.servers.adapter import Completion, HalfCharacter, Rendering, Row, Server, chat_request
 from logitproof.engines.servers.connection import ServerRefusal, StrangeAnswer
 from logitproof.formats.prompts import Prompt
+from logitproof.formats.validation import Schema
 
 TRIAL_IDS, TRIAL_TEXT = (3, 1, 2), "One, two"
 # OpenAI's own limits are 20 for a chat and 5 for a completion.
 _USUAL_LIMITS = (20, 5)
+_DRAWS = 16
 
 
 class _Alternative(BaseModel):
@@ -64,15 +67,16 @@ class OpenAIStyleServer(Server):
     def start(self, path: Path, top: int) -> None:
         own, said = self._chosen(path), ""
         self.model, self.context = own.id, own.max_model_len
+        self.rounding = replace(self.rounding, like_ggml=path.is_file())
         limits = dict.fromkeys(min(top, each) for each in (top, *_USUAL_LIMITS))
         for self.takes_ids, self.top in product((True, False), limits):
             try:
                 answer = self.complete(TRIAL_IDS if self.takes_ids else TRIAL_TEXT)
-            except (ServerRefusal, StrangeAnswer) as error:
+            except (ServerRefusal, StrangeAnswer, HalfCharacter) as error:
                 said = f" It was last asked for {self.top}, and {error}"
                 continue
             if any(answer.rows) and (not self.takes_ids or answer.prompt_tokens == len(TRIAL_IDS)):
-                with suppress(ServerRefusal, StrangeAnswer):
+                with suppress(ServerRefusal, StrangeAnswer, HalfCharacter):
                     self.scores_prompts = self.takes_ids and len(self.score(TRIAL_IDS).rows) == len(TRIAL_IDS)
                 return
             said = ""
@@ -82,7 +86,9 @@ class OpenAIStyleServer(Server):
         )
 
     def complete(self, prompt: Sequence[int] | str, count: int = 1, *, fresh: bool = False) -> Completion:
-        return self._read(self._completion(prompt, max_tokens=count, **self._asking_for_logprobs()))
+        answer = self._read(self._completion(prompt, max_tokens=count, **self._asking_for_logprobs()))
+        # Some servers report nothing with a token that is EOS or half a character.
+        return answer if answer.rows else replace(answer, rows=[()])
 
     def score(self, token_ids: Sequence[int]) -> Completion:
         whole = self._read(self._completion(token_ids, echo=True, **self._asking_for_logprobs()))
@@ -90,11 +96,11 @@ class OpenAIStyleServer(Server):
         return Completion(whole.prompt_tokens, () if any(whole.rows[:1]) else whole.rows[1:])
 
     def count_tokens(self, text: str) -> int:
-        return self._completion(text).usage.prompt_tokens
+        return self._completion(text, temperature=2).usage.prompt_tokens
 
     def render(self, chat: Prompt) -> Rendering | None:
         post = self._post if self.is_known else self._post_if_known
-        answer = post(_Counted, "/v1/chat/completions", chat_request(chat) | {"max_tokens": 1})
+        answer = post(_Counted, "/v1/chat/completions", chat_request(chat) | {"max_tokens": 1, "temperature": 2})
         return answer.usage.prompt_tokens if answer else None
 
     def stops_at(self, token: int) -> bool | None:
@@ -108,6 +114,18 @@ class OpenAIStyleServer(Server):
 
     def _completion(self, prompt: Sequence[int] | str, **options: Any) -> Answer:
         return self._post(Answer, "/v1/completions", {"prompt": prompt, "max_tokens": 1} | self.sampling | options)
+
+    def _post(self, schema: type[Schema], route: str, body: dict[str, Any]) -> Schema:
+        """A llama-server behind a gateway fails when it draws half a character, which the next draw may not be."""
+        for _ in range(_DRAWS):
+            try:
+                return super()._post(schema, route, body)
+            except ServerRefusal as refusal:
+                if "Failed to parse input" not in refusal.said:
+                    raise
+        raise HalfCharacter(
+            f"{self.connection.url}{route} fails on each token that it draws, which is half a character"
+        )
 
     def _read(self, answer: Answer) -> Completion:
         given = answer.choices[0].logprobs or _Logprobs()

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from logitproof.engines.feeds import SLAB_OF_LOGITS
-from logitproof.engines.servers.adapter import Completion, Row, Server
+from logitproof.engines.servers.adapter import Completion, HalfCharacter, Row, Server
 from logitproof.engines.servers.connection import ServerRefusal
 from logitproof.engines.servers.spelling import Spelling
 from logitproof.errors import EngineError, InputError
@@ -69,14 +69,16 @@ class Predictor:
         rows: dict[int, Row] = dict.fromkeys(positions, ())
         with progress_bar("Asking the server", len(positions)) as advance:
             for position in positions:
-                prefix, is_first = token_ids[: position + 1], position == positions[0]
-                if server.takes_ids:
-                    rows[position] = self._checked(server.complete(prefix, fresh=is_first), len(prefix), rows=1).rows[0]
-                elif self._spelling and (text := self._spelling.text_of(prefix)):
-                    # Once it has split the text in another way, a later count can agree by chance.
-                    if (answer := server.complete(text)).prompt_tokens != len(prefix):
-                        break
-                    rows[position] = next(iter(answer.rows), ())
+                prefix = token_ids[: position + 1]
+                with suppress(HalfCharacter):
+                    if server.takes_ids:
+                        answer = server.complete(prefix, fresh=position == positions[0])
+                        rows[position] = self._checked(answer, len(prefix), rows=1).rows[0]
+                    elif self._spelling and (text := self._spelling.text_of(prefix)):
+                        # Once it has split the text in another way, a later count can agree by chance.
+                        if (answer := server.complete(text)).prompt_tokens != len(prefix):
+                            break
+                        rows[position] = next(iter(answer.rows), ())
                 advance(1)
         return rows
 

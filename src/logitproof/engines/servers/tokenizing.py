@@ -1,6 +1,7 @@
 """The /tokenize route that vLLM and SGLang share, which takes a text or a chat."""
 
 from functools import cached_property
+from http import HTTPStatus
 
 from pydantic import BaseModel
 
@@ -15,6 +16,7 @@ class _Tokens(BaseModel):
 
 class TokenizingServer(OpenAIStyleServer):
     is_known = takes_switches = takes_ids = names_tokens_by_id = scores_prompts = gives_replies = True
+    crash_statuses = (HTTPStatus.INTERNAL_SERVER_ERROR,)
 
     def encode(self, text: str, add_special: bool) -> list[int]:
         return self._post(_Tokens, "/tokenize", {"prompt": text, "add_special_tokens": add_special}).tokens
