@@ -118,6 +118,27 @@ def test_a_failure_while_it_computes_is_a_finding(checkpoint, verify):
     assert "CUDA error" in found.detail
 
 
+def test_a_gateway_that_guards_its_other_routes_is_still_judged(checkpoint, verify):
+    class Guarded(Plain):
+        def api_version(self):
+            raise Refused(401, "not for this key")
+
+    assert verify(Guarded(checkpoint)).verdict == "pass"
+
+
+def test_a_window_beyond_the_text_that_the_server_splits_alike_is_not_reached(tmp_path, verify):
+    class Miscounting(Plain):
+        def v1_completions(self, prompt, **request):
+            answer = super().v1_completions(prompt, **request)
+            answer["usage"]["prompt_tokens"] += prompt.endswith("harbour")
+            return answer
+
+    config = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 18}
+    folder = write_checkpoint(tmp_path / "m", **config)
+    assert "not reached" not in verify(Plain(folder), folder).headline
+    assert "not reached: the sliding window" in verify(Miscounting(folder), folder).headline
+
+
 def test_a_server_of_the_source_is_not_held_to_the_rounded_file(checkpoint, converted, verify):
     result = verify(Vllm(checkpoint), converted("q4_0"), source=checkpoint)
     assert result.verdict == "pass"

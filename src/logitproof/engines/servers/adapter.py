@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from logitproof.engines.rounding import Rounding
 from logitproof.engines.servers.connection import Connection, ServerRefusal
-from logitproof.errors import InputError, LoadError
+from logitproof.errors import EngineError, InputError, LoadError
 from logitproof.formats.prompts import Prompt
 from logitproof.formats.validation import Schema
 from logitproof.model.chat import in_openai_form
@@ -176,6 +176,16 @@ class Server(ABC):
                 "can; start it on that one"
             )
         yield found[0].id
+
+    @contextmanager
+    def catching_a_crash(self) -> Iterator[None]:
+        """Turns an answer with one of the `crash_statuses` into an EngineError, which is the server's own fault."""
+        try:
+            yield
+        except ServerRefusal as refusal:
+            if refusal.status not in self.crash_statuses:
+                raise
+            raise EngineError(f"the server fails: {refusal.said[:300]}") from refusal
 
     def _chosen(self, path: Path) -> Listed:
         """Returns the model that was named, or else the only one, or else the one that is named like the file."""

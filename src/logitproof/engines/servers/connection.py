@@ -45,7 +45,7 @@ class Connection:
 
     def ask_if_offered(self, schema: type[Schema], route: str, body: dict[str, Any] | None = None) -> Schema | None:
         """Returns None if the server refuses, or answers in another form."""
-        with suppress(ServerRefusal, StrangeAnswer):
+        with suppress(ServerRefusal, StrangeAnswer, _NeedsKey):
             return self.ask(schema, route, body)
         return None
 
@@ -100,7 +100,7 @@ class Connection:
             with error:
                 said = _complaint(error.read(_MAX_COMPLAINT_BYTES))
             if error.code == HTTPStatus.UNAUTHORIZED:
-                raise InputError(f"{self.url} needs its API key in the environment variable {API_KEY}") from error
+                raise _NeedsKey(f"{self.url} needs its API key in the environment variable {API_KEY}") from error
             # A proxy that cannot reach the server answers 503 too, in other words.
             if error.code == HTTPStatus.SERVICE_UNAVAILABLE and "loading" in said.lower():
                 raise _StillLoading from error
@@ -121,6 +121,10 @@ class HungUp(InputError):
 
 class StrangeAnswer(InputError):
     """The server has answered, but not as one of its kind does."""
+
+
+class _NeedsKey(InputError):
+    pass
 
 
 class _StillLoading(Exception):

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from logitproof.engines.rounding import Rounding
 from logitproof.engines.servers.adapter import IN_BFLOAT16, Listed
-from logitproof.engines.servers.connection import Connection, HungUp, ServerRefusal
+from logitproof.engines.servers.connection import Connection, HungUp, ServerRefusal, StrangeAnswer
 from logitproof.engines.servers.openai_style import TRIAL_TEXT, OpenAIStyleServer
-from logitproof.errors import EngineError, LoadError
+from logitproof.errors import EngineError, InputError, LoadError
 from logitproof.formats.stored import Array
 from logitproof.formats.validation import Schema
 
@@ -33,8 +33,15 @@ class MlxServer(OpenAIStyleServer):
     @staticmethod
     def answers(connection: Connection, listed: Sequence[Listed]) -> bool:
         """Says whether the server that has just listed its models is this one, which names no owner of them."""
-        is_like_it = connection.software.startswith("BaseHTTP") and not any(each.owned_by for each in listed)
-        return is_like_it and connection.ask_if_offered(_Health, "/health") is not None
+        if not connection.software.startswith("BaseHTTP") or any(each.owned_by for each in listed):
+            return False
+        try:
+            return bool(connection.ask(_Health, "/health"))
+        except (ServerRefusal, StrangeAnswer) as error:
+            if isinstance(error, ServerRefusal) and error.status == HTTPStatus.SERVICE_UNAVAILABLE:
+                problem = f"{connection.url} has stopped generating after an error, which its log has; start it again"
+                raise InputError(problem) from error
+            return False
 
     def start(self, path: Path, top: int) -> None:
         """Without a name it keeps the model that it was started with. Its list is that of the Hub's cache."""

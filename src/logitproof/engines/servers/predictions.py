@@ -1,17 +1,16 @@
 """Asks any kind of server for its likeliest tokens along a prompt, in the cheapest way that it has."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from logitproof.engines.feeds import SLAB_OF_LOGITS
 from logitproof.engines.servers.adapter import Completion, HalfCharacter, Row, Server
-from logitproof.engines.servers.connection import ServerRefusal
 from logitproof.engines.servers.spelling import Spelling
-from logitproof.errors import EngineError, InputError
+from logitproof.errors import InputError
 from logitproof.formats.stored import Array
 from logitproof.model.model import ModelFiles
 from logitproof.progress import progress_bar
@@ -43,7 +42,7 @@ class Predictor:
         count, first = len(token_ids), self.positions // 2
         spread = np.linspace(count - 1, min(first, count - 1), self.positions - first).round().astype(int)
         positions = np.union1d(np.arange(min(first, count)), spread).tolist()
-        with self._catching_a_crash():
+        with self._server.catching_a_crash():
             if not self._server.scores_prompts:
                 return self._known(self._one_by_one(token_ids, positions))
             rows = self._checked(self._server.score(token_ids), count, rows=count).rows
@@ -51,7 +50,7 @@ class Predictor:
 
     def reply(self, token_ids: list[int], count: int) -> tuple[list[int], Predictions | None]:
         """Has the server generate that many tokens. Returns all but the last, and the prediction of each."""
-        with self._catching_a_crash():
+        with self._server.catching_a_crash():
             answer = self._checked(self._server.complete(token_ids, count, fresh=True), len(token_ids), rows=count)
             reply, positions = list(answer.reply[:-1]), range(len(token_ids) - 1, len(token_ids) + count - 1)
             self._require_tokens(reply)
@@ -119,12 +118,3 @@ class Predictor:
         if (last := max(token_ids, default=0)) >= self._model.extent.vocab_size:
             url = self._server.connection.url
             raise InputError(f"{url} named token {last}, which {self._model.path} does not have")
-
-    @contextmanager
-    def _catching_a_crash(self) -> Iterator[None]:
-        try:
-            yield
-        except ServerRefusal as refusal:
-            if refusal.status not in self._server.crash_statuses:
-                raise
-            raise EngineError(f"the server fails: {refusal.said[:300]}") from refusal

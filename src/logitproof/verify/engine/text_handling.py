@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 
 from logitproof.engines.engine import Engine
@@ -68,10 +68,12 @@ def compare_text_handling(engine: Engine, source: ModelFiles | None, probes: Pro
         may_follow_file = engine.is_llamacpp or stored.failed(*_OF_THE_TOKENIZER)
         tokenizers = _tokenizers(file, source, stack, with_files=may_follow_file)
         try:
-            report.add(tokens := _compare_tokens(engine, tokenizers, probes))
+            with server.catching_a_crash() if server else nullcontext():
+                report.add(tokens := _compare_tokens(engine, tokenizers, probes))
         except EngineError as error:
             # This is no finding yet, because a build that cannot load the file is judged on the first prompt.
-            report.add(tokens := inconclusive(f"The engine's tokenizer: {error}"))
+            report.inconclusive(f"The engine's tokenizer: {error}")
+            return report
         if server is None or only_embeds(file, source):
             return report
         if (vocabulary := readable_vocabulary(file)) is None:
