@@ -18,7 +18,7 @@ from logitproof.graph.step import Step
 from logitproof.graph.taps import TOKENS
 from logitproof.graph.weights import Weights
 
-Multiply = Callable[[Mapping[str, Mapping[int, Sequence[Array]]]], Mapping[str, Mapping[int, Array]]]
+SharedProduct = Callable[[Mapping[str, Mapping[int, Sequence[Array]]]], Mapping[str, Mapping[int, Array]]]
 """Takes runs of rows, by a matrix's name and a model's number, and returns their products end to end."""
 
 
@@ -55,7 +55,7 @@ def pausing_pass(reference: Reference, token_ids: Sequence[int], wanted: Collect
     yield Pause(seen, ended)
 
 
-def answer(pauses: Sequence[tuple[int, Pause]], multiply: Multiply) -> None:
+def answer(pauses: Sequence[tuple[int, Pause]], multiply: SharedProduct) -> None:
     """Gives each pause its products. It comes with the number of its model."""
     waiting: dict[str, dict[int, list[tuple[Pause, Array]]]] = defaultdict(lambda: defaultdict(list))
     for model, pause in pauses:

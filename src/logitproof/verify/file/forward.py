@@ -13,7 +13,7 @@ from logitproof.engines.executor import block_by_block, run_to_end
 from logitproof.engines.feeds import LONG_PROMPT, SLAB_OF_LOGITS
 from logitproof.engines.lockstep import taps_by_stage
 from logitproof.engines.reference import Reference
-from logitproof.engines.shared_products import Multiply, Pause, answer, pausing_pass
+from logitproof.engines.shared_products import Pause, SharedProduct, answer, pausing_pass
 from logitproof.formats.stored import Array, slices
 from logitproof.graph.graph import Graph
 from logitproof.graph.taps import role_of
@@ -101,7 +101,7 @@ def share_passes(
     file: Reference,
     source: Reference | None,
     prompts: Mapping[str, Sequence[int]],
-    multiply: Multiply,
+    multiply: SharedProduct,
     advance: Advance,
 ) -> dict[str, PassComparison]:
     """Runs all prompts on the file, which is model 0 to `multiply`, and on its source. They share each product.
@@ -129,7 +129,7 @@ def _share(
     source: Mapping[str, Generator[Pause]],
     prompts: Mapping[str, Sequence[int]],
     taps: Mapping[str, set[str]],
-    multiply: Multiply,
+    multiply: SharedProduct,
     advance: Advance,
 ) -> dict[str, PassComparison]:
     """`source` holds the source's pass of each prompt, or nothing."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from logitproof.engines.cores import side_by_side, threads_of_a_worker
-from logitproof.engines.shared_products import Multiply
+from logitproof.engines.shared_products import SharedProduct
 from logitproof.engines.streamed.device import Device
 from logitproof.engines.streamed.matrices import ROW_STEP, Matrix
 from logitproof.formats.blocks import openmp_threads
@@ -45,7 +45,7 @@ class Survey:
         """The comparisons that need not be made again."""
 
     @contextmanager
-    def multiplying(self) -> Iterator[Multiply]:
+    def multiplying(self) -> Iterator[SharedProduct]:
         """Yields a function that multiplies rows with the matrices whose names they have."""
         with Device("cpu").computing(), side_by_side() as pool:
             yield partial(self._multiply, pool)
