@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -98,7 +100,9 @@ def test_a_command_is_never_replayed_and_diff_shows_what_changed(kit, engine, sc
 
 @pytest.mark.slow
 def test_llamacpp_passes_but_for_its_limit_and_is_replayed(kit, fresh, report, cli):  # noqa: F811
-    first = report("conform", kit, "--skip", "llama3", code=1)
+    # Only a process that has not imported PyTorch spreads the models over the cores.
+    command = [sys.executable, "-c", "from logitproof.cli.commands import main; main()", "conform", kit, "--json"]
+    first = json.loads(subprocess.run([*command, "--skip", "llama3"], capture_output=True).stdout)
     assert outcomes(first) == {"llama": ("pass",), "phi3-window": ("fail", "sliding_window")}
     assert [len(each["files"]) for each in first["models"]] == [4, 1]
     again = report("conform", kit, "--skip", "llama3", "--junit", "junit.xml", code=1)
