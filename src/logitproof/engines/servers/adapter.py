@@ -18,7 +18,7 @@ from logitproof.formats.prompts import Prompt
 from logitproof.formats.validation import Schema
 from logitproof.model.chat import in_openai_form
 
-Row = Sequence[tuple[int | str, float | None]]
+TopTokens = Sequence[tuple[int | str, float | None]]
 """The likeliest tokens at one position in any order, each by its id or its text. JSON has null in place of NaN."""
 Rendering = str | list[int] | int
 """The prompt that a server makes of a chat: its text, its ids, or only the count of those."""
@@ -52,6 +52,10 @@ class Listing(BaseModel):
     data: list[Listed] | None
 
 
+class TokenIds(BaseModel):
+    tokens: list[int]
+
+
 class Version(BaseModel):
     version: str
 
@@ -59,7 +63,7 @@ class Version(BaseModel):
 @dataclass(frozen=True)
 class Completion:
     prompt_tokens: int
-    rows: Sequence[Row]
+    rows: Sequence[TopTokens]
     """The prediction of each generated token, which is empty where the server withheld it."""
     reply: Sequence[int] = ()
     """The generated tokens, if the server `gives_replies`."""

@@ -8,7 +8,15 @@ from urllib.parse import urlencode
 
 from pydantic import BaseModel, Field, NonNegativeInt, RootModel
 
-from logitproof.engines.servers.adapter import LIKE_GGML, Completion, Listing, ServedSizes, Server, chat_request
+from logitproof.engines.servers.adapter import (
+    LIKE_GGML,
+    Completion,
+    Listing,
+    ServedSizes,
+    Server,
+    TokenIds,
+    chat_request,
+)
 from logitproof.errors import InputError
 from logitproof.formats.prompts import Prompt
 from logitproof.formats.validation import validated
@@ -24,10 +32,6 @@ class Properties(BaseModel):
     default_generation_settings: _Slot
     chat_template: str = ""
     build_info: str = ""
-
-
-class _Tokens(BaseModel):
-    tokens: list[int]
 
 
 class _Rendered(BaseModel):
@@ -113,7 +117,7 @@ class LlamaServer(Server):
         return self._post(RootModel[tuple[_Embedding]], "/embedding", request).root[0].embedding[0]
 
     def encode(self, text: str, add_special: bool) -> list[int]:
-        return self._post(_Tokens, "/tokenize", {"content": text, "add_special": add_special}).tokens
+        return self._post(TokenIds, "/tokenize", {"content": text, "add_special": add_special}).tokens
 
     def takes_chat(self, chat: Prompt) -> bool:
         return True

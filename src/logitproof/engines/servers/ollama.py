@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from logitproof.engines.servers.adapter import LIKE_GGML, Completion, Listed, ServedSizes, Server, chat_request
 from logitproof.engines.servers.connection import ServerRefusal
-from logitproof.engines.servers.openai_style import TRIAL_TEXT
+from logitproof.engines.servers.openai_style import TRIAL_TEXT, PredictedToken
 from logitproof.errors import EngineError, LoadError
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.prompts import Prompt
@@ -27,21 +27,12 @@ _OF_A_CHECKPOINT = ("*.safetensors", "*.json", "tokenizer.model")
 _CRASH = re.compile(r"panic|signal|SIG[A-Z]+|GGML_ASSERT|exit status|EOF|unexpectedly stopped")
 
 
-class _Alternative(BaseModel):
-    token: str
-    logprob: float | None
-
-
-class _Position(BaseModel):
-    top_logprobs: list[_Alternative] = []
-
-
-class _Generated(BaseModel):
+class _RawCompletion(BaseModel):
     prompt_eval_count: int = 0
-    logprobs: list[_Position] = []
+    logprobs: list[PredictedToken] = []
 
 
-class _Tensor(BaseModel):
+class _ShownTensor(BaseModel):
     name: str
     type: str
     shape: list[int]
@@ -49,7 +40,7 @@ class _Tensor(BaseModel):
 
 class _Shown(BaseModel):
     modelfile: str = ""
-    tensors: list[_Tensor] = []
+    tensors: list[_ShownTensor] = []
 
 
 class _Loaded(BaseModel):
@@ -65,7 +56,7 @@ class _Debug(BaseModel):
     rendered_template: str
 
 
-class _Rendered(BaseModel):
+class _RenderedChat(BaseModel):
     debug: _Debug | None = Field(None, alias="_debug_info")
 
 
@@ -95,15 +86,14 @@ class OllamaServer(Server):
         for seed in range(1, _SEEDS + 1):
             if (answer := self._generate(prompt, seed, logprobs=True, top_logprobs=self.top)).logprobs:
                 break
-        rows = [[(each.token, each.logprob) for each in position.top_logprobs] for position in answer.logprobs]
-        return Completion(answer.prompt_eval_count, rows)
+        return Completion(answer.prompt_eval_count, [each.likeliest() for each in answer.logprobs])
 
     def count_tokens(self, text: str) -> int:
         return self._generate(text).prompt_eval_count
 
     def render(self, chat: Prompt) -> str | None:
         request = chat_request(chat) | {"_debug_render_only": True, "max_tokens": 1}
-        debug = self._post(_Rendered, "/v1/chat/completions", request).debug
+        debug = self._post(_RenderedChat, "/v1/chat/completions", request).debug
         return debug.rendered_template if debug else None
 
     def template_remedy(self, template: str) -> str:
@@ -147,13 +137,13 @@ class OllamaServer(Server):
         wanted = {spelling.lower() for name in names for spelling in (name, f"{name}:latest")}
         return [each for each in self.listed if each.id.lower() in wanted]
 
-    def _generate(self, text: Sequence[int] | str, seed: int = 1, **request: Any) -> _Generated:
+    def _generate(self, text: Sequence[int] | str, seed: int = 1, **request: Any) -> _RawCompletion:
         options = _ANY_LIKELY_TOKEN | {"num_predict": 1, "seed": seed}
         request |= {"prompt": text, "raw": True, "stream": False, "options": options}
-        return self._post(_Generated, "/api/generate", request)
+        return self._post(_RawCompletion, "/api/generate", request)
 
 
-def _sizes(tensors: Sequence[_Tensor]) -> ServedSizes | None:
+def _sizes(tensors: Sequence[_ShownTensor]) -> ServedSizes | None:
     embedding = next((each.shape for each in tensors if each.name == "token_embd.weight"), [])
     if len(embedding) != 2:
         return None

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from logitproof.engines.servers.adapter import Completion, HalfCharacter, Rendering, Row, Server, chat_request
+from logitproof.engines.servers.adapter import Completion, HalfCharacter, Rendering, Server, TopTokens, chat_request
 from logitproof.engines.servers.connection import ServerRefusal, StrangeAnswer
 from logitproof.formats.prompts import Prompt
 from logitproof.formats.validation import Schema
@@ -27,8 +27,11 @@ class _Alternative(BaseModel):
     logprob: float | None = None
 
 
-class _Position(BaseModel):
+class PredictedToken(BaseModel):
     top_logprobs: list[_Alternative] = []
+
+    def likeliest(self) -> TopTokens:
+        return [((each.token or "") if each.id is None else each.id, each.logprob) for each in self.top_logprobs]
 
 
 class _Logprobs(BaseModel):
@@ -36,10 +39,10 @@ class _Logprobs(BaseModel):
 
     tokens: list[Any] = []
     top_logprobs: list[dict[str, float | None] | None] | None = None
-    content: list[_Position] | None = None
+    content: list[PredictedToken] | None = None
 
 
-class _Choice(BaseModel):
+class _CompletionChoice(BaseModel):
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
@@ -53,7 +56,7 @@ class _Counted(BaseModel):
 
 
 class Answer(_Counted):
-    choices: list[_Choice] = Field(min_length=1)
+    choices: list[_CompletionChoice] = Field(min_length=1)
     system_fingerprint: str | None = None
 
 
@@ -129,13 +132,10 @@ class OpenAIStyleServer(Server):
 
     def _read(self, answer: Answer) -> Completion:
         given = answer.choices[0].logprobs or _Logprobs()
-        rows: list[Row] = [
+        rows: list[TopTokens] = [
             [(self._token(text), value) for text, value in (row or {}).items()] for row in given.top_logprobs or ()
         ]
-        rows = rows or [
-            [((each.token or "") if each.id is None else each.id, each.logprob) for each in position.top_logprobs]
-            for position in given.content or ()
-        ]
+        rows = rows or [each.likeliest() for each in given.content or ()]
         reply = [token for text in given.tokens if isinstance(token := self._token(str(text)), int)]
         return Completion(answer.usage.prompt_tokens, rows, reply)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from logitproof.engines.feeds import SLAB_OF_LOGITS
-from logitproof.engines.servers.adapter import Completion, HalfCharacter, Row, Server
+from logitproof.engines.servers.adapter import Completion, HalfCharacter, Server, TopTokens
 from logitproof.engines.servers.spelling import Spelling
 from logitproof.errors import InputError
 from logitproof.formats.stored import Array
@@ -62,10 +62,10 @@ class Predictor:
             self.speculates = True
             return reply, self._known(self._one_by_one(token_ids + reply, positions))
 
-    def _one_by_one(self, token_ids: list[int], positions: Sequence[int]) -> dict[int, Row]:
+    def _one_by_one(self, token_ids: list[int], positions: Sequence[int]) -> dict[int, TopTokens]:
         """Asks for the prediction at each position. Each request goes on from the cache of the one before."""
         server = self._server
-        rows: dict[int, Row] = dict.fromkeys(positions, ())
+        rows: dict[int, TopTokens] = dict.fromkeys(positions, ())
         with progress_bar("Asking the server", len(positions)) as advance:
             for position in positions:
                 prefix = token_ids[: position + 1]
@@ -81,7 +81,7 @@ class Predictor:
                 advance(1)
         return rows
 
-    def _known(self, rows: Mapping[int, Row]) -> Predictions | None:
+    def _known(self, rows: Mapping[int, TopTokens]) -> Predictions | None:
         """Keeps the positions that name enough tokens, and of each as many tokens as all of them have."""
         least = min(_LEAST_IN_A_ROW, self._server.top // 2 + 1)
         named = {position: self._by_id(row) for position, row in rows.items()}
@@ -100,7 +100,7 @@ class Predictor:
         logprobs = np.array([[value for _, value in row[:width]] for row in kept.values()], np.float32)
         return Predictions(np.array(list(kept)), np.array(token_ids), logprobs)
 
-    def _by_id(self, row: Row) -> list[tuple[int | None, float | None]]:
+    def _by_id(self, row: TopTokens) -> list[tuple[int | None, float | None]]:
         """Sorts the tokens from the likeliest down. One whose text could be several has no id."""
         ranked = sorted(row, key=lambda each: -math.inf if each[1] is None else -each[1])
         id_of = self._spelling.id_of if self._spelling else lambda _: None

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt
 
-from logitproof.engines.servers.adapter import Completion, Row, Version
+from logitproof.engines.servers.adapter import Completion, TopTokens, Version
 from logitproof.engines.servers.openai_style import TRIAL_TEXT
 from logitproof.engines.servers.tokenizing import TokenizingServer
 
@@ -58,5 +58,5 @@ class SglangServer(TokenizingServer):
         return self.connection.ask(_Generated, "/generate", request | options).meta_info
 
 
-def _rows(given: Sequence[Sequence[_Scored] | None]) -> list[Row]:
+def _rows(given: Sequence[Sequence[_Scored] | None]) -> list[TopTokens]:
     return [[(token, value) for value, token, _ in row or ()] for row in given]

@@ -3,15 +3,9 @@
 from functools import cached_property
 from http import HTTPStatus
 
-from pydantic import BaseModel
-
-from logitproof.engines.servers.adapter import Rendering, chat_request
+from logitproof.engines.servers.adapter import Rendering, TokenIds, chat_request
 from logitproof.engines.servers.openai_style import TRIAL_TEXT, OpenAIStyleServer
 from logitproof.formats.prompts import Prompt
-
-
-class _Tokens(BaseModel):
-    tokens: list[int]
 
 
 class TokenizingServer(OpenAIStyleServer):
@@ -19,16 +13,16 @@ class TokenizingServer(OpenAIStyleServer):
     crash_statuses = (HTTPStatus.INTERNAL_SERVER_ERROR,)
 
     def encode(self, text: str, add_special: bool) -> list[int]:
-        return self._post(_Tokens, "/tokenize", {"prompt": text, "add_special_tokens": add_special}).tokens
+        return self._post(TokenIds, "/tokenize", {"prompt": text, "add_special_tokens": add_special}).tokens
 
     def render(self, chat: Prompt) -> Rendering | None:
         if not self._tokenizes_chats:
             return super().render(chat)
-        return self._post(_Tokens, "/tokenize", chat_request(chat)).tokens
+        return self._post(TokenIds, "/tokenize", chat_request(chat)).tokens
 
     def _tokenizes(self, **request: object) -> bool:
         """Older versions lack the route or a part of it, and a gateway may pass on only /v1."""
-        return self.connection.ask_if_offered(_Tokens, "/tokenize", request | {"model": self.model}) is not None
+        return self.connection.ask_if_offered(TokenIds, "/tokenize", request | {"model": self.model}) is not None
 
     @cached_property
     def _tokenizes_chats(self) -> bool:

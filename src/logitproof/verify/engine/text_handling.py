@@ -18,8 +18,9 @@ from logitproof.model.vocabulary import Vocabulary, read_vocabulary
 from logitproof.results.findings import Differences, FileFault, finding
 from logitproof.verify.engine.first_token import compare_first_token
 from logitproof.verify.file.alone import readable_vocabulary
-from logitproof.verify.file.tokenizer.renderings import Encode, chats_to_ask, compare_renderings
+from logitproof.verify.file.tokenizer.renderings import chats_to_ask, compare_renderings
 from logitproof.verify.file.tokenizer.stops import intended_stops, named_tokens, only_embeds
+from logitproof.verify.file.tokenizer.templates import Encode
 from logitproof.verify.legs import LegReport, inconclusive
 
 _OTHER_TOKENS = "Start it without overriding the file's tokenizer keys, or use a newer build of llama.cpp."

@@ -1,7 +1,7 @@
 """Compares the prompts that a server makes of chats with those that transformers makes of them."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -15,9 +15,8 @@ from logitproof.formats.prompts import Message, Prompt
 from logitproof.model.chat import every_rendering, renderable_chats
 from logitproof.model.vocabulary import Vocabulary
 from logitproof.results.findings import Differences, finding
+from logitproof.verify.file.tokenizer.templates import Encode
 from logitproof.verify.file.tokenizer.vocabularies import first_mismatch
-
-Encode = Callable[[str], list[int]]
 
 _PLAIN_ROLES = {"system", "user", "assistant"}
 _MOST_OWN_CHATS = 32
