@@ -31,11 +31,17 @@ def in_processes(work: Callable[[_Job], _Done], jobs: Sequence[_Job]) -> Iterato
     if count < 2 or sys.platform != "linux" or threading.active_count() > 1 or "torch" in sys.modules:
         yield map(work, jobs)
         return
+    others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start)
     try:
         yield pool.map(work, jobs)
     except BrokenProcessPool:
         raise InputError("a process that judged a model was stopped; did memory run out?") from None
+    except BaseException:
+        # Shutting down would wait for the models that are under way.
+        for process in set(multiprocessing.active_children()) - others:
+            process.kill()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -27,8 +27,8 @@ def published_config(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, 
 
 def _older_rope(config: dict[str, Any]) -> dict[str, Any]:
     rope, older = config.get("rope_parameters"), {}
-    # Gemma 4 was published with transformers 5's keys alone.
-    if not rope or config["model_type"].startswith("gemma4"):
+    # These two have several kinds of RoPE, which the older keys cannot state.
+    if not rope or config["model_type"].startswith(("gemma4", "deepseek_v4")):
         return {}
     if GLOBAL in rope:
         if config["model_type"].startswith("gemma3"):

@@ -20,7 +20,7 @@ from logitproof.contract.kit.models import RECIPES, KitRecipe
 from logitproof.contract.kit.published import published_config, published_tensors
 from logitproof.contract.kit.tokenizers import adapt_byte_level, write_like_gemma
 from logitproof.contract.pairs.sources import write_source
-from logitproof.contract.planting.checkpoints import is_encoder, with_image_encoder
+from logitproof.contract.planting.checkpoints import is_encoder, with_image_encoder, write_checkpoint
 from logitproof.errors import InputError
 from logitproof.formats.files import read_json_object, resolved, to_json, write_json
 from logitproof.formats.safetensors_reader import SINGLE_FILE
@@ -110,7 +110,11 @@ def _write_model(folder: Path, name: str, recipe: KitRecipe) -> KitModel:
 def _write_checkpoint(folder: Path, recipe: KitRecipe) -> None:
     model_type = recipe.config["model_type"]
     whole = recipe.whole_model and with_image_encoder(recipe.config) | {"architectures": [recipe.whole_model]}
-    write_source(folder, whole or recipe.config)
+    if model_type == "deepseek_v4":
+        # `write_source` packs its experts for llama.cpp's converter, and transformers then does not load them.
+        write_checkpoint(folder, recipe.config, seed=0)
+    else:
+        write_source(folder, whole or recipe.config)
     _rewrite_weights(folder, model_type)
     config = read_json_object(folder / "config.json") | {"dtype": "float32"}
     if not is_encoder(model_type):
