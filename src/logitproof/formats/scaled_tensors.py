@@ -71,7 +71,11 @@ class Packing:
         assert self.codes.meaning
         table, (scales, zeros, biases) = code_values(self.codes.meaning), self._tiles(rows)
         finite, codes = table[np.isfinite(table)], self.codes.codes(rows, self.shape[-1])
-        ends = [(end - zeros) * scales + biases for end in (finite.min(), finite.max())]
+        top = finite.max()
+        if finite.min() == 0 and self._column_groups is None:
+            # Once a group's range is shifted to hold zero, the weights that AWQ clipped may be one level below its top.
+            top = top - (np.maximum.reduceat(codes, np.arange(0, self.shape[-1], self.tile[1]), axis=1) < top)
+        ends = [(end - zeros) * scales + biases for end in (finite.min(), top)]
         scale = self._spread(scales)
         steps = _gaps(self.codes.meaning).take(codes) * scale
         sizes = np.abs((unshifted := table.take(codes) * scale) - self._spread(zeros * scales))

@@ -84,6 +84,16 @@ def test_an_honest_checkpoint_passes_with_its_kl(packed, verify, packer):
     assert ("error feedback" in said, "channel scales" in said) == (packer.startswith("gptq "), packer == "awq")
 
 
+def test_weights_that_were_clipped_before_rounding_pass(tmp_path, source, verify):
+    def clip(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            groups = tensors[name].view(-1, 32)
+            groups.copy_(groups.clamp(-(most := 0.8 * groups.abs().amax(1, keepdim=True)), most))
+
+    as_gptq(changed_copy(source, tmp_path / "clipped", clip), tmp_path / "m", layout="gemm")
+    assert verify(tmp_path / "m").verdict == "pass"
+
+
 def updated(size, rank):
     def change(tensors):
         generator = torch.Generator().manual_seed(1)
