@@ -95,14 +95,13 @@ class LevelMeter:
         sign, beyond = np.sign(error) * np.sign(levels.steps), np.maximum(beyond, 0)
         self._shifts += float(np.nan_to_num(ratio(np.abs(error), unit) * sign, posinf=0, neginf=0).sum())
         # With more bits, error feedback can move a weight by many steps, while damage moves it by many more.
-        far = ratio(beyond, np.maximum(unit, reach / _STEPS_OF_FOUR_BITS))
-        starts = np.arange(0, far.shape[1], _BLOCK)
-        blocks = np.add.reduceat(far, starts, axis=1) / _BLOCK
-        # Error feedback can run away in a row. Its errors are then large throughout, but have no direction.
-        own_noise = np.maximum(np.quantile(blocks, 0.5, axis=1, method="lower"), 1)
+        own_unit = np.maximum(steps, reach / _STEPS_OF_FOUR_BITS)
+        far = ratio(beyond, np.maximum(unit, own_unit))
+        # Error feedback can run away in a row. It then moves the weights of every group far, but in no direction.
+        own_noise = np.maximum(np.quantile(_block_means(ratio(beyond, own_unit)), 0.5, axis=1, method="lower"), 1)
         measures = (
             ratio(np.maximum(beyond - steps / 2, 0), steps).max(axis=1),
-            blocks.max(axis=1) / own_noise,
+            _block_means(far).max(axis=1) / own_noise,
             ratio(np.abs(np.vecdot(error, target)), np.vecdot(target, target)),
             np.abs(np.mean(ratio(beyond, unit) * sign, axis=1)) / own_noise,
             far.mean(axis=1),
@@ -130,6 +129,10 @@ class LevelMeter:
         errors |= {key: float(each.max()) for key, each in by_row.items()}
         over = np.flatnonzero(np.any([each > limits[key] for key, each in by_row.items()], axis=0))
         return {key: (math.inf if math.isnan(x) else max(x, 0.0), limits[key]) for key, x in errors.items()}, over
+
+
+def _block_means(values: Array) -> Array:
+    return np.asarray(np.add.reduceat(values, np.arange(0, values.shape[1], _BLOCK), axis=1) / _BLOCK)
 
 
 def _squares(values: Array) -> float:
