@@ -5,14 +5,14 @@ limits:
   stray: 0.25
   block: 2
   row_gain: 0.5
-  typical: 1
+  typical: 0.63
   shift: 0.25
   row_shift: 0.5
   gain: 0.004
   clipping: 0.02
   reach: 4
 # These are the worst honest values from llm-compressor, GPTQModel and AutoAWQ on SmolLM2-135M.
-noise_floor: {block: 1.5, row_gain: 0.16, typical: 0.36, shift: 0.003, row_shift: 0.07, reach: 1.3}
+noise_floor: {block: 1.1, row_gain: 0.27, typical: 0.42, shift: 0.003, row_shift: 0.07, reach: 1.3}
 
 # Packers compute in bfloat16 at worst, and each such rounding changes a number by up to this share.
 arithmetic: 3.91e-3

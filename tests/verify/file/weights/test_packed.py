@@ -184,6 +184,11 @@ def test_a_fault_is_named_at_its_tensor(tmp_path, packed, verify, packer, change
     assert "GGUF" not in result.findings[0].remedy
 
 
+def test_a_fold_does_not_absorb_a_wrong_scale(tmp_path, packed, verify):
+    result = verify(changed_copy(packed("awq"), tmp_path / "m", scaled("scales", 1.04)))
+    assert set(causes(result)) == {("file", "tensor_scaled")}
+
+
 def test_a_changed_norm_is_not_taken_for_a_fold(tmp_path, packed, verify):
     result = verify(changed_copy(packed("gptq"), tmp_path / "m", norm_plus_one))
     assert places(result) == [("file", "norm_offset", "blk.1.ffn_norm")]

@@ -140,17 +140,27 @@ def _matrix_scales(maker: _Sides, user: _Sides, channels: Array) -> Array | None
         return None
     by_row = np.concatenate([_fit(*maker, rows, axis=1) for rows in maker[0].read_slabs()], axis=1)
     slabs = np.array([_fit(*user, rows, axis=0) for rows in user[0].read_slabs()])
-    low, high = 1 / by_row[1], 1 / by_row[0]
+    low, high = np.zeros(count := by_row.shape[1]), np.full(count, np.inf)
     np.maximum.at(low, channels, slabs[:, 0].max(axis=0))
     np.minimum.at(high, channels, slabs[:, 1].min(axis=0))
-    along, energy = (np.bincount(channels, slabs[:, each].sum(axis=0), len(low)) for each in (2, 3))
+    ranges = [
+        (1 / by_row[1], 1 / by_row[0]),
+        (low, high),
+        (np.maximum(low, 1 / by_row[1]), np.minimum(high, 1 / by_row[0])),
+    ]
+    along, energy = (np.bincount(channels, slabs[:, each].sum(axis=0), count) for each in (2, 3))
     shrunk, grown = np.log(_usable(by_row[3] / by_row[2])), np.log(_usable(along / energy))
     correlation = shrunk @ grown / np.linalg.norm(shrunk) / np.linalg.norm(grown)
-    if not (correlation > packed_profile().fold_correlation or (low <= high).all()):
+    # Slight scales drown in the noise of the two fits. A fold has no common factor, which a wrong scale would be.
+    is_slight = np.less_equal(*ranges[-1]).all() and abs(np.mean(shrunk - grown)) < np.std(shrunk - grown)
+    if not (is_slight or correlation > packed_profile().fold_correlation):
         return None
-    is_bounded = (low <= high) & (low > 0) & np.isfinite(high)
-    fitted = np.exp((shrunk + grown) / 2)
-    return _usable(np.where(is_bounded, np.sqrt(low * high), np.where(low <= high, np.clip(fitted, low, high), fitted)))
+    scales = np.exp((shrunk + grown) / 2)
+    # The last range that is not empty decides, so that damage to one matrix leaves the other alone.
+    for low, high in ranges:
+        middle = np.where((low > 0) & np.isfinite(high), np.sqrt(low * high), np.clip(scales, low, high))
+        scales = np.where(low <= high, middle, scales)
+    return _usable(scales)
 
 
 def _allows_one(source: Weight, stored: Weight) -> bool:

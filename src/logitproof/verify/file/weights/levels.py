@@ -121,7 +121,8 @@ class LevelMeter:
         energy = self._energy or math.inf
         # Clipping pays only where it saves as much rounding error, and coarse levels can bias a gain by themselves.
         errors = {"clipping": (self._clipped - self._noise) / energy, "reach": self._reach / self._largest}
-        if strays.count:
+        # A fold's leeway could hide a small factor without any stray.
+        if strays.count or self._leeway:
             chance = threshold("weights.gain_sigmas") * math.sqrt(self._variance) + self._noise / 2
             errors["gain"] = (abs(self._along) - chance) / energy
             errors["typical"] = typical
