@@ -102,7 +102,7 @@ def _split(stream: Array, bits: int) -> Array:
 def code_values(meaning: str) -> Array:
     """Returns what each code stands for.
 
-    `meaning` is a small float type, I8 for two's complement, UINTn, or INTn for a signed number plus 2^(n - 1).
+    `meaning` is a small float type, UINTn, INTn for a signed number plus 2^(n - 1), or In for one in a signed byte.
     """
     if meaning in FP8:
         sizes = _fp8_sizes(meaning)
@@ -111,8 +111,9 @@ def code_values(meaning: str) -> Array:
         values = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
     elif meaning == "F8_E8M0":
         values = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
-    elif meaning == "I8":
-        values = np.arange(256, dtype=np.uint8).view(np.int8)
+    elif meaning[1:].isdigit():
+        numbers, half = np.arange(256, dtype=np.uint8).view(np.int8).astype(int), 2 ** (int(meaning[1:]) - 1)
+        values = np.where((-half <= numbers) & (numbers < half), numbers, np.nan)
     else:
         count = 2 ** int(meaning[-1])
         values = np.arange(count) - (0 if meaning.startswith("U") else count // 2)

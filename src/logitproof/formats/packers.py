@@ -22,7 +22,7 @@ _NAMES = (
     ("_blocks", "_scales", ""),
 )
 # These scale activations or the KV cache in an engine that rounds them, and play no part in float32.
-_OF_ACTIVATIONS = re.compile(r"((in|out)put(_global)?|activation|\.(q|k|v|kv))_(scale|zero_point)$")
+_OF_ACTIVATIONS = re.compile(r"(input(_global)?|activation|\.(output|q|k|v|kv))_(scale|zero_point)$")
 # Each of MLX's modes has a meaning for its codes and for its scales, and usual bits and group size.
 _MLX_MODES = {
     "affine": (None, None, 4, 64),
@@ -139,7 +139,7 @@ def _mlx(module: _Module) -> Iterator[Packing]:
                 shape=(*module.codes.shape[:-1], module.codes.shape[-1] * 32 // bits // group * group),
                 codes=Field(module.codes, codes or f"UINT{bits}"),
                 scales=Field(module.scales, scales),
-                biases=biases and Field(biases),
+                biases=Field(biases) if biases else None,
                 tile=(1, group),
                 global_scale=module.beside("global_scale"),
                 global_role="largest",
@@ -188,7 +188,7 @@ def _compressed_words(module: _Module) -> Iterator[Packing]:
         if _is_count(bits, 8):
             # Older releases left the zeros unpacked.
             is_packed = zeros is not None and zeros.type == "I32"
-            field = zeros and Field(zeros, f"INT{bits}" if is_packed else _byte_meaning(zeros), across_rows=is_packed)
+            field = Field(zeros, f"INT{bits}", across_rows=True) if zeros and is_packed else _plain_field(zeros)
             yield from _tiled(module, shape, Field(module.codes, f"INT{bits}"), field)
 
 
@@ -210,7 +210,11 @@ def _bytes(module: _Module) -> Iterator[Packing]:
                 global_role="divisor" if divisor else "factor",
             )
     elif codes.type in FP8 or (codes.type == "I8" and module.settings.get("quant_method") == "compressed-tensors"):
-        yield from _tiled(module, codes.shape, Field(codes, codes.type), zeros and Field(zeros, _byte_meaning(zeros)))
+        # compressed-tensors may give a whole byte to a code of fewer bits.
+        bits = max((each for each in _settings_named(module.settings, "num_bits") if _is_count(each, 8)), default=8)
+        yield from _tiled(
+            module, codes.shape, Field(codes, f"I{bits}" if codes.type == "I8" else codes.type), _plain_field(zeros)
+        )
 
 
 def _tiled(module: _Module, shape: tuple[int, ...], codes: Field, zeros: Field | None) -> Iterator[Packing]:
@@ -221,6 +225,10 @@ def _tiled(module: _Module, shape: tuple[int, ...], codes: Field, zeros: Field |
     for tile in (*named, [1, shape[-1]], list(shape[-2:])):
         if isinstance(tile, list) and len(tile) == 2 and all(map(_is_count, tile)):
             yield Packing(shape=shape, codes=codes, scales=scales, zeros=zeros, groups=groups, tile=(tile[0], tile[1]))
+
+
+def _plain_field(tensor: StoredTensor | None) -> Field | None:
+    return Field(tensor, _byte_meaning(tensor)) if tensor else None
 
 
 def _byte_meaning(tensor: StoredTensor) -> str | None:

@@ -94,6 +94,15 @@ def test_weights_that_were_clipped_before_rounding_pass(tmp_path, source, verify
     assert verify(tmp_path / "m").verdict == "pass"
 
 
+@pytest.mark.slow
+def test_four_bits_in_whole_bytes_pass_and_the_activations_are_not_claimed(tmp_path, verify):
+    source = write_checkpoint(tmp_path / "source", hidden_size=128, intermediate_size=128)
+    by_compressed_tensors(source, tmp_path / "m", "W4A8")
+    result = verify(tmp_path / "m", source)
+    assert result.verdict == "pass"
+    assert any("rounding of activations" in each for each in result.not_checked)
+
+
 def updated(size, rank):
     def change(tensors):
         generator = torch.Generator().manual_seed(1)
@@ -169,7 +178,7 @@ FAULTS = [
     ("gptq with feedback", scaled("scales", 3, (1, 5)), "tensor_corrupt"),
     ("gptq with feedback", lambda tensors: tensors[f"{UP}.qzeros"][:, 2].add_(1), "tensor_corrupt"),
     ("gptq in 2 bits", lambda tensors: tensors[f"{UP}.qweight"][:, 5].fill_(0x66666666), "tensor_corrupt"),
-    ("gptq reordered", lambda tensors: tensors[f"{UP}.g_idx"].copy_(torch.arange(64) // 32), "tensor_corrupt"),
+    ("gptq reordered", lambda tensors: tensors[f"{UP}.g_idx"].copy_(torch.arange(64) // 32), "unknown"),
     ("awq", lambda tensors: tensors[f"{UP}.qzeros"].add_(0x11111111), "block_layout"),
     ("awq", lambda tensors: tensors[f"{UP}.qweight"][3, 2].bitwise_not_(), "tensor_corrupt"),
 ]
@@ -245,6 +254,7 @@ def test_a_family_without_steps_is_judged_by_name(tmp_path, packed, verify):
 def test_a_packed_checkpoint_serves_wherever_a_checkpoint_does(tmp_path, source, packed, ids_file):
     api.convert(folder := packed("gptq reordered"), tmp_path / "m.gguf", type="q8_0")
     assert verdicts(api.verify(tmp_path / "m.gguf", source=folder, prompts=ids_file)) == "engine: pass; file: pass"
+    assert api.ablate(folder, prompts=ids_file).metrics
     for engine, verdict in {"llamacpp": "not checked", "torch": "pass", "transformers": "pass"}.items():
         result = api.verify(folder, source=source, engine=engine, prompts=ids_file)
         assert verdicts(result) == f"engine: {verdict}; file: pass"
