@@ -113,6 +113,7 @@ STEM = "base_model.model.model.layers.0.self_attn.q_proj"
         ({f"{STEM}.lora_A.weight": torch.ones(4, 64, 1)}, "is not a matrix"),
         ({f"{STEM}.lora_A.weight": torch.ones(0)}, r"has the type F32 and the shape \(0,\)"),
         ({f"{STEM[:-6]}o_proj.lora_A.weight": torch.ones(4, 64)}, "a module that adapter_config.json does not target"),
+        ({"base_model.model.lm_head.weight": torch.ones(328, 64)}, "save_embedding_layers=True"),
         ({"base_model.model.model.norm.weight": torch.ones(65)}, "does not fit the base's model.norm.weight"),
     ],
 )

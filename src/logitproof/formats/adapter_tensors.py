@@ -118,6 +118,12 @@ class Merge:
         for name in tensors.keys() & {*saved, *updates}:
             base, own = self._base[name], tuple(updates.get(name, ()))
             tensors[name] = MergedTensor.of(name, base, saved.get(name, base), own, self._path)
+        ends = [name for name in (embedding, head) if name in tensors]
+        if len({tensors[name].row_count - self._base[name].row_count for name in ends}) > 1:
+            raise InputError(
+                f"{self._path}: it does not resize the embedding and the output head alike; "
+                "save the adapter again with save_embedding_layers=True"
+            )
         return tensors
 
     def _place(self, own: Sequence[StoredTensor]) -> None:
