@@ -45,7 +45,7 @@ def row_constants(expected: Array, actual: Array) -> Array:
     """Returns, as a column, what `actual` adds to each row. It is a median, so that a few wrong logits stand out."""
     columns = slice(None, None, max(1, actual.shape[1] // _COLUMNS_FOR_A_CONSTANT))
     constants = np.median(actual[:, columns] - expected[:, columns], axis=1, keepdims=True)
-    return np.nan_to_num(constants, posinf=0, neginf=0).astype(actual.dtype)
+    return np.asarray(np.nan_to_num(constants, posinf=0, neginf=0), actual.dtype)
 
 
 def at_top_tokens(logits: Array, token_ids: Array) -> Array:
