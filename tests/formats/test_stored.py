@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from logitproof.engines.llamacpp.worker import library
+from logitproof.engines.llamacpp.library import ggml as library
 from logitproof.formats.decoding import decode
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf

@@ -32,7 +32,7 @@ def fine_tune(weights):
 
 @cache
 def ggml():
-    from logitproof.engines.llamacpp.worker import library
+    from logitproof.engines.llamacpp.library import ggml as library
 
     library.ggml_quantize_chunk.argtypes = [
         ctypes.c_int,
