@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from logitproof import api
-from logitproof.errors import InputError, LoadError
+from logitproof.errors import EngineError, InputError, LoadError
 from tests.engines.servers.programs import running, settings_for, verify_loaded
 from tests.headlines import verdicts
-from tests.tiny import as_architecture, free_port, write_jsonl
+from tests.tiny import as_architecture, free_port, rewrite_gguf, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -88,3 +88,13 @@ def test_a_refused_model_is_no_crash_and_does_not_stay(url, converted, tmp_path)
     with pytest.raises(LoadError, match="Ollama refuses it"), settings_for(url).serving(path):
         pass
     assert not names(url)
+
+
+def test_a_file_that_llama_cpp_turns_down_is_refused_and_a_panic_is_a_crash(url, kit, converted, tmp_path):
+    incomplete = rewrite_gguf(converted(), tmp_path / "a.gguf", None, {"blk.1.attn_q.weight": None})
+    with pytest.raises(LoadError, match="attn_q"), settings_for(url).serving(incomplete):
+        pass
+    # Ollama's own engine does not look for a missing tensor before it uses it.
+    incomplete = rewrite_gguf(kit / "qwen3-f32.gguf", tmp_path / "b.gguf", None, {"blk.1.attn_q.weight": None})
+    with pytest.raises(EngineError, match="Ollama crashes on it"), settings_for(url).serving(incomplete):
+        pass

@@ -24,7 +24,7 @@ _MOST_ALTERNATIVES, _SEEDS = 20, 16
 _ANY_LIKELY_TOKEN = {"temperature": 100, "top_k": 100, "top_p": 1, "min_p": 0, "stop": []}
 _OF_A_CHECKPOINT = ("*.safetensors", "*.json", "tokenizer.model")
 """`ollama create` sends these files of a folder."""
-_CRASH = re.compile(r"panic|signal|SIG[A-Z]+|GGML_ASSERT|exit status|EOF|unexpectedly stopped")
+_CRASH = re.compile(r"panic|signal|SIG[A-Z]+|GGML_ASSERT|exit status|EOF|unexpectedly stopped|internal error")
 
 
 class _RawCompletion(BaseModel):
@@ -115,7 +115,8 @@ class OllamaServer(Server):
                 send("POST", "/api/create", request)
                 self._generate(TRIAL_TEXT)
             except ServerRefusal as refusal:
-                if _CRASH.search(refusal.said):
+                # Its runner also ends with a panic once llama.cpp has turned a file down.
+                if _CRASH.search(refusal.said) and "error loading model" not in refusal.said:
                     raise EngineError(f"Ollama crashes on it: {refusal.said[:300]}") from refusal
                 raise LoadError(f"Ollama refuses it: {refusal.said[:300]}") from refusal
             yield self.model
