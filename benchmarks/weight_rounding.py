@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.record import Benchmark, run
-from logitproof.engines.llamacpp.worker import library
+from logitproof.engines.llamacpp.library import ggml
 from logitproof.engines.numpy_backend import NumpyBackend
 from logitproof.engines.probes import load_probes
 from logitproof.evidence.resolve import resolve_name
@@ -35,15 +35,14 @@ FAULT_LADDER = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1.0, 1.4)
 Sample = tuple[Array, Array | None]
 """Rows, and the importance of each column."""
 
-library.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
-library.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+ggml.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
 
 
 def rounded(rows: Array, importance: Array | None, type_name: str) -> Array:
     kind = TYPE_BY_NAME[type_name]
     raw = np.empty((len(rows), rows.shape[1] // kind.block * kind.block_bytes), np.uint8)
     weights = None if importance is None else importance.ctypes.data
-    library.ggml_quantize_chunk(kind.number, rows.ctypes.data, raw.ctypes.data, 0, *rows.shape, weights)
+    ggml.ggml_quantize_chunk(kind.number, rows.ctypes.data, raw.ctypes.data, 0, *rows.shape, weights)
     return decode(raw, type_name)
 
 
@@ -148,7 +147,7 @@ def measure_types(benchmark: Benchmark) -> None:
         weighted = [*generated_samples(max(64, block_size(type_name)), random), *share]
         underflow = 2 * underflow_of(type_name, weighted[0])
         plain_floor = np.zeros(4)
-        if not library.ggml_quantize_requires_imatrix(TYPE_BY_NAME[type_name].number):
+        if not ggml.ggml_quantize_requires_imatrix(TYPE_BY_NAME[type_name].number):
             plain = [(rows, None) for rows, _ in weighted]
             plain_floor = noise_floor(type_name, plain, underflow)
             note_floor(benchmark, type_name, plain_floor)

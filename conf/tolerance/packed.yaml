@@ -1,15 +1,22 @@
-# How far a packed checkpoint's weight may lie from its source. docs/tolerances.md explains the measures.
+# How far a packed checkpoint's weight may lie from its source. docs/reference/models.md says what passes.
 #
 # A step is the distance between two levels, which the file's own scales give. So one profile serves every format.
 limits:
+  # With plain rounding, a stray this many steps beyond its nearest level's range fails. A smaller one is inconclusive.
   stray: 0.25
+  # With optimized rounding, this bounds the mean error of 32 neighbours, in steps of 4 bits or fewer.
+  # It is divided by the row's usual error if that is above 1.
   block: 2
+  # With optimized rounding, these bound how far one row is scaled, and shifted in steps.
   row_gain: 0.5
-  typical: 0.63
-  shift: 0.25
   row_shift: 0.5
+  # These bound the same for a whole matrix with strays or folds, and its usual error.
   gain: 0.004
+  shift: 0.25
+  typical: 0.63
+  # This bounds the share of a matrix's energy that clipping removes, beyond what rounding does.
   clipping: 0.02
+  # This bounds the largest level over the largest weight.
   reach: 4
 # These are the worst honest values from llm-compressor, GPTQModel and AutoAWQ on SmolLM2-135M.
 noise_floor: {block: 1.1, row_gain: 0.27, typical: 0.42, shift: 0.003, row_shift: 0.07, reach: 1.3}

@@ -1,5 +1,6 @@
 # Several steps between two taps. Errors are counted in multiples of the rounding noise that is expected there,
 # which is found by running those steps again with random errors of the engine's precision.
+# benchmarks/span_noise.py measures the floors, and the change of a block's output that was caught in every block.
 # One row's noise is estimated from few draws and can lie along one direction, so its limit is wide.
 row_limit: 10
 typical_limit: 3

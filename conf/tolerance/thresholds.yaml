@@ -15,7 +15,7 @@ steps:
   # A server's float32 probabilities underflow not far below this log-probability.
   least_log_probability: -80.0
 
-# A large model's products, judged by random projections. docs/tolerances.md gives the chance of a miss.
+# A large model's products, judged by random projections. docs/reference/tolerances.md gives the chance of a miss.
 projections:
   # There are this many normally distributed directions, drawn from this seed.
   count: 16

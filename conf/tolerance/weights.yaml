@@ -1,4 +1,10 @@
-# How far a stored weight may lie from its source, by type. docs/tolerances.md explains the measures.
+# How far a stored weight may lie from its source, by type. benchmarks/weight_rounding.py measures the figures.
+#
+# `block_limit` bounds each block's RMS error over its largest weight, which catches one damaged block in a long row.
+# `row_limit` bounds each row's error over its length, which catches wrong rows in types too coarse for that.
+# `typical_limit` bounds the median row's mean block error, which catches a change that each row alone could excuse.
+# `gain_limit` bounds the tensor's fitted scale. `underflow` allows for blocks so small that their scale loses precision.
+# `smallest_fault` is the change, as a share of a row's length, that was caught in every row.
 #
 # Float types are held to half a rounding step in every element, which needs no measurement.
 # A matrix of a float32 source may also differ by the last bit of each row's largest weight, as two merges of a LoRA do.

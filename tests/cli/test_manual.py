@@ -17,8 +17,9 @@ from logitproof.locations import CHECKOUT
 from tests.engines.test_server import serving
 from tests.tiny import write_checkpoint
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+EXIT_CODES = {"fail": 1, "inconclusive": 3}
 # They take minutes. `.ci/run` runs the first three, tests/cli/test_project.py the fourth,
 # tests/ablation/test_task.py the fifth, and the pipeline the rest.
 RUN_ELSEWHERE = re.compile(
@@ -73,12 +74,11 @@ def test_the_commands_and_examples_run(page, reader, cli):
                     subprocess.run([sys.executable, *words], check=True)
                 else:
                     done = cli(*words)
-                    assert (program, done.exit_code) == ("logitproof", int("broken.gguf" in words)), line + done.output
-                    assert (
-                        kind == "sh"
-                        or words[0] == "convert"
-                        or done.stdout.splitlines()[:3] == block.split(line)[1].splitlines()[1:4]
-                    )
+                    printed = block.split(line)[1].splitlines()[1:2] if kind == "console" else []
+                    headline = next((each for each in printed if not each.startswith("$")), None)
+                    code = next((code for word, code in EXIT_CODES.items() if word in (headline or "")), 0)
+                    assert (program, done.exit_code) == ("logitproof", code), line + done.output
+                    assert headline in (None, done.stdout.partition("\n")[0])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

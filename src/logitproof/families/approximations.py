@@ -1,4 +1,4 @@
-"""llama.cpp replaces some operators with near ones, whatever the file says. docs/families.md has the costs."""
+"""llama.cpp replaces some operators with near ones, whatever the file says. docs/reference/families.md lists them."""
 
 import math
 from dataclasses import replace

@@ -19,7 +19,7 @@ def test_every_cause_is_planted_somewhere_and_documented():
     # An overflow is planted apart, and only a server can run the wrong model.
     planted = {cause for module in modules for cause, _ in module.plants.values()}
     assert planted | {"overflow", "wrong_model"} == set(CAUSES)
-    manual = (CHECKOUT / "docs" / "verifying.md").read_text()
+    manual = (CHECKOUT / "docs" / "reference" / "verdicts.md").read_text()
     assert [cause for cause in CAUSES if f"`{cause}`" not in manual] == []
 
 

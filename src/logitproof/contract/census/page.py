@@ -13,7 +13,7 @@ _INTRODUCTION = """\
 # Census
 
 This page shows what `verify --reference transformers` says of each architecture that transformers {transformers} shares
-with the converter of llama-cpp-python {converter}. [The `census` check](contract.md#the-census) writes it.
+with the converter of llama-cpp-python {converter}. [The `census` check](development/contract.md#the-census) writes it.
 
 Each model is transformers' default config, shrunk, with random weights. A difference is real for that config, but a
 published model's may avoid it. An empty cell was not run.
