@@ -1,4 +1,4 @@
-"""Runs the kit on each engine, times that, and writes the table of differences in docs/conformance.md.
+"""Runs the kit on each engine, times that, and writes the table of differences in docs/debug-an-engine.md.
 
 python -m benchmarks.conformance ENGINE...
 
@@ -40,7 +40,7 @@ def measure(benchmark: Benchmark) -> None:
             benchmark.gate("no file of the kit is blamed", "file" not in blamed)
             results.append(result)
     if sys.argv[1:] and all(benchmark.gates.values()):
-        page = CHECKOUT / "docs" / "conformance.md"
+        page = CHECKOUT / "docs" / "debug-an-engine.md"
         page.write_text(with_table(page.read_text(encoding="utf-8"), results), encoding="utf-8")
 
 
