@@ -79,6 +79,8 @@ diagnosis:
   suspicious_multiple: 0.8
   # Rounding is unrelated to any fault, so one that leaves only this share of an error within the noise is real.
   most_left_in_noise: 0.6
+  # Among n values, a wrong guess does that by chance about 0.6^n of the time, so fewer than this are not searched.
+  least_values_in_noise: 32
   # A smaller error may come from one rounded constant, so a fault must leave less of it.
   most_left_of_small_error: 0.3
   # A weight's row is damaged if its squared error is this many times the median, and at most this share of rows are.

@@ -33,6 +33,11 @@ def test_a_kits_model_brings_its_tokens_and_its_source(kit, form):
     assert "sliding_window" in [each.cause for each in allowed.warnings]
 
 
+def test_a_kits_checkpoint_takes_a_trace_file(kit, tmp_path):
+    engine(kit / "llama", TOKEN_IDS, trace := tmp_path / "trace.npz")
+    assert api.assert_conforms(kit / "llama", trace).verdict == "pass"
+
+
 def test_a_model_is_recorded_and_any_other_engine_goes_to_verify(checkpoint, ids_file):
     assert api.assert_conforms(checkpoint, network(checkpoint).float(), token_ids=TOKEN_IDS).verdict == "pass"
     assert api.assert_conforms(checkpoint, "torch", prompts=ids_file).verdict == "pass"

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from logitproof import api
@@ -64,6 +65,24 @@ def test_a_command_gets_a_verdict_on_each_model(kit, engine, tmp_path):
         ("skipped", r"no <phi3> \x1b[1m"),
     ]
     assert api.conform(kit, command=engine, types="checkpoint", skip="*3").verdict == "pass"
+
+
+def test_a_pass_names_what_the_trace_left_out(kit, script, tmp_path):
+    ids = json.loads((kit / "llama.tokens.json").read_text())
+    taps = api.open_model(kit / "llama").trace(ids, taps=["embed", "blk.0.resid_post"])
+    np.savez(trace := tmp_path / "first block.npz", token_ids=ids, **taps)
+    command = script(f"import shutil; shutil.copy({str(trace)!r}, trace)")
+    result = api.conform(kit, command=command, models="llama", types="checkpoint")
+    assert result.table[1] == ("llama", "pass", "Not reached: the steps after blk.0.resid_post.")
+
+
+def test_a_commands_keys_and_folders_are_not_stored(kit, engine, tmp_path):
+    command = f"env TOKEN=hf_secret {engine}"
+    api.conform(kit, command=command, types="checkpoint", models="llama", folder=tmp_path / "result")
+    stored = "".join(each.read_text() for each in (tmp_path / "result").iterdir())
+    assert "my engine.py ..." in stored
+    assert "hf_secret" not in stored
+    assert str(tmp_path) not in stored
 
 
 def test_a_run_that_judged_nothing_is_no_pass(kit, script, tmp_path):

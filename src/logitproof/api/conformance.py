@@ -12,6 +12,7 @@ from logitproof.api.recording import record
 from logitproof.conformance.kit import beside, path_of, read_index
 from logitproof.conformance.settings import TYPES
 from logitproof.engines.module_watching import is_module
+from logitproof.engines.registry import engine_choice
 from logitproof.errors import InputError, suggestion
 from logitproof.formats.traces import read_trace
 from logitproof.locations import user_path
@@ -51,13 +52,13 @@ def assert_conforms(
     if ids is not None and not callable(engine):
         raise InputError("`token_ids` are for a function or a model to record; give any other engine `prompts`")
     if of_kit := beside(path):
-        source, prompts = source or of_kit[0], prompts or of_kit[2]
+        source, is_trace = source or of_kit[0], callable(engine) or engine_choice(fspath(engine))[0] == "recorded"
+        # Beside a trace, prompts only serve to compare the file with its source.
+        prompts = prompts or (of_kit[2] if source or not is_trace else None)
         ids = json.loads(of_kit[1].read_bytes()) if ids is None else ids
     with tempfile.TemporaryDirectory() as scratch:
         if callable(engine):
             engine = _traced(engine, path, ids, Path(scratch, "trace.npz"))
-            # Beside a trace, prompts only serve to compare the file with its source.
-            prompts = prompts if source else None
         result = verify(
             model, source=source, engine=engine, prompts=prompts, cache_type=cache_type, allow=allow, folder=folder
         )

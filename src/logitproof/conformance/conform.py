@@ -67,7 +67,10 @@ def _judged(folder: Path, name: str, type_name: str, engine: EngineUnderTest) ->
         # The other models' results are still worth having.
         return FileOutcome(type_name, "inconclusive", reason=_without(folder, error))
     assert result.verdict
-    return FileOutcome(type_name, result.verdict, result.findings, result.warnings, result.inconclusive_because)
+    verdict, reason = result.verdict, result.inconclusive_because
+    if verdict == "pass" and (parts := result.details.get("not_reached")):
+        reason = f"Not reached: {' and '.join(parts)}."
+    return FileOutcome(type_name, verdict, result.findings, result.warnings, reason)
 
 
 def _without(folder: Path, error: Exception) -> str:

@@ -23,7 +23,7 @@ class FileOutcome:
     findings: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
     reason: str | None = None
-    """This says why the engine refused the file, or why it could not be judged."""
+    """This says why the engine refused the file, why it could not be judged, or what a pass does not cover."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ModelOutcome:
     @property
     def gravest(self) -> FileOutcome:
         """Returns the file that decides the model's verdict."""
-        return min(self.files, key=lambda each: _GRAVEST_FIRST.index(each.verdict))
+        return min(self.files, key=lambda each: (_GRAVEST_FIRST.index(each.verdict), not each.reason))
 
     @property
     def note(self) -> str:

@@ -96,7 +96,7 @@ class _ServedEngine(Engine):
         return [feed]
 
     def gaps(self) -> list[str]:
-        asked, answered = self._predictor.asked, self._predictor.answered
+        asked, answered = len(self._predictor.asked), len(self._predictor.answered)
         if answered >= min(_LEAST_POSITIONS, asked / 2) and (answered or not asked):
             return []
         return [
@@ -113,10 +113,10 @@ class _ServedEngine(Engine):
                 f"All but the server's {top} likeliest tokens, at up to {predictor.positions:,} positions of a prompt.",
                 "The server's sampling, and how it reads tool calls out of a reply.",
             ]
-        if lost := predictor.asked - predictor.answered:
+        if lost := len(predictor.asked - predictor.answered):
             limits.append(
-                f"{lost} of the {predictor.asked} positions that were chosen, where no text gave the server the same "
-                "tokens, or where its answer did not tell which tokens it meant."
+                f"{lost} of the {len(predictor.asked)} positions that were chosen, where no text gave the server the "
+                "same tokens, or where its answer did not tell which tokens it meant."
             )
         if predictor.speculates:
             limits.append("The server's speculative decoding: it gives no probabilities for the tokens of a draft.")
@@ -207,6 +207,7 @@ class ServerValues(_ServedEngine, ValueEngine):
             rounding=self.rounding,
             output_rows=predictions.positions,
             top_ids=predictions.token_ids,
+            top_has_gaps=not self.server.names_tokens_by_id,
             may_shift_logits=True,
             stored_as={"logits": self._answers_in},
         )

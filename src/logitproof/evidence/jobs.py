@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import re
 import shlex
+import shutil
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any
 from logitproof.check import Check, Context, Inputs
 from logitproof.engines.llamacpp.process import gpus_of
 from logitproof.engines.llamacpp.server_program import identify_server
+from logitproof.engines.programs import split_command
 from logitproof.engines.registry import server_at_hand
 from logitproof.engines.servers.connection import server_address
 from logitproof.evidence.identity import identify_layout, identify_libraries, identify_processor
@@ -110,8 +113,16 @@ def _flat(settings: Settings, model: dict[str, str]) -> dict[str, Setting]:
         if settings.backend.name == "server":
             groups["backend"]["url"] = server_address(settings.backend.url)
     flat = {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
+    if isinstance(command := flat.get("check.command"), str):
+        flat["check.command"] = _without_arguments(command)
     paths = [key for key, option in _options(settings).items() if isinstance(option, PathOption) and flat.get(key)]
     return flat | {key: _without_folders(flat[key]) for key in paths}
+
+
+def _without_arguments(command: str) -> str:
+    """Names only a command's programs and scripts, because any other word may be a key."""
+    named = (word for word in split_command(command) if shutil.which(word) or os.path.isfile(word))  # noqa: PTH113
+    return " ".join(printable(Path(word).name) for word in named) + " ..."
 
 
 def _without_folders(value: str | list[str]) -> str | list[str]:

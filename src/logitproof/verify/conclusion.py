@@ -44,6 +44,7 @@ def conclude(
         parts.append(f"not reached: {' and '.join(both.unreached)}")
     if ran and legs.engine_title:
         parts.append(f"ran on {legs.engine_title}")
+    if_any = {"pairs": both.pairs, "not_reached": both.unreached}
     return CheckResult(
         headline="; ".join(parts),
         verdict=verdict,
@@ -57,7 +58,7 @@ def conclude(
         layer_metrics=both.layer_metrics,
         curves=both.curves,
         comparisons=both.comparisons,
-        details={"legs": verdicts, "exit_code": exit_code} | ({"pairs": both.pairs} if both.pairs else {}),
+        details={"legs": verdicts, "exit_code": exit_code} | {key: each for key, each in if_any.items() if each},
         attachments={"prompts": ran.identities} if ran else {},
     )
 

@@ -1,12 +1,16 @@
 """Against the real Ollama, on loopback and with its cloud features off."""
 
 import shutil
+import time
 
 import pytest
 
 from logitproof import api
+from logitproof.engines.servers.connection import Connection, ServerRefusal
+from logitproof.engines.servers.ollama import OllamaServer
 from logitproof.errors import EngineError, InputError, LoadError
 from tests.engines.servers.programs import running, settings_for, verify_loaded
+from tests.engines.servers.stand_ins import Refused, standing_in
 from tests.headlines import verdicts
 from tests.tiny import as_architecture, free_port, rewrite_gguf, write_jsonl
 
@@ -88,6 +92,36 @@ def test_a_refused_model_is_no_crash_and_does_not_stay(url, converted, tmp_path)
     with pytest.raises(LoadError, match="Ollama refuses it"), settings_for(url).serving(path):
         pass
     assert not names(url)
+
+
+def test_a_model_is_unloaded_when_it_is_removed(url, kit):
+    connection = settings_for(url).recognized().connection
+    with settings_for(url).serving(kit / "qwen3-f32.gguf") as served:
+        assert served.model.encode() in connection.send("GET", "/api/ps")
+    deadline = time.monotonic() + 60
+    while served.model.encode() in connection.send("GET", "/api/ps"):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("status", "said"), [(404, "model not found"), (503, "server busy"), (500, "model requires more system memory")]
+)
+def test_a_passing_trouble_does_not_make_a_model_unsupported(converted, status, said):
+    class Troubled:
+        routes = []  # noqa: RUF012
+
+        def __getattr__(self, route):
+            return lambda **_: {}
+
+        def api_generate(self, **_):
+            raise Refused(status, said)
+
+    with standing_in(Troubled()) as address:
+        server = OllamaServer(Connection(address, 5), [], None)
+        server._upload = str
+        with pytest.raises(ServerRefusal, match=said), server.serving(converted()):
+            pass
 
 
 def test_a_file_that_llama_cpp_turns_down_is_refused_and_a_panic_is_a_crash(url, kit, converted, tmp_path):

@@ -9,6 +9,7 @@ from tests.engines.servers.stand_ins import Plain, Refused, Sglang, Vllm, standi
 from tests.tiny import TEMPLATE, edit_json, places, warned, write_checkpoint, write_jsonl
 
 KINDS = pytest.mark.parametrize("kind", [Vllm, Sglang, Plain])
+REFERENCES = pytest.mark.parametrize("reference", ["auto", pytest.param("transformers", marks=pytest.mark.slow)])
 OTHER_BASE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}}
 WITH_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + TEMPLATE
 
@@ -91,15 +92,41 @@ def test_a_server_that_gives_too_little_is_inconclusive(checkpoint, verify, kind
     assert advice in result.inconclusive_because
 
 
-def test_tokens_that_text_cannot_name_give_no_pass(checkpoint, verify):
+@REFERENCES
+def test_tokens_that_text_cannot_name_give_no_pass(checkpoint, verify, reference):
     class Unspoken(Plain):
         def top(self, row, count):
             """These tokens are bytes within a character, so all have the same text."""
             return [(token, -1.0) for token in range(120, 120 + count)]
 
-    result = verify(Unspoken(checkpoint))
+    result = verify(Unspoken(checkpoint), reference=reference)
     assert result.verdict == "inconclusive"
     assert "only 0 of" in result.inconclusive_because
+
+
+@REFERENCES
+def test_a_likely_token_that_text_cannot_name_is_not_held_against_the_server(checkpoint, verify, reference):
+    class Mumbling(Plain):
+        def top(self, row, count):
+            """The second likeliest token comes as a byte within a character."""
+            first, second, *rest = super().top(row, max(count, 2))
+            return [first, (120, second[1]), *rest][:count]
+
+    result = verify(Mumbling(checkpoint, limit=20), reference=reference)
+    assert (result.verdict, result.inconclusive_because) == ("pass", None)
+
+
+@REFERENCES
+def test_a_few_positions_do_not_become_enough_by_being_asked_again(checkpoint, verify, reference):
+    class Tiring(Plain):
+        def v1_completions(self, prompt, **request):
+            answer = super().v1_completions(prompt, **request)
+            if answer["usage"]["prompt_tokens"] > 8:
+                answer["choices"][0]["logprobs"] = {"top_logprobs": [{"\ufffd": -1.0}]}
+            return answer
+
+    result = verify(Tiring(checkpoint), reference=reference)
+    assert (result.findings, result.verdict) == ([], "inconclusive")
 
 
 def test_ids_reach_a_server_of_text_as_their_text(checkpoint, verify, ids_file):
@@ -116,6 +143,15 @@ def test_a_failure_while_it_computes_is_a_finding(checkpoint, verify):
     (found,) = verify(Failing(checkpoint)).findings
     assert (found.blame, found.cause) == ("engine", "unknown")
     assert "CUDA error" in found.detail
+
+
+def test_a_busy_gateway_is_no_fault_of_the_template(checkpoint, verify):
+    class Busy(Plain):
+        def v1_chat_completions(self, **_):
+            raise Refused(429, "slow down")
+
+    with pytest.raises(InputError, match="answered 429: slow down"):
+        verify(Busy(checkpoint))
 
 
 def test_a_gateway_that_guards_its_other_routes_is_still_judged(checkpoint, verify):

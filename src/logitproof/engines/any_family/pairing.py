@@ -78,7 +78,8 @@ class Restarts:
 
     def _comparable_logits(self, ours: Array, theirs: Array) -> tuple[Array, Array]:
         if (top_ids := self._shown.top_ids) is not None:
-            ours = at_top_tokens(ours, top_ids if len(top_ids) == len(ours) else top_ids[self._shown.output_rows])
+            top_ids = top_ids if len(top_ids) == len(ours) else top_ids[self._shown.output_rows]
+            ours = np.take_along_axis(ours, top_ids, 1) if self._shown.top_has_gaps else at_top_tokens(ours, top_ids)
         # Either side may pad its vocabulary.
         width = min(ours.shape[1], theirs.shape[1])
         ours, theirs = ours[:, :width], theirs[:, :width]

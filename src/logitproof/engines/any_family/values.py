@@ -33,6 +33,8 @@ class ShownValues:
     """The tokens whose logits are shown, if not all are."""
     top_ids: Array | None = None
     """The token of each value in `logits`, if only the likeliest are shown."""
+    top_has_gaps: bool = False
+    """A likelier token may be missing among them, because its text did not tell which one it is."""
     may_shift_logits: bool = False
     """Each row of the logits may have a constant added."""
     stored_as: Mapping[str, Precision] = field(default_factory=dict)

@@ -170,7 +170,7 @@ class Server(ABC):
 
     @contextmanager
     def serving(self, path: Path) -> Iterator[str]:
-        """Makes it load a GGUF or a checkpoint if it can, and yields the model's name there. Nothing stays behind.
+        """Makes it load a GGUF or a checkpoint if it can, yields the model's name there, and then removes it.
 
         It raises LoadError if the server does not take the model, and another EngineError if it crashes on it.
         """
@@ -187,7 +187,7 @@ class Server(ABC):
         try:
             yield
         except ServerRefusal as refusal:
-            if refusal.status not in self.crash_statuses:
+            if refusal.is_temporary or refusal.status not in self.crash_statuses:
                 raise
             raise EngineError(f"the server fails: {refusal.said[:300]}") from refusal
 

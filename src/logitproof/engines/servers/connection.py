@@ -21,6 +21,13 @@ API_KEY = "LLAMA_API_KEY"
 """The environment variable from which llama-server itself takes its key. It holds the key of any other server too."""
 _MAX_ANSWER_BYTES, _MAX_COMPLAINT_BYTES = 2**28, 2**12
 _SECONDS_BETWEEN_TRIES = 0.1
+_BUSY_OR_CUT_OFF = {
+    HTTPStatus.REQUEST_TIMEOUT,
+    HTTPStatus.TOO_MANY_REQUESTS,
+    HTTPStatus.BAD_GATEWAY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+    HTTPStatus.GATEWAY_TIMEOUT,
+}
 _THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 
@@ -113,6 +120,8 @@ class ServerRefusal(InputError):
     def __init__(self, url: str, status: int, said: str) -> None:
         super().__init__(f"{url} answered {status}: {said[:300]}")
         self.status, self.said = status, said
+        self.is_temporary = status in _BUSY_OR_CUT_OFF
+        """The server is busy, or a gateway did not reach it. That says nothing about what was asked."""
 
 
 class HungUp(InputError):

@@ -62,6 +62,8 @@ class MlxServer(OpenAIStyleServer):
             # With a seed it runs the request by itself, and survives an error in the model.
             self._completion(TRIAL_TEXT, seed=0)
         except ServerRefusal as refusal:
+            if refusal.is_temporary:
+                raise
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise EngineError(f"mlx-lm crashes on it: {refusal.said[:300]}") from refusal
             raise LoadError(f"mlx-lm refuses it: {refusal.said[:300]}") from refusal

@@ -18,6 +18,7 @@ from logitproof.errors import EngineError, LoadError
 from logitproof.formats.hashes import content_hash
 from logitproof.formats.prompts import Prompt
 from logitproof.formats.tensor_types import TYPE_BY_NAME
+from logitproof.formats.validation import Schema
 
 _MOST_ALTERNATIVES, _SEEDS = 20, 16
 # The log-probabilities are those of the raw logits, whatever the sampling.
@@ -25,6 +26,7 @@ _ANY_LIKELY_TOKEN = {"temperature": 100, "top_k": 100, "top_p": 1, "min_p": 0, "
 _OF_A_CHECKPOINT = ("*.safetensors", "*.json", "tokenizer.model")
 """`ollama create` sends these files of a folder."""
 _CRASH = re.compile(r"panic|signal|SIG[A-Z]+|GGML_ASSERT|exit status|EOF|unexpectedly stopped|internal error")
+_OVERLOAD = re.compile(r"requires more system memory|timed out waiting")
 
 
 class _RawCompletion(BaseModel):
@@ -112,9 +114,12 @@ class OllamaServer(Server):
             try:
                 # On a small model, several threads mostly wait for each other.
                 request = {"model": self.model, "files": files, "parameters": {"num_thread": 1}, "stream": False}
-                send("POST", "/api/create", request)
+                with _noting_temporary_refusals():
+                    send("POST", "/api/create", request)
                 self._generate(TRIAL_TEXT)
             except ServerRefusal as refusal:
+                if refusal.is_temporary:
+                    raise
                 # Its runner also ends with a panic once llama.cpp has turned a file down.
                 if _CRASH.search(refusal.said) and "error loading model" not in refusal.said:
                     raise EngineError(f"Ollama crashes on it: {refusal.said[:300]}") from refusal
@@ -122,7 +127,14 @@ class OllamaServer(Server):
             yield self.model
         finally:
             with suppress(ServerRefusal):
+                # Deleting a model does not unload it.
+                send("POST", "/api/generate", {"model": self.model, "keep_alive": 0})
+            with suppress(ServerRefusal):
                 send("DELETE", "/api/delete", {"model": self.model})
+
+    def _post(self, schema: type[Schema], route: str, body: dict[str, Any]) -> Schema:
+        with _noting_temporary_refusals():
+            return super()._post(schema, route, body)
 
     def _upload(self, path: Path) -> str:
         route = f"/api/blobs/{(digest := f'sha256:{content_hash(path)}')}"
@@ -142,6 +154,16 @@ class OllamaServer(Server):
         options = _ANY_LIKELY_TOKEN | {"num_predict": 1, "seed": seed}
         request |= {"prompt": text, "raw": True, "stream": False, "options": options}
         return self._post(_RawCompletion, "/api/generate", request)
+
+
+@contextmanager
+def _noting_temporary_refusals() -> Iterator[None]:
+    """It answers 404 for a model that it has, if another client deletes one at that moment."""
+    try:
+        yield
+    except ServerRefusal as refusal:
+        refusal.is_temporary |= refusal.status == HTTPStatus.NOT_FOUND or bool(_OVERLOAD.search(refusal.said))
+        raise
 
 
 def _sizes(tensors: Sequence[_ShownTensor]) -> ServedSizes | None:

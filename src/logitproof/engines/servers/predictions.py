@@ -32,8 +32,10 @@ class Predictor:
         """`positions` is how many of a prompt are asked about, where each takes a request."""
         self._server, self._model, self._spelling = server, model, spelling
         self.positions = max(positions, SLAB_OF_LOGITS // model.extent.vocab_size if server.scores_prompts else 0)
-        self.asked = self.answered = self.reach = 0
-        """These count the positions so far, and the tokens of the longest opening that got an answer."""
+        self.asked, self.answered = set[int](), set[int]()
+        """These hold the hash of the tokens up to each position, so that a position that is asked again counts once."""
+        self.reach = 0
+        """The tokens of the longest opening that got an answer."""
         self.least_top = server.top
         self.speculates = False
 
@@ -44,9 +46,9 @@ class Predictor:
         positions = np.union1d(np.arange(min(first, count)), spread).tolist()
         with self._server.catching_a_crash():
             if not self._server.scores_prompts:
-                return self._known(self._one_by_one(token_ids, positions))
+                return self._known(token_ids, self._one_by_one(token_ids, positions))
             rows = self._checked(self._server.score(token_ids), count, rows=count).rows
-        return self._known({position: rows[position] for position in positions})
+        return self._known(token_ids, {position: rows[position] for position in positions})
 
     def reply(self, token_ids: list[int], count: int) -> tuple[list[int], Predictions | None]:
         """Has the server generate that many tokens. Returns all but the last, and the prediction of each."""
@@ -57,10 +59,10 @@ class Predictor:
             if len(answer.reply) != count:
                 raise InputError(f"{self._server.connection.url} did not name the {count} tokens that it generated")
             if all(answer.rows):
-                return reply, self._known(dict(zip(positions, answer.rows, strict=True)))
+                return reply, self._known(token_ids + reply, dict(zip(positions, answer.rows, strict=True)))
             # The first token of a reply never comes from a draft.
             self.speculates = True
-            return reply, self._known(self._one_by_one(token_ids + reply, positions))
+            return reply, self._known(token_ids + reply, self._one_by_one(token_ids + reply, positions))
 
     def _one_by_one(self, token_ids: list[int], positions: Sequence[int]) -> dict[int, TopTokens]:
         """Asks for the prediction at each position. Each request goes on from the cache of the one before."""
@@ -81,7 +83,7 @@ class Predictor:
                 advance(1)
         return rows
 
-    def _known(self, rows: Mapping[int, TopTokens]) -> Predictions | None:
+    def _known(self, prompt: list[int], rows: Mapping[int, TopTokens]) -> Predictions | None:
         """Keeps the positions that name enough tokens, and of each as many tokens as all of them have."""
         least = min(_LEAST_IN_A_ROW, self._server.top // 2 + 1)
         named = {position: self._by_id(row) for position, row in rows.items()}
@@ -90,7 +92,9 @@ class Predictor:
         # A row without its likeliest token counts against the share of equal top tokens, so it is used only if needed.
         whole = {position: row for position, row in kept.items() if named[position][0][0] is not None}
         kept = whole if 3 * len(whole) >= 2 * len(kept) else kept
-        self.asked, self.answered = self.asked + len(rows), self.answered + len(kept)
+        openings = {position: hash(tuple(prompt[: position + 1])) for position in rows}
+        self.asked.update(openings.values())
+        self.answered.update(openings[position] for position in kept)
         if not kept:
             return None
         width = min(self._server.top, *map(len, kept.values()))

@@ -36,6 +36,7 @@ from logitproof.verify.judges.spans import Span, free_outputs, joined_slabs, spa
 from logitproof.verify.legs import LegReport, PromptOutputs, joined
 from logitproof.verify.tolerances import forward_profile
 
+_LEAST_SEARCHED_VALUES = threshold("diagnosis.least_values_in_noise")
 _SPARED_UNTAPPED = "The run without taps of some prompts. One of a similar length gave the same bits as with them."
 
 
@@ -190,7 +191,7 @@ class StepsReference(ReferenceModel):
         self.experts.add_span(self.engine.model.graph, judge, span)
         for each in comparisons:
             self.seen.add_shares_of_limit(each, span.rows(each.tap))
-            if self._could_hide_a_fault(judge, each):
+            if span.taps[each.tap].size >= _LEAST_SEARCHED_VALUES and self._could_hide_a_fault(judge, each):
                 self._suspect = judge, span, each
             self._unstated_cache.weigh(judge, span, each)
         return not span.first_spoiled and all(map(_is_judgeable, comparisons))

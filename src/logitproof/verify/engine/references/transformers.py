@@ -167,7 +167,9 @@ class TransformersReference(ReferenceModel):
             self._judging(run, names) as tapped,
             self._judging(replace(run, prompt=f"{run.prompt}, without taps"), ()) as judge,
         ):
-            if not np.array_equal(tapped.shown.values[tap], judge.shown.values[tap], equal_nan=True):
+            # A server shows no result if none of its answers could be used.
+            results = [each.shown.values.get(tap, ()) for each in (tapped, judge)]
+            if not np.array_equal(results[0], results[1], equal_nan=True):
                 passes = {run: self._judged(judge, None, lambda _: None, is_measured=False)}
                 run_to_end(passes, [self._network.network.cache])
 

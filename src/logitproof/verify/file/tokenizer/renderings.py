@@ -98,6 +98,8 @@ def _rendered(server: Server, chat: Prompt) -> Rendering | ServerRefusal | None:
     try:
         return server.render(chat)
     except ServerRefusal as refusal:
+        if refusal.is_temporary:
+            raise
         return refusal
 
 
