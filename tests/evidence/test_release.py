@@ -1,4 +1,6 @@
+import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -113,3 +115,54 @@ def test_a_repository_is_a_release_unless_it_has_one_model(folder, tmp_path, che
     models = dict.fromkeys(("Q8_0/m-00001-of-00002.gguf", "m F32.gguf", "m-imatrix-Q4_0.gguf"), "pass")
     assert verdicts(result) == models | {"mmproj.gguf": None}
     assert any((tmp_path / "cache").rglob("mmproj.gguf")) != ranges
+
+
+def test_with_a_source_the_files_beside_a_checkpoint_are_meant(tmp_path, checkpoint, converted, ids_file):
+    both = shutil.copytree(checkpoint, tmp_path / "both")
+    rewrite_gguf(converted(), both / "m.gguf", {"llama.rope.freq_base": 100.0})
+    result = api.verify(both, source=both, engine="none", prompts=ids_file)
+    assert verdicts(result) == {"m.gguf": "fail", "model.safetensors": None}
+    assert result.table[-1][-1] == "not checked: checkpoint"
+
+
+def test_the_card_claims_the_engine_only_where_it_was_judged(folder, checkpoint, converted, ids_file):
+    shutil.copy(converted(), folder / "a.gguf")
+    (folder / "b.gguf").write_bytes(converted().read_bytes()[:999])
+    (line,) = api.verify(folder, source=checkpoint, engine="torch", prompts=ids_file).summary
+    assert "the engine's steps on 1 of them." in line
+
+
+def test_an_unreadable_folder_is_named_without_its_path(folder, converted, ids_file, monkeypatch):
+    shutil.copy(converted(), folder / "m.gguf")
+    (folder / "locked").mkdir()
+
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    result = api.verify(folder, engine="torch", prompts=ids_file)
+    assert verdicts(result) == {"locked": "inconclusive", "m.gguf": "pass"}
+    assert "Permission denied" in result.inconclusive_because
+
+
+@pytest.mark.slow
+def test_no_model_of_a_repository_is_passed_over(tmp_path, checkpoint, converted, ids_file, monkeypatch):
+    wrong = rewrite_gguf(converted(), tmp_path / "wrong.gguf", {"llama.rope.freq_base": 100.0})
+    matrix = rewrite_gguf(
+        converted(), tmp_path / "matrix.gguf", {"general.type": "imatrix", "general.architecture": None}
+    )
+    repositories = {
+        "owner/two": {"m-F32.gguf": converted(), "m-F32-imatrix.gguf": wrong},
+        "owner/one": {"m-F32.gguf": converted(), "imatrix.gguf": matrix},
+        "owner/both": files_in(checkpoint) | {"m.gguf": wrong},
+    }
+    options = {"source": checkpoint, "engine": "none", "prompts": ids_file}
+    with serving(repositories, tmp_path / "cache"):
+        assert verdicts(api.verify("owner/two", **options)) == {"m-F32-imatrix.gguf": "fail", "m-F32.gguf": "pass"}
+        assert "files" not in api.verify("owner/one", **options).as_dict()
+        assert verdicts(api.verify("owner/both", **options)) == {"m.gguf": "fail", "model.safetensors": None}
+        monkeypatch.setattr("huggingface_hub.list_repo_files", Mock(side_effect=OSError("no route")))
+        with pytest.raises(InputError, match="a release cannot be checked whole"):
+            api.verify("owner/two", **options)

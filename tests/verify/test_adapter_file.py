@@ -77,6 +77,12 @@ def test_what_an_adapters_gguf_cannot_hold_is_to_be_merged(folder, name, cause):
     assert "merge instead" in result.findings[0].remedy
 
 
+def test_a_file_with_only_the_factors_lacks_a_resized_embedding(tmp_path, folder, checkpoint):
+    resized = write_adapter(tmp_path / "resized", checkpoint, vocabulary=328, **CONFIGS["rslora"])
+    (found,) = api.verify(folder / "rslora-f32.gguf", source=resized).findings
+    assert (found.cause, "resizes the embedding" in found.detail) == ("tensor_missing", True)
+
+
 def test_only_verify_takes_such_a_file_and_only_with_its_folder(tmp_path, folder, checkpoint):
     with pytest.raises(InputError, match="verify it with its PEFT folder as --source"):
         api.verify(folder / "plain-f32.gguf", source=checkpoint)

@@ -137,7 +137,9 @@ class Release:
 
 def open_release(settings: Settings, markdown: str | None) -> Release | None:
     """Returns None if the settings name one model."""
-    if (files := release_files(settings.model.path or "")) is None:
+    # llama.cpp's converter writes into the checkpoint's folder, and that is then named as the source too.
+    beside_checkpoint = settings.model.source is not None and not settings.backend.is_external
+    if (files := release_files(settings.model.path or "", beside_checkpoint=beside_checkpoint)) is None:
         if markdown is not None:
             raise InputError(f"--markdown writes the table of several files, and {settings.model.path} is one model")
         return None

@@ -21,8 +21,8 @@ from logitproof.formats.adapter_config import (
 from logitproof.formats.merged_tensors import Factor, MergedTensor, Update
 from logitproof.formats.stored import FLOAT_TYPES, StoredTensor, slices
 
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|embeddings)\.weight")
-_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
+EMBEDDING_NAME = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|embeddings)\.weight")
+HEAD_NAME = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 _HEADLESS = re.compile(r"(?<!Head)Model\b|MaskedLM|Classification")
 _FACTOR = re.compile(r"(.+)\.lora_(?:[AB]\.weight|B\.bias|embedding_[AB])")
 # A module's name in memory has other wrappers around it than in the checkpoint.
@@ -44,7 +44,7 @@ def adapted_config(folder: Path, tensors: Sequence[StoredTensor], base_config: d
     saved = {_plain_name(each.name): each for each in tensors}
     changes: dict[str, Any] = {}
     text = base_config["text_config"] if isinstance(base_config.get("text_config"), dict) else base_config
-    sizes = {x.row_count for name, x in saved.items() if _EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name)}
+    sizes = {x.row_count for name, x in saved.items() if EMBEDDING_NAME.fullmatch(name) or HEAD_NAME.fullmatch(name)}
     if resized := sizes - {text.get("vocab_size")}:
         changes["vocab_size"] = max(resized)
     if _unties(read_adapter_config(folder)):
@@ -55,7 +55,7 @@ def adapted_config(folder: Path, tensors: Sequence[StoredTensor], base_config: d
 def _unties(config: AdapterConfig) -> bool:
     """A module that is trained whole is a copy, so it no longer shares its matrix."""
     names = [f"{each}.weight" for each in config.modules_to_save]
-    return any(_EMBEDDING.fullmatch(x) or _HEAD.fullmatch(x) for x in names) and not config.ensure_weight_tying
+    return any(EMBEDDING_NAME.fullmatch(x) or HEAD_NAME.fullmatch(x) for x in names) and not config.ensure_weight_tying
 
 
 def _plain_name(name: str) -> str:
@@ -82,7 +82,7 @@ class Merge:
         self._updates: dict[str, list[Update]] = defaultdict(list)
         self._embedding, self._head = (
             max(filter(kind.fullmatch, sorted(base)), key=lambda name: base[name].nbytes, default="")
-            for kind in (_EMBEDDING, _HEAD)
+            for kind in (EMBEDDING_NAME, HEAD_NAME)
         )
         self._stores_head = bool(self._head)
         if self._embedding and not self._head and not _HEADLESS.search(str(base_config.get("architectures"))):

@@ -163,6 +163,8 @@ def _gptq_or_awq(module: _Module) -> Iterator[Packing]:
     groups, height = zeros.shape[0], math.prod(module.scales.shape[-1:])
     if (bits := zeros.shape[1] * 32 // height) not in ((4,) if method == "awq" else (2, 3, 4, 8)) or not groups:
         raise _unknown(module.codes, f"{method.upper()} with {bits} bits")
+    if (stated := list(_settings_named(settings, "bits"))) and bits not in stated:
+        raise InputError(f"{module.codes.path}: {module.name!r} has {bits} bits, and config.json says {stated[0]!r}")
     width = module.codes.shape[0] if method == "awq" else module.codes.shape[0] * 32 // bits
     across = Field(zeros, f"UINT{bits}", transposed=True, across_rows=True, less_one=layout == "gptq")
     across = replace(across, places=_AWQ_PLACES) if method == "awq" else across

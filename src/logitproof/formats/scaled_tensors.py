@@ -72,7 +72,7 @@ class Packing:
         table, (scales, zeros, biases) = code_values(self.codes.meaning), self._tiles(rows)
         finite, codes = table[np.isfinite(table)], self.codes.codes(rows, self.shape[-1])
         top = finite.max()
-        if finite.min() == 0 and self._column_groups is None:
+        if finite.min() == 0 and self.column_groups is None:
             # Once a group's range is shifted to hold zero, the weights that AWQ clipped may be one level below its top.
             top = top - (np.maximum.reduceat(codes, np.arange(0, self.shape[-1], self.tile[1]), axis=1) < top)
         ends = [(end - zeros) * scales + biases for end in (finite.min(), top)]
@@ -106,12 +106,13 @@ class Packing:
 
     def _spread(self, tiles: Array) -> Array:
         """Gives each column the value of its tile."""
-        if self._column_groups is None:
+        if self.column_groups is None:
             return np.repeat(tiles, min(self.tile[1], self.shape[-1]), axis=1)[:, : self.shape[-1]]
-        return tiles.take(self._column_groups, axis=1)
+        return tiles.take(self.column_groups, axis=1)
 
     @cached_property
-    def _column_groups(self) -> Array | None:
+    def column_groups(self) -> Array | None:
+        """Each column's group, or None if the groups follow each other along a row."""
         # compressed-tensors fills the table with -1 until it has reordered the columns.
         if self.groups is None or ((groups := self.groups.rows()[0].astype(np.intp)) == -1).all():
             return None

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -75,7 +75,7 @@ def download_model(name: HubName, gguf_only: bool = False, *, with_weights: bool
 
     Without weights, the files that hold them stay on the Hub, and have placeholders through which headers are read.
     """
-    files, shards = repository_files(name), []
+    files, shards = list_repository(name).files, []
     is_checkpoint = holds_checkpoint(files)
     has_only_gguf = not is_checkpoint and any(file.lower().endswith(".gguf") for file in files)
     if gguf_only or name.tag or name.path or has_only_gguf:
@@ -157,20 +157,25 @@ def _read_range(repository: str, commit: str, file: str, offset: int, length: in
         raise InputError("the server does not send the range of bytes that it is asked for")
 
 
-def repository_files(name: HubName) -> list[str]:
-    """Lists the repository's files. If the Hub does not answer, it lists those in the cache."""
-    return shared((repository_files, name.repository, name.revision), partial(_listed, name))
+class Listing(NamedTuple):
+    files: list[str]
+    failure: InputError | None = None
+    """If the Hub did not answer, this says why, and the files are only those in the cache."""
 
 
-def _listed(name: HubName) -> list[str]:
+def list_repository(name: HubName) -> Listing:
+    return shared((list_repository, name.repository, name.revision), partial(_listed, name))
+
+
+def _listed(name: HubName) -> Listing:
     from huggingface_hub import list_repo_files
 
     try:
         with _hub_errors(name.repository):
-            return list_repo_files(name.repository, revision=name.revision)
-    except InputError:
+            return Listing(list_repo_files(name.repository, revision=name.revision))
+    except InputError as error:
         cached = _snapshot(name, [])
-        return [path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()]
+        return Listing([path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()], error)
 
 
 def _snapshot(name: HubName, patterns: list[str]) -> Path:

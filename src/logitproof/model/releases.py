@@ -1,8 +1,9 @@
 """Lists the files of a release, which is a folder or a Hub repository of GGUF files, and tells what each one is."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -10,12 +11,12 @@ from logitproof.errors import InputError
 from logitproof.formats.gguf_reader import read_gguf, read_shard
 from logitproof.formats.remote import open_header, size_of
 from logitproof.locations import user_path
-from logitproof.model.hub import current_commit, download_model, holds_checkpoint, repository_files
+from logitproof.model.hub import current_commit, download_model, holds_checkpoint, list_repository
 from logitproof.model.hub_names import HubName, hub_name_of, joined_shards, meant_models
-from logitproof.model.stores import find_models, ollama_model, side_file_problem
+from logitproof.model.stores import UNREADABLE, find_models, ollama_model, side_file_problem
 
 MODEL, SOURCE = "model", "source"
-_IMPORTANCE, _MACOS = "importance matrix", "macOS metadata"
+_IMPORTANCE, _MACOS, _CHECKPOINT = "importance matrix", "macOS metadata", "checkpoint"
 _OLDER_IMPORTANCE = re.compile(r"(?!\._)(?:[^/]*imatrix[^/]*\.dat|[^/]*\.imatrix)", re.IGNORECASE)
 _APPLE_DOUBLE = b"\x00\x05\x16\x07"
 
@@ -26,6 +27,8 @@ class ReleaseFile:
     location: str
     """`verify` takes this as its model."""
     hub_name: HubName | None = None
+    kind: str | None = None
+    """Its name or its store already tells that it is no model. A colon and the reason may follow."""
 
 
 @dataclass(frozen=True)
@@ -36,37 +39,61 @@ class Description:
     path: Path | None = None
 
 
-def release_files(typed: str) -> list[ReleaseFile] | None:
-    """Returns None if the name stands for one model, as a file, a checkpoint and a repository with one GGUF do."""
+def release_files(typed: str, *, beside_checkpoint: bool) -> list[ReleaseFile] | None:
+    """Returns None if the name stands for one model, as a file, a checkpoint and a repository with one GGUF do.
+
+    With `beside_checkpoint`, a place that holds both a checkpoint and GGUF files stands for those files.
+    """
     if (path := user_path(typed)).exists():
-        return _in_folder(path) if path.is_dir() else None
+        return _in_folder(path, beside_checkpoint=beside_checkpoint) if path.is_dir() else None
     name = None if ollama_model(typed) else hub_name_of(typed)
-    return _on_hub(name) if name and not (name.names_a_file or name.tag) else None
+    return _on_hub(name, beside_checkpoint=beside_checkpoint) if name and not (name.names_a_file or name.tag) else None
 
 
-def _in_folder(folder: Path) -> list[ReleaseFile] | None:
-    if holds_checkpoint(each.name for each in folder.iterdir()):
+def _in_folder(folder: Path, *, beside_checkpoint: bool) -> list[ReleaseFile] | None:
+    others = _other_files(str(folder.absolute()), [each.name for each in folder.iterdir()])
+    if any(each.kind == _CHECKPOINT for each in others) and not beside_checkpoint:
         return None
-    if not (paths := {each.name: each.path for each in find_models([folder])}):
-        return None
-    paths |= {each.name: each for each in folder.iterdir() if _OLDER_IMPORTANCE.fullmatch(each.name)}
-    return [ReleaseFile(name, str(path.absolute())) for name, path in sorted(paths.items())]
+    files = [ReleaseFile(x.name, str(x.path.absolute()), kind=x.problem) for x in find_models([folder])]
+    return sorted(files + others, key=lambda each: each.name) if files else None
 
 
-def _on_hub(name: HubName) -> list[ReleaseFile] | None:
-    models = joined_shards(files := repository_files(name))
+def _on_hub(name: HubName, *, beside_checkpoint: bool) -> list[ReleaseFile] | None:
+    listing = list_repository(name)
+    inside = [each.removeprefix(name.folder) for each in listing.files if each.startswith(name.folder)]
+    models, others = joined_shards(listing.files), _other_files(name.repository, inside)
     firsts = [shards[0] for model, shards in models.items() if model.startswith(name.folder)]
-    if not firsts or len(meant_models(name, models)) == 1 or (holds_checkpoint(files) and not name.path):
+    has_checkpoint = not name.path and any(each.kind == _CHECKPOINT for each in others)
+    if not firsts or (has_checkpoint and not beside_checkpoint):
         return None
-    inside = (each for each in files if each.startswith(name.folder))
-    firsts += [each for each in inside if _OLDER_IMPORTANCE.fullmatch(each.removeprefix(name.folder))]
+    # A name alone does not tell an importance matrix from a model that was made with one.
+    doubted = (replace(name, path=each) for each in firsts if "imatrix" in each.lower())
+    if len(meant_models(name, models)) == 1 and not has_checkpoint and all(map(_is_importance, doubted)):
+        return None
+    if listing.failure:
+        raise InputError(f"{listing.failure}. Without the Hub's list of its files, a release cannot be checked whole")
     # All files come from one commit, even if the branch moves while they are checked.
     commit = current_commit(name)
     address = f"hf://{name.repository}/resolve/{commit}/"
-    return [
+    files = [
         ReleaseFile(each.removeprefix(name.folder), address + quote(each), HubName(name.repository, commit, path=each))
-        for each in sorted(firsts)
+        for each in firsts
     ]
+    return sorted(files + others, key=lambda each: each.name)
+
+
+def _other_files(location: str, names: Sequence[str]) -> list[ReleaseFile]:
+    """Lists the files that belong to a release, and are no GGUF."""
+    kinds = {name: _IMPORTANCE for name in names if _OLDER_IMPORTANCE.fullmatch(name)}
+    kinds |= {name: _CHECKPOINT for name in names if holds_checkpoint([name])}
+    return [ReleaseFile(name, f"{location}/{name}", kind=kind) for name, kind in kinds.items()]
+
+
+def _is_importance(name: HubName) -> bool:
+    try:
+        return describe_file(ReleaseFile("", "", name), may_download=False).kind == _IMPORTANCE
+    except InputError:
+        return False
 
 
 def _with_header(name: HubName, *, may_download: bool) -> Path:
@@ -81,8 +108,10 @@ def _with_header(name: HubName, *, may_download: bool) -> Path:
 
 def describe_file(file: ReleaseFile, *, may_download: bool) -> Description:
     """Goes by the header, since models too have names such as model-imatrix-Q4_K_M.gguf. It raises for a broken one."""
-    if _OLDER_IMPORTANCE.fullmatch(file.name):
-        return Description(_IMPORTANCE)
+    if file.kind:
+        if file.kind.startswith(UNREADABLE):
+            raise InputError(f"it is {file.kind}")
+        return Description(file.kind.partition(":")[0])
     path = _with_header(file.hub_name, may_download=may_download) if file.hub_name else Path(file.location)
     # Opening a pipe would wait for ever.
     if not path.is_file():

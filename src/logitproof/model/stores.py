@@ -17,6 +17,7 @@ from logitproof.locations import user_path
 _SHARD = re.compile(r"(.*)-(\d{5})(-of-\d{5}\.gguf)")
 _UNFINISHED = ".downloadInProgress"
 _PROJECTOR = "projector: it encodes images or sound, and is no language model"
+UNREADABLE = "unreadable"
 _OLLAMA_HOST, _OLLAMA_LAYER = "registry.ollama.ai/", "application/vnd.ollama.image."
 
 
@@ -89,7 +90,11 @@ def _in_folder(root: Path) -> Iterator[Found]:
             follows = shard and shard[2] != "00001" and f"{shard[1]}-00001{shard[3]}" in names
             if not (follows or name.endswith(_UNFINISHED)) and _is_gguf(here / name):
                 yield Found(_name((here / name).relative_to(root)), here / name)
-    yield from (Found(each.filename, Path(each.filename), f"unreadable: {each.strerror}") for each in refusals)
+    for each in refusals:
+        path = Path(each.filename)
+        yield Found(
+            _name(path.relative_to(root.parent if path == root else root)), path, f"{UNREADABLE}: {each.strerror}"
+        )
 
 
 def _name(relative: Path) -> str:
@@ -119,7 +124,7 @@ def _in_ollama(store: Path) -> Iterator[Found]:
         try:
             layers = validated(_Manifest, read_json_object(path), path).layers or []
         except (InputError, OSError) as error:
-            yield Found(name, path, f"unreadable: {error}")
+            yield Found(name, path, f"{UNREADABLE}: {error}")
             continue
         blobs = {each.media_type.removeprefix(_OLLAMA_LAYER): each.digest.replace(":", "-") for each in layers}
         if "model" not in blobs:

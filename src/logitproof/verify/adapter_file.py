@@ -15,6 +15,7 @@ from logitproof.errors import InputError
 from logitproof.formats.adapter_config import base_folder
 from logitproof.formats.gguf_reader import GGUFFile
 from logitproof.formats.merged_tensors import Factor, MergedTensor, Update, is_merged
+from logitproof.formats.safetensors_reader import config_changes
 from logitproof.formats.stored import Array, StoredTensor, is_decodable
 from logitproof.formats.thresholds import threshold
 from logitproof.graph.weights import Weight
@@ -60,6 +61,11 @@ def _judge_keys(file: GGUFFile, source: ModelFiles, report: LegReport) -> None:
     wanted = {Keys.Adapter.TYPE: "lora", Keys.Adapter.ALORA_INVOCATION_TOKENS: None}
     if isinstance(source, NativeModel):
         wanted[Keys.General.ARCHITECTURE] = source.family.architecture
+    else:
+        report.skip(f"Whether the base's GGUF has this file's architecture, {file.architecture!r}.")
+    if "vocab_size" in config_changes(source.path):
+        detail = "The adapter resizes the embedding, which an adapter's GGUF cannot hold."
+        report.fail(finding("file", "tensor_missing", detail, remedy=_MERGE))
     problems = [
         f"{key} should be {x!r}" if x else f"{key} is set" for key, x in wanted.items() if file.metadata.get(key) != x
     ]

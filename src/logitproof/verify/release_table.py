@@ -124,8 +124,9 @@ def _what_was_checked(results: Sequence[CheckResult], source: str | None, *, hea
     against = f"against {source}" if source else "with no source to compare with"
     if headers_only:
         return f"logitproof {__version__} checked only the files' headers, {against}. The weights were not checked."
-    has_engine = any(each.details.get("legs", {}).get("engine", "not checked") != "not checked" for each in results)
-    engine = ", and the engine's steps on each" if has_engine else ". No engine was checked"
+    judged = sum(each.details.get("legs", {}).get("engine") in ("pass", "fail") for each in results)
+    which = "each" if judged == len(results) else f"{judged} of them"
+    engine = f", and the engine's steps on {which}" if judged else ". No engine was judged"
     has_kl = any("file.mean_kl" in each.metrics for each in results)
     measured = " The KL is in nats, on a few short prompts; `logitproof quality` measures it on a long text."
     return f"logitproof {__version__} checked the files {against}{engine}.{measured if has_kl else ''}"

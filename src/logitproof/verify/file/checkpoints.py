@@ -18,6 +18,7 @@ from logitproof.model.tokenizer import SourceTokenizer
 from logitproof.model.vocabulary import TEMPLATE_KEY
 from logitproof.results.causes import remedy as usual_remedy
 from logitproof.results.findings import Differences, FileFault, finding
+from logitproof.verify.file.declared import compare_context_and_pooling
 from logitproof.verify.file.tokenizer.stops import named_tokens
 from logitproof.verify.file.tokenizer.templates import compare_templates
 from logitproof.verify.file.tokenizer.vocabularies import first_mismatch
@@ -45,13 +46,7 @@ def with_checkpoint_remedies(faults: list[FileFault]) -> list[FileFault]:
 
 def compare_side_files(source: ModelFiles, file: ModelFiles, probes: Probes) -> Differences:
     """Compares the context length, the pooling, the tokenizer and the chat templates."""
-    differences, (wanted, found) = Differences(), (each.extent.context_length for each in (source, file))
-    if found < wanted:
-        lengths = f"The context length is {found:,} tokens in the file and {wanted:,} in the source."
-        differences.warn(finding("file", "context_length", lengths, remedy=_CONFIG))
-    if source.pooling != file.pooling:
-        poolings = f"The pooling is {file.pooling or 'none'} in the file and {source.pooling or 'none'} in the source."
-        differences.fail(finding("file", "pooling", poolings, remedy="Copy the source's modules into the checkpoint."))
+    differences = compare_context_and_pooling(source, file)
     if further_modules(source.path) or further_modules(file.path):
         theirs, ours = modules_folder(source.path), modules_folder(file.path)
         names = {name for each in (theirs, ours) for name in module_files(each) if (each / name).is_file()}

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from logitproof import api
 from logitproof.check import Context
@@ -248,6 +249,30 @@ def test_a_family_without_steps_is_judged_by_name(tmp_path, packed, verify):
     folder = changed_copy(packed("mlx"), tmp_path / "m", nibbles_exchanged("weight"))
     edit_json(folder / "config.json", rms_norm_eps=1e-3)
     assert {cause for _, cause in causes(verify(folder, reference="transformers"))} == {"block_layout", "metadata"}
+
+
+@pytest.mark.slow
+def test_a_lost_head_is_found_under_any_name(tmp_path, verify):
+    sizes = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    network = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes, num_hidden_layers=1))
+    network.save_pretrained(source := tmp_path / "source")
+    network.config.tie_word_embeddings = True
+    network.tie_weights()
+    network.save_pretrained(tmp_path / "tied")
+    assert verify(tmp_path / "tied", source, reference="transformers").verdict == "fail"
+
+
+def test_a_config_that_contradicts_the_packing_is_no_pass(tmp_path, packed, verify):
+    edit_quantization(folder := shutil.copytree(packed("gptq reordered"), tmp_path / "m"), desc_act=False)
+    assert causes(verify(folder)) == [("file", "metadata")]
+    edit_quantization(folder, bits=8)
+    with pytest.raises(InputError, match=r"has 4 bits, and config\.json says 8"):
+        verify(folder)
+
+
+def test_a_context_too_short_to_compare_is_inconclusive(tmp_path, source, packed):
+    edit_json(shutil.copytree(packed("gptq"), tmp_path / "m") / "config.json", max_position_embeddings=8)
+    assert "Positions from 8 on" in api.verify(tmp_path / "m", source=source).inconclusive_because
 
 
 @pytest.mark.slow

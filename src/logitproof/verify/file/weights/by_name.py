@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from logitproof.errors import InputError
+from logitproof.formats.adapter_tensors import EMBEDDING_NAME, HEAD_NAME
 from logitproof.formats.safetensors_reader import read_checkpoint_tensors
 from logitproof.formats.stored import is_decodable
 from logitproof.formats.thresholds import threshold
@@ -17,7 +18,6 @@ from logitproof.verify.file.weights.rounding import WeightPair
 from logitproof.verify.file.weights.suspects import LOST, Suspect, boundary_after_module
 from logitproof.verify.legs import LegReport
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _BLOCK = re.compile(r".*?\.\d+\.")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj")
 # AWQ moves scales from the first matrix of each pair into the second.
@@ -33,8 +33,9 @@ def compare_by_name(
     plain = [{names[name]: each for name, each in side.items()} for side in (own, theirs)]
     wanted, found = _unfused(plain[0], plain[1]), _unfused(plain[1], plain[0])
     for weights, others in ((wanted, found), (found, wanted)):
-        if _HEAD in others and _EMBEDDING in weights:
-            weights.setdefault(_HEAD, weights[_EMBEDDING])
+        embedding = next(filter(EMBEDDING_NAME.fullmatch, weights), None)
+        if embedding and (head := next(filter(HEAD_NAME.fullmatch, others), None)):
+            weights.setdefault(head, weights[embedding])
     alike = {name: each for name, each in wanted.items() if name in found and each.shape == found[name].shape}
     if threshold("weights.alike_one_in") * len(alike) < len(found):
         counts = f"only {len(alike)} of its {len(wanted)} tensors have the same name and shape there"

@@ -68,15 +68,21 @@ def judge_rounding(pairs: Sequence[WeightPair], matches: Mapping[str, WeightMatc
 
 
 def judge_packing(checkpoint: ModelFiles) -> Differences:
-    """Finds NVFP4 matrices that engines fuse under one global scale, and that have different ones."""
+    """Finds what we decode rightly and an engine would not: reordered columns, and fused matrices' global scales."""
     fused: dict[str, dict[str, float]] = defaultdict(dict)
-    differences = Differences()
-    if rounds_activations(quantization_config(read_checkpoint_config(checkpoint.path))):
+    differences, settings = Differences(), quantization_config(read_checkpoint_config(checkpoint.path)) or {}
+    scaled = [each for each in read_checkpoint_tensors(checkpoint.path).values() if isinstance(each, ScaledTensor)]
+    if rounds_activations(settings):
         differences.skip(
             "The rounding of activations that the config asks for, and its scales: all passes are float32."
         )
-    for tensor in read_checkpoint_tensors(checkpoint.path).values():
-        if isinstance(tensor, ScaledTensor) and tensor.packing.global_scale and tensor.packing.global_role != "largest":
+    is_stated_plain = settings.get("desc_act") is False and not settings.get("dynamic")
+    if is_stated_plain and (reordered := [x.name for x in scaled if x.packing.column_groups is not None]):
+        detail = f"config.json has desc_act false, but g_idx reorders the columns of {reordered[0]}."
+        remedy = "Set desc_act to true. Otherwise an engine may ignore g_idx."
+        differences.fail(finding("file", "metadata", detail, remedy=remedy))
+    for tensor in scaled:
+        if tensor.packing.global_scale and tensor.packing.global_role != "largest":
             for pattern in (each for each in _FUSED if re.search(each, tensor.name)):
                 fused[re.sub(pattern, ".", tensor.name) + pattern][tensor.name] = float(tensor.packing.global_scales[0])
     if unequal := [group for group in fused.values() if len(set(group.values())) > 1]:
