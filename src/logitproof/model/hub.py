@@ -157,25 +157,27 @@ def _read_range(repository: str, commit: str, file: str, offset: int, length: in
         raise InputError("the server does not send the range of bytes that it is asked for")
 
 
-class Listing(NamedTuple):
+class RepositoryFiles(NamedTuple):
     files: list[str]
     failure: InputError | None = None
     """If the Hub did not answer, this says why, and the files are only those in the cache."""
 
 
-def list_repository(name: HubName) -> Listing:
+def list_repository(name: HubName) -> RepositoryFiles:
     return shared((list_repository, name.repository, name.revision), partial(_listed, name))
 
 
-def _listed(name: HubName) -> Listing:
+def _listed(name: HubName) -> RepositoryFiles:
     from huggingface_hub import list_repo_files
 
     try:
         with _hub_errors(name.repository):
-            return Listing(list_repo_files(name.repository, revision=name.revision))
+            return RepositoryFiles(list_repo_files(name.repository, revision=name.revision))
     except InputError as error:
         cached = _snapshot(name, [])
-        return Listing([path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()], error)
+        return RepositoryFiles(
+            [path.relative_to(cached).as_posix() for path in cached.rglob("*") if path.is_file()], error
+        )
 
 
 def _snapshot(name: HubName, patterns: list[str]) -> Path:
