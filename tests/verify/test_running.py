@@ -1,5 +1,6 @@
 """A large model is read once and its products are judged by projections, with the same result."""
 
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -14,6 +15,8 @@ from logitproof.formats.thresholds import tolerance_file
 from logitproof.graph import weights
 from logitproof.graph.operators import Product
 from logitproof.model.model import open_model
+from logitproof.verify.engine.leg import EngineLeg
+from logitproof.verify.file.passes import ReferencePasses
 from tests.tiny import TOKEN_IDS, assigned, places, rewrite_gguf, write_checkpoint, write_jsonl
 
 # This holds one block of the small model, and not all of it.
@@ -74,6 +77,25 @@ def test_each_matrix_is_decoded_once(tmp_path, monkeypatch):
     reads.clear()
     assert api.verify(file).verdict == "pass"
     assert reads["blk.1.ffn_up.weight"] == 1
+
+
+def test_the_files_logits_are_out_of_memory_while_the_engine_runs(monkeypatch, checkpoint, converted, ids_file):
+    run_file, run_engine, logits, held = ReferencePasses.run, EngineLeg.run, [], []
+
+    def on_the_file(*arguments):
+        outputs = run_file(*arguments)
+        logits.extend(weakref.ref(each.taps["logits"]) for each in outputs.values())
+        return outputs
+
+    def on_the_engine(*arguments):
+        held.extend(each() is not None for each in logits)
+        return run_engine(*arguments)
+
+    monkeypatch.setattr(weights, "KEPT_BYTES", ROOM)
+    monkeypatch.setattr(ReferencePasses, "run", on_the_file)
+    monkeypatch.setattr(EngineLeg, "run", on_the_engine)
+    result = api.verify(converted("q8_0"), source=checkpoint, prompts=ids_file)
+    assert (result.verdict, set(held), result.metrics["engine.mean_kl"] > 0) == ("pass", {False}, True)
 
 
 @pytest.mark.parametrize(("factor", "cause"), [(np.nan, "nonfinite"), (np.inf, "nonfinite"), (0, "tensor_corrupt")])

@@ -1,11 +1,13 @@
 """Runs the prompts for both legs. The legs share the file's logits, so they take a few prompts at a time."""
 
 from collections.abc import Collection
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from logitproof.engines.base import Backend
 from logitproof.engines.probes import Probes
 from logitproof.engines.reference import Reference
+from logitproof.engines.spool import Spool
 from logitproof.model.subject import GenericSubject, Subject
 from logitproof.progress import progress_bar
 from logitproof.verify.engine.coverage import boundaries
@@ -16,7 +18,7 @@ from logitproof.verify.engine.references.base import ReferenceModel
 from logitproof.verify.engine.references.steps import StepsReference
 from logitproof.verify.engine.text_handling import compare_text_handling, other_file
 from logitproof.verify.file.passes import FilePasses, ReferencePasses
-from logitproof.verify.legs import LegReport, Legs, joined
+from logitproof.verify.legs import LegReport, Legs, PromptOutputs, joined
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ def run_prompts(subject: Subject | GenericSubject, plan: RunPlan, probes: Probes
         for group in passes.groups():
             outputs = passes.run(group, advance)
             if leg and not own_prompts:
-                leg.run(group, advance, outputs)
+                with ExitStack() as spools:
+                    if isinstance(subject, Subject) and subject.model.weights.is_large:
+                        outputs = {prompt: _on_disk(each, spools) for prompt, each in outputs.items()}
+                    leg.run(group, advance, outputs)
         if leg:
             leg.run(own_prompts, advance)
             leg.run_other_ways()
@@ -74,3 +79,11 @@ def run_prompts(subject: Subject | GenericSubject, plan: RunPlan, probes: Probes
     # Another model has another template and tokenizer too, which are then no findings of their own.
     is_other_model = "wrong_model" in leg.reference.causes()
     return Legs(file, computed if is_other_model else joined(plan.engine_notes, computed), ran)
+
+
+def _on_disk(outputs: PromptOutputs, spools: ExitStack) -> PromptOutputs:
+    """A prompt's logits are needed only once the engine has run it, and until then the engine needs the memory."""
+    spool = spools.enter_context(closing(Spool(is_large=True)))
+    for tap, values in outputs.taps.items():
+        spool.add(tap, values)
+    return PromptOutputs(spool, outputs.rows)
