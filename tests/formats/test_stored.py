@@ -2,10 +2,13 @@ import ctypes
 
 import gguf
 import numpy as np
+import psutil
 import pytest
+import torch
 from gguf import GGMLQuantizationType
 
 from logitproof.engines.llamacpp.library import ggml as library
+from logitproof.formats.blocks import unpack
 from logitproof.formats.decoding import decode
 from logitproof.formats.gguf_reader import read_gguf
 from logitproof.formats.gguf_writer import PendingTensor, typed, write_gguf
@@ -21,6 +24,15 @@ def random_tensor(path, kind):
     raw = np.random.default_rng(0).integers(0, 256, (5, 512 // block * block_bytes), np.uint8)
     write_gguf(path, {"general.architecture": typed("x")}, [PendingTensor("t", kind.name, (5, 512), raw.copy)])
     return read_gguf(path).tensors["t"]
+
+
+@pytest.mark.parametrize("type_name", ["F32", "F16", "BF16", "Q8_0"])
+def test_decoded_values_do_not_hold_their_file_open(tmp_path, type_name):
+    # macOS lets a process open 256 files, and a cache may keep thousands of weights.
+    tensor = random_tensor(tmp_path / "t.gguf", GGMLQuantizationType[type_name])
+    kept = [tensor.rows(), unpack(torch.from_numpy(tensor.raw()), type_name)]
+    assert [each.shape for each in kept] == [(5, 512)] * 2
+    assert str(tensor.path) not in [each.path for each in psutil.Process().open_files()]
 
 
 @pytest.mark.parametrize("kind", DECODABLE, ids=lambda kind: kind.name)

@@ -25,7 +25,7 @@ def unpack(raw: Tensor, type_name: str, into: Tensor | None = None) -> Tensor:
     """Takes the bytes of each row, and returns float32 `[rows, columns]`, in the memory of `into` if it is given."""
     if type_name in _FLOATS:
         stored = raw.view(_FLOATS[type_name])
-        return stored.float() if into is None else into.view(stored.shape).copy_(stored)
+        return stored.to(torch.float32, copy=True) if into is None else into.view(stored.shape).copy_(stored)
     size, block_bytes = TYPE_BY_NAME[type_name].block, TYPE_BY_NAME[type_name].block_bytes
     blocks = raw.reshape(-1, block_bytes)
     values = (raw.new_empty(len(blocks) * size, dtype=torch.float32) if into is None else into).view(-1, size)

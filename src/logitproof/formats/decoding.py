@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 FAST_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
 """`blocks.py` unpacks these types faster, to the same bits as `decode`."""
-_PLAIN_NUMBERS = {"F64": "<f8", "I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
+_PLAIN_NUMBERS = {"F32": "<f4", "F64": "<f8", "I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 
 
 def decode(raw: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
+    """Returns a new array even for float32, because a view would hold a mapped file open for as long as it is kept."""
     if type_name == "BF16":
         # Several times faster than gguf's, and most checkpoints are read through here.
         widened: NDArray[np.uint32] = np.left_shift(raw.view("<u2"), 16, dtype=np.uint32)

@@ -64,8 +64,8 @@ class DeviceWeights:
         weight = self._weights.lazy[name]
 
         def decode() -> Tensor:
-            # The model's own cache would keep a part of the file mapped for each weight.
-            return self.tensor(np.array(weight.values() if self._weights.is_as_stored(name) else self._weights[name]))
+            # The model's own cache would keep a second copy, which is outside this one's budget.
+            return self.tensor(weight.values() if self._weights.is_as_stored(name) else np.array(self._weights[name]))
 
         return self.cache.get(name, weight.decoded_bytes, decode)
 
