@@ -128,6 +128,7 @@ def assert_estimates_are_exact_to_first_order(model, task):
         assert np.linalg.norm((estimates - exact)[own]) < 0.1 * np.linalg.norm(exact[own]), kind
 
 
+@pytest.mark.usefixtures("either_product")
 @pytest.mark.parametrize("ablation", ["zero", "mean"])
 def test_one_backward_pass_gives_a_weak_components_change_of_the_answer(tmp_path, family_checkpoint, ablation):
     model = open_model(family_checkpoint("qwen3_moe"))

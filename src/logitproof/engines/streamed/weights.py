@@ -118,7 +118,8 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, x: Tensor, weights: DeviceWeights, name: str) -> Tensor:
         context.weights, context.weight_name = weights, name
         context.save_for_backward(x)
-        return weights.multiplied(name, x)
+        # The product of one row can be a view, which autograd would forbid later steps to change in place.
+        return weights.multiplied(name, x).detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
