@@ -135,7 +135,7 @@ def _stored_as(tensor: StoredTensor, type_name: str) -> PendingTensor:
         with np.errstate(invalid="ignore"):
             data = tensor.rows().astype(_NUMPY_TYPES[type_name])
     else:
-        data = gguf.quantize(np.array(tensor.rows()), gguf.GGMLQuantizationType[type_name])
+        data = gguf.quantize(tensor.rows(), gguf.GGMLQuantizationType[type_name])
     return PendingTensor(tensor.name, type_name, tensor.shape, data.copy)
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
@@ -109,7 +108,7 @@ def _decoded_weights(folder: Path) -> dict[str, Any] | None:
         return None
     weights = {}
     for name, tensor in tensors.items():
-        values = torch.from_numpy(np.array((tensor if tensor.shape else replace(tensor, shape=(1,))).rows()))
+        values = torch.from_numpy((tensor if tensor.shape else replace(tensor, shape=(1,))).rows())
         values = values.reshape(tensor.shape)
         weights[name] = values.transpose(-1, -2).contiguous() if tensor.by_row else values
     return weights

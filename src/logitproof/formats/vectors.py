@@ -87,7 +87,7 @@ def read_vector(path: Path) -> Vector:
             raise InputError(f"{path}: direction.0 is illegal; a vector acts at block 1 or later")
         if tensor.type != "F32" or len(tensor.shape) != 1:
             raise InputError(f"{path}: {name} must be one row of F32")
-        directions[int(found[1])] = values = np.array(tensor.rows()[0])
+        directions[int(found[1])] = values = tensor.rows()[0]
         if not np.isfinite(values).all():
             raise InputError(f"{path}: {name} holds values that are not finite")
     if len({len(each) for each in directions.values()}) != 1:

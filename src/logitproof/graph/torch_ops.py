@@ -19,7 +19,7 @@ from logitproof.graph import torch_compression, torch_ngrams, torch_scans, torch
 from logitproof.graph.rope import Rope
 from logitproof.graph.runner import Call, Table
 
-# Weights are read-only maps of the file, and nothing here writes to them.
+# Cached weights and the mapped bytes of a file are read-only, and nothing here writes to them.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module="logitproof")
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
