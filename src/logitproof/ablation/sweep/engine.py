@@ -93,6 +93,9 @@ class _Sweep:
         self._weights = DeviceWeights(model.weights, device, plan.room, whole_matrices=True)
         self._starts = np.cumsum([0, *task.predictions])
         self._sublayers, self._steps = sublayers, len(sublayers)
+        # A last sublayer without a state keeps the tokens apart, so an edit of its experts reaches no other token.
+        ends_with_state = any(step.op.stateful for step in model.graph.sublayers[-1])
+        self._last_spreading = self._steps - (1 if ends_with_state else 2)
         self.effects = Effects.blank(
             len(branches),
             predictions=self._starts[-1] if "logits" in model.graph else 0,
@@ -179,6 +182,8 @@ class _Sweep:
         if isinstance(edits, Patches):
             edits.forget()
         for pack in _with_counterfactuals(packs):
+            if step == self._last_spreading:
+                pack.spread_edits(self._model.graph.is_causal)
             self._require_finite(bool(pack.stream[0].isfinite().all()), sublayer.name)
 
     def _read_out(self, wave: Wave, packs: list[Pack], advance: Advance, work: float) -> None:

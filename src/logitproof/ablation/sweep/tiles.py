@@ -36,7 +36,7 @@ class Pack:
         self.carried: dict[str, Tensor] = {}
         """This holds what later sublayers read besides the stream. A tap that no edit can reach has a single slot."""
         self.edited = torch.zeros((slots, self.tokens), dtype=torch.bool, device=place)
-        """Marks the tokens at which each branch has made an edit."""
+        """Marks the tokens at which each branch has made an edit, or to which one has spread."""
         self.counterfactual: Pack | None = None
         """When patching, this holds the prompts' counterfactuals in a single slot."""
         self.differs: Tensor | None = None
@@ -47,21 +47,26 @@ class Pack:
         for values in (self.stream, *self.carried.values()):
             values[slots] = values[0]
 
+    def spread_edits(self, is_causal: bool) -> None:
+        """Marks each token that can attend to an edited one."""
+        self.edited.copy_(self._reached(self._effective_edits(is_causal), is_causal))
+
     def reset_unreached(self, is_causal: bool) -> None:
-        """Gives the intact run's row to each token that none of a branch's edits can reach.
+        """Gives the intact run's row to each token that none of a branch's edits has reached.
 
         Kernels round a row differently in tiles of different sizes, and that must not be measured as an effect.
         """
-
-        def reached(marks: Tensor) -> Tensor:
-            prompts = marks.split(list(self.lengths), dim=-1)
-            counts = [x.cumsum(dim=-1) if is_causal else x.sum(dim=-1, keepdim=True).expand_as(x) for x in prompts]
-            return torch.cat(counts, dim=-1) > 0
-
-        # A patch changes nothing where the counterfactual has the prompt's own values.
-        edited = self.edited if self.differs is None else self.edited & reached(self.differs)
-        for stream, unreached in zip(self.stream[1:], ~reached(edited)[1:], strict=True):
+        for stream, unreached in zip(self.stream[1:], ~self._effective_edits(is_causal)[1:], strict=True):
             stream[unreached] = self.stream[0][unreached]
+
+    def _effective_edits(self, is_causal: bool) -> Tensor:
+        # A patch changes nothing where the counterfactual has the prompt's own values.
+        return self.edited if self.differs is None else self.edited & self._reached(self.differs, is_causal)
+
+    def _reached(self, marks: Tensor, is_causal: bool) -> Tensor:
+        prompts = marks.split(list(self.lengths), dim=-1)
+        counts = [x.cumsum(dim=-1) if is_causal else x.sum(dim=-1, keepdim=True).expand_as(x) for x in prompts]
+        return torch.cat(counts, dim=-1) > 0
 
     @property
     def last_rows(self) -> Tensor:
