@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -50,6 +51,8 @@ def reader(fresh, ollama):
 def test_the_commands_and_examples_run(page, reader, cli):
     text = re.sub(r"(HuggingFaceTB/)?smollm2-135m(-instruct)?", "small", page.read_text(), flags=re.IGNORECASE)
     text = text if torch.cuda.is_available() else text.replace('device="cuda"', 'device="cpu"')
+    if "--engine tinygrad" in text and not shutil.which("clang"):
+        pytest.skip("tinygrad compiles its kernels with clang")
     names = {}
     if re.search(r"^logitproof .* RUN\b", text, re.MULTILINE):
         for name, ablation in (("RUN", "zero"), ("OTHER_RUN", "mean")):
